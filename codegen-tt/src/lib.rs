@@ -1,0 +1,1 @@
+//! Lowers a placed graph to a plan.

@@ -1,0 +1,1 @@
+//! Runs Blackhole machine code with a clock and finds races.

@@ -1,0 +1,1 @@
+//! Reads model files and traces them into a graph.

@@ -1,0 +1,89 @@
+//! The op graph. Each node yields one value, and a node's operands come before it.
+
+use petgraph::Direction;
+use petgraph::stable_graph::{NodeIndex, StableDiGraph};
+use petgraph::visit::EdgeRef;
+
+use crate::{Op, Type};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ValueId(NodeIndex);
+
+impl ValueId {
+    /// The value's place in [`Graph::values`], for side tables.
+    pub fn index(self) -> usize {
+        self.0.index()
+    }
+}
+
+impl std::fmt::Display for ValueId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "v{}", self.index())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Node {
+    pub op: Op,
+    pub ty: Type,
+    /// A weight's name in the model file, or a label such as `blk.3.ffn_down`.
+    pub name: String,
+}
+
+impl Node {
+    /// The block that the name places this node in.
+    pub fn layer(&self) -> Option<usize> {
+        self.name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
+    }
+}
+
+/// An edge runs from an operand to its user and carries the operand's position.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    nodes: StableDiGraph<Node, usize>,
+}
+
+impl Graph {
+    /// Adds a node without checking it; the verifier does that for a whole graph.
+    pub fn push(&mut self, node: Node, operands: &[ValueId]) -> ValueId {
+        let index = self.nodes.add_node(node);
+        for (position, operand) in operands.iter().enumerate() {
+            self.nodes.add_edge(operand.0, index, position);
+        }
+        ValueId(index)
+    }
+
+    /// Every value, operands first.
+    pub fn values(&self) -> impl DoubleEndedIterator<Item = ValueId> + '_ {
+        self.nodes.node_indices().map(ValueId)
+    }
+
+    pub fn value_count(&self) -> usize {
+        self.nodes.node_count()
+    }
+
+    /// The logits, which are the last value.
+    pub fn output(&self) -> Option<ValueId> {
+        self.values().next_back()
+    }
+
+    pub fn operands(&self, value: ValueId) -> Vec<ValueId> {
+        let edges = self.nodes.edges_directed(value.0, Direction::Incoming);
+        let mut operands: Vec<(usize, ValueId)> = edges.map(|edge| (*edge.weight(), ValueId(edge.source()))).collect();
+        operands.sort_unstable();
+        operands.into_iter().map(|(_, operand)| operand).collect()
+    }
+
+    /// One entry for each use.
+    pub fn users(&self, value: ValueId) -> impl Iterator<Item = ValueId> + '_ {
+        self.nodes.neighbors_directed(value.0, Direction::Outgoing).map(ValueId)
+    }
+}
+
+impl std::ops::Index<ValueId> for Graph {
+    type Output = Node;
+
+    fn index(&self, value: ValueId) -> &Node {
+        &self.nodes[value.0]
+    }
+}

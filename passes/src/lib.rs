@@ -1,0 +1,1 @@
+//! Graph to graph: fusion, plane types, scheduling and memory planning.

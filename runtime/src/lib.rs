@@ -1,0 +1,3 @@
+//! Loads and replays plans.
+
+pub mod chip;

@@ -1,0 +1,1 @@
+//! Builds small models for the tests.
