@@ -4,7 +4,7 @@ use petgraph::Direction;
 use petgraph::stable_graph::{NodeIndex, StableDiGraph};
 use petgraph::visit::EdgeRef;
 
-use crate::{Op, Type};
+use crate::{Error, Op, Type, infer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ValueId(NodeIndex);
@@ -53,6 +53,17 @@ impl Graph {
         ValueId(index)
     }
 
+    /// Adds a node of the type that its op gives.
+    pub fn add(&mut self, op: Op, name: impl Into<String>, operands: &[ValueId]) -> Result<ValueId, Error> {
+        let name = name.into();
+        let ty = infer(&op, &self.types(operands)).map_err(|error| Error::Type(format!("{name}: {error}")))?;
+        Ok(self.push(Node { op, ty, name }, operands))
+    }
+
+    pub(crate) fn types(&self, values: &[ValueId]) -> Vec<Type> {
+        values.iter().map(|&value| self[value].ty).collect()
+    }
+
     /// Every value, operands first.
     pub fn values(&self) -> impl DoubleEndedIterator<Item = ValueId> + '_ {
         self.nodes.node_indices().map(ValueId)
@@ -85,5 +96,12 @@ impl std::ops::Index<ValueId> for Graph {
 
     fn index(&self, value: ValueId) -> &Node {
         &self.nodes[value.0]
+    }
+}
+
+impl PartialEq for Graph {
+    fn eq(&self, other: &Graph) -> bool {
+        self.value_count() == other.value_count()
+            && self.values().all(|value| self[value] == other[value] && self.operands(value) == other.operands(value))
     }
 }

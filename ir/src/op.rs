@@ -112,9 +112,17 @@ pub enum Pairing {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RopeScaling {
     None,
-    Linear { factor: f32 },
+    Linear {
+        factor: f32,
+    },
     /// `magnitude` multiplies both the cosine and the sine.
-    Yarn { factor: f32, original_context: usize, beta_fast: f32, beta_slow: f32, magnitude: f32 },
+    Yarn {
+        factor: f32,
+        original_context: usize,
+        beta_fast: f32,
+        beta_slow: f32,
+        magnitude: f32,
+    },
 }
 
 /// Causal softmax attention. Query head n uses KV head `n / (heads / kv_heads)`.
@@ -137,7 +145,40 @@ pub struct DeltaRule {
     pub epsilon: f32,
 }
 
+impl Heads {
+    /// No step at all.
+    pub fn identity(head_dim: usize) -> Heads {
+        Heads { head_dim, split: None, norm: None, rope: None, store: None }
+    }
+}
+
 impl Op {
+    /// The op's word in the text form.
+    pub fn mnemonic(&self) -> &'static str {
+        match self {
+            Op::Token => "token",
+            Op::Weight { .. } => "weight",
+            Op::Store(_) => "store",
+            Op::Attention(_) => "attention",
+            Op::ConvSilu => "conv_silu",
+            Op::DeltaRule(_) => "delta_rule",
+            Op::Dequant => "dequant",
+            Op::Gather => "gather",
+            Op::MatMul => "matmul",
+            Op::Add => "add",
+            Op::Mul => "mul",
+            Op::Silu => "silu",
+            Op::Sigmoid => "sigmoid",
+            Op::RmsNorm { .. } => "rms_norm",
+            Op::Rope { .. } => "rope",
+            Op::Split { .. } => "split",
+            Op::PackedGather => "packed_gather",
+            Op::Product => "product",
+            Op::Rowwise { .. } => "rowwise",
+            Op::Heads(_) => "heads",
+        }
+    }
+
     /// Whether the op may remain after fusion.
     pub fn is_lowered(&self) -> bool {
         matches!(

@@ -1,0 +1,206 @@
+//! The type that each op gives, and what it asks of its operands.
+
+use crate::{Attention, CacheType, DeltaRule, Encoding, Error, Heads, Op, Rope, RopeScaling, Rowwise, Type};
+
+/// No model comes near this, and a product of two such sizes cannot overflow.
+const MAX_SIZE: usize = 1 << 28;
+
+/// What is wrong, without the op's name.
+type Checked<T = ()> = Result<T, String>;
+
+macro_rules! require {
+    ($condition:expr, $($problem:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err(format!($($problem)+));
+        }
+    };
+}
+
+/// The type of `op` applied to `operands`.
+pub fn infer(op: &Op, operands: &[Type]) -> Result<Type, Error> {
+    result_type(op, operands).map_err(|problem| {
+        let operands: Vec<String> = operands.iter().map(Type::to_string).collect();
+        Error::Type(format!("{}({}): {problem}", op.mnemonic(), operands.join(", ")))
+    })
+}
+
+fn result_type(op: &Op, operands: &[Type]) -> Checked<Type> {
+    use Type::{Cache, Matrix, Plane, Token};
+    for operand in operands {
+        size("an operand's width", operand.width())?;
+    }
+    Ok(match (op, operands) {
+        (Op::Token, []) => Token,
+        (&Op::Weight { encoding, rows, columns }, []) => {
+            size("rows", rows)?;
+            size("columns", columns)?;
+            let block = encoding.block_weights();
+            require!(columns % block == 0, "{columns} columns are not whole {encoding} blocks of {block}");
+            Matrix { encoding, rows, columns }
+        }
+        (&Op::Store(stored), &[Plane { width }]) => cache(width, width, stored)?,
+        (Op::Attention(shape), &[Plane { width }, Cache { width: keys, .. }, Cache { width: values, .. }]) => {
+            attention(shape, width, [keys, values])?
+        }
+        (Op::ConvSilu, &[Plane { width }, Matrix { rows, .. }]) => {
+            require!(rows == width, "the taps need a row for each of the {width} channels");
+            Plane { width }
+        }
+        (Op::DeltaRule(shape), &[Plane { width }, alpha, beta, a, dt_bias]) => {
+            same_plane(alpha, shape.value_heads)?;
+            same_plane(beta, shape.value_heads)?;
+            vector(a, shape.value_heads)?;
+            vector(dt_bias, shape.value_heads)?;
+            delta_rule(shape, width)?
+        }
+        (Op::Dequant, &[Matrix { rows, columns, .. }]) => Matrix { encoding: Encoding::F32, rows, columns },
+        (Op::Gather, &[Token, Matrix { encoding: Encoding::F32, columns, .. }])
+        | (Op::PackedGather, &[Token, Matrix { columns, .. }]) => Plane { width: columns },
+        (Op::MatMul, &[x @ Plane { .. }, matrix @ Matrix { encoding: Encoding::F32, .. }]) => product(x, matrix, &[])?,
+        (Op::Product, &[x, matrix, ref addends @ ..]) => product(x, matrix, addends)?,
+        (Op::Add, _) => Plane { width: rowwise(Rowwise::Add, operands)? },
+        (Op::Mul, &[Plane { width }, other]) => same_plane(other, width)?,
+        (Op::Silu | Op::Sigmoid, &[Plane { width }]) => Plane { width },
+        (&Op::RmsNorm { epsilon }, &[Plane { width }, weights]) => {
+            heads(&Heads { norm: Some(epsilon), ..Heads::identity(weights.width()) }, width, &[weights])?
+        }
+        (&Op::Rope { head_dim, rope }, &[Plane { width }, ref divisors @ ..]) => {
+            heads(&Heads { rope: Some(rope), ..Heads::identity(head_dim) }, width, divisors)?
+        }
+        (&Op::Split { head_dim, part }, &[Plane { width }]) => {
+            heads(&Heads { split: Some(part), ..Heads::identity(head_dim) }, width, &[])?
+        }
+        (Op::Heads(steps), &[Plane { width }, ref vectors @ ..]) => heads(steps, width, vectors)?,
+        (&Op::Rowwise { kind, quantise }, _) => {
+            let width = rowwise(kind, operands)?;
+            quantise.map_or(Plane { width }, |precision| Type::Quantised { width, precision })
+        }
+        _ => return Err(WRONG_OPERANDS.into()),
+    })
+}
+
+const WRONG_OPERANDS: &str = "the op does not take operands of this number or kind";
+
+fn size(what: &str, size: usize) -> Checked {
+    require!((1..=MAX_SIZE).contains(&size), "{what} is {size}, outside 1..={MAX_SIZE}");
+    Ok(())
+}
+
+fn positive(what: &str, value: f32) -> Checked {
+    require!(value.is_finite() && value > 0.0, "{what} is {value}, and must be finite and above 0");
+    Ok(())
+}
+
+fn same_plane(found: Type, width: usize) -> Checked<Type> {
+    require!(found == Type::Plane { width }, "{found} should be a plane of {width}");
+    Ok(found)
+}
+
+fn vector(found: Type, length: usize) -> Checked {
+    let fits = matches!(found, Type::Matrix { rows: 1, columns, .. } if columns == length);
+    require!(fits, "{found} should be a vector of {length}");
+    Ok(())
+}
+
+fn addend(found: Type, width: usize) -> Checked {
+    match found {
+        Type::Matrix { .. } => vector(found, width),
+        _ => same_plane(found, width).map(drop),
+    }
+}
+
+fn cache(width: usize, run: usize, stored: CacheType) -> Checked<Type> {
+    require!(stored != CacheType::Q8_0 || run.is_multiple_of(32), "a q8_0 cache needs a multiple of 32, not {run}");
+    Ok(Type::Cache { width, stored })
+}
+
+fn product(x: Type, matrix: Type, addends: &[Type]) -> Checked<Type> {
+    let (Type::Matrix { encoding, rows, columns }, [] | [_]) = (matrix, addends) else {
+        return Err(WRONG_OPERANDS.into());
+    };
+    if encoding.is_dense() {
+        same_plane(x, columns)?;
+    } else {
+        let fits = matches!(x, Type::Quantised { width, .. } if width == columns);
+        require!(fits, "{encoding} weights need {columns} quantised values");
+    }
+    addends.iter().try_for_each(|&found| addend(found, rows))?;
+    Ok(Type::Plane { width: rows })
+}
+
+fn rowwise(kind: Rowwise, operands: &[Type]) -> Checked<usize> {
+    let [Type::Plane { width }, ref rest @ ..] = *operands else { return Err(WRONG_OPERANDS.into()) };
+    match (kind, rest) {
+        (Rowwise::Copy, []) => {}
+        (Rowwise::RmsNorm { epsilon }, &[weights]) => positive("epsilon", epsilon).and(vector(weights, width))?,
+        (Rowwise::SiluGate | Rowwise::SigmoidGate, &[other]) => same_plane(other, width).map(drop)?,
+        (Rowwise::Add, &[other]) => addend(other, width)?,
+        _ => return Err(WRONG_OPERANDS.into()),
+    }
+    Ok(width)
+}
+
+fn heads(steps: &Heads, width: usize, vectors: &[Type]) -> Checked<Type> {
+    size("head_dim", steps.head_dim)?;
+    let parts = if steps.split.is_some() { 2 } else { 1 };
+    let run = parts * steps.head_dim;
+    require!(width.is_multiple_of(run), "{width} values are not whole runs of {run}");
+    let mut lengths = Vec::new();
+    if let Some(epsilon) = steps.norm {
+        positive("epsilon", epsilon)?;
+        lengths.push(steps.head_dim);
+    }
+    if let Some(rope) = &steps.rope {
+        rotation(rope, steps.head_dim)?;
+        lengths.extend(rope.divided.then_some(rope.rotary / 2));
+    }
+    require!(vectors.len() == lengths.len(), "{WRONG_OPERANDS}");
+    vectors.iter().zip(lengths).try_for_each(|(&found, length)| vector(found, length))?;
+    match steps.store {
+        Some(stored) => cache(width / parts, steps.head_dim, stored),
+        None => Ok(Type::Plane { width: width / parts }),
+    }
+}
+
+fn rotation(rope: &Rope, head_dim: usize) -> Checked {
+    let rotary = rope.rotary;
+    require!(rotary.is_multiple_of(2) && (2..=head_dim).contains(&rotary), "{rotary} of {head_dim} values cannot turn");
+    positive("the RoPE base", rope.base)?;
+    match rope.scaling {
+        RopeScaling::None => Ok(()),
+        RopeScaling::Linear { factor } => positive("the RoPE factor", factor),
+        RopeScaling::Yarn { factor, original_context, beta_fast, beta_slow, magnitude } => {
+            size("the original context", original_context)?;
+            positive("the RoPE factor", factor)?;
+            positive("beta_fast", beta_fast)?;
+            positive("beta_slow", beta_slow)?;
+            positive("the RoPE magnitude", magnitude)
+        }
+    }
+}
+
+fn attention(shape: &Attention, width: usize, caches: [usize; 2]) -> Checked<Type> {
+    let Attention { heads, kv_heads, head_dim, scale, window } = *shape;
+    size("heads", heads)?;
+    size("kv_heads", kv_heads)?;
+    size("head_dim", head_dim)?;
+    positive("the scale", scale)?;
+    require!(window != Some(0), "the window must hold the query's own position");
+    require!(heads % kv_heads == 0, "{kv_heads} KV heads do not divide {heads} heads");
+    require!(width == heads * head_dim, "the queries should be {heads} heads of {head_dim}");
+    require!(caches == [kv_heads * head_dim; 2], "each cache should hold {kv_heads} heads of {head_dim}");
+    Ok(Type::Plane { width })
+}
+
+fn delta_rule(shape: &DeltaRule, width: usize) -> Checked<Type> {
+    let DeltaRule { key_heads, value_heads, head_dim, epsilon } = *shape;
+    size("key_heads", key_heads)?;
+    size("value_heads", value_heads)?;
+    size("head_dim", head_dim)?;
+    positive("epsilon", epsilon)?;
+    require!(value_heads % key_heads == 0, "{key_heads} key heads do not divide {value_heads} value heads");
+    let joined = 2 * key_heads + value_heads;
+    require!(width == joined * head_dim, "q, k and v should be {joined} heads of {head_dim}");
+    Ok(Type::Plane { width: value_heads * head_dim })
+}

@@ -1,0 +1,196 @@
+//! Text to a graph.
+
+use std::str::{Chars, FromStr};
+
+use super::Word;
+use crate::{Attention, DeltaRule, Encoding, Error, Graph, Heads, Node, Op, Rope, RopeScaling, Rowwise, Type, ValueId};
+
+/// What is wrong, without the line's number.
+type Parsed<T> = Result<T, String>;
+
+impl FromStr for Graph {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Graph, Error> {
+        let mut graph = Graph::default();
+        let mut values = Vec::new();
+        for (line, text) in (1..).zip(text.lines().map(str::trim)) {
+            if !text.is_empty() && !text.starts_with('#') {
+                let (node, operands) = node(text, &values).map_err(|problem| Error::Syntax { line, problem })?;
+                values.push(graph.push(node, &operands));
+            }
+        }
+        Ok(graph)
+    }
+}
+
+fn cut(text: &str, mark: char) -> Parsed<(&str, &str)> {
+    let (before, after) = text.split_once(mark).ok_or_else(|| format!("a `{mark}` is missing"))?;
+    Ok((before.trim(), after))
+}
+
+fn node(line: &str, earlier: &[ValueId]) -> Parsed<(Node, Vec<ValueId>)> {
+    let (rest, name) = cut(line, '"')?;
+    let (label, rest) = cut(rest, '=')?;
+    let (mnemonic, rest) = cut(rest, '(')?;
+    let (operands, rest) = cut(rest, ')')?;
+    let (attributes, ty) = cut(rest, ':')?;
+    if number_of(label) != Some(earlier.len()) {
+        return Err(format!("this value should be v{}, not {label:?}", earlier.len()));
+    }
+    let operand = |label: &str| {
+        let value = number_of(label.trim()).and_then(|number| earlier.get(number));
+        value.copied().ok_or_else(|| format!("{:?} is not an earlier value", label.trim()))
+    };
+    let operands = operands.split_terminator(',').map(operand).collect::<Parsed<_>>()?;
+    let mut attributes = Attributes(attributes.split_whitespace().map(|pair| cut(pair, '=')).collect::<Parsed<_>>()?);
+    let op = attributes.op(mnemonic)?;
+    if let Some((key, _)) = attributes.0.first() {
+        return Err(format!("{mnemonic} takes no further {key:?}"));
+    }
+    let ty = value_type(ty.trim()).ok_or_else(|| format!("{:?} is not a type", ty.trim()))?;
+    Ok((Node { op, ty, name: unquote(name)? }, operands))
+}
+
+fn number_of(label: &str) -> Option<usize> {
+    label.strip_prefix('v')?.parse().ok()
+}
+
+fn value_type(text: &str) -> Option<Type> {
+    if text == "token" {
+        return Some(Type::Token);
+    }
+    let (kind, shape) = text.strip_suffix(']')?.split_once('[')?;
+    if let Some((rows, columns)) = shape.split_once('x') {
+        let encoding = Encoding::from_name(kind)?;
+        return Some(Type::Matrix { encoding, rows: rows.parse().ok()?, columns: columns.parse().ok()? });
+    }
+    let width = shape.parse().ok()?;
+    Some(match kind.strip_prefix("cache.") {
+        Some(stored) => Type::Cache { width, stored: Word::from_word(stored)? },
+        None if kind == "f32" => Type::Plane { width },
+        None => Type::Quantised { width, precision: Word::from_word(kind)? },
+    })
+}
+
+/// `text` is what follows the opening quote.
+fn unquote(text: &str) -> Parsed<String> {
+    let mut name = String::new();
+    let mut characters = text.chars();
+    loop {
+        match characters.next().ok_or("the name has no closing quote")? {
+            '"' if characters.as_str().is_empty() => return Ok(name),
+            '"' => return Err("text follows the name".into()),
+            '\\' => name.push(escaped(&mut characters).ok_or("the name has an unknown escape")?),
+            character => name.push(character),
+        }
+    }
+}
+
+fn escaped(characters: &mut Chars<'_>) -> Option<char> {
+    match characters.next()? {
+        'n' => Some('\n'),
+        'r' => Some('\r'),
+        't' => Some('\t'),
+        '0' => Some('\0'),
+        'u' => {
+            let (digits, rest) = characters.as_str().strip_prefix('{')?.split_once('}')?;
+            *characters = rest.chars();
+            char::from_u32(u32::from_str_radix(digits, 16).ok()?)
+        }
+        character @ ('"' | '\'' | '\\') => Some(character),
+        _ => None,
+    }
+}
+
+fn literal<T: FromStr>(text: &str) -> Option<T> {
+    text.parse().ok()
+}
+
+/// The `key=value` pairs that have not been used yet.
+struct Attributes<'a>(Vec<(&'a str, &'a str)>);
+
+impl<'a> Attributes<'a> {
+    fn optional<T>(&mut self, key: &str, read: impl Fn(&'a str) -> Option<T>) -> Parsed<Option<T>> {
+        let Some(at) = self.0.iter().position(|(known, _)| *known == key) else { return Ok(None) };
+        let (_, text) = self.0.remove(at);
+        read(text).map(Some).ok_or_else(|| format!("{key} cannot be {text:?}"))
+    }
+
+    fn required<T>(&mut self, key: &str, read: impl Fn(&'a str) -> Option<T>) -> Parsed<T> {
+        self.optional(key, read)?.ok_or_else(|| format!("{key} is missing"))
+    }
+
+    fn number<T: FromStr>(&mut self, key: &str) -> Parsed<T> {
+        self.required(key, literal)
+    }
+
+    fn op(&mut self, mnemonic: &str) -> Parsed<Op> {
+        use Op::{Add, ConvSilu, Dequant, Gather, MatMul, Mul, PackedGather, Product, Sigmoid, Silu, Token};
+        Ok(match mnemonic {
+            "weight" => Op::Weight {
+                encoding: self.required("encoding", Encoding::from_name)?,
+                rows: self.number("rows")?,
+                columns: self.number("columns")?,
+            },
+            "store" => Op::Store(self.required("as", Word::from_word)?),
+            "attention" => Op::Attention(Attention {
+                heads: self.number("heads")?,
+                kv_heads: self.number("kv_heads")?,
+                head_dim: self.number("head_dim")?,
+                scale: self.number("scale")?,
+                window: self.optional("window", literal)?,
+            }),
+            "delta_rule" => Op::DeltaRule(DeltaRule {
+                key_heads: self.number("key_heads")?,
+                value_heads: self.number("value_heads")?,
+                head_dim: self.number("head_dim")?,
+                epsilon: self.number("epsilon")?,
+            }),
+            "rms_norm" => Op::RmsNorm { epsilon: self.number("epsilon")? },
+            "rope" => Op::Rope { head_dim: self.number("head_dim")?, rope: self.rope()?.ok_or("rotary is missing")? },
+            "split" => Op::Split { head_dim: self.number("head_dim")?, part: self.required("part", Word::from_word)? },
+            "rowwise" => Op::Rowwise { kind: self.rowwise()?, quantise: self.optional("quantise", Word::from_word)? },
+            "heads" => Op::Heads(Heads {
+                head_dim: self.number("head_dim")?,
+                split: self.optional("split", Word::from_word)?,
+                norm: self.optional("norm", literal)?,
+                rope: self.rope()?,
+                store: self.optional("store", Word::from_word)?,
+            }),
+            _ => [Token, ConvSilu, Dequant, Gather, MatMul, Add, Mul, Silu, Sigmoid, PackedGather, Product]
+                .into_iter()
+                .find(|op| op.mnemonic() == mnemonic)
+                .ok_or_else(|| format!("{mnemonic:?} is not an op"))?,
+        })
+    }
+
+    fn rowwise(&mut self) -> Parsed<Rowwise> {
+        Ok(match self.required("kind", Some)? {
+            "copy" => Rowwise::Copy,
+            "rms_norm" => Rowwise::RmsNorm { epsilon: self.number("epsilon")? },
+            "silu_gate" => Rowwise::SiluGate,
+            "sigmoid_gate" => Rowwise::SigmoidGate,
+            "add" => Rowwise::Add,
+            other => return Err(format!("kind cannot be {other:?}")),
+        })
+    }
+
+    fn rope(&mut self) -> Parsed<Option<Rope>> {
+        let Some(rotary) = self.optional("rotary", literal)? else { return Ok(None) };
+        let scaling = if let Some(factor) = self.optional("yarn", literal)? {
+            RopeScaling::Yarn {
+                factor,
+                original_context: self.number("original_context")?,
+                beta_fast: self.number("beta_fast")?,
+                beta_slow: self.number("beta_slow")?,
+                magnitude: self.number("magnitude")?,
+            }
+        } else {
+            self.optional("linear", literal)?.map_or(RopeScaling::None, |factor| RopeScaling::Linear { factor })
+        };
+        let pairing = self.required("pairing", Word::from_word)?;
+        let divided = self.optional("divided", literal)?.unwrap_or(false);
+        Ok(Some(Rope { rotary, pairing, base: self.number("base")?, divided, scaling }))
+    }
+}
