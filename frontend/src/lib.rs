@@ -1,1 +1,32 @@
 //! Reads model files and traces them into a graph.
+//!
+//! A reader ([`gguf`] or [`hugging_face`]) turns files into a checkpoint: settings and tensors under their GGUF
+//! names. The tracer of the checkpoint's architecture turns that into a graph. Neither touches tensor data.
+
+mod architectures;
+mod checkpoint;
+mod error;
+mod files;
+mod gguf;
+mod hugging_face;
+mod limits;
+mod metadata;
+mod model;
+mod settings;
+mod tracer;
+
+use std::path::Path;
+
+pub use error::Error;
+pub use model::{Model, Skipped};
+
+/// Opens a GGUF file, any part of a split one, or a folder of safetensors.
+pub fn open(path: &Path) -> Result<Model, Error> {
+    if path.is_dir() { hugging_face::open(path) } else { gguf::open(path) }
+}
+
+/// Opens a GGUF file that is held in memory, for fuzzers.
+#[doc(hidden)]
+pub fn open_gguf_bytes(bytes: Vec<u8>) -> Result<Model, Error> {
+    gguf::open_parts(vec![files::Buffer::in_memory("model.gguf", bytes)])
+}

@@ -1,1 +1,22 @@
-//! Builds small models for the tests.
+//! Builds small models for the tests, and holds llama.cpp's answers for them.
+//!
+//! ```
+//! let bytes = vttc_testkit::Config::preset("qwen3-q4_k_m").gguf().to_bytes();
+//! assert!(bytes.starts_with(b"GGUF"));
+//! ```
+
+mod answers;
+mod config;
+mod gguf;
+mod hugging_face;
+mod presets;
+mod random;
+mod vocabulary;
+mod weights;
+
+pub use answers::{Run, answers};
+pub use config::{Architecture, Config, DeltaNet, Scaling};
+pub use gguf::{Gguf, Tensor, Value};
+pub use random::Random;
+pub use vocabulary::Tokenizer;
+pub use weights::Filler;

@@ -1,0 +1,26 @@
+//! Llama 2 and 3, Mistral and SmolLM2.
+
+use vttc_ir::Pairing;
+
+use super::Decoder;
+use crate::checkpoint::Format;
+use crate::tracer::Plane;
+
+pub fn trace<'a>(model: &Decoder<'a>) -> Plane<'a> {
+    // Conversion to GGUF reorders the rows of q and k so that the values which turn together are neighbours.
+    trace_with(model, if model.format == Format::Gguf { Pairing::Adjacent } else { Pairing::Halves })
+}
+
+pub fn trace_with<'a>(model: &Decoder<'a>, pairing: Pairing) -> Plane<'a> {
+    let Decoder { hidden, head_dim, epsilon, .. } = *model;
+    let rope = model.rope(pairing);
+    model.stack(|x, block| {
+        let attention = model.attention(block);
+        let h = x.rms_norm("attn_norm", epsilon);
+        let q = h.linear("attn_q", attention.heads * head_dim).rope(head_dim, rope);
+        let k = h.linear("attn_k", attention.kv_heads * head_dim).rope(head_dim, rope);
+        let v = h.linear("attn_v", attention.kv_heads * head_dim);
+        let x = q.attend(k, v, attention).linear("attn_output", hidden).plus(x, "attn_residual");
+        model.feed_forward(x.rms_norm("ffn_norm", epsilon), block).plus(x, "ffn_residual")
+    })
+}

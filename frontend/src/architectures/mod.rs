@@ -1,0 +1,90 @@
+//! One tracer for each architecture.
+
+mod decoder;
+mod llama;
+mod qwen2;
+mod qwen3;
+mod qwen35;
+mod rope;
+mod unsupported;
+
+use std::path::Path;
+
+use vttc_ir::Graph;
+
+use crate::checkpoint::Checkpoint;
+use crate::metadata::Value;
+use crate::settings::Settings;
+use crate::tracer::{Plane, Record, Tracer};
+use crate::{Error, Skipped};
+use decoder::Decoder;
+
+/// Gives the logits.
+type Trace = for<'a> fn(&Decoder<'a>) -> Plane<'a>;
+
+const ARCHITECTURES: [(&str, Trace); 4] =
+    [("llama", llama::trace), ("qwen2", qwen2::trace), ("qwen3", qwen3::trace), ("qwen35", qwen35::trace)];
+
+pub struct Traced {
+    pub architecture: String,
+    pub graph: Graph,
+    pub context_limit: usize,
+    pub skipped: Vec<Skipped>,
+}
+
+/// Fails if the checkpoint has any problem, or the reader has already found `problems`.
+pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) -> Result<Traced, Error> {
+    let unusable = |problems| Error::Unusable { path: path.into(), problems };
+    let named = checkpoint.metadata.get("general.architecture");
+    let known = ARCHITECTURES.iter().find(|(name, _)| named == Some(&Value::Text(name.as_bytes())));
+    let Some((architecture, trace)) = known else {
+        let supported = ARCHITECTURES.map(|(name, _)| name).join(", ");
+        let problem = match named {
+            Some(name) => format!("the architecture {name} is not supported; vttc has {supported}"),
+            None => "the key `general.architecture` is missing".into(),
+        };
+        problems.insert(0, problem);
+        return Err(unusable(problems));
+    };
+
+    let settings = Settings::new(&checkpoint.metadata, architecture);
+    let tracer = Tracer::new(&checkpoint.tensors);
+    let decoder = Decoder::new(checkpoint, &settings, &tracer);
+    unsupported::refuse_settings(&settings);
+    trace(&decoder);
+    let mut record = tracer.finish();
+
+    // Shapes that were derived from wrong settings would only bury the cause.
+    let wrong_settings = settings.problems();
+    if wrong_settings.is_empty() && checkpoint.vocabulary_size > 0 {
+        problems.append(&mut record.problems);
+    }
+    problems.extend(wrong_settings);
+    problems.extend(unsupported::tensors(&checkpoint.tensors));
+    if !problems.is_empty() {
+        return Err(unusable(problems));
+    }
+    Ok(Traced {
+        architecture: architecture.to_string(),
+        context_limit: decoder.context,
+        skipped: skipped(checkpoint, &decoder, &record),
+        graph: record.graph,
+    })
+}
+
+fn skipped(checkpoint: &Checkpoint, decoder: &Decoder, record: &Record) -> Vec<Skipped> {
+    const DRAFT: &str = "a draft (MTP) block, which only speculative decoding uses";
+    let drafts = decoder.blocks..decoder.blocks + decoder.draft_blocks;
+    let block_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
+    let mut absent_drafts: Vec<usize> = drafts.clone().collect();
+    let mut skipped = Vec::new();
+    for (name, tensor) in checkpoint.tensors.iter().filter(|(name, _)| !record.weights.contains_key(*name)) {
+        let draft = block_of(name).filter(|block| drafts.contains(block));
+        absent_drafts.retain(|block| Some(*block) != draft);
+        let reason = if draft.is_some() { DRAFT } else { "not used by this architecture" };
+        skipped.push(Skipped { name: name.clone(), bytes: tensor.bytes.len() as u64, reason: reason.into() });
+    }
+    let absent = |block| Skipped { name: format!("blk.{block}"), bytes: 0, reason: DRAFT.into() };
+    skipped.extend(absent_drafts.into_iter().map(absent));
+    skipped
+}

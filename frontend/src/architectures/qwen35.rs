@@ -1,0 +1,53 @@
+//! Qwen3.5 and its successors: gated DeltaNet, with gated attention in every few blocks.
+
+use vttc_ir::{DeltaRule, Pairing, Part, Rope};
+
+use super::Decoder;
+use crate::limits;
+use crate::tracer::Plane;
+
+pub fn trace<'a>(model: &Decoder<'a>) -> Plane<'a> {
+    let rope = model.rope(Pairing::Halves);
+    model.stack(|x, block| {
+        let h = x.rms_norm("attn_norm", model.epsilon);
+        let mixed = if is_recurrent(model, block) { delta_net(model, h) } else { attention(model, h, block, rope) };
+        let x = mixed.plus(x, "attn_residual");
+        model.feed_forward(x.rms_norm("post_attention_norm", model.epsilon), block).plus(x, "ffn_residual")
+    })
+}
+
+fn is_recurrent(model: &Decoder, block: usize) -> bool {
+    let listed = model.settings.read_at("attention.recurrent_layers", block, "a flag", |flag| flag.flag());
+    let interval = model.settings.integer("full_attention_interval", 1..=limits::BLOCKS).unwrap_or(4);
+    listed.unwrap_or(!(block + 1).is_multiple_of(interval))
+}
+
+fn attention<'a>(model: &Decoder<'a>, h: Plane<'a>, block: usize, rope: Rope) -> Plane<'a> {
+    let Decoder { hidden, head_dim, epsilon, .. } = *model;
+    let attention = model.attention(block);
+    let q_and_gate = h.linear("attn_q", 2 * attention.heads * head_dim);
+    let q = q_and_gate.half(head_dim, Part::First).head_norm("attn_q_norm", head_dim, epsilon).rope(head_dim, rope);
+    let k = h.linear("attn_k", attention.kv_heads * head_dim);
+    let k = k.head_norm("attn_k_norm", head_dim, epsilon).rope(head_dim, rope);
+    let v = h.linear("attn_v", attention.kv_heads * head_dim);
+    let attended = q.attend(k, v, attention);
+    q_and_gate.half(head_dim, Part::Second).sigmoid().times(attended, "attn_gated").linear("attn_output", hidden)
+}
+
+fn delta_net<'a>(model: &Decoder<'a>, h: Plane<'a>) -> Plane<'a> {
+    let Decoder { settings, hidden, epsilon, .. } = *model;
+    let key_heads = settings.count("ssm.group_count", limits::HEADS);
+    let value_heads = settings.count("ssm.time_step_rank", limits::HEADS);
+    let head_dim = settings.count("ssm.state_size", limits::HEAD_DIM);
+    let taps = settings.count("ssm.conv_kernel", limits::CONV_TAPS);
+    if !value_heads.is_multiple_of(key_heads) {
+        settings.refuse("ssm.group_count", "must divide the number of value heads, `ssm.time_step_rank`");
+    }
+
+    let qkv = h.linear("attn_qkv", (2 * key_heads + value_heads) * head_dim);
+    let gate = h.linear("attn_gate", value_heads * head_dim);
+    let (alpha, beta) = (h.linear("ssm_alpha", value_heads), h.linear("ssm_beta", value_heads));
+    let rule = DeltaRule { key_heads, value_heads, head_dim, epsilon };
+    let o = qkv.conv_silu("ssm_conv1d", taps).delta_rule(alpha, beta, rule).head_norm("ssm_norm", head_dim, epsilon);
+    gate.silu().times(o, "ssm_gated").linear("ssm_out", hidden)
+}

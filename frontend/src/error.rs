@@ -1,0 +1,44 @@
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {}", path.display())]
+    Io { path: PathBuf, source: std::io::Error },
+    /// Something other than a model, and what to do about it.
+    #[error("{} is {what}", path.display())]
+    NotAModel { path: PathBuf, what: String },
+    #[error("{} is cut off after {length} bytes, {place}; finish the download, or fetch it again", path.display())]
+    CutOff { path: PathBuf, length: usize, place: String },
+    #[error("{} is one of several files, and these are missing:{}", path.display(), list(missing))]
+    MissingParts { path: PathBuf, missing: Vec<String> },
+    /// The file breaks its format's rules.
+    #[error("{} is damaged:{}", path.display(), list(problems))]
+    Damaged { path: PathBuf, problems: Vec<String> },
+    /// The file is well formed, but does not describe a model that vttc can compute.
+    #[error("cannot use {}:{}", path.display(), list(problems))]
+    Unusable { path: PathBuf, problems: Vec<String> },
+}
+
+impl Error {
+    pub(crate) fn not_a_model(path: &Path, what: impl Into<String>) -> Error {
+        Error::NotAModel { path: path.into(), what: what.into() }
+    }
+
+    pub(crate) fn damaged(path: &Path, problem: impl Into<String>) -> Error {
+        Error::Damaged { path: path.into(), problems: vec![problem.into()] }
+    }
+}
+
+fn list(items: &[String]) -> String {
+    match items {
+        [only] => format!(" {only}"),
+        _ => items.iter().flat_map(|item| ["\n  - ", item]).collect(),
+    }
+}
+
+/// Text from a file, made fit for a terminal.
+pub(crate) fn quoted(text: &str) -> String {
+    const SHOWN: usize = 100;
+    let shown: String = text.chars().take(SHOWN).collect();
+    format!("`{}{}`", shown.escape_debug(), if shown.len() < text.len() { "…" } else { "" })
+}

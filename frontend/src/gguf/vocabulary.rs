@@ -1,0 +1,44 @@
+//! The `tokenizer.*` keys.
+
+use vttc_text::Vocabulary;
+
+use crate::limits;
+use crate::metadata::Value;
+use crate::settings::Settings;
+
+const NORMAL_TOKEN: u8 = 1;
+
+/// Reads the keys under `tokenizer.`, which is the prefix of `keys`.
+pub fn read(keys: &Settings) -> Vocabulary {
+    keys.require("ggml.model");
+    keys.require("ggml.tokens");
+    let model = keys.text("ggml.model").unwrap_or_default();
+    let tokens = keys.list("ggml.tokens", "strings", 1..=limits::TOKENS, |token| token.text()).unwrap_or_default();
+    let each_token = tokens.len()..=tokens.len();
+    let token_types = keys.list("ggml.token_type", "token types", each_token.clone(), |kind| kind.integer());
+    let scores = keys.list("ggml.scores", "numbers", each_token, |score| score.number());
+    let id = |key| {
+        let token = |value: &Value| match value.integer::<i64>()? {
+            // Some converters write -1 for "none", with either signedness.
+            -1 | 0xffff_ffff => Some(None),
+            id => u32::try_from(id).ok().filter(|id| tokens.is_empty() || (*id as usize) < tokens.len()).map(Some),
+        };
+        keys.read(key, format_args!("one of the {} tokens", tokens.len()), token).flatten()
+    };
+    Vocabulary {
+        pre: keys.text("ggml.pre").filter(|pre| !pre.is_empty()).unwrap_or_else(|| "default".into()),
+        token_types: token_types.unwrap_or_else(|| vec![NORMAL_TOKEN; tokens.len()]),
+        scores: scores.unwrap_or_else(|| if model == "llama" { vec![0.0; tokens.len()] } else { Vec::new() }),
+        merges: keys.list("ggml.merges", "strings", 0..=limits::TOKENS, |merge| merge.text()).unwrap_or_default(),
+        bos: id("ggml.bos_token_id"),
+        eos: id("ggml.eos_token_id"),
+        unknown: id("ggml.unknown_token_id"),
+        end_of_turn: ["ggml.eot_token_id", "ggml.eom_token_id"].into_iter().filter_map(id).collect(),
+        add_bos: keys.flag("ggml.add_bos_token"),
+        add_eos: keys.flag("ggml.add_eos_token"),
+        add_space_prefix: keys.flag("ggml.add_space_prefix"),
+        chat_template: keys.text("chat_template"),
+        model,
+        tokens,
+    }
+}

@@ -1,0 +1,227 @@
+//! `config.json`, translated to GGUF keys. The defaults are those of the `transformers` library.
+
+use std::f64::consts::TAU;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::error::quoted;
+use crate::limits;
+use crate::metadata::{Metadata, Value};
+
+/// Each `model_type`, and its architecture.
+const MODEL_TYPES: [(&str, &str); 4] =
+    [("llama", "llama"), ("mistral", "llama"), ("qwen2", "qwen2"), ("qwen3", "qwen3")];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    pub vocab_size: usize,
+    pub tie_word_embeddings: bool,
+    pub bos_token_id: Ids,
+    pub eos_token_id: Ids,
+    model_type: String,
+    architectures: Option<Vec<String>>,
+    num_hidden_layers: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    max_position_embeddings: usize,
+    rms_norm_eps: Option<f64>,
+    hidden_act: Option<String>,
+    rope_theta: Option<f64>,
+    partial_rotary_factor: Option<f64>,
+    /// The older name of `rope_parameters`.
+    rope_scaling: Option<RopeParameters>,
+    rope_parameters: Option<RopeParameters>,
+    sliding_window: Option<usize>,
+    use_sliding_window: bool,
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<String>>,
+    quantization_config: Option<IgnoredAny>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+struct RopeParameters {
+    rope_type: Option<String>,
+    r#type: Option<String>,
+    rope_theta: Option<f64>,
+    partial_rotary_factor: Option<f64>,
+    factor: Option<f64>,
+    original_max_position_embeddings: Option<usize>,
+    low_freq_factor: Option<f64>,
+    high_freq_factor: Option<f64>,
+    attention_factor: Option<f64>,
+    beta_fast: Option<f64>,
+    beta_slow: Option<f64>,
+    mscale: Option<f64>,
+    truncate: Option<bool>,
+}
+
+/// A token id, a list of them, or null.
+#[derive(Default, Deserialize)]
+#[serde(untagged)]
+pub enum Ids {
+    One(i64),
+    Many(Vec<i64>),
+    #[default]
+    None,
+}
+
+impl Ids {
+    pub fn below(&self, vocabulary_size: usize) -> impl Iterator<Item = u32> {
+        const MOST: usize = 256;
+        let ids = match self {
+            Ids::One(id) => std::slice::from_ref(id),
+            Ids::Many(ids) => ids,
+            Ids::None => &[],
+        };
+        ids.iter()
+            .take(MOST)
+            .filter_map(|id| u32::try_from(*id).ok())
+            .filter(move |id| (*id as usize) < vocabulary_size)
+    }
+}
+
+#[derive(Default)]
+pub struct Translation {
+    pub metadata: Metadata<'static>,
+    pub rope_divisors: Option<Vec<f32>>,
+    architecture: &'static str,
+    problems: Vec<String>,
+}
+
+impl Translation {
+    fn set(&mut self, key: &str, value: Value<'static>) {
+        self.metadata.insert(format!("{}.{key}", self.architecture), value);
+    }
+
+    fn set_count(&mut self, key: &str, count: usize) {
+        self.set(key, Value::Integer(count as i128));
+    }
+
+    fn refuse(&mut self, setting: String) {
+        self.problems.push(format!("config.json has {setting}, which is not supported"));
+    }
+}
+
+impl Config {
+    pub fn translate(&self) -> Result<Translation, Vec<String>> {
+        let Some(&(_, architecture)) = MODEL_TYPES.iter().find(|(name, _)| *name == self.model_type) else {
+            let (name, supported) = (quoted(&self.model_type), MODEL_TYPES.map(|(name, _)| name).join(", "));
+            return Err(vec![format!("the architecture {name} is not supported as safetensors; vttc has {supported}")]);
+        };
+        self.check_counts()?;
+        let mut out = Translation { architecture, ..Translation::default() };
+        out.metadata.insert("general.architecture".into(), Value::Text(architecture.as_bytes()));
+        let derived = if architecture == "qwen3" { 128 } else { self.hidden_size / self.num_attention_heads };
+        let head_dim = self.head_dim.unwrap_or(derived);
+        out.set_count("block_count", self.num_hidden_layers);
+        out.set_count("context_length", self.max_position_embeddings);
+        out.set_count("embedding_length", self.hidden_size);
+        out.set_count("feed_forward_length", self.intermediate_size);
+        out.set_count("attention.head_count", self.num_attention_heads);
+        out.set_count("attention.head_count_kv", self.num_key_value_heads.unwrap_or(self.num_attention_heads));
+        out.set_count("attention.key_length", head_dim);
+        out.set("attention.layer_norm_rms_epsilon", Value::Float(self.rms_norm_eps.unwrap_or(1e-6)));
+        self.translate_rope(head_dim, &mut out);
+        self.translate_window(&mut out);
+
+        if let Some(name) = self.hidden_act.as_deref().filter(|name| !["silu", "swish"].contains(name)) {
+            out.refuse(format!("the `hidden_act` {}", quoted(name)));
+        }
+        if self.quantization_config.is_some() {
+            out.problems
+                .push("quantised safetensors (`quantization_config`) are not supported; use a GGUF file".into());
+        }
+        for class in self.architectures.iter().flatten().filter(|class| !class.ends_with("ForCausalLM")) {
+            out.refuse(format!("the class {}, not a text generator", quoted(class)));
+        }
+        if out.problems.is_empty() { Ok(out) } else { Err(out.problems) }
+    }
+
+    fn check_counts(&self) -> Result<(), Vec<String>> {
+        let counts = [
+            ("vocab_size", self.vocab_size, limits::TOKENS),
+            ("num_hidden_layers", self.num_hidden_layers, limits::BLOCKS),
+            ("hidden_size", self.hidden_size, limits::WIDTH),
+            ("intermediate_size", self.intermediate_size, limits::WIDTH),
+            ("num_attention_heads", self.num_attention_heads, limits::HEADS),
+            ("num_key_value_heads", self.num_key_value_heads.unwrap_or(1), limits::HEADS),
+            ("head_dim", self.head_dim.unwrap_or(1), limits::HEAD_DIM),
+            ("max_position_embeddings", self.max_position_embeddings, limits::CONTEXT),
+        ];
+        let wrong = counts.iter().filter(|(_, count, limit)| !(1..=*limit).contains(count));
+        let problems: Vec<_> =
+            wrong.map(|(key, _, limit)| format!("config.json needs `{key}` from 1 to {limit}")).collect();
+        if problems.is_empty() { Ok(()) } else { Err(problems) }
+    }
+
+    fn translate_rope(&self, head_dim: usize, out: &mut Translation) {
+        let rope = self.rope_scaling.clone().or(self.rope_parameters.clone()).unwrap_or_default();
+        let newer_base = self.rope_parameters.as_ref().and_then(|rope| rope.rope_theta);
+        let base = rope.rope_theta.or(newer_base).or(self.rope_theta).unwrap_or(10_000.0);
+        out.set("rope.freq_base", Value::Float(base));
+        if rope.partial_rotary_factor.or(self.partial_rotary_factor).is_some_and(|share| share != 1.0) {
+            out.refuse("a `partial_rotary_factor`".into());
+        }
+        let factor = rope.factor.unwrap_or(1.0);
+        let original = rope.original_max_position_embeddings.unwrap_or(self.max_position_embeddings);
+        match rope.rope_type.as_deref().or(rope.r#type.as_deref()).unwrap_or("default") {
+            "default" => {}
+            "linear" => out.set("rope.scaling.factor", Value::Float(factor)),
+            "yarn" if rope.mscale.is_some() || rope.truncate == Some(false) => {
+                out.refuse("YaRN with `mscale` or without `truncate`".into());
+            }
+            "yarn" => {
+                out.set("rope.scaling.type", Value::Text(b"yarn"));
+                out.set("rope.scaling.factor", Value::Float(factor));
+                out.set_count("rope.scaling.original_context_length", original);
+                out.set_count("context_length", self.max_position_embeddings.max((original as f64 * factor) as usize));
+                // Here the attention factor replaces YaRN's own; in GGUF it multiplies it.
+                let attention = rope.attention_factor.map(|given| given / (1.0 + 0.1 * factor.max(1.0).ln()));
+                let options = [
+                    ("attn_factor", attention),
+                    ("yarn_beta_fast", rope.beta_fast),
+                    ("yarn_beta_slow", rope.beta_slow),
+                ];
+                for (key, value) in options.into_iter().filter_map(|(key, value)| Some((key, value?))) {
+                    out.set(&format!("rope.scaling.{key}"), Value::Float(value));
+                }
+            }
+            "llama3" => {
+                let (low, high) = (rope.low_freq_factor.unwrap_or(1.0), rope.high_freq_factor.unwrap_or(4.0));
+                if factor < 1.0 || low >= high {
+                    out.refuse("llama3 scaling with `factor` under 1, or `low_freq_factor` not below the high".into());
+                }
+                // Pairs that turn under `low` times in the original context slow down by `factor`; those that turn
+                // over `high` times keep their speed.
+                let divisor = |pair: usize| {
+                    let turns = original as f64 * base.powf(-2.0 * pair as f64 / head_dim as f64) / TAU;
+                    let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                    (1.0 / (kept + (1.0 - kept) / factor)) as f32
+                };
+                out.rope_divisors = Some((0..head_dim / 2).map(divisor).collect());
+            }
+            other => out.refuse(format!("RoPE scaling of the type {}", quoted(other))),
+        }
+    }
+
+    /// Mistral's window applies to every block; Qwen's only on request, and to the later blocks.
+    fn translate_window(&self, out: &mut Translation) {
+        let first = match self.model_type.as_str() {
+            "mistral" => 0,
+            "qwen2" | "qwen3" if self.use_sliding_window => self.max_window_layers.unwrap_or(28),
+            _ => return,
+        };
+        let Some(window) = self.sliding_window else { return };
+        let pattern = match &self.layer_types {
+            Some(types) => Value::flags(types.iter().map(|kind| kind == "sliding_attention")),
+            None => Value::flags((0..self.num_hidden_layers).map(|block| block >= first)),
+        };
+        out.set_count("attention.sliding_window", window);
+        out.set("attention.sliding_window_pattern", pattern);
+    }
+}

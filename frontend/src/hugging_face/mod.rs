@@ -1,0 +1,73 @@
+//! A checkpoint as the `transformers` library saves it: `config.json`, a tokenizer and safetensors.
+
+mod config;
+mod folder;
+mod shards;
+
+use std::path::Path;
+
+use serde::Deserialize;
+use vttc_ir::Encoding;
+use vttc_text::Vocabulary;
+
+use crate::checkpoint::{Checkpoint, Format, Tensor};
+use crate::files::Buffer;
+use crate::tracer::ROPE_DIVISORS;
+use crate::{Error, Model, architectures};
+use config::{Config, Ids};
+use folder::Folder;
+
+pub fn open(path: &Path) -> Result<Model, Error> {
+    let unusable = |problems| Error::Unusable { path: path.into(), problems };
+    let mut folder = Folder::new(path)?;
+    let config: Config = folder.json("config.json")?.ok_or_else(|| folder.lacks("config.json"))?;
+    let translation = config.translate().map_err(unusable)?;
+    let (mut tensors, mut buffers) = shards::read(&mut folder, config.tie_word_embeddings)?;
+    if let Some(divisors) = translation.rope_divisors {
+        let bytes: Vec<u8> = divisors.iter().flat_map(|divisor| divisor.to_le_bytes()).collect();
+        let (shape, buffer) = (vec![divisors.len()], buffers.len());
+        tensors.insert(ROPE_DIVISORS.into(), Tensor { encoding: Encoding::F32, shape, buffer, bytes: 0..bytes.len() });
+        buffers.push(Buffer::in_memory(ROPE_DIVISORS, bytes));
+    }
+
+    let mut problems = Vec::new();
+    if !config.tie_word_embeddings && !tensors.contains_key("output.weight") {
+        problems.push("tensor `lm_head.weight` is missing, and `tie_word_embeddings` is not set".into());
+    }
+    let vocabulary = read_vocabulary(&mut folder, &config, &mut problems)?;
+    let (metadata, vocabulary_size) = (translation.metadata, config.vocab_size);
+    let checkpoint = Checkpoint { format: Format::Safetensors, metadata, tensors, vocabulary_size };
+    let traced = architectures::trace(&checkpoint, path, problems)?;
+    Ok(Model::new(folder.model_name(), traced, vocabulary, folder.files, checkpoint.tensors, buffers))
+}
+
+#[derive(Deserialize)]
+struct GenerationConfig {
+    #[serde(default)]
+    eos_token_id: Ids,
+}
+
+fn read_vocabulary(folder: &mut Folder, config: &Config, problems: &mut Vec<String>) -> Result<Vocabulary, Error> {
+    let tokenizer = folder.text("tokenizer.json")?.ok_or_else(|| folder.lacks("tokenizer.json"))?;
+    let options = folder.text("tokenizer_config.json")?;
+    let mut vocabulary = match Vocabulary::from_hugging_face(&tokenizer, options.as_deref(), config.vocab_size) {
+        Ok(vocabulary) => vocabulary,
+        Err(error) => {
+            problems.push(error.to_string());
+            return Ok(Vocabulary::default());
+        }
+    };
+    vocabulary.chat_template = folder.text("chat_template.jinja")?.or(vocabulary.chat_template);
+
+    let generation: Option<GenerationConfig> = folder.json("generation_config.json")?;
+    let ends = config.eos_token_id.below(config.vocab_size);
+    let ends = ends.chain(generation.iter().flat_map(|generation| generation.eos_token_id.below(config.vocab_size)));
+    for id in ends {
+        if *vocabulary.eos.get_or_insert(id) != id && !vocabulary.end_of_turn.contains(&id) {
+            vocabulary.end_of_turn.push(id);
+        }
+    }
+    vocabulary.bos = vocabulary.bos.or(config.bos_token_id.below(config.vocab_size).next());
+    problems.extend(vocabulary.check().err().map(|error| error.to_string()));
+    Ok(vocabulary)
+}

@@ -1,0 +1,75 @@
+use std::borrow::Cow;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use vttc_ir::{Graph, Weights, blocks};
+use vttc_text::Vocabulary;
+
+use crate::architectures::Traced;
+use crate::checkpoint::Tensors;
+use crate::files::Buffer;
+
+/// A traced model, whose weights stay in its mapped files.
+pub struct Model {
+    pub name: String,
+    /// The GGUF name of the architecture.
+    pub architecture: String,
+    pub graph: Graph,
+    pub vocabulary: Vocabulary,
+    /// The longest context that the model was made for.
+    pub context_limit: usize,
+    pub skipped: Vec<Skipped>,
+    files: Vec<PathBuf>,
+    tensors: Tensors,
+    buffers: Vec<Buffer>,
+}
+
+/// A tensor that the graph does not use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Skipped {
+    pub name: String,
+    pub bytes: u64,
+    pub reason: String,
+}
+
+impl Model {
+    pub(crate) fn new(
+        name: String,
+        traced: Traced,
+        vocabulary: Vocabulary,
+        files: Vec<PathBuf>,
+        tensors: Tensors,
+        buffers: Vec<Buffer>,
+    ) -> Model {
+        let Traced { architecture, graph, context_limit, skipped } = traced;
+        Model { name, architecture, graph, vocabulary, context_limit, skipped, files, tensors, buffers }
+    }
+
+    /// Every file that the model was read from.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// Rows of a tensor, in its ggml encoding.
+    ///
+    /// # Panics
+    /// If `name` is not a weight of the graph, or has no such rows.
+    pub fn rows(&self, name: &str, rows: Range<usize>) -> Cow<'_, [u8]> {
+        let tensor = &self.tensors[name];
+        let row_bytes = tensor.encoding.row_bytes(tensor.columns());
+        let bytes = &self.buffers[tensor.buffer][tensor.bytes.clone()];
+        Cow::Borrowed(&bytes[rows.start * row_bytes..rows.end * row_bytes])
+    }
+}
+
+impl Weights for Model {
+    fn decode_rows(&self, name: &str, rows: Range<usize>, out: &mut [f32]) {
+        blocks::decode_row(self.tensors[name].encoding, &self.rows(name, rows), out);
+    }
+}
+
+impl std::fmt::Debug for Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Model").field("name", &self.name).field("files", &self.files).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,194 @@
+//! The handles with which an architecture is written down. A missing or misshapen tensor is noted and tracing goes
+//! on, so a tracer has no error paths and one error names every offender.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+
+use vttc_ir::{Attention, CacheType, DeltaRule, Graph, Op, Part, Rope, ValueId};
+
+use crate::checkpoint::Tensors;
+
+pub struct Tracer<'a> {
+    tensors: &'a Tensors,
+    /// The block being traced, which prefixes names.
+    block: Cell<Option<usize>>,
+    record: RefCell<Record>,
+}
+
+#[derive(Default)]
+pub struct Record {
+    pub graph: Graph,
+    /// Every tensor that was asked for.
+    pub weights: BTreeMap<String, Option<ValueId>>,
+    pub problems: Vec<String>,
+}
+
+/// A value for each token.
+#[derive(Clone, Copy)]
+pub struct Plane<'a> {
+    tracer: &'a Tracer<'a>,
+    /// `None` downstream of a problem.
+    id: Option<ValueId>,
+    width: usize,
+    /// The projection that it came from, after which later steps are labelled.
+    stem: &'static str,
+}
+
+const EMBEDDING: &str = "token_embd.weight";
+pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
+
+impl<'a> Tracer<'a> {
+    pub fn new(tensors: &'a Tensors) -> Tracer<'a> {
+        Tracer { tensors, block: Cell::new(None), record: RefCell::default() }
+    }
+
+    pub fn finish(&self) -> Record {
+        self.record.take()
+    }
+
+    pub fn has(&self, tensor: &str) -> bool {
+        self.tensors.contains_key(tensor)
+    }
+
+    /// The embedding of each token.
+    pub fn embed(&'a self, vocabulary: usize, width: usize) -> Plane<'a> {
+        let token = self.add(Op::Token, "token".into(), &[]);
+        let table = self.dequantised(EMBEDDING.into(), "token_embd", vocabulary, width);
+        let id = self.add(Op::Gather, "token_embd".into(), &[token, table]);
+        Plane { tracer: self, id, width, stem: "token_embd" }
+    }
+
+    fn scoped(&self, name: &str) -> String {
+        self.block.get().map_or_else(|| name.into(), |block| format!("blk.{block}.{name}"))
+    }
+
+    fn add(&self, op: Op, name: String, operands: &[Option<ValueId>]) -> Option<ValueId> {
+        let operands = operands.iter().copied().collect::<Option<Vec<_>>>()?;
+        let record = &mut *self.record.borrow_mut();
+        record.graph.add(op, &name, &operands).map_err(|error| record.problems.push(error.to_string())).ok()
+    }
+
+    fn weight(&self, name: String, rows: usize, columns: usize) -> Option<ValueId> {
+        if let Some(id) = self.record.borrow().weights.get(&name) {
+            return *id;
+        }
+        let found = match self.tensors.get(&name) {
+            Some(tensor) if tensor.is_matrix(rows, columns) => Ok(tensor.encoding),
+            Some(tensor) => {
+                let expected = if rows == 1 { vec![columns] } else { vec![columns, rows] };
+                Err(format!("tensor `{name}` has the shape {:?}, but the settings imply {expected:?}", tensor.shape))
+            }
+            None => Err(format!("tensor `{name}` is missing")),
+        };
+        let encoding = found.map_err(|problem| self.record.borrow_mut().problems.push(problem)).ok();
+        let id = encoding.and_then(|encoding| self.add(Op::Weight { encoding, rows, columns }, name.clone(), &[]));
+        self.record.borrow_mut().weights.insert(name, id);
+        id
+    }
+
+    fn vector(&self, name: &str, length: usize) -> Option<ValueId> {
+        self.weight(self.scoped(name), 1, length)
+    }
+
+    fn dequantised(&self, tensor: String, label: &str, rows: usize, columns: usize) -> Option<ValueId> {
+        let weight = self.weight(tensor, rows, columns);
+        self.add(Op::Dequant, self.scoped(&format!("{label}_dequant")), &[weight])
+    }
+}
+
+impl<'a> Plane<'a> {
+    fn then(self, op: Op, label: &str, others: &[Option<ValueId>]) -> Plane<'a> {
+        let operands = [&[self.id], others].concat();
+        Plane { id: self.tracer.add(op, self.tracer.scoped(label), &operands), ..self }
+    }
+
+    fn step(self, op: Op, suffix: &str, others: &[Option<ValueId>]) -> Plane<'a> {
+        self.then(op, &format!("{}_{suffix}", self.stem), others)
+    }
+
+    /// Passes through `count` blocks. Inside `block`, names are those after `blk.N.`.
+    pub fn blocks(self, count: usize, block: impl Fn(Plane<'a>, usize) -> Plane<'a>) -> Plane<'a> {
+        let result = (0..count).fold(self, |x, index| {
+            self.tracer.block.set(Some(index));
+            block(x, index)
+        });
+        self.tracer.block.set(None);
+        result
+    }
+
+    /// Multiplies by `NAME.weight`, and adds `NAME.bias` if there is one.
+    pub fn linear(self, name: &'static str, width: usize) -> Plane<'a> {
+        self.project(self.tracer.scoped(&format!("{name}.weight")), name, width)
+    }
+
+    /// The output head. A model without one uses its embedding table.
+    pub fn logits(self, vocabulary: usize) -> Plane<'a> {
+        let head = if self.tracer.has("output.weight") { "output.weight" } else { EMBEDDING };
+        self.project(head.into(), "output", vocabulary)
+    }
+
+    fn project(self, tensor: String, stem: &'static str, width: usize) -> Plane<'a> {
+        let matrix = self.tracer.dequantised(tensor, stem, width, self.width);
+        let product = Plane { width, stem, ..self.then(Op::MatMul, stem, &[matrix]) };
+        let bias = format!("{stem}.bias");
+        if self.tracer.has(&self.tracer.scoped(&bias)) {
+            product.step(Op::Add, "biased", &[self.tracer.vector(&bias, width)])
+        } else {
+            product
+        }
+    }
+
+    pub fn rms_norm(self, name: &str, epsilon: f32) -> Plane<'a> {
+        self.head_norm(name, self.width, epsilon)
+    }
+
+    /// An RMS norm of each head, all with the same weights.
+    pub fn head_norm(self, name: &str, head_dim: usize, epsilon: f32) -> Plane<'a> {
+        self.then(Op::RmsNorm { epsilon }, name, &[self.tracer.vector(&format!("{name}.weight"), head_dim)])
+    }
+
+    pub fn rope(self, head_dim: usize, rope: Rope) -> Plane<'a> {
+        let divisors = rope.divided.then(|| self.tracer.weight(ROPE_DIVISORS.into(), 1, rope.rotary / 2));
+        self.step(Op::Rope { head_dim, rope }, "rope", divisors.as_slice())
+    }
+
+    /// The first or the second `head_dim` values of each pair of heads.
+    pub fn half(self, head_dim: usize, part: Part) -> Plane<'a> {
+        let suffix = if part == Part::First { "first" } else { "second" };
+        Plane { width: self.width / 2, ..self.step(Op::Split { head_dim, part }, suffix, &[]) }
+    }
+
+    /// Caches `keys` and `values`, and attends to them with these queries.
+    pub fn attend(self, keys: Plane, values: Plane, attention: Attention) -> Plane<'a> {
+        let caches = [keys, values].map(|plane| plane.step(Op::Store(CacheType::F32), "cache", &[]).id);
+        self.then(Op::Attention(attention), "attention", &caches)
+    }
+
+    pub fn conv_silu(self, name: &str, taps: usize) -> Plane<'a> {
+        let taps = self.tracer.weight(self.tracer.scoped(&format!("{name}.weight")), self.width, taps);
+        self.then(Op::ConvSilu, name, &[taps])
+    }
+
+    /// The gated delta rule over these joined q, k and v heads.
+    pub fn delta_rule(self, alpha: Plane, beta: Plane, rule: DeltaRule) -> Plane<'a> {
+        let [a, dt_bias] = ["ssm_a", "ssm_dt.bias"].map(|name| self.tracer.vector(name, rule.value_heads));
+        let output = self.then(Op::DeltaRule(rule), "delta_rule", &[alpha.id, beta.id, a, dt_bias]);
+        Plane { width: rule.value_heads * rule.head_dim, ..output }
+    }
+
+    pub fn silu(self) -> Plane<'a> {
+        self.step(Op::Silu, "silu", &[])
+    }
+
+    pub fn sigmoid(self) -> Plane<'a> {
+        self.step(Op::Sigmoid, "sigmoid", &[])
+    }
+
+    pub fn times(self, other: Plane, label: &str) -> Plane<'a> {
+        self.then(Op::Mul, label, &[other.id])
+    }
+
+    pub fn plus(self, other: Plane, label: &str) -> Plane<'a> {
+        self.then(Op::Add, label, &[other.id])
+    }
+}
