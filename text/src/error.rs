@@ -1,0 +1,18 @@
+//! What can go wrong with a vocabulary or a chat template.
+
+/// A refused vocabulary, tokenizer file or conversation.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Every fault found in a vocabulary.
+    #[error("the tokenizer cannot be used: {}", .0.join("; "))]
+    Vocabulary(Vec<String>),
+    /// A Hugging Face tokenizer file that is malformed or of an unsupported kind.
+    #[error("{file}: {reason}")]
+    HuggingFace { file: &'static str, reason: String },
+    /// The model carries no chat template.
+    #[error("the model has no chat template; use an instruction-tuned model, or give it a plain prompt")]
+    NoTemplate,
+    /// The template does not compile, or fails on this conversation.
+    #[error("the model's chat template failed: {0}")]
+    Template(String),
+}

@@ -1,0 +1,68 @@
+//! SentencePiece's BPE: characters merge by the score of the result, and what is no token falls back to bytes.
+
+use std::iter::successors;
+
+use crate::merge::{Join, MAX_RUN_BYTES, Merger};
+use crate::pre_tokenizer::utf8_width;
+use crate::tokenizer::Ids;
+
+/// How tokens spell a space.
+pub(crate) const SPACE: &str = "\u{2581}";
+
+const NO_TOKEN: u32 = u32::MAX;
+
+/// The byte that a token such as `<0x0A>` stands for.
+pub(crate) fn byte_of(token: &str) -> Option<u8> {
+    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    u8::from_str_radix(digits, 16).ok()
+}
+
+pub(crate) struct SentencePiece {
+    ids: Ids,
+    scores: Vec<f32>,
+    byte_ids: [Option<u32>; 256],
+    space_prefix: bool,
+}
+
+impl SentencePiece {
+    pub fn new(ids: Ids, scores: Vec<f32>, unknown: Option<u32>, space_prefix: bool) -> Self {
+        let byte_ids = std::array::from_fn(|byte| {
+            let token = ids.get(format!("<0x{byte:02X}>").as_bytes()).or_else(|| ids.get([byte as u8].as_slice()));
+            token.copied().or(unknown)
+        });
+        Self { ids, scores, byte_ids, space_prefix }
+    }
+
+    /// An integer that falls as the score rises.
+    fn rank(&self, id: u32) -> u32 {
+        const SIGN: u32 = 1 << 31;
+        let score = self.scores.get(id as usize).copied().unwrap_or(0.0);
+        let magnitude = score.abs().to_bits();
+        if score < 0.0 { SIGN + magnitude } else { SIGN - magnitude }
+    }
+
+    pub fn encode(&self, text: &[u8], merger: &mut Merger, out: &mut Vec<u32>) {
+        let mut spelled = Vec::with_capacity(text.len());
+        for &byte in self.space_prefix.then_some(&b' ').into_iter().chain(text) {
+            match byte {
+                b' ' => spelled.extend_from_slice(SPACE.as_bytes()),
+                _ => spelled.push(byte),
+            }
+        }
+        for run in spelled.chunks(MAX_RUN_BYTES) {
+            // As in llama.cpp, a lead byte claims its followers whether or not they are valid.
+            let after =
+                |&at: &u32| run.get(at as usize).map(|&lead| (at as usize + utf8_width(lead)).min(run.len()) as u32);
+            let starts: Vec<u32> = successors(Some(0), after).collect();
+            let bytes = |from: usize, to: usize| &run[starts[from] as usize..starts[to] as usize];
+            merger.merge(
+                (1..starts.len()).map(|end| self.ids.get(bytes(end - 1, end)).copied().unwrap_or(NO_TOKEN)),
+                |_, _, span| self.ids.get(bytes(span.start, span.end)).map(|&id| Join { rank: self.rank(id), id }),
+                |id, at| match id {
+                    NO_TOKEN => out.extend(bytes(at, at + 1).iter().filter_map(|&byte| self.byte_ids[byte as usize])),
+                    _ => out.push(id),
+                },
+            );
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Special tokens: those found by their text before anything is merged.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::tokenizer::Ids;
+
+/// Tokens that end generation whatever their type says. These lists follow llama.cpp's `llama-vocab.cpp`.
+const ENDS: &[&str] = &[
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+    "<|flush|>",
+    "<|calls|>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<end_of_turn>",
+    "<end_of_utterance>",
+    "</s>",
+    "<eos>",
+    "<turn|>",
+    "<EOT>",
+    "_<EOT>",
+    "[EOT]",
+    "[EOS]",
+    "[e~[",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+    "<|ifm|im_end|>",
+    // Padding and separators of fill-in-the-middle prompts.
+    "<|fim_pad|>",
+    "<fim-pad>",
+    "<fim_pad>",
+    "<PAD>",
+    "[PAD]",
+    "<|fim_repo|>",
+    "<|repo_name|>",
+    "<fim-repo>",
+    "<REPO>",
+    "<reponame>",
+    "<|file_sep|>",
+];
+
+/// The other fill-in-the-middle markers, which are control tokens whatever their type says.
+const INFILL: &[&str] = &[
+    "<|fim_prefix|>",
+    "<|fim_suffix|>",
+    "<|fim_middle|>",
+    "<fim-prefix>",
+    "<fim-suffix>",
+    "<fim-middle>",
+    "<fim_prefix>",
+    "<fim_suffix>",
+    "<fim_middle>",
+    "<｜fim▁begin｜>",
+    "<｜fim▁hole｜>",
+    "<｜fim▁end｜>",
+    "<PRE>",
+    "<SUF>",
+    "<MID>",
+    "▁<PRE>",
+    "▁<SUF>",
+    "▁<MID>",
+    "<|code_prefix|>",
+    "<|code_suffix|>",
+    "<|code_middle|>",
+    "<|prefix|>",
+    "<|suffix|>",
+    "<|middle|>",
+];
+
+pub(crate) fn ends_generation(token: &str) -> bool {
+    token.ends_with(['>', ']', '[']) && ENDS.contains(&token)
+}
+
+pub(crate) fn is_control_by_name(token: &str) -> bool {
+    ends_generation(token) || (token.ends_with('>') && INFILL.contains(&token))
+}
+
+pub(crate) enum Fragment {
+    Text(Range<usize>),
+    Token(u32),
+}
+
+/// The special tokens of one length.
+struct Group {
+    ids: Ids,
+    /// Which bytes start one; this spares nearly every look-up.
+    starts: [bool; 256],
+}
+
+impl Group {
+    fn find(&self, text: &[u8]) -> Option<u32> {
+        if self.starts[text[0] as usize] { self.ids.get(text).copied() } else { None }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Specials {
+    by_length: BTreeMap<usize, Group>,
+}
+
+impl Specials {
+    pub fn insert(&mut self, token: &[u8], id: u32) {
+        let Some(&first) = token.first() else { return };
+        let empty = || Group { ids: Ids::default(), starts: [false; 256] };
+        let group = self.by_length.entry(token.len()).or_insert_with(empty);
+        group.starts[first as usize] = true;
+        group.ids.insert(token.to_vec(), id);
+    }
+
+    /// Cuts out the special tokens that touch no `literal` span. As in llama.cpp, the longest go first.
+    pub fn partition(&self, text: &[u8], literal: &[Range<usize>]) -> Vec<Fragment> {
+        let mut is_literal = vec![false; text.len()];
+        for span in literal {
+            is_literal.iter_mut().take(span.end).skip(span.start).for_each(|flag| *flag = true);
+        }
+        let text_fragment = |span: Range<usize>| (!span.is_empty()).then_some(Fragment::Text(span));
+        let mut fragments = Vec::from_iter(text_fragment(0..text.len()));
+        for (&length, group) in self.by_length.iter().rev() {
+            for fragment in std::mem::take(&mut fragments) {
+                let Fragment::Text(Range { mut start, end }) = fragment else {
+                    fragments.push(fragment);
+                    continue;
+                };
+                let mut at = start;
+                while at + length <= end {
+                    let span = at..at + length;
+                    match group.find(&text[span.clone()]).filter(|_| !is_literal[span].contains(&true)) {
+                        Some(id) => {
+                            fragments.extend(text_fragment(start..at));
+                            fragments.push(Fragment::Token(id));
+                            at += length;
+                            start = at;
+                        }
+                        None => at += 1,
+                    }
+                }
+                fragments.extend(text_fragment(start..end));
+            }
+        }
+        fragments
+    }
+}

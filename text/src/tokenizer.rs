@@ -1,0 +1,149 @@
+//! Text to ids, and ids to bytes.
+
+use std::ops::Range;
+
+use foldhash::{HashMap, HashMapExt};
+
+use crate::byte_level::{self, ByteLevel};
+use crate::merge::Merger;
+use crate::sentence_piece::{self, SentencePiece};
+use crate::special::{self, Fragment, Specials};
+use crate::vocabulary::kind;
+use crate::{Decoder, Error, Vocabulary};
+
+/// Ids by the token's text.
+pub(crate) type Ids = HashMap<Vec<u8>, u32>;
+
+enum Model {
+    ByteLevel(Box<ByteLevel>),
+    SentencePiece(Box<SentencePiece>),
+}
+
+/// A byte-level BPE or SentencePiece tokenizer. Its time is linear in the input, whatever the input.
+pub struct Tokenizer {
+    model: Model,
+    pub(crate) specials: Specials,
+    /// Every piece, back to back, and where each starts; a last entry closes the list.
+    pieces: Vec<u8>,
+    piece_starts: Vec<usize>,
+    is_control: Vec<bool>,
+    end_tokens: Vec<u32>,
+    pub(crate) bos: Option<u32>,
+    pub(crate) eos: Option<u32>,
+    pub(crate) add_bos: bool,
+    add_eos: bool,
+    pub(crate) chat_template: Option<String>,
+}
+
+impl Tokenizer {
+    /// Fails exactly when [`Vocabulary::check`] does.
+    pub fn new(vocabulary: Vocabulary) -> Result<Self, Error> {
+        vocabulary.check()?;
+        let (pre, add_bos) = (vocabulary.pre_tokenizer(), vocabulary.adds_bos());
+        let (bos, eos, unknown) = (vocabulary.bos_id(), vocabulary.eos_id(), vocabulary.unknown_id());
+        let count = vocabulary.tokens.len();
+        let (mut ids, mut specials) = (Ids::with_capacity(count), Specials::default());
+        let (mut pieces, mut piece_starts, mut is_control) = (Vec::new(), vec![0], Vec::with_capacity(count));
+        let mut end_tokens = vocabulary.end_of_turn;
+        end_tokens.extend(eos);
+        for (token, id) in vocabulary.tokens.into_iter().zip(0u32..) {
+            let stated = vocabulary.token_types.get(id as usize).copied().unwrap_or(kind::NORMAL);
+            let kind = if special::is_control_by_name(&token) { kind::CONTROL } else { stated };
+            let is_special = matches!(kind, kind::UNKNOWN | kind::CONTROL | kind::USER_DEFINED);
+            match kind {
+                _ if is_special => pieces.extend_from_slice(token.as_bytes()),
+                kind::NORMAL if pre.is_some() => byte_level::unspell(&token, &mut pieces),
+                kind::NORMAL => pieces.extend_from_slice(token.replace(sentence_piece::SPACE, " ").as_bytes()),
+                kind::BYTE => pieces.extend(sentence_piece::byte_of(&token)),
+                _ => {}
+            }
+            piece_starts.push(pieces.len());
+            is_control.push(matches!(kind, kind::UNKNOWN | kind::CONTROL));
+            end_tokens.extend(special::ends_generation(&token).then_some(id));
+            if is_special {
+                specials.insert(token.as_bytes(), id);
+            }
+            // Merges must not rebuild a special token from literal text. Other text can still spell one that is not
+            // ASCII, as spaces spell a user-defined `▁▁`.
+            if !(is_special && token.is_ascii() && token.len() > 1) {
+                ids.insert(token.into_bytes(), id);
+            }
+        }
+        end_tokens.sort_unstable();
+        end_tokens.dedup();
+        let model = match pre {
+            Some(pre) => Model::ByteLevel(Box::new(ByteLevel::new(pre, ids, count as u32, &vocabulary.merges))),
+            None => {
+                let space_prefix = vocabulary.add_space_prefix.unwrap_or(true);
+                Model::SentencePiece(Box::new(SentencePiece::new(ids, vocabulary.scores, unknown, space_prefix)))
+            }
+        };
+        let (add_eos, chat_template) = (vocabulary.add_eos.unwrap_or(false), vocabulary.chat_template);
+        Ok(Self {
+            model,
+            specials,
+            pieces,
+            piece_starts,
+            is_control,
+            end_tokens,
+            bos,
+            eos,
+            add_bos,
+            add_eos,
+            chat_template,
+        })
+    }
+
+    /// The ids of a prompt: the start and end tokens that the model asks for are added, and the text of a special
+    /// token becomes that token. Any bytes will do.
+    pub fn encode(&self, text: &[u8]) -> Vec<u32> {
+        let mut ids = Vec::from_iter(self.bos.filter(|_| self.add_bos));
+        ids.append(&mut self.encode_bare(text, &[]));
+        ids.extend(self.eos.filter(|_| self.add_eos));
+        ids
+    }
+
+    /// Like [`Tokenizer::encode`], but adds no token, and special-token text that touches one of the `literal` byte
+    /// ranges stays text. The ranges have no other effect: words merge across their edges.
+    pub fn encode_bare(&self, text: &[u8], literal: &[Range<usize>]) -> Vec<u32> {
+        let (mut ids, mut merger) = (Vec::new(), Merger::default());
+        for fragment in self.specials.partition(text, literal) {
+            match (fragment, &self.model) {
+                (Fragment::Token(id), _) => ids.push(id),
+                (Fragment::Text(span), Model::ByteLevel(model)) => model.encode(&text[span], &mut merger, &mut ids),
+                (Fragment::Text(span), Model::SentencePiece(model)) => model.encode(&text[span], &mut merger, &mut ids),
+            }
+        }
+        ids
+    }
+
+    /// The bytes of a token, which need not be whole characters. Unused tokens and unknown ids have none.
+    pub fn piece(&self, id: u32) -> &[u8] {
+        match self.piece_starts.get(id as usize..) {
+            Some(&[start, end, ..]) => &self.pieces[start..end],
+            _ => &[],
+        }
+    }
+
+    /// The text of some ids: what a [`Decoder`] streams for them.
+    pub fn decode(&self, ids: &[u32], show_control: bool) -> String {
+        let mut decoder = Decoder::new(show_control);
+        let text: String = ids.iter().map(|&id| decoder.push(self, id)).collect();
+        text + &decoder.finish()
+    }
+
+    /// The tokens that end generation, in ascending order.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+
+    /// The number of tokens.
+    #[expect(clippy::len_without_is_empty, reason = "an empty vocabulary is refused")]
+    pub fn len(&self) -> usize {
+        self.is_control.len()
+    }
+
+    pub(crate) fn is_control(&self, id: u32) -> bool {
+        self.is_control.get(id as usize) == Some(&true)
+    }
+}
