@@ -1,5 +1,13 @@
 //! A Blackhole chip as the host reaches it. Nothing in here knows about plans.
 
+mod mapping;
+mod pci;
+mod sim;
+mod telemetry;
+mod windows;
+
+pub use sim::{open_simulator, simulator_path};
+
 /// A tile's translated NoC coordinate, the same on both NoCs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Tile {
@@ -57,6 +65,13 @@ pub enum ChipError {
     Fault { tile: Option<Tile>, what: String },
 }
 
+/// What a chip's firmware measures.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sensors {
+    pub celsius: f32,
+    pub clock_mhz: u32,
+}
+
 /// Bytes of host memory that every chip lets its cores read and write.
 pub const HOST_MEMORY_BYTES: usize = 1 << 20;
 
@@ -87,5 +102,10 @@ pub trait Chip: Send {
     /// Has this word written if the process dies.
     fn write_on_exit(&mut self, _tile: Tile, _address: u64, _word: u32) -> Result<(), ChipError> {
         Ok(())
+    }
+
+    /// The temperature and the clock, if the chip reports them.
+    fn sensors(&mut self) -> Result<Option<Sensors>, ChipError> {
+        Ok(None)
     }
 }
