@@ -1,11 +1,13 @@
 //! A Blackhole chip as the host reaches it. Nothing in here knows about plans.
 
+mod card;
 mod mapping;
 mod pci;
 mod sim;
 mod telemetry;
 mod windows;
 
+pub use card::{CardInfo, list_cards, open_card};
 pub use sim::{open_simulator, simulator_path};
 
 /// A tile's translated NoC coordinate, the same on both NoCs.

@@ -1,0 +1,91 @@
+//! A card, through Tenstorrent's kernel driver tt-kmd.
+
+mod board;
+mod driver;
+#[cfg(test)]
+mod fake;
+mod ioctl;
+mod system;
+#[cfg(test)]
+mod tests;
+
+use super::pci::{Board, PciChip};
+use super::telemetry::{Tag, Telemetry};
+use super::windows::Windows;
+use super::{Chip, ChipError, Sensors, Topology};
+use board::CardBoard;
+use driver::{Driver, dotted};
+use system::{Linux, System};
+
+const DEVICE_FOLDER: &str = "/dev/tenstorrent";
+const ALL_COLUMNS: u32 = 0x3FFF;
+const ALL_BANKS: u32 = 0xFF;
+
+/// What can be learnt about a card without taking it or touching a core.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CardInfo {
+    /// As `lspci -D` prints it.
+    pub pci_address: String,
+    pub driver_version: String,
+    pub firmware_version: Option<String>,
+    pub topology: Topology,
+    pub sensors: Option<Sensors>,
+}
+
+/// Takes `/dev/tenstorrent/INDEX` for this process alone. The card comes parked, with every core held in reset and the
+/// host memory zeroed. Its cores are held in reset again when it is dropped.
+pub fn open_card(index: usize) -> Result<Box<dyn Chip>, ChipError> {
+    open(&Linux, index)
+}
+
+/// Every card that the driver shows, by its index. It is empty if the driver is not loaded.
+pub fn list_cards() -> Vec<(usize, Result<CardInfo, ChipError>)> {
+    list(&Linux)
+}
+
+fn open(system: &dyn System, index: usize) -> Result<Box<dyn Chip>, ChipError> {
+    let mut windows = Windows::new(CardBoard::new(Driver::open_exclusive(system, index)?)?.with_large_windows());
+    let telemetry = Telemetry::find(&mut windows)?;
+    let topology = read_topology(&mut windows, &telemetry)?;
+    let host = windows.bars.driver.host_memory()?;
+    // A card that nobody has open has its cores' clocks gated and its DRAM asleep.
+    windows.bars.request_power(false)?;
+    PciChip::start(windows, telemetry, topology, host)
+}
+
+fn list(system: &dyn System) -> Vec<(usize, Result<CardInfo, ChipError>)> {
+    system.devices().into_iter().map(|index| (index, describe(system, index))).collect()
+}
+
+fn describe(system: &dyn System, index: usize) -> Result<CardInfo, ChipError> {
+    let mut windows = Windows::new(CardBoard::new(Driver::open_shared(system, index)?)?);
+    let telemetry = Telemetry::find(&mut windows)?;
+    Ok(CardInfo {
+        topology: read_topology(&mut windows, &telemetry)?,
+        sensors: telemetry.sensors(&mut windows)?,
+        firmware_version: telemetry.read(&mut windows, Tag::Firmware)?.map(|word| dotted(&word.to_be_bytes())),
+        pci_address: windows.bars.driver.pci_address.clone(),
+        driver_version: windows.bars.driver.version.clone(),
+    })
+}
+
+/// An access to a fused-off tile hangs the NoC and can reboot the host, so nothing here is guessed.
+fn read_topology(windows: &mut Windows<CardBoard>, telemetry: &Telemetry) -> Result<Topology, ChipError> {
+    let mut read = |tag| telemetry.read(windows, tag);
+    let why = match (read(Tag::Columns)?, read(Tag::Banks)?, read(Tag::Translation)?) {
+        (_, _, Some(0)) => "has the translation of NoC coordinates turned off".into(),
+        (Some(columns), Some(banks), _) => {
+            let (column_count, bank_count) = ((columns & ALL_COLUMNS).count_ones(), (banks & ALL_BANKS).count_ones());
+            // Translation can move any number of columns out of the way, but only one bank.
+            if column_count > 0 && bank_count >= 7 {
+                return Ok(Topology::new(column_count as usize, bank_count as usize));
+            }
+            format!(
+                "reports {column_count} columns of cores (mask {columns:#x}) and {bank_count} DRAM banks \
+                 (mask {banks:#x}), where a p100 or p150 has 12 to 14 and 7 or 8"
+            )
+        }
+        _ => "does not say which cores and DRAM banks work (telemetry tags 34 and 36)".into(),
+    };
+    Err(windows.bars.driver.refuse(format!("the card's firmware {why}. Update it with tt-flash")))
+}
