@@ -113,11 +113,15 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// What is not UTF-8 becomes the ASCII substitute character, which unlike U+FFFD never makes the text longer.
     pub fn text(&self) -> Option<String> {
-        match self {
-            Value::Text(bytes) => Some(String::from_utf8_lossy(bytes).into_owned()),
-            _ => None,
+        let Value::Text(bytes) = self else { return None };
+        let mut text = String::with_capacity(bytes.len());
+        for chunk in bytes.utf8_chunks() {
+            text.push_str(chunk.valid());
+            text.extend(chunk.invalid().first().map(|_| '\x1a'));
         }
+        Some(text)
     }
 }
 

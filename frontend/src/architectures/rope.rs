@@ -3,6 +3,7 @@
 use vttc_ir::{Pairing, Rope, RopeScaling};
 
 use crate::limits;
+use crate::metadata::Value;
 use crate::settings::Settings;
 
 pub fn read(settings: &Settings, head_dim: usize, context: usize, pairing: Pairing, divided: bool) -> Rope {
@@ -49,7 +50,7 @@ fn scaling(settings: &Settings, context: usize) -> RopeScaling {
 /// none of the three takes would not turn.
 fn check_sections(settings: &Settings) {
     const KEY: &str = "rope.dimension_sections";
-    let section = |value: crate::metadata::Value| value.integer().filter(|pairs| *pairs <= limits::HEAD_DIM);
+    let section = |value: Value| value.integer().filter(|pairs| *pairs <= limits::HEAD_DIM);
     let Some(sections) = settings.list::<usize>(KEY, "counts of pairs", 3..=4, section) else { return };
     if (0..sections.iter().sum()).any(|pair: usize| pair / 3 >= sections[pair % 3]) {
         settings.refuse(KEY, "only sections that turn every pair by the position in the text are supported");

@@ -6,13 +6,10 @@ use crate::limits;
 use crate::metadata::Value;
 use crate::settings::Settings;
 
-const NORMAL_TOKEN: u8 = 1;
-
 /// Reads the keys under `tokenizer.`, which is the prefix of `keys`.
 pub fn read(keys: &Settings) -> Vocabulary {
     keys.require("ggml.model");
     keys.require("ggml.tokens");
-    let model = keys.text("ggml.model").unwrap_or_default();
     let tokens = keys.list("ggml.tokens", "strings", 1..=limits::TOKENS, |token| token.text()).unwrap_or_default();
     let each_token = tokens.len()..=tokens.len();
     let token_types = keys.list("ggml.token_type", "token types", each_token.clone(), |kind| kind.integer());
@@ -26,9 +23,10 @@ pub fn read(keys: &Settings) -> Vocabulary {
         keys.read(key, format_args!("one of the {} tokens", tokens.len()), token).flatten()
     };
     Vocabulary {
-        pre: keys.text("ggml.pre").filter(|pre| !pre.is_empty()).unwrap_or_else(|| "default".into()),
-        token_types: token_types.unwrap_or_else(|| vec![NORMAL_TOKEN; tokens.len()]),
-        scores: scores.unwrap_or_else(|| if model == "llama" { vec![0.0; tokens.len()] } else { Vec::new() }),
+        model: keys.text("ggml.model").unwrap_or_default(),
+        pre: keys.text("ggml.pre").unwrap_or_default(),
+        token_types: token_types.unwrap_or_default(),
+        scores: scores.unwrap_or_default(),
         merges: keys.list("ggml.merges", "strings", 0..=limits::TOKENS, |merge| merge.text()).unwrap_or_default(),
         bos: id("ggml.bos_token_id"),
         eos: id("ggml.eos_token_id"),
@@ -38,7 +36,6 @@ pub fn read(keys: &Settings) -> Vocabulary {
         add_eos: keys.flag("ggml.add_eos_token"),
         add_space_prefix: keys.flag("ggml.add_space_prefix"),
         chat_template: keys.text("chat_template"),
-        model,
         tokens,
     }
 }

@@ -1,0 +1,69 @@
+//! The traced graphs compute what llama.cpp does.
+
+use tempfile::TempDir;
+use vttc_frontend::Model;
+use vttc_ir::reference;
+use vttc_testkit::{Config, Run, answers};
+use vttc_text::Tokenizer;
+
+use crate::{open, open_path};
+
+/// In nats. Both sides work in f32 on the same weights and differ only in rounding: about √n·2⁻²⁴ of a value for a
+/// sum of n ≤ 1024 terms. That is 2e-5 of a logit of 10 for each of at most 20 products in a row.
+const TOLERANCE: f32 = 20.0 * 2e-5;
+
+/// For each of llama.cpp's tokens, how far the model's logprob for it, or its best one, is from llama.cpp's.
+fn differences(model: &Model, run: &Run) -> Vec<f32> {
+    let tokens = [&run.prompt_ids[..], &run.ids].concat();
+    let logits = reference::logits(&model.graph, model, &[&tokens]).unwrap();
+    let rows = logits.chunks(model.vocabulary.tokens.len()).skip(run.prompt_ids.len() - 1);
+    let difference = |(row, (id, expected)): (&[f32], (&u32, &f32))| {
+        let total = row.iter().map(|logit| f64::from(*logit).exp()).sum::<f64>().ln() as f32;
+        let best = row.iter().copied().fold(f32::MIN, f32::max);
+        (row[*id as usize] - total - expected).abs().max((best - total - expected).abs())
+    };
+    rows.zip(run.ids.iter().zip(&run.logprobs)).map(difference).collect()
+}
+
+#[track_caller]
+fn assert_answers(model: &Model, preset: &str) {
+    let tokenizer = Tokenizer::new(model.vocabulary.clone()).unwrap();
+    let runs = answers(preset);
+    assert_eq!(runs.len(), 3);
+    for run in runs {
+        assert_eq!(tokenizer.encode(run.prompt.as_bytes()), run.prompt_ids, "{preset}");
+        let differences = differences(model, &run);
+        assert_eq!(differences.len(), 12);
+        assert!(differences.iter().all(|difference| *difference < TOLERANCE), "{preset}: {differences:?}");
+    }
+}
+
+#[test]
+fn every_preset_as_gguf() {
+    for preset in Config::presets() {
+        assert_answers(&open(&preset.gguf()).unwrap(), &preset.name);
+    }
+}
+
+#[test]
+fn presets_as_safetensors() {
+    for preset in ["llama3-f32", "qwen2-f32", "qwen3-f32", "linear", "yarn"] {
+        let folder = TempDir::new().unwrap();
+        Config::preset(preset).write_safetensors(folder.path(), 2).unwrap();
+        assert_answers(&open_path(folder.path()), preset);
+    }
+}
+
+/// llama.cpp has no window for these architectures, so it can only show where one starts to matter.
+#[test]
+fn a_window_changes_nothing_until_the_text_outgrows_it() {
+    const UNCHANGED: usize = 4;
+    let run = &answers("llama3-f32")[0];
+    let config = Config { window: Some(run.prompt_ids.len() + UNCHANGED - 1), ..Config::preset("llama3-f32") };
+    let folder = TempDir::new().unwrap();
+    config.write_safetensors(folder.path(), 1).unwrap();
+    for model in [open(&config.gguf()).unwrap(), open_path(folder.path())] {
+        let first_change = differences(&model, run).iter().position(|difference| *difference >= TOLERANCE);
+        assert_eq!(first_change, Some(UNCHANGED));
+    }
+}
