@@ -1,11 +1,14 @@
 //! The typed op graph of vttc, its text form and its f32 reference.
 
 pub mod blocks;
+pub mod bounds;
 mod error;
 mod graph;
 mod infer;
 mod op;
+pub mod reference;
 mod rope;
+pub mod rounding;
 mod text;
 mod types;
 mod verify;

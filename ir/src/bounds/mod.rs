@@ -1,0 +1,110 @@
+//! How far a correct device's output for one op can lie from the reference's, given the same inputs.
+//!
+//! Each count of roundings here covers both sides. `docs/numerics.md` derives them.
+
+mod sums;
+
+use crate::reference::Inputs;
+use crate::reference::call::Call;
+use crate::reference::rowwise::{before_rope, pairwise, turn_pairs};
+use crate::{CacheType, Error, Graph, Heads, Op, Rowwise, Type, ValueId, Weights, rounding};
+
+/// The relative error of one f32 rounding, 2^-24.
+pub const ROUNDING: f32 = f32::EPSILON / 2.0;
+/// 2^-100, for flushed denormals and the ends of exp's range.
+const FLOOR: f32 = f32::MIN_POSITIVE * (1 << 26) as f32;
+
+/// In roundings: the device's function and then the reference's.
+const EXP: usize = 8 + 2;
+const RECIPROCAL: usize = 6 + 1;
+const SIGMOID: usize = EXP + 2 + RECIPROCAL;
+const SILU: usize = SIGMOID + 2;
+/// Finding a unit, dividing by it, and multiplying by it again.
+const RESCALING: usize = 16;
+
+/// The relative error after `count` roundings.
+fn gamma(count: usize) -> f32 {
+    let first_order = count as f32 * ROUNDING;
+    first_order / (1.0 - first_order).max(0.0)
+}
+
+/// The reference's output, and how far from it each element of a device's may lie.
+#[derive(Clone, Debug)]
+pub struct Bounded {
+    pub expected: Vec<f32>,
+    pub bounds: Vec<f32>,
+}
+
+impl Bounded {
+    /// The largest ratio of an element's error to its bound. Above 1, the op is broken. A NaN counts as infinite.
+    ///
+    /// # Panics
+    /// If `found` is not as long as the output.
+    pub fn worst_ratio(&self, found: &[f32]) -> f32 {
+        assert_eq!(found.len(), self.expected.len(), "the lengths of the two outputs");
+        let ratios = found.iter().zip(&self.expected).zip(&self.bounds).map(|((x, y), bound)| (x - y).abs() / bound);
+        ratios.fold(0.0, |worst, ratio| if ratio.is_nan() { f32::INFINITY } else { worst.max(ratio) })
+    }
+}
+
+/// Bounds the lowered op that yields `value`. Quantised and cached inputs are given as the numbers they stand for.
+pub fn bound(graph: &Graph, value: ValueId, inputs: Inputs<'_>, weights: &dyn Weights) -> Result<Bounded, Error> {
+    let call = Call::new(graph, value, inputs, weights)?;
+    let expected = call.evaluate();
+    let mut bounds = match call.op {
+        Op::PackedGather => sums::gather(&call, &expected),
+        Op::Product => sums::product(&call, &expected),
+        Op::Attention(shape) => sums::attention(&call, shape),
+        Op::ConvSilu => sums::convolution(&call, &expected),
+        Op::DeltaRule(shape) => sums::delta_rule(&call, shape),
+        Op::Rowwise { kind, .. } => relative(&expected, rowwise_roundings(*kind, call.width)),
+        Op::Heads(steps) => heads(&call, steps),
+        plain => return Err(Error::Input(format!("no device runs {}; fuse the graph first", plain.mnemonic()))),
+    };
+    for (expected, bounds) in expected.chunks(call.width).zip(bounds.chunks_mut(call.width)) {
+        add_narrowing(graph[value].ty, expected, bounds);
+    }
+    // The bounds are f32 too, and are made from the reference's rounded magnitudes.
+    bounds.iter_mut().for_each(|bound| *bound = *bound * (1.0 + 1.0 / 1024.0) + FLOOR);
+    Ok(Bounded { expected, bounds })
+}
+
+fn relative(values: &[f32], roundings: usize) -> Vec<f32> {
+    let share = gamma(roundings);
+    values.iter().map(|value| value.abs() * share).collect()
+}
+
+fn norm_roundings(length: usize) -> usize {
+    (length + 3).div_ceil(2) + RECIPROCAL + 4
+}
+
+fn rowwise_roundings(kind: Rowwise, width: usize) -> usize {
+    match kind {
+        Rowwise::Copy => 0,
+        Rowwise::Add => 2,
+        Rowwise::RmsNorm { .. } => norm_roundings(width),
+        Rowwise::SiluGate => SILU + 2,
+        Rowwise::SigmoidGate => SIGMOID + 2,
+    }
+}
+
+fn heads(call: &Call<'_>, steps: &Heads) -> Vec<f32> {
+    let roundings = steps.norm.map_or(0, |_| norm_roundings(steps.head_dim)) + steps.rope.map_or(0, |_| 4);
+    let mut bounds = relative(&before_rope(call, steps), roundings);
+    if let Some(rope) = &steps.rope {
+        turn_pairs(call, steps.head_dim, rope, &mut bounds, |(x, y), (cos, sin)| {
+            (x * cos.abs() + y * sin.abs(), x * sin.abs() + y * cos.abs())
+        });
+    }
+    bounds
+}
+
+/// Widens the bounds of one row by the rounding to its type.
+fn add_narrowing(ty: Type, expected: &[f32], bounds: &mut [f32]) {
+    if matches!(ty, Type::Quantised { .. } | Type::Cache { stored: CacheType::Q8_0, .. }) {
+        bounds.iter_mut().zip(expected).for_each(|(bound, value)| *bound += gamma(RESCALING) * value.abs());
+    }
+    let low = pairwise(expected, bounds, |value, bound| (value.abs() - bound).max(0.0));
+    let high = pairwise(expected, bounds, |value, bound| value.abs() + bound);
+    bounds.iter_mut().zip(rounding::worst_errors(ty, &low, &high)).for_each(|(bound, error)| *bound += error);
+}

@@ -1,0 +1,99 @@
+//! The causal convolution and the gated delta rule.
+
+use rayon::prelude::*;
+
+use super::call::Call;
+use super::rowwise::{dot, sigmoid, sum_of_squares};
+use crate::DeltaRule;
+
+/// The sum over the taps of `term(tap * input)`.
+pub(crate) fn convolve(call: &Call<'_>, term: impl Fn(f32) -> f32 + Sync) -> Vec<f32> {
+    let (x, taps, rows) = (call.operand(0), call.operand(1), call.rows());
+    let (width, count) = (call.width, call.types[1].width());
+    let mut out = vec![0.0; rows.len() * width];
+    out.par_chunks_mut(width).zip(rows).for_each(|(out, (first, position))| {
+        for age in (0..count.min(position + 1)).rev() {
+            let inputs = &x[(first + position - age) * width..][..width];
+            for ((out, input), taps) in out.iter_mut().zip(inputs).zip(taps.chunks(count)) {
+                *out += term(taps[count - 1 - age] * input);
+            }
+        }
+    });
+    out
+}
+
+/// What one token brings to one value head.
+pub(crate) struct Step<'a> {
+    pub query: Vec<f32>,
+    pub key: Vec<f32>,
+    pub value: &'a [f32],
+    pub beta: f32,
+    pub decay: f32,
+    /// The decay is `exp(rate * interval)`.
+    pub rate: f32,
+    pub interval: f32,
+}
+
+impl Step<'_> {
+    /// Updates the column of the state that belongs to entry `entry` of the value, and returns that entry's output.
+    pub fn advance(&self, column: &mut [f32], entry: usize) -> f32 {
+        column.iter_mut().for_each(|state| *state *= self.decay);
+        let delta = self.beta * (self.value[entry] - dot(column, &self.key));
+        column.iter_mut().zip(&self.key).for_each(|(state, key)| *state += key * delta);
+        dot(column, &self.query)
+    }
+}
+
+pub(crate) fn delta_rule(call: &Call<'_>, shape: &DeltaRule) -> Vec<f32> {
+    each_column(call, shape, |step, column, entry, _| step.advance(column, entry))
+}
+
+/// Fills the result with `advance(step, column, entry, carried)`. Each column of each state meets its steps in order,
+/// and has one number of its own to carry along. Both start as zero.
+pub(crate) fn each_column(
+    call: &Call<'_>,
+    shape: &DeltaRule,
+    advance: impl Fn(&Step<'_>, &mut [f32], usize, &mut f32) -> f32 + Sync,
+) -> Vec<f32> {
+    let DeltaRule { key_heads, value_heads, head_dim, epsilon } = *shape;
+    let [joined, alpha, beta, rates, biases] = [0, 1, 2, 3, 4].map(|operand| call.operand(operand));
+    let step = |row: usize, head: usize| {
+        let part = |index: usize| &joined[row * call.types[0].width() + index * head_dim..][..head_dim];
+        let scaled = |x: &[f32], length: f64| -> Vec<f32> {
+            let scale = (length / sum_of_squares(x).sqrt().max(f64::from(epsilon))) as f32;
+            x.iter().map(|x| x * scale).collect()
+        };
+        let (rate, interval) = (rates[head], softplus(alpha[row * value_heads + head] + biases[head]));
+        Step {
+            query: scaled(part(head % key_heads), (head_dim as f64).sqrt().recip()),
+            key: scaled(part(key_heads + head % key_heads), 1.0),
+            value: part(2 * key_heads + head),
+            beta: sigmoid(beta[row * value_heads + head]),
+            decay: libm::expf(rate * interval),
+            rate,
+            interval,
+        }
+    };
+    let mut out = Vec::new();
+    for (first, span) in call.histories() {
+        let head_outputs = |head| {
+            let (mut state, mut carried) = (vec![0.0; head_dim * head_dim], vec![0.0; head_dim]);
+            let mut outputs = Vec::with_capacity(span.end * head_dim);
+            for position in 0..span.end {
+                let step = step(first + position, head);
+                let columns = state.chunks_mut(head_dim).zip(&mut carried).enumerate();
+                outputs.extend(columns.map(|(entry, (column, carried))| advance(&step, column, entry, carried)));
+            }
+            outputs
+        };
+        let heads: Vec<Vec<f32>> = (0..value_heads).into_par_iter().map(head_outputs).collect();
+        for position in span {
+            out.extend(heads.iter().flat_map(|outputs| &outputs[position * head_dim..][..head_dim]));
+        }
+    }
+    out
+}
+
+fn softplus(x: f32) -> f32 {
+    x.max(0.0) + libm::log1pf(libm::expf(-x.abs()))
+}

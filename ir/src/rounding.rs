@@ -1,0 +1,118 @@
+//! What a device's narrow types do to a value, and by how much at most.
+
+use half::{bf16, f16};
+
+use crate::{CacheType, Precision, Type};
+
+/// The values of a row that share one unit.
+const UNIT_RUN: usize = 256;
+/// The values that share one shift.
+const SHIFT_RUN: usize = 16;
+const Q8_0_RUN: usize = 32;
+const F16_MAX: f32 = f16::MAX.to_f32_const();
+const F16_MIN: f32 = f16::MIN_POSITIVE.to_f32_const();
+
+/// Rounds rows of a value as its type does. Planes stay as they are.
+pub fn round(ty: Type, rows: &mut [f32]) {
+    match ty {
+        Type::Quantised { width, precision } => rows.chunks_mut(width).for_each(|row| quantise(precision, row)),
+        Type::Cache { width, stored } => rows.chunks_mut(width).for_each(|row| store(stored, row)),
+        Type::Token | Type::Matrix { .. } | Type::Plane { .. } => {}
+    }
+}
+
+/// Replaces one row by what its integers stand for.
+pub fn quantise(precision: Precision, row: &mut [f32]) {
+    for run in row.chunks_mut(UNIT_RUN) {
+        let unit = largest(run) / precision.units();
+        for group in run.chunks_mut(SHIFT_RUN) {
+            round_to_step(group, unit * precision.units_per_step(largest(group) / unit));
+        }
+    }
+}
+
+/// Replaces one row by what the cache gives back.
+pub fn store(stored: CacheType, row: &mut [f32]) {
+    let to_f16 = |x: f32| if x.abs() < F16_MIN { 0.0 } else { f16::from_f32(x.clamp(-F16_MAX, F16_MAX)).to_f32() };
+    match stored {
+        CacheType::F32 => {}
+        CacheType::F16 => row.iter_mut().for_each(|x| *x = to_f16(*x)),
+        CacheType::Bf16 => row.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
+        CacheType::Q8_0 => row.chunks_mut(Q8_0_RUN).for_each(|run| round_to_step(run, largest(run) / 127.0)),
+    }
+}
+
+pub(crate) fn largest(values: &[f32]) -> f32 {
+    values.iter().fold(0.0, |largest, value| largest.max(value.abs()))
+}
+
+fn round_to_step(values: &mut [f32], step: f32) {
+    for value in values {
+        *value = if step > 0.0 { (*value / step).round_ties_even() * step } else { 0.0 };
+    }
+}
+
+impl Precision {
+    /// The most that quantising moves a value, as a share of the largest of its 256.
+    pub fn relative_error(self) -> f32 {
+        0.5 * self.units_per_step(self.units()) / self.units()
+    }
+
+    /// How many units the largest of 256 values is.
+    fn units(self) -> f32 {
+        match self {
+            Precision::Balanced => 1016.0,
+            Precision::Exact => 16256.0,
+        }
+    }
+
+    /// For 16 values whose largest is `units` units.
+    fn units_per_step(self, units: f32) -> f32 {
+        match self {
+            Precision::Balanced => [1.0, 2.0, 4.0].into_iter().find(|step| units <= 127.0 * step).unwrap_or(8.0),
+            Precision::Exact => 1.0,
+        }
+    }
+}
+
+impl CacheType {
+    /// The most that storing moves a value in range, as a share of it; for `Q8_0`, of the largest of its 32.
+    pub fn relative_error(self) -> f32 {
+        match self {
+            CacheType::F32 => 0.0,
+            CacheType::F16 => 1.0 / 2048.0,
+            CacheType::Bf16 => 1.0 / 256.0,
+            CacheType::Q8_0 => 0.5 / 127.0,
+        }
+    }
+}
+
+/// The most that [`round`] moves each value of one row, whose magnitudes lie between `low` and `high`.
+pub(crate) fn worst_errors(ty: Type, low: &[f32], high: &[f32]) -> Vec<f32> {
+    let mut errors = Vec::with_capacity(high.len());
+    match ty {
+        Type::Quantised { precision, .. } => {
+            for (low, high) in low.chunks(UNIT_RUN).zip(high.chunks(UNIT_RUN)) {
+                let [least_unit, unit] = [low, high].map(|run| largest(run) / precision.units());
+                for group in high.chunks(SHIFT_RUN) {
+                    let step = unit * precision.units_per_step(largest(group) / least_unit);
+                    errors.extend(group.iter().map(|_| 0.5 * step));
+                }
+            }
+        }
+        Type::Cache { stored: stored @ CacheType::Q8_0, .. } => {
+            for run in high.chunks(Q8_0_RUN) {
+                errors.extend(std::iter::repeat_n(largest(run) * stored.relative_error(), run.len()));
+            }
+        }
+        Type::Cache { stored: stored @ CacheType::F16, .. } => {
+            errors.extend(low.iter().zip(high).map(|(&low, &high)| {
+                let flushed = if low < F16_MIN { high.min(F16_MIN) } else { 0.0 };
+                (high * stored.relative_error()).max(flushed).max(high - F16_MAX)
+            }));
+        }
+        Type::Cache { stored, .. } => errors.extend(high.iter().map(|high| high * stored.relative_error())),
+        Type::Token | Type::Matrix { .. } | Type::Plane { .. } => errors.resize(high.len(), 0.0),
+    }
+    errors
+}

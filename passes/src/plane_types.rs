@@ -1,0 +1,101 @@
+//! Plane-type selection: how each value of a fused graph is held, and why. It never looks at a weight's numbers.
+
+use vttc_ir::{CacheType, Graph, Heads, Op, Precision, Rowwise, Type, ValueId};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PlaneOptions {
+    pub precision: Precision,
+    /// The KV cache's type, if it is set by hand.
+    pub cache: Option<CacheType>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PlaneDecision {
+    /// The value's name.
+    pub name: String,
+    pub dtype: String,
+    /// The most that holding it so moves an element: a share of the element, or for integers of its block's largest.
+    pub relative_error: f32,
+    pub reason: String,
+}
+
+/// The relative error that a cache may add. Balanced activations cost up to 2^-8; a quarter of that adds little.
+fn budget(precision: Precision) -> f32 {
+    match precision {
+        Precision::Balanced => 1.0 / 1024.0,
+        Precision::Exact => 0.0,
+    }
+}
+
+const SMALLEST_FIRST: [CacheType; 4] = [CacheType::Q8_0, CacheType::Bf16, CacheType::F16, CacheType::F32];
+
+/// The graph with its caches and quantisers set, and a decision for each value that is computed. Values keep their ids.
+///
+/// A `Q8_0` cache needs heads that are a multiple of 32 long; [`vttc_ir::verify`] names those that are not.
+pub fn select_plane_types(graph: &Graph, options: &PlaneOptions) -> (Graph, Vec<PlaneDecision>) {
+    let (stored, cache_reason) = choose_cache(options);
+    let precision = options.precision;
+    let mut selected = Graph::default();
+    let mut decisions = Vec::new();
+    for value in graph.values() {
+        let mut node = graph[value].clone();
+        let decision = match (&mut node.op, &mut node.ty) {
+            (_, Type::Token | Type::Matrix { .. }) => None,
+            (Op::Heads(Heads { store: Some(made), .. }) | Op::Store(made), Type::Cache { stored: held, .. }) => {
+                (*made, *held) = (stored, stored);
+                Some((stored.to_string(), stored.relative_error(), cache_reason.clone()))
+            }
+            (Op::Rowwise { quantise: Some(made), .. }, Type::Quantised { precision: held, .. }) => {
+                (*made, *held) = (precision, precision);
+                let reason = "only block products read it, and the matrix unit takes integers";
+                Some((integer_name(precision).into(), precision.relative_error(), reason.into()))
+            }
+            _ => Some(("f32".into(), 0.0, why_f32(graph, value).into())),
+        };
+        if let Some((dtype, relative_error, reason)) = decision {
+            decisions.push(PlaneDecision { name: node.name.clone(), dtype, relative_error, reason });
+        }
+        selected.push(node, &graph.operands(value));
+    }
+    (selected, decisions)
+}
+
+fn integer_name(precision: Precision) -> &'static str {
+    match precision {
+        Precision::Balanced => "int8+shift",
+        Precision::Exact => "int15",
+    }
+}
+
+fn choose_cache(options: &PlaneOptions) -> (CacheType, String) {
+    let budget = budget(options.precision);
+    let fits = |stored: &CacheType| stored.relative_error() <= budget;
+    let limit = format!("the {} budget of {budget:.1e}", options.precision);
+    match options.cache {
+        Some(stored) => (stored, format!("set by hand, {} {limit}", if fits(&stored) { "within" } else { "beyond" })),
+        None => {
+            let stored = SMALLEST_FIRST.into_iter().find(fits).unwrap_or(CacheType::F32);
+            (stored, format!("the smallest cache type within {limit}"))
+        }
+    }
+}
+
+/// The weightiest of the reasons that the value's users give.
+fn why_f32(graph: &Graph, value: ValueId) -> &'static str {
+    let reason = |user: ValueId| match graph[user].op {
+        Op::Product if graph.operands(user)[0] == value => (6, "dense weights multiply f32 values"),
+        Op::Product | Op::Rowwise { kind: Rowwise::Add, .. } => {
+            (0, "the residual stream: its rounding would add up over the layers")
+        }
+        Op::ConvSilu | Op::DeltaRule(_) => (1, "it enters recurrent state, where errors last from token to token"),
+        Op::Attention(_) => (2, "it enters a softmax, whose exponential amplifies errors"),
+        Op::Rowwise { kind: Rowwise::RmsNorm { .. }, .. } | Op::Heads(Heads { norm: Some(_), .. }) => {
+            (3, "it enters a norm, where one large value's error rescales all")
+        }
+        Op::Rowwise { kind: Rowwise::SiluGate | Rowwise::SigmoidGate, .. } => {
+            (4, "it enters a gate, which multiplies errors")
+        }
+        _ => (5, "its reader rounds it, or leads to a softmax; a second rounding would only add error"),
+    };
+    graph.users(value).map(reason).min().map_or("the logits enter the sampler's softmax", |(_, reason)| reason)
+}
