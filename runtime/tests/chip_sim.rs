@@ -12,7 +12,8 @@ const MESSAGE: u32 = 0x1000;
 fn simulator(banks: usize) -> Option<Box<dyn Chip>> {
     if simulator_path().is_none() {
         // The test harness would swallow `eprintln!`.
-        writeln!(std::io::stderr(), "SKIPPED: {}", open_simulator(banks).err().unwrap()).unwrap();
+        let notice = format!("SKIPPED: {}\n", open_simulator(banks).err().unwrap());
+        std::io::stderr().write_all(notice.as_bytes()).unwrap();
         return None;
     }
     Some(open_simulator(banks).unwrap())
@@ -111,4 +112,19 @@ fn a_core_that_misses_host_memory_is_a_fault() {
     let code = send_to_host(chip.host_address() - 16);
     let message = run(chip.as_mut(), &code, &[0; 16]).unwrap_err().to_string();
     assert!(message.contains("outside host memory"), "{message}");
+}
+
+#[test]
+fn the_simulators_process_ignores_ctrl_c_holds_no_other_files_and_ends_with_the_chip() {
+    let _inherited = std::fs::File::open("/dev/null").unwrap();
+    let Some(mut chip) = simulator(8) else { return };
+    let children = || std::fs::read_to_string("/proc/thread-self/children").unwrap();
+    let child: i32 = children().trim().parse().unwrap();
+    // Its two outputs and its link.
+    assert_eq!(std::fs::read_dir(format!("/proc/{child}/fd")).unwrap().count(), 3);
+    // SAFETY: this only signals the process that the test started.
+    assert_eq!(unsafe { libc::kill(child, libc::SIGINT) }, 0);
+    chip.advance().unwrap();
+    drop(chip);
+    assert_eq!(children(), "");
 }

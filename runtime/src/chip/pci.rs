@@ -1,6 +1,7 @@
 //! The one [`Chip`] that serves the simulator and a card alike.
 
 use std::ops::Range;
+use std::sync::atomic::{Ordering, fence};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,11 @@ const LOCAL_RAM: Range<u64> = 0xFFB1_4000..0xFFB1_E000;
 const BANK: Range<u64> = 0..4080 << 20;
 const SOFT_RESET: u64 = 0xFFB1_21B0;
 const HOLD_ALL_RISCVS: u32 = 0x4_7800;
+/// Also aborts what the Tensix units are doing, and gives the Src banks back to the unpackers. Semaphores, counters,
+/// Dst and most configuration survive it (tt-isa-documentation, `SoftReset.md`).
+const HOLD_EVERYTHING: u32 = 0xFF_FFFF;
+/// While these are zero, the TRISCs and the NCRISC start at their default addresses.
+const START_OVERRIDES: [u64; 2] = [0xFFB1_2234, 0xFFB1_223C];
 
 /// At this clock the matrix unit has given wrong results.
 const IDLE_MHZ: u32 = 800;
@@ -28,6 +34,9 @@ const CLOCK_DEADLINE: Duration = Duration::from_secs(2);
 
 /// What lies around the BARs: time, power, and the end of the process.
 pub(super) trait Board: Bars {
+    /// Whether the chip may come with what another process left in it.
+    const OUTLIVES_PROCESSES: bool;
+
     /// Lets the cores run for a short while, and returns the clocks that have passed since the chip was opened.
     fn advance(&mut self) -> Result<u64, ChipError>;
 
@@ -66,16 +75,20 @@ impl<B: Board> PciChip<B> {
         B: 'static,
     {
         let mut chip = PciChip { windows, telemetry, topology, host, busy: false };
-        chip.hold_cores()?;
+        if B::OUTLIVES_PROCESSES {
+            chip.write_to_all_cores(SOFT_RESET, HOLD_EVERYTHING)?;
+            chip.write_to_all_cores(SOFT_RESET, HOLD_ALL_RISCVS)?;
+            START_OVERRIDES.into_iter().try_for_each(|register| chip.write_to_all_cores(register, 0))?;
+        }
         chip.write_host(0, &vec![0; HOST_MEMORY_BYTES])?;
         chip.windows.bars.note_clock(IDLE_MHZ);
         Ok(Box::new(chip))
     }
 
-    fn hold_cores(&mut self) -> Result<(), ChipError> {
+    fn write_to_all_cores(&mut self, register: u64, word: u32) -> Result<(), ChipError> {
         for &x in &self.topology.columns {
             for y in CORE_ROWS {
-                self.windows.write(Window::Registers, Tile { x, y }, SOFT_RESET, &HOLD_ALL_RISCVS.to_le_bytes())?;
+                self.windows.write(Window::Registers, Tile { x, y }, register, &word.to_le_bytes())?;
             }
         }
         Ok(())
@@ -160,14 +173,14 @@ impl<B: Board> Chip for PciChip<B> {
         check_host_range(offset, bytes.len())?;
         self.host.words.read(offset, bytes);
         // Data that a flag announces must not be read before the flag.
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        fence(Ordering::SeqCst);
         Ok(())
     }
 
     fn write_host(&mut self, offset: usize, bytes: &[u8]) -> Result<(), ChipError> {
         check_host_range(offset, bytes.len())?;
         self.host.words.write(offset, bytes);
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        fence(Ordering::SeqCst);
         Ok(())
     }
 
@@ -200,6 +213,6 @@ impl<B: Board> Chip for PciChip<B> {
 impl<B: Board> Drop for PciChip<B> {
     /// No core may outlive the host memory. A chip that has failed cannot be helped any more.
     fn drop(&mut self) {
-        let _ = self.hold_cores();
+        let _ = self.write_to_all_cores(SOFT_RESET, HOLD_ALL_RISCVS);
     }
 }

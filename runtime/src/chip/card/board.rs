@@ -117,6 +117,8 @@ impl Bars for CardBoard {
 }
 
 impl Board for CardBoard {
+    const OUTLIVES_PROCESSES: bool = true;
+
     fn advance(&mut self) -> Result<u64, ChipError> {
         std::thread::sleep(PAUSE);
         self.drain()?;

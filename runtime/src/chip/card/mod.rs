@@ -32,8 +32,8 @@ pub struct CardInfo {
     pub sensors: Option<Sensors>,
 }
 
-/// Takes `/dev/tenstorrent/INDEX` for this process alone. The card comes parked, with every core held in reset and the
-/// host memory zeroed. Its cores are held in reset again when it is dropped.
+/// Takes `/dev/tenstorrent/INDEX` for this process alone. The card comes parked, with its Tensix units reset, every
+/// RISC-V held in reset and the host memory zeroed. The RISC-Vs are held again when it is dropped.
 pub fn open_card(index: usize) -> Result<Box<dyn Chip>, ChipError> {
     open(&Linux, index)
 }

@@ -190,6 +190,18 @@ fn closing_stops_the_cores_and_the_driver_makes_the_last_write() {
 }
 
 #[test]
+fn opening_undoes_what_a_killed_process_left_in_the_cores() {
+    let (fake, last) = (p150(), Tile { x: 14, y: 11 });
+    let registers = [SOFT_RESET, 0xFFB1_2234, 0xFFB1_223C];
+    fake.machine().blocked = vec![CORE, last];
+    fake.machine().memory.extend(registers.map(|register| ((last, register), 1)));
+    let _chip = open(&fake, 0).unwrap();
+    let machine = fake.machine();
+    assert_eq!(registers.map(|register| machine.memory[&(last, register)]), [0x4_7800, 0, 0]);
+    assert_eq!(machine.blocked, []);
+}
+
+#[test]
 fn each_fault_of_the_machine_has_its_own_message() {
     assert_refused(|it| it.devices.clear(), &["tt:0: ", "driver is not loaded", "modprobe tenstorrent"]);
     assert_refused(|it| it.devices = vec![1, 3], &["no such card", "tt:1, tt:3"]);

@@ -124,6 +124,8 @@ impl Bars for SimulatedBoard {
 }
 
 impl Board for SimulatedBoard {
+    const OUTLIVES_PROCESSES: bool = false;
+
     fn advance(&mut self) -> Result<u64, ChipError> {
         self.simulator.clock(CLOCKS_PER_ADVANCE)?;
         self.clocks += u64::from(CLOCKS_PER_ADVANCE);
