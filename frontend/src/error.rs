@@ -39,6 +39,7 @@ fn list(items: &[String]) -> String {
 /// Text from a file, made fit for a terminal.
 pub(crate) fn quoted(text: &str) -> String {
     const SHOWN: usize = 100;
-    let shown: String = text.chars().take(SHOWN).collect();
-    format!("`{}{}`", shown.escape_debug(), if shown.len() < text.len() { "…" } else { "" })
+    let mut escaped = text.escape_debug();
+    let shown: String = escaped.by_ref().take(SHOWN).collect();
+    format!("`{shown}{}`", if escaped.next().is_some() { "…" } else { "" })
 }

@@ -5,9 +5,9 @@ pub const HEADER_BYTES: usize = 48 << 20;
 /// Any other JSON file of a checkpoint, or the header of a safetensors file.
 pub const JSON_BYTES: usize = 2 << 20;
 pub const KEYS: usize = 1 << 16;
-pub const TENSORS: usize = 1 << 16;
+pub const TENSORS: usize = 1 << 15;
 /// A key or a tensor's name.
-pub const NAME_BYTES: usize = 1024;
+pub const NAME_BYTES: usize = 512;
 pub const ARRAY_NESTING: usize = 8;
 pub const DIMENSIONS: usize = 4;
 pub const ALIGNMENT: usize = 1 << 24;
