@@ -15,4 +15,7 @@ pub enum Error {
     /// The template does not compile, or fails on this conversation.
     #[error("the model's chat template failed: {0}")]
     Template(String),
+    /// Every fault found in a request's messages.
+    #[error("{}", .0.join("; "))]
+    Messages(Vec<String>),
 }

@@ -1,8 +1,11 @@
 //! Tokenizers and chat templates, built from the data that a model or a plan holds.
 //!
-//! A [`Tokenizer`] gives the ids that llama.cpp gives for the same [`Vocabulary`].
+//! A [`Tokenizer`] gives the ids that llama.cpp gives for the same [`Vocabulary`], and a [`ChatTemplate`] turns a
+//! [`Conversation`] into a prompt. A reply streams through a [`Decoder`], a [`StopFilter`] and a [`ToolCallParser`], in
+//! that order; none of them lets the result depend on where the stream was cut.
 
 mod byte_level;
+mod chat;
 mod decoder;
 mod error;
 mod hugging_face;
@@ -10,10 +13,15 @@ mod merge;
 mod pre_tokenizer;
 mod sentence_piece;
 mod special;
+mod stop;
 mod tokenizer;
+mod tool_calls;
 mod vocabulary;
 
+pub use chat::{ChatTemplate, Conversation};
 pub use decoder::Decoder;
 pub use error::Error;
+pub use stop::StopFilter;
 pub use tokenizer::Tokenizer;
+pub use tool_calls::{ReplyPart, ToolCall, ToolCallParser, ToolSyntax};
 pub use vocabulary::Vocabulary;

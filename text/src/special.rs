@@ -113,6 +113,24 @@ impl Specials {
         group.ids.insert(token.to_vec(), id);
     }
 
+    /// Where, in ascending order, a special token starts in `text`, or could start if more text followed. Tokens of
+    /// nothing but white space are ordinary text, and a beginning such as `t` is too common to count.
+    pub fn starts(&self, text: &str) -> Vec<usize> {
+        let bytes = text.as_bytes();
+        // Templates trim messages, which brings what follows closer.
+        let trimmed = text.trim_end().as_bytes();
+        let begins = |group: &Group, length: usize, at: usize| {
+            let whole = bytes.get(at..at + length);
+            let tail = trimmed.get(at..).filter(|tail| tail.len() < length);
+            whole.is_some_and(|whole| group.find(whole).is_some() && !whole.trim_ascii().is_empty())
+                || tail.is_some_and(|tail| {
+                    tail.first().is_some_and(|&first| group.starts[first as usize] && !first.is_ascii_alphanumeric())
+                        && group.ids.keys().any(|token| token.starts_with(tail))
+                })
+        };
+        (0..bytes.len()).filter(|&at| self.by_length.iter().any(|(&length, group)| begins(group, length, at))).collect()
+    }
+
     /// Cuts out the special tokens that touch no `literal` span. As in llama.cpp, the longest go first.
     pub fn partition(&self, text: &[u8], literal: &[Range<usize>]) -> Vec<Fragment> {
         let mut is_literal = vec![false; text.len()];

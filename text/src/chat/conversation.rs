@@ -1,0 +1,72 @@
+//! What a chat template is given.
+
+use serde_json::{Map, Value};
+
+use crate::Error;
+
+/// The arguments of `apply_chat_template`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Conversation {
+    /// Objects with a `role` and a `content`, which reach the template as they are.
+    pub messages: Vec<Value>,
+    /// Function definitions in OpenAI's form.
+    pub tools: Vec<Value>,
+    /// Whether to open the assistant's turn at the end.
+    pub add_generation_prompt: bool,
+    /// Further variables of the template, such as `enable_thinking`.
+    pub switches: Map<String, Value>,
+}
+
+impl Conversation {
+    /// Asks for the assistant's next turn, with no tools or switches.
+    pub fn new(messages: Vec<Value>) -> Self {
+        Self { messages, tools: Vec::new(), add_generation_prompt: true, switches: Map::new() }
+    }
+
+    /// Like [`Conversation::new`], for the messages of an OpenAI request. Templates expect each content as one string,
+    /// and the arguments of an earlier tool call as an object rather than as JSON text.
+    pub fn from_openai(mut messages: Vec<Value>) -> Result<Self, Error> {
+        let faults = messages.iter_mut().enumerate();
+        let faults = faults.filter_map(|(index, message)| Some(format!("messages[{index}] {}", adapt(message).err()?)));
+        let faults: Vec<_> = faults.collect();
+        if faults.is_empty() { Ok(Self::new(messages)) } else { Err(Error::Messages(faults)) }
+    }
+
+    pub(super) fn context(&self) -> Map<String, Value> {
+        let mut context = self.switches.clone();
+        context.insert("messages".into(), self.messages.clone().into());
+        context.insert("tools".into(), (!self.tools.is_empty()).then(|| self.tools.clone()).into());
+        context.insert("add_generation_prompt".into(), self.add_generation_prompt.into());
+        context.entry("documents").or_insert(Value::Null);
+        context
+    }
+}
+
+fn adapt(message: &mut Value) -> Result<(), &'static str> {
+    let fields = message.as_object_mut().ok_or("is not an object")?;
+    // Some templates ask only whether a key is there.
+    fields.retain(|key, value| {
+        !(value.is_null() || (key == "tool_calls" && value.as_array().is_some_and(Vec::is_empty)))
+    });
+    // Some write the role between `<|` and `|>`.
+    let role = fields.get("role").and_then(Value::as_str).ok_or("has no role")?;
+    if !["system", "developer", "user", "assistant", "tool"].contains(&role) {
+        return Err("has a role other than system, developer, user, assistant or tool");
+    }
+    let content = fields.entry("content").or_insert("".into());
+    if let Value::Array(parts) = content {
+        let texts: Option<Vec<_>> = parts.iter().map(|part| part["text"].as_str()).collect();
+        *content = texts.ok_or("has a content part that is not text; only text is supported")?.join("\n").into();
+    }
+    if !content.is_string() {
+        return Err("has a content that is neither a string nor a list of parts");
+    }
+    let calls = fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+        if let Some(text) = arguments.as_str() {
+            let parsed = if text.is_empty() { Ok(Map::new()) } else { serde_json::from_str(text) };
+            *arguments = parsed.map_err(|_| "has a tool call whose arguments are not a JSON object")?.into();
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,225 @@
+//! Finds tool calls in a streamed reply. What looks like a call but is none stays text.
+
+use serde_json::{Map, Value};
+
+use crate::stop::possible_start;
+
+const OPEN: &str = "<tool_call>";
+const CLOSE: &str = "</tool_call>";
+const FUNCTION: &str = "<function=";
+const PYTHON_TAG: &str = "<|python_tag|>";
+
+/// How a model writes a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToolSyntax {
+    /// Anywhere in the reply, between `<tool_call>` tags: `{"name": …, "arguments": …}`, or `<function=NAME>` with a
+    /// `<parameter=NAME>` element per argument.
+    Qwen,
+    /// At the start of the reply: `{"name": …, "parameters": …}`, perhaps after `<|python_tag|>`.
+    Llama3,
+}
+
+impl ToolSyntax {
+    pub(crate) fn of_template(source: &str) -> Option<Self> {
+        if source.contains(OPEN) {
+            Some(Self::Qwen)
+        } else {
+            (source.contains("<|start_header_id|>") && source.contains("ipython")).then_some(Self::Llama3)
+        }
+    }
+}
+
+/// A model's request to run a function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ToolCall {
+    pub name: String,
+    /// A JSON object, as text.
+    pub arguments: String,
+}
+
+/// A stretch of a reply. Text is never empty, and a call comes whole.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ReplyPart {
+    Text(String),
+    Call(ToolCall),
+}
+
+/// What the unread text starts with.
+enum Step {
+    /// This many bytes of text.
+    Text(usize),
+    /// A call of this many bytes.
+    Call(ToolCall, usize),
+    /// Only more text can tell.
+    Undecided,
+}
+
+/// Splits a reply into text and calls. White space before a call, and after the last, is dropped.
+#[derive(Clone, Debug)]
+pub struct ToolCallParser {
+    syntax: ToolSyntax,
+    /// The `function` object of each tool on offer.
+    functions: Vec<Value>,
+    unread: String,
+    /// White space that is text unless a call follows.
+    space: String,
+    seen_text: bool,
+    after_call: bool,
+}
+
+impl ToolCallParser {
+    /// `tools` are the request's definitions. They give the types of `<parameter>` values, and tell a Llama 3 call from
+    /// an answer that happens to be JSON.
+    pub fn new(syntax: ToolSyntax, tools: &[Value]) -> Self {
+        let functions = tools.iter().map(|tool| tool.get("function").unwrap_or(tool).clone()).collect();
+        Self { syntax, functions, unread: String::new(), space: String::new(), seen_text: false, after_call: false }
+    }
+
+    /// The parts that this text decides.
+    pub fn push(&mut self, text: &str) -> Vec<ReplyPart> {
+        self.unread += text;
+        self.read(false)
+    }
+
+    /// Ends the reply. A call that was cut short comes out as text.
+    pub fn finish(&mut self) -> Vec<ReplyPart> {
+        let mut parts = self.read(true);
+        let space = std::mem::take(&mut self.space);
+        parts.extend((!self.after_call && !space.is_empty()).then_some(ReplyPart::Text(space)));
+        parts
+    }
+
+    fn read(&mut self, ended: bool) -> Vec<ReplyPart> {
+        let (mut parts, mut at) = (Vec::new(), 0);
+        while at < self.unread.len() {
+            let rest = &self.unread[at..];
+            let step = match self.syntax {
+                ToolSyntax::Qwen => self.qwen(rest, ended),
+                ToolSyntax::Llama3 => self.llama3(rest),
+            };
+            let text = match step {
+                Step::Call(call, length) => {
+                    parts.push(ReplyPart::Call(call));
+                    self.space.clear();
+                    self.after_call = true;
+                    at += length;
+                    continue;
+                }
+                Step::Text(length) => &rest[..length],
+                Step::Undecided if ended => rest,
+                Step::Undecided => break,
+            };
+            let (visible, space) = text.split_at(text.trim_end().len());
+            if !visible.is_empty() {
+                parts.push(ReplyPart::Text(std::mem::take(&mut self.space) + visible));
+                (self.seen_text, self.after_call) = (true, false);
+            }
+            self.space += space;
+            at += text.len();
+        }
+        self.unread.drain(..at);
+        parts
+    }
+
+    fn qwen(&self, text: &str, ended: bool) -> Step {
+        let Some(body) = text.strip_prefix(OPEN).map(str::trim_start) else {
+            let length = text.find(OPEN).unwrap_or_else(|| possible_start(text, OPEN));
+            return if length == 0 { Step::Undecided } else { Step::Text(length) };
+        };
+        let parsed = if body.starts_with('{') { json_call(body) } else { self.element_call(body) };
+        match parsed.map(|(call, after)| (call, expect(after.trim_start(), CLOSE))) {
+            Ok((call, Ok(after))) => Step::Call(call, text.len() - after.len()),
+            // Models sometimes end their turn without the closing tag.
+            Ok((call, Err(Miss::CutShort))) if ended => Step::Call(call, text.len()),
+            Ok((_, Err(Miss::CutShort))) | Err(Miss::CutShort) if !ended => Step::Undecided,
+            _ => Step::Text(OPEN.len()),
+        }
+    }
+
+    fn llama3(&self, text: &str) -> Step {
+        if self.seen_text {
+            return Step::Text(text.len());
+        }
+        let body = text.trim_start_matches(|next: char| next.is_whitespace() || (self.after_call && next == ';'));
+        let parsed = match expect(body, PYTHON_TAG) {
+            Ok(after) => json_call(after.trim_start()),
+            Err(Miss::NoCall) => json_call(body),
+            Err(miss) => Err(miss),
+        };
+        match parsed {
+            Ok((call, after)) if self.function(&call.name).is_some() => Step::Call(call, text.len() - after.len()),
+            Err(Miss::CutShort) => Step::Undecided,
+            _ => Step::Text(text.len()),
+        }
+    }
+
+    fn function(&self, name: &str) -> Option<&Value> {
+        self.functions.iter().find(|function| function["name"] == name)
+    }
+
+    /// Reads `<function=…>…</function>`.
+    fn element_call<'a>(&self, text: &'a str) -> Parsed<'a> {
+        let (name, mut rest) = expect(text, FUNCTION)?.split_once('>').ok_or(Miss::CutShort)?;
+        let schemas = self.function(name).map_or(&Value::Null, |function| &function["parameters"]["properties"]);
+        let mut arguments = Map::new();
+        loop {
+            match expect(rest.trim_start(), "</function>") {
+                Err(Miss::NoCall) => {}
+                end => {
+                    return Ok((ToolCall { name: name.into(), arguments: Value::from(arguments).to_string() }, end?));
+                }
+            }
+            let (key, after) = expect(rest.trim_start(), "<parameter=")?.split_once('>').ok_or(Miss::CutShort)?;
+            let (value, after) = after.split_once("</parameter>").ok_or(Miss::CutShort)?;
+            let value = value.strip_prefix('\n').unwrap_or(value);
+            arguments.insert(key.into(), typed(value.strip_suffix('\n').unwrap_or(value), &schemas[key]));
+            rest = after;
+        }
+    }
+}
+
+enum Miss {
+    /// The text ends in what may still become a call.
+    CutShort,
+    NoCall,
+}
+
+/// A call and the text after it.
+type Parsed<'a> = Result<(ToolCall, &'a str), Miss>;
+
+fn expect<'a>(text: &'a str, start: &str) -> Result<&'a str, Miss> {
+    text.strip_prefix(start).ok_or(if start.starts_with(text) { Miss::CutShort } else { Miss::NoCall })
+}
+
+fn json_call(text: &str) -> Parsed<'_> {
+    expect(text, "{")?;
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
+    let object = values.next().ok_or(Miss::CutShort)?;
+    let object = object.map_err(|error| if error.is_eof() { Miss::CutShort } else { Miss::NoCall })?;
+    let name = object["name"].as_str().ok_or(Miss::NoCall)?.to_owned();
+    let arguments = match object.get("arguments").or(object.get("parameters")) {
+        None => "{}".to_owned(),
+        Some(arguments @ Value::Object(_)) => arguments.to_string(),
+        Some(Value::String(text)) if serde_json::from_str::<Map<_, _>>(text).is_ok() => text.clone(),
+        Some(_) => return Err(Miss::NoCall),
+    };
+    Ok((ToolCall { name, arguments }, &text[values.byte_offset()..]))
+}
+
+/// An element does not quote strings, so only the schema tells `"7"` from `7`.
+fn typed(text: &str, schema: &Value) -> Value {
+    let allows_string = |schema: &Value| match &schema["type"] {
+        Value::Array(types) => types.iter().any(|name| name == "string"),
+        name => name == "string",
+    };
+    let choices = ["anyOf", "oneOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten();
+    match text.trim() {
+        _ if schema["type"] == "string" => text.into(),
+        "None" | "null" => Value::Null,
+        _ if choices.chain([schema]).any(allows_string) => text.into(),
+        // Templates show earlier calls as Python prints them, and models follow.
+        "True" => true.into(),
+        "False" => false.into(),
+        json => serde_json::from_str(json).unwrap_or_else(|_| text.into()),
+    }
+}

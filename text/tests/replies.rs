@@ -1,0 +1,103 @@
+//! Stop strings and tool calls, whole and streamed.
+
+mod common;
+
+use common::Random;
+use serde_json::json;
+use vttc_text::ToolSyntax::{Llama3, Qwen};
+use vttc_text::{ReplyPart, StopFilter, ToolCallParser, ToolSyntax};
+
+#[test]
+fn a_reply_ends_before_the_first_stop_string_to_be_completed() {
+    let mut random = Random(7);
+    let word = |random: &mut Random, most| (0..random.below(most)).map(|_| random.pick(&['a', 'b', 'é'])).collect();
+    for _ in 0..3000 {
+        let stops: Vec<String> = (0..random.below(4)).map(|_| word(&mut random, 5)).collect();
+        let text: String = word(&mut random, 20);
+        let before_stop = |end: usize| {
+            let stops = stops.iter().filter(|stop| !stop.is_empty());
+            stops.filter_map(|stop| text.get(..end)?.strip_suffix(stop)).min_by_key(|before| before.len())
+        };
+        let expected = (0..=text.len()).find_map(before_stop);
+        for parts in [vec![text.as_str()], random.cut(&text)] {
+            let mut filter = StopFilter::new(stops.clone());
+            let passed = parts.iter().map(|part| filter.push(part)).collect::<String>() + &filter.finish();
+            assert_eq!((&*passed, filter.stopped()), (expected.unwrap_or(&text), expected.is_some()), "{stops:?}");
+        }
+    }
+}
+
+#[test]
+fn only_a_possible_start_is_held_back() {
+    let mut filter = StopFilter::new(vec!["END".into()]);
+    assert_eq!(["an E", "N", "TRY"].map(|part| filter.push(part)), ["an ", "", "ENTRY"]);
+
+    let mut parser = ToolCallParser::new(Qwen, &[]);
+    let text = |text: &str| vec![ReplyPart::Text(text.into())];
+    let parts = ["use <tool", "_call> tags"].map(|part| parser.push(part));
+    assert_eq!(parts, [text("use"), [text(" <tool_call>"), text(" tags")].concat()]);
+    assert_eq!(ToolCallParser::new(Llama3, &[]).push("Hello"), text("Hello"));
+}
+
+/// The reply, with each call written as `«name arguments»`.
+fn parse(syntax: ToolSyntax, stream: &[&str]) -> String {
+    let properties = json!({"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": ["string", "null"]}});
+    let tool = json!({"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}});
+    let mut parser = ToolCallParser::new(syntax, &[tool]);
+    let mut parts: Vec<_> = stream.iter().flat_map(|text| parser.push(text)).collect();
+    parts.extend(parser.finish());
+    let show = |part| match part {
+        ReplyPart::Text(text) => text,
+        ReplyPart::Call(call) => format!("«{} {}»", call.name, call.arguments),
+    };
+    parts.into_iter().map(show).collect()
+}
+
+const CALLS: &[(ToolSyntax, &str, &str)] = &[
+    (
+        Qwen,
+        "Sure.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\": \"é</tool_call>\"}}\n</tool_call>\n\
+         <tool_call>{\"name\": \"g\"}</tool_call>\n",
+        r#"Sure.«f {"s":"é</tool_call>"}»«g {}»"#,
+    ),
+    (
+        Qwen,
+        "<tool_call>\n<function=f>\n<parameter=s>\n7\n\n</parameter>\n<parameter=n>\n7\n</parameter>\n\
+         <parameter=o>\n8\n</parameter>\n<parameter=b>\nTrue\n</parameter>\n</function>\n</tool_call> done",
+        r#"«f {"s":"7\n","n":7,"o":"8","b":true}» done"#,
+    ),
+    (Qwen, r#"A <tool_call> tag: <tool_call>{"name": "f", "arguments": "{}"}"#, "A <tool_call> tag:«f {}»"),
+    (Llama3, r#" {"name": "f", "parameters": {"n": -1.5e3}}"#, r#"«f {"n":-1500.0}»"#),
+    (Llama3, r#"<|python_tag|>{"name": "f", "parameters": {}}; {"name": "f", "parameters": {}} "#, "«f {}»«f {}»"),
+];
+
+const NOT_CALLS: &[(ToolSyntax, &str)] = &[
+    (Qwen, "a < b <tool_ \n"),
+    (Qwen, "<tool_call>{\"name\": oops}</tool_call>"),
+    (Qwen, "<tool_call>\n{\"name\": \"f\", \"argu"),
+    (Qwen, "<tool_call><function=f><parameter=s>cut"),
+    (Llama3, r#"{"name": "Ada", "age": 36}"#),
+    (Llama3, r#"Write {"name": "f", "parameters": {}}"#),
+];
+
+#[test]
+fn calls_are_found_and_everything_else_stays_text() {
+    let (mut random, unchanged) = (Random(8), NOT_CALLS.iter().map(|&(syntax, text)| (syntax, text, text)));
+    for (syntax, text, expected) in CALLS.iter().copied().chain(unchanged) {
+        assert_eq!(parse(syntax, &[text]), expected);
+        (0..50).for_each(|_| assert_eq!(parse(syntax, &random.cut(text)), expected));
+    }
+}
+
+#[test]
+fn spliced_replies_stream_as_they_parse_whole() {
+    let mut random = Random(9);
+    for _ in 0..5000 {
+        let (syntax, first, _) = random.pick(CALLS);
+        let second = random.pick(CALLS).1;
+        let head = &first[..first.ceil_char_boundary(random.below(first.len() + 20))];
+        let tail = &second[second.ceil_char_boundary(random.below(second.len() + 20).saturating_sub(20))..];
+        let text = [head, tail].concat();
+        assert_eq!(parse(syntax, &random.cut(&text)), parse(syntax, &[&text]), "{text:?}");
+    }
+}
