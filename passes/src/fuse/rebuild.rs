@@ -1,9 +1,9 @@
 //! The cheapest term of each tree, as a graph again.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use egg::{Extractor, Id, Language};
-use vttc_ir::{Graph, Heads, Op, Precision, Rowwise, ValueId};
+use vttc_ir::{Graph, Heads, Op, Precision, Rowwise, Type, ValueId};
 
 use super::FuseError;
 use super::forest::{Forest, Plain, Term, Terms, head_dim};
@@ -132,11 +132,13 @@ impl Builder<'_> {
 /// Weights come first. The logits depend on all the rest, so they stay last.
 fn order_by_depth(graph: &Graph) -> Graph {
     let mut depths = vec![0; graph.value_count()];
-    let mut bearers: HashMap<&str, usize> = HashMap::new();
     for value in graph.values() {
         depths[value.index()] = graph.operands(value).iter().map(|x| depths[x.index()] + 1).max().unwrap_or(0);
-        *bearers.entry(&graph[value].name).or_default() += 1;
     }
+    let plane_names: HashSet<&str> = (graph.values().map(|value| &graph[value]))
+        .filter(|node| matches!(node.ty, Type::Plane { .. }))
+        .map(|node| node.name.as_str())
+        .collect();
     let mut order: Vec<ValueId> = graph.values().collect();
     order.sort_by_key(|value| depths[value.index()]);
     let mut ordered = Graph::default();
@@ -144,7 +146,7 @@ fn order_by_depth(graph: &Graph) -> Graph {
     for value in order {
         let mut node = graph[value].clone();
         // A norm that both dense and block weights read exists twice.
-        if matches!(node.op, Op::Rowwise { quantise: Some(_), .. }) && bearers[node.name.as_str()] > 1 {
+        if matches!(node.ty, Type::Quantised { .. }) && plane_names.contains(node.name.as_str()) {
             node.name.push_str("_quantised");
         }
         let operands: Vec<ValueId> = graph.operands(value).iter().map(|operand| moved[operand]).collect();

@@ -1,0 +1,8 @@
+//! The crate's tests, as one program.
+
+mod blocks;
+mod bounds;
+mod reference;
+mod rounding;
+mod support;
+mod text;
