@@ -30,7 +30,7 @@ pub struct Packing {
 }
 
 /// Steps for each way of cutting the timeline, when the search would only save some bytes.
-const QUICK_STEPS: u64 = 16_000_000;
+const QUICK_STEPS: u64 = 40_000_000;
 /// Steps for the last try at a capacity, where a miss means a refusal.
 const THOROUGH_STEPS: u64 = 2_000_000_000;
 /// Buffers per window, in the order tried. The last leaves the timeline whole.
