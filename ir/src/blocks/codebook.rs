@@ -5,25 +5,28 @@ use std::array::from_fn;
 use super::{BIT_BYTES, Fields, grids, half_at, narrow_blocks, take};
 
 /// ggml's `kvalues_iq4nl`.
-static IQ4: [[i8; 2]; 256] = by_byte([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
+static IQ4: [u64; 256] = by_byte([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
 /// ggml's `kvalues_fp4`: twice the E2M1 numbers.
-static FP4: [[i8; 2]; 256] = by_byte([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);
+static FP4: [u64; 256] = by_byte([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);
 
-/// The levels of both nibbles of each byte, which halves the look-ups.
-const fn by_byte(levels: [i8; 16]) -> [[i8; 2]; 256] {
-    let mut table = [[0; 2]; 256];
+/// For each byte, its low nibble's level in the low word and its high nibble's in the high word.
+const fn by_byte(levels: [i8; 16]) -> [u64; 256] {
+    let mut table = [0; 256];
     let mut byte = 0;
     while byte < 256 {
-        table[byte] = [levels[byte & 15], levels[byte >> 4]];
+        table[byte] = levels[byte & 15] as u8 as u64 | (levels[byte >> 4] as u8 as u64) << 32;
         byte += 1;
     }
     table
 }
 
 #[inline(always)]
-fn look_up(table: &[[i8; 2]; 256], bytes: [u8; 16], out: &mut [i8; 32]) {
-    for (i, byte) in bytes.into_iter().enumerate() {
-        [out[i], out[16 + i]] = table[usize::from(byte)];
+fn look_up(table: &[u64; 256], bytes: [u8; 16], out: &mut [i8; 32]) {
+    let out = out.as_chunks_mut().0;
+    for (i, four) in bytes.as_chunks::<4>().0.iter().enumerate() {
+        let [a, b, c, d] = four.map(|byte| table[usize::from(byte)]);
+        let both = a | b << 8 | c << 16 | d << 24;
+        [out[i], out[4 + i]] = [both as u32, (both >> 32) as u32].map(|word| word.to_le_bytes().map(u8::cast_signed));
     }
 }
 

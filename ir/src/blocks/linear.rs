@@ -7,13 +7,13 @@ use super::{BIT_BYTES, Fields, half_at, narrow_blocks, take};
 /// 32 weights from 16 bytes, low nibbles first, with a fifth bit each from `high`.
 #[inline(always)]
 fn nibbles(low: [u8; 16], high: [u8; 4], bias: u8, out: &mut [i8; 32]) {
-    let fifth = high.map(|bits| (BIT_BYTES[usize::from(bits)] << 4).to_le_bytes());
-    let fifth = fifth.as_flattened();
-    for i in 0..16 {
-        out[i] = (low[i] & 15 | fifth[i]).wrapping_sub(bias) as i8;
-    }
-    for i in 0..16 {
-        out[16 + i] = (low[i] >> 4 | fifth[16 + i]).wrapping_sub(bias) as i8;
+    const EACH_BYTE: u64 = u64::MAX / 255;
+    for (i, weights) in out.as_chunks_mut().0.iter_mut().enumerate() {
+        let low = u64::from_le_bytes(take(&low, i % 2 * 8)) >> (i / 2 * 4) & (15 * EACH_BYTE);
+        let unsigned = low | BIT_BYTES[usize::from(high[i])] << 4;
+        // Subtracts the bias from all 8 bytes: the borrowed top bit keeps each from touching the next.
+        let signed = unsigned.wrapping_add(u64::from(128 - bias) * EACH_BYTE) ^ (128 * EACH_BYTE);
+        *weights = signed.to_le_bytes().map(u8::cast_signed);
     }
 }
 

@@ -5,6 +5,7 @@ mod grids;
 mod linear;
 mod random;
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use crate::Encoding;
@@ -118,7 +119,13 @@ pub fn decode_row(encoding: Encoding, bytes: &[u8], out: &mut [f32]) {
     assert_eq!(bytes.len() * encoding.block_weights(), out.len() * encoding.block_bytes(), "{encoding} row size");
     match encoding {
         Encoding::F32 => decode_dense(bytes, out, f32::from_le_bytes),
-        Encoding::F16 => decode_dense(bytes, out, |bits| f16::from_le_bytes(bits).to_f32()),
+        Encoding::F16 => {
+            let mut halves = [f16::ZERO; 256];
+            for (bytes, out) in bytes.chunks(2 * halves.len()).zip(out.chunks_mut(halves.len())) {
+                decode_dense(bytes, &mut halves, f16::from_le_bytes);
+                halves[..out.len()].convert_to_f32_slice(out);
+            }
+        }
         Encoding::BF16 => decode_dense(bytes, out, |bits| bf16::from_le_bytes(bits).to_f32()),
         _ => {
             let mut fields = Fields::default();
@@ -130,7 +137,7 @@ pub fn decode_row(encoding: Encoding, bytes: &[u8], out: &mut [f32]) {
     }
 }
 
-fn decode_dense<const N: usize>(bytes: &[u8], out: &mut [f32], decode: impl Fn([u8; N]) -> f32) {
+fn decode_dense<const N: usize, T>(bytes: &[u8], out: &mut [T], decode: impl Fn([u8; N]) -> T) {
     for (out, bits) in out.iter_mut().zip(bytes.as_chunks().0) {
         *out = decode(*bits);
     }

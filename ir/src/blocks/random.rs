@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use half::{bf16, f16};
+use half::f16;
 
 use super::{decode_row, has_minimum};
 use crate::Encoding;
@@ -18,7 +18,7 @@ pub fn random_blocks(encoding: Encoding, seed: u64, weights: usize, spread: f32)
     match encoding {
         Encoding::F32 => make_dense(&mut bytes, spread, f32::to_le_bytes),
         Encoding::F16 => make_dense(&mut bytes, spread, |value| f16::from_f32(value).to_le_bytes()),
-        Encoding::BF16 => make_dense(&mut bytes, spread, |value| bf16::from_f32(value).to_le_bytes()),
+        Encoding::BF16 => make_dense(&mut bytes, spread, |value| ((value.to_bits() >> 16) as u16).to_le_bytes()),
         _ => set_scales(encoding, &mut bytes, spread / spread_at_unit_scale(encoding)),
     }
     bytes
