@@ -1,0 +1,243 @@
+//! The emulator as the host sees it.
+
+use vttc_runtime::chip::{Chip, ChipError, HOST_MEMORY_BYTES, Tile, Topology};
+
+use crate::grid::{CoreId, Node, coordinate};
+use crate::machine::{Event, Machine, Status};
+use crate::memory::{BANK_BYTES, L1_BYTES, span, word_at};
+use crate::noc::HOST_BASE;
+use crate::races::Space;
+use crate::riscv::Core;
+use crate::{Executed, Parameters, Probe, Refusal};
+
+/// The most clocks that one `advance` covers. It ends sooner when a core writes to host memory.
+const SLICE: u64 = 100_000;
+/// Calls of `advance` that may find nothing to do, while cores wait for the host, before that is a deadlock.
+const IDLE_CALLS: u32 = 2;
+const FIRST_REGISTER: u64 = 0xFFB0_0000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Full,
+    /// Tensix computes nothing, and the packer writes zeros.
+    TimingOnly,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// DRAM banks, at most 8.
+    pub banks: usize,
+    pub mode: Mode,
+    /// Starts from junk, delays transfers at random, and reports races. Times then mean nothing.
+    pub hostile_seed: Option<u64>,
+    pub parameters: Parameters,
+}
+
+impl Default for Options {
+    fn default() -> Options {
+        Options { banks: 8, mode: Mode::Full, hostile_seed: None, parameters: Parameters::default() }
+    }
+}
+
+/// A Blackhole with 120 Tensix tiles.
+pub struct Emulator {
+    topology: Topology,
+    machine: Machine,
+    cores: Vec<Core>,
+    probe: Probe,
+    idle_calls: u32,
+    fault: Option<(Tile, String)>,
+}
+
+fn host_fault(tile: Tile, what: Refusal) -> ChipError {
+    ChipError::Fault { tile: Some(tile), what: format!("the host, at tile ({},{}): {what}", tile.x, tile.y) }
+}
+
+impl Emulator {
+    pub fn new(options: Options) -> Emulator {
+        let topology = Topology::new(12, options.banks);
+        let mut machine = Machine::new(Options { banks: topology.banks.len(), ..options });
+        let cores = CoreId::all().map(|id| Core::new(id, &mut machine)).collect();
+        Emulator { topology, machine, cores, probe: Probe::default(), idle_calls: 0, fault: None }
+    }
+
+    pub fn probe(&self) -> Probe {
+        self.probe.clone()
+    }
+
+    /// Makes a [`crate::Record`] whenever a TRISC0 stores to this word of its L1.
+    pub fn watch(&mut self, l1_address: u32) -> Probe {
+        self.machine.watched = Some(l1_address);
+        self.probe()
+    }
+
+    fn run_slice(&mut self) -> Result<(), (CoreId, u32, Refusal)> {
+        let machine = &mut self.machine;
+        let end = machine.now + SLICE;
+        machine.host_has_news = false;
+        while machine.now < end && !machine.host_has_news {
+            match machine.next_event() {
+                None => break,
+                Some(Event::Packet(packet)) => machine.move_packet(packet)?,
+                Some(Event::Run { core, life }) if life == machine.control(core).life => {
+                    let state = &mut self.cores[core.index()];
+                    state.run(machine).map_err(|what| (core, state.pc, what))?;
+                }
+                Some(Event::Run { .. }) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Lists the waits that nothing can end, one for each place in the code.
+    fn deadlock(&mut self) -> Option<(Tile, String)> {
+        let mut groups: Vec<(CoreId, u32, String, usize)> = Vec::new();
+        for id in CoreId::all() {
+            let core = &self.cores[id.index()];
+            let wait = match &self.machine.control(id).status {
+                Status::Polling(words) => format!("polls {words}"),
+                Status::AwaitingTensix => "waits for its Tensix thread, which is blocked".to_owned(),
+                _ => continue,
+            };
+            match groups.iter_mut().find(|group| group.0.riscv() == id.riscv() && group.1 == core.pc) {
+                Some(group) => group.3 += 1,
+                None => groups.push((id, core.pc, wait, 0)),
+            }
+        }
+        groups.sort_by_key(|group| group.3);
+        let lines = groups.iter().map(|(id, pc, wait, others)| match others {
+            0 => format!("{id} at pc {pc:#x} {wait}"),
+            _ => format!("{id} at pc {pc:#x} {wait}, as do {others} more"),
+        });
+        let what = format!("deadlock: {}", lines.collect::<Vec<_>>().join("; "));
+        groups.first().map(|group| (coordinate(group.0.tile()), what))
+    }
+
+    fn publish(&mut self) {
+        let mut readings = self.probe.readings();
+        readings.records.append(&mut self.machine.records);
+        readings.executed.clear();
+        readings.executed.extend(self.cores.iter().filter(|core| core.executed > 0).map(|core| Executed {
+            tile: coordinate(core.id.tile()),
+            riscv: core.id.riscv(),
+            instructions: core.executed,
+        }));
+    }
+
+    fn store(&mut self, tile: Tile, address: u64, bytes: &[u8]) -> Result<(), Refusal> {
+        let machine = &mut self.machine;
+        match Node::at(tile, machine.banks.len())? {
+            Node::Tensix(tile) if address >= FIRST_REGISTER => {
+                for (index, address) in register_addresses(address, bytes.len())?.enumerate() {
+                    machine.write_tile_register(tile, address, word_at(bytes, 4 * index), machine.now)?;
+                }
+            }
+            Node::Tensix(tile) => {
+                let range = span("L1", L1_BYTES, address, bytes.len())?;
+                machine.tiles[tile].l1()[range.clone()].copy_from_slice(bytes);
+                if let Some(races) = &mut machine.races {
+                    races.host_write(Space::L1(tile), range.clone());
+                }
+                machine.changed(tile, range, machine.now, false);
+            }
+            Node::Dram { bank, port } => {
+                let range = span("a DRAM bank", BANK_BYTES, address, bytes.len())?;
+                machine.banks[bank].write(range.start, bytes);
+                if let Some(races) = &mut machine.races {
+                    races.host_write(Space::Dram(bank), range);
+                    races.rules.use_port(bank, port, 0)?;
+                }
+            }
+            Node::Host => refuse!("host memory is reached through `write_host`"),
+        }
+        Ok(())
+    }
+
+    fn load(&mut self, tile: Tile, address: u64, bytes: &mut [u8]) -> Result<(), Refusal> {
+        let machine = &mut self.machine;
+        match Node::at(tile, machine.banks.len())? {
+            Node::Tensix(tile) if address >= FIRST_REGISTER => {
+                for (address, word) in register_addresses(address, bytes.len())?.zip(bytes.as_chunks_mut().0) {
+                    *word = machine.read_tile_register(tile, address, machine.now)?.to_le_bytes();
+                }
+            }
+            Node::Tensix(tile) => {
+                let range = span("L1", L1_BYTES, address, bytes.len())?;
+                bytes.copy_from_slice(&machine.tiles[tile].l1()[range.clone()]);
+                if let Some(races) = &mut machine.races {
+                    races.host_read(tile, range);
+                }
+            }
+            Node::Dram { bank, .. } => {
+                machine.banks[bank].read(span("a DRAM bank", BANK_BYTES, address, bytes.len())?.start, bytes);
+            }
+            Node::Host => refuse!("host memory is reached through `read_host`"),
+        }
+        Ok(())
+    }
+}
+
+fn register_addresses(address: u64, length: usize) -> Result<impl Iterator<Item = u32>, Refusal> {
+    require!(address >= FIRST_REGISTER + 0x2000, "a RISC-V's local RAM at {address:#x} is not safe to reach by NoC");
+    require!(address.is_multiple_of(4) && length.is_multiple_of(4), "registers take whole, aligned words");
+    Ok(span("a tile's registers", u32::MAX as usize, address, length)?.step_by(4).map(|address| address as u32))
+}
+
+impl Chip for Emulator {
+    fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    fn write(&mut self, tile: Tile, address: u64, bytes: &[u8]) -> Result<(), ChipError> {
+        self.idle_calls = 0;
+        self.store(tile, address, bytes).map_err(|what| host_fault(tile, what))
+    }
+
+    fn read(&mut self, tile: Tile, address: u64, bytes: &mut [u8]) -> Result<(), ChipError> {
+        self.load(tile, address, bytes).map_err(|what| host_fault(tile, what))
+    }
+
+    fn host_address(&self) -> u64 {
+        HOST_BASE
+    }
+
+    fn read_host(&mut self, offset: usize, bytes: &mut [u8]) -> Result<(), ChipError> {
+        let range = span("host memory", HOST_MEMORY_BYTES, offset as u64, bytes.len());
+        bytes.copy_from_slice(&self.machine.host[range.map_err(|what| host_fault(Tile::PCIE, what))?]);
+        Ok(())
+    }
+
+    fn write_host(&mut self, offset: usize, bytes: &[u8]) -> Result<(), ChipError> {
+        self.idle_calls = 0;
+        let range = span("host memory", HOST_MEMORY_BYTES, offset as u64, bytes.len());
+        self.machine.host[range.map_err(|what| host_fault(Tile::PCIE, what))?].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn advance(&mut self) -> Result<u64, ChipError> {
+        if self.fault.is_none() {
+            if self.machine.earliest() != u64::MAX {
+                self.fault = self
+                    .run_slice()
+                    .err()
+                    .map(|(core, pc, what)| (coordinate(core.tile()), format!("{core} at pc {pc:#x}: {what}")));
+                self.publish();
+            } else if self.idle_calls < IDLE_CALLS {
+                self.idle_calls += 1;
+            } else {
+                self.fault = self.deadlock();
+            }
+        }
+        match &self.fault {
+            Some((tile, what)) => Err(ChipError::Fault { tile: Some(*tile), what: what.clone() }),
+            None => Ok(self.machine.now),
+        }
+    }
+
+    fn set_busy(&mut self, busy: bool) -> Result<(), ChipError> {
+        if let Some(races) = &mut self.machine.races {
+            races.rules.full_power = busy;
+        }
+        Ok(())
+    }
+}

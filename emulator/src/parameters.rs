@@ -1,0 +1,118 @@
+//! Every number that the clock depends on, and where it comes from. Rows are those of `docs/emulator.md`.
+
+pub const CLOCKS_PER_SECOND: f64 = 1.35e9;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// Stated on this page of tenstorrent/tt-isa-documentation.
+    Manual(&'static str),
+    /// Read from, or fitted to, these rows of other people's measurements on cards.
+    Rows(&'static str),
+    Guess,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Parameter {
+    pub name: &'static str,
+    pub value: u64,
+    pub source: Source,
+}
+
+fn cost(value: u64) -> u64 {
+    value * 2
+}
+
+fn capacity(value: u64) -> u64 {
+    value / 2
+}
+
+macro_rules! parameters {
+    ($($(#[$doc:meta])* $name:ident = $value:expr, $worse:ident, $source:expr;)*) => {
+        /// Times are in clocks, and rates in bytes per clock.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub struct Parameters {
+            $($(#[$doc])* pub(crate) $name: u64,)*
+        }
+
+        impl Default for Parameters {
+            fn default() -> Parameters {
+                Parameters { $($name: $value,)* }
+            }
+        }
+
+        impl Parameters {
+            /// Every guess twice as bad.
+            pub fn pessimistic() -> Parameters {
+                Parameters { $($name: if $source == Guess { $worse($value) } else { $value },)* }
+            }
+
+            pub fn list(&self) -> Vec<Parameter> {
+                vec![$(Parameter { name: stringify!($name), value: self.$name, source: $source },)*]
+            }
+        }
+    };
+}
+
+use Source::{Guess, Manual, Rows};
+
+parameters! {
+    /// From local RAM or the data cache.
+    near_load = 2, cost, Manual("BabyRISCV/README");
+    l1_load = 8, cost, Manual("BabyRISCV/README");
+    register_load = 7, cost, Manual("BabyRISCV/README");
+    /// Between stores to different 16-byte lines of L1.
+    scattered_store = 5, cost, Manual("BabyRISCV/README");
+    misprediction = 5, cost, Manual("BabyRISCV/README");
+    /// A division takes one clock per bit of the quotient, and at least this.
+    shortest_divide = 6, cost, Rows("20");
+    multiply = 2, cost, Rows("20");
+    fence = 4, cost, Rows("20");
+    /// Of BRISC and NCRISC.
+    mover_code_cache_bytes = 4096, capacity, Rows("21");
+    trisc_code_cache_bytes = 2048, capacity, Guess;
+    /// For 64 bytes of code that follow the last.
+    prefetched_code_miss = 3, cost, Rows("21");
+    code_miss = 16, cost, Guess;
+
+    tensix_queue_depth = 32, capacity, Guess;
+    /// From a push until the instruction can issue.
+    tensix_push = 4, cost, Rows("14, 17, 19");
+    /// From the last unit's end until a STALLWAIT lets the thread go on.
+    stall_release = 4, cost, Guess;
+    scalar_latency = 3, cost, Guess;
+    config_latency = 2, cost, Manual("WRCFG (Wormhole)");
+    /// Also the distance between two sums into the same rows of Dst.
+    matrix_latency = 6, cost, Rows("14");
+    /// Between the matrix unit and the SFPU in the same half of Dst.
+    dst_turnaround = 6, cost, Rows("15");
+    /// Of multiplications, additions, swaps and lane shuffles.
+    vector_latency = 2, cost, Rows("16");
+    unpack_setup = 2, cost, Rows("17");
+    unpack_latency = 16, cost, Rows("17");
+    unpack_bf16_rate = 128, capacity, Rows("17");
+    unpack_dst_rate = 45, capacity, Rows("17");
+    /// Wormhole's rates; nobody has measured Blackhole's.
+    unpack_bfp4_rate = 64, capacity, Guess;
+    unpack_bfp2_rate = 16, capacity, Guess;
+    pack_rate = 64, capacity, Rows("19");
+    pack_latency = 16, cost, Rows("19");
+
+    link_rate = 64, capacity, Manual("NoC/README");
+    hop = 9, cost, Manual("NoC/README");
+    /// To get on the NoC, and again to get off it.
+    interface = 11, cost, Rows("7");
+    /// The share of its wait for a link during which a packet also blocks the link behind it.
+    blocking_percent = 50, cost, Rows("3");
+    atomic_interval = 12, cost, Rows("11");
+    atomic_latency = 30, cost, Rows("7");
+    multicast_reserve_per_hop = 15, cost, Rows("9");
+    multicast_gap = 95, cost, Rows("9");
+    /// What a multicast loses when it meets another sender's.
+    multicast_clash_per_receiver = 22, cost, Rows("10");
+    bank_bytes_per_100_clocks = 4741, capacity, Rows("3, 5");
+    bank_request = 1, cost, Rows("2");
+    port_clocks_per_100_requests = 1640, cost, Rows("2");
+    dram_read_latency = 200, cost, Guess;
+    dram_write_latency = 30, cost, Rows("4");
+    host_latency = 1000, cost, Guess;
+}

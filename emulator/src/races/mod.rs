@@ -1,0 +1,497 @@
+//! Finds races on L1 and DRAM from what each core has waited for, and not from how the times happened to fall.
+//!
+//! Each RISC-V counts epochs, and has a vector of the epochs of the others that it has heard of. It hears of them by
+//! loading a *flag*: a word written by a RISC-V, an atomic, the host, or a NoC write of at most 16 bytes. A transfer or
+//! a Tensix access is *settled* in the epoch in which its core sees it finish, on a counter or by a sync. Two accesses
+//! to a byte, one a write, race unless the second core has heard of the epoch that settled the first.
+
+mod rules;
+mod shadow;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use crate::grid::{CORES, CoreId, Node, TILES, coordinate};
+use crate::noc::{Counter, Kind, Request};
+use crate::tensix::{Finished, Step};
+use crate::{Refusal, field};
+
+const LONGEST_FLAG: usize = 16;
+const UNSETTLED: u32 = u32::MAX;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Space {
+    L1(usize),
+    Dram(usize),
+}
+
+impl fmt::Display for Space {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Space::L1(tile) => write!(f, "L1 of ({},{})", coordinate(tile).x, coordinate(tile).y),
+            Space::Dram(bank) => write!(f, "DRAM bank {bank}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Moment {
+    core: CoreId,
+    epoch: u32,
+}
+
+/// All that is known to have happened. The latest moment of its owner is kept apart, so the rest can be shared.
+#[derive(Clone)]
+struct Knowledge {
+    heard: Arc<[u32; CORES]>,
+    own: Option<Moment>,
+}
+
+impl Knowledge {
+    fn covers(&self, moment: Moment) -> bool {
+        moment.epoch <= self.heard[moment.core.index()]
+            || self.own.is_some_and(|own| own.core == moment.core && moment.epoch <= own.epoch)
+    }
+
+    fn learn(&mut self, other: &Knowledge) {
+        // A core's own moment comes with all that it had heard by then.
+        if other.own.is_some_and(|moment| self.covers(moment)) {
+            return;
+        }
+        let heard = Arc::make_mut(&mut self.heard);
+        heard.iter_mut().zip(other.heard.iter()).for_each(|(own, &theirs)| *own = theirs.max(*own));
+        if let Some(Moment { core, epoch }) = other.own {
+            heard[core.index()] = heard[core.index()].max(epoch);
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Means {
+    Host,
+    Load,
+    Store,
+    Atomic,
+    Transfer(Kind),
+    Tensix(Step),
+}
+
+struct Access {
+    means: Means,
+    core: CoreId,
+    pc: u32,
+    /// Counts all accesses, to compare with a fence.
+    serial: u64,
+    settled: Arc<AtomicU32>,
+    /// What a load of the written word learns, if it is a flag.
+    news: Option<Knowledge>,
+}
+
+impl Access {
+    fn is_known(&self, knowledge: &Knowledge) -> bool {
+        self.means == Means::Host || knowledge.covers(Moment { core: self.core, epoch: self.settled.load(Relaxed) })
+    }
+
+    fn name(&self, writes: bool) -> &'static str {
+        match (self.means, writes) {
+            (Means::Host, _) => "host's write",
+            (Means::Load, _) => "load",
+            (Means::Store, _) => "store",
+            (Means::Atomic, _) => "atomic",
+            (Means::Transfer(Kind::Read), false) => "NoC read",
+            (Means::Transfer(Kind::Read), true) => "landing of a NoC read",
+            (Means::Transfer(_), false) => "sending of a NoC write",
+            (Means::Transfer(_), true) => "NoC write",
+            (Means::Tensix(_), false) => "unpacker's read",
+            (Means::Tensix(_), true) => "packer's write",
+        }
+    }
+}
+
+/// A request on its way, with what its core knew when sending it.
+pub(crate) struct Flight {
+    access: Arc<Access>,
+    knowledge: Knowledge,
+}
+
+/// What a load proves, once its result has been used.
+#[derive(Clone, Copy)]
+enum Proof {
+    StoresLanded(u32),
+    TensixIdle,
+}
+
+#[derive(Default)]
+struct CoreState {
+    epoch: u32,
+    /// The epoch of the last store that has been loaded back.
+    landed: u32,
+    fenced: u64,
+    /// The latest write of the host that has been loaded. Earlier ones bring no news.
+    heard_from_host: u64,
+    proofs: Vec<(u32, Proof)>,
+    /// The lines loaded since the last fence. Nothing is evicted, so that luck hides nothing.
+    data_cache: HashMap<usize, Vec<u8>>,
+    code_cache: Vec<u32>,
+    tensix: Vec<Arc<AtomicU32>>,
+    /// The NoC, counters and mark of each request that is not yet settled.
+    requests: Vec<(usize, [Option<Counter>; 2], Arc<AtomicU32>)>,
+}
+
+/// Requests under way on one interface.
+#[derive(Clone, Copy, Default)]
+struct InFlight {
+    by_kind: [u32; 3],
+    by_id: [u32; 16],
+}
+
+pub(crate) struct Races {
+    pub rules: rules::Rules,
+    cores: Vec<CoreState>,
+    knowledge: Vec<Knowledge>,
+    host: Knowledge,
+    shadows: Vec<shadow::Shadow>,
+    in_flight: Vec<[InFlight; 2]>,
+    serial: u64,
+}
+
+impl Default for Races {
+    fn default() -> Races {
+        let host = Knowledge { heard: Arc::new([0; CORES]), own: None };
+        let start = |core| Knowledge { own: Some(Moment { core, epoch: 1 }), ..host.clone() };
+        Races {
+            rules: rules::Rules::default(),
+            cores: CoreId::all().map(|_| CoreState { epoch: 1, ..CoreState::default() }).collect(),
+            knowledge: CoreId::all().map(start).collect(),
+            host,
+            shadows: (0..TILES + 8).map(|_| shadow::Shadow::default()).collect(),
+            in_flight: vec![Default::default(); TILES],
+            serial: 0,
+        }
+    }
+}
+
+impl Space {
+    fn index(self) -> usize {
+        match self {
+            Space::L1(tile) => tile,
+            Space::Dram(bank) => TILES + bank,
+        }
+    }
+
+    fn of(node: Node) -> Option<Space> {
+        match node {
+            Node::Tensix(tile) => Some(Space::L1(tile)),
+            Node::Dram { bank, .. } => Some(Space::Dram(bank)),
+            Node::Host => None,
+        }
+    }
+}
+
+/// One access to check against the history of its bytes.
+struct Touch<'a> {
+    access: &'a Arc<Access>,
+    writes: bool,
+    knowledge: &'a Knowledge,
+    /// What a Tensix thread has waited for by itself.
+    finished: Option<&'a Finished>,
+}
+
+impl Touch<'_> {
+    fn follows(&self, earlier: &Access) -> bool {
+        let in_thread = match (self.access.means, earlier.means, self.finished) {
+            (Means::Tensix(now), Means::Tensix(then), Some(finished)) => now.unit == then.unit || finished.covers(then),
+            _ => false,
+        };
+        in_thread || earlier.is_known(self.knowledge)
+    }
+
+    fn race(&self, space: Space, at: usize, earlier: &Access, wrote: bool) -> Refusal {
+        let why = match (earlier.settled.load(Relaxed), earlier.means) {
+            (UNSETTLED, Means::Tensix(_)) => "no STALLWAIT or sync has waited for it",
+            (UNSETTLED, _) => "its counter has not been seen to say that it is done",
+            _ => "no flag or barrier lies between them",
+        };
+        let (now, then) = (self.access.name(self.writes), earlier.name(wrote));
+        let (core, pc) = (earlier.core, earlier.pc);
+        format!("race at {at:#x} in {space}: this {now} meets the {then} by {core} at pc {pc:#x}, and {why}").into()
+    }
+}
+
+impl Races {
+    fn access(&mut self, means: Means, core: CoreId, pc: u32, settled: u32, news: Option<Knowledge>) -> Arc<Access> {
+        self.serial += 1;
+        Arc::new(Access { means, core, pc, serial: self.serial, settled: Arc::new(settled.into()), news })
+    }
+
+    /// Ends the core's epoch, and returns what it knew in it.
+    fn publish(&mut self, core: CoreId) -> Knowledge {
+        let (state, knowledge) = (&mut self.cores[core.index()], &mut self.knowledge[core.index()]);
+        let news = knowledge.clone();
+        state.epoch += 1;
+        knowledge.own = Some(Moment { core, epoch: state.epoch });
+        news
+    }
+
+    fn touch(&mut self, space: Space, bytes: Range<usize>, touch: Touch) -> Result<(), Refusal> {
+        let (access, shadow) = (touch.access, &mut self.shadows[space.index()]);
+        let is_flag = touch.writes && access.news.is_some();
+        for (&at, history) in shadow.runs(bytes.clone()) {
+            if let Some(write) = &history.write {
+                let seen = history.seen.is_some_and(|moment| touch.knowledge.covers(moment));
+                if !(seen || is_flag && write.news.is_some() || touch.follows(write)) {
+                    return Err(touch.race(space, at, write, true));
+                }
+                let own_store = write.means == Means::Store && write.core == access.core;
+                require!(
+                    touch.writes || !own_store || write.settled.load(Relaxed) <= self.cores[access.core.index()].landed,
+                    "race at {at:#x} in {space}: this {} may pass the store at pc {:#x}, which was not loaded back",
+                    access.name(false),
+                    write.pc
+                );
+            }
+            if touch.writes {
+                let harmless = |read: &Access| is_flag && read.means == Means::Load || touch.follows(read);
+                if let Some(read) = history.reads.iter().find(|read| !harmless(read)) {
+                    return Err(touch.race(space, at, read, false));
+                }
+            } else {
+                // Whatever follows this read also follows those that this one follows.
+                history.reads.retain(|read| !touch.follows(read));
+                history.reads.push(access.clone());
+            }
+        }
+        if touch.writes {
+            shadow.overwrite(bytes, access.clone());
+        }
+        Ok(())
+    }
+
+    /// Called before each instruction.
+    pub fn execute(&mut self, core: CoreId, pc: u32, word: u32) -> Result<(), Refusal> {
+        let state = &mut self.cores[core.index()];
+        let index = pc as usize / 4;
+        if state.code_cache.len() <= index {
+            state.code_cache.resize(index + 1024, 0);
+        }
+        let cached = std::mem::replace(&mut state.code_cache[index], word);
+        require!(cached == 0 || cached == word, "the code has changed, but the instruction cache was not invalidated");
+        if !state.proofs.is_empty() {
+            let sources = match word & 0x7F {
+                0x33 | 0x23 | 0x63 => [field(word, 15, 5), field(word, 20, 5)],
+                0x13 | 0x03 | 0x67 => [field(word, 15, 5); 2],
+                _ => return Ok(()),
+            };
+            for (_, proof) in state.proofs.extract_if(.., |(register, _)| sources.contains(register)) {
+                match proof {
+                    Proof::StoresLanded(epoch) => state.landed = state.landed.max(epoch),
+                    Proof::TensixIdle => state.tensix.drain(..).for_each(|mark| mark.store(state.epoch, Relaxed)),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn prove_by(&mut self, core: CoreId, register: u32, proof: Proof) {
+        let proofs = &mut self.cores[core.index()].proofs;
+        proofs.retain(|(earlier, _)| *earlier != register);
+        if register != 0 {
+            proofs.push((register, proof));
+        }
+    }
+
+    pub fn fence(&mut self, core: CoreId) {
+        let state = &mut self.cores[core.index()];
+        state.data_cache.clear();
+        state.fenced = self.serial;
+    }
+
+    pub fn load(
+        &mut self,
+        core: CoreId,
+        pc: u32,
+        bytes: Range<usize>,
+        l1: &[u8],
+        register: u32,
+    ) -> Result<(), Refusal> {
+        let (space, at) = (Space::L1(core.tile()), bytes.start);
+        let access = self.access(Means::Load, core, pc, self.cores[core.index()].epoch, None);
+        let (state, knowledge) = (&mut self.cores[core.index()], &mut self.knowledge[core.index()]);
+        let mut own_store = None;
+        for (_, history) in self.shadows[space.index()].runs(bytes.clone()) {
+            if let Some(write) = &history.write {
+                if let Some(news) = &write.news {
+                    if write.means == Means::Store && write.core == core {
+                        own_store = Some(write.settled.load(Relaxed));
+                    } else if write.means != Means::Host || write.serial > state.heard_from_host {
+                        if write.means == Means::Host {
+                            state.heard_from_host = write.serial;
+                        }
+                        knowledge.learn(news);
+                        history.seen.get_or_insert(Moment { core, epoch: state.epoch });
+                    }
+                } else if !write.is_known(knowledge) {
+                    let touch = Touch { access: &access, writes: false, knowledge, finished: None };
+                    return Err(touch.race(space, at, write, true));
+                } else if write.serial > state.fenced {
+                    refuse!(
+                        "no fence lies between the {} at pc {:#x} and this load of {at:#x}",
+                        write.name(true),
+                        write.pc
+                    );
+                }
+            }
+            history.reads.retain(|read| !read.is_known(knowledge));
+            history.reads.push(access.clone());
+        }
+        let line = state.data_cache.entry(at / 16).or_insert_with(|| l1[at & !15..][..16].to_vec());
+        require!(line[at % 16..][..bytes.len()] == l1[bytes], "the load of {at:#x} may be stale for want of a fence");
+        if let Some(epoch) = own_store {
+            self.prove_by(core, register, Proof::StoresLanded(epoch));
+        }
+        Ok(())
+    }
+
+    pub fn store(&mut self, core: CoreId, pc: u32, bytes: Range<usize>) -> Result<(), Refusal> {
+        let state = &mut self.cores[core.index()];
+        state.data_cache.remove(&(bytes.start / 16));
+        let (epoch, knowledge) = (state.epoch, self.publish(core));
+        let access = self.access(Means::Store, core, pc, epoch, Some(knowledge.clone()));
+        self.touch(
+            Space::L1(core.tile()),
+            bytes,
+            Touch { access: &access, writes: true, knowledge: &knowledge, finished: None },
+        )
+    }
+
+    /// The packer writes, or an unpacker reads.
+    pub fn tensix_access(
+        &mut self,
+        core: CoreId,
+        pc: u32,
+        step: Step,
+        finished: &Finished,
+        bytes: Range<usize>,
+    ) -> Result<(), Refusal> {
+        let access = self.access(Means::Tensix(step), core, pc, UNSETTLED, None);
+        self.cores[core.index()].tensix.push(access.settled.clone());
+        let knowledge = self.knowledge[core.index()].clone();
+        let touch = Touch { access: &access, writes: step.packs(), knowledge: &knowledge, finished: Some(finished) };
+        self.touch(Space::L1(core.tile()), bytes, touch)
+    }
+
+    pub fn tensix_drained(&mut self, core: CoreId, register: u32) {
+        self.prove_by(core, register, Proof::TensixIdle);
+    }
+
+    pub fn send(&mut self, request: &Request, slot: usize) -> Result<Flight, Refusal> {
+        self.rules.send(request, slot)?;
+        let Request { core, pc, noc, id, kind, .. } = *request;
+        let in_flight = &mut self.in_flight[core.tile()][noc];
+        in_flight.by_kind[kind.reply_counter()] += 1;
+        in_flight.by_id[id] += 1;
+        require!(in_flight.by_id[id] < 256, "256 requests with id {id} are outstanding, and their counter has 8 bits");
+
+        let knowledge = self.publish(core);
+        let is_flag =
+            kind != Kind::Read && request.far.len() <= LONGEST_FLAG && matches!(request.peer, Node::Tensix(_));
+        let means = if let Kind::Atomic { .. } = kind { Means::Atomic } else { Means::Transfer(kind) };
+        let access = self.access(means, core, pc, UNSETTLED, is_flag.then(|| knowledge.clone()));
+        // A multicast leaves its outstanding count off zero.
+        let by_id = (kind != Kind::Multicast).then_some(Counter::Outstanding(id));
+        let counters = [Some(Counter::Replies(kind.reply_counter())), by_id];
+        if means != Means::Atomic {
+            self.cores[core.index()].requests.push((noc, counters, access.settled.clone()));
+            let touch = |writes| Touch { access: &access, writes, knowledge: &knowledge, finished: None };
+            self.touch(Space::L1(core.tile()), request.near.clone(), touch(kind == Kind::Read))?;
+            if kind == Kind::Multicast && !is_flag {
+                for &tile in
+                    request.receivers.iter().filter(|&&tile| tile != core.tile() || request.near != request.far)
+                {
+                    self.touch(Space::L1(tile), request.far.clone(), touch(true))?;
+                }
+            } else if !is_flag && let Some(space) = Space::of(request.peer) {
+                self.touch(space, request.far.clone(), touch(kind != Kind::Read))?;
+            }
+        }
+        Ok(Flight { access, knowledge })
+    }
+
+    /// A flag tells its news only from when it lands. Other writes have owned their bytes since they were sent.
+    pub fn land(&mut self, flight: &Flight, node: Node, bytes: Range<usize>) -> Result<(), Refusal> {
+        let Some(space) = Space::of(node) else {
+            self.host.learn(&flight.knowledge);
+            return Ok(());
+        };
+        let mut access = flight.access.clone();
+        if access.means == Means::Atomic {
+            // A count tells the news of all who have added to it.
+            let mut news = Knowledge { heard: Arc::new([0; CORES]), own: None };
+            news.learn(&flight.knowledge);
+            for (_, history) in self.shadows[space.index()].runs(bytes.clone()) {
+                history.write.iter().filter_map(|write| write.news.as_ref()).for_each(|earlier| news.learn(earlier));
+            }
+            access = self.access(Means::Atomic, access.core, access.pc, UNSETTLED, Some(news));
+        } else if access.news.is_none() {
+            return Ok(());
+        }
+        if space == Space::L1(access.core.tile()) {
+            // A flag may be multicast onto its own source.
+            for (_, history) in self.shadows[space.index()].runs(bytes.clone()) {
+                history.reads.retain(|read| !Arc::ptr_eq(read, &access));
+            }
+        }
+        self.touch(space, bytes, Touch { access: &access, writes: true, knowledge: &flight.knowledge, finished: None })
+    }
+
+    pub fn replied(&mut self, request: &Request) {
+        let in_flight = &mut self.in_flight[request.core.tile()][request.noc];
+        in_flight.by_kind[request.kind.reply_counter()] -= 1;
+        in_flight.by_id[request.id] -= 1;
+    }
+
+    /// Replies overtake each other, so a counter proves something only when all that it counts are back.
+    pub fn counter_read(&mut self, core: CoreId, noc: usize, counter: Counter) -> Result<(), Refusal> {
+        let in_flight = &self.in_flight[core.tile()][noc];
+        let left = match counter {
+            Counter::Replies(index) => in_flight.by_kind[index],
+            Counter::Outstanding(id) => {
+                self.rules.read_outstanding(core, noc, id)?;
+                in_flight.by_id[id]
+            }
+        };
+        if left == 0 {
+            let state = &mut self.cores[core.index()];
+            let done =
+                state.requests.extract_if(.., |(on, counters, _)| *on == noc && counters.contains(&Some(counter)));
+            done.for_each(|(.., mark)| mark.store(state.epoch, Relaxed));
+        }
+        Ok(())
+    }
+
+    pub fn host_write(&mut self, space: Space, bytes: Range<usize>) {
+        let access = self.access(Means::Host, CoreId::new(0, crate::RiscV::Brisc), 0, 0, Some(self.host.clone()));
+        self.shadows[space.index()].overwrite(bytes, access);
+    }
+
+    pub fn host_read(&mut self, tile: usize, bytes: Range<usize>) {
+        for (_, history) in self.shadows[tile].runs(bytes) {
+            history.write.iter().filter_map(|write| write.news.as_ref()).for_each(|news| self.host.learn(news));
+        }
+    }
+
+    /// The core enters or leaves reset, which orders all that it did before with all that the host does after.
+    pub fn reset(&mut self, core: CoreId) {
+        let state = &mut self.cores[core.index()];
+        let requests = state.requests.iter().map(|(.., mark)| mark);
+        requests.chain(&state.tensix).for_each(|mark| mark.store(state.epoch, Relaxed));
+        *state = CoreState { epoch: state.epoch, landed: state.epoch, fenced: self.serial, ..CoreState::default() };
+        let news = self.publish(core);
+        self.host.learn(&news);
+        self.knowledge[core.index()].learn(&self.host);
+        self.rules.reset(core);
+    }
+}

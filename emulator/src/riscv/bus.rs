@@ -1,0 +1,204 @@
+//! A RISC-V's loads and stores.
+
+use super::{Core, NO_LINE, Then};
+use crate::grid::{RiscV, coordinate};
+use crate::machine::{Machine, Status};
+use crate::memory::{L1_BYTES, word_at};
+use crate::tensix::{Pushed, Surroundings};
+use crate::{Record, Refusal, field};
+
+const LOCAL_RAM: u32 = 0xFFB0_0000;
+const TENSIX_REGISTERS: u32 = 0xFFE0_0000;
+const TENSIX_PUSH: u32 = 0xFFE4_0000;
+const TENSIX_SYNC: u32 = 0xFFE8_0004;
+const GATHERING_OFF: u32 = 1 << 18;
+/// How far one TRISC may run ahead of another that shares its Tensix units.
+const SHARED_TENSIX_LEAD: u64 = 32;
+
+/// The NoC and the offset, if the address is that of a NoC register.
+fn noc_register(address: u32) -> Option<(usize, u32)> {
+    (address >> 17 == 0xFFB2_0000 >> 17).then_some((field(address, 16, 1) as usize, address & 0xFFFF))
+}
+
+impl Core {
+    fn thread(&self) -> Result<usize, Refusal> {
+        let Some(thread) = self.riscv.thread() else { refuse!("only a TRISC may drive Tensix") };
+        Ok(thread)
+    }
+
+    fn local_offset(&self, address: u32) -> Option<usize> {
+        Some(address.wrapping_sub(LOCAL_RAM) as usize).filter(|&offset| offset < self.local_ram.len())
+    }
+
+    fn await_tensix(&self, machine: &mut Machine) -> Then {
+        machine.control(self.id).status = Status::AwaitingTensix;
+        Then::Stop
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, machine: &mut Machine, word: u32) -> Result<Then, Refusal> {
+        let thread = self.thread()?;
+        let shared = machine.tiles[self.tile].runs_several_triscs();
+        if shared && self.time.saturating_sub(SHARED_TENSIX_LEAD) > machine.earliest() {
+            return Ok(Then::GiveWay);
+        }
+        let tile = &mut machine.tiles[self.tile];
+        let Some(time) = tile.tensix.room(thread, self.time, &machine.parameters) else {
+            return Ok(self.await_tensix(machine));
+        };
+        self.time = time;
+        self.turn.forget();
+        let arrival = time + machine.parameters.tensix_push;
+        let pushed = Pushed { word, arrival, core: self.id, pc: self.pc, gathering: self.csr & GATHERING_OFF == 0 };
+        let mut surroundings =
+            Surroundings { l1: &mut tile.l1, races: machine.races.as_deref_mut(), parameters: &machine.parameters };
+        tile.tensix.push(thread, pushed, &mut surroundings)?;
+        if shared {
+            machine.tensix_moved(self.tile, time);
+        }
+        Ok(Then::Next)
+    }
+
+    #[inline(always)]
+    pub(super) fn load(&mut self, machine: &mut Machine, word: u32, address: u32) -> Result<Then, Refusal> {
+        let function = field(word, 12, 3);
+        let size = 1 << (function & 3);
+        require!(address & (size - 1) == 0, "unaligned load of {size} bytes from {address:#x}");
+        let (whole, latency) = if (address as usize) < L1_BYTES {
+            let l1 = &machine.tiles[self.tile].l1;
+            if let Some(races) = &mut machine.races {
+                races.load(self.id, self.pc, address as usize..(address + size) as usize, l1, field(word, 7, 5))?;
+            }
+            self.turn.loads.add(address);
+            let line = address / 16;
+            let cached = std::mem::replace(&mut self.data_cache[line as usize % 4], line) == line;
+            let latency = if cached { machine.parameters.near_load } else { machine.parameters.l1_load };
+            (word_at(l1, address as usize & !3), latency)
+        } else if let Some(offset) = self.local_offset(address) {
+            (word_at(&self.local_ram, offset & !3), machine.parameters.near_load)
+        } else {
+            require!(size == 4, "registers take whole words, unlike this load from {address:#x}");
+            return self.load_register(machine, word, address);
+        };
+        let value = whole >> (8 * (address & 3));
+        let value = match function {
+            0 => value as i8 as u32,
+            1 => value as i16 as u32,
+            4 => value & 0xFF,
+            5 => value & 0xFFFF,
+            _ => value,
+        };
+        self.result(word, value, latency);
+        Ok(Then::Next)
+    }
+
+    fn load_register(&mut self, machine: &mut Machine, word: u32, address: u32) -> Result<Then, Refusal> {
+        let mut answered = self.time;
+        let value = if let Some((noc, offset)) = noc_register(address) {
+            if offset & 0x200 != 0 {
+                if self.is_ahead(machine) {
+                    return Ok(Then::GiveWay);
+                }
+                self.turn.loads.add(address);
+            }
+            machine.read_noc_register(self.id, noc, offset, &mut answered)?
+        } else if address == TENSIX_SYNC {
+            let Some(idle) = machine.tiles[self.tile].tensix.drain(self.thread()?) else {
+                return Ok(self.await_tensix(machine));
+            };
+            answered = answered.max(idle);
+            if let Some(races) = &mut machine.races {
+                races.tensix_drained(self.id, field(word, 7, 5));
+            }
+            0
+        } else if address & !0xFF == TENSIX_REGISTERS {
+            machine.tiles[self.tile].tensix.read_register(self.thread()?, field(address, 2, 6) as usize)
+        } else {
+            self.turn.forget();
+            machine.read_tile_register(self.tile, address, self.time)?
+        };
+        // Loads from registers are answered in order, so the core gets no further than its next one.
+        self.time = answered;
+        self.result(word, value, machine.parameters.register_load);
+        Ok(Then::Next)
+    }
+
+    #[inline(always)]
+    pub(super) fn store(
+        &mut self,
+        machine: &mut Machine,
+        address: u32,
+        size: u32,
+        value: u32,
+    ) -> Result<Then, Refusal> {
+        require!(address & (size - 1) == 0, "unaligned store of {size} bytes to {address:#x}");
+        if address == TENSIX_PUSH && size == 4 {
+            return self.push(machine, value);
+        }
+        if (address as usize) < L1_BYTES {
+            return self.store_l1(machine, address, size, value);
+        }
+        if let Some(offset) = self.local_offset(address) {
+            put(&mut self.local_ram[offset..offset + size as usize], value);
+        } else if size != 4 {
+            refuse!("registers take whole words, unlike this store to {address:#x}");
+        } else if let Some((noc, offset)) = noc_register(address) {
+            if offset & 0x7FF == crate::noc::SEND && self.is_ahead(machine) {
+                return Ok(Then::GiveWay);
+            }
+            machine.write_noc_register(self.id, self.pc, noc, offset, value, self.time)?;
+        } else if address & !0xFF == TENSIX_REGISTERS {
+            machine.tiles[self.tile].tensix.write_register(self.thread()?, field(address, 2, 6) as usize, value)?;
+        } else if address == TENSIX_SYNC {
+            self.thread()?;
+        } else {
+            let life = machine.control(self.id).life;
+            machine.write_tile_register(self.tile, address, value, self.time)?;
+            if machine.control(self.id).life != life {
+                return Ok(Then::Stop);
+            }
+        }
+        self.turn.forget();
+        Ok(Then::Next)
+    }
+
+    fn store_l1(&mut self, machine: &mut Machine, address: u32, size: u32, value: u32) -> Result<Then, Refusal> {
+        let polled = machine.tiles[self.tile].may_be_polled(address);
+        if polled && self.is_ahead(machine) {
+            return Ok(Then::GiveWay);
+        }
+        let (range, line) = (address as usize..(address + size) as usize, address / 16);
+        if let Some(races) = &mut machine.races {
+            races.store(self.id, self.pc, range.clone())?;
+        }
+        if line != self.last_store.0 {
+            self.time = self.time.max(self.last_store.1 + machine.parameters.scattered_store);
+            self.last_store = (line, self.time);
+        }
+        if self.data_cache[line as usize % 4] == line {
+            self.data_cache[line as usize % 4] = NO_LINE;
+        }
+        let tile = &mut machine.tiles[self.tile];
+        put(&mut tile.l1[range.clone()], value);
+        tile.changes += 1;
+        if polled {
+            machine.changed(self.tile, range, self.time, self.riscv == RiscV::Ncrisc);
+        }
+        if machine.watched == Some(address) && self.riscv == RiscV::Trisc0 {
+            machine.records.push(Record {
+                tile: coordinate(self.tile),
+                clock: self.time,
+                value,
+                computing: self.time - self.started - self.waiting_on_dram - self.waiting_on_others,
+                waiting_on_dram: self.waiting_on_dram,
+                waiting_on_others: self.waiting_on_others,
+            });
+        }
+        self.turn.forget();
+        Ok(Then::Next)
+    }
+}
+
+fn put(bytes: &mut [u8], value: u32) {
+    bytes.iter_mut().zip(value.to_le_bytes()).for_each(|(byte, new)| *byte = new);
+}

@@ -1,0 +1,256 @@
+//! The matrix unit, with bf16 sources and an f32 Dst.
+
+use super::hazards::Unit;
+use super::unpack::{BF16, BFP4};
+use super::{Surroundings, Tensix, dst};
+use crate::{Refusal, field};
+
+const SIGN: u32 = 1 << 31;
+/// Far enough below any real exponent that a product with a zero counts for nothing.
+const ZERO_EXPONENT: i16 = -1024;
+
+/// Sixteen values, cut down to the bits that one fidelity phase multiplies.
+#[derive(Clone, Copy)]
+struct Operands {
+    exponents: [i16; 16],
+    digits: [f32; 16],
+}
+
+impl Operands {
+    #[inline(always)]
+    fn new(values: &[u16; 16], digits: impl Fn(u16) -> u16) -> Operands {
+        let mut operands = Operands { exponents: [0; 16], digits: [0.0; 16] };
+        for (column, &value) in values.iter().enumerate() {
+            let exponent = (value >> 7 & 0xFF) as i16;
+            operands.exponents[column] = if exponent == 0 { ZERO_EXPONENT } else { exponent };
+            let magnitude = f32::from(digits(value & 0x7F | 0x80));
+            operands.digits[column] = f32::from_bits(magnitude.to_bits() | u32::from(value & 0x8000) << 16);
+        }
+        operands
+    }
+}
+
+/// For each column, the exponent of the largest of eight products, and their sum with each rounded to its last place.
+fn sum_of_eight(a: &[Operands], b: &Operands, first: usize, bias: i16) -> ([i16; 16], [f32; 16]) {
+    // Adding and taking away this rounds to a whole number. The nudge sends ties away from zero, and is too small to
+    // carry anything else of 12 bits over a half.
+    const ROUND: f32 = 12_582_912.0;
+    const NUDGE: u32 = 1 << 2;
+    let (mut largest, mut sums) = ([0; 16], [0.0; 16]);
+    for (a, &exponent) in a[first..first + 8].iter().zip(&b.exponents[first..]) {
+        largest.iter_mut().zip(a.exponents).for_each(|(largest, own)| *largest = (own + exponent + bias).max(*largest));
+    }
+    for (k, a) in a.iter().enumerate().skip(first).take(8) {
+        for column in 0..16 {
+            let below = (largest[column] - (a.exponents[column] + b.exponents[k] + bias)).min(30);
+            let scale = f32::from_bits(u32::from((127 - below) as u16) << 23 | NUDGE);
+            sums[column] += (a.digits[column] * b.digits[k] * scale + ROUND) - ROUND;
+        }
+    }
+    (largest, sums)
+}
+
+/// Adds two sums of products to an f32 as the matrix unit does, which is not as IEEE does.
+fn accumulate(old: u32, sums: [(i16, f32); 2]) -> u32 {
+    let old_exponent = field(old, 23, 8) as i32;
+    let top = old_exponent.max(sums[0].0.into()).max(sums[1].0.into());
+    // Ties go up here, but away from zero for the old value.
+    let align = |value: i64, exponent: i32| {
+        let shift = (top - exponent).min(40);
+        (2 * value + (1 << shift)) >> (shift + 1)
+    };
+    let kept = if old_exponent == 0 { 0 } else { align((old & 0x7F_FFFF | 0x80_0000).into(), old_exponent) };
+    let mut total = if old & SIGN == 0 { kept } else { -kept };
+    for (exponent, sum) in sums.into_iter().filter(|&(exponent, _)| exponent > 0) {
+        total += align((sum as i64) << 13, exponent.into());
+    }
+    if total == 0 {
+        return 0;
+    }
+    let magnitude = total.unsigned_abs() as u32;
+    let excess = 8 - magnitude.leading_zeros() as i32;
+    let digits = if excess > 0 { (magnitude + (1 << (excess - 1))) >> excess } else { magnitude << -excess };
+    let sign = if total < 0 { SIGN } else { 0 };
+    match top + excess + (digits >> 24) as i32 {
+        ..=0 => 0,
+        255.. => sign | 0x7F80_0000,
+        exponent => sign | (exponent as u32) << 23 | digits & 0x7F_FFFF,
+    }
+}
+
+/// What adding nothing does to a word.
+fn tidy(old: u32) -> u32 {
+    match field(old, 23, 8) {
+        0 => 0,
+        255 => old & 0xFF80_0000,
+        _ => old,
+    }
+}
+
+impl Tensix {
+    pub(super) fn matrix_instruction(
+        &mut self,
+        index: usize,
+        word: u32,
+        around: &Surroundings,
+    ) -> Result<bool, Refusal> {
+        let rows = &mut self.threads[index].rows;
+        let steps = [(0, 6, 63), (1, 10, 63), (2, 14, 1023)];
+        match word >> 24 {
+            0x10 => self.clear_dst(index, word, around)?,
+            0x36 => {
+                require!(field(word, 22, 2) != 0, "a CLEARDVALID must name a bank");
+                self.release(index, word, 0, self.threads[index].time)?;
+            }
+            0x37 => {
+                require!(field(word, 18, 2) & !word == 0, "SETRWC returns a counter that it does not select");
+                for (which, low, mask) in steps.into_iter().filter(|(which, ..)| word >> which & 1 != 0) {
+                    match word >> (18 + which) & 1 {
+                        0 => rows[which].set(field(word, low, 4)),
+                        _ => rows[which].add_to_mark(field(word, low, 4), mask),
+                    }
+                }
+                if word & 8 != 0 {
+                    rows[3].set(0);
+                }
+                self.release_unless_disabled(index, word, self.threads[index].time)?;
+            }
+            0x38 => {
+                for (which, low, mask) in steps {
+                    match word >> (18 + which) & 1 {
+                        0 => rows[which].add(field(word, low, 4), mask),
+                        _ => rows[which].add_to_mark(field(word, low, 4), mask),
+                    }
+                }
+            }
+            _ => return self.multiply(index, word, around),
+        }
+        Ok(true)
+    }
+
+    fn clear_dst(&mut self, index: usize, word: u32, around: &Surroundings) -> Result<(), Refusal> {
+        let (thread, place) = (&mut self.threads[index], field(word, 0, 10) as usize);
+        let rows = match field(word, 17, 4) {
+            0b0110 => {
+                let in_upper_half = thread.dst_row(0)? & 768 != 0 && self.configuration.of(thread)?.get(220)? & 8 == 0;
+                thread.apply_address_mode(field(word, 14, 3), true)?;
+                dst::rows(16 * place + if in_upper_half { 256 } else { 0 }, 16)?
+            }
+            0b1000 | 0b1010 => dst::rows(256 * place, 256)?,
+            0b1100 | 0b1110 => dst::rows(place, dst::ROWS)?,
+            _ => refuse!("ZEROACC must clear 16 rows of 32-bit Dst, a half, or all: a card clears single rows wrongly"),
+        };
+        if let Some(hazards) = &mut self.hazards {
+            let step = hazards.step(index, Unit::Matrix);
+            hazards.use_dst(step, rows.clone(), true)?;
+        }
+        self.dst.clear(rows);
+        let start = self.enter(index, Unit::Matrix, 0);
+        self.occupy(index, Unit::Matrix, start + 1, start + around.parameters.matrix_latency);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn release_unless_disabled(&mut self, index: usize, word: u32, time: u64) -> Result<(), Refusal> {
+        if field(word, 22, 2) == 0 {
+            Ok(())
+        } else {
+            self.release(index, word, self.threads[index].settings.get(7)?, time)
+        }
+    }
+
+    /// Moves on to the other banks, and gives those that are not `kept` back to the unpackers.
+    fn release(&mut self, index: usize, word: u32, kept: u32, time: u64) -> Result<(), Refusal> {
+        for (which, source) in self.sources.iter_mut().enumerate().filter(|(which, _)| word >> (22 + which) & 1 != 0) {
+            let bank = source.matrix_bank;
+            if kept >> which & 1 == 0 {
+                require!(source.with_matrix_unit[bank], "the matrix unit releases a bank of Src that it does not hold");
+                if let Some(hazards) = &self.hazards {
+                    let arrived = hazards.finished[index].includes(&hazards.banks[which][bank]);
+                    require!(arrived, "race: a bank of Src is released with no wait for the unpacker that fills it");
+                }
+                source.with_matrix_unit[bank] = false;
+                source.handed_over[bank] = time.max(source.handed_over[bank]) + 1;
+            }
+            source.matrix_bank ^= 1;
+        }
+        Ok(())
+    }
+
+    /// MVMUL and GAPOOL, and for their time alone ELWMUL and ELWADD.
+    fn multiply(&mut self, index: usize, word: u32, around: &Surroundings) -> Result<bool, Refusal> {
+        if !self.sources.iter().all(|source| source.with_matrix_unit[source.matrix_bank]) {
+            return Ok(false);
+        }
+        let (count, mode) = match word >> 24 {
+            0x26 => (8, field(word, 14, 3)),
+            0x34 if word & 1 << 19 != 0 => (4, field(word, 15, 3)),
+            0x27 | 0x28 if !self.arithmetic => (8, field(word, 14, 3)),
+            _ => refuse!("the arithmetic of the Tensix instruction {word:#010x} is not modelled"),
+        };
+        let thread = &self.threads[index];
+        let state = self.configuration.of(thread)?;
+        let formats = state.expect(1, 0xA000_0000, 0x2000_0000)?;
+        state.expect(0, 0x10, 0)?;
+        state.expect(2, 1, 0)?;
+        for (which, source) in self.sources.iter().enumerate() {
+            let stated = thread.settings.get(2 + which)? & 1 != 0;
+            let format =
+                if stated { field(formats, 17 + 4 * which as u32, 4) } else { source.formats[source.matrix_bank] };
+            require!(matches!(format, 0 | BF16..=BFP4), "the matrix unit cannot take format {format}");
+        }
+        let (a_row, b_row) = (thread.rows[0].get("SrcA row")? as usize, thread.rows[1].get("SrcB row")? as usize);
+        let (rows, phase) = (dst::rows(thread.dst_row(word)?, count)?, thread.rows[3].get("fidelity phase")?);
+        require!(
+            a_row % 16 == 0 && b_row % 8 == 0 && (rows.start | word as usize) & (count - 1) == 0,
+            "rows {a_row} of SrcA, {b_row} of SrcB and {} of Dst must be multiples of 16, 8 and {count}",
+            rows.start
+        );
+        if let (Some(hazards), Some(races)) = (&mut self.hazards, &around.races) {
+            require!(races.rules.full_power, "the matrix unit gives wrong results unless the chip is at full power");
+            require!(!self.dst_may_be_gated, "Dst's clock may be gated: write 0 to 0xffb12240 first");
+            for (which, source) in self.sources.iter().enumerate() {
+                hazards.finished[index].learn(&hazards.banks[which][source.matrix_bank]);
+            }
+            let step = hazards.step(index, Unit::Matrix);
+            hazards.use_state(step, state.id)?;
+            hazards.use_dst(step, rows.clone(), true)?;
+        }
+        if self.arithmetic {
+            self.add_products(a_row, b_row, rows.clone(), phase);
+        }
+
+        let (parameters, block, half) = (around.parameters, rows.start / 8, rows.start / 256);
+        let arrived = self.sources.iter().map(|source| source.handed_over[source.matrix_bank]).fold(0, u64::max);
+        let earliest =
+            arrived.max(self.dst.block_ready[block]).max(self.dst.last_vector[half] + parameters.dst_turnaround);
+        let start = self.enter(index, Unit::Matrix, earliest);
+        (self.dst.block_ready[block], self.dst.last_matrix[half]) = (start + parameters.matrix_latency, start);
+        self.occupy(index, Unit::Matrix, start + 1, start + parameters.matrix_latency);
+        self.threads[index].apply_address_mode(mode, true)?;
+        self.release_unless_disabled(index, word, start)?;
+        Ok(true)
+    }
+
+    fn add_products(&mut self, a_row: usize, b_row: usize, rows: std::ops::Range<usize>, phase: u32) {
+        let [a, b] = [0, 1].map(|which| &self.sources[which].banks[self.sources[which].matrix_bank]);
+        let (low_a, low_b) = (phase & 1 != 0, phase & 2 != 0);
+        let bias = -127 - 5 * i16::from(low_a) - 7 * i16::from(low_b);
+        let a: [Operands; 16] = std::array::from_fn(|k| {
+            Operands::new(&a[a_row + k], |digits| if low_a { digits << 2 & 31 } else { digits >> 3 })
+        });
+        for (row, b) in rows.zip(&b[b_row..]) {
+            let mut words = *self.dst.row(row);
+            if b.iter().fold(0, |all, value| all | value) & 0x7F80 == 0 {
+                words = words.map(tidy);
+            } else {
+                let b = Operands::new(b, |digits| if low_b { (digits & 1) << 6 } else { digits >> 1 });
+                let halves = [0, 8].map(|first| sum_of_eight(&a, &b, first, bias));
+                for (column, word) in words.iter_mut().enumerate() {
+                    *word = accumulate(*word, [0, 1].map(|half| (halves[half].0[column], halves[half].1[column])));
+                }
+            }
+            *self.dst.row_to_write(row) = words;
+        }
+    }
+}

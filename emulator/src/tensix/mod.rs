@@ -1,0 +1,363 @@
+//! The Tensix coprocessor: three threads of instructions that share the unpackers, matrix unit, SFPU and packer.
+
+mod control;
+mod dst;
+mod fma;
+mod hazards;
+mod lanes;
+mod matrix;
+mod pack;
+mod state;
+mod unpack;
+mod vector;
+
+use std::collections::VecDeque;
+
+pub(crate) use hazards::{Finished, Step};
+use hazards::{Hazards, Unit};
+use state::{Configuration, Counter, Settings};
+
+use crate::grid::CoreId;
+use crate::memory::Junk;
+use crate::races::Races;
+use crate::{Parameters, Refusal, field};
+
+const REPLAY_ENTRIES: usize = 32;
+const LONGEST_QUEUE: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pushed {
+    pub word: u32,
+    pub arrival: u64,
+    pub core: CoreId,
+    pub pc: u32,
+    /// Whether the core may fuse neighbouring Tensix words.
+    pub gathering: bool,
+}
+
+pub(crate) struct Surroundings<'a> {
+    pub l1: &'a mut [u8],
+    pub races: Option<&'a mut Races>,
+    pub parameters: &'a Parameters,
+}
+
+/// A STALLWAIT that has not yet met an instruction that it blocks.
+#[derive(Clone, Copy)]
+struct Stall {
+    blocks: u32,
+    until: u64,
+    conditions: u32,
+    issued: [u32; 6],
+}
+
+struct Thread {
+    /// Instructions behind one that waits for another thread.
+    blocked: VecDeque<Pushed>,
+    /// When the latest pushes left the queue.
+    departures: [u64; LONGEST_QUEUE],
+    pushes: usize,
+    /// When the next instruction can issue.
+    time: u64,
+    /// When each unit is done with this thread.
+    done: [u64; 6],
+    stall: Option<Stall>,
+    replay: [u32; REPLAY_ENTRIES],
+    /// The next entry to record, how many are left, and whether they also run.
+    recording: (usize, u32, bool),
+    registers: [u32; 64],
+    settings: Settings,
+    /// The rows of SrcA, SrcB and Dst, then the fidelity phase.
+    rows: [Counter; 4],
+    /// For each unpacker and the packer, for each channel, X, Y, Z and W.
+    addresses: [[[Counter; 4]; 2]; 3],
+}
+
+/// One of SrcA and SrcB.
+struct Source {
+    banks: [[[u16; 16]; 64]; 2],
+    formats: [u32; 2],
+    with_matrix_unit: [bool; 2],
+    /// When each bank last changed hands.
+    handed_over: [u64; 2],
+    unpacker_bank: usize,
+    matrix_bank: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Semaphore {
+    value: u32,
+    most: u32,
+    changed: u64,
+}
+
+pub(crate) struct Tensix {
+    arithmetic: bool,
+    pub dst_may_be_gated: bool,
+    threads: [Thread; 3],
+    configuration: Configuration,
+    /// When each unit can take its next instruction.
+    free: [u64; 6],
+    /// `None` until a program sets it.
+    semaphores: [Option<Semaphore>; 8],
+    sources: [Source; 2],
+    dst: dst::Dst,
+    vector: vector::VectorUnit,
+    /// Where the packer goes on writing, within a run of PACRs.
+    pack_address: Option<usize>,
+    hazards: Option<Box<Hazards>>,
+}
+
+/// The bits that may be set in an instruction, and the bits of a STALLWAIT's mask that block it.
+#[inline(always)]
+const fn encoding(opcode: u32) -> Option<(u32, u32)> {
+    const MATRIX: u32 = 0x40;
+    const VECTOR: u32 = 0x100;
+    Some(match opcode {
+        0x02 => (0, 0),
+        0x10 => (0x1F_C3FF, MATRIX),
+        0x26 => (0xC1_C3FF, MATRIX),
+        0x27 | 0x28 => (0xF9_C3FF, MATRIX),
+        0x34 => (0xCB_83FF, MATRIX),
+        0x36 => (0xC0_0000, MATRIX),
+        0x37 => (0xDF_FFCF, MATRIX),
+        0x38 => (0x13_FFC0, MATRIX),
+        0x41 => (0x01_8F01, 0x5),
+        0x42 => (0xFF_80C1, 0x9),
+        0x45 => (0xFF_FF7F, 0x21),
+        0x50 => (0xFC_FFFF, 0x1),
+        0x51 | 0x54 => (0xE3_FFCF, 0x1),
+        0x58 => (0x03_FFFF, 0x21),
+        0x5E => (0xEF_FFFF, 0x1),
+        0x70 | 0x72 => (0xFF_E3FE, VECTOR),
+        0x71 | 0x76 | 0x79 | 0x7A => (0xFF_FFFF, VECTOR),
+        0x74 | 0x75 => (0xFF_FFF0, VECTOR),
+        0x7C | 0x90 | 0x92 | 0x94 | 0x96 | 0x97 => (0xFFF, VECTOR),
+        0x7E | 0x7F => (0xFFF1, VECTOR),
+        0x80 | 0x8D => (0xFF0, VECTOR),
+        0x84 => (0x0F_FFF3, VECTOR),
+        0x89 => (0x1FF1, VECTOR),
+        0x8A => (0x300F, VECTOR),
+        0x8C | 0x8F => (0, VECTOR),
+        0x91 => (0xF1, VECTOR),
+        0x98 => (0x0F_FFF1, VECTOR),
+        0xA2 => (0xFF_8D9F, 0x1FF),
+        0xA3 => (0xFF_03FC, 0x2),
+        0xA4 | 0xA5 => (0x3FC, 0x2),
+        0xA6 => (0xFF_83FF, 0x1FF),
+        0xB0 => (0x3F_87FF, 0x80),
+        0xB2 => (0xFF_FFFF, 0x80),
+        _ => return None,
+    })
+}
+
+/// By opcode, the bits that must be clear, and those of a STALLWAIT that block it.
+static ENCODINGS: [(u32, u32); 256] = {
+    let mut table = [(u32::MAX, 0); 256];
+    let mut opcode = 0;
+    while opcode < 256 {
+        if let Some((allowed, blocked_by)) = encoding(opcode as u32) {
+            table[opcode] = (!allowed & 0xFF_FFFF, blocked_by);
+        }
+        opcode += 1;
+    }
+    table
+};
+
+impl Tensix {
+    pub fn new(arithmetic: bool, mut junk: Option<Junk>) -> Tensix {
+        let fresh = junk.is_none();
+        let mut word = || junk.as_mut().map_or(0, Junk::word);
+        let counter = Counter::new(fresh);
+        Tensix {
+            arithmetic,
+            dst_may_be_gated: true,
+            threads: std::array::from_fn(|_| Thread {
+                blocked: VecDeque::new(),
+                departures: [0; LONGEST_QUEUE],
+                pushes: 0,
+                time: 0,
+                done: [0; 6],
+                stall: None,
+                replay: [0; REPLAY_ENTRIES],
+                recording: (0, 0, false),
+                registers: std::array::from_fn(|_| word()),
+                settings: Settings::new(fresh),
+                rows: [counter; 4],
+                addresses: [[[counter; 4]; 2]; 3],
+            }),
+            configuration: Configuration::new(fresh),
+            free: [0; 6],
+            semaphores: [fresh.then_some(Semaphore { value: 0, most: 0, changed: 0 }); 8],
+            sources: std::array::from_fn(|_| Source {
+                banks: [[[0; 16]; 64]; 2].map(|bank| bank.map(|row| row.map(|_| word() as u16))),
+                formats: [0; 2],
+                with_matrix_unit: [false; 2],
+                handed_over: [0; 2],
+                unpacker_bank: 0,
+                matrix_bank: 0,
+            }),
+            dst: dst::Dst::new(&mut word),
+            vector: vector::VectorUnit::new(fresh, &mut word),
+            pack_address: None,
+            hazards: (!fresh).then(Box::default),
+        }
+    }
+
+    /// When the thread's queue has room for a push at `time`, unless that depends on another thread.
+    #[inline(always)]
+    pub fn room(&self, thread: usize, time: u64, parameters: &Parameters) -> Option<u64> {
+        let (thread, depth) = (&self.threads[thread], parameters.tensix_queue_depth as usize);
+        let ahead = depth.checked_sub(thread.blocked.len()).filter(|&ahead| ahead > 0)?;
+        Some(time.max(thread.departures[thread.pushes.wrapping_sub(ahead) % LONGEST_QUEUE]))
+    }
+
+    /// When the thread will be idle, unless that depends on another thread.
+    pub fn drain(&mut self, index: usize) -> Option<u64> {
+        let thread = &self.threads[index];
+        if !thread.blocked.is_empty() {
+            return None;
+        }
+        if let Some(hazards) = &mut self.hazards {
+            hazards.drained(index);
+        }
+        Some(thread.done.into_iter().fold(thread.time, u64::max))
+    }
+
+    pub fn read_register(&mut self, thread: usize, index: usize) -> u32 {
+        if let Some(hazards) = &mut self.hazards {
+            hazards.core_read_register(thread);
+        }
+        self.threads[thread].registers[index]
+    }
+
+    pub fn write_register(&mut self, thread: usize, index: usize, value: u32) -> Result<(), Refusal> {
+        if let Some(hazards) = &mut self.hazards {
+            hazards.core_wrote_register(thread, index)?;
+        }
+        self.threads[thread].registers[index] = value;
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, index: usize, pushed: Pushed, around: &mut Surroundings) -> Result<(), Refusal> {
+        let thread = &mut self.threads[index];
+        if thread.recording.1 > 0 {
+            let (entry, left, runs) = thread.recording;
+            thread.replay[entry] = pushed.word;
+            thread.recording = ((entry + 1) % REPLAY_ENTRIES, left - 1, runs);
+            if !runs {
+                return Ok(());
+            }
+        } else if pushed.word >> 24 == 0x04 {
+            return self.replay(index, pushed, around);
+        }
+        self.offer(index, &pushed, around)?;
+        self.depart(index, around)
+    }
+
+    fn replay(&mut self, index: usize, pushed: Pushed, around: &mut Surroundings) -> Result<(), Refusal> {
+        let word = pushed.word;
+        let (start, count, mode) = (field(word, 14, 10) as usize, field(word, 4, 10), word & 15);
+        let fits = start < REPLAY_ENTRIES && (1..=REPLAY_ENTRIES as u32).contains(&count);
+        require!(fits && matches!(mode, 0 | 1 | 3), "malformed REPLAY {word:#010x}");
+        if mode != 0 {
+            let gathers = self.hazards.is_some() && pushed.gathering;
+            require!(!gathers, "instruction gathering can corrupt this recording: set bit 18 of CSR 0x7c0");
+            self.threads[index].recording = (start, count, mode == 3);
+            return Ok(());
+        }
+        for entry in start..start + count as usize {
+            let word = self.threads[index].replay[entry % REPLAY_ENTRIES];
+            require!(word != 0, "entry {} of the replay buffer was never recorded", entry % REPLAY_ENTRIES);
+            self.offer(index, &Pushed { word, ..pushed }, around)?;
+        }
+        self.depart(index, around)
+    }
+
+    #[inline(always)]
+    fn offer(&mut self, index: usize, pushed: &Pushed, around: &mut Surroundings) -> Result<(), Refusal> {
+        if !(self.threads[index].blocked.is_empty() && self.issue(index, pushed, around)?) {
+            self.threads[index].blocked.push_back(*pushed);
+        }
+        Ok(())
+    }
+
+    /// Notes when the push left the queue, and runs whatever it has unblocked.
+    #[inline(always)]
+    fn depart(&mut self, index: usize, around: &mut Surroundings) -> Result<(), Refusal> {
+        if self.threads[index].blocked.is_empty() {
+            self.threads[index].note_departure();
+        }
+        if self.threads.iter().all(|thread| thread.blocked.is_empty()) { Ok(()) } else { self.unblock(around) }
+    }
+
+    fn unblock(&mut self, around: &mut Surroundings) -> Result<(), Refusal> {
+        let mut moved = true;
+        while std::mem::take(&mut moved) {
+            for index in 0..3 {
+                while let Some(&pushed) = self.threads[index].blocked.front() {
+                    let blame = |what| format!("the instruction of {} at pc {:#x}: {what}", pushed.core, pushed.pc);
+                    if !self.issue(index, &pushed, around).map_err(blame)? {
+                        break;
+                    }
+                    self.threads[index].blocked.pop_front();
+                    self.threads[index].note_departure();
+                    moved = true;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns false, having changed nothing that matters, if the instruction must wait for another thread.
+    fn issue(&mut self, index: usize, pushed: &Pushed, around: &mut Surroundings) -> Result<bool, Refusal> {
+        let (word, thread) = (pushed.word, &mut self.threads[index]);
+        let (forbidden, blocked_by) = ENCODINGS[word as usize >> 24];
+        require!(word & forbidden == 0 && word != 0, "unknown Tensix instruction, or stray bits in one: {word:#010x}");
+        thread.time = thread.time.max(pushed.arrival);
+        if let Some(stall) = thread.stall.take_if(|stall| stall.blocks & blocked_by != 0) {
+            thread.time = thread.time.max(stall.until);
+            if let Some(hazards) = &mut self.hazards {
+                hazards.waited(index, stall.conditions, stall.issued);
+            }
+        }
+        let ran = match word >> 24 {
+            0x02 => true,
+            0x70..=0x98 => self.vector_instruction(index, word, around.parameters).map(|()| true)?,
+            0x10..=0x38 => self.matrix_instruction(index, word, around)?,
+            0x41 => self.pack(index, pushed, around).map(|()| true)?,
+            0x42 => self.unpack(index, pushed, around)?,
+            _ => self.control_instruction(index, word, around.parameters)?,
+        };
+        if ran {
+            self.threads[index].time += 1;
+            if let Some(hazards) = &mut self.hazards {
+                hazards.previous[index] = word;
+            }
+        }
+        Ok(ran)
+    }
+
+    /// Holds the thread until the unit can take its instruction, and returns that time.
+    #[inline(always)]
+    fn enter(&mut self, index: usize, unit: Unit, earliest: u64) -> u64 {
+        let thread = &mut self.threads[index];
+        thread.time = thread.time.max(earliest).max(self.free[unit as usize]);
+        thread.time
+    }
+
+    #[inline(always)]
+    fn occupy(&mut self, index: usize, unit: Unit, free: u64, done: u64) {
+        self.free[unit as usize] = free;
+        let latest = &mut self.threads[index].done[unit as usize];
+        *latest = done.max(*latest);
+    }
+}
+
+impl Thread {
+    #[inline(always)]
+    fn note_departure(&mut self) {
+        self.departures[self.pushes % LONGEST_QUEUE] = self.time;
+        self.pushes += 1;
+    }
+}

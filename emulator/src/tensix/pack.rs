@@ -1,0 +1,94 @@
+//! PACR: from Dst to L1, as raw words or as bf16.
+
+use super::hazards::Unit;
+use super::state::{ADDRESS_MASKS, State};
+use super::{Pushed, Surroundings, Tensix, dst};
+use crate::memory::{L1_BYTES, span};
+use crate::{Refusal, field};
+
+/// Ties go away from zero, NaN becomes infinite, and whatever is left with a zero exponent becomes +0.
+fn to_bf16(bits: u32) -> u16 {
+    let magnitude = ((bits & 0x7FFF_FFFF).min(0x7F80_0000) + 0x8000) >> 16;
+    if magnitude < 0x80 { 0 } else { (bits >> 16 & 0x8000 | magnitude) as u16 }
+}
+
+/// Checks that nothing but a plain copy is asked for, and returns the bytes of one value.
+fn value_bytes(state: State) -> Result<usize, Refusal> {
+    let format = field(state.get(1)?, 25, 4);
+    require!(matches!(format, 0 | 5 | 8), "the packer's format {format} is not modelled");
+    state.expect(70, 0x5F_FFF2, format * 0x110)?;
+    state.expect(18, if format == 5 { 0xD } else { 0x9 }, 1)?;
+    state.expect(2, 0x3C, 0)?;
+    state.expect(20, u32::MAX, 0)?;
+    state.expect(24, 0x7_FFFF, 0xFFFF)?;
+    state.expect(68, 0xFFFF, 0)?;
+    state.expect(71, 0x1F_FFFF, 0)?;
+    let reads = field(state.expect(28, 1 << 23, 0)?, 8, 8);
+    require!((1..=16).contains(&reads), "the packer's reads per plane, in register 28, must be 1 to 16");
+    Ok(if format == 5 { 2 } else { 4 })
+}
+
+impl Tensix {
+    pub(super) fn pack(&mut self, index: usize, pushed: &Pushed, around: &mut Surroundings) -> Result<(), Refusal> {
+        let (word, thread) = (pushed.word, &self.threads[index]);
+        let state = self.configuration.of(thread)?;
+        let size = value_bytes(state)?;
+        let [input, output] = &thread.addresses[2];
+        let columns = output[0].get("packer X")? as usize + 1;
+        let row_count = match (field(word, 8, 4), columns) {
+            (0, 16) => 4,
+            (1, 8 | 16) => 1,
+            (3, 16) => 2,
+            (rows, _) => refuse!("the packer cannot take {columns} columns with the row selection {rows}"),
+        };
+        require!(input[0].get("packer X")? == 0, "the packer's first X counter must be zero");
+        let skipped = u64::from(input[1].times("packer Y", || Ok(state.get(12)? >> 16))?)
+            + u64::from(input[2].times("packer Z", || Ok(state.get(13)? & 0xFFFF))?)
+            + u64::from(input[3].times("packer W", || Ok(state.get(13)? >> 16))?);
+        let (skipped, row_bytes) = (skipped as usize, 16 * size);
+        require!(skipped % row_bytes == 0, "the packer's input starts within a row");
+        let rows = dst::rows((skipped / row_bytes + state.expect(180, 0x3F000, 0)? as usize) % 1024, row_count)?;
+        let address = match self.pack_address {
+            Some(address) => address as u64,
+            None => {
+                let unused = output[2].get("packer output Z")? | output[3].get("packer output W")?;
+                require!(unused == 0, "the packer's output Z and W counters must be zero");
+                state.expect(17, 0x3FFFF, 0)?;
+                let offset = output[1].times("packer output Y", || Ok(state.get(14)? >> 16))?;
+                u64::from(state.get(69)?.wrapping_add(1 + offset / 16)) * 16
+            }
+        };
+        let bytes = span("L1", L1_BYTES, address, row_count * columns * size)?;
+        self.pack_address = (word & 1 == 0).then_some(bytes.end);
+
+        if let (Some(hazards), Some(races)) = (&mut self.hazards, &mut around.races) {
+            let step = hazards.step(index, Unit::Packer);
+            hazards.use_state(step, state.id)?;
+            hazards.use_dst(step, rows.clone(), false)?;
+            races.tensix_access(pushed.core, pushed.pc, step, &hazards.finished[index], bytes.clone())?;
+        }
+        let (length, target) = (bytes.len() as u64, &mut around.l1[bytes]);
+        let words = rows.flat_map(|row| &self.dst.row(row)[..columns]);
+        match (self.arithmetic, size) {
+            (false, _) => target.fill(0),
+            (true, 4) => target.as_chunks_mut().0.iter_mut().zip(words).for_each(|(to, word)| *to = word.to_le_bytes()),
+            _ => {
+                target.as_chunks_mut().0.iter_mut().zip(words).for_each(|(to, &word)| *to = to_bf16(word).to_le_bytes())
+            }
+        }
+
+        let end = self.enter(index, Unit::Packer, 0) + length.div_ceil(around.parameters.pack_rate);
+        self.occupy(index, Unit::Packer, end, end + around.parameters.pack_latency);
+        let thread = &mut self.threads[index];
+        let mode = thread.settings.get(37 + field(word, 15, 2) as usize)?;
+        require!(mode & 0x400 == 0, "the packer's output has no carriage return");
+        for (channel, counters) in (0..).zip(&mut thread.addresses[2]) {
+            counters[1].apply(mode >> (6 * channel), 4, ADDRESS_MASKS[1]);
+            match field(mode, 12 + 2 * channel, 2) {
+                step @ (0 | 1) => counters[2].add(step, ADDRESS_MASKS[2]),
+                _ => counters[2].set(0),
+            }
+        }
+        Ok(())
+    }
+}
