@@ -80,7 +80,6 @@ parameters! {
     /// From the last unit's end until a STALLWAIT lets the thread go on.
     stall_release = 4, cost, Guess;
     scalar_latency = 3, cost, Guess;
-    config_latency = 2, cost, Manual("WRCFG (Wormhole)");
     /// Also the distance between two sums into the same rows of Dst.
     matrix_latency = 6, cost, Rows("14");
     /// Between the matrix unit and the SFPU in the same half of Dst.
@@ -95,24 +94,25 @@ parameters! {
     unpack_bfp4_rate = 64, capacity, Guess;
     unpack_bfp2_rate = 16, capacity, Guess;
     pack_rate = 64, capacity, Rows("19");
-    pack_latency = 16, cost, Rows("19");
+    pack_latency = 11, cost, Rows("19");
 
     link_rate = 64, capacity, Manual("NoC/README");
     hop = 9, cost, Manual("NoC/README");
     /// To get on the NoC, and again to get off it.
-    interface = 11, cost, Rows("7");
+    interface = 2, cost, Rows("7");
     /// The share of its wait for a link during which a packet also blocks the link behind it.
-    blocking_percent = 50, cost, Rows("3");
+    blocking_percent = 80, cost, Rows("3");
     atomic_interval = 12, cost, Rows("11");
-    atomic_latency = 30, cost, Rows("7");
+    atomic_latency = 62, cost, Rows("7");
     multicast_reserve_per_hop = 15, cost, Rows("9");
     multicast_gap = 95, cost, Rows("9");
     /// What a multicast loses when it meets another sender's.
-    multicast_clash_per_receiver = 22, cost, Rows("10");
+    multicast_clash_per_receiver = 23, cost, Rows("10");
     bank_bytes_per_100_clocks = 4741, capacity, Rows("3, 5");
     bank_request = 1, cost, Rows("2");
     port_clocks_per_100_requests = 1640, cost, Rows("2");
-    dram_read_latency = 200, cost, Guess;
-    dram_write_latency = 30, cost, Rows("4");
+    /// Row 1 only bounds it: with much more, two requests in flight would not fill a bank.
+    dram_read_latency = 130, cost, Guess;
+    dram_write_latency = 46, cost, Rows("4");
     host_latency = 1000, cost, Guess;
 }

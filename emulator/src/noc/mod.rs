@@ -36,17 +36,22 @@ pub(crate) struct Interface {
     slots: [Slot; 4],
     replies: [u32; 3],
     outstanding: [u8; 16],
+    /// A multicast counts one up, and one down for each receiver, so an earlier program can leave any count behind.
+    outstanding_is_junk: bool,
 }
 
 impl Interface {
     pub fn new(junk: Option<Junk>) -> Interface {
-        let mut interface = Interface { slots: Default::default(), replies: [0; 3], outstanding: [0; 16] };
+        let mut interface = Interface {
+            slots: Default::default(),
+            replies: [0; 3],
+            outstanding: [0; 16],
+            outstanding_is_junk: junk.is_some(),
+        };
         if let Some(mut junk) = junk {
             interface.slots.iter_mut().for_each(|slot| slot.registers.fill_with(|| junk.word()));
             // Close to the top, so that they soon wrap.
             interface.replies.fill_with(|| junk.word() | !0xFF);
-            // A multicast counts one up and one down for each receiver, so earlier programs leave these anywhere.
-            interface.outstanding.fill_with(|| junk.word() as u8);
         }
         interface
     }
@@ -68,6 +73,10 @@ impl Machine {
                 (Counter::Replies(index), interface.replies[index])
             }
             OUTSTANDING..=0x27C => {
+                require!(
+                    !interface.outstanding_is_junk,
+                    "the outstanding counts of NoC {noc} were never cleared: write 0xffff to its register {CLEAR_OUTSTANDING:#x} before any request"
+                );
                 let id = (offset - OUTSTANDING) as usize / 4;
                 (Counter::Outstanding(id), interface.outstanding[id].into())
             }
@@ -100,7 +109,7 @@ impl Machine {
         let slot = (offset / SLOT_BYTES) as usize;
         if offset == CLEAR_OUTSTANDING {
             require!(value == 0xFFFF, "the outstanding counts can only be cleared all at once, not by {value:#x}");
-            interface.outstanding = [0; 16];
+            (interface.outstanding, interface.outstanding_is_junk) = ([0; 16], false);
             return Ok(());
         }
         let sends = slot < 4 && offset % SLOT_BYTES == SEND;

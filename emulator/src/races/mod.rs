@@ -5,8 +5,10 @@
 //! a Tensix access is *settled* in the epoch in which its core sees it finish, on a counter or by a sync. Two accesses
 //! to a byte, one a write, race unless the second core has heard of the epoch that settled the first.
 
+mod order;
 mod rules;
 mod shadow;
+mod transfers;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -14,12 +16,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use order::{Access, Knowledge, Means, Moment, Touch};
+
 use crate::grid::{CORES, CoreId, Node, TILES, coordinate};
-use crate::noc::{Counter, Kind, Request};
+use crate::noc::Counter;
 use crate::tensix::{Finished, Step};
 use crate::{Refusal, field};
 
-const LONGEST_FLAG: usize = 16;
 const UNSETTLED: u32 = u32::MAX;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,80 +36,6 @@ impl fmt::Display for Space {
         match *self {
             Space::L1(tile) => write!(f, "L1 of ({},{})", coordinate(tile).x, coordinate(tile).y),
             Space::Dram(bank) => write!(f, "DRAM bank {bank}"),
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Moment {
-    core: CoreId,
-    epoch: u32,
-}
-
-/// All that is known to have happened. The latest moment of its owner is kept apart, so the rest can be shared.
-#[derive(Clone)]
-struct Knowledge {
-    heard: Arc<[u32; CORES]>,
-    own: Option<Moment>,
-}
-
-impl Knowledge {
-    fn covers(&self, moment: Moment) -> bool {
-        moment.epoch <= self.heard[moment.core.index()]
-            || self.own.is_some_and(|own| own.core == moment.core && moment.epoch <= own.epoch)
-    }
-
-    fn learn(&mut self, other: &Knowledge) {
-        // A core's own moment comes with all that it had heard by then.
-        if other.own.is_some_and(|moment| self.covers(moment)) {
-            return;
-        }
-        let heard = Arc::make_mut(&mut self.heard);
-        heard.iter_mut().zip(other.heard.iter()).for_each(|(own, &theirs)| *own = theirs.max(*own));
-        if let Some(Moment { core, epoch }) = other.own {
-            heard[core.index()] = heard[core.index()].max(epoch);
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Means {
-    Host,
-    Load,
-    Store,
-    Atomic,
-    Transfer(Kind),
-    Tensix(Step),
-}
-
-struct Access {
-    means: Means,
-    core: CoreId,
-    pc: u32,
-    /// Counts all accesses, to compare with a fence.
-    serial: u64,
-    settled: Arc<AtomicU32>,
-    /// What a load of the written word learns, if it is a flag.
-    news: Option<Knowledge>,
-}
-
-impl Access {
-    fn is_known(&self, knowledge: &Knowledge) -> bool {
-        self.means == Means::Host || knowledge.covers(Moment { core: self.core, epoch: self.settled.load(Relaxed) })
-    }
-
-    fn name(&self, writes: bool) -> &'static str {
-        match (self.means, writes) {
-            (Means::Host, _) => "host's write",
-            (Means::Load, _) => "load",
-            (Means::Store, _) => "store",
-            (Means::Atomic, _) => "atomic",
-            (Means::Transfer(Kind::Read), false) => "NoC read",
-            (Means::Transfer(Kind::Read), true) => "landing of a NoC read",
-            (Means::Transfer(_), false) => "sending of a NoC write",
-            (Means::Transfer(_), true) => "NoC write",
-            (Means::Tensix(_), false) => "unpacker's read",
-            (Means::Tensix(_), true) => "packer's write",
         }
     }
 }
@@ -188,36 +117,6 @@ impl Space {
             Node::Dram { bank, .. } => Some(Space::Dram(bank)),
             Node::Host => None,
         }
-    }
-}
-
-/// One access to check against the history of its bytes.
-struct Touch<'a> {
-    access: &'a Arc<Access>,
-    writes: bool,
-    knowledge: &'a Knowledge,
-    /// What a Tensix thread has waited for by itself.
-    finished: Option<&'a Finished>,
-}
-
-impl Touch<'_> {
-    fn follows(&self, earlier: &Access) -> bool {
-        let in_thread = match (self.access.means, earlier.means, self.finished) {
-            (Means::Tensix(now), Means::Tensix(then), Some(finished)) => now.unit == then.unit || finished.covers(then),
-            _ => false,
-        };
-        in_thread || earlier.is_known(self.knowledge)
-    }
-
-    fn race(&self, space: Space, at: usize, earlier: &Access, wrote: bool) -> Refusal {
-        let why = match (earlier.settled.load(Relaxed), earlier.means) {
-            (UNSETTLED, Means::Tensix(_)) => "no STALLWAIT or sync has waited for it",
-            (UNSETTLED, _) => "its counter has not been seen to say that it is done",
-            _ => "no flag or barrier lies between them",
-        };
-        let (now, then) = (self.access.name(self.writes), earlier.name(wrote));
-        let (core, pc) = (earlier.core, earlier.pc);
-        format!("race at {at:#x} in {space}: this {now} meets the {then} by {core} at pc {pc:#x}, and {why}").into()
     }
 }
 
@@ -385,91 +284,6 @@ impl Races {
 
     pub fn tensix_drained(&mut self, core: CoreId, register: u32) {
         self.prove_by(core, register, Proof::TensixIdle);
-    }
-
-    pub fn send(&mut self, request: &Request, slot: usize) -> Result<Flight, Refusal> {
-        self.rules.send(request, slot)?;
-        let Request { core, pc, noc, id, kind, .. } = *request;
-        let in_flight = &mut self.in_flight[core.tile()][noc];
-        in_flight.by_kind[kind.reply_counter()] += 1;
-        in_flight.by_id[id] += 1;
-        require!(in_flight.by_id[id] < 256, "256 requests with id {id} are outstanding, and their counter has 8 bits");
-
-        let knowledge = self.publish(core);
-        let is_flag =
-            kind != Kind::Read && request.far.len() <= LONGEST_FLAG && matches!(request.peer, Node::Tensix(_));
-        let means = if let Kind::Atomic { .. } = kind { Means::Atomic } else { Means::Transfer(kind) };
-        let access = self.access(means, core, pc, UNSETTLED, is_flag.then(|| knowledge.clone()));
-        // A multicast leaves its outstanding count off zero.
-        let by_id = (kind != Kind::Multicast).then_some(Counter::Outstanding(id));
-        let counters = [Some(Counter::Replies(kind.reply_counter())), by_id];
-        if means != Means::Atomic {
-            self.cores[core.index()].requests.push((noc, counters, access.settled.clone()));
-            let touch = |writes| Touch { access: &access, writes, knowledge: &knowledge, finished: None };
-            self.touch(Space::L1(core.tile()), request.near.clone(), touch(kind == Kind::Read))?;
-            if kind == Kind::Multicast && !is_flag {
-                for &tile in
-                    request.receivers.iter().filter(|&&tile| tile != core.tile() || request.near != request.far)
-                {
-                    self.touch(Space::L1(tile), request.far.clone(), touch(true))?;
-                }
-            } else if !is_flag && let Some(space) = Space::of(request.peer) {
-                self.touch(space, request.far.clone(), touch(kind != Kind::Read))?;
-            }
-        }
-        Ok(Flight { access, knowledge })
-    }
-
-    /// A flag tells its news only from when it lands. Other writes have owned their bytes since they were sent.
-    pub fn land(&mut self, flight: &Flight, node: Node, bytes: Range<usize>) -> Result<(), Refusal> {
-        let Some(space) = Space::of(node) else {
-            self.host.learn(&flight.knowledge);
-            return Ok(());
-        };
-        let mut access = flight.access.clone();
-        if access.means == Means::Atomic {
-            // A count tells the news of all who have added to it.
-            let mut news = Knowledge { heard: Arc::new([0; CORES]), own: None };
-            news.learn(&flight.knowledge);
-            for (_, history) in self.shadows[space.index()].runs(bytes.clone()) {
-                history.write.iter().filter_map(|write| write.news.as_ref()).for_each(|earlier| news.learn(earlier));
-            }
-            access = self.access(Means::Atomic, access.core, access.pc, UNSETTLED, Some(news));
-        } else if access.news.is_none() {
-            return Ok(());
-        }
-        if space == Space::L1(access.core.tile()) {
-            // A flag may be multicast onto its own source.
-            for (_, history) in self.shadows[space.index()].runs(bytes.clone()) {
-                history.reads.retain(|read| !Arc::ptr_eq(read, &access));
-            }
-        }
-        self.touch(space, bytes, Touch { access: &access, writes: true, knowledge: &flight.knowledge, finished: None })
-    }
-
-    pub fn replied(&mut self, request: &Request) {
-        let in_flight = &mut self.in_flight[request.core.tile()][request.noc];
-        in_flight.by_kind[request.kind.reply_counter()] -= 1;
-        in_flight.by_id[request.id] -= 1;
-    }
-
-    /// Replies overtake each other, so a counter proves something only when all that it counts are back.
-    pub fn counter_read(&mut self, core: CoreId, noc: usize, counter: Counter) -> Result<(), Refusal> {
-        let in_flight = &self.in_flight[core.tile()][noc];
-        let left = match counter {
-            Counter::Replies(index) => in_flight.by_kind[index],
-            Counter::Outstanding(id) => {
-                self.rules.read_outstanding(core, noc, id)?;
-                in_flight.by_id[id]
-            }
-        };
-        if left == 0 {
-            let state = &mut self.cores[core.index()];
-            let done =
-                state.requests.extract_if(.., |(on, counters, _)| *on == noc && counters.contains(&Some(counter)));
-            done.for_each(|(.., mark)| mark.store(state.epoch, Relaxed));
-        }
-        Ok(())
     }
 
     pub fn host_write(&mut self, space: Space, bytes: Range<usize>) {

@@ -14,6 +14,8 @@ const TENSIX_SYNC: u32 = 0xFFE8_0004;
 const GATHERING_OFF: u32 = 1 << 18;
 /// How far one TRISC may run ahead of another that shares its Tensix units.
 const SHARED_TENSIX_LEAD: u64 = 32;
+/// How early a core may see a store to a word that nobody has slept on yet.
+const UNPOLLED_LEAD: u64 = 200;
 
 /// The NoC and the offset, if the address is that of a NoC register.
 fn noc_register(address: u32) -> Option<(usize, u32)> {
@@ -164,7 +166,7 @@ impl Core {
 
     fn store_l1(&mut self, machine: &mut Machine, address: u32, size: u32, value: u32) -> Result<Then, Refusal> {
         let polled = machine.tiles[self.tile].may_be_polled(address);
-        if polled && self.is_ahead(machine) {
+        if self.time.saturating_sub(if polled { 0 } else { UNPOLLED_LEAD }) > machine.earliest() {
             return Ok(Then::GiveWay);
         }
         let (range, line) = (address as usize..(address + size) as usize, address / 16);

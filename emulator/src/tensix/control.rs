@@ -23,7 +23,7 @@ impl Tensix {
                 let registers = &self.threads[index].registers;
                 self.scalar(index, result, registers[a].wrapping_add(registers[b]), &[a, b], parameters)?;
             }
-            0xB0 => self.configure(index, word, parameters)?,
+            0xB0 => self.configure(index, word)?,
             0xB2 => self.threads[index].settings.set(field(word, 16, 8) as usize, word as u16)?,
             0xA2 => return self.stall(index, word, parameters),
             0xA3..=0xA6 => return self.semaphore(index, word, parameters),
@@ -50,7 +50,7 @@ impl Tensix {
         Ok(())
     }
 
-    fn configure(&mut self, index: usize, word: u32, parameters: &Parameters) -> Result<(), Refusal> {
+    fn configure(&mut self, index: usize, word: u32) -> Result<(), Refusal> {
         let (first, source) = (field(word, 0, 11) as usize, field(word, 16, 6) as usize);
         let count = if word & 0x8000 == 0 { 1 } else { 4 };
         require!(first % count == 0 && source % count == 0, "a WRCFG of four registers must be aligned");
@@ -63,8 +63,6 @@ impl Tensix {
                 states.into_iter().try_for_each(|state| hazards.write_state(index, state, register, units))?;
             }
         }
-        // The NOP that must follow is the second of these clocks.
-        self.threads[index].time += parameters.config_latency - 2;
         Ok(())
     }
 

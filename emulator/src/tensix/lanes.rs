@@ -103,7 +103,7 @@ pub(super) fn compute(registers: &mut [Lanes; 16], word: u32) {
         0x90 if mode == 0 => each(c, c, |c, _| c & SIGN | ((c & !SIGN) as i32 as f32).to_bits()),
         0x90 => each(c, c, |c, _| if c & SIGN == 0 { c } else { SIGN | c.wrapping_neg() }),
         0x91 if mode == 0 => registers[0],
-        0x91 => [SIGN | ONE; 32],
+        0x91 if d_index == 11 => [SIGN | ONE; 32],
         0x94 => std::array::from_fn(|lane| if mode == 4 && lane % 8 == 0 { 0 } else { c[lane & !7 | (lane + 7) & 7] }),
         0x96 => each(d, c, |d, c| u32::from(rank(d) <= rank(c)).wrapping_neg()),
         0x97 => each(d, c, |d, c| u32::from(rank(d) > rank(c)).wrapping_neg()),

@@ -52,6 +52,8 @@ fn examine(word: u32) -> Option<Use> {
         0x71 if matches!(wide_mode, 8 | 10) && wide_d < 1 << 8 => plain(wide_d),
         0x70..=0x72 => return None,
         0x91 if mode == 0 && matches!(field(word, 4, 4), 11..=14) || word & 0xFF == 0xB1 => unguarded(0, 1),
+        // Puts the lanes' configuration back to its default.
+        0x91 if word & 0xFF == 0xF1 => plain(0),
         0x92 if matches!(mode, 0 | 1 | 9) && d < 1 << 12 => Use { slow: true, ..unguarded(0, c | d) },
         _ if d >= 1 << 8 => return None,
         0x74 | 0x75 => late(d),
