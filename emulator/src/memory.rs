@@ -19,8 +19,9 @@ pub(crate) fn span(name: &str, size: usize, address: u64, length: usize) -> Resu
 
 #[inline(always)]
 pub(crate) fn word_at(bytes: &[u8], at: usize) -> u32 {
-    let bytes = &bytes[at..at + 4];
-    u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]])
+    let mut word = [0; 4];
+    word.copy_from_slice(&bytes[at..at + 4]);
+    u32::from_le_bytes(word)
 }
 
 /// SplitMix64.

@@ -37,11 +37,10 @@ fn expand(code: u8, exponent: u8) -> u16 {
 fn expand_all<const PER_BYTE: usize>(bytes: &[u8], exponent: u8, values: &mut [u16]) {
     let bits = 8 / PER_BYTE;
     let table: [u16; 16] = std::array::from_fn(|code| expand((code << (8 - bits)) as u8, exponent));
-    for (values, &byte) in values.chunks_mut(PER_BYTE).zip(bytes) {
-        for (index, value) in values.iter_mut().enumerate() {
-            *value = table[usize::from(byte) >> (bits * index) & ((1 << bits) - 1)];
-        }
-    }
+    let value = |byte: u8, index: usize| table[usize::from(byte) >> (bits * index) & ((1 << bits) - 1)];
+    let (whole, rest) = values.as_chunks_mut::<PER_BYTE>();
+    whole.iter_mut().zip(bytes).for_each(|(values, &byte)| *values = std::array::from_fn(|index| value(byte, index)));
+    rest.iter_mut().enumerate().for_each(|(index, last)| *last = value(bytes[whole.len()], index));
 }
 
 fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refusal> {

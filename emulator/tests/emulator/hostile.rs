@@ -1,7 +1,7 @@
 //! One correct program, which must run clean, and must be reported under every seed once any safeguard is left out.
 
 use vttc_emulator::{Options, RiscV};
-use vttc_runtime::chip::{ChipError, Tile};
+use vttc_runtime::chip::{ChipError, Tile, open_simulator, simulator_path};
 
 use crate::asm::*;
 use crate::rig::{DATA, FLAGS, Rig, tile};
@@ -145,12 +145,15 @@ fn worker(index: u32, own: Tile, has: &impl Fn(&str) -> bool) -> Asm {
     asm
 }
 
-fn run(seed: u64, without: &str) -> Result<Rig, ChipError> {
+fn hostile(seed: u64) -> Rig {
+    Rig::emulated(Options { hostile_seed: Some(seed), ..Options::default() })
+}
+
+fn run(mut rig: Rig, without: &str) -> Result<Rig, ChipError> {
     let has = |name: &str| {
         assert!(SAFEGUARDS.iter().any(|safeguard| safeguard.0 == name));
         name != without
     };
-    let mut rig = Rig::emulated(Options { hostile_seed: Some(seed), ..Options::default() });
     rig.write(BANK, 0, &Vec::from_iter((0..64 * ROUNDS).map(|value| (value as f32).to_bits())));
     for index in 0..CORES {
         let own = tile(1 + index as u8, 2);
@@ -164,8 +167,12 @@ fn run(seed: u64, without: &str) -> Result<Rig, ChipError> {
 fn the_correct_program_runs_clean() {
     let value = |index: u32| if index.is_multiple_of(2) { 2 * index * index } else { index } as f32;
     let expected = Vec::from_iter((64 * (ROUNDS - 1)..64 * ROUNDS).map(|index| value(index).to_bits()));
-    for seed in 0..20 {
-        let mut rig = run(seed, "").unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+    let simulator = simulator_path().map(|_| Rig::new(open_simulator(8).unwrap()));
+    if simulator.is_none() {
+        eprintln!("ttsim is not installed: the program runs on the emulator alone");
+    }
+    for (index, rig) in (0..20).map(hostile).chain([Rig::emulated(Options::default())]).chain(simulator).enumerate() {
+        let mut rig = run(rig, "").unwrap_or_else(|error| panic!("run {index}: {error}"));
         assert_eq!(rig.read(BANK, 0x1000 * (CORES * ROUNDS + 2), 64 * CORES as usize), expected.repeat(CORES as usize));
     }
 }
@@ -175,7 +182,7 @@ fn every_missing_safeguard_is_reported_under_every_seed() {
     let mut wrong = Vec::new();
     for (safeguard, text) in SAFEGUARDS {
         for seed in 0..5 {
-            let report = run(seed, safeguard).err().map_or("nothing".to_owned(), |error| error.to_string());
+            let report = run(hostile(seed), safeguard).err().map_or("nothing".to_owned(), |error| error.to_string());
             if !report.contains(text) {
                 wrong.push(format!("without {safeguard}, seed {seed}: {report}"));
             }
@@ -208,7 +215,7 @@ fn the_rules_of_a_card_are_reported() {
         ),
     ];
     for (program, text) in cases {
-        let mut rig = Rig::emulated(Options { hostile_seed: Some(1), ..Options::default() });
+        let mut rig = hostile(1);
         rig.load(HUB, RiscV::Trisc0, program(Asm::default().prepare_tensix()));
         let report = rig.run().expect_err(text).to_string();
         assert!(report.contains(text), "{report}");
@@ -217,7 +224,7 @@ fn the_rules_of_a_card_are_reported() {
 
 #[test]
 fn memory_and_registers_start_as_junk() {
-    let mut rig = Rig::emulated(Options { hostile_seed: Some(1), ..Options::default() });
+    let mut rig = hostile(1);
     let mut asm = Asm::default();
     asm.store(RESULT, A).prepare_tensix().vector_store(3, 0).stall(VECTOR).aim_packer(8, 0, SHARED).pack(4).sync();
     rig.load(HUB, RiscV::Trisc0, &asm);
