@@ -134,10 +134,15 @@ impl Emulator {
             }
             Node::Tensix(tile) => {
                 let range = span("L1", L1_BYTES, address, bytes.len())?;
-                machine.tiles[tile].l1()[range.clone()].copy_from_slice(bytes);
                 if let Some(races) = &mut machine.races {
                     races.host_write(Space::L1(tile), range.clone());
                 }
+                // A host that keeps writing the same word must not hide a deadlock.
+                let target = &mut machine.tiles[tile].l1()[range.clone()];
+                if target == bytes {
+                    return Ok(());
+                }
+                target.copy_from_slice(bytes);
                 machine.changed(tile, range, machine.now, false);
             }
             Node::Dram { bank, port } => {
@@ -150,6 +155,7 @@ impl Emulator {
             }
             Node::Host => refuse!("host memory is reached through `write_host`"),
         }
+        self.idle_calls = 0;
         Ok(())
     }
 
@@ -189,7 +195,6 @@ impl Chip for Emulator {
     }
 
     fn write(&mut self, tile: Tile, address: u64, bytes: &[u8]) -> Result<(), ChipError> {
-        self.idle_calls = 0;
         self.store(tile, address, bytes).map_err(|what| host_fault(tile, what))
     }
 
@@ -226,6 +231,8 @@ impl Chip for Emulator {
                 self.idle_calls += 1;
             } else {
                 self.fault = self.deadlock();
+                // With every core finished, time must still pass for a host that waits on a deadline.
+                self.machine.now += SLICE;
             }
         }
         match &self.fault {

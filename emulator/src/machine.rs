@@ -20,6 +20,9 @@ const RESET_BITS: [u32; 5] = [1 << 11, 1 << 12, 1 << 13, 1 << 14, 1 << 18];
 const ALL_IN_RESET: u32 = 0x47800;
 /// Three TRISC addresses, their enable bits, NCRISC's address and its enable bit.
 const START_REGISTERS: Range<u32> = 0xFFB1_2228..0xFFB1_2240;
+/// The only NoC registers that the host may write: they clear the counts of outstanding requests.
+const CLEAR_NOC0: u32 = 0xFFB2_0060;
+const CLEAR_NOC1: u32 = 0xFFB3_0060;
 const DST_CLOCK_GATING: u32 = 0xFFB1_2240;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -212,6 +215,8 @@ impl Machine {
     pub fn write_tile_register(&mut self, tile: usize, address: u32, value: u32, time: u64) -> Result<(), Refusal> {
         match address {
             SOFT_RESET => self.set_resets(tile, value & 0x7FFF_FFFF, time)?,
+            CLEAR_NOC0 => self.tiles[tile].interfaces[0].clear_outstanding(value)?,
+            CLEAR_NOC1 => self.tiles[tile].interfaces[1].clear_outstanding(value)?,
             DST_CLOCK_GATING => self.tiles[tile].tensix.dst_may_be_gated = value != 0,
             _ if START_REGISTERS.contains(&address) => {
                 self.tiles[tile].start_registers[(address - START_REGISTERS.start) as usize / 4] = value;

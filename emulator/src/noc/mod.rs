@@ -55,6 +55,12 @@ impl Interface {
         }
         interface
     }
+
+    pub fn clear_outstanding(&mut self, ids: u32) -> Result<(), Refusal> {
+        require!(ids == 0xFFFF, "the outstanding counts can only be cleared all at once, not by {ids:#x}");
+        (self.outstanding, self.outstanding_is_junk) = ([0; 16], false);
+        Ok(())
+    }
 }
 
 fn is_slot_register(offset: u32) -> bool {
@@ -108,9 +114,7 @@ impl Machine {
         let interface = &mut self.tiles[core.tile()].interfaces[noc];
         let slot = (offset / SLOT_BYTES) as usize;
         if offset == CLEAR_OUTSTANDING {
-            require!(value == 0xFFFF, "the outstanding counts can only be cleared all at once, not by {value:#x}");
-            (interface.outstanding, interface.outstanding_is_junk) = ([0; 16], false);
-            return Ok(());
+            return interface.clear_outstanding(value);
         }
         let sends = slot < 4 && offset % SLOT_BYTES == SEND;
         require!(sends || is_slot_register(offset), "no known NoC register can be written at offset {offset:#x}");

@@ -49,7 +49,11 @@ fn a_core_may_wait_for_the_host_but_not_for_ever() {
     let mut answer = [0];
     rig.chip.read_host(64, &mut answer).unwrap();
     assert_eq!(answer, [77]);
-    let error = rig.finish().unwrap_err().to_string();
+    let same_again = |_| {
+        rig.write(HOME, FLAGS + 16, &[0]);
+        rig.chip.advance().err()
+    };
+    let error = (0..5).find_map(same_again).unwrap().to_string();
     assert!(error.starts_with("deadlock: TRISC0 of tile (3,4)") && error.ends_with("polls 0x80010"), "{error}");
 }
 
