@@ -1,1 +1,204 @@
-//! Lowers a placed graph to a plan.
+//! Lowers a traced graph to a plan: runs the passes, builds and links the kernels, and writes the weight images.
+
+mod constants;
+mod estimate;
+mod link;
+mod notes;
+mod stored;
+
+use std::borrow::Cow;
+use std::io::{Seek, Write};
+use std::ops::Range;
+
+use vttc_ir::{CacheType, Graph, Precision};
+use vttc_kernels::{CacheLayout, registry};
+use vttc_passes::{Constant, FuseOptions, PlaneOptions, ScheduleOptions};
+use vttc_plan::{BufferId, PlanWriter, Sections, Target};
+
+pub use notes::{Decision, Memory, Notes, Routine, Skipped, Speed, Tap, Tensor};
+pub use stored::StoredWeights;
+
+pub const DEFAULT_CONTEXT: u32 = 4096;
+pub const MAX_CONTEXT: u32 = 1 << 22;
+pub const MAX_SLOTS: u32 = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Context {
+    /// [`DEFAULT_CONTEXT`], or the model's limit if that is smaller.
+    #[default]
+    Default,
+    /// The largest that fits, up to the model's limit.
+    Largest,
+    Positions(u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub target: Target,
+    pub context: Context,
+    pub slots: u32,
+    pub cores: u32,
+    pub cache: Option<CacheType>,
+    pub precision: Precision,
+    /// Do without the minus-zero codes of BFP4 and BFP2.
+    pub safe_codes: bool,
+}
+
+impl Default for Options {
+    fn default() -> Options {
+        Options {
+            target: Target::default(),
+            context: Context::Default,
+            slots: 1,
+            cores: Target::CORES,
+            cache: None,
+            precision: Precision::default(),
+            safe_codes: false,
+        }
+    }
+}
+
+/// What the compiler needs of a model, besides its weights.
+pub struct Source<'a> {
+    pub name: &'a str,
+    pub architecture: &'a str,
+    pub graph: &'a Graph,
+    pub context_limit: usize,
+    /// Goes into the plan unread.
+    pub vocabulary: Vec<u8>,
+    pub skipped: Vec<Skipped>,
+}
+
+/// Gives rows of a tensor as ggml encodes them.
+pub type Rows<'a> = dyn Fn(&str, Range<usize>) -> Cow<'a, [u8]> + Sync + 'a;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Options(String),
+    #[error(transparent)]
+    Fuse(#[from] vttc_passes::FuseError),
+    #[error("the graph is not valid after the pass `{pass}`: {violations}")]
+    Invalid { pass: &'static str, violations: String },
+    #[error(transparent)]
+    Schedule(#[from] vttc_passes::ScheduleError),
+    #[error("the compiler made a plan that its checker refuses, which is a bug in vttc: {0}")]
+    Unsound(#[from] vttc_plan::Violations),
+    #[error("these tensors have NaN or infinite scales or values; download or convert the model again:\n  {}", .0.join("\n  "))]
+    NotFinite(Vec<String>),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+/// A plan but for its constants. It may not fit its card; see [`Memory::fits`].
+pub struct Compiled {
+    pub sections: Sections,
+    pub notes: Notes,
+    constants: Vec<(BufferId, Constant)>,
+}
+
+fn verified(graph: Graph, pass: &'static str) -> Result<Graph, Error> {
+    vttc_ir::verify(&graph).map_err(|violations| Error::Invalid { pass, violations: violations.to_string() })?;
+    Ok(graph)
+}
+
+/// Looks at no weight, so it takes a moment whatever the model's size.
+pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
+    let Options { target, slots, cores, cache, precision, safe_codes, .. } = *options;
+    let limit = source.context_limit.clamp(1, MAX_CONTEXT as usize) as u32;
+    let asked =
+        if let Context::Positions(positions) = options.context { positions } else { DEFAULT_CONTEXT.min(limit) };
+    for (what, value, most) in
+        [("cores", cores, Target::CORES), ("batch", slots, MAX_SLOTS), ("context", asked, MAX_CONTEXT)]
+    {
+        if !(1..=most).contains(&value) {
+            return Err(Error::Options(format!("the {what} must be from 1 to {most}, not {value}")));
+        }
+    }
+
+    let traced = verified(source.graph.clone(), "trace")?;
+    let fused =
+        verified(vttc_passes::fuse(&traced, &FuseOptions { precision, has_kernel: registry::has_kernel })?, "fuse")?;
+    let (typed, decisions) = vttc_passes::select_plane_types(&fused, &PlaneOptions { precision, cache });
+    let typed = verified(typed, "plane-types")?;
+
+    let mut schedule_options = ScheduleOptions { target, cores, context: asked, slots, safe_codes };
+    let mut schedule = vttc_passes::schedule(&typed, &schedule_options)?;
+    let mut kernels = link::Kernels::build(&schedule, &schedule_options);
+    let largest_context = largest_context(&typed, schedule_options, kernels.scratch_end(), limit)?;
+    if options.context == Context::Largest && largest_context > 0 {
+        schedule_options.context = largest_context;
+        schedule = vttc_passes::schedule(&typed, &schedule_options)?;
+        kernels = link::Kernels::build(&schedule, &schedule_options);
+    }
+    let placement = vttc_passes::place(&mut schedule, &schedule_options, kernels.scratch_end());
+    let linked = link::link(
+        &mut schedule,
+        &schedule_options,
+        &placement,
+        &kernels,
+        typed[typed.output().expect("logits")].ty.width(),
+    );
+
+    let notes = Notes {
+        name: source.name.into(),
+        architecture: source.architecture.into(),
+        context_limit: limit,
+        precision: precision.to_string(),
+        graphs: [("trace", &traced), ("fuse", &fused), ("plane-types", &typed)]
+            .map(|(pass, graph)| (pass.into(), graph.to_string()))
+            .into(),
+        decisions: decisions.into_iter().map(Decision::from).collect(),
+        skipped: source.skipped,
+        tensors: notes::tensors(&schedule),
+        taps: notes::taps(&schedule),
+        routines: linked.routines,
+        memory: Memory::of(&placement, linked.code.len(), largest_context),
+        speed: estimate::speed(&schedule, &schedule_options, &placement, &kernels),
+    };
+    let json = serde_json::to_vec(&notes).map_err(std::io::Error::other)?;
+    let sections =
+        Sections { manifest: linked.manifest, code: linked.code, vocabulary: source.vocabulary, notes: json };
+    if notes.memory.fits() {
+        vttc_plan::violations(&sections, None)?;
+    }
+    Ok(Compiled { sections, notes, constants: schedule.constants })
+}
+
+/// The longest context with which the plan fits, in whole pages unless it is the model's limit. 0 if there is none.
+fn largest_context(graph: &Graph, options: ScheduleOptions, scratch_end: u32, limit: u32) -> Result<u32, Error> {
+    let positions = |pages: u32| (pages * CacheLayout::PAGE as u32).min(limit);
+    let fits = |pages: u32| -> Result<bool, Error> {
+        let options = ScheduleOptions { context: positions(pages), ..options };
+        let placement = vttc_passes::place(&mut vttc_passes::schedule(graph, &options)?, &options, scratch_end);
+        Ok(Memory::of(&placement, 0, 0).fits())
+    };
+    let (mut fitting, mut failing) = (0, limit.div_ceil(CacheLayout::PAGE as u32));
+    if fits(failing)? {
+        return Ok(limit);
+    }
+    while failing - fitting > 1 {
+        let middle = fitting.midpoint(failing);
+        if fits(middle)? { fitting = middle } else { failing = middle }
+    }
+    Ok(positions(fitting))
+}
+
+impl Compiled {
+    pub fn data_bytes(&self) -> u64 {
+        self.constants.iter().map(|(buffer, _)| self.sections.manifest.buffer(*buffer).bytes()).sum()
+    }
+
+    /// Streams the plan out, repacking the weights on the way. `progress` gets each further run of bytes, and an error
+    /// from it ends the writing.
+    pub fn write<W: Write + Seek + Send>(
+        &self,
+        out: W,
+        rows: &Rows,
+        progress: &(dyn Fn(u64) -> std::io::Result<()> + Sync),
+    ) -> Result<W, Error> {
+        let mut writer = PlanWriter::new(out, &self.sections)?;
+        constants::write(self, rows, &mut |bytes| writer.write_all(bytes).and_then(|()| progress(bytes.len() as u64)))?;
+        Ok(writer.finish()?)
+    }
+}

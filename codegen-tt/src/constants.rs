@@ -1,0 +1,82 @@
+//! The data section: repacked tensors and the compiler's tables.
+
+use rayon::prelude::*;
+use vttc_ir::Rope;
+use vttc_ir::blocks::decode_row;
+use vttc_kernels::layout::Layout;
+use vttc_passes::Constant;
+
+use crate::{Compiled, Error, Rows};
+
+/// Two batches are in memory at a time: one being made, and one being written.
+const BATCH_BYTES: usize = 4 << 20;
+
+type Sink<'a> = dyn FnMut(&[u8]) -> std::io::Result<()> + Send + 'a;
+
+pub fn write(compiled: &Compiled, rows: &Rows, sink: &mut Sink) -> Result<(), Error> {
+    let (mut making, mut made) = (Vec::new(), Vec::new());
+    let mut offenders = Vec::new();
+    for (buffer, constant) in &compiled.constants {
+        let buffer = compiled.sections.manifest.buffer(*buffer);
+        let piece_bytes =
+            if let Constant::Tensor(layout) = constant { layout.piece_bytes() } else { buffer.record_bytes as usize };
+        let (pieces, batch) = (buffer.bytes() as usize / piece_bytes, BATCH_BYTES.div_ceil(piece_bytes));
+        let divisors = divisors(compiled, constant, rows);
+        let fill = |index: usize, piece: &mut [u8]| match constant {
+            Constant::Tensor(layout) => tensor(layout, &buffer.name, index, piece, rows),
+            Constant::Angles { rope, .. } => angles(rope, divisors.as_deref(), index, piece),
+            Constant::Pages { slots, pages } => page_table(*slots, *pages, piece),
+        };
+        for first in (0..pieces).step_by(batch) {
+            making.resize(batch.min(pieces - first) * piece_bytes, 0);
+            let make = || {
+                making
+                    .par_chunks_mut(piece_bytes)
+                    .enumerate()
+                    .filter_map(|(index, piece)| fill(first + index, piece))
+                    .min()
+            };
+            // After an offender nothing more is written, but the search for others goes on.
+            let (written, bad_row) = rayon::join(|| if offenders.is_empty() { sink(&made) } else { Ok(()) }, make);
+            written?;
+            std::mem::swap(&mut making, &mut made);
+            if let Some(row) = bad_row {
+                offenders.push(format!("{} (first in row {row})", buffer.name));
+                break;
+            }
+        }
+    }
+    if offenders.is_empty() { Ok(sink(&made)?) } else { Err(Error::NotFinite(offenders)) }
+}
+
+/// Like the others, it returns the first row that is not finite, if there is one.
+fn tensor(layout: &Layout, name: &str, index: usize, piece: &mut [u8], rows: &Rows) -> Option<usize> {
+    let first = index * layout.piece_rows();
+    let source = rows(name, first..layout.rows.min(first + layout.piece_rows()));
+    layout.repack(&source, piece).err().map(|bad| first + bad.row)
+}
+
+fn angles(rope: &Rope, divisors: Option<&[f32]>, position: usize, piece: &mut [u8]) -> Option<usize> {
+    let mut values = vec![0.0; rope.rotary];
+    vttc_kernels::heads::angles(rope, position, divisors, &mut values);
+    piece.as_chunks_mut().0.iter_mut().zip(&values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
+    values.iter().any(|value| !value.is_finite()).then_some(position)
+}
+
+fn page_table(slots: u32, pages: u32, piece: &mut [u8]) -> Option<usize> {
+    piece.fill(0);
+    let entries = (0..slots).flat_map(|slot| (0..pages).map(move |page| page * slots + slot));
+    piece.as_chunks_mut().0.iter_mut().zip(entries).for_each(|(bytes, page)| *bytes = page.to_le_bytes());
+    None
+}
+
+fn divisors(compiled: &Compiled, constant: &Constant, rows: &Rows) -> Option<Vec<f32>> {
+    let Constant::Angles { divisors: Some(name), .. } = constant else { return None };
+    let layout = compiled.constants.iter().find_map(|(buffer, constant)| match constant {
+        Constant::Tensor(layout) if compiled.sections.manifest.buffer(*buffer).name == *name => Some(layout),
+        _ => None,
+    })?;
+    let mut values = vec![0.0; layout.columns];
+    decode_row(layout.encoding, &rows(name, 0..1), &mut values);
+    Some(values)
+}

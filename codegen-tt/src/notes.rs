@@ -1,0 +1,162 @@
+//! What a plan holds for people and tools: its graphs, the compiler's decisions, and the map from ops to commands.
+//!
+//! Stored plans hold this as JSON, so a field that is added needs `#[serde(default)]`.
+
+use serde::{Deserialize, Serialize};
+use vttc_kernels::L1Layout;
+use vttc_kernels::layout::Role;
+use vttc_passes::{Constant, Placement, PlaneDecision, Schedule};
+use vttc_plan::{BufferId, Target};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Notes {
+    pub name: String,
+    pub architecture: String,
+    pub context_limit: u32,
+    pub precision: String,
+    /// The graph's text after each pass. The last is the one that was scheduled.
+    pub graphs: Vec<(String, String)>,
+    pub decisions: Vec<Decision>,
+    pub skipped: Vec<Skipped>,
+    pub tensors: Vec<Tensor>,
+    /// For each command of each trace, the value that it completes.
+    pub taps: Vec<Vec<Option<Tap>>>,
+    pub routines: Vec<Routine>,
+    pub memory: Memory,
+    pub speed: Speed,
+}
+
+/// How a plane is stored, and why.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Decision {
+    pub name: String,
+    pub dtype: String,
+    pub relative_error: f64,
+    pub reason: String,
+}
+
+impl From<PlaneDecision> for Decision {
+    fn from(PlaneDecision { name, dtype, relative_error, reason }: PlaneDecision) -> Decision {
+        Decision { name, dtype: dtype.to_string(), relative_error: relative_error.into(), reason: reason.to_string() }
+    }
+}
+
+/// A tensor of the model file that the plan does not hold.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Skipped {
+    pub name: String,
+    pub bytes: u64,
+    pub reason: String,
+}
+
+/// A tensor of the model file, and the buffer that holds it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tensor {
+    pub buffer: BufferId,
+    pub encoding: String,
+    pub rows: usize,
+    pub columns: usize,
+    /// Whether it is stored as f32, to be used as a plane.
+    pub plane: bool,
+    pub file_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Tap {
+    /// Its index in the last graph.
+    pub value: usize,
+    pub buffer: BufferId,
+}
+
+/// A range of the code section.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Routine {
+    pub name: String,
+    pub first_word: usize,
+    pub words: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Memory {
+    /// The end of what each bank holds.
+    pub bank_heights: Vec<u64>,
+    /// What activations take of each bank, and the least that they could.
+    pub dram_workspace: u64,
+    pub dram_lower_bound: u64,
+    /// The same for each core.
+    pub l1_workspace: u64,
+    pub l1_lower_bound: u64,
+    /// How many more bytes of L1 the plan would need.
+    pub l1_shortfall: u64,
+    /// The longest context that fits with the other options as they are, or 0.
+    pub largest_context: u32,
+}
+
+impl Memory {
+    pub(crate) fn of(placement: &Placement, code_bytes: usize, largest_context: u32) -> Memory {
+        Memory {
+            bank_heights: placement.bank_heights.clone(),
+            dram_workspace: placement.dram_workspace.bytes,
+            dram_lower_bound: placement.dram_workspace.lower_bound,
+            l1_workspace: placement.l1_workspace.bytes,
+            l1_lower_bound: placement.l1_workspace.lower_bound,
+            l1_shortfall: placement.l1_shortfall + (code_bytes as u64).saturating_sub(L1Layout::MAX_CODE_BYTES.into()),
+            largest_context,
+        }
+    }
+
+    /// The bytes by which the banks overflow, together.
+    pub fn dram_shortfall(&self) -> u64 {
+        self.bank_heights.iter().fold(0, |sum, height| sum.saturating_add(height.saturating_sub(Target::BANK_BYTES)))
+    }
+
+    pub fn fits(&self) -> bool {
+        self.dram_shortfall() == 0 && self.l1_shortfall == 0
+    }
+}
+
+/// For decoding one sequence.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Speed {
+    /// The weights that a token reads, at their size in the model file.
+    pub weight_bytes: u64,
+    /// The recurrent state that it reads.
+    pub state_bytes: u64,
+    /// What each earlier position adds from the KV cache.
+    pub bytes_per_position: u64,
+    /// By the static cost model, at a short context.
+    pub estimated_tokens_per_s: f64,
+}
+
+impl Speed {
+    /// The card's bandwidth over the bytes that a token must read.
+    pub fn roofline_tokens_per_s(&self, target: Target, position: u32) -> f64 {
+        let cache_bytes = self.bytes_per_position as f64 * f64::from(position);
+        target.bandwidth() / (self.weight_bytes as f64 + self.state_bytes as f64 + cache_bytes)
+    }
+}
+
+pub(crate) fn tensors(schedule: &Schedule) -> Vec<Tensor> {
+    let tensors = schedule.constants.iter().filter_map(|(buffer, constant)| {
+        let Constant::Tensor(layout) = constant else { return None };
+        Some(Tensor {
+            buffer: *buffer,
+            encoding: layout.encoding.name().into(),
+            rows: layout.rows,
+            columns: layout.columns,
+            plane: layout.role() == Role::Plane,
+            file_bytes: (layout.rows * layout.encoding.row_bytes(layout.columns)) as u64,
+        })
+    });
+    tensors.collect()
+}
+
+pub(crate) fn taps(schedule: &Schedule) -> Vec<Vec<Option<Tap>>> {
+    let tap = |command: &vttc_passes::Planned| {
+        Some(Tap {
+            value: command.value?.index(),
+            buffer: command.operands.iter().find(|access| access.writes)?.buffer,
+        })
+    };
+    schedule.traces.iter().map(|trace| trace.commands.iter().map(tap).collect()).collect()
+}

@@ -1,0 +1,83 @@
+//! The Tensix instructions that we use. Opcodes and field positions are from ttsim's `data/bh/tensix_isa.json`.
+
+/// An instruction's name, its opcode, and each field's name, lowest bit and width.
+#[derive(Debug)]
+pub struct Form<const N: usize> {
+    name: &'static str,
+    opcode: u32,
+    fields: [(&'static str, u32, u32); N],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tensix(u32);
+
+impl Tensix {
+    pub fn word(self) -> u32 {
+        self.0
+    }
+}
+
+impl<const N: usize> Form<N> {
+    pub fn with(&self, values: [u32; N]) -> Tensix {
+        Tensix(self.fields.iter().zip(values).fold(self.opcode << 24, |word, (&(field, shift, bits), value)| {
+            assert!(value >> bits == 0, "{value} does not fit field {field} of {}", self.name);
+            word | value << shift
+        }))
+    }
+
+    fn describe(&self, word: u32) -> Option<String> {
+        let values = self.fields.map(|(_, shift, bits)| word >> shift & ((1 << bits) - 1));
+        (self.with(values).0 == word).then(|| {
+            let fields = self.fields.iter().zip(values).filter(|(_, value)| *value != 0);
+            fields.fold(self.name.to_lowercase(), |text, ((field, ..), value)| format!("{text} {field}={value}"))
+        })
+    }
+}
+
+macro_rules! forms {
+    ($($name:ident $opcode:literal [$($field:ident $shift:literal $bits:literal),*];)*) => {
+        $(pub const $name: Form<{ <[&str]>::len(&[$(stringify!($field)),*]) }> =
+            Form { name: stringify!($name), opcode: $opcode, fields: [$((stringify!($field), $shift, $bits)),*] };)*
+
+        /// The text of a word, with fields that are zero left out.
+        pub(super) fn describe(word: u32) -> Option<String> {
+            None$(.or_else(|| $name.describe(word)))*
+        }
+    };
+}
+
+forms! {
+    NOP 0x02 [];
+    ZEROACC 0x10 [mode 19 2, wide 18 1, group 0 10];
+    MVMUL 0x26 [release 22 2, step 14 3, row 0 10];
+    GAPOOL 0x34 [release 22 2, sum 19 1, step 15 3, row 0 10];
+    SETRWC 0x37 [rewind 0 4];
+    PACR 0x41 [last 0 1];
+    UNPACR 0x42 [unit 23 1, step_out 19 2, step_in 15 2, context 7 1, hand_over 6 1, last 0 1];
+    SETDMAREG 0x45 [half 0 7, value 8 16];
+    SETADCXY 0x51 [units 21 3, rewind 0 4];
+    SETADCZW 0x54 [units 21 3, z 6 3, set 0 4];
+    SETADCXX 0x5E [units 21 3, last 10 10];
+    SFPLOAD 0x70 [d 20 4, mode 16 4, row 0 10];
+    SFPLOADI 0x71 [d 20 4, mode 16 4, value 0 16];
+    SFPSTORE 0x72 [d 20 4, mode 16 4, row 0 10];
+    SFPIADD 0x79 [d 4 4, c 8 4, mode 0 4];
+    SFPSHFT 0x7A [d 4 4, c 8 4, left 12 12, mode 0 4];
+    SFPMOV 0x7C [d 4 4, c 8 4];
+    SFPAND 0x7E [d 4 4, b 12 4, c 8 4, mode 0 4];
+    SFPOR 0x7F [d 4 4, b 12 4, c 8 4, mode 0 4];
+    SFPMAD 0x84 [d 4 4, a 16 4, b 12 4, c 8 4, negate 0 2];
+    SFPENCC 0x8A [value 12 2, mode 0 4];
+    SFPTRANSP 0x8C [];
+    SFPXOR 0x8D [d 4 4, c 8 4];
+    SFPNOP 0x8F [];
+    SFPCAST 0x90 [d 4 4, c 8 4];
+    SFPCONFIG 0x91 [d 4 4, immediate 0 1];
+    SFPSWAP 0x92 [d 4 4, c 8 4, mode 0 4];
+    SFPSHFT2 0x94 [d 4 4, c 8 4, mode 0 4];
+    SFPGT 0x97 [d 4 4, c 8 4, mode 0 4];
+    SFPMUL24 0x98 [d 4 4, a 16 4, b 12 4, c 8 4];
+    STALLWAIT 0xA2 [block 15 9, units 0 12];
+    WRCFG 0xB0 [register 0 11, gpr 16 6];
+    SETC16 0xB2 [register 16 8, value 0 16];
+}

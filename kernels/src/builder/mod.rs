@@ -1,0 +1,261 @@
+//! Records a lane program as ordinary Rust runs, with operators for its scalars and vectors.
+
+mod allocate;
+mod scalar;
+mod vector;
+
+use std::cell::RefCell;
+use std::mem::offset_of;
+
+use vttc_plan::abi::SCRATCH;
+use vttc_plan::lane::{Inst, Program, S, SLOTS, Test, Transfer, V};
+use vttc_plan::mailbox::{Row, Step as StepRecord};
+
+pub use scalar::{Comparison, IntoScalar, Scalar};
+pub use vector::{Slots, Vector};
+
+/// Registers and temporaries are numbered from here until they are allocated.
+const VIRTUAL: u16 = 0x1000;
+
+/// The operand that every command has first.
+pub const STEP: u8 = 0;
+
+#[derive(Clone, Debug)]
+pub enum Step {
+    Lane(Inst),
+    // The rest are for the product kernel, which has a host twin of its own and is never stored as a lane program.
+    /// A word that the command holds: an operand's address, or one of the arguments after those.
+    Argument {
+        to: S,
+        index: u8,
+    },
+    /// Waits until the next `bytes` of this core's stream are in L1, and gives their address.
+    TakeTile {
+        to: S,
+        bytes: u32,
+    },
+    ReleaseTile {
+        bytes: u32,
+    },
+    Multiply(Multiply),
+}
+
+/// Forms the integer sums of some slices of a tile in Dst.
+#[derive(Clone, Debug)]
+pub struct Multiply {
+    pub tile: S,
+    pub activations: S,
+    pub slices: std::ops::Range<usize>,
+    pub tokens: u32,
+    pub digits: u32,
+    pub passes: Vec<Pass>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pass {
+    pub source: Source,
+    /// The Dst row for each slice in turn, and within a slice for each group of 16 outputs.
+    pub rows: Vec<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Tile {
+        offset: u32,
+        bits: usize,
+    },
+    Scratch {
+        address: u32,
+        bits: usize,
+    },
+    /// One group of outputs whose weights are all 1.
+    Ones,
+}
+
+/// A program with its registers allocated. `program.code` is empty; `steps` stands for it.
+#[derive(Clone, Debug)]
+pub struct Routine {
+    pub steps: Vec<Step>,
+    pub program: Program,
+}
+
+#[derive(Default)]
+struct State {
+    steps: Vec<Step>,
+    program: Program,
+    registers: u16,
+    temporaries: u16,
+    slots: u16,
+}
+
+pub struct Builder(RefCell<State>);
+
+impl Builder {
+    pub fn new(name: &str) -> Builder {
+        let program = Program { name: name.into(), scratch_end: SCRATCH, ..Program::default() };
+        Builder(RefCell::new(State { program, registers: 1, ..State::default() }))
+    }
+
+    pub fn finish(self) -> Routine {
+        let State { mut steps, program, .. } = self.0.into_inner();
+        allocate::registers(&mut steps, &program.name);
+        allocate::temporaries(&mut steps, &program.name);
+        Routine { steps, program }
+    }
+
+    pub fn step(&self, step: Step) {
+        self.0.borrow_mut().steps.push(step);
+    }
+
+    fn emit(&self, inst: Inst) {
+        self.step(Step::Lane(inst));
+    }
+
+    /// Reserves scratch memory, aligned for any transfer.
+    pub fn scratch(&self, bytes: usize) -> u32 {
+        let end = &mut self.0.borrow_mut().program.scratch_end;
+        std::mem::replace(end, *end + bytes.next_multiple_of(64) as u32)
+    }
+
+    /// Reserves slots, starting at an even one.
+    pub fn slots(&self, count: usize) -> Slots<'_> {
+        let mut state = self.0.borrow_mut();
+        let first = state.slots;
+        state.slots += count.next_multiple_of(2) as u16;
+        assert!(state.slots <= SLOTS, "{} needs {} slots", state.program.name, state.slots);
+        Slots::new(self, first, count)
+    }
+
+    fn temporary(&self) -> V {
+        let mut state = self.0.borrow_mut();
+        state.temporaries += 1;
+        V(VIRTUAL + state.temporaries)
+    }
+
+    fn register(&self) -> S {
+        let mut state = self.0.borrow_mut();
+        state.registers += 1;
+        S(VIRTUAL + state.registers - 1)
+    }
+
+    /// Adds a step that yields a scalar.
+    pub fn yielding(&self, step: impl FnOnce(S) -> Step) -> Scalar<'_> {
+        let to = self.register();
+        self.step(step(to));
+        Scalar::register(self, to)
+    }
+
+    pub fn item(&self) -> Scalar<'_> {
+        Scalar::register(self, S(VIRTUAL))
+    }
+
+    pub fn load<'b>(&'b self, address: impl IntoScalar<'b>) -> Scalar<'b> {
+        let address = address.operand(self);
+        self.yielding(|to| Step::Lane(Inst::Load { to, address }))
+    }
+
+    pub fn store<'b>(&'b self, address: impl IntoScalar<'b>, value: impl IntoScalar<'b>) {
+        self.emit(Inst::Store { value: value.operand(self), address: address.operand(self) });
+    }
+
+    pub fn peek<'b>(&'b self, operand: u8, offset: impl IntoScalar<'b>) -> Scalar<'b> {
+        let offset = offset.operand(self);
+        self.yielding(|to| Step::Lane(Inst::Peek { to, operand, offset }))
+    }
+
+    /// How many rows this step has, or how many of them want logits.
+    pub fn row_count(&self, samples: bool) -> Scalar<'_> {
+        self.peek(STEP, if samples { offset_of!(StepRecord, samples) } else { offset_of!(StepRecord, rows) })
+    }
+
+    /// The word at `field` of a [`Row`] of this step.
+    pub fn row_field<'b>(&'b self, row: Scalar<'b>, field: usize) -> Scalar<'b> {
+        self.peek(STEP, row * size_of::<Row>() + (size_of::<StepRecord>() + field))
+    }
+
+    fn transfer<'b>(&'b self, operand: u8, [record, offset, bytes, scratch]: [Scalar<'b>; 4]) -> Transfer {
+        let [record, offset, bytes, scratch] = [record, offset, bytes, scratch].map(|scalar| scalar.operand(self));
+        Transfer { operand, record, offset, bytes, scratch }
+    }
+
+    pub fn read<'b>(
+        &'b self,
+        operand: u8,
+        record: impl IntoScalar<'b>,
+        offset: impl IntoScalar<'b>,
+        bytes: impl IntoScalar<'b>,
+        to: impl IntoScalar<'b>,
+    ) {
+        let fields = [record.scalar(self), offset.scalar(self), bytes.scalar(self), to.scalar(self)];
+        self.emit(Inst::Read(self.transfer(operand, fields)));
+    }
+
+    pub fn write<'b>(
+        &'b self,
+        operand: u8,
+        record: impl IntoScalar<'b>,
+        offset: impl IntoScalar<'b>,
+        bytes: impl IntoScalar<'b>,
+        from: impl IntoScalar<'b>,
+    ) {
+        let fields = [record.scalar(self), offset.scalar(self), bytes.scalar(self), from.scalar(self)];
+        self.emit(Inst::Write(self.transfer(operand, fields)));
+    }
+
+    pub fn wait(&self) {
+        self.emit(Inst::Wait);
+    }
+
+    pub fn await_inputs(&self) {
+        self.emit(Inst::AwaitInputs);
+    }
+
+    fn position(&self) -> u32 {
+        self.0.borrow().steps.len() as u32
+    }
+
+    fn branch(&self, Comparison { test, a, b }: Comparison<'_>, target: u32) {
+        self.emit(Inst::Branch { test, a: a.operand(self), b: b.operand(self), target });
+    }
+
+    /// Branches over whatever `body` records, if the comparison holds.
+    fn skip_if(&self, comparison: Comparison<'_>, body: impl FnOnce()) {
+        let branch = self.position() as usize;
+        self.branch(comparison, 0);
+        body();
+        let after = self.position();
+        if let Step::Lane(Inst::Branch { target, .. }) = &mut self.0.borrow_mut().steps[branch] {
+            *target = after;
+        }
+    }
+
+    pub fn when(&self, comparison: Comparison<'_>, body: impl FnOnce()) {
+        match comparison.known() {
+            Some(true) => body(),
+            Some(false) => {}
+            None => self.skip_if(comparison.opposite(), body),
+        }
+    }
+
+    /// Runs `body`, and again for as long as the comparison that it returns holds.
+    pub fn repeat<'b>(&'b self, body: impl FnOnce() -> Comparison<'b>) {
+        let top = self.position();
+        self.branch(body(), top);
+    }
+
+    /// Runs `body` for each index below `count`.
+    pub fn each<'b>(&'b self, count: impl IntoScalar<'b>, body: impl FnOnce(Scalar<'b>)) {
+        let count = count.scalar(self);
+        if count.known() == Some(1) {
+            return body(0u32.scalar(self));
+        }
+        self.when(Comparison { test: Test::Less, a: 0u32.scalar(self), b: count }, || {
+            let index = self.variable(0u32);
+            self.repeat(|| {
+                body(index);
+                index.increase(1u32);
+                index.less(count)
+            });
+        });
+    }
+}

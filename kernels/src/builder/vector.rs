@@ -1,0 +1,315 @@
+//! Vectors of 32 lanes, and the slots that keep them.
+
+use vttc_plan::lane::{FIRST_CONSTANT, Inst, V, VectorOp};
+
+use super::{Builder, IntoScalar};
+
+/// A temporary, a constant, or whatever a slot holds when the vector is used.
+#[derive(Clone, Copy)]
+pub struct Vector<'b> {
+    builder: &'b Builder,
+    id: V,
+}
+
+/// An `f32` stands for that number in every lane, and a `u32` for those bits.
+pub trait IntoVector<'b> {
+    fn vector(self, builder: &'b Builder) -> Vector<'b>;
+}
+
+impl<'b> IntoVector<'b> for Vector<'b> {
+    fn vector(self, _: &'b Builder) -> Vector<'b> {
+        self
+    }
+}
+
+impl<'b> IntoVector<'b> for f32 {
+    fn vector(self, builder: &'b Builder) -> Vector<'b> {
+        self.to_bits().vector(builder)
+    }
+}
+
+impl<'b> IntoVector<'b> for u32 {
+    fn vector(self, builder: &'b Builder) -> Vector<'b> {
+        let pool = &mut builder.0.borrow_mut().program.vectors;
+        let index = pool.iter().position(|&known| known == self).unwrap_or_else(|| {
+            pool.push(self);
+            pool.len() - 1
+        });
+        Vector { builder, id: V(FIRST_CONSTANT + index as u16) }
+    }
+}
+
+impl Builder {
+    pub fn constant<'b>(&'b self, value: impl IntoVector<'b>) -> Vector<'b> {
+        value.vector(self)
+    }
+
+    pub fn splat<'b>(&'b self, value: impl IntoScalar<'b>) -> Vector<'b> {
+        let value = value.scalar(self);
+        if let Some(word) = value.known() {
+            return word.vector(self);
+        }
+        let id = self.temporary();
+        self.emit(Inst::Splat { to: id, value: value.operand(self) });
+        Vector { builder: self, id }
+    }
+
+    /// Each lane's place among the 64 words of a pair of vectors, for the even one: 0, 2, 4 and so on.
+    pub fn word_index(&self) -> Vector<'_> {
+        self.constant(0u32).unary(VectorOp::LaneIndex)
+    }
+
+    pub fn transpose<'b>(&'b self, from: [Vector<'b>; 4]) -> [Vector<'b>; 4] {
+        let to = [(); 4].map(|()| self.temporary());
+        self.emit(Inst::Transpose { to, from: from.map(|vector| vector.id) });
+        to.map(|id| Vector { builder: self, id })
+    }
+
+    /// A vector of the first row of each of these.
+    pub fn stack<'b>(&'b self, rows: [Vector<'b>; 4]) -> Vector<'b> {
+        self.transpose(rows)[0]
+    }
+}
+
+impl<'b> Vector<'b> {
+    fn ternary(self, op: VectorOp, b: impl IntoVector<'b>, c: impl IntoVector<'b>) -> Vector<'b> {
+        let builder = self.builder;
+        let (to, b, c) = (builder.temporary(), b.vector(builder).id, c.vector(builder).id);
+        builder.emit(Inst::Vector { op, to, a: self.id, b, c });
+        Vector { builder, id: to }
+    }
+
+    fn binary(self, op: VectorOp, other: impl IntoVector<'b>) -> Vector<'b> {
+        self.ternary(op, other, self)
+    }
+
+    fn unary(self, op: VectorOp) -> Vector<'b> {
+        self.ternary(op, self, self)
+    }
+
+    /// Only a slot can be set.
+    pub fn set(self, value: impl IntoVector<'b>) {
+        let from = value.vector(self.builder).id;
+        self.builder.emit(Inst::Vector { op: VectorOp::Copy, to: self.id, a: from, b: from, c: from });
+    }
+
+    pub fn mul_add(self, factor: impl IntoVector<'b>, addend: impl IntoVector<'b>) -> Vector<'b> {
+        self.ternary(VectorOp::MulAdd, factor, addend)
+    }
+
+    /// Only for a product that f32 holds exactly.
+    pub fn exact_mul_add(self, factor: impl IntoVector<'b>, addend: impl IntoVector<'b>) -> Vector<'b> {
+        self.ternary(VectorOp::ExactMulAdd, factor, addend)
+    }
+
+    /// The next partial sum of products.
+    pub fn times_onto(self, factor: Vector<'b>, sum: Option<Vector<'b>>) -> Option<Vector<'b>> {
+        Some(sum.map_or_else(|| self * factor, |sum| self.mul_add(factor, sum)))
+    }
+
+    pub fn min(self, other: impl IntoVector<'b>) -> Vector<'b> {
+        self.binary(VectorOp::Min, other)
+    }
+
+    pub fn max(self, other: impl IntoVector<'b>) -> Vector<'b> {
+        self.binary(VectorOp::Max, other)
+    }
+
+    /// All ones where it holds. It orders floats, and integers that are not negative.
+    pub fn greater(self, other: impl IntoVector<'b>) -> Vector<'b> {
+        self.binary(VectorOp::Greater, other)
+    }
+
+    /// Takes `then` where this mask is set.
+    pub fn select(self, then: Vector<'b>, otherwise: impl IntoVector<'b> + Copy) -> Vector<'b> {
+        (then ^ otherwise) & self ^ otherwise
+    }
+
+    pub fn abs(self) -> Vector<'b> {
+        self & 0x7FFF_FFFFu32
+    }
+
+    pub fn int_add(self, other: impl IntoVector<'b>) -> Vector<'b> {
+        self.binary(VectorOp::IntAdd, other)
+    }
+
+    pub fn shift_right_signed(self, bits: u8) -> Vector<'b> {
+        self.unary(VectorOp::ShiftRightSigned(bits))
+    }
+
+    pub fn to_float(self) -> Vector<'b> {
+        self.unary(VectorOp::ToFloat)
+    }
+
+    pub fn half_to_float(self) -> Vector<'b> {
+        self.unary(VectorOp::HalfToFloat)
+    }
+
+    pub fn exp(self) -> Vector<'b> {
+        self.unary(VectorOp::Exp)
+    }
+
+    pub fn reciprocal(self) -> Vector<'b> {
+        self.unary(VectorOp::Reciprocal)
+    }
+
+    pub fn reciprocal_root(self) -> Vector<'b> {
+        self.unary(VectorOp::ReciprocalRoot)
+    }
+
+    pub fn row_sum(self) -> Vector<'b> {
+        self.unary(VectorOp::RowSum)
+    }
+
+    pub fn row_max(self) -> Vector<'b> {
+        self.unary(VectorOp::RowMax)
+    }
+
+    /// Four vectors, each with one row of this one in all its rows.
+    pub fn spread(self) -> [Vector<'b>; 4] {
+        self.builder.transpose([self; 4])
+    }
+
+    /// Sums the four rows, into all of them.
+    pub fn column_sum(self) -> Vector<'b> {
+        let [a, b, c, d] = self.spread();
+        (a + b) + (c + d)
+    }
+
+    pub fn column_max(self) -> Vector<'b> {
+        let [a, b, c, d] = self.spread();
+        a.max(b).max(c.max(d))
+    }
+
+    pub fn sigmoid(self) -> Vector<'b> {
+        // The limit keeps the divisor inside the range of `reciprocal`.
+        ((-self).min(86.0).exp() + 1.0).reciprocal()
+    }
+
+    pub fn silu(self) -> Vector<'b> {
+        self * self.sigmoid()
+    }
+
+    /// The natural logarithm of a positive number, by the series of artanh on a mantissa between √½ and √2.
+    pub fn ln(self) -> Vector<'b> {
+        let root_half = std::f32::consts::FRAC_1_SQRT_2.to_bits();
+        let moved = self.int_add(1f32.to_bits() - root_half);
+        let mantissa = (moved & 0x007F_FFFFu32).int_add(root_half);
+        let s = (mantissa - 1.0) * (mantissa + 1.0).reciprocal();
+        let square = s * s;
+        let series = [2.0 / 5.0, 2.0 / 3.0, 2.0]
+            .into_iter()
+            .fold(square.mul_add(2.0 / 9.0, 2.0 / 7.0), |sum, term: f32| sum.mul_add(square, term));
+        ((moved >> 23).to_float() - 127.0).mul_add(std::f32::consts::LN_2, s * series)
+    }
+}
+
+macro_rules! operators {
+    ($($name:ident $method:ident $op:ident),*) => {$(
+        impl<'b, T: IntoVector<'b>> std::ops::$name<T> for Vector<'b> {
+            type Output = Vector<'b>;
+
+            fn $method(self, other: T) -> Vector<'b> {
+                self.binary(VectorOp::$op, other)
+            }
+        }
+    )*};
+}
+operators!(Add add Add, Sub sub Sub, Mul mul Mul, BitAnd bitand And, BitOr bitor Or, BitXor bitxor Xor);
+
+impl<'b> std::ops::Shl<usize> for Vector<'b> {
+    type Output = Vector<'b>;
+
+    fn shl(self, bits: usize) -> Vector<'b> {
+        if bits == 0 { self } else { self.unary(VectorOp::ShiftLeft(bits as u8)) }
+    }
+}
+
+impl<'b> std::ops::Shr<usize> for Vector<'b> {
+    type Output = Vector<'b>;
+
+    fn shr(self, bits: usize) -> Vector<'b> {
+        if bits == 0 { self } else { self.unary(VectorOp::ShiftRight(bits as u8)) }
+    }
+}
+
+impl<'b> std::ops::Not for Vector<'b> {
+    type Output = Vector<'b>;
+
+    fn not(self) -> Vector<'b> {
+        self.binary(VectorOp::Xor, u32::MAX)
+    }
+}
+
+impl<'b> std::ops::Neg for Vector<'b> {
+    type Output = Vector<'b>;
+
+    fn neg(self) -> Vector<'b> {
+        self.binary(VectorOp::Xor, 1u32 << 31)
+    }
+}
+
+/// A run of slots. Two slots are four rows of 16 words in memory.
+#[derive(Clone, Copy)]
+pub struct Slots<'b> {
+    builder: &'b Builder,
+    first: u16,
+    count: usize,
+}
+
+impl<'b> Slots<'b> {
+    pub(super) fn new(builder: &'b Builder, first: u16, count: usize) -> Slots<'b> {
+        Slots { builder, first, count }
+    }
+
+    pub fn at(self, index: usize) -> Vector<'b> {
+        assert!(index < self.count, "slot {index} of {}", self.count);
+        Vector { builder: self.builder, id: V(self.first + index as u16) }
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = Vector<'b>> + Clone {
+        (0..self.count).map(move |index| self.at(index))
+    }
+
+    pub fn part(self, start: usize, count: usize) -> Slots<'b> {
+        assert!(start + count <= self.count, "slots {start}+{count} of {}", self.count);
+        Slots { builder: self.builder, first: self.first + start as u16, count }
+    }
+
+    /// The row of Dst at which they start.
+    pub fn row(self) -> u16 {
+        2 * self.first
+    }
+
+    pub fn bytes(self) -> usize {
+        64 * self.rows()
+    }
+
+    fn rows(self) -> usize {
+        2 * self.count.next_multiple_of(2)
+    }
+
+    pub fn fill(self, value: impl IntoVector<'b> + Copy) {
+        self.iter().for_each(|slot| slot.set(value));
+    }
+
+    pub fn fetch(self, address: impl IntoScalar<'b>) {
+        self.fetch_rows(address, self.rows());
+    }
+
+    /// Leaves the rows after these as they are.
+    pub fn fetch_rows(self, address: impl IntoScalar<'b>, rows: usize) {
+        assert!(rows <= self.rows());
+        let address = address.operand(self.builder);
+        self.builder.emit(Inst::Fetch { slot: V(self.first), rows: rows as u16, address });
+    }
+
+    pub fn flush(self, address: impl IntoScalar<'b>) {
+        self.flush_as(address, false);
+    }
+
+    pub fn flush_as(self, address: impl IntoScalar<'b>, bf16: bool) {
+        let address = address.operand(self.builder);
+        self.builder.emit(Inst::Flush { slot: V(self.first), rows: self.rows() as u16, address, bf16 });
+    }
+}

@@ -1,0 +1,198 @@
+//! ggml's blocks to the tiles of [`vttc_plan::tile`], and back to numbers.
+
+use std::ops::Range;
+
+use vttc_ir::Encoding;
+use vttc_ir::blocks::{Fields, dequantise, unpack};
+use vttc_plan::tile::{self, BAND_ROWS, Field, Format, RUN_BYTES, Scales, TILE_COLUMNS};
+
+use super::BadScale;
+
+/// For each row of a tile, each weight's code in the first plane, and above that its code in the second.
+type Codes = [[u8; TILE_COLUMNS]; BAND_ROWS];
+const WIDEST_PLANE: usize = BAND_ROWS * TILE_COLUMNS / 2;
+
+fn weight(format: &Format, codes: u8) -> i8 {
+    let second = format.planes.get(1).map_or(0, |plane| plane.values[usize::from(codes >> 4)]);
+    format.planes[0].values[usize::from(codes & 15)].wrapping_add(second)
+}
+
+/// The codes of each weight. Where two stand for the same, the lower is taken.
+fn code_table(format: &Format) -> [u8; 256] {
+    let count = |plane: usize| format.planes.get(plane).map_or(1, |plane| 1u8 << plane.bits);
+    let mut table = [0; 256];
+    for codes in (0..count(1)).flat_map(|high| (0..count(0)).map(move |low| high << 4 | low)).rev() {
+        table[usize::from(weight(format, codes) as u8)] = codes;
+    }
+    table
+}
+
+/// A row's scales as a string of bits.
+#[derive(Clone, Copy, Default)]
+struct Bits([u16; 17]);
+
+impl Bits {
+    fn put(&mut self, field: Field, value: u16) {
+        let shifted = (u32::from(value) & ((1 << field.bits) - 1)) << (field.start % 16);
+        self.0[field.start / 16] |= shifted as u16;
+        self.0[field.start / 16 + 1] |= (shifted >> 16) as u16;
+    }
+
+    fn get(&self, field: Field) -> u16 {
+        let pair = u32::from(self.0[field.start / 16]) | u32::from(self.0[field.start / 16 + 1]) << 16;
+        (pair >> (field.start % 16) & ((1 << field.bits) - 1)) as u16
+    }
+}
+
+fn pack_scales(format: &Format, fields: &Fields, columns: usize) -> Bits {
+    let mut bits = Bits::default();
+    for span in 0..columns / format.span {
+        let (scale, minimum) = match format.scales {
+            Scales::Nested { step, bias, .. } => {
+                (((fields.scales[span] - bias) >> (step / 2)) as u16, fields.mins[span].into())
+            }
+            _ => (fields.halves[span], fields.halves[8 + span]),
+        };
+        let (scale_field, minimum_field) = format.span_fields(span);
+        bits.put(scale_field, scale);
+        if format.has_minimum() {
+            bits.put(minimum_field, minimum);
+        }
+    }
+    if let Scales::Nested { minimum, .. } = format.scales {
+        let count = 1 + usize::from(minimum);
+        bits.0[..count].copy_from_slice(&fields.halves[..count]);
+    }
+    bits
+}
+
+fn unpack_scales(format: &Format, bits: &Bits, columns: usize, fields: &mut Fields) {
+    fields.halves[..2].copy_from_slice(&bits.0[..2]);
+    for span in 0..columns / format.span {
+        let (scale, minimum) = format.span_fields(span);
+        let (scale, minimum) = (bits.get(scale), if format.has_minimum() { bits.get(minimum) } else { 0 });
+        match format.scales {
+            Scales::Nested { step, bias, .. } => {
+                (fields.scales[span], fields.mins[span]) = (scale as i16 * step + bias, minimum as u8)
+            }
+            _ => (fields.halves[span], fields.halves[8 + span]) = (scale, minimum),
+        }
+    }
+}
+
+fn scale_offset(half_word: usize, row: usize) -> usize {
+    64 * half_word + 4 * (row % 16) + 2 * (row / 16)
+}
+
+pub(super) fn repack(
+    format: &Format,
+    encoding: Encoding,
+    columns: usize,
+    rows: &[&[u8]],
+    band: &mut [u8],
+) -> Result<(), BadScale> {
+    let table = code_table(format);
+    let mut codes: Codes = [[0; TILE_COLUMNS]; BAND_ROWS];
+    let mut fields = Fields::default();
+    for (index, tile) in band.chunks_mut(format.tile_bytes(TILE_COLUMNS)).enumerate() {
+        let start = index * TILE_COLUMNS;
+        let width = (columns - start).min(TILE_COLUMNS);
+        let (planes, scales) = tile.split_at_mut(format.scales_offset(width));
+        scales.fill(0);
+        for (row, bytes) in rows.iter().enumerate() {
+            unpack(encoding, &bytes[encoding.row_bytes(start)..encoding.row_bytes(start + width)], &mut fields);
+            if fields.halves.iter().fold(false, |bad, half| bad | (half & 0x7C00 == 0x7C00)) {
+                return Err(BadScale { row });
+            }
+            for (code, weight) in codes[row].iter_mut().zip(&fields.weights) {
+                *code = table[usize::from(*weight as u8)];
+            }
+            let bits = pack_scales(format, &fields, width);
+            for (half_word, value) in bits.0[..scales.len() / 64].iter().enumerate() {
+                scales[scale_offset(half_word, row)..][..2].copy_from_slice(&value.to_le_bytes());
+            }
+        }
+        for (index, plane) in format.planes.iter().enumerate() {
+            let stored = &mut planes[format.plane_offset(index, width)..format.plane_offset(index + 1, width)];
+            let mut wide = [0; WIDEST_PLANE];
+            match tile::widened_bits(plane.bits) {
+                4 => gather_faces::<8>(&codes, 4 * index, width, &mut wide),
+                _ => gather_faces::<4>(&codes, 4 * index, width, &mut wide),
+            }
+            narrow(plane.bits, &wide, stored);
+        }
+    }
+    Ok(())
+}
+
+/// Lays out one plane whose 16 codes of a column take `BYTES` bytes.
+fn gather_faces<const BYTES: usize>(codes: &Codes, shift: usize, width: usize, plane: &mut [u8]) {
+    let bits = BYTES / 2;
+    for group in 0..2 {
+        // First join the rows that share a byte, which vectorises, and only then turn rows into columns.
+        let mut joined = [[0u8; TILE_COLUMNS]; BYTES];
+        for (index, row) in codes[16 * group..][..16].iter().enumerate() {
+            let (byte, place) = (index * bits / 8, index * bits % 8);
+            for (joined, code) in joined[byte].iter_mut().zip(row) {
+                *joined |= (code >> shift & 15) << place;
+            }
+        }
+        let faces = plane.as_chunks_mut::<BYTES>().0.as_chunks_mut::<16>().0;
+        for (slice, face) in faces.iter_mut().skip(group).step_by(2).take(width / 16).enumerate() {
+            let rows: [&[u8; 16]; BYTES] = std::array::from_fn(|byte| &joined[byte].as_chunks().0[slice]);
+            *face = std::array::from_fn(|column| std::array::from_fn(|byte| rows[byte][column]));
+        }
+    }
+}
+
+/// The reverse of [`tile::widen`].
+fn narrow(bits: usize, wide: &[u8], stored: &mut [u8]) {
+    let (runs, length) = (wide.as_chunks::<RUN_BYTES>().0, stored.len());
+    for (index, run) in stored.as_chunks_mut::<RUN_BYTES>().0.iter_mut().enumerate().filter(|_| bits % 2 == 1) {
+        let (low, high, shift, mask) = match bits {
+            1 => (&runs[2 * index], &runs[2 * index + 1], 1, 0xAA),
+            _ => (&runs[index / 3 * 4 + index % 3], &runs[index / 3 * 4 + 3], 3 - index % 3, 0x88),
+        };
+        *run = std::array::from_fn(|i| low[i] | high[i] << shift & mask);
+    }
+    if bits.is_multiple_of(2) {
+        stored.copy_from_slice(&wide[..length]);
+    }
+}
+
+pub(super) fn decode(format: &Format, encoding: Encoding, band: &[u8], rows: Range<usize>, out: &mut [&mut [f32]]) {
+    let weights: [i8; 256] = std::array::from_fn(|codes| weight(format, codes as u8));
+    let columns = out[0].len();
+    let mut fields = Fields::default();
+    for (index, tile) in band.chunks(format.tile_bytes(TILE_COLUMNS)).enumerate() {
+        let start = index * TILE_COLUMNS;
+        let width = (columns - start).min(TILE_COLUMNS);
+        let mut planes = [[0; WIDEST_PLANE]; 2];
+        for (index, plane) in format.planes.iter().enumerate() {
+            let stored = &tile[format.plane_offset(index, width)..format.plane_offset(index + 1, width)];
+            match plane.bits {
+                1 | 3 => tile::widen(plane.bits, stored, &mut planes[index]),
+                _ => planes[index][..stored.len()].copy_from_slice(stored),
+            }
+        }
+        let scales = &tile[format.scales_offset(width)..];
+        for (row, out) in rows.clone().zip(out.iter_mut()) {
+            let mut codes = [0u8; TILE_COLUMNS];
+            for (index, plane) in format.planes.iter().enumerate() {
+                let bits = tile::widened_bits(plane.bits);
+                for (column, codes) in codes[..width].iter_mut().enumerate() {
+                    let bit = bits * (512 * (column / 16) + 256 * (row / 16) + 16 * (column % 16) + row % 16);
+                    *codes |= (planes[index][bit / 8] >> (bit % 8) & ((1 << bits) - 1)) << (4 * index);
+                }
+            }
+            fields.weights = codes.map(|codes| weights[usize::from(codes)]);
+            let mut bits = Bits::default();
+            for (half_word, value) in bits.0[..scales.len() / 64].iter_mut().enumerate() {
+                let at = scale_offset(half_word, row);
+                *value = u16::from_le_bytes([scales[at], scales[at + 1]]);
+            }
+            unpack_scales(format, &bits, width, &mut fields);
+            dequantise(encoding, &fields, &mut out[start..start + width]);
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! TRISC0's registers and words, and the waits that keep it, the Tensix units and the streamer apart.
+//!
+//! The simulator needs none of these waits. A card needs them all.
+
+use vttc_plan::abi;
+
+use super::Word;
+use crate::asm::tensix::{SFPNOP, STALLWAIT, Tensix};
+use crate::asm::{Alu, Asm, Condition, Reg};
+
+pub const T0: Reg = Reg(2);
+pub const T1: Reg = Reg(3);
+pub const T2: Reg = Reg(4);
+/// Slot 1 of each NoC interface, from which an offset reaches slot 0 and the counters too.
+pub const NOC0: Reg = Reg(5);
+pub const NOC1: Reg = Reg(6);
+/// The address that feeds Tensix an instruction made at run time.
+pub const PUSH: Reg = Reg(7);
+/// What NoC 1's count of acknowledgements will be once every write has landed.
+pub const ACKS: Reg = Reg(8);
+/// The barriers that this core has arrived at.
+pub const BARRIERS: Reg = Reg(9);
+/// The current command's record.
+pub const COMMAND: Reg = Reg(10);
+pub const ITEM: Reg = Reg(11);
+/// The bytes of this step's stream that have been multiplied, and where in the ring the next ones are.
+pub const TAKEN: Reg = Reg(12);
+pub const CURSOR: Reg = Reg(13);
+
+/// Where a command's record has the address of its first operand.
+pub const OPERANDS: i32 = 32;
+
+/// The bytes of this step's stream that are in the ring, and that have left it.
+pub const FILLED: i32 = abi::PRIVATE as i32;
+pub const DRAINED: i32 = FILLED + 16;
+/// Not zero: the streamer is to read this many bytes.
+pub const WANTED: i32 = FILLED + 32;
+/// Where an atomic's reply lands, unread.
+pub const REPLY: i32 = FILLED + 48;
+const ECHO: i32 = FILLED + 64;
+/// The record after this step's last command.
+pub const TRACE_END: i32 = FILLED + 80;
+/// The ring's length in bytes, less its slack.
+pub const RING_BYTES: i32 = FILLED + 84;
+/// How many items the current command has.
+pub const ITEMS: i32 = FILLED + 88;
+/// A plane whose codes are all 1.
+pub const ONES: u32 = 0x800;
+/// The ring ends here, less its slack: the unpacker's address has then 16 bits, which one instruction sets.
+pub const LOW_MEMORY_END: u32 = 1 << 20;
+
+const TENSIX_IDLE: u32 = 0xFFE8_0004;
+
+/// What a STALLWAIT can wait for.
+pub const SCALAR_UNIT: u32 = 0x1;
+pub const UNPACKERS: u32 = 0x6;
+pub const PACKER: u32 = 0x8;
+pub const MATRIX: u32 = 0x10;
+pub const SFPU: u32 = 0x800;
+
+pub struct Core<'a> {
+    pub asm: Asm<'a>,
+    /// The units that may still be working.
+    pub busy: u32,
+    /// The units that may still be reading or writing L1, as far as the RISC-V knows.
+    pub in_l1: u32,
+    /// Whether a store to L1 may not have landed.
+    pub stored: bool,
+    /// The SFPU register that the last instruction takes two clocks to write.
+    pending: Option<u32>,
+}
+
+impl<'a> Core<'a> {
+    pub fn new(asm: Asm<'a>) -> Core<'a> {
+        Core { asm, busy: SFPU, in_l1: 0, stored: false, pending: None }
+    }
+
+    pub fn in_register(&mut self, word: Word, spare: Reg) -> Reg {
+        match word {
+            Word::In(register) => register,
+            Word::Known(0) => Reg::ZERO,
+            Word::Known(value) => {
+                self.asm.constant(spare, value);
+                spare
+            }
+        }
+    }
+
+    /// May use T1.
+    pub fn alu(&mut self, op: Alu, to: Reg, a: Reg, b: Word) {
+        match b {
+            Word::In(b) => self.asm.alu(op, to, a, b),
+            Word::Known(0) if op == Alu::Add && to == a => {}
+            Word::Known(value) => self.asm.alu_with(op, to, a, value, T1),
+        }
+    }
+
+    /// Holds back the Tensix instructions after this until those units are idle.
+    pub fn settle(&mut self, units: u32) {
+        if self.busy & units != 0 {
+            self.asm.tensix(STALLWAIT.with([0x1FF, self.busy & units]));
+            self.busy &= !units;
+        }
+    }
+
+    pub fn enter_sfpu(&mut self) {
+        self.settle(UNPACKERS | PACKER | MATRIX);
+        self.busy |= SFPU;
+        self.pending = None;
+    }
+
+    pub fn sfpu(&mut self, instruction: Tensix) {
+        self.enter_sfpu();
+        self.asm.tensix(instruction);
+    }
+
+    /// An instruction whose result takes two clocks.
+    pub fn slow(&mut self, instruction: Tensix, result: u32) {
+        self.sfpu(instruction);
+        self.pending = Some(result);
+    }
+
+    /// An instruction that the chip fails to hold back for a slow result in these registers.
+    pub fn hasty(&mut self, instruction: Tensix, reads: &[u32]) {
+        if self.pending.is_some_and(|pending| reads.contains(&pending)) {
+            self.sfpu(SFPNOP.with([]));
+        }
+        self.sfpu(instruction);
+    }
+
+    pub fn is_pending(&self, register: u32) -> bool {
+        self.pending == Some(register)
+    }
+
+    /// Holds the RISC-V until Tensix is done with L1.
+    pub fn await_tensix(&mut self) {
+        if self.in_l1 == 0 {
+            return;
+        }
+        self.settle(self.in_l1);
+        self.asm.constant(T0, TENSIX_IDLE & !0xFFF);
+        self.asm.store(Reg::ZERO, T0, 4);
+        self.load_and_use(T0, 4);
+        if self.in_l1 & PACKER != 0 {
+            self.asm.fence();
+        }
+        self.in_l1 = 0;
+    }
+
+    pub fn await_packer(&mut self) {
+        if self.in_l1 & PACKER != 0 {
+            self.await_tensix();
+        }
+    }
+
+    /// Later instructions wait for a load only if one uses its result.
+    pub fn load_and_use(&mut self, base: Reg, offset: i32) {
+        self.asm.load(T0, base, offset);
+        self.asm.alu_with(Alu::And, T0, T0, 0, T1);
+    }
+
+    /// Makes sure that stores to L1 have landed. A store to the NoC or to Tensix could pass them otherwise.
+    pub fn land_stores(&mut self) {
+        if std::mem::take(&mut self.stored) {
+            self.asm.store(Reg::ZERO, Reg::ZERO, ECHO);
+            self.load_and_use(Reg::ZERO, ECHO);
+        }
+    }
+
+    /// Brings the units into the state that every branch target assumes.
+    pub fn join(&mut self) {
+        self.await_tensix();
+        self.settle(UNPACKERS | PACKER | MATRIX);
+        self.busy = SFPU;
+    }
+
+    /// Spins, with T0, for as long as the condition holds between a word at the bottom of L1 and a register.
+    pub fn spin_while(&mut self, address: i32, condition: Condition, other: Reg) {
+        let top = self.asm.here();
+        self.asm.fence();
+        self.asm.load(T0, Reg::ZERO, address);
+        self.asm.branch(condition, T0, other, top);
+    }
+
+    pub fn await_release(&mut self) {
+        self.spin_while(abi::RELEASED as i32, Condition::NotEqual, BARRIERS);
+        // What was broadcast before the release may be in the cache in its old state.
+        self.asm.fence();
+    }
+
+    pub fn take_tile(&mut self, to: Reg, bytes: u32) {
+        self.asm.alu_with(Alu::Add, TAKEN, TAKEN, bytes, T1);
+        self.spin_while(FILLED, Condition::Below, TAKEN);
+        self.asm.add(to, CURSOR, 0);
+    }
+
+    pub fn release_tile(&mut self, bytes: u32) {
+        self.await_tensix();
+        self.asm.store(TAKEN, Reg::ZERO, DRAINED);
+        self.asm.alu_with(Alu::Add, CURSOR, CURSOR, bytes, T1);
+        self.asm.constant(T0, LOW_MEMORY_END - crate::RING_SLACK);
+        self.asm.when(Condition::NotBelow, CURSOR, T0, |asm| {
+            asm.load(T0, Reg::ZERO, RING_BYTES);
+            asm.alu(Alu::Sub, CURSOR, CURSOR, T0);
+        });
+    }
+}

@@ -1,0 +1,133 @@
+//! Rewrites a routine in terms of ops that are one SFPU instruction each, and of labels.
+
+use vttc_plan::lane::functions::{self, Lanes};
+use vttc_plan::lane::{FIRST_CONSTANT, Inst, S, Test, V, VECTORS, VectorOp};
+
+use crate::asm::{Asm, Label};
+use crate::builder::{Routine, Step};
+
+pub enum Item<'r> {
+    Vector {
+        op: VectorOp,
+        to: V,
+        from: [V; 3],
+    },
+    /// Of four vectors or, as the instruction does two groups at once, of eight.
+    Transpose {
+        to: Vec<V>,
+        from: Vec<V>,
+    },
+    Label(Label),
+    Branch {
+        test: Test,
+        a: S,
+        b: S,
+        target: Label,
+    },
+    Other(&'r Step),
+}
+
+impl Item<'_> {
+    pub fn reads(&self) -> &[V] {
+        match self {
+            Item::Vector { op, from, .. } => &from[..op.arity()],
+            Item::Transpose { from, .. } => from,
+            _ => &[],
+        }
+    }
+
+    pub fn writes(&self) -> &[V] {
+        match self {
+            Item::Vector { to, .. } | Item::Other(Step::Lane(Inst::Splat { to, .. })) => std::slice::from_ref(to),
+            Item::Transpose { to, .. } => to,
+            _ => &[],
+        }
+    }
+
+    /// Whether another unit reads or writes Dst here.
+    pub fn touches_slots(&self) -> bool {
+        matches!(self, Item::Other(Step::Multiply(_) | Step::Lane(Inst::Fetch { .. } | Inst::Flush { .. })))
+    }
+}
+
+struct Expander<'r> {
+    items: Vec<Item<'r>>,
+    constants: Vec<u32>,
+    temporaries: u16,
+}
+
+impl Lanes for Expander<'_> {
+    type Value = V;
+
+    fn word(&mut self, bits: u32) -> V {
+        let index = self.constants.iter().position(|&known| known == bits).unwrap_or_else(|| {
+            self.constants.push(bits);
+            self.constants.len() - 1
+        });
+        V(FIRST_CONSTANT + index as u16)
+    }
+
+    fn ternary(&mut self, op: VectorOp, a: V, b: V, c: V) -> V {
+        if op == VectorOp::MulAdd {
+            let product = self.binary(VectorOp::Mul, a, b);
+            return self.binary(VectorOp::Add, product, c);
+        }
+        let to = V(VECTORS as u16 + self.temporaries);
+        self.temporaries += 1;
+        self.items.push(Item::Vector { op, to, from: [a, b, c] });
+        to
+    }
+}
+
+impl Expander<'_> {
+    fn vector(&mut self, op: VectorOp, result: V, a: V, b: V, c: V) {
+        // These temporaries die within the op, so each op can number them afresh.
+        self.temporaries = 0;
+        match op {
+            VectorOp::Exp => functions::exp(self, a),
+            VectorOp::Reciprocal => functions::reciprocal(self, a),
+            VectorOp::ReciprocalRoot => functions::reciprocal_root(self, a),
+            VectorOp::RowSum => functions::reduce_rows(self, VectorOp::Add, a),
+            VectorOp::RowMax => functions::reduce_rows(self, VectorOp::Max, a),
+            VectorOp::HalfToFloat => functions::half_to_float(self, a),
+            _ => self.ternary(op, a, b, c),
+        };
+        if let Some(Item::Vector { to, .. }) = self.items.last_mut() {
+            *to = result;
+        }
+    }
+
+    fn transpose(&mut self, to: [V; 4], from: [V; 4]) {
+        if let Some(Item::Transpose { to: first_to, from: first_from }) = self.items.last_mut()
+            && first_to.len() == 4
+            && from.iter().all(|source| !first_to.contains(source))
+        {
+            first_to.extend(to);
+            return first_from.extend(from);
+        }
+        self.items.push(Item::Transpose { to: to.into(), from: from.into() });
+    }
+}
+
+/// Also returns the vector constants, with those that the expansions added.
+pub fn expand<'r>(routine: &'r Routine, asm: &mut Asm) -> (Vec<Item<'r>>, Vec<u32>) {
+    let mut labels: Vec<Option<Label>> = vec![None; routine.steps.len() + 1];
+    for target in routine.steps.iter().filter_map(Step::target) {
+        labels[target].get_or_insert_with(|| asm.label());
+    }
+    let mut expander = Expander { items: Vec::new(), constants: routine.program.vectors.clone(), temporaries: 0 };
+    for (step, label) in routine.steps.iter().zip(&labels) {
+        expander.items.extend(label.map(Item::Label));
+        match *step {
+            Step::Lane(Inst::Vector { op, to, a, b, c }) => expander.vector(op, to, a, b, c),
+            Step::Lane(Inst::Transpose { to, from }) => expander.transpose(to, from),
+            Step::Lane(Inst::Branch { test, a, b, target }) => {
+                let target = labels[target as usize].expect("each target has a label");
+                expander.items.push(Item::Branch { test, a, b, target });
+            }
+            _ => expander.items.push(Item::Other(step)),
+        }
+    }
+    expander.items.extend(labels[routine.steps.len()].map(Item::Label));
+    (expander.items, expander.constants)
+}

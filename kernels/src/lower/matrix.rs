@@ -1,0 +1,116 @@
+//! The matrix unit's part of a tile: exact integer sums of planes times activations.
+
+use std::collections::BTreeSet;
+
+use super::Word;
+use super::core::{Core, MATRIX, ONES, PACKER, SFPU, UNPACKERS};
+use super::registers::{BITS, ZERO};
+use super::units::*;
+use crate::asm::tensix::*;
+use crate::builder::{Multiply, Pass, Source};
+
+const RELEASE_A: u32 = 1;
+const RELEASE_B: u32 = 2;
+
+pub fn multiply(core: &mut Core, multiply: &Multiply, tile: Word, activations: Word) {
+    clear_sums(core, multiply);
+    core.set_thread(CONFIGURATION_SET, NUMBERS);
+    core.set_thread(SRC_A_FROM_ADDRESS, 4);
+    core.asm.tensix(SETADCXX.with([UNPACKER_A, 1023]));
+
+    // The ones come last, which leaves the format as BFP4 unless a plane of 2 bits is last.
+    let mut format = BFP4;
+    let mut counters = [0; 2];
+    for (index, pass) in multiply.passes.iter().enumerate() {
+        let (address, bits) = match pass.source {
+            Source::Tile { offset, bits } => (Setting::Address(tile, offset), bits),
+            Source::Scratch { address, bits } => (Setting::Address(Word::Known(address), 0), bits),
+            Source::Ones => (Setting::Address(Word::Known(ONES), 0), 4),
+        };
+        let mut settings = vec![(A_ADDRESS, address)];
+        settings.extend((index == 0).then_some((B_ADDRESS, Setting::Address(activations, 0))));
+        settings.extend(change_format(&mut format, if bits == 2 { BFP2 } else { BFP4 }));
+        core.configure(UNPACKERS, &settings);
+        for digit in 0..multiply.digits {
+            one_pass(core, multiply, pass, digit, &mut counters);
+        }
+        core.busy |= UNPACKERS | MATRIX;
+    }
+    let restored = change_format(&mut format, BFP4);
+    if !restored.is_empty() {
+        core.configure(UNPACKERS, &restored);
+    }
+    core.settle(UNPACKERS | MATRIX);
+    core.asm.tensix(SETADCZW.with([UNPACKER_A | UNPACKER_B, 0, 15]));
+    core.set_thread(SRC_A_FROM_ADDRESS, 0);
+    core.set_thread(CONFIGURATION_SET, WORDS);
+    core.in_l1 |= UNPACKERS;
+}
+
+fn change_format(current: &mut u32, wanted: u32) -> Vec<(u32, Setting)> {
+    if std::mem::replace(current, wanted) == wanted {
+        return Vec::new();
+    }
+    vec![(A_DESCRIPTOR, Setting::Value(UNCOMPRESSED | wanted)), (A_FORMAT, Setting::Value(FULL_SPEED | wanted))]
+}
+
+/// ZEROACC leaves 16 rows undefined for the SFPU, so it serves only where the matrix unit then writes all of them.
+fn clear_sums(core: &mut Core, multiply: &Multiply) {
+    let height = if multiply.tokens == 1 { 4 } else { 8 };
+    let starts = multiply.passes.iter().flat_map(|pass| &pass.rows).map(|&row| u32::from(row));
+    let quads: BTreeSet<u32> = starts.flat_map(|row| (row..row + height).step_by(4)).collect();
+    let is_whole = |row: u32| quads.range(row & !15..(row & !15) + 16).count() == 4;
+    for &row in quads.iter().filter(|&&row| !is_whole(row)) {
+        core.sfpu(SFPSTORE.with([ZERO, BITS, row]));
+        core.sfpu(SFPSTORE.with([ZERO, BITS, row + 2]));
+    }
+    core.settle(UNPACKERS | PACKER | SFPU);
+    for &row in quads.iter().filter(|&&row| is_whole(row) && row % 16 == 0) {
+        core.asm.tensix(ZEROACC.with([1, 1, row / 16]));
+    }
+}
+
+/// Hands the matrix unit the `index`th 1024 values from an unpacker's address.
+fn unpack(core: &mut Core, unit: usize, index: u32, counters: &mut [u32; 2]) {
+    if counters[unit] != index {
+        core.asm.tensix(SETADCZW.with([1 << unit, index, 1]));
+    }
+    core.asm.tensix(UNPACR.with([unit as u32, 0, 1, 1, 1, 1]));
+    counters[unit] = index + 1;
+}
+
+/// SrcA holds two slices of both groups of outputs, and SrcB eight slices.
+fn one_pass(core: &mut Core, multiply: &Multiply, pass: &Pass, digit: u32, counters: &mut [u32; 2]) {
+    let ones = pass.source == Source::Ones;
+    let slices = &multiply.slices;
+    let mut rows = pass.rows.iter();
+    // Each unpacker has two banks, so it can run one ahead of the matrix unit.
+    let (mut faces, mut halves) = (slices.start / 2, slices.start / 8);
+    for slice in slices.clone() {
+        while halves <= slice / 8 + 1 && 8 * halves < slices.end {
+            unpack(core, 1, 2 * digit + halves as u32, counters);
+            halves += 1;
+        }
+        if ones && slice == slices.start {
+            unpack(core, 0, 0, counters);
+        }
+        while !ones && faces <= slice / 2 + 1 && 2 * faces < slices.end {
+            unpack(core, 0, faces as u32, counters);
+            faces += 1;
+        }
+        let last = slice + 1 == slices.end;
+        let done_with_a = if ones { last } else { slice % 2 == 1 };
+        let release = u32::from(done_with_a) * RELEASE_A + u32::from(last || slice % 8 == 7) * RELEASE_B;
+        let groups: &[(u32, u32)] =
+            if ones { &[(release, NEXT_SLICE)] } else { &[(0, NEXT_FACE), (release, NEXT_FACE_AND_SLICE)] };
+        for (&(release, step), &row) in groups.iter().zip(&mut rows) {
+            core.asm.tensix(match multiply.tokens {
+                1 => GAPOOL.with([release, 1, step, row.into()]),
+                _ => MVMUL.with([release, step, row.into()]),
+            });
+        }
+    }
+    if !slices.end.is_multiple_of(8) {
+        core.asm.tensix(SETRWC.with([3]));
+    }
+}

@@ -1,0 +1,149 @@
+//! Turns a routine into the machine code of TRISC0, which drives the NoC and every Tensix unit itself.
+
+pub mod core;
+mod expand;
+mod matrix;
+pub mod noc;
+mod registers;
+pub mod units;
+mod vectors;
+
+use bumpalo::Bump;
+use vttc_plan::lane::{Inst, Program, REGISTERS, S, ScalarOp, Test};
+
+use self::core::{COMMAND, Core, OPERANDS, T0, T1};
+use self::expand::Item;
+use self::vectors::Vectors;
+use crate::Shape;
+use crate::asm::{Alu, Asm, Condition, Reg};
+use crate::builder::{Routine, Step};
+
+/// A scalar as an instruction can take it.
+#[derive(Clone, Copy)]
+pub enum Word {
+    In(Reg),
+    Known(u32),
+}
+
+/// Lane register n is this RISC-V register plus n.
+pub const FIRST_LANE_REGISTER: u8 = 32 - REGISTERS as u8;
+
+fn register(scalar: S) -> Reg {
+    Reg(FIRST_LANE_REGISTER + scalar.0 as u8)
+}
+
+fn word(program: &Program, scalar: S) -> Word {
+    match scalar.0.checked_sub(REGISTERS) {
+        Some(index) => Word::Known(program.scalars[usize::from(index)]),
+        None => Word::In(register(scalar)),
+    }
+}
+
+/// The routine takes its item in the first lane register and returns with Tensix done with L1.
+pub fn lower(routine: &Routine, shapes: &[Shape], arena: &Bump) -> Vec<u32> {
+    let mut core = Core::new(Asm::new(arena));
+    let (items, constants) = expand::expand(routine, &mut core.asm);
+    let mut vectors = Vectors::new(&items, constants, &mut core);
+    let traffic = noc::Traffic::of(&routine.steps, shapes);
+    let stores = routine.steps.iter().any(|step| matches!(step, Step::Lane(Inst::Store { .. })));
+    let word = |scalar: S| word(&routine.program, scalar);
+
+    for (position, item) in items.iter().enumerate() {
+        match item {
+            Item::Vector { op, to, from } => vectors.op(&mut core, position, *op, *to, *from),
+            Item::Transpose { to, from } => vectors.transpose(&mut core, position, to, from),
+            Item::Label(label) => {
+                vectors.forget_all(&mut core);
+                core.join();
+                core.stored = stores;
+                core.asm.place(*label);
+            }
+            Item::Branch { test, a, b, target } => {
+                vectors.forget_all(&mut core);
+                core.join();
+                let (a, b) = (core.in_register(word(*a), T0), core.in_register(word(*b), T1));
+                core.asm.branch(condition(*test), a, b, *target);
+            }
+            Item::Other(Step::Lane(Inst::Splat { to, value })) => vectors.splat(&mut core, position, *to, word(*value)),
+            Item::Other(step) => {
+                if item.touches_slots() {
+                    vectors.forget_slots(&mut core);
+                }
+                other(&mut core, step, &word, shapes, traffic);
+            }
+        }
+    }
+    core.join();
+    core.asm.jump_to(Reg::ZERO, Reg::RETURN);
+    core.asm.finish()
+}
+
+fn other(core: &mut Core, step: &Step, word: &dyn Fn(S) -> Word, shapes: &[Shape], traffic: noc::Traffic) {
+    match step {
+        Step::Argument { to, index } => core.asm.load(register(*to), COMMAND, OPERANDS + 4 * i32::from(*index)),
+        Step::TakeTile { to, bytes } => core.take_tile(register(*to), *bytes),
+        Step::ReleaseTile { bytes } => core.release_tile(*bytes),
+        Step::Multiply(multiply) => matrix::multiply(core, multiply, word(multiply.tile), word(multiply.activations)),
+        Step::Lane(inst) => match *inst {
+            Inst::Scalar { op, to, a, b } => {
+                let a = core.in_register(word(a), T0);
+                core.alu(alu(op), register(to), a, word(b));
+            }
+            Inst::Load { to, address } => {
+                core.await_packer();
+                let address = core.in_register(word(address), T0);
+                core.asm.load(register(to), address, 0);
+            }
+            Inst::Store { value, address } => {
+                core.await_tensix();
+                let (value, address) = (core.in_register(word(value), T0), core.in_register(word(address), T1));
+                core.asm.store(value, address, 0);
+                core.stored = true;
+            }
+            Inst::Peek { to, operand, offset } => {
+                core.asm.load(T0, COMMAND, OPERANDS + 4 * i32::from(operand));
+                core.alu(Alu::Add, T0, T0, word(offset));
+                core.asm.load(register(to), T0, 0);
+            }
+            Inst::Read(t) | Inst::Write(t) => {
+                let request = [t.record, t.offset, t.bytes, t.scratch].map(word);
+                noc::transfer(core, matches!(inst, Inst::Write(_)), t.operand, shapes[usize::from(t.operand)], request);
+            }
+            Inst::Wait => noc::wait(core, traffic),
+            Inst::AwaitInputs => core.await_release(),
+            Inst::Fetch { slot, rows, address } => core.fetch(2 * u32::from(slot.0), rows.into(), word(address)),
+            Inst::Flush { slot, rows, address, bf16 } => {
+                core.flush(2 * u32::from(slot.0), rows.into(), word(address), bf16)
+            }
+            Inst::Vector { .. } | Inst::Transpose { .. } | Inst::Splat { .. } | Inst::Branch { .. } => {
+                unreachable!("these have items of their own")
+            }
+        },
+    }
+}
+
+fn condition(test: Test) -> Condition {
+    match test {
+        Test::Equal => Condition::Equal,
+        Test::NotEqual => Condition::NotEqual,
+        Test::Less => Condition::Less,
+        Test::AtLeast => Condition::AtLeast,
+    }
+}
+
+fn alu(op: ScalarOp) -> Alu {
+    match op {
+        ScalarOp::Add => Alu::Add,
+        ScalarOp::Sub => Alu::Sub,
+        ScalarOp::Mul => Alu::Mul,
+        ScalarOp::Div => Alu::Divu,
+        ScalarOp::Rem => Alu::Remu,
+        ScalarOp::And => Alu::And,
+        ScalarOp::Or => Alu::Or,
+        ScalarOp::Xor => Alu::Xor,
+        ScalarOp::ShiftLeft => Alu::Sll,
+        ScalarOp::ShiftRight => Alu::Srl,
+        ScalarOp::Min => Alu::Min,
+        ScalarOp::Max => Alu::Max,
+    }
+}

@@ -1,0 +1,224 @@
+//! NoC requests. DRAM is read on NoC 0; everything else goes on NoC 1.
+//!
+//! Each kind of request has a slot of the interface to itself, whose unchanging registers are set once. Offsets are
+//! from the interface's slot 1.
+
+use vttc_plan::abi;
+use vttc_plan::lane::Inst;
+
+use super::Word;
+use super::core::{ACKS, COMMAND, Core, NOC0, NOC1, OPERANDS, T0, T1, T2};
+use crate::asm::{Alu, Asm, Condition, Reg};
+use crate::builder::Step;
+use crate::{Reach, Shape};
+
+pub const NOC0_SLOT_1: u32 = 0xFFB2_0800;
+pub const NOC1_SLOT_1: u32 = 0xFFB3_0800;
+
+pub const SOURCE: i32 = 0x00;
+pub const DESTINATION: i32 = 0x0C;
+/// After an address come its upper word and its tile.
+pub const UPPER: i32 = 4;
+pub const TILE: i32 = 8;
+pub const TAG: i32 = 0x18;
+const CONTROL: i32 = 0x1C;
+pub const LENGTH: i32 = 0x20;
+pub const DATA: i32 = 0x28;
+const SEND: i32 = 0x40;
+const OWN_TILE: i32 = -0x800 + 0x148;
+const ACKNOWLEDGED: i32 = -0x800 + 0x204;
+pub const OUTSTANDING: i32 = -0x800 + 0x240;
+
+pub const READ: u32 = 0x2090;
+const WRITE: u32 = 0x2092;
+pub const ATOMIC_ADD: u32 = 0x2091;
+pub const MULTICAST: u32 = 0x81B2;
+pub const MAX_BYTES: u32 = 16384;
+
+/// The streamer has ids 0 and 1 of NoC 0, and writes have id 0 of NoC 1.
+const READ_ID: i32 = 2;
+
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub base: Reg,
+    pub offset: i32,
+}
+
+const BANK_READS: Slot = Slot { base: NOC0, offset: 0 };
+const CORE_READS: Slot = Slot { base: NOC1, offset: 0 };
+const WRITES: Slot = Slot { base: NOC1, offset: -0x800 };
+
+impl Slot {
+    /// Slot 2 or 3 of NoC 1, with its address in `base`.
+    pub fn far(asm: &mut Asm, number: u32, base: Reg) -> Slot {
+        asm.constant(base, NOC1_SLOT_1 + 0x800 * (number - 1));
+        Slot { base, offset: 0 }
+    }
+
+    pub fn set(self, asm: &mut Asm, register: i32, value: Reg) {
+        asm.store(value, self.base, self.offset + register);
+    }
+
+    /// Uses T0.
+    pub fn set_to(self, asm: &mut Asm, register: i32, value: u32) {
+        asm.constant(T0, value);
+        self.set(asm, register, T0);
+    }
+
+    /// Waits, with T0, until the last request has left. Counters show a request only after this.
+    pub fn await_free(self, asm: &mut Asm) {
+        let top = asm.here();
+        asm.load(T0, self.base, self.offset + SEND);
+        asm.branch(Condition::NotEqual, T0, Reg::ZERO, top);
+    }
+
+    pub fn send(self, asm: &mut Asm) {
+        self.set_to(asm, SEND, 1);
+    }
+
+    /// Sets the kind of request, with this tile at the `own` end. `interface` holds the address of slot 1.
+    pub fn prepare(self, asm: &mut Asm, interface: Reg, control: u32, own: i32, id: i32) {
+        self.await_free(asm);
+        asm.load(T0, interface, OWN_TILE);
+        self.set(asm, own + TILE, T0);
+        self.set(asm, SOURCE + UPPER, Reg::ZERO);
+        self.set(asm, DESTINATION + UPPER, Reg::ZERO);
+        self.set_to(asm, TAG, (id as u32) << 10);
+        self.set_to(asm, CONTROL, control);
+    }
+}
+
+pub fn prepare(asm: &mut Asm) {
+    asm.constant(NOC0, NOC0_SLOT_1);
+    asm.constant(NOC1, NOC1_SLOT_1);
+    BANK_READS.prepare(asm, NOC0, READ, DESTINATION, READ_ID);
+    CORE_READS.prepare(asm, NOC1, READ, DESTINATION, READ_ID);
+    WRITES.prepare(asm, NOC1, WRITE, SOURCE, 0);
+    let host = Slot::far(asm, 3, T1);
+    host.prepare(asm, NOC1, WRITE, SOURCE, 0);
+    host.set_to(asm, DESTINATION + TILE, 19 | 24 << 6);
+    asm.load(ACKS, NOC1, ACKNOWLEDGED);
+}
+
+/// Which kinds of request a routine makes.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    bank_reads: bool,
+    core_reads: bool,
+    writes: bool,
+}
+
+impl Traffic {
+    pub const WRITES: Traffic = Traffic { bank_reads: false, core_reads: false, writes: true };
+
+    pub fn of(steps: &[Step], shapes: &[Shape]) -> Traffic {
+        let mut traffic = Traffic::default();
+        for step in steps {
+            match step {
+                Step::Lane(Inst::Write(_)) => traffic.writes = true,
+                Step::Lane(Inst::Read(t)) if shapes[usize::from(t.operand)].reach.is_dram() => {
+                    traffic.bank_reads = true
+                }
+                Step::Lane(Inst::Read(_)) => traffic.core_reads = true,
+                _ => {}
+            }
+        }
+        traffic
+    }
+}
+
+pub fn wait(core: &mut Core, traffic: Traffic) {
+    let asm = &mut core.asm;
+    let mut spin = |interface: Reg, counter: i32, until: Reg, slot: Option<Slot>| {
+        slot.into_iter().for_each(|slot| slot.await_free(asm));
+        let top = asm.here();
+        asm.load(T0, interface, counter);
+        asm.branch(Condition::NotEqual, T0, until, top);
+    };
+    for (used, slot) in [(traffic.bank_reads, BANK_READS), (traffic.core_reads, CORE_READS)] {
+        if used {
+            spin(slot.base, OUTSTANDING + 4 * READ_ID, Reg::ZERO, Some(slot));
+        }
+    }
+    if traffic.writes {
+        spin(NOC1, ACKNOWLEDGED, ACKS, None);
+    }
+    core.asm.fence();
+}
+
+/// Aims the slot for host memory at the offset in T2, and returns it.
+pub fn aim_at_host(asm: &mut Asm) -> Slot {
+    let slot = Slot::far(asm, 3, T1);
+    slot.await_free(asm);
+    asm.load(T0, Reg::ZERO, abi::HOST_ADDRESS as i32);
+    asm.alu(Alu::Add, T2, T2, T0);
+    slot.set(asm, DESTINATION, T2);
+    asm.alu(Alu::Sltu, T2, T2, T0);
+    asm.load(T0, Reg::ZERO, abi::HOST_ADDRESS as i32 + 4);
+    asm.alu(Alu::Add, T2, T2, T0);
+    slot.set(asm, DESTINATION + UPPER, T2);
+    slot
+}
+
+pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [record, offset, bytes, scratch]: [Word; 4]) {
+    if writes {
+        core.await_packer();
+    } else {
+        core.await_tensix();
+    }
+    core.land_stores();
+    let (remote, local) = if writes { (DESTINATION, SOURCE) } else { (SOURCE, DESTINATION) };
+    let mut slot = match (writes, shape.reach.is_dram()) {
+        (true, _) => WRITES,
+        (false, true) => BANK_READS,
+        (false, false) => CORE_READS,
+    };
+    if shape.reach != Reach::Host {
+        slot.await_free(&mut core.asm);
+    }
+
+    // T2 becomes the record's index within its bank or core, and T0 four times the index of that bank or core.
+    let record = core.in_register(record, T0);
+    core.asm.alu_with(Alu::Divu, T2, record, shape.spread, T1);
+    if shape.reach != Reach::Host && shape.reach != Reach::Hub {
+        core.asm.constant(T1, shape.spread);
+        core.asm.alu(Alu::Mul, T1, T1, T2);
+        core.asm.alu(Alu::Sub, T0, record, T1);
+        core.asm.alu_with(Alu::Sll, T0, T0, 2, T1);
+    }
+    core.asm.alu_with(Alu::Mul, T2, T2, shape.record_bytes, T1);
+    core.alu(Alu::Add, T2, T2, offset);
+    let asm = &mut core.asm;
+    asm.load(T1, COMMAND, OPERANDS + 4 * i32::from(operand));
+    if shape.reach == Reach::Streams {
+        // The command points to a table with each turn's address, and four times its core's index.
+        asm.alu(Alu::Add, T1, T1, T0);
+        asm.alu(Alu::Add, T1, T1, T0);
+        asm.load(T0, T1, 4);
+        asm.load(T1, T1, 0);
+    }
+    asm.alu(Alu::Add, T2, T2, T1);
+    let tile = match shape.reach {
+        Reach::Banks => Some((T0, if writes { abi::BANK_WRITE_TILES } else { abi::BANK_READ_TILES })),
+        Reach::Cores => Some((T0, abi::CORE_TILES)),
+        Reach::Streams => Some((T0, abi::STREAM_TILES)),
+        Reach::Hub => Some((Reg::ZERO, abi::HUB_TILE)),
+        Reach::Host => None,
+    };
+    match tile {
+        Some((index, table)) => {
+            asm.load(T0, index, table as i32);
+            slot.set(asm, remote, T2);
+            slot.set(asm, remote + TILE, T0);
+        }
+        None => slot = aim_at_host(asm),
+    }
+    for (register, value) in [(local, scratch), (LENGTH, bytes)] {
+        let value = core.in_register(value, T0);
+        slot.set(&mut core.asm, register, value);
+    }
+    slot.send(&mut core.asm);
+    if writes {
+        core.asm.add(ACKS, ACKS, 1);
+    }
+}

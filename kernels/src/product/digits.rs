@@ -1,0 +1,182 @@
+//! Splits a format's weights into planes that the unpacker can read, with a pre-pass on the SFPU where needed.
+
+use vttc_plan::tile::{self, Format, Plane, RUN_BYTES};
+
+use super::logic;
+use crate::builder::{Builder, Scalar, Slots, Source, Vector};
+
+/// A weight is `offset` plus each digit times its `factor`.
+pub struct Digits {
+    pub digits: Vec<Digit>,
+    pub offset: i32,
+}
+
+pub struct Digit {
+    /// Planes whose codes add up to the digit.
+    pub sources: Vec<Source>,
+    pub bits: usize,
+    pub factor: i32,
+}
+
+/// What the pre-pass makes of a plane once it is widened.
+#[derive(Clone, Copy, PartialEq)]
+enum Recipe {
+    /// The codes are the digit.
+    Linear,
+    /// ±8, ±25, ±43 are `17u - 43 + e`.
+    Iq2,
+    /// ±4, ±12 .. ±52, ±62 are `8l + 4 + e`, with e at ±2 for the two ends.
+    Iq3,
+    /// Any 16 values from -136 to 119 are `l + 16h`.
+    Table,
+}
+
+fn recipe(plane: &Plane) -> Recipe {
+    let value = |code: usize| i32::from(plane.values[code]);
+    let digit = |code: usize| tile::code_value(tile::widened_bits(plane.bits), code);
+    let follows = |formula: &dyn Fn(usize) -> i32| (0..1 << plane.bits).all(|code| value(code) == formula(code));
+    if follows(&|code| value(0) + (value(1) - value(0)) * digit(code)) {
+        Recipe::Linear
+    } else if plane.bits == 3 && follows(&|u| 17 * u as i32 - 43 + ((u ^ u >> 1) & 1) as i32) {
+        Recipe::Iq2
+    } else if follows(&|code| 8 * digit(code) + 4 + 2 * (i32::from(code == 7) - i32::from(code == 8))) {
+        Recipe::Iq3
+    } else {
+        Recipe::Table
+    }
+}
+
+/// The factors of a plane's digits, and its share of the offset.
+fn factors(plane: &Plane) -> (Vec<i32>, i32) {
+    match recipe(plane) {
+        Recipe::Linear => (vec![i32::from(plane.values[1]) - i32::from(plane.values[0])], plane.values[0].into()),
+        Recipe::Iq2 => (vec![17, 1], -43),
+        Recipe::Iq3 => (vec![8, 1], 4),
+        Recipe::Table => (vec![1, 16], 0),
+    }
+}
+
+pub fn digit_count(format: &Format) -> usize {
+    format.planes.iter().map(|plane| factors(plane).0.len()).sum()
+}
+
+/// A pre-pass needs this many slots, and as many bytes of scratch memory as [`SCRATCH_BYTES`].
+pub const SLOTS: usize = 32 + 4 * 32;
+pub const SCRATCH_BYTES: usize = 4 * 4096;
+
+pub struct PrePass<'b> {
+    pub builder: &'b Builder,
+    pub slots: Slots<'b>,
+    pub scratch: u32,
+    /// Splits each minus-zero code in two, for a chip that does not unpack it as the simulator does.
+    pub safe: bool,
+}
+
+impl<'b> PrePass<'b> {
+    pub fn record(&self, format: &Format, tile: Scalar<'b>, columns: usize) -> Digits {
+        let mut all = Digits { digits: Vec::new(), offset: 0 };
+        let mut scratch = self.scratch;
+        for (index, plane) in format.planes.iter().enumerate() {
+            let (factors, offset) = factors(plane);
+            all.offset += offset;
+            let start = format.plane_offset(index, columns) as u32;
+            let sources = self.plane(plane, tile, start, columns, &mut scratch);
+            let bits = tile::widened_bits(plane.bits);
+            all.digits.extend(sources.into_iter().zip(factors).map(|(sources, factor)| Digit {
+                sources,
+                bits,
+                factor,
+            }));
+        }
+        all
+    }
+
+    /// Returns the sources of each of a plane's digits.
+    fn plane(
+        &self,
+        plane: &Plane,
+        tile: Scalar<'b>,
+        start: u32,
+        columns: usize,
+        scratch: &mut u32,
+    ) -> Vec<Vec<Source>> {
+        let (recipe, bits) = (recipe(plane), tile::widened_bits(plane.bits));
+        // Widened codes have no sign, and so no minus zero.
+        let split = self.safe && plane.bits == bits;
+        let in_place = !split && plane.bits == bits && recipe != Recipe::Table;
+        let stored = Source::Tile { offset: start, bits };
+        if in_place && recipe == Recipe::Linear {
+            return vec![vec![stored]];
+        }
+
+        let vectors = tile::plane_bytes(plane.bits, columns) / RUN_BYTES * 2;
+        let wide_vectors = vectors * bits / plane.bits;
+        let input = self.slots.part(0, vectors);
+        input.fetch(tile + start);
+        let digits = if recipe == Recipe::Linear { 1 } else { 2 };
+        let (made, parts) = (digits - usize::from(in_place), 1 + usize::from(split));
+        let output = self.slots.part(32, made * parts * wide_vectors);
+        let put = |digit: usize, index: usize, word: Vector<'b>| {
+            let words = if split { without_minus_zero(word, bits).to_vec() } else { vec![word] };
+            for (part, word) in words.into_iter().enumerate() {
+                output.at((digit * parts + part) * wide_vectors + index).set(word);
+            }
+        };
+        let derive = |index: usize, word: Vector<'b>| {
+            match recipe {
+                Recipe::Iq2 => put(1, index, (word >> 1 ^ word) & 0x1111_1111u32),
+                Recipe::Iq3 => put(made - 1, index, ends(word)),
+                _ => {}
+            }
+            if !in_place {
+                put(0, index, word);
+            }
+        };
+        match (recipe, plane.bits) {
+            (Recipe::Table, _) => logic::look_up(self.builder, &plane.values, input, &put),
+            (_, 1 | 3) => widen(plane.bits, input, &derive),
+            _ => input.iter().enumerate().for_each(|(index, word)| derive(index, word)),
+        }
+        output.flush(*scratch);
+
+        let mut next = || {
+            let address = std::mem::replace(scratch, *scratch + 128 * wide_vectors as u32);
+            Source::Scratch { address, bits }
+        };
+        let made: Vec<Vec<Source>> = (0..made).map(|_| (0..parts).map(|_| next()).collect()).collect();
+        in_place.then(|| vec![stored]).into_iter().chain(made).collect()
+    }
+}
+
+/// [`tile::widen`] on the SFPU. A run is two vectors.
+fn widen<'b>(bits: usize, stored: Slots<'b>, put: &dyn Fn(usize, Vector<'b>)) {
+    for group in 0..stored.iter().count() / (2 * bits) {
+        for parity in 0..2 {
+            let word = |run: usize| stored.at(2 * (bits * group + run) + parity);
+            let put = |run: usize, word: Vector<'b>| put(2 * ((bits + 1) * group + run) + parity, word);
+            if bits == 1 {
+                (0..2).for_each(|run| put(run, word(0) >> run & 0x5555_5555u32));
+            } else {
+                (0..3).for_each(|run| put(run, word(run) & 0x7777_7777u32));
+                let top = |run: usize| (word(run) & 0x8888_8888u32) >> (3 - run);
+                put(3, top(0) | top(1) | top(2));
+            }
+        }
+    }
+}
+
+/// 2 where a code is 7, -2 where it is 8, and 0 elsewhere. Those two have three equal bits below a different one.
+fn ends(word: Vector<'_>) -> Vector<'_> {
+    let changes = word >> 1 ^ word;
+    let twos = !(changes << 1 | changes) & changes >> 1 & 0x2222_2222u32;
+    twos << 2 & word | twos
+}
+
+/// Two planes that add up to this one. Each has half of the lowest value where this has minus zero.
+fn without_minus_zero(word: Vector<'_>, bits: usize) -> [Vector<'_>; 2] {
+    let signs: u32 = if bits == 4 { 0x8888_8888 } else { 0xAAAA_AAAA };
+    let has_magnitude = (word & !signs).int_add(!signs);
+    let lowest = !has_magnitude & word & signs;
+    let half = lowest >> 1;
+    [word | half, lowest | half]
+}

@@ -1,0 +1,59 @@
+//! Cuts a tile's scales out of their half-words.
+
+use vttc_plan::tile::{Field, Format, Scales};
+
+use crate::builder::Vector;
+
+/// `half_word(n)` has half-word n in the low half of each lane, and anything in the high half.
+pub struct ScaleReader<'f, 'b> {
+    pub format: &'f Format,
+    pub half_word: &'f dyn Fn(usize) -> Vector<'b>,
+}
+
+impl<'b> ScaleReader<'_, 'b> {
+    fn bits(&self, Field { start, bits }: Field) -> Vector<'b> {
+        let (index, shift) = (start / 16, start % 16);
+        let here = bits.min(16 - shift);
+        let low = (self.half_word)(index) >> shift & ((1u32 << here) - 1);
+        if here == bits { low } else { (self.half_word)(index + 1) << (32 - bits + here) >> (32 - bits) | low }
+    }
+
+    fn half(&self, index: usize) -> Vector<'b> {
+        (self.half_word)(index).half_to_float()
+    }
+
+    /// What a span's weights are multiplied by, before any `outer` scale.
+    pub fn scale(&self, span: usize) -> Vector<'b> {
+        let field = self.format.span_fields(span).0;
+        match self.format.scales {
+            Scales::Halves { .. } => self.half(field.start / 16),
+            // The two smallest scales are subnormal, and so zero to the chip.
+            Scales::Exponents => self.bits(field).max(1u32).int_add(u32::MAX) << 23,
+            Scales::Nested { step: 1, bias: 0, .. } => self.bits(field).to_float(),
+            Scales::Nested { step, bias, .. } => {
+                self.bits(field).to_float().exact_mul_add(f32::from(step), f32::from(bias))
+            }
+        }
+    }
+
+    pub fn minimum(&self, span: usize) -> Vector<'b> {
+        let field = self.format.span_fields(span).1;
+        if self.is_nested() { self.bits(field).to_float() } else { self.half(field.start / 16) }
+    }
+
+    pub fn is_nested(&self) -> bool {
+        matches!(self.format.scales, Scales::Nested { .. })
+    }
+
+    /// A nested format's d, with its unit.
+    pub fn outer_scale(&self) -> Vector<'b> {
+        match self.format.scales {
+            Scales::Nested { unit, .. } if unit != 1.0 => self.half(0) * unit,
+            _ => self.half(0),
+        }
+    }
+
+    pub fn outer_minimum(&self) -> Vector<'b> {
+        self.half(1)
+    }
+}

@@ -1,0 +1,262 @@
+//! Attention over the paged cache, in two commands.
+//!
+//! A KV head's blocks are dealt out to a fixed number of *ways*. In `attend`, an item is one way of one KV head of one
+//! row: it keeps an online softmax for each query head of the group, and writes it out as a *partial*. In `merge`, an
+//! item is one query head of one row, and joins its partials in order. Which core does what changes no bit.
+//!
+//! Operands of `attend`: the step, the partials, the queries, the keys, the values, the page table.
+//! Operands of `merge`: the step, the result, the partials.
+
+use std::mem::offset_of;
+
+use vttc_ir::Attention;
+use vttc_plan::Target;
+use vttc_plan::mailbox::Row;
+
+use super::cache::{Block, CacheLayout};
+use super::plane::{self, Plane};
+use crate::builder::{Builder, Scalar, Slots, Vector};
+
+const RESULT: u8 = 1;
+const QUERIES: u8 = 2;
+const PARTIALS: u8 = 2;
+const KEYS: u8 = 3;
+const VALUES: u8 = 4;
+const PAGES: u8 = 5;
+
+/// The score of a position that is not there.
+const ABSENT: f32 = -1e30;
+/// More ways cost more in merging than they save.
+const MAX_WAYS: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Attend {
+    pub op: Attention,
+    pub cache: CacheLayout,
+}
+
+/// One query head's slots, in the order of its record in scratch memory. Each row of a vector has a softmax of its own,
+/// over every fourth position.
+#[derive(Clone, Copy)]
+struct Head<'b> {
+    all: Slots<'b>,
+    sums: Slots<'b>,
+    /// The largest score, the total weight, and what the last block shrank the earlier weights by.
+    state: Slots<'b>,
+    weights: Slots<'b>,
+    query: Slots<'b>,
+}
+
+impl Attend {
+    /// Depends on the op's shape alone, since it fixes the order of the sums.
+    pub fn ways(&self) -> usize {
+        (Target::CORES as usize / self.op.kv_heads).clamp(1, MAX_WAYS)
+    }
+
+    /// A partial is its largest score and total weight in alternate words of 64, then its weighted values.
+    pub fn partial_bytes(&self) -> usize {
+        256 + 128 * plane::slots_for(self.op.head_dim)
+    }
+
+    /// The first position that a row sees and the one after its last, and the same in blocks.
+    fn visible<'b>(&self, b: &'b Builder, row: Scalar<'b>) -> ([Scalar<'b>; 2], [Scalar<'b>; 2]) {
+        let end = b.row_field(row, offset_of!(Row, position)) + 1u32;
+        let start = self.op.window.map_or(end * 0u32, |window| (end - window.min(1 << 30)).max(0u32));
+        let block = self.cache.block();
+        ([start, end], [start / block, (end + (block - 1)) / block])
+    }
+
+    pub(crate) fn record(&self, b: &Builder) {
+        let (rest, kv_head) = b.item().split(self.op.kv_heads);
+        // Short contexts use only the first ways, so those come first and land on different cores.
+        let (way, row) = rest.split(b.row_count(false));
+        let (positions, [first_block, end_block]) = self.visible(b, row);
+        let block = b.variable(first_block + way);
+        b.await_inputs();
+        b.when(block.less(end_block), || self.one_way(b, [row, kv_head, way], positions, [block, end_block]));
+    }
+
+    fn one_way<'b>(
+        &self,
+        b: &'b Builder,
+        [row, kv_head, way]: [Scalar<'b>; 3],
+        positions: [Scalar<'b>; 2],
+        [block, end]: [Scalar<'b>; 2],
+    ) {
+        let Attention { heads, kv_heads, head_dim, scale, .. } = self.op;
+        let (group, vectors, quads) = (heads / kv_heads, head_dim / 8, self.cache.block() / 4);
+        let all = b.slots(2 * vectors + 4 + quads);
+        let (sums, state) = (all.part(0, vectors), all.part(vectors, 4));
+        let head = Head {
+            all,
+            sums,
+            state,
+            weights: all.part(vectors + 4, quads),
+            query: all.part(vectors + 4 + quads, vectors),
+        };
+        let (cached, masks, biases) = (Block::new(b, self.cache), b.slots(quads), b.slots(quads));
+        let natural = b.slots(2 + plane::slots_for(head_dim));
+        let record_bytes = self.cache.record_bytes();
+        let (heads_at, buffers) = (b.scratch(group * all.bytes()), b.scratch(4 * record_bytes));
+        let each_head =
+            |body: &dyn Fn(Scalar<'b>, Scalar<'b>)| b.each(group, |index| body(index, index * all.bytes() + heads_at));
+        let first_head = kv_head * group;
+
+        let slot = b.row_field(row, offset_of!(Row, slot));
+        let start_reading = |block: Scalar<'b>, to: Scalar<'b>| {
+            let record = self.cache.locate(b, PAGES, [slot, kv_head, block * self.cache.block()]);
+            b.read(KEYS, record, 0u32, record_bytes, to);
+            b.read(VALUES, record, 0u32, record_bytes, to + record_bytes);
+        };
+        let queries = Plane { operand: QUERIES, width: heads * head_dim };
+        each_head(&|index, at| queries.read(b, row, (first_head + index) * head_dim, head_dim, at));
+        b.wait();
+        let buffer = b.variable(buffers);
+        start_reading(block, buffer);
+        each_head(&|_, at| {
+            let query = natural.part(0, plane::slots_for(head_dim));
+            plane::fetch_values(query, at, head_dim);
+            query.iter().for_each(|values| values.set(values * (scale * self.cache.factor())));
+            plane::spread_rows(query, head.query);
+            head.sums.fill(0.0);
+            head.state.at(0).set(ABSENT);
+            head.state.at(1).set(0.0);
+            head.all.flush(at);
+        });
+
+        b.repeat(|| {
+            b.wait();
+            let (next, other) = (block + self.ways(), b.variable(2 * buffers + 2 * record_bytes as u32) - buffer);
+            b.when(next.less(end), || start_reading(next, other));
+            self.mask(b, block, positions, masks, biases);
+            cached.fetch(b, buffer, masks);
+            each_head(&|_, at| self.score(head, at, &cached, masks, biases));
+            cached.fetch(b, buffer + record_bytes, masks);
+            each_head(&|_, at| self.weigh(head, at, &cached));
+            block.set(next);
+            buffer.set(other);
+            block.less(end)
+        });
+
+        each_head(&|index, at| {
+            self.join_rows(b, head, at, natural);
+            natural.flush(at);
+            b.write(RESULT, (row * heads + first_head + index) * self.ways() + way, 0u32, natural.bytes(), at);
+        });
+        b.wait();
+    }
+
+    fn mask<'b>(
+        &self,
+        b: &'b Builder,
+        block: Scalar<'b>,
+        [start, end]: [Scalar<'b>; 2],
+        masks: Slots<'b>,
+        biases: Slots<'b>,
+    ) {
+        let first = block * self.cache.block();
+        let (end, start) = (b.splat(end - first), self.op.window.map(|_| b.splat((start - first).max(0u32))));
+        let lane_row = b.word_index() >> 4;
+        for (quad, (mask, bias)) in masks.iter().zip(biases.iter()).enumerate() {
+            let position = lane_row.int_add(4 * quad as u32);
+            mask.set(
+                start.map_or_else(|| end.greater(position), |start| !start.greater(position) & end.greater(position)),
+            );
+            bias.set(!mask & ABSENT);
+        }
+    }
+
+    /// Scores a block's keys, and turns the scores into weights.
+    fn score<'b>(&self, head: Head<'b>, at: Scalar<'b>, keys: &Block<'b>, masks: Slots<'b>, biases: Slots<'b>) {
+        let (vectors, quads) = (self.op.head_dim / 8, self.cache.block() / 4);
+        let at = at + head.sums.bytes();
+        head.all.part(vectors, 4 + quads + vectors).fetch(at);
+        for first in (0..quads).step_by(4) {
+            let mut dots = [None; 4];
+            for (index, query) in head.query.iter().enumerate() {
+                (0..4).for_each(|quad| dots[quad] = keys.vector(first + quad, index).times_onto(query, dots[quad]));
+            }
+            for (quad, dot) in (first..).zip(dots.into_iter().flatten()) {
+                head.weights.at(quad).set(dot.row_sum() + biases.at(quad));
+            }
+        }
+        let [largest, total, shrink] = [0, 1, 2].map(|index| head.state.at(index));
+        let new_largest = head.weights.iter().fold(largest, Vector::max);
+        shrink.set((largest - new_largest).exp());
+        let mut new_total = total * shrink;
+        for (weight, mask) in head.weights.iter().zip(masks.iter()) {
+            let value = (weight - new_largest).exp() & mask;
+            new_total = new_total + value;
+            weight.set(value * self.cache.factor());
+        }
+        largest.set(new_largest);
+        total.set(new_total);
+        head.all.part(vectors, 4 + quads).flush(at);
+    }
+
+    /// Adds a block's weighted values.
+    fn weigh<'b>(&self, head: Head<'b>, at: Scalar<'b>, values: &Block<'b>) {
+        let (vectors, quads) = (self.op.head_dim / 8, self.cache.block() / 4);
+        head.all.part(0, vectors + 4 + quads).fetch(at);
+        for first in (0..vectors).step_by(4) {
+            let mut sums: [Vector; 4] = std::array::from_fn(|index| head.sums.at(first + index) * head.state.at(2));
+            for (quad, weight) in head.weights.iter().enumerate() {
+                (0..4).for_each(|index| sums[index] = values.vector(quad, first + index).mul_add(weight, sums[index]));
+            }
+            (0..4).for_each(|index| head.sums.at(first + index).set(sums[index]));
+        }
+        head.sums.flush(at);
+    }
+
+    /// Joins the four softmaxes of a vector's rows into a partial.
+    fn join_rows<'b>(&self, b: &'b Builder, head: Head<'b>, at: Scalar<'b>, partial: Slots<'b>) {
+        let vectors = self.op.head_dim / 8;
+        head.all.part(0, vectors + 2).fetch(at);
+        partial.at(0).set(head.state.at(0).column_max());
+        let share = head.state.at(2);
+        share.set((head.state.at(0) - partial.at(0)).exp());
+        partial.at(1).set((head.state.at(1) * share).column_sum());
+        for run in 0..self.op.head_dim.div_ceil(64) {
+            let scaled = |index: usize| if index < vectors { head.sums.at(index) * share } else { b.constant(0.0) };
+            let rows = [0, 1].map(|parity| std::array::from_fn(|row| scaled(8 * run + 2 * row + parity)));
+            for (parity, [w, x, y, z]) in rows.map(|rows| b.transpose(rows)).into_iter().enumerate() {
+                partial.at(2 + 2 * run + parity).set((w + x) + (y + z));
+            }
+        }
+    }
+
+    pub(crate) fn record_merge(&self, b: &Builder) {
+        let Attention { heads, head_dim, .. } = self.op;
+        let (row, head) = b.item().split(heads);
+        let (_, [first_block, end_block]) = self.visible(b, row);
+        let ways = (end_block - first_block).min(self.ways());
+        let count = plane::slots_for(head_dim);
+        let (merged, partial) = (b.slots(2 + count), b.slots(2 + count));
+        let partials_at = b.scratch(self.ways() * self.partial_bytes());
+
+        b.await_inputs();
+        b.each(ways, |way| {
+            b.read(
+                PARTIALS,
+                b.item() * self.ways() + way,
+                0u32,
+                self.partial_bytes(),
+                way * self.partial_bytes() + partials_at,
+            )
+        });
+        b.wait();
+        merged.fetch(partials_at);
+        b.each(ways - 1u32, |way| {
+            partial.fetch((way + 1u32) * self.partial_bytes() + partials_at);
+            let largest = merged.at(0).max(partial.at(0));
+            let [old, new] = [merged, partial].map(|slots| (slots.at(0) - largest).exp());
+            merged.at(0).set(largest);
+            merged.iter().zip(partial.iter()).skip(1).for_each(|(sum, more)| sum.set(more.mul_add(new, sum * old)));
+        });
+        let (values, inverse) = (merged.part(2, count), merged.at(1).reciprocal());
+        values.iter().for_each(|value| value.set(value * inverse));
+        values.flush(partials_at);
+        Plane { operand: RESULT, width: heads * head_dim }.write(b, row, head * head_dim, head_dim, partials_at);
+        b.wait();
+    }
+}

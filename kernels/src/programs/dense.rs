@@ -1,0 +1,122 @@
+//! The product with F32, F16 or BF16 weights, on the SFPU. An item is eight outputs of every row.
+//!
+//! Operands: the step, the result, x, the weights, and the addend if any.
+
+use vttc_ir::Encoding;
+use vttc_plan::Addend;
+use vttc_plan::tile::TILE_COLUMNS;
+
+use super::plane::{self, Plane};
+use crate::builder::{Builder, Scalar, Slots, Vector};
+use crate::layout::GROUP_ROWS;
+
+const WEIGHTS: u8 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Dense {
+    pub encoding: Encoding,
+    pub rows: usize,
+    pub columns: usize,
+    pub tokens: usize,
+    pub samples: bool,
+    pub addend: Addend,
+}
+
+/// The weights in the low halves of words, or in the high halves.
+pub(super) fn widen(encoding: Encoding, words: Vector<'_>, high: bool) -> Vector<'_> {
+    match (encoding, high) {
+        (Encoding::F16, _) => (words >> (16 * usize::from(high))).half_to_float(),
+        (Encoding::BF16, false) => words << 16,
+        (Encoding::BF16, true) => words & 0xFFFF_0000u32,
+        _ => words,
+    }
+}
+
+impl Dense {
+    pub(crate) fn record(&self, b: &Builder) {
+        let x = Plane { operand: 2, width: self.columns };
+        let (weights, values, sums) = (b.slots(8 * GROUP_ROWS), b.slots(8), b.slots(GROUP_ROWS * self.tokens));
+        let (weights_at, values_at) = (b.scratch(1024 * GROUP_ROWS), b.scratch(1024 * self.tokens));
+        let rows = b.row_count(self.samples);
+        let each_token = |body: &dyn Fn(usize)| {
+            body(0);
+            (1..self.tokens).for_each(|token| b.when(rows.at_least(token + 1), || body(token)));
+        };
+        b.await_inputs();
+        sums.fill(0.0);
+
+        let one_run = |run: Scalar, width: usize| {
+            let bytes = |width: usize| GROUP_ROWS * self.encoding.row_bytes(width);
+            b.read(WEIGHTS, b.item(), run * bytes(TILE_COLUMNS), bytes(width), weights_at);
+            b.each(rows, |row| x.read(b, row, run * TILE_COLUMNS, TILE_COLUMNS, row * 1024u32 + values_at));
+            b.wait();
+            self.fetch_weights(weights, weights_at, width);
+            each_token(&|token| {
+                plane::fetch_values(values, values_at + 1024 * token as u32, width);
+                for first in [0, 4] {
+                    let sums = sums.part(GROUP_ROWS * token + first, 4);
+                    for index in 0..plane::slots_for(width) {
+                        let weight = |row: usize| weights.at(self.slot_of(first + row) + index);
+                        (0..4).for_each(|row| sums.at(row).set(weight(row).mul_add(values.at(index), sums.at(row))));
+                    }
+                }
+            });
+        };
+        b.each(self.columns / TILE_COLUMNS, |run| one_run(run, TILE_COLUMNS));
+        if !self.columns.is_multiple_of(TILE_COLUMNS) {
+            one_run(b.variable(self.columns / TILE_COLUMNS), self.columns % TILE_COLUMNS);
+        }
+
+        let totals = b.slots(2 * self.tokens);
+        each_token(&|token| {
+            let turned =
+                [0, 4].map(|first| b.transpose(std::array::from_fn(|row| sums.at(GROUP_ROWS * token + first + row))));
+            for (half, [w, x, y, z]) in turned.into_iter().enumerate() {
+                totals.at(2 * token + half).set(((w + x) + (y + z)).row_sum());
+            }
+        });
+        totals.flush(values_at);
+        b.each(rows, |row| self.output(b, row, row * 256u32 + values_at, values));
+    }
+
+    /// Where a row's weights start. The odd rows of 16-bit weights move out of the words that they came in.
+    fn slot_of(&self, row: usize) -> usize {
+        8 * if self.encoding == Encoding::F32 { row } else { row / 2 + row % 2 * 4 }
+    }
+
+    fn fetch_weights(&self, weights: Slots<'_>, address: u32, width: usize) {
+        let word_rows = if self.encoding == Encoding::F32 { GROUP_ROWS } else { GROUP_ROWS / 2 };
+        if width == TILE_COLUMNS {
+            weights.part(0, 8 * word_rows).fetch(address);
+        } else {
+            (0..word_rows).for_each(|row| {
+                plane::fetch_values(weights.part(8 * row, 8), address + (4 * width * row) as u32, width)
+            });
+        }
+        for slot in (0..8 * word_rows).filter(|slot| word_rows < GROUP_ROWS && slot % 8 < plane::slots_for(width)) {
+            weights.at(32 + slot).set(widen(self.encoding, weights.at(slot), true));
+            weights.at(slot).set(widen(self.encoding, weights.at(slot), false));
+        }
+    }
+
+    /// Lines up a row's eight totals, which are one to a row of two vectors, and writes them.
+    fn output<'b>(&self, b: &'b Builder, row: Scalar<'b>, totals_at: Scalar<'b>, work: Slots<'b>) {
+        let [result, addend] = [1, 4].map(|operand| Plane { operand, width: self.rows });
+        let (staged, start) = (b.scratch(256), b.item() * GROUP_ROWS);
+        // DRAM is read 16 values at a time, so the totals take their own half of such a row.
+        let own = start % 16u32 * 4u32 + staged;
+        (0..8u32).for_each(|index| b.store(own + 4 * index, b.load(totals_at + (64 * (index % 4) + 4 * (index / 4)))));
+        if self.addend != Addend::None {
+            let (sum, extra) = (work.part(0, 2), work.part(2, 2));
+            addend.read(b, row * u32::from(self.addend == Addend::Plane), start & !15u32, 16, staged + 64);
+            b.wait();
+            sum.fetch_rows(staged, 1);
+            extra.fetch_rows(staged + 64, 1);
+            (0..2).for_each(|parity| sum.at(parity).set(sum.at(parity) + extra.at(parity)));
+            sum.flush(staged);
+        }
+        let (record, column) = start.split(TILE_COLUMNS);
+        b.write(result.operand, row * result.records() + record, column * 4u32, 4 * GROUP_ROWS, own);
+        b.wait();
+    }
+}

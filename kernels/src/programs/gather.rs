@@ -1,0 +1,140 @@
+//! The embedding of each row's token, from a table that stays packed. An item is 256 values of one row.
+//!
+//! Operands: the step, the result, the table.
+
+use std::mem::offset_of;
+
+use vttc_ir::Encoding;
+use vttc_plan::mailbox::Row;
+use vttc_plan::tile::{self, BAND_ROWS, Format, TILE_COLUMNS};
+
+use super::dense;
+use super::plane::{self, Plane};
+use crate::builder::{Builder, Scalar, Slots};
+use crate::layout::GROUP_ROWS;
+use crate::product::scales::ScaleReader;
+
+const TABLE: u8 = 2;
+
+pub fn record(b: &Builder, encoding: Encoding, columns: usize) {
+    let result = Plane { operand: 1, width: columns };
+    let (row, run) = b.item().split(result.records());
+    let token = b.row_field(row, offset_of!(Row, token));
+    let (values, values_at) = (b.slots(8), b.scratch(1024));
+    let stored_at = b.scratch(crate::RING_SLACK as usize);
+    b.await_inputs();
+    let one_run = |width: usize| match Format::by_id(encoding as u32) {
+        Some(format) => Packed { b, format, width, tile_at: stored_at, values_at }.record(token, run, values),
+        None => from_dense(b, encoding, [token, run], width, values, stored_at),
+    };
+    b.when(run.less(columns / TILE_COLUMNS), || one_run(TILE_COLUMNS));
+    if !columns.is_multiple_of(TILE_COLUMNS) {
+        b.when(run.equals(columns / TILE_COLUMNS), || one_run(columns % TILE_COLUMNS));
+    }
+    values.flush(values_at);
+    result.write(b, row, run * TILE_COLUMNS, TILE_COLUMNS, values_at);
+    b.wait();
+}
+
+fn from_dense<'b>(
+    b: &'b Builder,
+    encoding: Encoding,
+    [token, run]: [Scalar<'b>; 2],
+    width: usize,
+    values: Slots<'b>,
+    at: u32,
+) {
+    let (group, row) = token.split(GROUP_ROWS);
+    let (word_row, half) = row.split(4 / encoding.block_bytes());
+    let offset = run * (GROUP_ROWS * encoding.row_bytes(TILE_COLUMNS)) + word_row * (4 * width);
+    b.read(TABLE, group, offset, 4 * width, at);
+    b.wait();
+    plane::fetch_values(values, at, width);
+    for high in [false, true].into_iter().filter(|_| encoding != Encoding::F32) {
+        b.when(half.equals(u32::from(high)), || {
+            values.iter().for_each(|words| words.set(dense::widen(encoding, words, high)))
+        });
+    }
+}
+
+struct Packed<'b> {
+    b: &'b Builder,
+    format: &'static Format,
+    width: usize,
+    tile_at: u32,
+    values_at: u32,
+}
+
+impl<'b> Packed<'b> {
+    fn record(&self, token: Scalar<'b>, run: Scalar<'b>, values: Slots<'b>) {
+        let Packed { b, format, width, tile_at, .. } = *self;
+        let (band, row) = token.split(BAND_ROWS);
+        b.read(TABLE, band, run * format.tile_bytes(TILE_COLUMNS), format.tile_bytes(width), tile_at);
+        b.wait();
+        self.pick_weights(row);
+        plane::fetch_values(values, self.values_at, width);
+
+        let half_words = b.slots(format.half_words(width));
+        let scales_at = row % 16u32 * 4u32 + (tile_at as usize + format.scales_offset(width));
+        for (index, slot) in half_words.iter().enumerate() {
+            slot.set(b.splat(b.load(scales_at + 64 * index) >> (row & 16u32)));
+        }
+        let scales = ScaleReader { format, half_word: &|index| half_words.at(index) };
+        // The factors go in the order of ggml's, so that the result has its bits.
+        for run in 0..width.div_ceil(64) {
+            let spans: [usize; 4] = std::array::from_fn(|row| (64 * run + 16 * row).min(width - 16) / format.span);
+            let scale = b.stack(spans.map(|span| scales.scale(span)));
+            let scale = if scales.is_nested() { scales.outer_scale() * scale } else { scale };
+            let minimum = format.has_minimum().then(|| b.stack(spans.map(|span| scales.minimum(span))));
+            let offset =
+                minimum.map(|minimum| if scales.is_nested() { -(scales.outer_minimum() * minimum) } else { minimum });
+            for slot in values.part(2 * run, 2).iter() {
+                let scaled = (slot.to_float() - 256.0) * scale;
+                slot.set(offset.map_or(scaled, |offset| scaled + offset));
+            }
+        }
+    }
+
+    /// Picks one row's codes out of the planes, as words of the weight plus 256. Nothing but a RISC-V can move single
+    /// codes between lanes.
+    fn pick_weights(&self, row: Scalar<'b>) {
+        let Packed { b, format, width, tile_at, values_at } = *self;
+        let tables = b.scratch(2 * 64);
+        for (index, plane) in format.planes.iter().enumerate() {
+            for code in 0..1 << plane.bits {
+                let value = i32::from(plane.values[code]) + if index == 0 { 256 } else { 0 };
+                b.store(tables + (64 * index + 4 * code) as u32, value);
+            }
+        }
+        let first_code = (row & 16u32) * 16u32 + row % 16u32;
+        b.each(width, |column| {
+            let number = column / 16u32 * 512u32 + column % 16u32 * 16u32 + first_code;
+            let values = format.planes.iter().enumerate().map(|(index, plane)| {
+                let code = self.code(plane.bits, tile_at + format.plane_offset(index, width) as u32, number);
+                b.load(code * 4u32 + (tables + 64 * index as u32))
+            });
+            b.store(column * 4u32 + values_at, values.reduce(|a, b| a + b).expect("a plane"));
+        });
+    }
+
+    /// The code with this number in a plane; see [`tile::widen`].
+    fn code(&self, bits: usize, plane_at: u32, number: Scalar<'b>) -> Scalar<'b> {
+        let b = self.b;
+        let (word, shift) = (number * tile::widened_bits(bits)).split(32u32);
+        let (run, offset) = (word / 64u32, word % 64u32 * 4u32 + plane_at);
+        let load = |run: Scalar<'b>| b.load(run * tile::RUN_BYTES + offset) >> shift;
+        match bits {
+            1 => load(run / 2u32) >> (run % 2u32) & 1u32,
+            3 => {
+                let (first, place) = (run / 4u32 * 3u32, run % 4u32);
+                let code = b.variable(load(first + place.min(2u32)) & 7u32);
+                b.when(place.equals(3u32), || {
+                    let tops = (0..3u32).map(|bit| (load(first + bit) & 8u32) >> (3 - bit));
+                    code.set(tops.reduce(|a, b| a | b).expect("three bits"));
+                });
+                code
+            }
+            _ => load(run) & ((1u32 << bits) - 1),
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! TRISC0's main loop: run this core's items of each command, then meet the others at a barrier.
+//!
+//! At a barrier each core awaits its writes' acknowledgements and adds one to a counter on the hub. The hub then
+//! multicasts what the stage wrote for everyone, awaits that, and multicasts the barrier's number.
+
+use std::mem::offset_of;
+
+use bumpalo::Bump;
+use vttc_plan::abi;
+use vttc_plan::mailbox::Step;
+
+use super::{Layout, field};
+use crate::asm::{Alu, Asm, Condition, Label, Reg};
+use crate::lower::FIRST_LANE_REGISTER;
+use crate::lower::core::*;
+use crate::lower::noc::{self, DATA, DESTINATION, LENGTH, SOURCE, Slot, TILE, Traffic};
+
+/// Between kernels the lane registers are free.
+const A: Reg = Reg(FIRST_LANE_REGISTER);
+const B: Reg = Reg(FIRST_LANE_REGISTER + 1);
+const SLOT: Reg = Reg(FIRST_LANE_REGISTER + 2);
+const ZERO: Reg = Reg::ZERO;
+
+/// Adds to a word, wrapping at 32 bits.
+const INCREMENT: u32 = 0x107C;
+
+pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
+    let mut core = Core::new(Asm::new(arena));
+    let advance = core.asm.label();
+    start(&mut core, layout);
+
+    let top = core.asm.here();
+    run_items(&mut core.asm, layout);
+    core.await_release();
+    noc::wait(&mut core, Traffic::WRITES);
+    let asm = &mut core.asm;
+    let (barrier, hub, onward) = (asm.label(), asm.label(), asm.label());
+    asm.load(A, COMMAND, field::SIZE);
+    asm.load(B, ZERO, abi::STEPPING as i32);
+    asm.branch(Condition::AtLeast, A, ZERO, barrier);
+    asm.branch(Condition::NotEqual, B, ZERO, barrier);
+    asm.alu(Alu::Sub, COMMAND, COMMAND, A);
+    asm.jump(top);
+
+    asm.place(barrier);
+    asm.add(BARRIERS, BARRIERS, 1);
+    branch_if_hub(asm, layout, hub);
+    let slot = Slot::far(asm, 2, SLOT);
+    slot.await_free(asm);
+    slot.send(asm);
+    // Only after the scheduler does the next command depend on what the barrier brings.
+    let known = asm.label();
+    asm.load(T0, COMMAND, field::INDEX);
+    asm.branch(Condition::NotEqual, T0, ZERO, known);
+    core.await_release();
+    core.asm.place(known);
+    core.asm.call(advance);
+    core.asm.jump(onward);
+
+    core.asm.place(hub);
+    release(&mut core, layout, advance);
+    core.asm.place(onward);
+    core.asm.branch(Condition::NotEqual, COMMAND, ZERO, top);
+    noc::wait(&mut core, Traffic::WRITES);
+    let asm = &mut core.asm;
+    asm.constant(T0, 1);
+    asm.store(T0, ZERO, abi::HALTED as i32);
+    let forever = asm.here();
+    asm.jump(forever);
+
+    asm.place(advance);
+    next_command(&mut core, layout);
+    core.asm.finish()
+}
+
+fn branch_if_hub(asm: &mut Asm, layout: Layout, target: Label) {
+    asm.load(T0, ZERO, abi::CORE_INDEX as i32);
+    asm.constant(T1, layout.cores - 1);
+    asm.branch(Condition::Equal, T0, T1, target);
+}
+
+fn start(core: &mut Core, layout: Layout) {
+    core.prepare_tensix();
+    let asm = &mut core.asm;
+    noc::prepare(asm);
+    // The count goes on from where the last run halted.
+    asm.load(BARRIERS, ZERO, abi::RELEASED as i32);
+    asm.constant(T0, layout.ring_bytes());
+    asm.store(T0, ZERO, RING_BYTES);
+    first_command(asm);
+
+    let (hub, done) = (asm.label(), asm.label());
+    let slot = Slot::far(asm, 2, SLOT);
+    branch_if_hub(asm, layout, hub);
+    slot.prepare(asm, NOC1, noc::ATOMIC_ADD, DESTINATION, 0);
+    asm.load(T0, ZERO, abi::HUB_TILE as i32);
+    slot.set(asm, SOURCE + TILE, T0);
+    for (register, value) in [(SOURCE, abi::ARRIVED), (DESTINATION, REPLY as u32), (LENGTH, INCREMENT), (DATA, 1)] {
+        slot.set_to(asm, register, value);
+    }
+    asm.jump(done);
+    asm.place(hub);
+    slot.prepare(asm, NOC1, noc::MULTICAST, SOURCE, 0);
+    asm.load(T0, ZERO, abi::BROADCAST_TILES as i32);
+    slot.set(asm, DESTINATION + TILE, T0);
+    asm.place(done);
+}
+
+fn first_command(asm: &mut Asm) {
+    asm.constant(T0, Layout::CODE);
+    asm.load(COMMAND, T0, 0);
+}
+
+fn run_items(asm: &mut Asm, layout: Layout) {
+    asm.load(T0, COMMAND, field::INDEX);
+    asm.load(B, COMMAND, field::ITEMS);
+    asm.load(A, COMMAND, field::FACTOR);
+    asm.load(ITEM, COMMAND, field::ROTATION);
+    asm.load(T1, ZERO, abi::CORE_INDEX as i32);
+    asm.store(T0, ZERO, abi::COMMAND as i32);
+    asm.when(Condition::NotEqual, A, ZERO, |asm| {
+        asm.load(A, A, 0);
+        asm.alu(Alu::Mul, B, B, A);
+    });
+    asm.alu(Alu::Add, ITEM, ITEM, T1);
+    asm.add(T0, ITEM, -(layout.cores as i32));
+    asm.alu(Alu::Minu, ITEM, ITEM, T0);
+    asm.when(Condition::Less, ITEM, B, |asm| {
+        asm.store(B, ZERO, ITEMS);
+        let top = asm.here();
+        asm.load(T0, COMMAND, field::KERNEL);
+        asm.add(A, ITEM, 0);
+        asm.jump_to(Reg::RETURN, T0);
+        asm.load(B, ZERO, ITEMS);
+        asm.add(ITEM, ITEM, layout.cores as i32);
+        asm.branch(Condition::Less, ITEM, B, top);
+    });
+}
+
+/// Multicasts `bytes` from the address in A to the same address.
+fn multicast(asm: &mut Asm, bytes: Reg) {
+    let slot = Slot::far(asm, 2, SLOT);
+    slot.await_free(asm);
+    slot.set(asm, SOURCE, A);
+    slot.set(asm, DESTINATION, A);
+    slot.set(asm, LENGTH, bytes);
+    slot.send(asm);
+    asm.load(T0, ZERO, abi::BROADCAST_ACKS as i32);
+    asm.alu(Alu::Add, ACKS, ACKS, T0);
+}
+
+/// The hub's side of a barrier.
+fn release(core: &mut Core, layout: Layout, advance: Label) {
+    let alone = layout.cores == 1;
+    if !alone {
+        core.asm.alu_with(Alu::Mul, A, BARRIERS, layout.cores - 1, T1);
+        core.spin_while(abi::ARRIVED as i32, Condition::NotEqual, A);
+        let asm = &mut core.asm;
+        asm.load(A, COMMAND, field::BROADCAST);
+        asm.load(B, COMMAND, field::BROADCAST_BYTES);
+        asm.when(Condition::NotEqual, B, ZERO, |asm| {
+            let top = asm.here();
+            asm.alu_with(Alu::Minu, T2, B, noc::MAX_BYTES, T1);
+            multicast(asm, T2);
+            asm.alu(Alu::Add, A, A, T2);
+            asm.alu(Alu::Sub, B, B, T2);
+            asm.branch(Condition::NotEqual, B, ZERO, top);
+        });
+        noc::wait(core, Traffic::WRITES);
+    }
+
+    let free = core.asm.label();
+    core.asm.load(T0, ZERO, abi::STEPPING as i32);
+    core.asm.branch(Condition::Equal, T0, ZERO, free);
+    core.asm.store(BARRIERS, ZERO, abi::HELD as i32);
+    core.spin_while(abi::PERMITTED as i32, Condition::NotEqual, BARRIERS);
+    let asm = &mut core.asm;
+    asm.place(free);
+    asm.call(advance);
+    asm.when(Condition::NotEqual, COMMAND, ZERO, |asm| {
+        asm.constant(T2, abi::HOST_STAGE);
+        let slot = noc::aim_at_host(asm);
+        slot.set(asm, SOURCE, COMMAND);
+        slot.set_to(asm, LENGTH, 4);
+        slot.send(asm);
+        asm.add(ACKS, ACKS, 1);
+    });
+    asm.store(BARRIERS, ZERO, abi::RELEASED as i32);
+    if !alone {
+        core.load_and_use(ZERO, abi::RELEASED as i32);
+        core.asm.constant(A, abi::RELEASED);
+        core.asm.constant(B, 4);
+        multicast(&mut core.asm, B);
+    }
+}
+
+/// A subroutine that moves past a barrier: to the next record, to the scheduler's, or to 0 for a halt.
+fn next_command(core: &mut Core, layout: Layout) {
+    let asm = &mut core.asm;
+    asm.load(T0, COMMAND, field::INDEX);
+    asm.when(Condition::NotEqual, T0, ZERO, |asm| {
+        asm.load(A, COMMAND, field::SIZE);
+        asm.load(B, ZERO, TRACE_END);
+        asm.alu(Alu::Sub, T0, ZERO, A);
+        asm.alu(Alu::Max, A, A, T0);
+        asm.alu(Alu::Add, COMMAND, COMMAND, A);
+        asm.when(Condition::Equal, COMMAND, B, first_command);
+        asm.jump_to(ZERO, Reg::RETURN);
+    });
+
+    asm.constant(T2, layout.step);
+    asm.load(COMMAND, T2, offset_of!(Step, trace) as i32);
+    asm.when(Condition::Equal, COMMAND, ZERO, |asm| asm.jump_to(ZERO, Reg::RETURN));
+    // B becomes 4 if the step goes on past its body, which picks the later of two words in both tables.
+    asm.load(B, T2, offset_of!(Step, samples) as i32);
+    asm.alu(Alu::Sltu, B, ZERO, B);
+    asm.alu_with(Alu::Sll, B, B, 2, T1);
+    asm.alu_with(Alu::Sll, A, COMMAND, 4, T1);
+    asm.alu_with(Alu::Add, A, A, Layout::CODE, T1);
+    asm.load(COMMAND, A, 0);
+    asm.alu(Alu::Add, A, A, B);
+    asm.load(T0, A, 4);
+    asm.store(T0, ZERO, TRACE_END);
+
+    asm.constant(TAKEN, 0);
+    asm.constant(CURSOR, layout.ring);
+    asm.store(ZERO, ZERO, FILLED);
+    asm.store(ZERO, ZERO, DRAINED);
+    core.load_and_use(ZERO, DRAINED);
+    let asm = &mut core.asm;
+    asm.load(T0, B, abi::STREAM as i32 + 8);
+    asm.store(T0, ZERO, WANTED);
+    asm.jump_to(ZERO, Reg::RETURN);
+}

@@ -1,0 +1,257 @@
+//! The commands of each op.
+
+use vttc_ir::{Graph, Op, Type, ValueId};
+use vttc_kernels::layout::{GROUP_ROWS, Role};
+use vttc_kernels::registry::{Method, method};
+use vttc_kernels::{CacheLayout, Kernel, attention, delta, dense, heads, rowwise, sample};
+use vttc_plan::tile::{self, BAND_ROWS, PLANE_RECORD_BYTES, TILE_COLUMNS};
+use vttc_plan::{Access, Addend, BufferId, Home, Kind, Per, Ports, Product};
+
+use super::buffers::Buffers;
+use super::{Planned, PlannedTrace, ScheduleOptions};
+
+struct Lowering<'a> {
+    graph: &'a Graph,
+    buffers: &'a mut Buffers,
+    options: &'a ScheduleOptions,
+    rows: u32,
+    ports: Ports,
+    /// The buffer of each value so far.
+    holds: Vec<Option<BufferId>>,
+    commands: Vec<Planned>,
+    /// Whether the ops now are those that run only for the rows that want logits.
+    in_head: bool,
+}
+
+pub(super) fn trace(
+    graph: &Graph,
+    buffers: &mut Buffers,
+    options: &ScheduleOptions,
+    (name, rows): (&'static str, u32),
+    ports: Ports,
+    results: BufferId,
+) -> PlannedTrace {
+    let holds = vec![None; graph.value_count()];
+    let mut lowering = Lowering { graph, buffers, options, rows, ports, holds, commands: Vec::new(), in_head: false };
+    let mut body = 0;
+    for value in graph.values() {
+        lowering.in_head = value.index() + 2 >= graph.value_count();
+        lowering.op(value);
+        if !lowering.in_head {
+            body = lowering.commands.len();
+        }
+    }
+    lowering.sampler(graph.output().expect("a verified graph has logits"), results);
+    PlannedTrace { name, rows, commands: lowering.commands, body }
+}
+
+fn records(width: usize) -> u32 {
+    width.div_ceil(TILE_COLUMNS) as u32
+}
+
+impl Lowering<'_> {
+    /// A plane, a cache, or a weight that is used as a plane.
+    fn input(&mut self, value: ValueId) -> Access {
+        let buffer = self.holds[value.index()].unwrap_or_else(|| self.buffers.tensor(self.graph, value, Role::Plane));
+        self.buffers.whole(buffer, false)
+    }
+
+    fn matrix(&mut self, value: ValueId) -> Access {
+        let buffer = self.buffers.tensor(self.graph, value, Role::Matrix);
+        self.buffers.whole(buffer, false)
+    }
+
+    fn page_table(&mut self) -> Access {
+        let buffer = self.buffers.page_table();
+        self.buffers.whole(buffer, false)
+    }
+
+    fn cache_layout(&self, value: ValueId) -> Option<CacheLayout> {
+        let (Type::Cache { width, stored }, Op::Heads(op)) = (self.graph[value].ty, &self.graph[value].op) else {
+            return None;
+        };
+        Some(CacheLayout {
+            stored,
+            heads: width / op.head_dim,
+            head_dim: op.head_dim,
+            pages: self.buffers.pages() as usize,
+        })
+    }
+
+    fn output(&mut self, value: ValueId) -> Access {
+        let node = &self.graph[value];
+        let buffer = match (node.ty, self.cache_layout(value)) {
+            (_, Some(cache)) => self.buffers.kept(
+                value,
+                &node.name,
+                Kind::KvCache,
+                cache.record_bytes(),
+                cache.pages * cache.records_in_page(),
+            ),
+            (Type::Quantised { width, precision }, _) => {
+                let bytes = tile::activation_record_bytes(self.rows, rowwise::digits(precision));
+                self.buffers.add(&node.name, Kind::Activation, Home::Everywhere, bytes, records(width))
+            }
+            (ty, _) => self.buffers.spread(&node.name, PLANE_RECORD_BYTES, self.rows * records(ty.width())),
+        };
+        self.holds[value.index()] = Some(buffer);
+        self.buffers.whole(buffer, true)
+    }
+
+    /// Recurrent state has two copies for each slot, one of them a checkpoint.
+    fn state(&mut self, value: ValueId, record_bytes: usize, records: usize) -> Access {
+        let name = format!("{}.state", self.graph[value].name);
+        let buffer = self.buffers.kept(value, &name, Kind::State, record_bytes, 2 * records);
+        self.buffers.whole(buffer, true)
+    }
+
+    fn per_row(&self) -> Per {
+        if self.in_head { Per::Sample } else { Per::Row }
+    }
+
+    fn push(
+        &mut self,
+        name: String,
+        kernel: Kernel,
+        operands: Vec<Access>,
+        (items, per): (usize, Per),
+        value: Option<ValueId>,
+    ) {
+        let operands = [self.buffers.whole(self.ports.step, false)].into_iter().chain(operands).collect();
+        self.commands.push(Planned {
+            name,
+            kernel,
+            operands,
+            items: items as u32,
+            per,
+            first_core: 0,
+            barrier: false,
+            value,
+        });
+    }
+
+    fn op(&mut self, value: ValueId) {
+        let (node, operands) = (&self.graph[value], self.graph.operands(value));
+        let width = node.ty.width();
+        let (kernel, accesses, items) = match node.op {
+            Op::Token | Op::Weight { .. } => return,
+            Op::Product => self.product(value, &operands),
+            Op::PackedGather => {
+                let Type::Matrix { encoding, .. } = self.graph[operands[1]].ty else {
+                    unreachable!("the verifier saw a table")
+                };
+                let accesses = vec![self.output(value), self.matrix(operands[1])];
+                (Kernel::Gather { encoding, columns: width }, accesses, (records(width) as usize, Per::Row))
+            }
+            Op::Rowwise { kind, quantise } => {
+                let vector = operands.get(1).is_some_and(|second| self.holds[second.index()].is_none());
+                let kernel =
+                    rowwise::Rowwise { kind, width, quantise, tokens: self.rows, vector, samples: self.in_head };
+                (
+                    Kernel::Rowwise(kernel),
+                    self.all_operands(value, &operands),
+                    (kernel.items() as usize, self.per_row()),
+                )
+            }
+            Op::Heads(op) => {
+                let mut accesses = self.all_operands(value, &operands[..1 + usize::from(op.norm.is_some())]);
+                if let Some(rope) = op.rope {
+                    let divisors = operands.last().filter(|_| rope.divided);
+                    // The divisors are stored too, so that the reference can be run from the plan alone.
+                    divisors.inspect(|&&divisors| _ = self.input(divisors));
+                    let table = self.buffers.angles(rope, divisors.map(|&divisors| self.graph[divisors].name.clone()));
+                    accesses.push(self.buffers.whole(table, false));
+                }
+                let (cache, count) = (self.cache_layout(value), width / op.head_dim);
+                accesses.extend(cache.map(|_| self.page_table()));
+                (Kernel::Heads(heads::Heads { op, heads: count, cache }), accesses, (count, Per::Row))
+            }
+            Op::Attention(op) => {
+                let kernel =
+                    attention::Attend { op, cache: self.cache_layout(operands[1]).expect("the verifier saw a cache") };
+                let name = format!("{}.partials", node.name);
+                let partials = self.buffers.spread(
+                    &name,
+                    kernel.partial_bytes() as u32,
+                    self.rows * (op.heads * kernel.ways()) as u32,
+                );
+                let mut accesses = vec![self.buffers.whole(partials, true)];
+                accesses.extend(operands.iter().map(|&operand| self.input(operand)));
+                accesses.push(self.page_table());
+                self.push(name, Kernel::Attend(kernel), accesses, (op.kv_heads * kernel.ways(), Per::Row), None);
+                (
+                    Kernel::Merge(kernel),
+                    vec![self.output(value), self.buffers.whole(partials, false)],
+                    (op.heads, Per::Row),
+                )
+            }
+            Op::ConvSilu => {
+                let (taps, items) = (self.graph[operands[1]].ty.width(), records(width) as usize);
+                let mut accesses = self.all_operands(value, &operands);
+                accesses.push(self.state(value, PLANE_RECORD_BYTES as usize * (taps - 1), items));
+                (Kernel::Conv { channels: width, taps }, accesses, (items, Per::Step))
+            }
+            Op::DeltaRule(op) => {
+                let (kernel, mut accesses) = (delta::Delta(op), self.all_operands(value, &operands));
+                accesses.push(self.state(value, kernel.record_bytes(), kernel.items()));
+                (Kernel::Delta(kernel), accesses, (kernel.items(), Per::Step))
+            }
+            _ => unreachable!("fusion leaves only lowered ops"),
+        };
+        self.push(node.name.clone(), kernel, accesses, items, Some(value));
+    }
+
+    fn all_operands(&mut self, value: ValueId, operands: &[ValueId]) -> Vec<Access> {
+        let mut accesses = vec![self.output(value)];
+        accesses.extend(operands.iter().map(|&operand| self.input(operand)));
+        accesses
+    }
+
+    fn product(&mut self, value: ValueId, operands: &[ValueId]) -> (Kernel, Vec<Access>, (usize, Per)) {
+        let Type::Matrix { encoding, rows, columns } = self.graph[operands[1]].ty else {
+            unreachable!("the verifier saw a matrix")
+        };
+        let (x, weights) = (self.input(operands[0]), self.matrix(operands[1]));
+        let extra = operands.get(2).copied();
+        let addend =
+            extra.map_or(Addend::None, |extra| self.holds[extra.index()].map_or(Addend::Vector, |_| Addend::Plane));
+        let (samples, extra_access) = (self.in_head, extra.map(|extra| self.input(extra)));
+
+        let (Some(Method::Tiles(format)), Type::Quantised { precision, .. }) =
+            (method(encoding), self.graph[operands[0]].ty)
+        else {
+            let kernel = dense::Dense { encoding, rows, columns, tokens: self.rows as usize, samples, addend };
+            let accesses = [self.output(value), x, weights].into_iter().chain(extra_access).collect();
+            return (Kernel::DenseProduct(kernel), accesses, (rows.div_ceil(GROUP_ROWS), Per::Step));
+        };
+        // The last user of a residual adds to it in place.
+        let spent = extra.filter(|&extra| addend == Addend::Plane && self.graph.users(extra).all(|user| user <= value));
+        let result = match spent.and(extra_access) {
+            Some(access) => {
+                self.holds[value.index()] = Some(access.buffer);
+                self.buffers.all[access.buffer.0 as usize].name = "residual".into();
+                Access { writes: true, ..access }
+            }
+            None => self.output(value),
+        };
+        let product = Product {
+            format: format.id,
+            columns: columns as u32,
+            tokens: self.rows,
+            digits: rowwise::digits(precision),
+            samples,
+            addend,
+        };
+        let accesses = [weights, x, result].into_iter().chain(extra_access).collect();
+        (Kernel::Product { product, safe: self.options.safe_codes }, accesses, (rows.div_ceil(BAND_ROWS), Per::Step))
+    }
+
+    fn sampler(&mut self, logits: ValueId, results: BufferId) {
+        let sampler = sample::Sampler { vocabulary: self.graph[logits].ty.width() };
+        let summaries = self.buffers.spread("summaries", sampler.summary_bytes() as u32, self.rows);
+        let accesses = vec![self.buffers.whole(summaries, true), self.input(logits)];
+        self.push("survey".into(), Kernel::Survey(sampler), accesses, (sampler.chunks(), Per::Sample), None);
+        let accesses = vec![self.buffers.whole(results, true), self.buffers.whole(summaries, false)];
+        self.push("choose".into(), Kernel::Choose(sampler), accesses, (1, Per::Sample), None);
+    }
+}

@@ -1,0 +1,47 @@
+//! The words at the bottom of each core's L1 that the loader and the machine code share.
+//!
+//! Each word that is polled or sent has 16 bytes to itself, the NoC's unit of alignment.
+
+/// How many barriers the hub has released.
+pub const RELEASED: u32 = 0x10;
+/// On the hub: how many times a core has arrived at a barrier.
+pub const ARRIVED: u32 = 0x20;
+/// The index in [`crate::Manifest::commands`] of the command that this core is in.
+pub const COMMAND: u32 = 0x30;
+/// Set by the host, on every core: put a barrier after each command, and hold it for the host.
+pub const STEPPING: u32 = 0x40;
+/// On the hub: the barrier that it holds.
+pub const HELD: u32 = 0x50;
+/// Set by the host, on the hub: the last barrier that it may release.
+pub const PERMITTED: u32 = 0x60;
+/// Set by a core when it has stopped for want of work.
+pub const HALTED: u32 = 0x70;
+/// The machine code's own words. The loader zeroes them with the rest.
+pub const PRIVATE: u32 = 0x80;
+
+/// From here on are the relocations, which the loader fills in for its card. Tiles are `x | y << 6`.
+pub const CORE_INDEX: u32 = 0x100;
+pub const HUB_TILE: u32 = 0x104;
+/// The corners of a NoC 1 multicast that reaches every core, and how many tiles acknowledge it.
+pub const BROADCAST_TILES: u32 = 0x108;
+pub const BROADCAST_ACKS: u32 = 0x10C;
+/// Host memory as the PCIe tile addresses it: the low word, then the high one.
+pub const HOST_ADDRESS: u32 = 0x110;
+/// This core's [`crate::Stream`]: its bank's NoC 0 tile, its offset, its body's bytes and all its bytes.
+pub const STREAM: u32 = 0x120;
+/// A tile for each bank, to read from on NoC 0 and to write to on NoC 1.
+pub const BANK_READ_TILES: u32 = 0x140;
+pub const BANK_WRITE_TILES: u32 = 0x160;
+/// A tile for each core.
+pub const CORE_TILES: u32 = 0x200;
+/// For each core, the NoC 0 tile of the bank that holds its stream.
+pub const STREAM_TILES: u32 = 0x400;
+pub const LOADER_END: u32 = 0x600;
+
+/// Where a lane program's scratch memory starts.
+pub const SCRATCH: u32 = 0x1000;
+
+/// In host memory: the first command of the stage that was released last. It survives a fault of the chip.
+pub const HOST_STAGE: u32 = 0;
+/// Buffers in host memory lie between these.
+pub const HOST_BUFFERS: std::ops::Range<u32> = 0x100..1 << 20;

@@ -1,0 +1,84 @@
+//! The plan checker. It shares no logic with the memory planner, and ignores the lifetimes that the planner recorded.
+//!
+//! A plan that passes has these properties:
+//! - every buffer lies inside its memory, and every constant inside the file;
+//! - buffers that outlive a step overlap nothing, and no buffer overlaps code, scratch memory or the weight ring;
+//! - each access lies inside its buffer, and no command writes a constant;
+//! - each read of an activation finds what that activation's producer wrote in an earlier stage;
+//! - the commands of a stage do not write what another of them reads or writes;
+//! - each core's stream holds exactly the bands that its products take, in that order;
+//! - lane programs name only registers, operands and targets that exist.
+//!
+//! Addresses that a lane program computes are checked by the host device as it runs. Machine code is not examined.
+
+mod commands;
+mod flow;
+mod memory;
+mod program;
+
+use crate::{Error, Manifest, Plan, Sections};
+
+/// Everything that is wrong with a plan.
+#[derive(Debug, thiserror::Error)]
+pub enum Violations {
+    #[error(transparent)]
+    File(#[from] Error),
+    #[error("the plan is not safe to run; compile it again:\n  {}", summary(.0))]
+    Rules(Vec<String>),
+}
+
+fn summary(violations: &[String]) -> String {
+    const SHOWN: usize = 40;
+    let mut lines = violations[..violations.len().min(SHOWN)].to_vec();
+    if violations.len() > SHOWN {
+        lines.push(format!("and {} more", violations.len() - SHOWN));
+    }
+    lines.join("\n  ")
+}
+
+/// A plan that devices accept.
+pub struct CheckedPlan(Plan);
+
+impl std::ops::Deref for CheckedPlan {
+    type Target = Plan;
+
+    fn deref(&self) -> &Plan {
+        &self.0
+    }
+}
+
+pub fn check(plan: Plan) -> Result<CheckedPlan, Violations> {
+    violations(&plan.sections, plan.data().map(|data| data.len() as u64))?;
+    plan.verify_data()?;
+    Ok(CheckedPlan(plan))
+}
+
+/// Applies the rules without reading the constants, of which there are `data_bytes` if the plan has them.
+pub fn violations(sections: &Sections, data_bytes: Option<u64>) -> Result<(), Violations> {
+    let manifest = &sections.manifest;
+    // Each group of rules relies on those before it.
+    let groups: [&dyn Fn(&Manifest, &mut Vec<String>); 4] = [
+        &|manifest, found| memory::shapes(manifest, data_bytes, found),
+        &|manifest, found| memory::placement(manifest, sections.code.len() as u64, found),
+        &commands::check,
+        &flow::check,
+    ];
+    let mut found = Vec::new();
+    for group in groups {
+        group(manifest, &mut found);
+        if !found.is_empty() {
+            return Err(Violations::Rules(found));
+        }
+    }
+    Ok(())
+}
+
+/// Records a violation unless the condition holds.
+macro_rules! require {
+    ($found:expr, $condition:expr, $($message:tt)+) => {
+        if !$condition {
+            $found.push(format!($($message)+));
+        }
+    };
+}
+use require;

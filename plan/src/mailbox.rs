@@ -1,0 +1,138 @@
+//! The records that the host and the resident scheduler exchange, all of little-endian words.
+//!
+//! The host puts a prompt in a slot's history, writes its [`Request`] and then changes the request's serial. The
+//! device feeds the prompt, generates until it meets a stop token or the limit, and appends an [`Event`] per token.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// The size of a [`Header`], a [`Request`] and an [`Event`].
+pub const RECORD_BYTES: u32 = 256;
+pub const MAX_STOP_TOKENS: usize = 16;
+pub const MAX_TOP_LOGPROBS: usize = 20;
+/// Record 0 of the events starts with how many have been written; event n is in record `1 + n % RING_EVENTS`.
+pub const RING_EVENTS: u32 = 1024;
+/// Tokens in a record of the history. Each slot has [`history_records`] of them.
+pub const HISTORY_TOKENS: u32 = 256;
+
+pub fn history_records(context: u32) -> u32 {
+    context / HISTORY_TOKENS + 1
+}
+
+/// Record 0 of the requests. Slot n has record `1 + n`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Header {
+    /// Not zero: halt before the next step.
+    pub stop: u32,
+    /// How many events the host has read.
+    pub consumed: u32,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Request {
+    /// A new value hands the request over. The host leaves the rest alone until the slot has finished.
+    pub serial: u32,
+    /// Equal to `serial`: finish now.
+    pub cancelled: u32,
+    /// The first position to feed. Earlier ones are in the cache already.
+    pub start: u32,
+    pub prompt_end: u32,
+    /// Finish when the history has this many tokens.
+    pub end: u32,
+    /// Recurrent state has two copies. Positions before `checkpoint` update copy `kept_copy`, which then stays as
+    /// it is while later positions update the other.
+    pub checkpoint: u32,
+    pub kept_copy: u32,
+    pub stop_count: u32,
+    pub stop_tokens: [u32; MAX_STOP_TOKENS],
+    pub sampling: Sampling,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Sampling {
+    /// 0 takes the likeliest token.
+    pub temperature: f32,
+    /// 0 keeps all.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repetition_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// How many of the likeliest tokens to report, at most [`MAX_TOP_LOGPROBS`].
+    pub top_logprobs: u32,
+    pub seed: [u32; 2],
+}
+
+impl Default for Sampling {
+    /// Greedy, with no penalties.
+    fn default() -> Sampling {
+        Sampling {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            top_logprobs: 0,
+            seed: [0; 2],
+        }
+    }
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Event {
+    pub slot: u32,
+    /// One of [`finish`].
+    pub finish: u32,
+    /// How many positions of the slot have been fed.
+    pub fed: u32,
+    pub top_count: u32,
+    pub chosen: Candidate,
+    pub top: [Candidate; MAX_TOP_LOGPROBS],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Candidate {
+    pub token: u32,
+    /// By the model's own distribution, before penalties and temperature.
+    pub logprob: f32,
+}
+
+pub mod finish {
+    pub const NOT_YET: u32 = 0;
+    pub const STOP_TOKEN: u32 = 1;
+    pub const LENGTH: u32 = 2;
+    /// The event carries no token.
+    pub const CANCELLED: u32 = 3;
+}
+
+/// What the scheduler broadcasts. It is followed by a [`Row`] for each row of the longest trace.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Step {
+    /// The trace to run, or 0 to halt.
+    pub trace: u32,
+    pub rows: u32,
+    pub samples: u32,
+    pub unused: [u32; 5],
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Row {
+    pub token: u32,
+    pub position: u32,
+    pub slot: u32,
+    /// The recurrent state to read and to write, as `2 * slot + copy`.
+    pub state_from: u32,
+    pub state_to: u32,
+    /// In entry n: the row that is the nth to want logits.
+    pub sampled_row: u32,
+    pub unused: [u32; 2],
+}

@@ -1,0 +1,217 @@
+//! How block-quantised weights and the activations that meet them are stored.
+//!
+//! A *band* is 32 rows of a matrix, cut into *tiles* of 256 columns; the last may be shorter, in steps of 32. A tile
+//! holds its planes of codes, then its scales. A weight is an integer: the sum of what its codes stand for.
+//!
+//! In a plane, code `((2t + g) * 16 + k) * 16 + c` belongs to column `16t + k` and row `16g + c`, low bits first.
+//! Planes of 1 and 3 bits are [`widen`]ed to 2 and 4 before that holds.
+//!
+//! The scales of a row are a string of bits, cut into half-words. Half-word n of row `16g + c` is half g of word
+//! `16n + c`.
+
+pub const BAND_ROWS: usize = 32;
+pub const TILE_COLUMNS: usize = 256;
+/// An f32 plane has a record for each 256 values of each token.
+pub const PLANE_RECORD_BYTES: u32 = 1024;
+
+/// Quantised activations have a record for each 256 columns. Each digit of it is 16 slices of 8 rows of 16 bf16, which
+/// hold whole numbers times 2^-125. With 8 tokens, row n is token n's. With one, slice t is in row `t / 2 % 4`, and
+/// the other three of the first four rows are zero. After the digits comes each token's f32 unit, 16 times over.
+pub const DIGIT_BYTES: u32 = 4096;
+
+pub fn activation_record_bytes(tokens: u32, digits: u32) -> u32 {
+    DIGIT_BYTES * digits + 64 * tokens
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Format {
+    /// The id of the ggml type that it holds.
+    pub id: u32,
+    pub planes: &'static [Plane],
+    /// Columns that share a scale: 16 or 32.
+    pub span: usize,
+    pub scales: Scales,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Plane {
+    pub bits: usize,
+    /// What each code stands for.
+    pub values: [i8; 16],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scales {
+    /// An f16 d for each span, each followed by an f16 m if `minimum`. A weight w means `d * w + m`.
+    Halves { minimum: bool },
+    /// A byte e for each span. A weight means `2^(e - 128) * w`.
+    Exponents,
+    /// An f16 d, an f16 dmin if there are minima, a field f of `bits` for each span, then a field m for each span if
+    /// `minimum`. A weight means `d * unit * (step * f + bias) * w - dmin * m`.
+    Nested { bits: usize, step: i16, bias: i16, unit: f32, minimum: bool },
+}
+
+/// Some bits of a row's scales.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Field {
+    pub start: usize,
+    pub bits: usize,
+}
+
+impl Format {
+    pub fn by_id(id: u32) -> Option<&'static Format> {
+        FORMATS.iter().find(|format| format.id == id)
+    }
+
+    pub fn has_minimum(&self) -> bool {
+        matches!(self.scales, Scales::Halves { minimum: true } | Scales::Nested { minimum: true, .. })
+    }
+
+    /// The fields of a span's scale and of its minimum.
+    #[inline(always)]
+    pub fn span_fields(&self, span: usize) -> (Field, Field) {
+        let (start, bits, to_minimum) = match self.scales {
+            Scales::Halves { minimum } => (span * if minimum { 32 } else { 16 }, 16, 16),
+            Scales::Exponents => (span * 8, 8, 0),
+            Scales::Nested { bits, minimum, .. } => {
+                (if minimum { 32 } else { 16 } + span * bits, bits, TILE_COLUMNS / self.span * bits)
+            }
+        };
+        (Field { start, bits }, Field { start: start + to_minimum, bits })
+    }
+
+    /// The spans in one half of a tile, in the order in which their terms are added.
+    #[inline(always)]
+    pub fn spans_in_half(&self, half: usize, columns: usize) -> impl Iterator<Item = usize> + use<> {
+        let (per_32, runs) = (32 / self.span, 4 * half..(columns / 32).min(4 * half + 4));
+        (0..per_32).flat_map(move |odd| runs.clone().map(move |run| run * per_32 + odd))
+    }
+
+    pub fn half_words(&self, columns: usize) -> usize {
+        let (scale, minimum) = self.span_fields(columns / self.span - 1);
+        let last = if self.has_minimum() { minimum } else { scale };
+        (last.start + last.bits).div_ceil(16)
+    }
+
+    /// Where a plane starts in a tile of this width. The scales follow the last plane.
+    pub fn plane_offset(&self, plane: usize, columns: usize) -> usize {
+        self.planes[..plane].iter().map(|plane| plane_bytes(plane.bits, columns)).sum()
+    }
+
+    pub fn scales_offset(&self, columns: usize) -> usize {
+        self.plane_offset(self.planes.len(), columns)
+    }
+
+    pub fn tile_bytes(&self, columns: usize) -> usize {
+        self.scales_offset(columns) + 64 * self.half_words(columns)
+    }
+
+    pub fn band_bytes(&self, columns: usize) -> usize {
+        let tail = columns % TILE_COLUMNS;
+        columns / TILE_COLUMNS * self.tile_bytes(TILE_COLUMNS) + if tail > 0 { self.tile_bytes(tail) } else { 0 }
+    }
+
+    /// Rows must be a multiple of this.
+    pub fn column_step(&self) -> usize {
+        if matches!(self.scales, Scales::Nested { .. }) { TILE_COLUMNS } else { 32 }
+    }
+}
+
+/// Planes are widened in runs of this many bytes, which are two vectors.
+pub const RUN_BYTES: usize = 256;
+
+pub fn plane_bytes(bits: usize, columns: usize) -> usize {
+    (BAND_ROWS * columns * bits / 8).next_multiple_of(RUN_BYTES)
+}
+
+/// Bits per code once a plane is widened.
+pub fn widened_bits(bits: usize) -> usize {
+    bits.next_multiple_of(2)
+}
+
+/// Widens a plane of 1 bit, whose runs hold two wide runs in their even and odd bits, or of 3 bits, where three runs
+/// hold a fourth in the top bits of their nibbles.
+#[inline(always)]
+pub fn widen(bits: usize, stored: &[u8], wide: &mut [u8]) {
+    let (stored, wide) = (stored.as_chunks::<RUN_BYTES>().0, wide.as_chunks_mut::<RUN_BYTES>().0);
+    if bits == 1 {
+        for (run, [even, odd]) in stored.iter().zip(wide.as_chunks_mut().0) {
+            for i in 0..RUN_BYTES {
+                (even[i], odd[i]) = (run[i] & 0x55, run[i] >> 1 & 0x55);
+            }
+        }
+    } else {
+        for ([a, b, c], [first, second, third, fourth]) in stored.as_chunks().0.iter().zip(wide.as_chunks_mut().0) {
+            for i in 0..RUN_BYTES {
+                (first[i], second[i], third[i]) = (a[i] & 0x77, b[i] & 0x77, c[i] & 0x77);
+                fourth[i] = a[i] >> 3 & 0x11 | b[i] >> 2 & 0x22 | c[i] >> 1 & 0x44;
+            }
+        }
+    }
+}
+
+/// What the unpacker makes of a BFP4 or BFP2 code: sign and magnitude, with minus zero for the lowest value.
+pub const fn code_value(bits: usize, code: usize) -> i32 {
+    let sign = 1 << (bits - 1);
+    if code < sign {
+        code as i32
+    } else if code == sign {
+        -(sign as i32)
+    } else {
+        sign as i32 - code as i32
+    }
+}
+
+/// A plane whose codes stand for `step * value + bias`.
+const fn linear(bits: usize, step: i32, bias: i32) -> Plane {
+    let mut values = [0; 16];
+    let mut code = 0;
+    while code < 1 << bits {
+        values[code] = (step * code_value(bits + bits % 2, code) + bias) as i8;
+        code += 1;
+    }
+    Plane { bits, values }
+}
+
+const fn nested(bits: usize, step: i16, bias: i16, unit: f32) -> Scales {
+    Scales::Nested { bits, step, bias, unit, minimum: false }
+}
+
+const fn with_minima(bits: usize) -> Scales {
+    Scales::Nested { bits, step: 1, bias: 0, unit: 1.0, minimum: true }
+}
+
+const SYMMETRIC: Scales = Scales::Halves { minimum: false };
+const SHIFTED: Scales = Scales::Halves { minimum: true };
+
+// The values of ggml's IQ2 and IQ3_XXS grids with both signs, and its `kvalues_iq4nl` and `kvalues_mxfp4`.
+const IQ2: Plane = Plane { bits: 3, values: [-43, -25, -8, 8, 25, 43, 60, 76, 0, 0, 0, 0, 0, 0, 0, 0] };
+const IQ3: Plane = Plane { bits: 4, values: [4, 12, 20, 28, 36, 44, 52, 62, -62, -4, -12, -20, -28, -36, -44, -52] };
+const IQ4: Plane =
+    Plane { bits: 4, values: [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113] };
+const FP4: Plane = Plane { bits: 4, values: [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12] };
+
+const fn format(id: u32, planes: &'static [Plane], span: usize, scales: Scales) -> Format {
+    Format { id, planes, span, scales }
+}
+
+pub static FORMATS: [Format; 18] = [
+    format(2, &[linear(4, 1, 0)], 32, SYMMETRIC),                         // Q4_0
+    format(3, &[linear(4, 1, 8)], 32, SHIFTED),                           // Q4_1
+    format(6, &[linear(4, 1, -8), linear(1, 16, 0)], 32, SYMMETRIC),      // Q5_0
+    format(7, &[linear(4, 1, 8), linear(1, 16, 0)], 32, SHIFTED),         // Q5_1
+    format(8, &[linear(4, 1, 8), linear(4, 16, 0)], 32, SYMMETRIC),       // Q8_0
+    format(10, &[linear(2, 1, 2)], 16, with_minima(4)),                   // Q2_K
+    format(11, &[linear(3, 1, -4)], 16, nested(6, 1, -32, 1.0)),          // Q3_K
+    format(12, &[linear(4, 1, 8)], 32, with_minima(6)),                   // Q4_K
+    format(13, &[linear(4, 1, 8), linear(1, 16, 0)], 32, with_minima(6)), // Q5_K
+    format(14, &[linear(4, 1, 8), linear(2, 16, 0)], 16, nested(8, 1, -128, 1.0)), // Q6_K
+    format(16, &[IQ2], 32, nested(4, 2, 1, 0.125)),                       // IQ2_XXS
+    format(17, &[IQ2], 16, nested(4, 2, 1, 0.125)),                       // IQ2_XS
+    format(18, &[IQ3], 32, nested(4, 2, 1, 0.25)),                        // IQ3_XXS
+    format(20, &[IQ4], 32, SYMMETRIC),                                    // IQ4_NL
+    format(21, &[linear(4, 2, 1)], 32, nested(4, 2, 1, 1.0)),             // IQ3_S
+    format(22, &[IQ2], 16, nested(4, 2, 1, 0.125)),                       // IQ2_S
+    format(23, &[IQ4], 32, nested(6, 1, -32, 1.0)),                       // IQ4_XS
+    format(39, &[FP4], 32, Scales::Exponents),                            // MXFP4
+];

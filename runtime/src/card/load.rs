@@ -1,0 +1,122 @@
+//! Copies a plan onto a chip. It trusts nothing that an earlier program left there.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+use std::time::Instant;
+
+use vttc_plan::mailbox::Header;
+use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest, abi};
+use zerocopy::IntoBytes;
+
+use super::map::Map;
+use super::{ALL_HELD, Card, SOFT_RESET};
+use crate::Error;
+use crate::chip::Chip;
+use crate::machine::{Machine, Spot};
+
+/// Where TRISC0 and NCRISC start, each with the register that turns that address on.
+const ENTRY_REGISTERS: [(u32, u32); 2] = [(0xFFB1_2228, 0xFFB1_2234), (0xFFB1_2238, 0xFFB1_223C)];
+/// Reading from a card is a hundred times slower than writing, so only a line in this many bytes is read back.
+const SAMPLE_EVERY: usize = 1 << 20;
+const LINE: usize = 64;
+
+impl Card {
+    pub fn load(
+        plan: Arc<CheckedPlan>,
+        chip: Box<dyn Chip>,
+        progress: &mut dyn FnMut(u64) -> Result<(), Error>,
+    ) -> Result<Card, Error> {
+        let manifest = plan.manifest();
+        let map = Map::new(manifest, chip.topology())?;
+        let progress_seen = (0, None, Instant::now());
+        let mut card = Card {
+            plan: plan.clone(),
+            chip,
+            map,
+            at_full_power: false,
+            stepping: false,
+            held: 0,
+            progress: progress_seen,
+        };
+        card.raise_power()?;
+        card.set_everywhere(SOFT_RESET, ALL_HELD.as_bytes())?;
+        for core in 0..card.map.cores.len() {
+            let words = low_words(manifest, &card.map, core, card.chip.host_address());
+            card.chip.write(card.map.cores[core], 0, words.as_bytes())?;
+        }
+        card.set_everywhere(manifest.image.base, &plan.sections.code)?;
+        for ((address, enable), entry) in
+            ENTRY_REGISTERS.into_iter().zip([manifest.image.compute_entry, manifest.image.streamer_entry])
+        {
+            card.set_everywhere(address, entry.as_bytes())?;
+            card.set_everywhere(enable, 1u32.as_bytes())?;
+        }
+
+        for (id, buffer) in (0..).map(BufferId).zip(&manifest.buffers) {
+            if let Some(contents) = plan.contents(buffer) {
+                card.load_constant(id, contents, progress)?;
+            } else if buffer.kind == Kind::Control {
+                let zeros = vec![0; buffer.record_bytes as usize];
+                (0..buffer.records)
+                    .try_for_each(|record| card.write(Spot { buffer: id, record, offset: 0 }, &zeros))?;
+            } else if buffer.data.is_some() && buffer.kind == Kind::Table && buffer.home == vttc_plan::Home::Everywhere
+            {
+                card.number_pages(id)?;
+            }
+        }
+        // If this process dies, the scheduler halts every core at the next step.
+        let stop = manifest.buffer(manifest.ports.requests).offset + offset_of!(Header, stop) as u64;
+        card.chip.write_on_exit(card.map.hub(), stop, 1)?;
+        Ok(card)
+    }
+
+    fn load_constant(
+        &mut self,
+        id: BufferId,
+        contents: &[u8],
+        progress: &mut dyn FnMut(u64) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let record_bytes = self.plan.manifest().buffer(id).record_bytes as usize;
+        for (record, bytes) in (0..).zip(contents.chunks(record_bytes)) {
+            self.write(Spot { buffer: id, record, offset: 0 }, bytes)?;
+            progress(bytes.len() as u64)?;
+        }
+        for start in (0..contents.len()).step_by(SAMPLE_EVERY).chain([contents.len() - LINE]) {
+            let mut line = [0; LINE];
+            self.read(
+                Spot { buffer: id, record: (start / record_bytes) as u32, offset: start % record_bytes },
+                &mut line,
+            )?;
+            if line != contents[start..start + LINE] {
+                return Err(Error::Corrupted { buffer: self.plan.manifest().buffer(id).name.clone() });
+            }
+        }
+        Ok(())
+    }
+
+    /// A plan without its constants can still be timed, but only if its page table leads to pages that exist.
+    fn number_pages(&mut self, id: BufferId) -> Result<(), Error> {
+        let pages: Vec<u32> = (0..self.plan.manifest().buffer(id).record_bytes / 4).collect();
+        self.write(Spot { buffer: id, record: 0, offset: 0 }, pages.as_bytes())
+    }
+}
+
+/// The bottom of a core's L1: zeros for the flags and counters, then the relocations.
+fn low_words(manifest: &Manifest, map: &Map, core: usize, host_address: u64) -> Vec<u32> {
+    let mut words = vec![0; abi::LOADER_END as usize / 4];
+    let mut put = |address: u32, values: &[u32]| words[address as usize / 4..][..values.len()].copy_from_slice(values);
+    let stream_tiles: Vec<u32> =
+        manifest.streams.iter().map(|stream| map.banks[stream.bank as usize].noc0.bits()).collect();
+    let (stream, (corners, acknowledgements)) = (&manifest.streams[core], map.broadcast());
+    put(abi::CORE_INDEX, &[core as u32]);
+    put(abi::HUB_TILE, &[map.hub().bits()]);
+    put(abi::BROADCAST_TILES, &[corners]);
+    put(abi::BROADCAST_ACKS, &[acknowledgements]);
+    put(abi::HOST_ADDRESS, &[host_address as u32, (host_address >> 32) as u32]);
+    put(abi::STREAM, &[stream_tiles[core], stream.offset as u32, stream.body_bytes as u32, stream.bytes as u32]);
+    put(abi::BANK_READ_TILES, &map.banks.iter().map(|bank| bank.noc0.bits()).collect::<Vec<u32>>());
+    put(abi::BANK_WRITE_TILES, &map.banks.iter().map(|bank| bank.noc1.bits()).collect::<Vec<u32>>());
+    put(abi::CORE_TILES, &map.cores.iter().map(|tile| tile.bits()).collect::<Vec<u32>>());
+    put(abi::STREAM_TILES, &stream_tiles);
+    words
+}

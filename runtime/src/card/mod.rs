@@ -1,0 +1,166 @@
+//! A plan on a chip: starting it, watching it, and stepping it.
+
+mod load;
+mod map;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use vttc_plan::{CheckedPlan, abi};
+use zerocopy::IntoBytes;
+
+use self::map::Map;
+use crate::Error;
+use crate::chip::{Chip, ChipError, Tile};
+use crate::machine::{Machine, Spot, Status, stage_name};
+
+/// A set bit holds a RISC-V in reset. TRISC0 has bit 12 and NCRISC bit 18.
+const SOFT_RESET: u32 = 0xFFB1_21B0;
+const ALL_HELD: u32 = 0x4_7800;
+const OURS_RUNNING: u32 = ALL_HELD & !(1 << 12 | 1 << 18);
+
+/// A chip is stuck once it has passed no barrier for this long by both clocks. A simulated clock is far too slow for
+/// the time alone to say so, and a card's far too fast for the count.
+const PATIENCE: (u64, Duration) = (50_000_000, Duration::from_secs(5));
+
+pub struct Card {
+    plan: Arc<CheckedPlan>,
+    chip: Box<dyn Chip>,
+    map: Map,
+    at_full_power: bool,
+    stepping: bool,
+    /// The barrier at which the hub was last seen held.
+    held: u32,
+    /// The last barrier seen released, and when by each clock.
+    progress: (u32, Option<u64>, Instant),
+}
+
+impl Card {
+    fn word(&mut self, tile: Tile, address: u32) -> Result<u32, ChipError> {
+        let mut word = 0u32;
+        self.chip.read(tile, address.into(), word.as_mut_bytes())?;
+        Ok(word)
+    }
+
+    fn set_everywhere(&mut self, address: u32, bytes: &[u8]) -> Result<(), ChipError> {
+        self.map.cores.iter().try_for_each(|&tile| self.chip.write(tile, address.into(), bytes))
+    }
+
+    fn raise_power(&mut self) -> Result<(), ChipError> {
+        if !self.at_full_power {
+            self.chip.set_busy(true)?;
+            self.at_full_power = true;
+        }
+        Ok(())
+    }
+
+    fn look(&mut self) -> Result<Option<Status>, ChipError> {
+        let hub = self.map.hub();
+        if self.stepping {
+            self.chip.write(hub, abi::PERMITTED.into(), self.held.as_bytes())?;
+        }
+        let clocks = self.chip.advance()?;
+        let mut words = [0u32; abi::PRIVATE as usize / 4];
+        self.chip.read(hub, 0, words.as_mut_bytes())?;
+        let word = |address: u32| words[address as usize / 4];
+        if word(abi::HALTED) != 0 {
+            self.set_everywhere(SOFT_RESET, ALL_HELD.as_bytes())?;
+            return Ok(Some(Status::Halted));
+        }
+        if word(abi::HELD) != self.held {
+            self.held = word(abi::HELD);
+            self.progress = (word(abi::RELEASED), None, Instant::now());
+            return Ok(Some(Status::Held(self.word(hub, abi::COMMAND)? as usize)));
+        }
+        match self.progress {
+            (barrier, Some(then), when) if barrier == word(abi::RELEASED) => {
+                Ok((clocks.saturating_sub(then) < PATIENCE.0 || when.elapsed() < PATIENCE.1).then_some(Status::Running))
+            }
+            _ => {
+                self.progress = (word(abi::RELEASED), Some(clocks), Instant::now());
+                Ok(Some(Status::Running))
+            }
+        }
+    }
+
+    /// The first command of the stage that the hub released last.
+    fn stage(&mut self) -> usize {
+        let mut command = 0u32;
+        // Host memory stays readable after a fault; if not, the scheduler is as good a guess as any.
+        _ = self.chip.read_host(abi::HOST_STAGE as usize, command.as_mut_bytes());
+        command as usize
+    }
+
+    fn explain(&mut self, error: ChipError) -> Error {
+        let ChipError::Fault { tile, what } = error else { return error.into() };
+        let core = tile.and_then(|tile| self.map.cores.iter().position(|&core| core == tile));
+        let own = core.and_then(|core| self.word(self.map.cores[core], abi::COMMAND).ok());
+        let first = own.map_or_else(|| self.stage(), |command| command as usize);
+        let commands = stage_name(self.plan.manifest(), first);
+        Error::Fault { commands: core.map_or(commands.clone(), |core| format!("{commands}, on core {core}")), what }
+    }
+
+    /// A core that has reached the barrier has gone on to the next stage's first command, so the others are stuck.
+    fn stuck(&mut self) -> Result<Error, ChipError> {
+        let (first, plan) = (self.stage(), self.plan.clone());
+        let length = plan.manifest().commands().skip(first).position(|command| command.barrier).unwrap_or(0) + 1;
+        let mut late = Vec::new();
+        for (core, tile) in self.map.cores.clone().into_iter().enumerate() {
+            if (first..first + length).contains(&(self.word(tile, abi::COMMAND)? as usize)) {
+                late.push(format!("{core} at ({}, {})", tile.x, tile.y));
+            }
+        }
+        // The hub is last, and stays in the stage for as long as any other does.
+        late.truncate(late.len().saturating_sub(1).max(1));
+        let cores = match late.len() {
+            0 => "the chip is".into(),
+            1 => format!("core {} is", late[0]),
+            count => format!("{count} cores, the first being core {}, are", late[0]),
+        };
+        Ok(Error::Stuck { cores, commands: stage_name(plan.manifest(), first) })
+    }
+}
+
+impl Machine for Card {
+    fn write(&mut self, spot: Spot, bytes: &[u8]) -> Result<(), Error> {
+        Ok(self.map.write(&mut *self.chip, self.plan.manifest(), spot, bytes)?)
+    }
+
+    fn read(&mut self, spot: Spot, bytes: &mut [u8]) -> Result<(), Error> {
+        Ok(self.map.read(&mut *self.chip, self.plan.manifest(), spot, bytes)?)
+    }
+
+    fn fill_scratch(&mut self, word: u32) -> Result<(), Error> {
+        let junk = vec![word; self.plan.manifest().image.scratch_end.saturating_sub(abi::SCRATCH) as usize / 4];
+        Ok(self.set_everywhere(abi::SCRATCH, junk.as_bytes())?)
+    }
+
+    fn start(&mut self, stepping: bool) -> Result<(), Error> {
+        self.raise_power()?;
+        if std::mem::replace(&mut self.stepping, stepping) != stepping {
+            self.set_everywhere(abi::STEPPING, u32::from(stepping).as_bytes())?;
+        }
+        // A core may have been reset before it saw the last release.
+        let released = self.word(self.map.hub(), abi::RELEASED)?;
+        self.set_everywhere(abi::RELEASED, released.as_bytes())?;
+        self.chip.write(self.map.hub(), abi::HALTED.into(), &[0; 4])?;
+        self.chip.write_host(abi::HOST_STAGE as usize, &[0; 4])?;
+        self.progress = (released, None, Instant::now());
+        Ok(self.set_everywhere(SOFT_RESET, OURS_RUNNING.as_bytes())?)
+    }
+
+    fn advance(&mut self) -> Result<Status, Error> {
+        match self.look() {
+            Ok(Some(status)) => Ok(status),
+            Ok(None) => Err(self.stuck()?),
+            Err(error) => Err(self.explain(error)),
+        }
+    }
+
+    fn park(&mut self) -> Result<(), Error> {
+        if std::mem::take(&mut self.at_full_power) {
+            self.chip.set_busy(false)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,360 @@
+//! The host's side of generation: hand prompts over, start the device, and read tokens from its ring.
+
+use std::mem::offset_of;
+use std::sync::Arc;
+
+use vttc_plan::mailbox::{self, Candidate, Event, HISTORY_TOKENS, Header, RING_EVENTS, Request, Sampling, finish};
+use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use crate::card::Card;
+use crate::chip::Chip;
+use crate::host::{Host, HostOptions};
+use crate::machine::{Machine, Spot, Status};
+use crate::slot::{Resume, Slot};
+use crate::{Error, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS};
+
+pub enum Device {
+    Host(HostOptions),
+    /// A card, the simulator or the emulator.
+    Chip(Box<dyn Chip>),
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Job {
+    pub prompt: Vec<u32>,
+    pub max_tokens: usize,
+    pub stop_tokens: Vec<u32>,
+    pub sampling: Sampling,
+    /// Whether to take up from an earlier job's cache where the prompts agree. The tokens are the same either way.
+    pub reuse: bool,
+    /// For a recurrent model: how much of this prompt the next one is likely to start with.
+    pub checkpoint: usize,
+    /// For benchmarks: treat this many tokens as fed, whatever the cache holds.
+    #[doc(hidden)]
+    pub skip: usize,
+}
+
+impl Job {
+    /// Greedy, with no stop tokens.
+    pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Job {
+        Job {
+            prompt,
+            max_tokens,
+            stop_tokens: Vec::new(),
+            sampling: Sampling::default(),
+            reuse: false,
+            checkpoint: 0,
+            skip: 0,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Token {
+    pub id: u32,
+    pub logprob: f32,
+    /// As many of the likeliest tokens as were asked for, likeliest first.
+    pub top: Vec<Candidate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Finish {
+    StopToken,
+    MaxTokens,
+    ContextFull,
+    Cancelled,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Update {
+    pub slot: usize,
+    /// Absent only when the job was cancelled.
+    pub token: Option<Token>,
+    /// Set on a job's last update, after which its slot is free.
+    pub finish: Option<Finish>,
+}
+
+/// The device between two commands.
+pub struct Pause<'a> {
+    /// The command that has just finished, as an index of [`Manifest::commands`].
+    pub command: usize,
+    machine: &'a mut dyn Machine,
+    manifest: &'a Manifest,
+}
+
+/// Called after each command of an eager run.
+pub type Inspector<'a> = dyn FnMut(&mut Pause) -> Result<(), Error> + 'a;
+
+impl Pause<'_> {
+    fn spot(&self, buffer: BufferId, record: u32) -> Result<(Spot, usize), Error> {
+        let known = self.manifest.buffers.get(buffer.0 as usize).filter(|buffer| record < buffer.records);
+        let known = known.ok_or_else(|| Error::BadJob(format!("buffer {} has no record {record}", buffer.0)))?;
+        Ok((Spot { buffer, record, offset: 0 }, known.record_bytes as usize))
+    }
+
+    pub fn read(&mut self, buffer: BufferId, record: u32) -> Result<Vec<u8>, Error> {
+        let (spot, bytes) = self.spot(buffer, record)?;
+        let mut contents = vec![0; bytes];
+        self.machine.read(spot, &mut contents)?;
+        Ok(contents)
+    }
+
+    /// Overwrites the start of a record, to plant a fault.
+    pub fn write(&mut self, buffer: BufferId, record: u32, contents: &[u8]) -> Result<(), Error> {
+        let (spot, bytes) = self.spot(buffer, record)?;
+        self.machine.write(spot, &contents[..contents.len().min(bytes)])
+    }
+}
+
+pub struct Engine {
+    plan: Arc<CheckedPlan>,
+    machine: Box<dyn Machine>,
+    slots: Vec<Slot>,
+    /// For each slot, whether it is the context that limits its job, and how much of its prompt was reused.
+    jobs: Vec<(bool, usize)>,
+    running: bool,
+    eager: bool,
+    events_read: u32,
+    events_acknowledged: u32,
+    round_trips: u64,
+}
+
+impl Engine {
+    /// Puts a plan on a device. `progress` gets each further run of bytes, and can stop the loading with an error.
+    pub fn load(
+        plan: Arc<CheckedPlan>,
+        device: Device,
+        progress: &mut dyn FnMut(u64) -> Result<(), Error>,
+    ) -> Result<Engine, Error> {
+        let machine: Box<dyn Machine> = match device {
+            Device::Host(options) => Box::new(Host::load(plan.clone(), options)?),
+            Device::Chip(chip) => Box::new(Card::load(plan.clone(), chip, progress)?),
+        };
+        let slots = plan.manifest().slots as usize;
+        Ok(Engine {
+            plan,
+            machine,
+            slots: vec![Slot::default(); slots],
+            jobs: vec![(false, 0); slots],
+            running: false,
+            eager: false,
+            events_read: 0,
+            events_acknowledged: 0,
+            round_trips: 0,
+        })
+    }
+
+    pub fn plan(&self) -> &Arc<CheckedPlan> {
+        &self.plan
+    }
+
+    /// From the next start of the device on, has it wait for the host after every command.
+    pub fn set_eager(&mut self, eager: bool) {
+        self.eager = eager;
+    }
+
+    /// How often the device has needed the host in order to go on.
+    pub fn round_trips(&self) -> u64 {
+        self.round_trips
+    }
+
+    pub fn free_slots(&self) -> usize {
+        self.slots.iter().filter(|slot| !slot.busy).count()
+    }
+
+    /// Whether there is nothing left to poll for.
+    pub fn is_idle(&self) -> bool {
+        !self.running && self.free_slots() == self.slots.len()
+    }
+
+    /// How many tokens of its prompt a slot's job found in the cache.
+    pub fn reused(&self, slot: usize) -> usize {
+        self.jobs[slot].1
+    }
+
+    /// Says what is wrong with a job, without needing a device.
+    pub fn validate(manifest: &Manifest, job: &Job) -> Result<(), Error> {
+        let (context, size) = (manifest.context, manifest.vocabulary_size);
+        if let Some(&token) = job.prompt.iter().find(|&&token| token >= size) {
+            return Err(Error::UnknownToken { token, size });
+        }
+        let Sampling { temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, .. } =
+            job.sampling;
+        let rules = [
+            (job.max_tokens > 0, "at least one token must be asked for"),
+            (job.skip < job.prompt.len(), "the whole prompt cannot be skipped"),
+            (job.stop_tokens.len() <= MAX_STOP_TOKENS, "there may be at most 16 stop tokens"),
+            (job.sampling.top_logprobs as usize <= MAX_TOP_LOGPROBS, "there may be at most 20 top logprobs"),
+            ((0.0..=100.0).contains(&temperature), "the temperature must be from 0 to 100"),
+            ((0.0..=1.0).contains(&top_p), "top-p must be from 0 to 1"),
+            ((0.0..=1.0).contains(&min_p), "min-p must be from 0 to 1"),
+            ((0.01..=100.0).contains(&repetition_penalty), "the repetition penalty must be from 0.01 to 100"),
+            ((-100.0..=100.0).contains(&presence_penalty), "the presence penalty must be from -100 to 100"),
+            ((-100.0..=100.0).contains(&frequency_penalty), "the frequency penalty must be from -100 to 100"),
+        ];
+        match job.prompt.len() {
+            0 => Err(Error::EmptyPrompt),
+            tokens if tokens > context as usize => Err(Error::PromptTooLong { tokens, context }),
+            _ => {
+                rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(Error::BadJob(rule.into())))
+            }
+        }
+    }
+
+    /// Gives a job a free slot, and returns that. It joins the others at the next step.
+    pub fn submit(&mut self, job: &Job) -> Result<usize, Error> {
+        let plan = self.plan.clone();
+        let manifest = plan.manifest();
+        Engine::validate(manifest, job)?;
+        let free = self.slots.iter().enumerate().filter(|(_, slot)| !slot.busy).map(|(index, slot)| {
+            let resume = if job.reuse { slot.resume(&job.prompt, manifest.recurrent) } else { Resume::default() };
+            (index, resume, slot.fed - resume.position)
+        });
+        // Of the slots that save equally much, take the one that loses least of another conversation.
+        let best = free.min_by_key(|&(_, resume, lost)| (std::cmp::Reverse(resume.position), lost));
+        let (index, resume, _) = best.ok_or(Error::NoFreeSlot(self.slots.len()))?;
+        let start = resume.position.max(job.skip);
+
+        let first_record = index as u32 * mailbox::history_records(manifest.context);
+        for (record, tokens) in (first_record..).zip(job.prompt.chunks(HISTORY_TOKENS as usize)) {
+            self.machine.write(Spot { buffer: manifest.ports.history, record, offset: 0 }, tokens.as_bytes())?;
+        }
+        let (slot, room) = (&mut self.slots[index], manifest.context as usize + 1 - job.prompt.len());
+        let (serial, checkpoint) = (slot.serial.wrapping_add(1), job.checkpoint.clamp(start, job.prompt.len()));
+        let mut request = Request {
+            serial: slot.serial,
+            cancelled: slot.serial,
+            start: start as u32,
+            prompt_end: job.prompt.len() as u32,
+            end: (job.prompt.len() + job.max_tokens.min(room)) as u32,
+            checkpoint: checkpoint as u32,
+            kept_copy: resume.copy,
+            stop_count: job.stop_tokens.len() as u32,
+            stop_tokens: [0; MAX_STOP_TOKENS],
+            sampling: job.sampling,
+        };
+        request.stop_tokens[..job.stop_tokens.len()].copy_from_slice(&job.stop_tokens);
+        *slot = Slot { serial, busy: true, tokens: job.prompt.clone(), fed: start, checkpoint, kept_copy: resume.copy };
+        self.jobs[index] = (job.max_tokens > room, resume.position);
+        self.write_request(index + 1, 0, request.as_bytes())?;
+        self.write_request(index + 1, offset_of!(Request, serial), serial.as_bytes())?;
+        Ok(index)
+    }
+
+    fn write_request(&mut self, record: usize, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.machine.write(Spot { buffer: self.plan.manifest().ports.requests, record: record as u32, offset }, bytes)
+    }
+
+    /// Ends a slot's job before the next step. Its last update still comes.
+    pub fn cancel(&mut self, slot: usize) -> Result<(), Error> {
+        let serial = self.slots[slot].serial;
+        self.write_request(slot + 1, offset_of!(Request, cancelled), serial.as_bytes())
+    }
+
+    /// Lets the device work for a moment, and returns what it has produced.
+    pub fn poll(&mut self) -> Result<Vec<Update>, Error> {
+        self.poll_inspecting(&mut |_| Ok(()))
+    }
+
+    pub fn poll_inspecting(&mut self, inspector: &mut Inspector) -> Result<Vec<Update>, Error> {
+        if self.is_idle() {
+            return Ok(Vec::new());
+        }
+        if !self.running {
+            self.machine.start(self.eager)?;
+            self.running = true;
+            self.round_trips += 1;
+        }
+        let status = self.machine.advance()?;
+        if let Status::Held(command) = status {
+            inspector(&mut Pause { command, machine: &mut *self.machine, manifest: self.plan.manifest() })?;
+            self.round_trips += 1;
+        }
+        self.running = status != Status::Halted;
+        self.read_events()
+    }
+
+    fn read_events(&mut self) -> Result<Vec<Update>, Error> {
+        let events = self.plan.manifest().ports.events;
+        let mut written = 0u32;
+        self.machine.read(Spot { buffer: events, record: 0, offset: 0 }, written.as_mut_bytes())?;
+        let mut updates = Vec::new();
+        for _ in 0..written.wrapping_sub(self.events_read).min(RING_EVENTS) {
+            let mut bytes = [0; size_of::<Event>()];
+            self.machine
+                .read(Spot { buffer: events, record: 1 + self.events_read % RING_EVENTS, offset: 0 }, &mut bytes)?;
+            self.events_read = self.events_read.wrapping_add(1);
+            updates.push(self.take(&Event::read_from_bytes(&bytes).unwrap_or_else(|_| Event::new_zeroed()))?);
+        }
+        if self.events_read.wrapping_sub(self.events_acknowledged) >= RING_EVENTS / 4 {
+            self.events_acknowledged = self.events_read;
+            self.write_request(0, offset_of!(Header, consumed), self.events_read.to_le_bytes().as_slice())?;
+        }
+        Ok(updates)
+    }
+
+    fn take(&mut self, event: &Event) -> Result<Update, Error> {
+        let (index, manifest) = (event.slot as usize, self.plan.manifest());
+        let has_token = event.finish != finish::CANCELLED;
+        let sound = |slot: &&mut Slot| {
+            let in_range =
+                slot.tokens.len() <= manifest.context as usize && event.chosen.token < manifest.vocabulary_size;
+            slot.busy && (in_range || !has_token)
+        };
+        let Some(slot) = self.slots.get_mut(index).filter(sound) else {
+            return Err(Error::Fault {
+                commands: "the scheduler".into(),
+                what: "it reported a token that nobody asked for".into(),
+            });
+        };
+        let finish = match event.finish {
+            finish::NOT_YET => None,
+            finish::STOP_TOKEN => Some(Finish::StopToken),
+            finish::CANCELLED => Some(Finish::Cancelled),
+            _ if self.jobs[index].0 => Some(Finish::ContextFull),
+            _ => Some(Finish::MaxTokens),
+        };
+        let top = || event.top[..MAX_TOP_LOGPROBS.min(event.top_count as usize)].to_vec();
+        let token = has_token.then(|| Token { id: event.chosen.token, logprob: event.chosen.logprob, top: top() });
+        slot.tokens.extend(token.as_ref().map(|token| token.id));
+        (slot.fed, slot.busy) = (slot.tokens.len().min(event.fed as usize), finish.is_none());
+        Ok(Update { slot: index, token, finish })
+    }
+
+    /// Runs one job alone, to its end.
+    pub fn generate(&mut self, job: &Job) -> Result<(Vec<Token>, Finish), Error> {
+        let slot = self.submit(job)?;
+        let (mut tokens, mut finish) = (Vec::new(), Finish::Cancelled);
+        while !self.is_idle() {
+            for update in self.poll()?.into_iter().filter(|update| update.slot == slot) {
+                tokens.extend(update.token);
+                finish = update.finish.unwrap_or(finish);
+            }
+        }
+        Ok((tokens, finish))
+    }
+
+    /// Lowers an idle card's power. The next job raises it again, which takes about a tenth of a second.
+    pub fn park(&mut self) -> Result<(), Error> {
+        if self.is_idle() { self.machine.park() } else { Ok(()) }
+    }
+
+    /// Repeats a word over all memory that a new job may not rely on, to show that none does. The engine must be idle.
+    pub fn scramble(&mut self, word: u32) -> Result<(), Error> {
+        for (id, buffer) in (0..).zip(&self.plan.manifest().buffers) {
+            if matches!(buffer.kind, Kind::Activation | Kind::KvCache | Kind::State) {
+                let junk = vec![word; buffer.record_bytes as usize / 4];
+                for record in 0..buffer.records {
+                    self.machine.write(Spot { buffer: BufferId(id), record, offset: 0 }, junk.as_bytes())?;
+                }
+            }
+        }
+        self.slots.iter_mut().for_each(|slot| slot.fed = 0);
+        self.machine.fill_scratch(word)
+    }
+}

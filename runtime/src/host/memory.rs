@@ -1,0 +1,139 @@
+//! The card's memories on the host. Constants are read in place from the plan, and what the card replicates is kept once.
+
+use std::sync::Arc;
+
+use vttc_plan::{Access, CheckedPlan, Command, Home, Manifest, Target, abi};
+
+use super::arena::Arena;
+use crate::Error;
+use crate::machine::Spot;
+
+/// A little more than an L1, so that the same address of different cores falls in different cache sets.
+const CORE_STRIDE: usize = Target::L1_BYTES as usize + 4096 + 1024;
+
+/// Where a buffer's records are.
+#[derive(Clone, Copy)]
+struct View {
+    /// In the plan's data if `constant`, else in the arena.
+    start: usize,
+    constant: bool,
+    spread: u32,
+    /// From one bank or core to the next.
+    stride: usize,
+    record_bytes: usize,
+}
+
+pub struct Memory {
+    plan: Arc<CheckedPlan>,
+    arena: Arena,
+    views: Vec<View>,
+    /// Each command's trace and its index in that.
+    commands: Vec<(usize, usize)>,
+}
+
+impl Memory {
+    pub fn new(plan: Arc<CheckedPlan>) -> Result<Memory, Error> {
+        if plan.data().is_none() {
+            return Err(Error::Host("the plan has no weights".into()));
+        }
+        let manifest = plan.manifest();
+        let cores = abi::HOST_BUFFERS.end as usize;
+        let banks = cores + manifest.cores() as usize * CORE_STRIDE;
+        let written = manifest.buffers.iter().filter(|buffer| buffer.data.is_none() && buffer.home == Home::Banks);
+        let ends = written.flat_map(|buffer| manifest.ranges(buffer)).map(|(_, start, bytes)| (start + bytes) as usize);
+        let bank_stride = ends.max().unwrap_or(0);
+        let views = manifest.buffers.iter().map(|buffer| {
+            let (base, stride) = match buffer.home {
+                Home::Host => (0, 0),
+                Home::Hub | Home::Everywhere => (cores + manifest.hub() as usize * CORE_STRIDE, 0),
+                Home::Cores => (cores, CORE_STRIDE),
+                Home::Banks | Home::Streams { .. } => (banks, bank_stride),
+            };
+            let (record_bytes, spread) = (buffer.record_bytes as usize, manifest.spread(&buffer.home));
+            match buffer.data {
+                Some(start) => View { start: start as usize, constant: true, spread: 1, stride: 0, record_bytes },
+                None => View { start: base + buffer.offset as usize, constant: false, spread, stride, record_bytes },
+            }
+        });
+        let views = views.collect();
+        let traces = manifest.traces.iter().enumerate();
+        let commands =
+            traces.flat_map(|(trace, each)| (0..each.commands.len()).map(move |index| (trace, index))).collect();
+        let bytes = banks + manifest.target.banks() as usize * bank_stride;
+        let arena = Arena::new(bytes)
+            .map_err(|error| Error::Host(format!("no room for {bytes} bytes of device memory: {error}")))?;
+        Ok(Memory { plan, arena, views, commands })
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        self.plan.manifest()
+    }
+
+    pub fn command(&self, index: usize) -> &Command {
+        let (trace, index) = self.commands[index];
+        &self.manifest().traces[trace].commands[index]
+    }
+
+    #[inline(always)]
+    fn locate(&self, access: &Access, record: u32, offset: usize, bytes: usize) -> Result<(bool, usize), String> {
+        let view = &self.views[access.buffer.0 as usize];
+        if record >= access.records || offset > view.record_bytes || bytes > view.record_bytes - offset {
+            return Err(self.outside(access, record, offset, bytes));
+        }
+        let (within, turn) = if view.spread == 1 { (record, 0) } else { (record / view.spread, record % view.spread) };
+        Ok((view.constant, view.start + turn as usize * view.stride + within as usize * view.record_bytes + offset))
+    }
+
+    #[cold]
+    fn outside(&self, access: &Access, record: u32, offset: usize, bytes: usize) -> String {
+        let name = &self.manifest().buffer(access.buffer).name;
+        format!("it reaches outside {name}, for {bytes} bytes at {offset} of record {record}")
+    }
+
+    /// A record of a constant.
+    pub fn constant(&self, access: &Access, record: u32) -> Result<&[u8], String> {
+        let bytes = self.views[access.buffer.0 as usize].record_bytes;
+        let (_, start) = self.locate(access, record, 0, bytes)?;
+        Ok(&self.plan.data().unwrap_or_default()[start..start + bytes])
+    }
+
+    #[inline(always)]
+    pub fn read(&self, access: &Access, record: u32, offset: usize, to: &mut [u8]) -> Result<(), String> {
+        match self.locate(access, record, offset, to.len())? {
+            (true, start) => to.copy_from_slice(&self.plan.data().unwrap_or_default()[start..start + to.len()]),
+            (false, start) => self.arena.read(start, to),
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn write(&self, access: &Access, record: u32, offset: usize, from: &[u8]) -> Result<(), String> {
+        match self.locate(access, record, offset, from.len())? {
+            (true, _) => return Err("a constant cannot be written".into()),
+            (false, start) => self.arena.write(start, from),
+        }
+        Ok(())
+    }
+
+    /// The word at an offset into all of a local buffer's records.
+    #[inline(always)]
+    pub fn peek(&self, access: &Access, offset: u32) -> Result<u32, String> {
+        let (record_bytes, mut word) = (self.views[access.buffer.0 as usize].record_bytes as u32, [0; 4]);
+        let (record, offset) =
+            if offset < record_bytes { (0, offset) } else { (offset / record_bytes, offset % record_bytes) };
+        self.read(access, record, offset as usize, &mut word)?;
+        Ok(u32::from_le_bytes(word))
+    }
+
+    fn whole(&self, spot: Spot) -> Access {
+        Access { buffer: spot.buffer, records: self.manifest().buffer(spot.buffer).records, writes: true }
+    }
+
+    pub fn read_spot(&self, spot: Spot, to: &mut [u8]) -> Result<(), String> {
+        self.read(&self.whole(spot), spot.record, spot.offset, to)
+    }
+
+    pub fn write_spot(&self, spot: Spot, from: &[u8]) -> Result<(), String> {
+        self.write(&self.whole(spot), spot.record, spot.offset, from)
+    }
+}

@@ -1,0 +1,129 @@
+//! The host device: the same trace at the same addresses, with each op's host twin, on all CPU cores.
+
+mod arena;
+mod lanes;
+mod memory;
+mod pool;
+mod product;
+mod vectors;
+mod worker;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use std::sync::Arc;
+
+use vttc_plan::mailbox::Step;
+use vttc_plan::{CheckedPlan, Per};
+use zerocopy::{FromZeros, IntoBytes};
+
+use self::memory::Memory;
+use self::pool::Pool;
+use crate::Error;
+use crate::machine::{Machine, Spot, Status};
+
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct HostOptions {
+    /// 0 for one on each CPU core.
+    pub threads: usize,
+    /// Use no vector instructions by name. The bits are the same.
+    pub portable: bool,
+}
+
+pub struct Host {
+    memory: Arc<Memory>,
+    pool: Pool,
+    stepping: bool,
+    step: Step,
+    /// The commands of this step that have yet to run.
+    remaining: std::ops::Range<usize>,
+    /// The count of events, and the scheduler's turns since that changed.
+    silence: (u32, u64),
+}
+
+impl Host {
+    pub fn load(plan: Arc<CheckedPlan>, options: HostOptions) -> Result<Host, Error> {
+        let memory = Arc::new(Memory::new(plan)?);
+        let pool = Pool::new(memory.clone(), options).map_err(|error| Error::Host(error.to_string()))?;
+        Ok(Host { memory, pool, stepping: false, step: Step::new_zeroed(), remaining: 0..0, silence: (0, 0) })
+    }
+
+    fn run(&mut self, index: usize) -> Result<(), Error> {
+        let command = self.memory.command(index);
+        let factor = match command.per {
+            Per::Step => 1,
+            Per::Row => self.step.rows,
+            Per::Sample => self.step.samples,
+        };
+        let fault = |what: String| Error::Fault { commands: format!("command {index}, `{}`", command.name), what };
+        self.pool.run(index, command.items * factor).map_err(fault)
+    }
+
+    /// Runs the scheduler, and returns whether it found anything to do.
+    fn schedule(&mut self) -> Result<bool, Error> {
+        let memory = self.memory.clone();
+        let manifest = memory.manifest();
+        let (mut step, mut events) = (Step::new_zeroed(), 0u32);
+        self.step = step;
+        self.run(0)?;
+        self.read(Spot { buffer: manifest.ports.step, record: 0, offset: 0 }, step.as_mut_bytes())?;
+        self.read(Spot { buffer: manifest.ports.events, record: 0, offset: 0 }, events.as_mut_bytes())?;
+        self.silence = (events, if events == self.silence.0 { self.silence.1 + 1 } else { 0 });
+
+        // Every step feeds a position, so an honest scheduler cannot be silent for longer than this.
+        let talks = self.silence.1 <= u64::from(manifest.slots) * u64::from(manifest.context) + 8;
+        let trace = manifest
+            .traces
+            .get(step.trace as usize)
+            .filter(|trace| step.samples <= step.rows && step.rows <= trace.rows);
+        let Some(trace) = trace.filter(|_| talks) else {
+            return Err(Error::Fault {
+                commands: "the scheduler".into(),
+                what: "it asked for a step that cannot be".into(),
+            });
+        };
+        let first: usize = manifest.traces[..step.trace as usize].iter().map(|trace| trace.commands.len()).sum();
+        let count = if step.samples > 0 { trace.commands.len() } else { trace.body as usize };
+        (self.step, self.remaining) = (step, if step.trace == 0 { 0..0 } else { first..first + count });
+        Ok(step.trace != 0)
+    }
+}
+
+impl Machine for Host {
+    fn write(&mut self, spot: Spot, bytes: &[u8]) -> Result<(), Error> {
+        self.memory.write_spot(spot, bytes).map_err(Error::BadJob)
+    }
+
+    fn read(&mut self, spot: Spot, bytes: &mut [u8]) -> Result<(), Error> {
+        self.memory.read_spot(spot, bytes).map_err(Error::BadJob)
+    }
+
+    fn fill_scratch(&mut self, word: u32) -> Result<(), Error> {
+        self.pool.fill_scratch(word);
+        Ok(())
+    }
+
+    fn start(&mut self, stepping: bool) -> Result<(), Error> {
+        self.stepping = stepping;
+        Ok(())
+    }
+
+    /// One command if stepping. Otherwise a step and the scheduler after it, so that its tokens are out at once.
+    fn advance(&mut self) -> Result<Status, Error> {
+        while let Some(index) = self.remaining.next() {
+            self.run(index)?;
+            if self.stepping {
+                return Ok(Status::Held(index));
+            }
+        }
+        Ok(match self.schedule()? {
+            false => Status::Halted,
+            true if self.stepping => Status::Held(0),
+            true => Status::Running,
+        })
+    }
+
+    fn park(&mut self) -> Result<(), Error> {
+        Ok(())
+    }
+}

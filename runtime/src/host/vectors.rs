@@ -1,0 +1,108 @@
+//! The SFPU's arithmetic on 32 lanes, in loops that the compiler vectorises.
+
+use vttc_plan::lane::VectorOp::{self, *};
+use vttc_plan::lane::functions::{self, Lanes};
+
+pub type Vector = [u32; 32];
+
+#[inline(always)]
+fn flushed<const FLUSH: bool>(x: f32) -> f32 {
+    let bits = x.to_bits();
+    f32::from_bits(if FLUSH && bits & 0x7F80_0000 == 0 { bits & 0x8000_0000 } else { bits })
+}
+
+#[inline(always)]
+pub fn mul<const FLUSH: bool>(a: f32, b: f32) -> f32 {
+    flushed::<FLUSH>(flushed::<FLUSH>(a) * flushed::<FLUSH>(b))
+}
+
+#[inline(always)]
+pub fn add<const FLUSH: bool>(a: f32, b: f32) -> f32 {
+    flushed::<FLUSH>(flushed::<FLUSH>(a) + flushed::<FLUSH>(b))
+}
+
+/// Sign and magnitude as an integer of the same order. It is its own inverse.
+#[inline(always)]
+fn ordered(x: u32) -> i32 {
+    (x ^ ((x as i32 >> 31) as u32 >> 1)) as i32
+}
+
+/// Sets each of `N` lanes. A macro, since a closure would not be compiled with its caller's vector instructions.
+macro_rules! lanes {
+    ($count:expr, |$lane:ident| $value:expr) => {{
+        let mut out = [Default::default(); $count];
+        #[allow(clippy::needless_range_loop)]
+        for $lane in 0..$count {
+            out[$lane] = $value;
+        }
+        out
+    }};
+}
+pub(super) use lanes;
+
+/// Works on `N` lanes, which are whole rows.
+pub struct Arithmetic<const FLUSH: bool, const N: usize>;
+
+impl<const FLUSH: bool, const N: usize> Lanes for Arithmetic<FLUSH, N> {
+    type Value = [u32; N];
+
+    #[inline(always)]
+    fn word(&mut self, bits: u32) -> [u32; N] {
+        [bits; N]
+    }
+
+    #[inline(always)]
+    fn ternary(&mut self, op: VectorOp, a: [u32; N], b: [u32; N], c: [u32; N]) -> [u32; N] {
+        let float = f32::from_bits;
+        match op {
+            Add => lanes!(N, |i| add::<FLUSH>(float(a[i]), float(b[i])).to_bits()),
+            Sub => lanes!(N, |i| add::<FLUSH>(float(a[i]), -float(b[i])).to_bits()),
+            Mul => lanes!(N, |i| mul::<FLUSH>(float(a[i]), float(b[i])).to_bits()),
+            MulAdd | ExactMulAdd => {
+                lanes!(N, |i| add::<FLUSH>(mul::<FLUSH>(float(a[i]), float(b[i])), float(c[i])).to_bits())
+            }
+            Min => lanes!(N, |i| ordered(ordered(a[i]).min(ordered(b[i])) as u32) as u32),
+            Max => lanes!(N, |i| ordered(ordered(a[i]).max(ordered(b[i])) as u32) as u32),
+            Greater => lanes!(N, |i| if ordered(a[i]) > ordered(b[i]) { u32::MAX } else { 0 }),
+            And => lanes!(N, |i| a[i] & b[i]),
+            Or => lanes!(N, |i| a[i] | b[i]),
+            Xor => lanes!(N, |i| a[i] ^ b[i]),
+            ShiftLeft(bits) => lanes!(N, |i| a[i].wrapping_shl(bits.into())),
+            ShiftRight(bits) => lanes!(N, |i| a[i].wrapping_shr(bits.into())),
+            ShiftRightSigned(bits) => lanes!(N, |i| (a[i] as i32).wrapping_shr(bits.into()) as u32),
+            IntAdd => lanes!(N, |i| a[i].wrapping_add(b[i])),
+            IntMul => lanes!(N, |i| a[i].wrapping_mul(b[i]) & 0x7F_FFFF),
+            ToFloat => lanes!(N, |i| ((a[i] & 0x7FFF_FFFF) as i32 as f32).to_bits() | a[i] & 0x8000_0000),
+            Rotate => lanes!(N, |i| a[i & !7 | (i + 7) & 7]),
+            LaneIndex => lanes!(N, |i| 2 * i as u32),
+            Copy | Exp | Reciprocal | ReciprocalRoot | RowSum | RowMax | HalfToFloat => a,
+        }
+    }
+}
+
+/// Applies an op. Each arm names its op as a constant and loads only its own operands, so that it compiles to a few
+/// instructions on registers.
+#[inline(always)]
+pub fn apply<const FLUSH: bool>(
+    op: VectorOp,
+    file: &mut [Vector; vttc_plan::lane::VECTORS],
+    [to, a, b, c]: [usize; 4],
+) {
+    let unit = &mut Arithmetic::<FLUSH, 32>;
+    macro_rules! arms {
+        ($($simple:ident)*; $($shift:ident)*) => {
+            match op {
+                $($simple => file[to] = unit.ternary($simple, file[a], file[b], file[c]),)*
+                $($shift(bits) => file[to] = unit.unary($shift(bits), file[a]),)*
+                Exp => file[to] = functions::exp(unit, file[a]),
+                Reciprocal => file[to] = functions::reciprocal(unit, file[a]),
+                ReciprocalRoot => file[to] = functions::reciprocal_root(unit, file[a]),
+                RowSum => file[to] = functions::reduce_rows(unit, Add, file[a]),
+                RowMax => file[to] = functions::reduce_rows(unit, Max, file[a]),
+                HalfToFloat => file[to] = functions::half_to_float(unit, file[a]),
+            }
+        };
+    }
+    arms!(Copy Add Sub Mul MulAdd ExactMulAdd Min Max Greater And Or Xor IntAdd IntMul ToFloat Rotate LaneIndex;
+        ShiftLeft ShiftRight ShiftRightSigned);
+}

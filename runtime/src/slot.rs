@@ -1,0 +1,35 @@
+//! What the host remembers of each slot, so that a prompt which extends an earlier one can reuse its cache.
+
+#[derive(Clone, Debug, Default)]
+pub struct Slot {
+    pub serial: u32,
+    pub busy: bool,
+    /// The prompt and what has been generated.
+    pub tokens: Vec<u32>,
+    /// How many of those the device had fed when it last said.
+    pub fed: usize,
+    /// The last request's checkpoint, and the copy of the recurrent state that holds it.
+    pub checkpoint: usize,
+    pub kept_copy: u32,
+}
+
+/// Where a prompt can take up, and from which copy of the recurrent state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Resume {
+    pub position: usize,
+    pub copy: u32,
+}
+
+impl Slot {
+    pub fn resume(&self, prompt: &[u32], recurrent: bool) -> Resume {
+        // The last token is fed again in any case, for its logits.
+        let fed = self.tokens.iter().take(self.fed.min(prompt.len() - 1));
+        let shared = fed.zip(prompt).take_while(|(a, b)| a == b).count();
+        if !recurrent {
+            return Resume { position: shared, copy: 0 };
+        }
+        let latest = Resume { position: self.fed, copy: self.kept_copy ^ u32::from(self.fed > self.checkpoint) };
+        let kept = Resume { position: self.checkpoint.min(self.fed), copy: self.kept_copy };
+        [latest, kept].into_iter().find(|resume| resume.position <= shared).unwrap_or_default()
+    }
+}

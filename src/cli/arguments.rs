@@ -1,0 +1,107 @@
+//! The arguments that several commands share.
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, value_parser};
+use vttc_codegen_tt::{Context, MAX_CONTEXT, MAX_SLOTS, Options};
+use vttc_ir::{CacheType, Precision};
+use vttc_plan::Target;
+
+use crate::device::DeviceName;
+use crate::open::Input;
+
+/// A plan, or a model with the options to compile it by.
+#[derive(Args)]
+pub struct PlanArguments {
+    /// A plan, a GGUF file, a safetensors folder or hf:OWNER/REPO[/FILE]
+    #[arg(value_name = "PLAN|MODEL")]
+    pub path: std::path::PathBuf,
+    #[command(flatten)]
+    pub options: CompileArguments,
+}
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "Compile options")]
+pub struct CompileArguments {
+    /// The card to compile for [default: p150]
+    #[arg(long, ignore_case = true, value_parser = one_of([("p150", Target::P150), ("p100", Target::P100)]))]
+    target: Option<Target>,
+    /// Positions for each sequence: a number, such as 8192 or 8k, or `max` [default: 4096, or the model's limit]
+    #[arg(long, value_name = "N", value_parser = context)]
+    ctx: Option<Context>,
+    /// Sequences that can run at once [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_SLOTS)))]
+    batch: Option<u32>,
+    /// Cores to use [default: 120]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(Target::CORES)))]
+    cores: Option<u32>,
+    /// How the KV cache is stored [default: f16, or f32 with --precision exact]
+    #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = one_of([
+        ("f32", CacheType::F32), ("f16", CacheType::F16), ("bf16", CacheType::Bf16), ("q8_0", CacheType::Q8_0),
+    ]))]
+    kv: Option<CacheType>,
+    /// `exact` keeps every plane in f32 and gives the matrix unit 15-bit activations [default: balanced]
+    #[arg(long, ignore_case = true, value_parser = one_of([("balanced", Precision::Balanced), ("exact", Precision::Exact)]))]
+    precision: Option<Precision>,
+    /// Do without the minus-zero codes of BFP4 and BFP2: slower, with the same bits
+    #[arg(long)]
+    no_minus_zero: bool,
+}
+
+#[derive(Args)]
+pub struct DeviceArguments {
+    /// host, sim, emu or tt:N
+    #[arg(long, default_value = "host")]
+    pub device: DeviceName,
+    /// Threads of the host device [default: one for each CPU core]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+}
+
+fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    choices: [(&'static str, T); N],
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(choices.map(|(name, _)| name)).map(move |given| {
+        choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&given)).expect("clap has checked the name").1
+    })
+}
+
+fn context(text: &str) -> Result<Context, String> {
+    let text = text.trim().to_ascii_lowercase();
+    if text == "max" {
+        return Ok(Context::Largest);
+    }
+    let (digits, unit) = text.strip_suffix('k').map_or((&*text, 1), |digits| (digits, 1024));
+    let positions = digits.parse::<u32>().ok().and_then(|number| number.checked_mul(unit));
+    let positions = positions.filter(|positions| (1..=MAX_CONTEXT).contains(positions));
+    positions
+        .map(Context::Positions)
+        .ok_or_else(|| format!("give a number from 1 to {MAX_CONTEXT}, such as 8192 or 8k, or `max`"))
+}
+
+impl CompileArguments {
+    pub fn options(&self) -> Options {
+        let defaults = Options::default();
+        Options {
+            target: self.target.unwrap_or(defaults.target),
+            context: self.ctx.unwrap_or(defaults.context),
+            slots: self.batch.unwrap_or(defaults.slots),
+            cores: self.cores.unwrap_or(defaults.cores),
+            cache: self.kv,
+            precision: self.precision.unwrap_or(defaults.precision),
+            safe_codes: self.no_minus_zero,
+        }
+    }
+}
+
+impl PlanArguments {
+    pub fn open(&self) -> anyhow::Result<Input> {
+        Input::open(&self.path, (self.options != CompileArguments::default()).then(|| self.options.options()))
+    }
+}
+
+impl DeviceArguments {
+    /// Puts a plan on the device.
+    pub fn load(&self, plan: std::sync::Arc<vttc_plan::CheckedPlan>) -> anyhow::Result<vttc_runtime::Engine> {
+        crate::device::load(plan, self.device, self.threads.map_or(0, usize::from))
+    }
+}

@@ -1,0 +1,117 @@
+//! `vttc dump`
+
+use std::io::Write;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use vttc_codegen_tt::Notes;
+use vttc_plan::{Home, Manifest, Per, Sections, Work};
+
+use super::arguments::PlanArguments;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The pass after which to show the program
+    #[arg(long, value_name = "PASS", ignore_case = true, default_value = "plane-types")]
+    after: Pass,
+    #[command(flatten)]
+    plan: PlanArguments,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Pass {
+    /// The graph as traced
+    Trace,
+    /// The graph after keep-quant fusion
+    Fuse,
+    /// The graph with each plane's type chosen
+    PlaneTypes,
+    /// The commands of each trace, with their cores and barriers
+    Schedule,
+    /// Each buffer with its address
+    Memory,
+    /// The machine code
+    Code,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let input = arguments.plan.open()?;
+    let (sections, notes) = (input.sections(), input.notes()?);
+    let out = &mut std::io::BufWriter::new(std::io::stdout().lock());
+    match arguments.after {
+        Pass::Schedule => commands(out, &sections.manifest)?,
+        Pass::Memory => buffers(out, &sections.manifest)?,
+        Pass::Code => code(out, sections, &notes)?,
+        pass => {
+            let name = pass.to_possible_value().expect("no pass is hidden");
+            let graph = notes
+                .graphs
+                .iter()
+                .find(|(pass, _)| pass == name.get_name())
+                .context("the plan does not hold that graph")?;
+            write!(out, "{}", graph.1)?;
+        }
+    }
+    Ok(out.flush()?)
+}
+
+fn commands(out: &mut impl Write, manifest: &Manifest) -> Result<()> {
+    let mut index = 0;
+    for trace in &manifest.traces {
+        writeln!(out, "trace {}, {} rows", trace.name, trace.rows)?;
+        for command in &trace.commands {
+            let work = match command.work {
+                Work::Lanes(program) => manifest.programs[program as usize].name.as_str(),
+                Work::Product(_) => "product",
+            };
+            let names = |writes: bool| {
+                let accesses = command.operands.iter().filter(|access| access.writes == writes);
+                let shown = accesses.filter(|access| writes || access.buffer != manifest.ports.step);
+                shown.map(|access| manifest.buffer(access.buffer).name.as_str()).collect::<Vec<_>>().join(", ")
+            };
+            let per = match command.per {
+                Per::Step => "",
+                Per::Row => " a row",
+                Per::Sample => " a sample",
+            };
+            let (items, core, barrier) =
+                (command.items, command.first_core, if command.barrier { "; barrier" } else { "" });
+            writeln!(
+                out,
+                "{index:5}  {} = {work}({}); {items} items{per} from core {core}{barrier}",
+                names(true),
+                names(false)
+            )?;
+            index += 1;
+        }
+    }
+    Ok(())
+}
+
+fn buffers(out: &mut impl Write, manifest: &Manifest) -> Result<()> {
+    for buffer in &manifest.buffers {
+        let place = match &buffer.home {
+            Home::Streams { first_core, .. } => format!("Streams from core {first_core}"),
+            home => format!("{home:?} at {:#x}", buffer.offset),
+        };
+        write!(out, "{}: {:?}, {} x {} bytes, {place}", buffer.name, buffer.kind, buffer.records, buffer.record_bytes)?;
+        match buffer.lifetime {
+            Some(life) => writeln!(out, ", trace {} commands {} to {}", life.trace, life.first, life.last)?,
+            None => writeln!(out)?,
+        }
+    }
+    Ok(())
+}
+
+fn code(out: &mut impl Write, sections: &Sections, notes: &Notes) -> Result<()> {
+    let words: Vec<u32> = sections.code.as_chunks().0.iter().map(|bytes| u32::from_le_bytes(*bytes)).collect();
+    for routine in &notes.routines {
+        let own = words
+            .get(routine.first_word..)
+            .and_then(|rest| rest.get(..routine.words))
+            .context("the plan's notes do not match its code")?;
+        let base = sections.manifest.image.base + 4 * routine.first_word as u32;
+        write!(out, "{}:\n{}", routine.name, vttc_kernels::disassemble(base, own))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,49 @@
+//! The `vttc` command. Results go to standard output, progress and errors to standard error.
+
+mod arguments;
+mod bench;
+mod compile;
+mod dump;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Compiles a language model into one plan that a Tenstorrent Blackhole card replays.
+#[derive(Parser)]
+#[command(name = "vttc", version)]
+enum Command {
+    /// Compile a model to a plan
+    Compile(compile::Arguments),
+    /// Generate text
+    Run(run::Arguments),
+    /// Print the graph after a pass, the commands, the buffers or the machine code
+    Dump(dump::Arguments),
+    /// Time decoding and prefill
+    Bench(bench::Arguments),
+}
+
+/// Returns 0 when done and 1 when refused or failed. Wrong usage exits with 2.
+pub fn run_command_line() -> ExitCode {
+    crate::interrupt::allow();
+    let result = match Command::parse() {
+        Command::Compile(arguments) => compile::run(arguments),
+        Command::Run(arguments) => run::run(arguments),
+        Command::Dump(arguments) => dump::run(arguments),
+        Command::Bench(arguments) => bench::run(arguments),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever read the output has seen enough.
+        Err(error)
+            if error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            crate::progress::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

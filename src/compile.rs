@@ -1,0 +1,177 @@
+//! A model on its way to a plan.
+
+use std::fs::File;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use vttc_codegen_tt::{Compiled, Context, Options, Skipped, Source};
+use vttc_frontend::Model;
+use vttc_ir::{CacheType, Precision};
+use vttc_plan::{Plan, Target};
+
+use crate::progress::{self, note};
+use crate::units::gigabytes;
+use crate::{hub, interrupt};
+
+pub struct Compilation {
+    pub model: Model,
+    pub options: Options,
+    pub compiled: Compiled,
+}
+
+fn compile(model: &Model, options: &Options) -> Result<Compiled> {
+    let skipped =
+        model.skipped.iter().map(|s| Skipped { name: s.name.clone(), bytes: s.bytes, reason: s.reason.clone() });
+    let source = Source {
+        name: &model.name,
+        architecture: &model.architecture,
+        graph: &model.graph,
+        context_limit: model.context_limit,
+        vocabulary: serde_json::to_vec(&model.vocabulary)?,
+        skipped: skipped.collect(),
+    };
+    Ok(vttc_codegen_tt::compile(source, options)?)
+}
+
+impl Compilation {
+    /// Reads only the model's header. The result need not fit its card.
+    pub fn new(model: &Path, options: Options) -> Result<Compilation> {
+        let path = match model.to_str().filter(|name| name.starts_with("hf:")) {
+            Some(name) => hub::resolve(name)?,
+            None => model.into(),
+        };
+        ensure!(
+            !vttc_plan::is_plan(&path),
+            "{} is a plan already; give the model that it was compiled from",
+            path.display()
+        );
+        Compilation::of(vttc_frontend::open(&path)?, options)
+    }
+
+    pub fn of(model: Model, options: Options) -> Result<Compilation> {
+        let compiled = compile(&model, &options)?;
+        Ok(Compilation { model, options, compiled })
+    }
+
+    /// The options with which a model that does not fit would.
+    pub fn remedies(&self) -> Vec<String> {
+        let options = self.options;
+        let others = [
+            (options.slots > 1, "--batch 1", Options { slots: 1, ..options }),
+            (options.cache != Some(CacheType::Q8_0), "--kv q8_0", Options { cache: Some(CacheType::Q8_0), ..options }),
+            (
+                options.precision == Precision::Exact,
+                "--precision balanced",
+                Options { precision: Precision::Balanced, ..options },
+            ),
+            (options.target == Target::P100, "--target p150", Options { target: Target::P150, ..options }),
+            (options.cores < Target::CORES, "--cores 120", Options { cores: Target::CORES, ..options }),
+        ];
+        let fits = |options: &Options| {
+            let options = Options { context: Context::Positions(self.compiled.sections.manifest.context), ..*options };
+            compile(&self.model, &options).is_ok_and(|compiled| compiled.notes.memory.fits())
+        };
+        let shorter = Some(self.compiled.notes.memory.largest_context).filter(|&context| context > 0);
+        let others = others
+            .iter()
+            .filter(|(differs, _, options)| *differs && fits(options))
+            .map(|(_, flag, _)| flag.to_string());
+        shorter.map(|context| format!("--ctx {context}")).into_iter().chain(others).collect()
+    }
+
+    pub fn ensure_fits(&self) -> Result<()> {
+        let (memory, target) = (&self.compiled.notes.memory, self.options.target);
+        if memory.fits() {
+            return Ok(());
+        }
+        let shortfall = match memory.dram_shortfall() {
+            0 => format!("each core would need {} more bytes of L1", memory.l1_shortfall),
+            bytes => format!(
+                "it needs {} of DRAM, and its banks overflow by {} (the card has {})",
+                gigabytes(memory.bank_heights.iter().sum()),
+                gigabytes(bytes),
+                gigabytes(Target::BANK_BYTES * u64::from(target.banks()))
+            ),
+        };
+        let way_out = match self.remedies() {
+            remedies if remedies.is_empty() => {
+                "No setting alone makes it fit; use a smaller model or quantisation".into()
+            }
+            remedies => format!("It fits with {}", remedies.join(", or with ")),
+        };
+        bail!("the model does not fit a {}: {shortfall}. {way_out}", target.name())
+    }
+
+    fn warn(&self) {
+        let (context, limit) = (self.compiled.sections.manifest.context as usize, self.model.context_limit);
+        if context > limit {
+            note(format_args!(
+                "warning: the context of {context} is longer than the {limit} that the model was trained for"
+            ));
+        }
+        let skipped: Vec<String> =
+            self.model.skipped.iter().map(|skipped| format!("{} ({})", skipped.name, skipped.reason)).collect();
+        match skipped.as_slice() {
+            [] => {}
+            [first, _, _, _, ..] => {
+                note(format_args!("left out {} tensors, such as {first}; `vttc report` lists them", skipped.len()))
+            }
+            few => note(format_args!("left out {}", few.join(", "))),
+        }
+    }
+
+    fn write(&self, file: &File) -> Result<()> {
+        self.warn();
+        let bar = progress::bytes("compiling", self.compiled.data_bytes());
+        let progress = |bytes: u64| {
+            bar.inc(bytes);
+            interrupt::check().map_err(std::io::Error::other)
+        };
+        self.compiled.write(file, &|name, rows| self.model.rows(name, rows), &progress)?;
+        Ok(())
+    }
+
+    /// Writes the plan under a temporary name and renames it, so that whatever was at `path` stays until then.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        self.ensure_fits()?;
+        let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+        let is_input =
+            identity(path).is_some_and(|own| self.model.files().iter().any(|file| identity(file) == Some(own)));
+        ensure!(!is_input, "{} is the model itself; give the plan another name", path.display());
+        ensure!(
+            !path.exists() || path.is_file(),
+            "{} is not a regular file; give the plan a file name",
+            path.display()
+        );
+        interrupt::watch();
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let save = || -> Result<()> {
+            let mut builder = tempfile::Builder::new();
+            let file = builder
+                .prefix(".vttc-")
+                .suffix(".part")
+                .permissions(PermissionsExt::from_mode(0o666))
+                .tempfile_in(folder)?;
+            self.write(file.as_file())?;
+            file.as_file().sync_data()?;
+            file.persist(path).map_err(|failure| failure.error)?;
+            Ok(())
+        };
+        save().with_context(|| format!("{} was not written", path.display()))
+    }
+
+    /// The whole plan, in a file that has no name and goes when the process does.
+    pub fn to_plan(&self) -> Result<Plan> {
+        self.ensure_fits()?;
+        interrupt::watch();
+        let advice =
+            || format!("cannot keep the plan in {}; set TMPDIR, or use `vttc compile`", std::env::temp_dir().display());
+        let file = tempfile::tempfile().with_context(advice)?;
+        self.write(&file).map_err(|error| match error.downcast_ref() {
+            Some(vttc_codegen_tt::Error::Io(io)) if io.raw_os_error().is_some() => error.context(advice()),
+            _ => error,
+        })?;
+        Ok(Plan::map(&file)?)
+    }
+}

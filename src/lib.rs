@@ -1,0 +1,14 @@
+//! Compiles a GGUF language model into one plan that a Tenstorrent Blackhole card replays.
+
+mod cli;
+mod compile;
+mod device;
+mod hub;
+mod interrupt;
+mod open;
+mod progress;
+mod prompts;
+mod units;
+
+#[doc(hidden)]
+pub use cli::run_command_line;

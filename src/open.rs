@@ -1,0 +1,68 @@
+//! Opens what a command was given, which may be a plan or a model.
+
+use std::borrow::Cow;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use vttc_codegen_tt::{Notes, Options};
+use vttc_plan::{CheckedPlan, Plan, Sections};
+use vttc_text::{Tokenizer, Vocabulary};
+
+use crate::compile::Compilation;
+
+pub enum Input {
+    /// Its manifest has passed the checker's rules.
+    Plan(Box<Plan>),
+    Model(Box<Compilation>),
+}
+
+impl Input {
+    /// `options` are those that the user gave, if any.
+    pub fn open(path: &Path, options: Option<Options>) -> Result<Input> {
+        if !vttc_plan::is_plan(path) {
+            return Ok(Input::Model(Box::new(Compilation::new(path, options.unwrap_or_default())?)));
+        }
+        let name = || path.display().to_string();
+        ensure!(options.is_none(), "{} is compiled already; compile options apply only to a model", name());
+        let plan = Plan::open(path).with_context(name)?;
+        vttc_plan::violations(&plan.sections, plan.data().map(|data| data.len() as u64)).with_context(name)?;
+        Ok(Input::Plan(Box::new(plan)))
+    }
+
+    pub fn sections(&self) -> &Sections {
+        match self {
+            Input::Plan(plan) => &plan.sections,
+            Input::Model(compilation) => &compilation.compiled.sections,
+        }
+    }
+
+    pub fn notes(&self) -> Result<Cow<'_, Notes>> {
+        match self {
+            Input::Plan(plan) => {
+                Ok(Cow::Owned(serde_json::from_slice(&plan.sections.notes).context("the plan's notes are malformed")?))
+            }
+            Input::Model(compilation) => Ok(Cow::Borrowed(&compilation.compiled.notes)),
+        }
+    }
+
+    pub fn into_plan(self) -> Result<Arc<CheckedPlan>> {
+        let plan = match self {
+            Input::Plan(plan) => *plan,
+            Input::Model(compilation) => compilation.to_plan()?,
+        };
+        Ok(Arc::new(vttc_plan::check(plan)?))
+    }
+
+    /// Builds the tokenizer while the weights are written and checked.
+    pub fn into_plan_and_tokenizer(self) -> Result<(Arc<CheckedPlan>, Tokenizer)> {
+        let json = self.sections().vocabulary.clone();
+        let builder = std::thread::spawn(move || -> Result<Tokenizer> {
+            Ok(Tokenizer::new(
+                serde_json::from_slice::<Vocabulary>(&json).context("the plan's vocabulary is malformed")?,
+            )?)
+        });
+        let plan = self.into_plan()?;
+        Ok((plan, builder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))
+    }
+}
