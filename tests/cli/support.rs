@@ -1,0 +1,68 @@
+//! Runs the command in a folder of its own.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Output};
+
+use serde_json::Value;
+use vttc_testkit::Config;
+
+pub struct Sandbox(tempfile::TempDir);
+
+impl Sandbox {
+    pub fn new() -> Sandbox {
+        Sandbox(tempfile::tempdir().unwrap())
+    }
+
+    /// With one of the testkit's presets as `model.gguf`.
+    pub fn with_preset(name: &str) -> Sandbox {
+        Sandbox::with_model(&Config::preset(name))
+    }
+
+    pub fn with_model(config: &Config) -> Sandbox {
+        let sandbox = Sandbox::new();
+        std::fs::write(sandbox.path("model.gguf"), config.gguf().to_bytes()).unwrap();
+        sandbox
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// The arguments are split at spaces.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_vttc"));
+        command.current_dir(self.0.path()).args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn output(&self, arguments: &str) -> Output {
+        self.command(arguments).output().unwrap()
+    }
+
+    /// Standard output of a run that must succeed.
+    pub fn ok(&self, arguments: &str) -> String {
+        let output = self.output(arguments);
+        assert!(output.status.success(), "vttc {arguments}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn json(&self, arguments: &str) -> Value {
+        serde_json::from_str(&self.ok(&format!("{arguments} --json"))).unwrap()
+    }
+}
+
+/// The ids 1 to `count`, as `--ids` takes them.
+pub fn ids(count: u32) -> String {
+    (1..=count).map(|id| (id * 37 % 500).to_string()).collect::<Vec<_>>().join(",")
+}
+
+/// Says so past the test harness's capture, since a test that cannot run is no evidence.
+pub fn simulator_missing() -> bool {
+    let missing = vttc_runtime::chip::simulator_path().is_none_or(|path| !path.exists());
+    if missing {
+        let test = std::thread::current().name().unwrap_or("a test").to_owned();
+        writeln!(std::io::stderr(), "NOT RUN on ttsim: {test}; put libttsim_bh.so in ~/.cache/vttc").unwrap();
+    }
+    missing
+}
