@@ -1,5 +1,6 @@
 //! Compiles a GGUF language model into one plan that a Tenstorrent Blackhole card replays.
 
+mod bench;
 mod cli;
 mod compile;
 mod device;

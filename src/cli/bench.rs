@@ -1,28 +1,31 @@
 //! `vttc bench`
 
 use std::io::Write;
-use std::time::Instant;
+use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use serde::Serialize;
-use vttc_runtime::{Engine, Job};
+use anyhow::{Context, Result, ensure};
 
 use super::arguments::{DeviceArguments, PlanArguments};
-use crate::interrupt;
-
-const DECODE_TOKENS: usize = 64;
-const PREFILL_TOKENS: usize = 128;
-/// The median of this many runs counts.
-const REPEATS: usize = 5;
+use crate::bench::{self, Phase, Settings};
+use crate::device::DeviceName;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The position to start at
     #[arg(long, value_name = "N", default_value_t = 0)]
     depth: u32,
+    /// Time just this
+    #[arg(long, value_name = "PHASE", ignore_case = true)]
+    only: Option<Phase>,
     /// Step the commands one at a time from the host
     #[arg(long)]
     eager: bool,
+    /// On emu: make every guessed parameter twice as bad
+    #[arg(long)]
+    pessimistic: bool,
+    /// On emu: write the first phase's timeline, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
     /// Print the figures as JSON
     #[arg(long)]
     json: bool,
@@ -32,47 +35,30 @@ pub struct Arguments {
     plan: PlanArguments,
 }
 
-#[derive(Serialize)]
-struct Figures {
-    device: String,
-    decode_tokens_per_s: f64,
-    prefill_tokens_per_s: f64,
-}
-
 pub fn run(arguments: Arguments) -> Result<()> {
-    let (plan, depth) = (arguments.plan.open()?.into_plan()?, arguments.depth as usize);
-    let context = plan.manifest().context as usize;
+    let (input, device) = (arguments.plan.open()?, arguments.device.device);
+    let manifest = &input.sections().manifest;
+    let (context, needed) = (manifest.context as usize, arguments.depth as usize + bench::PREFILL_TOKENS);
     ensure!(
-        depth + PREFILL_TOKENS <= context,
-        "a depth of {depth} needs --ctx {} or more, and the plan has {context}",
-        depth + PREFILL_TOKENS
+        needed <= context,
+        "a depth of {} needs --ctx {needed} or more, and the plan has {context}",
+        arguments.depth
     );
-    let mut engine = arguments.device.load(plan)?;
-    engine.set_eager(arguments.eager);
-    let figures = Figures {
-        device: arguments.device.device.to_string(),
-        decode_tokens_per_s: DECODE_TOKENS as f64 / seconds(&mut engine, depth, 1, DECODE_TOKENS)?,
-        prefill_tokens_per_s: PREFILL_TOKENS as f64 / seconds(&mut engine, depth, PREFILL_TOKENS, 1)?,
-    };
-    let Figures { device, decode_tokens_per_s: decode, prefill_tokens_per_s: prefill } = &figures;
-    let text = format!("measured on {device}: decode {decode:.1} tokens/s, prefill {prefill:.1} tokens/s");
-    Ok(writeln!(std::io::stdout(), "{}", if arguments.json { serde_json::to_string(&figures)? } else { text })?)
-}
+    let usual = [Phase::Decode, Phase::Prefill].into_iter().chain((manifest.slots > 1).then_some(Phase::Batch));
+    let phases = arguments.only.map_or_else(|| usual.collect(), |phase| vec![phase]);
+    let settings = Settings { depth: arguments.depth as usize, eager: arguments.eager, phases };
 
-fn seconds(engine: &mut Engine, depth: usize, prompt: usize, tokens: usize) -> Result<f64> {
-    let size = engine.plan().manifest().vocabulary_size;
-    let mut job = Job::new((0..(depth + prompt) as u32).map(|index| index.wrapping_mul(7919) % size).collect(), tokens);
-    job.skip = depth;
-    let mut times = Vec::new();
-    for _ in 0..REPEATS {
-        let start = Instant::now();
-        engine.submit(&job)?;
-        while !engine.is_idle() {
-            interrupt::check()?;
-            engine.poll()?;
+    let figures = if matches!(device, DeviceName::Emulator(_)) {
+        let (figures, timeline) = bench::emulate(&input, &settings, arguments.pessimistic)?;
+        if let Some(path) = &arguments.profile {
+            std::fs::write(path, timeline.to_trace_events(manifest))
+                .with_context(|| format!("cannot write {}", path.display()))?;
         }
-        times.push(start.elapsed());
-    }
-    times.sort();
-    Ok(times[REPEATS / 2].as_secs_f64())
+        figures
+    } else {
+        ensure!(arguments.profile.is_none() && !arguments.pessimistic, "--profile and --pessimistic need --device emu");
+        bench::measure(arguments.device.load(input.into_plan()?)?, device, &settings)?
+    };
+    let text = if arguments.json { serde_json::to_string(&figures)? + "\n" } else { figures.to_string() };
+    Ok(std::io::stdout().write_all(text.as_bytes())?)
 }

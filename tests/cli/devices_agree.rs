@@ -8,6 +8,7 @@ fn the_simulator_gives_the_hosts_bits() {
         return;
     }
     let sandbox = Sandbox::with_preset("llama-q4_k_m");
-    let run = |device: &str| sandbox.json(&format!("run model.gguf --ids {} -n 4 --device {device}", ids(3)))["runs"].take();
+    let run =
+        |device: &str| sandbox.json(&format!("run model.gguf --ids {} -n 4 --device {device}", ids(3)))["runs"].take();
     assert_eq!(run("sim"), run("host"));
 }

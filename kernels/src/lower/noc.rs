@@ -25,6 +25,7 @@ const CONTROL: i32 = 0x1C;
 pub const LENGTH: i32 = 0x20;
 pub const DATA: i32 = 0x28;
 const SEND: i32 = 0x40;
+const CLEAR_OUTSTANDING: i32 = -0x800 + 0x60;
 const OWN_TILE: i32 = -0x800 + 0x148;
 const ACKNOWLEDGED: i32 = -0x800 + 0x204;
 pub const OUTSTANDING: i32 = -0x800 + 0x240;
@@ -88,9 +89,14 @@ impl Slot {
     }
 }
 
+/// TRISC0 does this before it first wakes the streamer.
 pub fn prepare(asm: &mut Asm) {
     asm.constant(NOC0, NOC0_SLOT_1);
     asm.constant(NOC1, NOC1_SLOT_1);
+    // An earlier program's multicasts leave these counts at anything.
+    asm.constant(T0, 0xFFFF);
+    asm.store(T0, NOC0, CLEAR_OUTSTANDING);
+    asm.store(T0, NOC1, CLEAR_OUTSTANDING);
     BANK_READS.prepare(asm, NOC0, READ, DESTINATION, READ_ID);
     CORE_READS.prepare(asm, NOC1, READ, DESTINATION, READ_ID);
     WRITES.prepare(asm, NOC1, WRITE, SOURCE, 0);

@@ -1,0 +1,70 @@
+//! Timing by the emulator's clock: one step of each phase, with no weights and no arithmetic.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use vttc_emulator::{CLOCKS_PER_SECOND, Emulator, Mode, Options, Parameters};
+use vttc_plan::{CheckedPlan, Plan, abi};
+use vttc_runtime::{Device, Engine};
+
+use super::timeline::Timeline;
+use super::{Figures, Phase, Settings};
+use crate::interrupt;
+use crate::open::Input;
+
+/// What an eager run waits for the host at each command: a read and a write over PCIe. A guess.
+const ROUND_TRIP_SECONDS: f64 = 2e-6;
+
+/// Also returns the timeline of the first phase.
+pub fn emulate(input: &Input, settings: &Settings, pessimistic: bool) -> Result<(Figures, Timeline)> {
+    if let Input::Model(compilation) = input {
+        compilation.ensure_fits()?;
+    }
+    let plan = Arc::new(vttc_plan::check(Plan::without_data(input.sections().clone()))?);
+    let manifest = plan.manifest();
+    let roofline = input.notes()?.speed.roofline_tokens_per_s(manifest.target, settings.depth as u32);
+    let mut figures = Figures {
+        device: "emu".into(),
+        basis: "emulated",
+        roofline_tokens_per_s: Some(roofline),
+        ..Figures::default()
+    };
+    let widest = manifest.traces.iter().map(|trace| trace.rows).max().unwrap_or(1);
+    let mut timelines = Vec::new();
+    interrupt::watch();
+    for &phase in &settings.phases {
+        let (timeline, round_trips) = one_step(&plan, settings, phase, pessimistic)?;
+        let step = timeline.summary(phase, manifest);
+        let rows = match phase {
+            Phase::Decode => 1,
+            Phase::Prefill => widest,
+            Phase::Batch => widest.min(manifest.slots),
+        };
+        let waits = round_trips as f64 * ROUND_TRIP_SECONDS * if pessimistic { 2.0 } else { 1.0 };
+        *figures.rate(phase) = Some(f64::from(rows) / (step.clocks as f64 / CLOCKS_PER_SECOND as f64 + waits));
+        figures.steps.push(step);
+        timelines.push(timeline);
+    }
+    Ok((figures, timelines.swap_remove(0)))
+}
+
+/// Also returns how often the step waited for the host.
+fn one_step(plan: &Arc<CheckedPlan>, settings: &Settings, phase: Phase, pessimistic: bool) -> Result<(Timeline, u64)> {
+    let parameters = if pessimistic { Parameters::pessimistic() } else { Parameters::default() };
+    let banks = plan.manifest().target.banks() as usize;
+    let mut emulator = Emulator::new(Options { banks, mode: Mode::TimingOnly, hostile_seed: None, parameters });
+    let probe = emulator.watch(abi::COMMAND);
+    let mut engine = Engine::load(plan.clone(), Device::Chip(Box::new(emulator)), &mut |_| Ok(()))?;
+    engine.set_eager(settings.eager);
+    for job in settings.jobs(phase, plan.manifest()) {
+        engine.submit(&job)?;
+    }
+    let mut timeline = Timeline::new(plan.manifest().cores() as usize);
+    while !timeline.is_complete() {
+        ensure!(!engine.is_idle(), "the plan halted before its second step");
+        interrupt::check()?;
+        engine.poll()?;
+        timeline.extend(probe.take_records());
+    }
+    Ok((timeline, engine.round_trips().saturating_sub(2)))
+}

@@ -1,0 +1,131 @@
+//! Speed: by the wall clock on any device, or by the emulator's clock.
+
+mod emulated;
+mod timeline;
+mod wall;
+
+use serde::Serialize;
+use vttc_plan::Manifest;
+use vttc_runtime::Job;
+
+pub use emulated::emulate;
+pub use wall::measure;
+
+pub const DECODE_TOKENS: usize = 64;
+pub const PREFILL_TOKENS: usize = 128;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Phase {
+    /// One sequence, a token at a time
+    Decode,
+    /// One prompt
+    Prefill,
+    /// A sequence in each slot, a token at a time
+    Batch,
+}
+
+pub struct Settings {
+    pub depth: usize,
+    pub eager: bool,
+    pub phases: Vec<Phase>,
+}
+
+impl Settings {
+    /// The jobs of a phase. They start at the depth, as if the cache held what comes before.
+    fn jobs(&self, phase: Phase, manifest: &Manifest) -> Vec<Job> {
+        let (prompt, tokens) = if phase == Phase::Prefill { (PREFILL_TOKENS, 1) } else { (1, DECODE_TOKENS) };
+        let ids = (0..(self.depth + prompt) as u32).map(|index| index.wrapping_mul(7919) % manifest.vocabulary_size);
+        let mut job = Job::new(ids.collect(), tokens);
+        job.skip = self.depth;
+        vec![job; if phase == Phase::Batch { manifest.slots as usize } else { 1 }]
+    }
+}
+
+#[derive(Default, Serialize)]
+pub struct Figures {
+    device: String,
+    /// `measured`, `simulated` or `emulated`.
+    basis: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    decode_tokens_per_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prefill_tokens_per_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    batch_tokens_per_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    roofline_tokens_per_s: Option<f64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    steps: Vec<StepTime>,
+}
+
+/// Where one emulated step's clocks went.
+#[derive(Serialize)]
+struct StepTime {
+    phase: Phase,
+    clocks: u64,
+    by_cause: Causes,
+    by_op: Vec<OpTime>,
+}
+
+/// Shares of the time, averaged over the cores.
+#[derive(Serialize)]
+struct Causes {
+    compute: f64,
+    dram: f64,
+    waiting: f64,
+}
+
+/// The stages of this name in all layers, from one barrier's release to the next.
+#[derive(Serialize)]
+struct OpTime {
+    name: String,
+    stages: u64,
+    clocks: u64,
+    /// What the busiest core of each spent computing.
+    compute_clocks: u64,
+}
+
+impl Figures {
+    fn rate(&mut self, phase: Phase) -> &mut Option<f64> {
+        match phase {
+            Phase::Decode => &mut self.decode_tokens_per_s,
+            Phase::Prefill => &mut self.prefill_tokens_per_s,
+            Phase::Batch => &mut self.batch_tokens_per_s,
+        }
+    }
+}
+
+impl std::fmt::Display for Figures {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        writeln!(f, "{} on {}", self.basis, self.device)?;
+        let rates = [
+            ("decode", self.decode_tokens_per_s),
+            ("prefill", self.prefill_tokens_per_s),
+            ("batch", self.batch_tokens_per_s),
+        ];
+        for (name, rate) in rates.into_iter().filter_map(|(name, rate)| Some((name, rate?))) {
+            write!(f, "{name:8}{rate:9.1} tokens/s")?;
+            match self.roofline_tokens_per_s.filter(|_| name == "decode") {
+                Some(roofline) => writeln!(f, ", {:.1}% of the roofline of {roofline:.1}", 100.0 * rate / roofline)?,
+                None => writeln!(f)?,
+            }
+        }
+        for StepTime { phase, clocks, by_cause, by_op } in &self.steps {
+            let [compute, dram, waiting] =
+                [by_cause.compute, by_cause.dram, by_cause.waiting].map(|share| 100.0 * share);
+            let phase = rates[*phase as usize].0;
+            writeln!(
+                f,
+                "\na {phase} step: {clocks} clocks; {compute:.0}% compute, {dram:.0}% DRAM, {waiting:.0}% waiting for other cores"
+            )?;
+            writeln!(f, " share  stages  clocks each  busiest core  ops")?;
+            for op in by_op {
+                let (share, each, busiest) =
+                    (100.0 * op.clocks as f64 / *clocks as f64, op.clocks / op.stages, op.compute_clocks / op.stages);
+                writeln!(f, "{share:5.1}% {:7} {each:12} {busiest:13}  {}", op.stages, op.name)?;
+            }
+        }
+        Ok(())
+    }
+}
