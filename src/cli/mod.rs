@@ -5,6 +5,7 @@ mod bench;
 mod compile;
 mod dump;
 mod run;
+mod sampling;
 
 use std::process::ExitCode;
 

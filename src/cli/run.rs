@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use vttc_runtime::{Engine, Finish, Job, MAX_STOP_TOKENS};
-use vttc_text::{Decoder, Tokenizer};
+use vttc_runtime::{Engine, Finish, Job, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling};
+use vttc_text::{ChatTemplate, Conversation, Decoder, Tokenizer};
 
 use super::arguments::{DeviceArguments, PlanArguments};
+use super::sampling::SamplingArguments;
 use crate::progress::note;
 use crate::{interrupt, prompts};
 
@@ -26,6 +27,9 @@ pub struct Arguments {
     /// The prompt as token ids
     #[arg(long, value_name = "1,2,3", value_delimiter = ',')]
     ids: Option<Vec<u32>>,
+    /// Give each prompt to the model's chat template as one message from the user
+    #[arg(long, conflicts_with = "ids")]
+    chat: bool,
     /// The most tokens to generate for each prompt
     #[arg(short = 'n', value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]
     tokens: u32,
@@ -38,8 +42,13 @@ pub struct Arguments {
     /// Print ids, logprobs and statistics as JSON
     #[arg(long)]
     json: bool,
+    /// Add the N likeliest tokens at each step to the JSON
+    #[arg(long, value_name = "N", requires = "json", value_parser = clap::value_parser!(u32).range(0..=MAX_TOP_LOGPROBS as i64))]
+    top_logprobs: Option<u32>,
     #[command(flatten)]
     device: DeviceArguments,
+    #[command(flatten)]
+    sampling: SamplingArguments,
     #[command(flatten)]
     plan: PlanArguments,
 }
@@ -55,9 +64,18 @@ struct Run {
     prompt_ids: Vec<u32>,
     ids: Vec<u32>,
     logprobs: Vec<f32>,
+    /// For each of `ids`, the likeliest tokens in its place.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    top: Vec<Vec<Alternative>>,
     text: String,
     /// `stop`, `length` or `context`.
     finish: &'static str,
+}
+
+#[derive(Serialize)]
+struct Alternative {
+    id: u32,
+    logprob: f32,
 }
 
 #[derive(Serialize)]
@@ -93,7 +111,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         _ => Vec::new(),
     };
     let (plan, tokenizer) = arguments.plan.open()?.into_plan_and_tokenizer()?;
-    let prompts = texts.iter().map(|text| tokenizer.encode(text)).chain(arguments.ids.clone());
+    let prompts = encode(&tokenizer, &texts, arguments.chat)?.into_iter().chain(arguments.ids.clone());
     let jobs: Vec<Job> = prompts.map(|prompt| job(&arguments, &tokenizer, prompt)).collect();
     for (index, job) in jobs.iter().enumerate() {
         Engine::validate(plan.manifest(), job).with_context(|| format!("prompt {}", index + 1))?;
@@ -121,8 +139,22 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
+fn encode(tokenizer: &Tokenizer, texts: &[Vec<u8>], chat: bool) -> Result<Vec<Vec<u32>>> {
+    if !chat {
+        return Ok(texts.iter().map(|text| tokenizer.encode(text)).collect());
+    }
+    let template = ChatTemplate::new(tokenizer)?;
+    let encode = |text: &Vec<u8>| {
+        let content = str::from_utf8(text).context("--chat needs a prompt in UTF-8")?;
+        let message = serde_json::json!({"role": "user", "content": content});
+        Ok(template.encode(tokenizer, &Conversation::new(vec![message]))?)
+    };
+    texts.iter().map(encode).collect()
+}
+
 fn job(arguments: &Arguments, tokenizer: &Tokenizer, prompt: Vec<u32>) -> Job {
     let mut job = Job::new(prompt, arguments.tokens as usize);
+    job.sampling = Sampling { top_logprobs: arguments.top_logprobs.unwrap_or(0), ..arguments.sampling.sampling() };
     if !arguments.ignore_eos {
         job.stop_tokens = tokenizer.end_tokens().iter().copied().take(MAX_STOP_TOKENS).collect();
     }
@@ -157,6 +189,10 @@ impl Generator<'_> {
                     run.text += &decoder.push(self.tokenizer, token.id);
                     run.ids.push(token.id);
                     run.logprobs.push(token.logprob);
+                    if !token.top.is_empty() {
+                        let top = token.top.iter().map(|top| Alternative { id: top.token, logprob: top.logprob });
+                        run.top.push(top.collect());
+                    }
                 }
                 if let Some(finish) = update.finish {
                     run.text += &decoder.finish();
