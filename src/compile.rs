@@ -1,7 +1,6 @@
 //! A model on its way to a plan.
 
 use std::fs::File;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -11,8 +10,8 @@ use vttc_ir::{CacheType, Precision};
 use vttc_plan::{Plan, Target};
 
 use crate::progress::{self, note};
-use crate::units::gigabytes;
-use crate::{hub, interrupt};
+use crate::units::{gigabytes, printable};
+use crate::{hub, interrupt, output};
 
 pub struct Compilation {
     pub model: Model,
@@ -32,6 +31,14 @@ fn compile(model: &Model, options: &Options) -> Result<Compiled> {
         skipped: skipped.collect(),
     };
     Ok(vttc_codegen_tt::compile(source, options)?)
+}
+
+/// What to do about a model that does not fit, given [`Compilation::remedies`].
+pub fn way_out(remedies: &[String]) -> String {
+    match remedies {
+        [] => "No setting alone makes it fit; use a smaller model or quantisation".into(),
+        _ => format!("It fits with {}", remedies.join(", or with ")),
+    }
 }
 
 impl Compilation {
@@ -94,13 +101,7 @@ impl Compilation {
                 gigabytes(Target::BANK_BYTES * u64::from(target.banks()))
             ),
         };
-        let way_out = match self.remedies() {
-            remedies if remedies.is_empty() => {
-                "No setting alone makes it fit; use a smaller model or quantisation".into()
-            }
-            remedies => format!("It fits with {}", remedies.join(", or with ")),
-        };
-        bail!("the model does not fit a {}: {shortfall}. {way_out}", target.name())
+        bail!("the model does not fit a {}: {shortfall}. {}", target.name(), way_out(&self.remedies()))
     }
 
     fn warn(&self) {
@@ -110,8 +111,12 @@ impl Compilation {
                 "warning: the context of {context} is longer than the {limit} that the model was trained for"
             ));
         }
-        let skipped: Vec<String> =
-            self.model.skipped.iter().map(|skipped| format!("{} ({})", skipped.name, skipped.reason)).collect();
+        let skipped: Vec<String> = self
+            .model
+            .skipped
+            .iter()
+            .map(|skipped| format!("{} ({})", printable(&skipped.name), skipped.reason))
+            .collect();
         match skipped.as_slice() {
             [] => {}
             [first, _, _, _, ..] => {
@@ -132,33 +137,10 @@ impl Compilation {
         Ok(())
     }
 
-    /// Writes the plan under a temporary name and renames it, so that whatever was at `path` stays until then.
+    /// Whatever was at `path` stays until the plan is whole.
     pub fn save(&self, path: &Path) -> Result<()> {
         self.ensure_fits()?;
-        let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
-        let is_input =
-            identity(path).is_some_and(|own| self.model.files().iter().any(|file| identity(file) == Some(own)));
-        ensure!(!is_input, "{} is the model itself; give the plan another name", path.display());
-        ensure!(
-            !path.exists() || path.is_file(),
-            "{} is not a regular file; give the plan a file name",
-            path.display()
-        );
-        interrupt::watch();
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let save = || -> Result<()> {
-            let mut builder = tempfile::Builder::new();
-            let file = builder
-                .prefix(".vttc-")
-                .suffix(".part")
-                .permissions(PermissionsExt::from_mode(0o666))
-                .tempfile_in(folder)?;
-            self.write(file.as_file())?;
-            file.as_file().sync_data()?;
-            file.persist(path).map_err(|failure| failure.error)?;
-            Ok(())
-        };
-        save().with_context(|| format!("{} was not written", path.display()))
+        output::replace(path, self.model.files(), |file| self.write(file))
     }
 
     /// The whole plan, in a file that has no name and goes when the process does.

@@ -7,8 +7,10 @@ mod device;
 mod hub;
 mod interrupt;
 mod open;
+mod output;
 mod progress;
 mod prompts;
+mod report;
 mod units;
 
 #[doc(hidden)]

@@ -4,6 +4,7 @@ mod arguments;
 mod bench;
 mod compile;
 mod dump;
+mod report;
 mod run;
 mod sampling;
 
@@ -17,6 +18,8 @@ use clap::Parser;
 enum Command {
     /// Compile a model to a plan
     Compile(compile::Arguments),
+    /// Show what a model needs of a card, and whether it fits
+    Report(report::Arguments),
     /// Generate text
     Run(run::Arguments),
     /// Print the graph after a pass, the commands, the buffers or the machine code
@@ -30,6 +33,7 @@ pub fn run_command_line() -> ExitCode {
     crate::interrupt::allow();
     let result = match Command::parse() {
         Command::Compile(arguments) => compile::run(arguments),
+        Command::Report(arguments) => report::run(arguments),
         Command::Run(arguments) => run::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),

@@ -1,0 +1,50 @@
+//! Writes a file whole or not at all.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+
+use crate::interrupt;
+
+/// Whatever was at `path` stays until `write` has succeeded. Refuses to replace one of the `inputs`.
+pub fn replace(path: &Path, inputs: &[PathBuf], write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+    let is_input = identity(path).is_some_and(|own| inputs.iter().any(|input| identity(input) == Some(own)));
+    ensure!(!is_input, "{} is the input itself; give the output another name", path.display());
+    ensure!(!path.exists() || path.is_file(), "{} is not a regular file; give the output a file name", path.display());
+    interrupt::watch();
+    write_and_rename(path, write).with_context(|| format!("{} was not written", path.display()))
+}
+
+fn write_and_rename(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let mut names = tempfile::Builder::new();
+    names.prefix(".vttc-").suffix(".part");
+    let fill = |file: &File| write(file).and_then(|()| Ok(file.sync_data()?));
+    let written = match unnamed_file(folder) {
+        Some((file, handle)) => {
+            fill(&file)?;
+            let link = |name: &Path| Ok(rustix::fs::linkat(CWD, &handle, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+            names.make_in(folder, link)?.into_temp_path()
+        }
+        None => {
+            let file = names.permissions(PermissionsExt::from_mode(0o666)).tempfile_in(folder)?;
+            fill(file.as_file())?;
+            file.into_temp_path()
+        }
+    };
+    Ok(written.persist(path).map_err(|failure| failure.error)?)
+}
+
+/// A file that even `kill -9` does not leave behind, and the path by which it can be given a name. Not every file
+/// system has them.
+fn unnamed_file(folder: &Path) -> Option<(File, PathBuf)> {
+    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666)).ok()?);
+    let handle = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+    handle.exists().then_some((file, handle))
+}

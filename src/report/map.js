@@ -1,0 +1,98 @@
+// An address-by-time map of one memory, on a canvas: a bank holds too many ranges for an element each.
+
+const KINDS = {
+  weight: ["weights", "#7aa9e0"],
+  kv_cache: ["KV cache", "#f0a13c"],
+  state: ["state", "#a37ad6"],
+  activation: ["activations", "#2fa37c"],
+  table: ["tables", "#d96b8f"],
+  control: ["control", "#c9b23a"],
+  scratch: ["scratch", "#b5bcc7"],
+  ring: ["weight ring", "#c3d9f2"],
+  code: ["code", "#66707e"],
+};
+const ACTIVATION_SHADES = ["#2fa37c", "#1c7a5b", "#63c7a3"];
+
+// Dealt out in order of address, as buffer, distance from the last range's end, and size.
+function decodeRanges(numbers, buffers) {
+  const ranges = [];
+  for (let at = 0, end = 0; at < numbers.length; at += 3) {
+    const id = numbers[at], offset = end + numbers[at + 1], size = numbers[at + 2];
+    const [name, kind, encoding, trace, first, last] = buffers[id];
+    ranges.push({ id, name, kind, encoding, trace, first, last, offset, size });
+    end = offset + size;
+  }
+  return ranges;
+}
+
+class MemoryMap {
+  // `whole` is the span of addresses to show, and `limit` the end of the memory.
+  constructor(canvas, ranges, whole, limit) {
+    Object.assign(this, { canvas, ranges, whole, limit, span: whole, dragged: null });
+    canvas.onpointerdown = event => { this.dragged = event.offsetY; };
+    canvas.onpointerup = event => this.zoom(this.dragged, event.offsetY);
+    canvas.ondblclick = () => { this.span = whole; this.draw(); };
+  }
+
+  // `trace.uses` maps a buffer to the steps that touch it.
+  show(trace) {
+    this.trace = trace;
+    this.live = this.ranges.filter(range => range.trace === null || range.trace === trace.name);
+    this.draw();
+  }
+
+  addressAt(y) {
+    const [low, high] = this.span;
+    return high - (high - low) * y / this.canvas.clientHeight;
+  }
+
+  zoom(from, to) {
+    this.dragged = null;
+    if (from === null || Math.abs(from - to) < 4) return;
+    const low = Math.floor(this.addressAt(Math.max(from, to)));
+    this.span = [low, Math.max(low + 64, Math.ceil(this.addressAt(Math.min(from, to))))];
+    this.draw();
+  }
+
+  draw() {
+    const { canvas, trace, span: [low, high] } = this;
+    const width = canvas.width = canvas.clientWidth * devicePixelRatio;
+    const height = canvas.height = canvas.clientHeight * devicePixelRatio;
+    const pen = canvas.getContext("2d");
+    const stepWidth = width / trace.steps.length;
+    const rowOf = address => Math.round(Math.min(height, Math.max(0, height * (high - address) / (high - low))));
+    const fill = (range, first, last) => {
+      const top = rowOf(range.offset + range.size), left = Math.floor(first * stepWidth);
+      const right = Math.max(left + 1, Math.floor((last + 1) * stepWidth));
+      pen.fillRect(left, Math.min(top, height - 1), right - left, Math.max(1, rowOf(range.offset) - top));
+    };
+    const visible = this.live.filter(range => range.offset < high && range.offset + range.size > low);
+    // Weights go first, so that a small buffer of another kind keeps its pixel.
+    for (const weights of [true, false]) {
+      for (const range of visible.filter(range => (range.kind === "weight") === weights)) {
+        pen.fillStyle = range.trace === null ? KINDS[range.kind][1] : ACTIVATION_SHADES[range.id % 3];
+        fill(range, range.first, range.last);
+      }
+    }
+    pen.fillStyle = "#16365c";
+    for (const range of visible.filter(range => ["weight", "kv_cache", "state"].includes(range.kind))) {
+      for (const step of trace.uses.get(range.id) ?? []) fill(range, step, step);
+    }
+    if (high > this.limit) {
+      pen.fillStyle = "#b3261e55";
+      pen.fillRect(0, 0, width, rowOf(this.limit));
+    }
+  }
+
+  // What lies under a point. A pixel covers many ranges, so one that is in use there is preferred.
+  find(x, y) {
+    const steps = this.trace.steps.length;
+    const stepAt = x => Math.max(0, Math.min(steps - 1, Math.floor(steps * x / this.canvas.clientWidth)));
+    const [first, last, low, high] = [stepAt(x), stepAt(x + 1), this.addressAt(y + 1), this.addressAt(y)];
+    const under = this.live.filter(range =>
+      range.offset < high && range.offset + range.size > low && range.first <= last && range.last >= first);
+    const usedAt = range => this.trace.uses.get(range.id)?.find(step => step >= first && step <= last);
+    const range = under.find(range => usedAt(range) !== undefined) ?? under[0];
+    return { range, step: (range && usedAt(range)) ?? first, address: Math.max(0, Math.floor(low)) };
+  }
+}

@@ -1,0 +1,139 @@
+//! Sums of bytes: by kind, bank, layer and slot.
+
+use serde::Serialize;
+use vttc_codegen_tt::Memory;
+use vttc_plan::{Buffer, Kind, Manifest, Target};
+
+use super::ranges::{Range, Space, Use};
+use super::{groups, total};
+
+/// `total` is the sum of the fields from `weights` to `padding`.
+#[derive(Serialize)]
+pub struct Bank {
+    pub capacity: u64,
+    pub total: u64,
+    pub weights: u64,
+    pub kv_cache: u64,
+    pub state: u64,
+    pub activations: u64,
+    /// Constants that the compiler made, such as the RoPE angles.
+    pub tables: u64,
+    pub padding: u64,
+}
+
+#[derive(Serialize)]
+pub struct Dram {
+    #[serde(flatten)]
+    pub sum: Bank,
+    pub activations_lower_bound: u64,
+    /// By how much the banks overflow, together.
+    pub shortfall: u64,
+}
+
+/// Of each core. `total` is the sum of the fields from `scratch` to `code`.
+#[derive(Serialize)]
+pub struct L1 {
+    pub capacity: u64,
+    pub total: u64,
+    pub scratch: u64,
+    /// Tables and the scheduler's state.
+    pub control: u64,
+    pub activations: u64,
+    pub ring: u64,
+    pub code: u64,
+    pub activations_lower_bound: u64,
+    pub shortfall: u64,
+}
+
+/// What each sequence that can run at once costs in DRAM.
+#[derive(Serialize)]
+pub struct Slot {
+    pub total: u64,
+    pub kv_cache: u64,
+    pub state: u64,
+    pub kv_cache_per_position: u64,
+}
+
+#[derive(Serialize)]
+pub struct Layer {
+    pub name: String,
+    pub weights: u64,
+    pub kv_cache: u64,
+    pub state: u64,
+}
+
+fn bytes(ranges: &[Range], space: Space, kinds: &[Use]) -> u64 {
+    total(ranges.iter().filter(|range| range.space == space && kinds.contains(&range.kind)).map(|range| range.size))
+}
+
+pub fn banks(ranges: &[Range], memory: &Memory) -> Vec<Bank> {
+    let bank = |(bank, &height): (u32, &u64)| {
+        let [weights, kv_cache, state, tables] =
+            [&[Use::Weight][..], &[Use::KvCache], &[Use::State, Use::Control], &[Use::Table]]
+                .map(|kinds| bytes(ranges, Space::Bank(bank), kinds));
+        let activations = memory.dram_workspace;
+        let padding = height.saturating_sub(total([weights, kv_cache, state, activations, tables]));
+        Bank { capacity: Target::BANK_BYTES, total: height, weights, kv_cache, state, activations, tables, padding }
+    };
+    (0..).zip(&memory.bank_heights).map(bank).collect()
+}
+
+impl Dram {
+    pub fn of(banks: &[Bank], memory: &Memory) -> Dram {
+        let all = |field: fn(&Bank) -> u64| total(banks.iter().map(field));
+        let sum = Bank {
+            capacity: all(|bank| bank.capacity),
+            total: all(|bank| bank.total),
+            weights: all(|bank| bank.weights),
+            kv_cache: all(|bank| bank.kv_cache),
+            state: all(|bank| bank.state),
+            activations: all(|bank| bank.activations),
+            tables: all(|bank| bank.tables),
+            padding: all(|bank| bank.padding),
+        };
+        let activations_lower_bound = memory.dram_lower_bound.saturating_mul(banks.len() as u64);
+        Dram { sum, activations_lower_bound, shortfall: memory.dram_shortfall() }
+    }
+}
+
+impl L1 {
+    pub fn of(ranges: &[Range], memory: &Memory) -> L1 {
+        let [scratch, ring, code] = [Use::Scratch, Use::Ring, Use::Code].map(|kind| bytes(ranges, Space::L1, &[kind]));
+        let control = bytes(ranges, Space::L1, &[Use::Control, Use::Table, Use::State, Use::Weight, Use::KvCache]);
+        L1 {
+            capacity: Target::L1_BYTES.into(),
+            total: total([scratch, control, memory.l1_workspace, ring, code]),
+            scratch,
+            control,
+            activations: memory.l1_workspace,
+            ring,
+            code,
+            activations_lower_bound: memory.l1_lower_bound,
+            shortfall: memory.l1_shortfall,
+        }
+    }
+}
+
+impl Slot {
+    pub fn of(dram: &Dram, slots: u32, kv_cache_per_position: u64) -> Slot {
+        let [kv_cache, state] = [dram.sum.kv_cache, dram.sum.state].map(|bytes| bytes / u64::from(slots));
+        Slot { total: total([kv_cache, state]), kv_cache, state, kv_cache_per_position }
+    }
+}
+
+/// `blk.3` of `blk.3.attn_q.weight`, and `output` of `output.weight`.
+fn layer_of(name: &str) -> &str {
+    let parts = if name.starts_with("blk.") { 2 } else { 1 };
+    name.match_indices('.').nth(parts - 1).map_or(name, |(end, _)| &name[..end])
+}
+
+pub fn layers(manifest: &Manifest) -> Vec<Layer> {
+    let kept =
+        manifest.buffers.iter().filter(|buffer| matches!(buffer.kind, Kind::Weight | Kind::KvCache | Kind::State));
+    let layer = |(name, buffers): (&str, Vec<&Buffer>)| {
+        let bytes = |kind| total(buffers.iter().filter(|buffer| buffer.kind == kind).map(|buffer| buffer.bytes()));
+        let [weights, kv_cache, state] = [Kind::Weight, Kind::KvCache, Kind::State].map(bytes);
+        Layer { name: name.into(), weights, kv_cache, state }
+    };
+    groups(kept, |&buffer| layer_of(&buffer.name)).into_iter().map(layer).collect()
+}

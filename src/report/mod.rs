@@ -1,0 +1,169 @@
+//! What a plan needs of its card. These structs are the shape of `vttc report --json`; sizes are bytes.
+
+mod html;
+mod memory;
+mod ranges;
+mod text;
+mod weights;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use vttc_codegen_tt::Notes;
+use vttc_plan::Manifest;
+
+use self::memory::{Bank, Dram, L1, Layer, Slot};
+use self::ranges::Range;
+use self::weights::Weights;
+use crate::open::Input;
+
+#[derive(Serialize)]
+pub struct Report<'a> {
+    #[serde(flatten)]
+    summary: Summary,
+    buffers: Vec<Range<'a>>,
+    #[serde(skip)]
+    manifest: &'a Manifest,
+}
+
+#[derive(Serialize)]
+struct Summary {
+    fits: bool,
+    /// Options, each of which would make it fit.
+    remedies: Vec<String>,
+    model: String,
+    architecture: String,
+    target: &'static str,
+    cores: u32,
+    precision: String,
+    context: u32,
+    /// With the other options as they are; 0 if none fits.
+    largest_context: u32,
+    context_limit: u32,
+    slots: u32,
+    per_slot: Slot,
+    dram: Dram,
+    banks: Vec<Bank>,
+    l1: L1,
+    weights: Weights,
+    layers: Vec<Layer>,
+    skipped_bytes: u64,
+    skipped: Vec<Skipped>,
+    planes: Vec<Plane>,
+    estimate: Estimate,
+}
+
+#[derive(Serialize)]
+struct Skipped {
+    name: String,
+    bytes: u64,
+    reason: String,
+}
+
+#[derive(Serialize)]
+struct Plane {
+    name: String,
+    #[serde(rename = "type")]
+    dtype: String,
+    relative_error: f64,
+    reason: String,
+}
+
+/// For one sequence, at a short context unless the name says otherwise.
+#[derive(Serialize)]
+struct Estimate {
+    decode_tokens_per_s: f64,
+    roofline_tokens_per_s: f64,
+    full_context_roofline_tokens_per_s: f64,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(input: &'a Input) -> Result<Report<'a>> {
+        let (sections, notes) = (input.sections(), input.notes()?);
+        let manifest = &sections.manifest;
+        let buffers = ranges::list(sections);
+        ensure!(agree(manifest, &notes, &buffers), "the plan's notes do not match its buffers; compile it again");
+
+        let (fits, speed, target) = (notes.memory.fits(), notes.speed, manifest.target);
+        let banks = memory::banks(&buffers, &notes.memory);
+        let dram = Dram::of(&banks, &notes.memory);
+        let skipped =
+            notes.skipped.iter().map(|s| Skipped { name: s.name.clone(), bytes: s.bytes, reason: s.reason.clone() });
+        let planes = notes.decisions.iter().map(|decision| Plane {
+            name: decision.name.clone(),
+            dtype: decision.dtype.clone(),
+            relative_error: decision.relative_error,
+            reason: decision.reason.clone(),
+        });
+        let summary = Summary {
+            fits,
+            remedies: match input {
+                Input::Model(compilation) if !fits => compilation.remedies(),
+                _ => Vec::new(),
+            },
+            model: notes.name.clone(),
+            architecture: notes.architecture.clone(),
+            target: target.name(),
+            cores: manifest.cores(),
+            precision: notes.precision.clone(),
+            context: manifest.context,
+            largest_context: notes.memory.largest_context,
+            context_limit: notes.context_limit,
+            slots: manifest.slots,
+            per_slot: Slot::of(&dram, manifest.slots, speed.bytes_per_position),
+            dram,
+            banks,
+            l1: L1::of(&buffers, &notes.memory),
+            weights: Weights::of(manifest, &notes.tensors),
+            layers: memory::layers(manifest),
+            skipped_bytes: total(notes.skipped.iter().map(|skipped| skipped.bytes)),
+            skipped: skipped.collect(),
+            planes: planes.collect(),
+            estimate: Estimate {
+                decode_tokens_per_s: speed.estimated_tokens_per_s,
+                roofline_tokens_per_s: speed.roofline_tokens_per_s(target, 0),
+                full_context_roofline_tokens_per_s: speed.roofline_tokens_per_s(target, manifest.context),
+            },
+        };
+        Ok(Report { summary, buffers, manifest })
+    }
+}
+
+/// The checker vouches for a stored plan's manifest, but not for its notes or lifetimes.
+fn agree(manifest: &Manifest, notes: &Notes, ranges: &[Range]) -> bool {
+    let heights = &notes.memory.bank_heights;
+    let under_height = |range: &Range| match range.space {
+        ranges::Space::Bank(bank) => heights.get(bank as usize).is_some_and(|&height| range.end() <= height),
+        ranges::Space::L1 => true,
+    };
+    let mut lifetimes = manifest.buffers.iter().filter_map(|buffer| buffer.lifetime);
+    let steps = |trace: u32| manifest.traces.get(trace as usize).map_or(0, |trace| trace.commands.len());
+    heights.len() == manifest.target.banks() as usize
+        && ranges.iter().all(under_height)
+        && heights.iter().all(|&height| notes.memory.dram_workspace <= height)
+        && notes.memory.l1_lower_bound <= notes.memory.l1_workspace
+        && notes.memory.dram_lower_bound <= notes.memory.dram_workspace
+        && lifetimes.all(|life| life.first <= life.last && (life.last as usize) < steps(life.trace))
+        && notes.tensors.iter().all(|tensor| (tensor.buffer.0 as usize) < manifest.buffers.len())
+}
+
+/// A sum that figures from a hostile plan cannot overflow.
+fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
+    sizes.into_iter().fold(0, u64::saturating_add)
+}
+
+/// The items that share a key, in the order in which the keys first appear.
+fn groups<T, K: std::hash::Hash + Eq + Clone>(
+    items: impl IntoIterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<(K, Vec<T>)> {
+    let mut places = std::collections::HashMap::new();
+    let mut groups: Vec<(K, Vec<T>)> = Vec::new();
+    for item in items {
+        let place = *places.entry(key(&item)).or_insert_with_key(|key| {
+            groups.push((key.clone(), Vec::new()));
+            groups.len() - 1
+        });
+        groups[place].1.push(item);
+    }
+    groups
+}

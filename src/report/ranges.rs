@@ -1,0 +1,111 @@
+//! Every contiguous range of the card's memory that a plan uses.
+
+use serde::{Serialize, Serializer};
+use vttc_plan::{Buffer, Kind, Place, Sections};
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Range<'a> {
+    pub name: &'a str,
+    pub kind: Use,
+    pub space: Space,
+    pub offset: u64,
+    pub size: u64,
+    /// None if it lasts through all traces.
+    pub trace: Option<&'a str>,
+    /// Inclusive steps of the trace.
+    pub first: u32,
+    pub last: u32,
+    /// Its index among the manifest's buffers, or past them for the parts of L1 that are not buffers.
+    #[serde(skip)]
+    pub owner: usize,
+}
+
+impl Range<'_> {
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.size)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Use {
+    Weight,
+    Table,
+    KvCache,
+    State,
+    Activation,
+    Control,
+    Scratch,
+    Ring,
+    Code,
+}
+
+impl From<Kind> for Use {
+    fn from(kind: Kind) -> Use {
+        match kind {
+            Kind::Weight => Use::Weight,
+            Kind::Table => Use::Table,
+            Kind::KvCache => Use::KvCache,
+            Kind::State => Use::State,
+            Kind::Activation => Use::Activation,
+            Kind::Control => Use::Control,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Space {
+    Bank(u32),
+    /// The same range on every core.
+    L1,
+}
+
+impl Serialize for Space {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Space::Bank(bank) => serializer.collect_str(&format_args!("dram:{bank}")),
+            Space::L1 => serializer.serialize_str("l1"),
+        }
+    }
+}
+
+pub fn list(sections: &Sections) -> Vec<Range<'_>> {
+    let (manifest, image) = (&sections.manifest, sections.manifest.image);
+    let last = manifest.traces.iter().map(|trace| trace.commands.len() as u32).max().unwrap_or(0).saturating_sub(1);
+    let lasting = |owner, name, kind| Range {
+        name,
+        kind,
+        space: Space::L1,
+        offset: 0,
+        size: 0,
+        trace: None,
+        first: 0,
+        last,
+        owner,
+    };
+    let mut ranges = Vec::new();
+    for (owner, buffer @ Buffer { name, kind, .. }) in manifest.buffers.iter().enumerate() {
+        let mut range = lasting(owner, name.as_str(), Use::from(*kind));
+        if let Some(life) = buffer.lifetime.filter(|_| *kind == Kind::Activation) {
+            range.trace = manifest.traces.get(life.trace as usize).map(|trace| trace.name.as_str());
+            (range.first, range.last) = (life.first, life.last);
+        }
+        for (turn, (place, offset, size)) in manifest.ranges(buffer).enumerate() {
+            match place {
+                Place::Bank(bank) => ranges.push(Range { space: Space::Bank(bank), offset, size, ..range }),
+                // The first core's share is the longest, and every core reserves as much.
+                Place::Core(_) | Place::AllCores if turn == 0 => ranges.push(Range { offset, size, ..range }),
+                _ => {}
+            }
+        }
+    }
+    let fixed = [
+        ("scratch", Use::Scratch, 0, image.scratch_end.into()),
+        ("weight ring", Use::Ring, image.ring, image.ring_bytes.into()),
+        ("code", Use::Code, image.base, sections.code.len() as u64),
+    ];
+    for (owner, (name, kind, offset, size)) in (manifest.buffers.len()..).zip(fixed) {
+        ranges.push(Range { offset: offset.into(), size, ..lasting(owner, name, kind) });
+    }
+    ranges
+}

@@ -1,0 +1,171 @@
+//! The report for a terminal. DRAM is in powers of 1000 and L1 in powers of 1024, each under its own unit.
+
+use std::fmt::{Display, Formatter, Result};
+
+use super::{Report, Summary, groups, total};
+use crate::units::{gigabytes, kibibytes, printable};
+
+impl Display for Report<'_> {
+    fn fmt(&self, out: &mut Formatter) -> Result {
+        let summary = &self.summary;
+        writeln!(out, "{}\n{}", summary.title(), summary.verdict())?;
+        for section in [dram, banks, l1, weights, skipped, planes, sequences, speed] {
+            section(out, summary)?;
+        }
+        Ok(())
+    }
+}
+
+impl Summary {
+    pub(super) fn title(&self) -> String {
+        let Summary { target, cores, context, slots, .. } = self;
+        let [model, architecture, precision] = [&self.model, &self.architecture, &self.precision].map(|s| printable(s));
+        format!("{model} ({architecture}) on a {target}: context {context}, batch {slots}, {cores} cores, {precision}")
+    }
+
+    pub(super) fn verdict(&self) -> String {
+        let (needed, capacity) = (self.dram.sum.total, self.dram.sum.capacity);
+        let needs = format!("it needs {} of the card's {} of DRAM", gigabytes(needed), gigabytes(capacity));
+        if self.fits {
+            return format!("It fits: {needs}.");
+        }
+        let mut verdict = format!("It does not fit: {needs}");
+        if self.dram.shortfall > 0 {
+            verdict += &format!(", and its banks overflow by {}", gigabytes(self.dram.shortfall));
+        }
+        if self.l1.shortfall > 0 {
+            verdict += &format!(", and each core lacks {} of L1", kibibytes(self.l1.shortfall));
+        }
+        format!("{verdict}. {}.", crate::compile::way_out(&self.remedies))
+    }
+}
+
+fn row(out: &mut Formatter, label: &str, size: String, remark: &str) -> Result {
+    writeln!(out, "{}", format!("  {label:<13}{size:>11}  {remark}").trim_end())
+}
+
+fn ratio(bytes: u64, base: u64) -> f64 {
+    if bytes == base { 1.0 } else { bytes as f64 / base as f64 }
+}
+
+fn against_bound(bytes: u64, bound: u64, unit: fn(u64) -> String) -> String {
+    format!("{:.3} times the lower bound of {}", ratio(bytes, bound), unit(bound))
+}
+
+fn dram(out: &mut Formatter, summary: &Summary) -> Result {
+    let sum = &summary.dram.sum;
+    let activations = match sum.activations {
+        0 => "all are in L1, so the lower bound is 0".into(),
+        bytes => against_bound(bytes, summary.dram.activations_lower_bound, gigabytes),
+    };
+    writeln!(out, "\nDRAM (1 GB is 10^9 bytes)")?;
+    for (label, bytes, remark) in [
+        ("weights", sum.weights, ""),
+        ("KV cache", sum.kv_cache, ""),
+        ("state", sum.state, "token history, and any recurrent state with its checkpoint"),
+        ("activations", sum.activations, &activations),
+        ("tables", sum.tables, "RoPE angles"),
+        ("padding", sum.padding, ""),
+        ("total", sum.total, &format!("{} bytes", sum.total)),
+    ] {
+        row(out, label, gigabytes(bytes), remark)?;
+    }
+    Ok(())
+}
+
+fn banks(out: &mut Formatter, summary: &Summary) -> Result {
+    writeln!(out, "\nBanks")?;
+    for (index, bank) in summary.banks.iter().enumerate() {
+        let share = format!("{:.1}% of {}", 100.0 * ratio(bank.total, bank.capacity), gigabytes(bank.capacity));
+        row(out, &format!("bank {index}"), gigabytes(bank.total), &share)?;
+    }
+    Ok(())
+}
+
+fn l1(out: &mut Formatter, Summary { l1, .. }: &Summary) -> Result {
+    writeln!(out, "\nL1 of each core (1 KiB is 1024 bytes)")?;
+    for (label, bytes, remark) in [
+        ("scratch", l1.scratch, ""),
+        ("control", l1.control, ""),
+        ("activations", l1.activations, &against_bound(l1.activations, l1.activations_lower_bound, kibibytes)),
+        ("weight ring", l1.ring, "takes what is left, to read ahead"),
+        ("code", l1.code, ""),
+        ("total", l1.total, &format!("of {}", kibibytes(l1.capacity))),
+    ] {
+        row(out, label, kibibytes(bytes), remark)?;
+    }
+    Ok(())
+}
+
+fn weights(out: &mut Formatter, Summary { weights, .. }: &Summary) -> Result {
+    writeln!(out, "\nWeights")?;
+    let types = weights.types.iter().map(|each| (each.name.as_str(), &each.sizes));
+    for (name, sizes) in types.chain([("total", &weights.all)]) {
+        let growth = ratio(sizes.stored, sizes.in_file);
+        let remark = format!("{growth:.3} times their size in the file; {}", count(sizes.tensors, "tensor"));
+        row(out, &printable(name), gigabytes(sizes.stored), &remark)?;
+    }
+    let expanded = gigabytes(weights.all.as_bf16);
+    match weights.all.as_bf16.saturating_sub(weights.all.stored) {
+        0 => writeln!(out, "  As bf16 they would take {expanded}: keep-quant saves nothing here."),
+        saved => writeln!(out, "  As bf16 they would take {expanded}: keep-quant saves {}.", gigabytes(saved)),
+    }
+}
+
+fn count(number: usize, thing: &str) -> String {
+    format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
+}
+
+fn skipped(out: &mut Formatter, summary: &Summary) -> Result {
+    if !summary.skipped.is_empty() {
+        writeln!(out, "\nSkipped: {}, {}", count(summary.skipped.len(), "tensor"), gigabytes(summary.skipped_bytes))?;
+    }
+    for (reason, tensors) in groups(&summary.skipped, |&tensor| &tensor.reason) {
+        writeln!(out, "  {} ({})", printable(reason), gigabytes(total(tensors.iter().map(|tensor| tensor.bytes))))?;
+        for tensor in tensors {
+            writeln!(out, "  {:>11}  {}", gigabytes(tensor.bytes), printable(&tensor.name))?;
+        }
+    }
+    Ok(())
+}
+
+fn planes(out: &mut Formatter, summary: &Summary) -> Result {
+    writeln!(out, "\nPlane types")?;
+    let mut groups = groups(&summary.planes, |&plane| (&plane.dtype, &plane.reason));
+    groups.sort_by_key(|((dtype, _), _)| *dtype);
+    for ((dtype, reason), planes) in groups {
+        let error = planes.iter().map(|plane| plane.relative_error).fold(0.0, f64::max);
+        let bound = if error > 0.0 { format!(" (relative error at most {error:.1e})") } else { String::new() };
+        row(out, &printable(dtype), count(planes.len(), "plane"), &(printable(reason) + &bound))?;
+    }
+    Ok(())
+}
+
+fn sequences(out: &mut Formatter, summary: &Summary) -> Result {
+    let slot = &summary.per_slot;
+    writeln!(
+        out,
+        "\nEach slot costs {}: {} of KV cache ({} a position) and {} of state.",
+        gigabytes(slot.total),
+        gigabytes(slot.kv_cache),
+        gigabytes(slot.kv_cache_per_position),
+        gigabytes(slot.state)
+    )?;
+    match summary.largest_context {
+        0 => writeln!(out, "No context fits."),
+        largest if largest == summary.context_limit => {
+            writeln!(out, "The largest context that fits is {largest}, the model's own limit.")
+        }
+        largest => {
+            writeln!(out, "The largest context that fits is {largest}, of the model's {}.", summary.context_limit)
+        }
+    }
+}
+
+fn speed(out: &mut Formatter, Summary { estimate, .. }: &Summary) -> Result {
+    writeln!(
+        out,
+        "Decoding: an estimated {:.1} tokens/s. The roofline is {:.1} tokens/s, and {:.1} with the context full.",
+        estimate.decode_tokens_per_s, estimate.roofline_tokens_per_s, estimate.full_context_roofline_tokens_per_s
+    )
+}
