@@ -1,6 +1,7 @@
 //! Compiles a GGUF language model into one plan that a Tenstorrent Blackhole card replays.
 
 mod bench;
+mod check;
 mod cli;
 mod compile;
 mod device;

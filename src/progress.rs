@@ -15,6 +15,12 @@ pub fn bytes(what: &'static str, total: u64) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
+/// The same for work that has no unit worth showing.
+pub fn share(what: &'static str, total: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta}");
+    bytes(what, total).with_style(style.expect("a valid template"))
+}
+
 /// Unlike `eprintln!`, it does not panic when nobody is listening.
 pub fn note(message: std::fmt::Arguments) {
     _ = writeln!(std::io::stderr(), "{message}");

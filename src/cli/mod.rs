@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod check;
 mod compile;
 mod dump;
 mod report;
@@ -22,6 +23,8 @@ enum Command {
     Report(report::Arguments),
     /// Generate text
     Run(run::Arguments),
+    /// Compare a device with the f32 reference, and find the op at fault
+    Check(check::Arguments),
     /// Print the graph after a pass, the commands, the buffers or the machine code
     Dump(dump::Arguments),
     /// Time decoding and prefill
@@ -35,6 +38,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Compile(arguments) => compile::run(arguments),
         Command::Report(arguments) => report::run(arguments),
         Command::Run(arguments) => run::run(arguments),
+        Command::Check(arguments) => check::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
     };

@@ -142,7 +142,6 @@ impl Layout {
 
     /// Decodes rows of the tensor from all its stored records.
     pub fn decode_rows(&self, stored: &[u8], rows: Range<usize>, out: &mut [f32]) {
-        let size = self.encoding.block_bytes();
         let mut row = rows.start;
         let mut out = out.chunks_exact_mut(self.columns);
         while row < rows.end {
@@ -155,11 +154,26 @@ impl Layout {
                 tiles::decode(format, self.encoding, piece, within, &mut out);
                 continue;
             }
-            let (encoding, size) = if self.form == Form::Groups { (self.encoding, size) } else { (Encoding::F32, 4) };
-            for (row, out) in within.zip(out) {
-                let element = |column: usize| &piece[self.offset(row, column)..][..size];
-                decode_row(encoding, &(0..self.columns).flat_map(element).copied().collect::<Vec<u8>>(), out);
+            within.zip(out).for_each(|(row, out)| self.decode_dense(piece, row, out));
+        }
+    }
+
+    fn decode_dense(&self, piece: &[u8], row: usize, out: &mut [f32]) {
+        if self.form != Form::Groups {
+            for (column, out) in out.chunks_mut(1).enumerate() {
+                decode_row(Encoding::F32, &piece[self.offset(row, column)..][..4], out);
             }
+            return;
+        }
+        for (index, out) in out.chunks_mut(TILE_COLUMNS).enumerate() {
+            let words = &piece[self.offset(row, index * TILE_COLUMNS)..];
+            if self.encoding == Encoding::F32 {
+                decode_row(self.encoding, &words[..4 * out.len()], out);
+                continue;
+            }
+            let mut halves = [[0; 2]; TILE_COLUMNS];
+            halves.iter_mut().zip(words.as_chunks().0.iter().step_by(2)).for_each(|(half, stored)| *half = *stored);
+            decode_row(self.encoding, halves[..out.len()].as_flattened(), out);
         }
     }
 }

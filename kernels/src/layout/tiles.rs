@@ -145,6 +145,24 @@ fn gather_faces<const BYTES: usize>(codes: &Codes, shift: usize, width: usize, p
     }
 }
 
+/// The reverse of [`gather_faces`] for one group of 16 rows.
+fn scatter_faces<const BYTES: usize>(plane: &[u8], group: usize, shift: usize, width: usize, codes: &mut Codes) {
+    let bits = BYTES / 2;
+    let mut joined = [[0u8; TILE_COLUMNS]; BYTES];
+    let faces = plane.as_chunks::<BYTES>().0.as_chunks::<16>().0;
+    for (slice, face) in faces.iter().skip(group).step_by(2).take(width / 16).enumerate() {
+        for (byte, joined) in joined.iter_mut().enumerate() {
+            joined.as_chunks_mut::<16>().0[slice] = std::array::from_fn(|column| face[column][byte]);
+        }
+    }
+    for (index, row) in codes[16 * group..][..16].iter_mut().enumerate() {
+        let (byte, place) = (index * bits / 8, index * bits % 8);
+        for (code, joined) in row.iter_mut().zip(&joined[byte]) {
+            *code |= (joined >> place & ((1 << bits) - 1)) << shift;
+        }
+    }
+}
+
 /// The reverse of [`tile::widen`].
 fn narrow(bits: usize, wide: &[u8], stored: &mut [u8]) {
     let (runs, length) = (wide.as_chunks::<RUN_BYTES>().0, stored.len());
@@ -162,30 +180,30 @@ fn narrow(bits: usize, wide: &[u8], stored: &mut [u8]) {
 
 pub(super) fn decode(format: &Format, encoding: Encoding, band: &[u8], rows: Range<usize>, out: &mut [&mut [f32]]) {
     let weights: [i8; 256] = std::array::from_fn(|codes| weight(format, codes as u8));
-    let columns = out[0].len();
+    let (columns, mut wide) = (out[0].len(), [0; WIDEST_PLANE]);
     let mut fields = Fields::default();
     for (index, tile) in band.chunks(format.tile_bytes(TILE_COLUMNS)).enumerate() {
         let start = index * TILE_COLUMNS;
         let width = (columns - start).min(TILE_COLUMNS);
-        let mut planes = [[0; WIDEST_PLANE]; 2];
+        let mut codes: Codes = [[0; TILE_COLUMNS]; BAND_ROWS];
         for (index, plane) in format.planes.iter().enumerate() {
-            let stored = &tile[format.plane_offset(index, width)..format.plane_offset(index + 1, width)];
-            match plane.bits {
-                1 | 3 => tile::widen(plane.bits, stored, &mut planes[index]),
-                _ => planes[index][..stored.len()].copy_from_slice(stored),
+            let mut stored = &tile[format.plane_offset(index, width)..format.plane_offset(index + 1, width)];
+            if plane.bits % 2 == 1 {
+                tile::widen(plane.bits, stored, &mut wide);
+                stored = &wide;
+            }
+            for group in rows.start / 16..rows.end.div_ceil(16) {
+                match tile::widened_bits(plane.bits) {
+                    4 => scatter_faces::<8>(stored, group, 4 * index, width, &mut codes),
+                    _ => scatter_faces::<4>(stored, group, 4 * index, width, &mut codes),
+                }
             }
         }
         let scales = &tile[format.scales_offset(width)..];
         for (row, out) in rows.clone().zip(out.iter_mut()) {
-            let mut codes = [0u8; TILE_COLUMNS];
-            for (index, plane) in format.planes.iter().enumerate() {
-                let bits = tile::widened_bits(plane.bits);
-                for (column, codes) in codes[..width].iter_mut().enumerate() {
-                    let bit = bits * (512 * (column / 16) + 256 * (row / 16) + 16 * (column % 16) + row % 16);
-                    *codes |= (planes[index][bit / 8] >> (bit % 8) & ((1 << bits) - 1)) << (4 * index);
-                }
+            for (weight, codes) in fields.weights.iter_mut().zip(&codes[row]) {
+                *weight = weights[usize::from(*codes)];
             }
-            fields.weights = codes.map(|codes| weights[usize::from(codes)]);
             let mut bits = Bits::default();
             for (half_word, value) in bits.0[..scales.len() / 64].iter_mut().enumerate() {
                 let at = scale_offset(half_word, row);

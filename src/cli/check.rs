@@ -1,0 +1,166 @@
+//! `vttc check`
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+use vttc_codegen_tt::{Notes, StoredWeights};
+use vttc_frontend::Model;
+use vttc_ir::{Graph, Weights};
+use vttc_plan::Plan;
+use vttc_runtime::{Engine, Job};
+
+use super::arguments::{DeviceArguments, PlanArguments};
+use crate::check::arms::{self, Run};
+use crate::check::gate::{self, Gate};
+use crate::check::probe::Probe;
+use crate::check::reference::{self, Reference};
+use crate::check::{PROMPTS, text};
+use crate::open::Input;
+use crate::progress::note;
+use crate::prompts;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A file with a prompt on each line, and \n for a newline [default: 16 built-in prompts]
+    #[arg(long, value_name = "FILE")]
+    prompts: Option<PathBuf>,
+    /// Tokens to generate for each prompt
+    #[arg(short = 'n', value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u32).range(1..))]
+    tokens: u32,
+    /// The largest gap that passes
+    #[arg(long, value_name = "MILLINATS", default_value_t = 500.0, value_parser = band)]
+    band: f64,
+    /// Score the tokens of another engine, and run no device
+    #[arg(long, value_name = "RUN.json", conflicts_with_all = ["prompts", "tokens", "device", "threads"])]
+    against: Option<PathBuf>,
+    /// Take the reference's weights from this model, and not from the plan
+    #[arg(long, value_name = "MODEL")]
+    reference: Option<PathBuf>,
+    /// Print the findings as JSON, which is also a RUN.json
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: DeviceArguments,
+    #[command(flatten)]
+    plan: PlanArguments,
+}
+
+#[derive(Serialize)]
+struct Findings {
+    /// `None` for another engine's tokens.
+    device: Option<String>,
+    #[serde(flatten)]
+    gate: Gate,
+}
+
+fn band(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|band| (0.0..f64::INFINITY).contains(band))
+        .ok_or("give a number of 0 or more, such as 500")
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let input = arguments.plan.open()?;
+    let notes = input.notes()?.into_owned();
+    let model = arguments.reference.as_deref().map(|path| open_reference(path, &notes)).transpose()?;
+    let findings = match &arguments.against {
+        Some(path) => score_other(&arguments, path, input, &notes, model.as_ref())?,
+        None => check_device(&arguments, input, &notes, model.as_ref())?,
+    };
+    let words = if arguments.json { serde_json::to_string(&findings)? + "\n" } else { text::gate(&findings.gate) };
+    // A closed pipe must not turn a failure into a success.
+    let printed = std::io::stdout().write_all(words.as_bytes());
+    ensure!(findings.gate.passed, "the check failed");
+    Ok(printed?)
+}
+
+fn open_reference(path: &Path, notes: &Notes) -> Result<Model> {
+    let model = vttc_frontend::open(path)?;
+    ensure!(
+        notes.graphs.first().is_some_and(|(_, traced)| *traced == model.graph.to_string()),
+        "{} has other shapes, types or settings than the plan; give the model that the plan was compiled from",
+        path.display()
+    );
+    Ok(model)
+}
+
+fn stored_weights<'p>(plan: &'p Plan, notes: &Notes, graph: &Graph) -> Result<StoredWeights<'p>> {
+    StoredWeights::new(plan, notes, graph).map_err(|name| anyhow!("the plan does not hold {name}; compile it again"))
+}
+
+/// Says on standard error when a stage is done, since a large model takes minutes for each.
+fn timed<T>(what: &str, stage: impl FnOnce() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    let result = stage()?;
+    note(format_args!("{what} took {:.1} s", start.elapsed().as_secs_f64()));
+    Ok(result)
+}
+
+fn check_device(arguments: &Arguments, input: Input, notes: &Notes, model: Option<&Model>) -> Result<Findings> {
+    let texts = arguments.prompts.as_deref().map_or_else(|| Ok(prompts::parse(PROMPTS)), prompts::read)?;
+    let manifest = &input.sections().manifest;
+    let tokens = arguments.tokens.min(manifest.context) as usize;
+    gate::ensure_room(texts.len() * tokens, manifest.vocabulary_size as usize)?;
+    let [traced, scheduled] = reference::graphs(notes)?;
+    let probe = Probe::new(manifest, notes, &scheduled)?;
+
+    let (plan, tokenizer) = input.into_plan_and_tokenizer()?;
+    let jobs: Vec<Job> = texts.iter().map(|text| Job::new(tokenizer.encode(text), tokens)).collect();
+    for (index, job) in jobs.iter().enumerate() {
+        Engine::validate(plan.manifest(), job).with_context(|| format!("prompt {}", index + 1))?;
+    }
+    let stored = stored_weights(&plan, notes, &traced)?;
+    let weights = model.map_or(&stored as &dyn Weights, |model| model);
+
+    let mut engine = arguments.device.load(plan.clone())?;
+    let captured = timed("the captured arm", || arms::generate(&mut engine, &jobs, None))?;
+    let eager = timed("the eager arm", || arms::eager(&mut engine, &jobs, &probe))?;
+    engine.park()?;
+    let reference = Reference { graph: &traced, weights };
+    let gate = timed("the reference", || gate::score(reference, captured, Some(eager), arguments.band))?;
+    Ok(Findings { device: Some(arguments.device.device.to_string()), gate })
+}
+
+fn score_other(
+    arguments: &Arguments,
+    path: &Path,
+    input: Input,
+    notes: &Notes,
+    model: Option<&Model>,
+) -> Result<Findings> {
+    let [graph, _] = reference::graphs(notes)?;
+    let runs = read_runs(path, input.sections().manifest.vocabulary_size)
+        .with_context(|| format!("cannot score the runs in {}", path.display()))?;
+    let score = |weights: &dyn Weights| gate::score(Reference { graph: &graph, weights }, runs, None, arguments.band);
+    let gate = match (model, input) {
+        (Some(model), _) => score(model)?,
+        (None, Input::Model(compilation)) => score(&compilation.model)?,
+        (None, plan) => score(&stored_weights(&*plan.into_plan()?, notes, &graph)?)?,
+    };
+    Ok(Findings { device: None, gate })
+}
+
+fn read_runs(path: &Path, vocabulary: u32) -> Result<Vec<Run>> {
+    #[derive(Deserialize)]
+    struct Runs {
+        runs: Vec<Run>,
+    }
+    let Runs { runs } = serde_json::from_reader(std::io::BufReader::new(std::fs::File::open(path)?))
+        .context(r#"it should be like {"runs": [{"prompt_ids": [1, 2], "ids": [3, 4]}]}"#)?;
+    ensure!(!runs.is_empty(), "it has no runs");
+    let problem = |run: &Run| match run.prompt_ids.iter().chain(&run.ids).find(|&&id| id >= vocabulary) {
+        Some(id) => Some(format!("has token {id}, outside this model's vocabulary of {vocabulary}")),
+        None if run.prompt_ids.is_empty() || run.ids.is_empty() => Some("has no prompt_ids or no ids".into()),
+        None if ![0, run.ids.len()].contains(&run.logprobs.len()) => Some("has not one logprob for each id".into()),
+        None => None,
+    };
+    let problems: Vec<String> =
+        (1..).zip(&runs).filter_map(|(number, run)| Some(format!("run {number} {}", problem(run)?))).collect();
+    ensure!(problems.is_empty(), "{}", problems.join("; "));
+    gate::ensure_room(runs.iter().map(|run| run.ids.len()).sum(), vocabulary as usize)?;
+    Ok(runs)
+}
