@@ -39,7 +39,6 @@ pub struct Place {
     pub row: usize,
     pub slot: usize,
     pub position: usize,
-    pub token: u32,
 }
 
 pub struct Probe {
@@ -102,9 +101,9 @@ impl Probe {
             row.map(|(row, _)| row).ok_or_else(|| nonsense("its step names a row that does not exist"))
         };
         let place = |row: usize| {
-            let Row { token, position, slot, .. } =
+            let Row { position, slot, .. } =
                 entry(if output.sampled { entry(row)?.sampled_row as usize } else { row })?;
-            Ok(Place { row, slot: slot as usize, position: position as usize, token })
+            Ok(Place { row, slot: slot as usize, position: position as usize })
         };
         (0..if output.sampled { step.samples } else { step.rows } as usize).map(place).collect()
     }

@@ -67,7 +67,7 @@ fn pack_scales(format: &Format, fields: &Fields, columns: usize) -> Bits {
 }
 
 fn unpack_scales(format: &Format, bits: &Bits, columns: usize, fields: &mut Fields) {
-    fields.halves[..2].copy_from_slice(&bits.0[..2]);
+    fields.halves[..2].copy_from_slice(&[bits.0[0], if format.has_minimum() { bits.0[1] } else { 0 }]);
     for span in 0..columns / format.span {
         let (scale, minimum) = format.span_fields(span);
         let (scale, minimum) = (bits.get(scale), if format.has_minimum() { bits.get(minimum) } else { 0 });
