@@ -18,12 +18,15 @@ pub fn write(compiled: &Compiled, rows: &Rows, sink: &mut Sink) -> Result<(), Er
     let mut offenders = Vec::new();
     for (buffer, constant) in &compiled.constants {
         let buffer = compiled.sections.manifest.buffer(*buffer);
-        let piece_bytes =
-            if let Constant::Tensor(layout) = constant { layout.piece_bytes() } else { buffer.record_bytes as usize };
+        let piece_bytes = if let Constant::Tensor { layout, .. } = constant {
+            layout.piece_bytes()
+        } else {
+            buffer.record_bytes as usize
+        };
         let (pieces, batch) = (buffer.bytes() as usize / piece_bytes, BATCH_BYTES.div_ceil(piece_bytes));
         let divisors = divisors(compiled, constant, rows);
         let fill = |index: usize, piece: &mut [u8]| match constant {
-            Constant::Tensor(layout) => tensor(layout, &buffer.name, index, piece, rows),
+            Constant::Tensor { layout, first_row } => tensor(layout, (&buffer.name, *first_row), index, piece, rows),
             Constant::Angles { rope, .. } => angles(rope, divisors.as_deref(), index, piece),
             Constant::Pages { slots, pages } => page_table(*slots, *pages, piece),
         };
@@ -46,13 +49,20 @@ pub fn write(compiled: &Compiled, rows: &Rows, sink: &mut Sink) -> Result<(), Er
             }
         }
     }
+    offenders.dedup_by(|a, b| a.split(' ').next() == b.split(' ').next());
     if offenders.is_empty() { Ok(sink(&made)?) } else { Err(Error::NotFinite(offenders)) }
 }
 
 /// Like the others, it returns the first row that is not finite, if there is one.
-fn tensor(layout: &Layout, name: &str, index: usize, piece: &mut [u8], rows: &Rows) -> Option<usize> {
-    let first = index * layout.piece_rows();
-    let source = rows(name, first..layout.rows.min(first + layout.piece_rows()));
+fn tensor(
+    layout: &Layout,
+    (name, first_row): (&str, usize),
+    index: usize,
+    piece: &mut [u8],
+    rows: &Rows,
+) -> Option<usize> {
+    let first = first_row + index * layout.piece_rows();
+    let source = rows(name, first..(first_row + layout.rows).min(first + layout.piece_rows()));
     layout.repack(&source, piece).err().map(|bad| first + bad.row)
 }
 
@@ -73,7 +83,7 @@ fn page_table(slots: u32, pages: u32, piece: &mut [u8]) -> Option<usize> {
 fn divisors(compiled: &Compiled, constant: &Constant, rows: &Rows) -> Option<Vec<f32>> {
     let Constant::Angles { divisors: Some(name), .. } = constant else { return None };
     let layout = compiled.constants.iter().find_map(|(buffer, constant)| match constant {
-        Constant::Tensor(layout) if compiled.sections.manifest.buffer(*buffer).name == *name => Some(layout),
+        Constant::Tensor { layout, .. } if compiled.sections.manifest.buffer(*buffer).name == *name => Some(layout),
         _ => None,
     })?;
     let mut values = vec![0.0; layout.columns];

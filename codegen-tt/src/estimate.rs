@@ -1,31 +1,142 @@
-//! The static cost model of a decoding step.
+//! The static cost model of a decoding step at a short context. Its constants are fitted to the emulator.
+//!
+//! Stage by stage, the busiest core's clocks come from the length of the routines that it runs. DRAM meanwhile fills the
+//! rings, and a stage lasts longer only if it needs weights that have not arrived.
 
-use vttc_kernels::Kernel;
-use vttc_passes::{Placement, Schedule, ScheduleOptions};
-use vttc_plan::{BufferId, Kind};
+use vttc_kernels::{CacheLayout, Kernel, L1Layout};
+use vttc_passes::{Placement, Planned, Schedule, ScheduleOptions};
+use vttc_plan::tile::TILE_COLUMNS;
+use vttc_plan::{BufferId, Home, Kind, Target};
 
 use crate::link::Kernels;
-use crate::{Speed, notes};
+use crate::{Routine, Speed, notes};
 
-pub fn speed(schedule: &Schedule, options: &ScheduleOptions, placement: &Placement, _kernels: &Kernels) -> Speed {
+/// Clocks for each word of a routine, with its stalls and its waits for the other units.
+const CLOCKS_PER_WORD: f64 = 1.7;
+/// The words of a product's routine that are outside its tile.
+const PRODUCT_FRAME_WORDS: f64 = 60.0;
+const BARRIER_CLOCKS: f64 = 1200.0;
+/// A read from DRAM waits behind the streamers' requests.
+const DRAM_READ_CLOCKS: f64 = 3000.0;
+const BROADCAST_BYTES_PER_CLOCK: f64 = 30.0;
+const DRAM_EFFICIENCY: f64 = 0.98;
+/// The scheduler and the gather, before which the streamers are idle.
+const STEP_CLOCKS: f64 = 20_000.0;
+
+pub fn speed(
+    schedule: &Schedule,
+    options: &ScheduleOptions,
+    placement: &Placement,
+    kernels: &Kernels,
+    routines: &[Routine],
+) -> Speed {
     let commands = &schedule.traces[1].commands;
-    let is_read = |buffer: BufferId| {
-        let mut readers = commands.iter().filter(|command| !matches!(command.kernel, Kernel::Gather { .. }));
-        readers.any(|command| command.operands.iter().any(|access| access.buffer == buffer))
-    };
-    let weight_bytes =
-        notes::tensors(schedule).iter().filter(|tensor| is_read(tensor.buffer)).map(|tensor| tensor.file_bytes).sum();
+    let mut is_read = vec![false; schedule.buffers.len()];
+    for command in commands.iter().filter(|command| !matches!(command.kernel, Kernel::Gather { .. })) {
+        command.operands.iter().for_each(|access| is_read[access.buffer.0 as usize] = true);
+    }
+    let tensors = notes::tensors(schedule);
     let per_slot = |kind: Kind| {
-        let buffers =
-            (0..).zip(&schedule.buffers).filter(|(id, buffer)| buffer.kind == kind && *id != schedule.ports.history.0);
+        let buffers = (0..)
+            .map(BufferId)
+            .zip(&schedule.buffers)
+            .filter(|(id, buffer)| buffer.kind == kind && *id != schedule.ports.history);
         buffers.map(|(_, buffer)| buffer.bytes()).sum::<u64>() / u64::from(options.slots)
     };
-    let positions = options.context.next_multiple_of(vttc_kernels::CacheLayout::PAGE as u32);
-    let streamed: u64 = placement.streams.iter().map(|stream| stream.bytes).sum();
+    // The kernels' routines are the last ones.
+    let words =
+        kernels.used[1].iter().map(|kernel| routines[routines.len() - kernels.built.len() + kernel].words as f64);
     Speed {
-        weight_bytes,
+        weight_bytes: tensors
+            .iter()
+            .filter(|tensor| is_read[tensor.buffer.0 as usize])
+            .map(|tensor| tensor.file_bytes)
+            .sum(),
         state_bytes: per_slot(Kind::State) / 2,
-        bytes_per_position: per_slot(Kind::KvCache) / u64::from(positions),
-        estimated_tokens_per_s: options.target.bandwidth() / streamed.max(weight_bytes) as f64,
+        bytes_per_position: per_slot(Kind::KvCache)
+            / u64::from(options.context.next_multiple_of(CacheLayout::PAGE as u32)),
+        estimated_tokens_per_s: Target::CLOCK_HZ
+            / step_clocks(schedule, options, placement, &commands.iter().zip(words).collect::<Vec<_>>()),
     }
+}
+
+/// The clocks of one item, and how many of the command's items have work at a short context.
+fn item_cost(command: &Planned, words: f64, reads_dram: bool) -> (f64, u32) {
+    let (once, latency) = (words * CLOCKS_PER_WORD, if reads_dram { DRAM_READ_CLOCKS } else { 0.0 });
+    let clocks = match &command.kernel {
+        Kernel::Product { product, .. } => {
+            let tiles = if product.by_tile { 1.0 } else { (f64::from(product.columns) / TILE_COLUMNS as f64).ceil() };
+            // A tail has a copy of the tile's code to itself.
+            let copies = if product.columns as usize > TILE_COLUMNS
+                && !(product.columns as usize).is_multiple_of(TILE_COLUMNS)
+            {
+                2.0
+            } else {
+                1.0
+            };
+            (words - PRODUCT_FRAME_WORDS) / copies * CLOCKS_PER_WORD * tiles + PRODUCT_FRAME_WORDS * CLOCKS_PER_WORD
+        }
+        Kernel::Attend(attend) => {
+            // The conversions run once, and the rest for each query head.
+            let group = (attend.op.heads / attend.op.kv_heads) as f64;
+            return (once * (0.3 + 0.7 * group) + latency, attend.op.kv_heads as u32);
+        }
+        Kernel::DenseProduct(dense) => dense.columns.div_ceil(TILE_COLUMNS) as f64 * (once + latency),
+        Kernel::Delta(_) => 3.0 * once + 3.0 * latency,
+        Kernel::Terms(terms) => once + 50.0 * terms.tiles as f64,
+        // These are mostly code that a greedy step skips.
+        Kernel::Survey(_) | Kernel::Choose(_) => once.min(5000.0),
+        _ => once + latency,
+    };
+    (clocks, command.items)
+}
+
+fn step_clocks(
+    schedule: &Schedule,
+    options: &ScheduleOptions,
+    placement: &Placement,
+    commands: &[(&Planned, f64)],
+) -> f64 {
+    let cores = options.cores;
+    let streamed: u64 = placement.streams.iter().map(|stream| stream.bytes).sum();
+    let banks = 0..options.target.banks();
+    let busiest_bank = banks
+        .map(|bank| placement.streams.iter().filter(|stream| stream.bank == bank).map(|stream| stream.bytes).sum())
+        .max();
+    // The fullest bank sets the pace, and there may be fewer cores than banks.
+    let share = busiest_bank
+        .filter(|&bytes: &u64| bytes > 0)
+        .map_or(1.0, |bytes| streamed as f64 / bytes as f64 / f64::from(options.target.banks()));
+    let rate = options.target.bandwidth() / Target::CLOCK_HZ * DRAM_EFFICIENCY * share;
+    let capacity = f64::from(L1Layout::CODE - placement.ring) * f64::from(cores);
+
+    let (mut total, mut in_rings) = (STEP_CLOCKS, 0.0);
+    for stage in commands.split_inclusive(|(command, _)| command.barrier) {
+        let (mut by_core, mut bytes, mut fixed) = (vec![0.0; cores as usize], 0.0, BARRIER_CLOCKS);
+        for (command, words) in stage {
+            let mut reads_dram = false;
+            for access in &command.operands {
+                let buffer = &schedule.buffers[access.buffer.0 as usize];
+                let size = buffer.bytes() as f64;
+                reads_dram |= buffer.home == Home::Banks;
+                match (&command.kernel, buffer.kind) {
+                    (Kernel::Gather { .. }, _) => {}
+                    (_, Kind::Weight) => bytes += size,
+                    // One of its two copies is read and written.
+                    (Kernel::Conv { .. } | Kernel::Delta(_), Kind::State) => bytes += size / f64::from(options.slots),
+                    _ if access.writes && buffer.home == Home::Everywhere => fixed += size / BROADCAST_BYTES_PER_CLOCK,
+                    _ => {}
+                }
+            }
+            let (clocks, items) = item_cost(command, *words, reads_dram);
+            for turn in 0..cores.min(items) {
+                by_core[((command.first_core + turn) % cores) as usize] +=
+                    clocks * f64::from((items - turn).div_ceil(cores));
+            }
+        }
+        let clocks = by_core.into_iter().fold((bytes - in_rings) / rate, f64::max) + fixed;
+        in_rings = (in_rings + clocks * rate - bytes).min(capacity);
+        total += clocks;
+    }
+    total
 }

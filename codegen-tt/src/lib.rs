@@ -152,9 +152,9 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         skipped: source.skipped,
         tensors: notes::tensors(&schedule),
         taps: notes::taps(&schedule),
-        routines: linked.routines,
         memory: Memory::of(&placement, linked.code.len(), largest_context),
-        speed: estimate::speed(&schedule, &schedule_options, &placement, &kernels),
+        speed: estimate::speed(&schedule, &schedule_options, &placement, &kernels, &linked.routines),
+        routines: linked.routines,
     };
     let json = serde_json::to_vec(&notes).map_err(std::io::Error::other)?;
     let sections =

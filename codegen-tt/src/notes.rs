@@ -49,11 +49,12 @@ pub struct Skipped {
     pub reason: String,
 }
 
-/// A tensor of the model file, and the buffer that holds it.
+/// A tensor of the model file, or one of its two parts, and the buffer that holds that.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tensor {
     pub buffer: BufferId,
     pub encoding: String,
+    pub first_row: usize,
     pub rows: usize,
     pub columns: usize,
     /// Whether it is stored as f32, to be used as a plane.
@@ -138,10 +139,11 @@ impl Speed {
 
 pub(crate) fn tensors(schedule: &Schedule) -> Vec<Tensor> {
     let tensors = schedule.constants.iter().filter_map(|(buffer, constant)| {
-        let Constant::Tensor(layout) = constant else { return None };
+        let Constant::Tensor { layout, first_row } = constant else { return None };
         Some(Tensor {
             buffer: *buffer,
             encoding: layout.encoding.name().into(),
+            first_row: *first_row,
             rows: layout.rows,
             columns: layout.columns,
             plane: layout.role() == Role::Plane,

@@ -9,28 +9,35 @@ use vttc_plan::Plan;
 
 use crate::Notes;
 
-pub struct StoredWeights<'p>(HashMap<&'p str, (Layout, &'p [u8])>);
+/// Each tensor's parts, in the order of their rows.
+pub struct StoredWeights<'p>(HashMap<&'p str, Vec<(Layout, &'p [u8])>>);
 
 impl<'p> StoredWeights<'p> {
     /// Fails with the name of a weight of `graph` that the plan does not hold in that shape.
     pub fn new(plan: &'p Plan, notes: &Notes, graph: &Graph) -> Result<StoredWeights<'p>, String> {
-        let stored = notes.tensors.iter().filter_map(|tensor| {
+        let parts = notes.tensors.iter().filter_map(|tensor| {
             let buffer = plan.manifest().buffers.get(tensor.buffer.0 as usize)?;
             let encoding = Encoding::from_name(&tensor.encoding)?;
             let sane = [tensor.rows, tensor.columns].iter().all(|size| (1..1 << 28).contains(size))
                 && tensor.columns.is_multiple_of(encoding.block_weights());
             let role = if tensor.plane { Role::Plane } else { Role::Matrix };
             let layout = Layout::new(encoding, tensor.rows, tensor.columns, role).filter(|_| sane)?;
-            let whole =
-                (layout.record_bytes(), layout.records()) == (buffer.record_bytes as usize, buffer.records as usize);
-            Some((buffer.name.as_str(), (layout, plan.contents(buffer).filter(|_| whole)?)))
+            let contents =
+                plan.contents(buffer).filter(|bytes| bytes.len() == layout.record_bytes() * layout.records())?;
+            Some((buffer.name.as_str(), tensor.first_row, (layout, contents)))
         });
-        let stored: HashMap<&str, (Layout, &[u8])> = stored.collect();
+        let mut stored: HashMap<&str, Vec<(Layout, &[u8])>> = HashMap::new();
+        for (name, first_row, part) in parts {
+            let known = stored.entry(name).or_default();
+            if first_row == known.iter().map(|(layout, _)| layout.rows).sum::<usize>() {
+                known.push(part);
+            }
+        }
         for node in graph.values().map(|value| &graph[value]) {
-            if let Op::Weight { rows, columns, .. } = node.op
-                && stored
-                    .get(node.name.as_str())
-                    .is_none_or(|(layout, _)| (layout.rows, layout.columns) != (rows, columns))
+            let Op::Weight { rows, columns, .. } = node.op else { continue };
+            let layouts = || stored.get(node.name.as_str()).into_iter().flatten().map(|(layout, _)| layout);
+            if layouts().any(|layout| layout.columns != columns)
+                || layouts().map(|layout| layout.rows).sum::<usize>() != rows
             {
                 return Err(node.name.clone());
             }
@@ -41,7 +48,14 @@ impl<'p> StoredWeights<'p> {
 
 impl Weights for StoredWeights<'_> {
     fn decode_rows(&self, name: &str, rows: Range<usize>, out: &mut [f32]) {
-        let (layout, stored) = &self.0[name];
-        layout.decode_rows(stored, rows, out);
+        let mut first = 0;
+        for (layout, stored) in &self.0[name] {
+            let (start, end) = (rows.start.max(first), rows.end.min(first + layout.rows));
+            if start < end {
+                let out = &mut out[(start - rows.start) * layout.columns..(end - rows.start) * layout.columns];
+                layout.decode_rows(stored, start - first..end - first, out);
+            }
+            first += layout.rows;
+        }
     }
 }

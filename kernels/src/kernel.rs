@@ -5,7 +5,7 @@ use vttc_plan::Product;
 use vttc_plan::lane::Program;
 
 use crate::builder::{Builder, Routine, Step};
-use crate::programs::{attention, conv, delta, dense, gather, heads, rowwise, sample, scheduler};
+use crate::programs::{attention, conv, delta, dense, gather, heads, rowwise, sample, scheduler, terms};
 use crate::{lower, product};
 
 /// The module of each kernel lists its operands. The step is always operand 0.
@@ -16,6 +16,7 @@ pub enum Kernel {
         product: Product,
         safe: bool,
     },
+    Terms(terms::Terms),
     DenseProduct(dense::Dense),
     Gather {
         encoding: vttc_ir::Encoding,
@@ -76,6 +77,7 @@ impl Kernel {
             Kernel::Product { product, safe } => {
                 record(&product::name(product), &|b| product::record(b, product, *safe))
             }
+            Kernel::Terms(terms) => record("sum of terms", &|b| terms.record(b)),
             Kernel::DenseProduct(dense) => record("dense product", &|b| dense.record(b)),
             Kernel::Gather { encoding, columns } => record("gather", &|b| gather::record(b, *encoding, *columns)),
             Kernel::Rowwise(rowwise) => record("rowwise", &|b| rowwise.record(b)),

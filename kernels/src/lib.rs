@@ -14,5 +14,5 @@ mod resident;
 pub use asm::disassemble;
 pub use kernel::{Built, Kernel, Reach, Shape};
 pub use programs::cache::CacheLayout;
-pub use programs::{attention, delta, dense, heads, rowwise, sample, scheduler};
+pub use programs::{attention, delta, dense, heads, rowwise, sample, scheduler, terms};
 pub use resident::{Call, Code, Layout as L1Layout, RING_SLACK, STREAM_CHUNK, TraceCalls, link};

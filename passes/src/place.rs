@@ -10,7 +10,7 @@ use vttc_plan::{Buffer, Home, Kind, Stream, abi};
 use crate::{Interval, Schedule, ScheduleOptions, pack, shard};
 
 /// The ring must hold the widest tile beside the chunks in flight.
-const LEAST_RING: u64 = 6 * STREAM_CHUNK as u64;
+const LEAST_RING: u64 = 2 * RING_SLACK as u64 + 4 * STREAM_CHUNK as u64;
 
 /// The bytes that activations take in each bank or core, and the least that any placement could.
 #[derive(Clone, Copy, Debug, Default)]

@@ -225,6 +225,11 @@ pub struct Product {
     /// Whether it serves the rows that want logits, and not all rows.
     pub samples: bool,
     pub addend: Addend,
+    /// The records in a row of the result and of the addend.
+    pub row_records: u32,
+    /// An item is then one tile, and the weights have a record for each. What tile t adds to band n of the b bands
+    /// goes to band `t * b + n` of the result.
+    pub by_tile: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -37,7 +37,7 @@ impl Sizes {
     fn of(manifest: &Manifest, tensors: &[&Tensor]) -> Sizes {
         let sum = |bytes: &dyn Fn(&Tensor) -> u64| total(tensors.iter().map(|tensor| bytes(tensor)));
         Sizes {
-            tensors: tensors.len(),
+            tensors: tensors.iter().filter(|tensor| tensor.first_row == 0).count(),
             stored: sum(&|tensor| manifest.buffer(tensor.buffer).bytes()),
             in_file: sum(&|tensor| tensor.file_bytes),
             as_bf16: sum(&|tensor| (tensor.rows as u64).saturating_mul(tensor.columns as u64).saturating_mul(2)),

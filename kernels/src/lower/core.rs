@@ -68,11 +68,13 @@ pub struct Core<'a> {
     pub stored: bool,
     /// The SFPU register that the last instruction takes two clocks to write.
     pending: Option<u32>,
+    /// How many slow instructions have had to wait for that.
+    pub stalls: usize,
 }
 
 impl<'a> Core<'a> {
     pub fn new(asm: Asm<'a>) -> Core<'a> {
-        Core { asm, busy: SFPU, in_l1: 0, stored: false, pending: None }
+        Core { asm, busy: SFPU, in_l1: 0, stored: false, pending: None, stalls: 0 }
     }
 
     pub fn in_register(&mut self, word: Word, spare: Reg) -> Reg {
@@ -115,7 +117,8 @@ impl<'a> Core<'a> {
     }
 
     /// An instruction whose result takes two clocks.
-    pub fn slow(&mut self, instruction: Tensix, result: u32) {
+    pub fn slow(&mut self, instruction: Tensix, result: u32, reads: [u32; 3]) {
+        self.stalls += usize::from(self.pending.is_some_and(|pending| reads.contains(&pending)));
         self.sfpu(instruction);
         self.pending = Some(result);
     }

@@ -1,7 +1,7 @@
 //! Rewrites a routine in terms of ops that are one SFPU instruction each, and of labels.
 
 use vttc_plan::lane::functions::{self, Lanes};
-use vttc_plan::lane::{FIRST_CONSTANT, Inst, S, Test, V, VECTORS, VectorOp};
+use vttc_plan::lane::{FIRST_CONSTANT, Inst, S, SLOTS, Test, V, VECTORS, VectorOp};
 
 use crate::asm::{Asm, Label};
 use crate::builder::{Routine, Step};
@@ -16,6 +16,10 @@ pub enum Item<'r> {
     Transpose {
         to: Vec<V>,
         from: Vec<V>,
+    },
+    Splat {
+        to: V,
+        value: S,
     },
     Label(Label),
     Branch {
@@ -38,7 +42,7 @@ impl Item<'_> {
 
     pub fn writes(&self) -> &[V] {
         match self {
-            Item::Vector { to, .. } | Item::Other(Step::Lane(Inst::Splat { to, .. })) => std::slice::from_ref(to),
+            Item::Vector { to, .. } | Item::Splat { to, .. } => std::slice::from_ref(to),
             Item::Transpose { to, .. } => to,
             _ => &[],
         }
@@ -53,7 +57,9 @@ impl Item<'_> {
 struct Expander<'r> {
     items: Vec<Item<'r>>,
     constants: Vec<u32>,
-    temporaries: u16,
+    /// The name that each of the routine's temporaries has now. Each value gets a new one, so that ops can be reordered.
+    names: Vec<V>,
+    named: u16,
 }
 
 impl Lanes for Expander<'_> {
@@ -72,17 +78,32 @@ impl Lanes for Expander<'_> {
             let product = self.binary(VectorOp::Mul, a, b);
             return self.binary(VectorOp::Add, product, c);
         }
-        let to = V(VECTORS as u16 + self.temporaries);
-        self.temporaries += 1;
+        let to = self.fresh();
         self.items.push(Item::Vector { op, to, from: [a, b, c] });
         to
     }
 }
 
 impl Expander<'_> {
-    fn vector(&mut self, op: VectorOp, result: V, a: V, b: V, c: V) {
-        // These temporaries die within the op, so each op can number them afresh.
-        self.temporaries = 0;
+    /// Names come round again only long after their values have died.
+    fn fresh(&mut self) -> V {
+        self.named = (self.named + 1) % (u16::MAX - VECTORS as u16);
+        V(VECTORS as u16 + self.named)
+    }
+
+    fn read(&self, vector: V) -> V {
+        self.names[usize::from(vector.0)]
+    }
+
+    fn write(&mut self, vector: V) -> V {
+        if vector.0 >= SLOTS {
+            self.names[usize::from(vector.0)] = self.fresh();
+        }
+        self.read(vector)
+    }
+
+    fn vector(&mut self, op: VectorOp, result: V, from: [V; 3]) {
+        let [a, b, c] = from.map(|vector| self.read(vector));
         match op {
             VectorOp::Exp => functions::exp(self, a),
             VectorOp::Reciprocal => functions::reciprocal(self, a),
@@ -92,12 +113,15 @@ impl Expander<'_> {
             VectorOp::HalfToFloat => functions::half_to_float(self, a),
             _ => self.ternary(op, a, b, c),
         };
+        let result = self.write(result);
         if let Some(Item::Vector { to, .. }) = self.items.last_mut() {
             *to = result;
         }
     }
 
     fn transpose(&mut self, to: [V; 4], from: [V; 4]) {
+        let from = from.map(|vector| self.read(vector));
+        let to = to.map(|vector| self.write(vector));
         if let Some(Item::Transpose { to: first_to, from: first_from }) = self.items.last_mut()
             && first_to.len() == 4
             && from.iter().all(|source| !first_to.contains(source))
@@ -115,12 +139,17 @@ pub fn expand<'r>(routine: &'r Routine, asm: &mut Asm) -> (Vec<Item<'r>>, Vec<u3
     for target in routine.steps.iter().filter_map(Step::target) {
         labels[target].get_or_insert_with(|| asm.label());
     }
-    let mut expander = Expander { items: Vec::new(), constants: routine.program.vectors.clone(), temporaries: 0 };
+    let names = (0..VECTORS as u16).map(V).collect();
+    let mut expander = Expander { items: Vec::new(), constants: routine.program.vectors.clone(), names, named: 0 };
     for (step, label) in routine.steps.iter().zip(&labels) {
         expander.items.extend(label.map(Item::Label));
         match *step {
-            Step::Lane(Inst::Vector { op, to, a, b, c }) => expander.vector(op, to, a, b, c),
+            Step::Lane(Inst::Vector { op, to, a, b, c }) => expander.vector(op, to, [a, b, c]),
             Step::Lane(Inst::Transpose { to, from }) => expander.transpose(to, from),
+            Step::Lane(Inst::Splat { to, value }) => {
+                let to = expander.write(to);
+                expander.items.push(Item::Splat { to, value });
+            }
             Step::Lane(Inst::Branch { test, a, b, target }) => {
                 let target = labels[target as usize].expect("each target has a label");
                 expander.items.push(Item::Branch { test, a, b, target });

@@ -5,6 +5,7 @@ mod expand;
 mod matrix;
 pub mod noc;
 mod registers;
+mod reorder;
 pub mod units;
 mod vectors;
 
@@ -41,8 +42,18 @@ fn word(program: &Program, scalar: S) -> Word {
 
 /// The routine takes its item in the first lane register and returns with Tensix done with L1.
 pub fn lower(routine: &Routine, shapes: &[Shape], arena: &Bump) -> Vec<u32> {
+    // Reordering saves stalls but keeps more values alive, and whether that pays differs from routine to routine.
+    let tries = [false, true].map(|reordered| lower_as(routine, shapes, arena, reordered));
+    tries.into_iter().min_by_key(|(words, stalls)| 3 * words.len() + 2 * stalls).expect("two tries").0
+}
+
+/// Also returns how often the SFPU waits for its last result.
+fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) -> (Vec<u32>, usize) {
     let mut core = Core::new(Asm::new(arena));
-    let (items, constants) = expand::expand(routine, &mut core.asm);
+    let (mut items, constants) = expand::expand(routine, &mut core.asm);
+    if reordered {
+        reorder::hide_latency(&mut items);
+    }
     let mut vectors = Vectors::new(&items, constants, &mut core);
     let traffic = noc::Traffic::of(&routine.steps, shapes);
     let stores = routine.steps.iter().any(|step| matches!(step, Step::Lane(Inst::Store { .. })));
@@ -64,7 +75,7 @@ pub fn lower(routine: &Routine, shapes: &[Shape], arena: &Bump) -> Vec<u32> {
                 let (a, b) = (core.in_register(word(*a), T0), core.in_register(word(*b), T1));
                 core.asm.branch(condition(*test), a, b, *target);
             }
-            Item::Other(Step::Lane(Inst::Splat { to, value })) => vectors.splat(&mut core, position, *to, word(*value)),
+            Item::Splat { to, value } => vectors.splat(&mut core, position, *to, word(*value)),
             Item::Other(step) => {
                 if item.touches_slots() {
                     vectors.forget_slots(&mut core);
@@ -75,7 +86,7 @@ pub fn lower(routine: &Routine, shapes: &[Shape], arena: &Bump) -> Vec<u32> {
     }
     core.join();
     core.asm.jump_to(Reg::ZERO, Reg::RETURN);
-    core.asm.finish()
+    (core.asm.finish(), core.stalls)
 }
 
 fn other(core: &mut Core, step: &Step, word: &dyn Fn(S) -> Word, shapes: &[Shape], traffic: noc::Traffic) {

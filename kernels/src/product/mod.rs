@@ -15,7 +15,7 @@ use vttc_plan::{Addend, Product};
 
 use self::digits::PrePass;
 use self::stage::Stage;
-use crate::builder::{Builder, Scalar, Step};
+use crate::builder::{Builder, IntoScalar, Scalar, Step};
 
 const X: u8 = 2;
 const RESULT: u8 = 3;
@@ -32,16 +32,17 @@ fn tail(product: &Product) -> usize {
 /// Tells apart the products that need routines of their own.
 pub fn name(product: &Product) -> String {
     let encoding = Encoding::from_id(product.format).map_or("?", Encoding::name);
-    let Product { tokens, digits, samples, addend, .. } = product;
+    let Product { tokens, digits, samples, addend, by_tile, .. } = product;
+    let tail = tail(product);
     format!(
-        "{encoding} product tokens={tokens} digits={digits} tail={} samples={samples} addend={addend:?}",
-        tail(product)
+        "{encoding} product tokens={tokens} digits={digits} tail={tail} samples={samples} addend={addend:?} by_tile={by_tile}"
     )
 }
 
-/// The whole tiles in a band, and the records in a row of the result.
-pub fn arguments(product: &Product, bands: u32) -> Vec<u32> {
-    vec![product.columns / TILE_COLUMNS as u32, bands.div_ceil(8)]
+/// The whole tiles in a band, the records in a row of the result, and the bands.
+pub fn arguments(product: &Product, items: u32) -> Vec<u32> {
+    let tiles = product.columns / TILE_COLUMNS as u32;
+    [tiles, product.row_records].into_iter().chain(product.by_tile.then(|| items / tiles)).collect()
 }
 
 pub fn record(b: &Builder, product: &Product, safe: bool) {
@@ -54,16 +55,22 @@ pub fn record(b: &Builder, product: &Product, safe: bool) {
     let (results, addends) = (b.scratch(256 * tokens), b.scratch(256 * tokens));
 
     b.await_inputs();
-    let (record, offset) = (b.item() / 8u32, b.item() % 8u32 * 128u32);
+    let record_bytes = tile::activation_record_bytes(product.tokens, product.digits);
+    let (place, activations, tiles) = if product.by_tile {
+        let (band, tile) = b.item().split(argument(first_argument));
+        (tile * argument(first_argument + 2) + band, tile * record_bytes + argument(X), 1u32.scalar(b))
+    } else {
+        (b.item(), argument(X), argument(first_argument))
+    };
+    let (record, offset) = (place / 8u32, place % 8u32 * 128u32);
     let row_records = argument(first_argument + 1);
-    let rows = if tokens == 1 { b.variable(1u32) } else { b.row_count(product.samples) };
+    let rows = if tokens == 1 { 1u32.scalar(b) } else { b.row_count(product.samples) };
     if product.addend != Addend::None {
         let stride = row_records * u32::from(product.addend == Addend::Plane);
         b.each(rows, |row| b.read(ADDEND, row * stride + record, offset, 128u32, row * 256u32 + addends));
     }
 
     stage.totals.fill(0.0);
-    let activations = b.variable(argument(X));
     let one_tile = |columns: usize| {
         let bytes = format.tile_bytes(columns) as u32;
         let tile: Scalar = b.yielding(|to| Step::TakeTile { to, bytes });
@@ -71,9 +78,9 @@ pub fn record(b: &Builder, product: &Product, safe: bool) {
         stage.record(&digits, tile, activations, activations + DIGIT_BYTES * product.digits, columns);
         b.step(Step::ReleaseTile { bytes });
     };
-    b.each(argument(first_argument), |_| {
+    b.each(tiles, |_| {
         one_tile(TILE_COLUMNS);
-        activations.increase(tile::activation_record_bytes(product.tokens, product.digits));
+        activations.increase(record_bytes);
     });
     if tail(product) > 0 {
         one_tile(tail(product));

@@ -13,3 +13,4 @@ mod recurrence;
 pub mod rowwise;
 pub mod sample;
 pub mod scheduler;
+pub mod terms;

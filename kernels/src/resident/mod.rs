@@ -10,7 +10,7 @@ use crate::Built;
 use crate::lower::core::{LOW_MEMORY_END, OPERANDS};
 
 /// The bytes that the streamer asks for at a time. The ring is a multiple of this.
-pub const STREAM_CHUNK: u32 = 8192;
+pub const STREAM_CHUNK: u32 = 4096;
 /// After the ring, a second copy of its first bytes keeps a tile that wraps around contiguous.
 pub const RING_SLACK: u32 = 12288;
 

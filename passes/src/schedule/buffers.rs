@@ -1,10 +1,12 @@
 //! Makes a schedule's buffers, and chooses the memory that each lives in.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use vttc_ir::{Graph, Rope, Type, ValueId};
 use vttc_kernels::CacheLayout;
 use vttc_kernels::layout::{Layout, Role};
+use vttc_plan::tile::TILE_COLUMNS;
 use vttc_plan::{Access, Buffer, BufferId, Home, Kind};
 
 use super::{Constant, ScheduleOptions};
@@ -66,7 +68,7 @@ impl Buffers {
         [record_bytes, records]: [usize; 2],
         constant: Constant,
     ) -> BufferId {
-        let kind = if matches!(constant, Constant::Tensor(_)) { Kind::Weight } else { Kind::Table };
+        let kind = if matches!(constant, Constant::Tensor { .. }) { Kind::Weight } else { Kind::Table };
         let buffer = self.add(name, kind, home, record_bytes as u32, records as u32);
         self.constants.push((buffer, constant));
         buffer
@@ -74,17 +76,29 @@ impl Buffers {
 
     /// A matrix starts out in the banks, and moves to the streams if a product takes it.
     pub fn tensor(&mut self, graph: &Graph, value: ValueId, role: Role) -> BufferId {
-        let Type::Matrix { encoding, rows, columns } = graph[value].ty else {
+        self.part(graph, value, role, None, 1)
+    }
+
+    /// Some rows of a matrix of blocks, with a record for each band or for each tile.
+    pub fn rows_of(&mut self, graph: &Graph, value: ValueId, rows: Range<usize>, by_tile: bool) -> BufferId {
+        self.part(
+            graph,
+            value,
+            Role::Matrix,
+            Some(rows),
+            if by_tile { graph[value].ty.width() / TILE_COLUMNS } else { 1 },
+        )
+    }
+
+    fn part(&mut self, graph: &Graph, value: ValueId, role: Role, rows: Option<Range<usize>>, cuts: usize) -> BufferId {
+        let Type::Matrix { encoding, rows: all, columns } = graph[value].ty else {
             unreachable!("the verifier saw a weight")
         };
-        let layout = Layout::new(encoding, rows, columns, role).expect("fusion admits only registered types");
-        self.once(format!("{value} {role:?}"), |buffers| {
-            buffers.constant(
-                &graph[value].name,
-                Home::Banks,
-                [layout.record_bytes(), layout.records()],
-                Constant::Tensor(layout),
-            )
+        let rows = rows.unwrap_or(0..all);
+        let layout = Layout::new(encoding, rows.len(), columns, role).expect("fusion admits only registered types");
+        let shape = [layout.record_bytes() / cuts, layout.records() * cuts];
+        self.once(format!("{value} {role:?} {rows:?}"), |buffers| {
+            buffers.constant(&graph[value].name, Home::Banks, shape, Constant::Tensor { layout, first_row: rows.start })
         })
     }
 

@@ -3,6 +3,7 @@
 mod buffers;
 mod limits;
 mod ops;
+mod product;
 
 use vttc_ir::{Graph, Rope, ValueId};
 use vttc_kernels::Kernel;
@@ -41,8 +42,11 @@ pub struct Schedule {
 /// Where a constant buffer's contents come from.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Constant {
-    /// The model's tensor of the buffer's name.
-    Tensor(Layout),
+    /// The model's tensor of the buffer's name, from a row on.
+    Tensor {
+        layout: Layout,
+        first_row: usize,
+    },
     Angles {
         rope: Rope,
         divisors: Option<String>,

@@ -1,26 +1,25 @@
 //! The commands of each op.
 
 use vttc_ir::{Graph, Op, Type, ValueId};
-use vttc_kernels::layout::{GROUP_ROWS, Role};
-use vttc_kernels::registry::{Method, method};
-use vttc_kernels::{CacheLayout, Kernel, attention, delta, dense, heads, rowwise, sample};
-use vttc_plan::tile::{self, BAND_ROWS, PLANE_RECORD_BYTES, TILE_COLUMNS};
-use vttc_plan::{Access, Addend, BufferId, Home, Kind, Per, Ports, Product};
+use vttc_kernels::layout::Role;
+use vttc_kernels::{CacheLayout, Kernel, attention, delta, heads, rowwise, sample};
+use vttc_plan::tile::{self, PLANE_RECORD_BYTES, TILE_COLUMNS};
+use vttc_plan::{Access, BufferId, Home, Kind, Per, Ports};
 
 use super::buffers::Buffers;
 use super::{Planned, PlannedTrace, ScheduleOptions};
 
-struct Lowering<'a> {
-    graph: &'a Graph,
-    buffers: &'a mut Buffers,
-    options: &'a ScheduleOptions,
-    rows: u32,
+pub(super) struct Lowering<'a> {
+    pub graph: &'a Graph,
+    pub buffers: &'a mut Buffers,
+    pub options: &'a ScheduleOptions,
+    pub rows: u32,
     ports: Ports,
     /// The buffer of each value so far.
-    holds: Vec<Option<BufferId>>,
+    pub holds: Vec<Option<BufferId>>,
     commands: Vec<Planned>,
     /// Whether the ops now are those that run only for the rows that want logits.
-    in_head: bool,
+    pub in_head: bool,
 }
 
 pub(super) fn trace(
@@ -45,18 +44,18 @@ pub(super) fn trace(
     PlannedTrace { name, rows, commands: lowering.commands, body }
 }
 
-fn records(width: usize) -> u32 {
+pub(super) fn records(width: usize) -> u32 {
     width.div_ceil(TILE_COLUMNS) as u32
 }
 
 impl Lowering<'_> {
     /// A plane, a cache, or a weight that is used as a plane.
-    fn input(&mut self, value: ValueId) -> Access {
+    pub fn input(&mut self, value: ValueId) -> Access {
         let buffer = self.holds[value.index()].unwrap_or_else(|| self.buffers.tensor(self.graph, value, Role::Plane));
         self.buffers.whole(buffer, false)
     }
 
-    fn matrix(&mut self, value: ValueId) -> Access {
+    pub fn matrix(&mut self, value: ValueId) -> Access {
         let buffer = self.buffers.tensor(self.graph, value, Role::Matrix);
         self.buffers.whole(buffer, false)
     }
@@ -78,7 +77,7 @@ impl Lowering<'_> {
         })
     }
 
-    fn output(&mut self, value: ValueId) -> Access {
+    pub fn output(&mut self, value: ValueId) -> Access {
         let node = &self.graph[value];
         let buffer = match (node.ty, self.cache_layout(value)) {
             (_, Some(cache)) => self.buffers.kept(
@@ -109,7 +108,7 @@ impl Lowering<'_> {
         if self.in_head { Per::Sample } else { Per::Row }
     }
 
-    fn push(
+    pub fn push(
         &mut self,
         name: String,
         kernel: Kernel,
@@ -135,7 +134,7 @@ impl Lowering<'_> {
         let width = node.ty.width();
         let (kernel, accesses, items) = match node.op {
             Op::Token | Op::Weight { .. } => return,
-            Op::Product => self.product(value, &operands),
+            Op::Product => return self.product(value, &operands),
             Op::PackedGather => {
                 let Type::Matrix { encoding, .. } = self.graph[operands[1]].ty else {
                     unreachable!("the verifier saw a table")
@@ -205,45 +204,6 @@ impl Lowering<'_> {
         let mut accesses = vec![self.output(value)];
         accesses.extend(operands.iter().map(|&operand| self.input(operand)));
         accesses
-    }
-
-    fn product(&mut self, value: ValueId, operands: &[ValueId]) -> (Kernel, Vec<Access>, (usize, Per)) {
-        let Type::Matrix { encoding, rows, columns } = self.graph[operands[1]].ty else {
-            unreachable!("the verifier saw a matrix")
-        };
-        let (x, weights) = (self.input(operands[0]), self.matrix(operands[1]));
-        let extra = operands.get(2).copied();
-        let addend =
-            extra.map_or(Addend::None, |extra| self.holds[extra.index()].map_or(Addend::Vector, |_| Addend::Plane));
-        let (samples, extra_access) = (self.in_head, extra.map(|extra| self.input(extra)));
-
-        let (Some(Method::Tiles(format)), Type::Quantised { precision, .. }) =
-            (method(encoding), self.graph[operands[0]].ty)
-        else {
-            let kernel = dense::Dense { encoding, rows, columns, tokens: self.rows as usize, samples, addend };
-            let accesses = [self.output(value), x, weights].into_iter().chain(extra_access).collect();
-            return (Kernel::DenseProduct(kernel), accesses, (rows.div_ceil(GROUP_ROWS), Per::Step));
-        };
-        // The last user of a residual adds to it in place.
-        let spent = extra.filter(|&extra| addend == Addend::Plane && self.graph.users(extra).all(|user| user <= value));
-        let result = match spent.and(extra_access) {
-            Some(access) => {
-                self.holds[value.index()] = Some(access.buffer);
-                self.buffers.all[access.buffer.0 as usize].name = "residual".into();
-                Access { writes: true, ..access }
-            }
-            None => self.output(value),
-        };
-        let product = Product {
-            format: format.id,
-            columns: columns as u32,
-            tokens: self.rows,
-            digits: rowwise::digits(precision),
-            samples,
-            addend,
-        };
-        let accesses = [weights, x, result].into_iter().chain(extra_access).collect();
-        (Kernel::Product { product, safe: self.options.safe_codes }, accesses, (rows.div_ceil(BAND_ROWS), Per::Step))
     }
 
     fn sampler(&mut self, logits: ValueId, results: BufferId) {

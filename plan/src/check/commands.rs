@@ -62,13 +62,17 @@ fn product(manifest: &Manifest, trace: &Trace, command: &Command, product: Produ
     let Some(format) = format.filter(|_| known && command.per == Per::Step) else {
         return found.push(format!("command {name} is a product of an unknown kind"));
     };
-    let row_records = command.items.div_ceil(8);
+    let (row_records, tiles) = (product.row_records, columns.div_ceil(TILE_COLUMNS) as u32);
+    let whole_tiles = columns.is_multiple_of(TILE_COLUMNS) && command.items.is_multiple_of(tiles);
+    if !(command.items.div_ceil(8)..=MAX_ITEMS).contains(&row_records) || product.by_tile && !whole_tiles {
+        return found.push(format!("the items of {name} do not match the shape of its product"));
+    }
     let plane = |rows: u32, writes: bool| (u64::from(PLANE_RECORD_BYTES), rows * row_records, writes);
     let activation_bytes = tile::activation_record_bytes(product.tokens, product.digits);
     let mut wanted = vec![
         (manifest.buffer(manifest.ports.step).record_bytes.into(), 1, false),
-        (format.band_bytes(columns) as u64, command.items, false),
-        (activation_bytes.into(), columns.div_ceil(TILE_COLUMNS) as u32, false),
+        (format.band_bytes(if product.by_tile { TILE_COLUMNS } else { columns }) as u64, command.items, false),
+        (activation_bytes.into(), tiles, false),
         plane(product.tokens, true),
     ];
     match product.addend {

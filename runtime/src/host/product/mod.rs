@@ -115,12 +115,14 @@ impl Multiplier {
         product: &Product,
         command: &Command,
         memory: &Memory,
-        band: u32,
+        item: u32,
     ) -> Result<(), String> {
         let format = Format::by_id(product.format).ok_or("its format is unknown")?;
         let (operands, tile_bytes) = (&command.operands, format.tile_bytes(TILE_COLUMNS));
         let mut totals = [[0f32; 32]; MAX_TOKENS];
-        let tiles = memory.constant(&operands[1], band)?.chunks(tile_bytes).zip(self.blocks.chunks_exact(self.tokens));
+        let per_band = if product.by_tile { operands[2].records } else { 1 };
+        let (first_tile, blocks) = (item % per_band, self.blocks.chunks_exact(self.tokens));
+        let tiles = memory.constant(&operands[1], item)?.chunks(tile_bytes).zip(blocks.skip(first_tile as usize));
         for (index, (tile, blocks)) in tiles.enumerate() {
             let columns = (product.columns as usize - index * TILE_COLUMNS).min(TILE_COLUMNS);
             let mut codes: [&[u8]; 2] = [&[], &[]];
@@ -144,7 +146,8 @@ impl Multiplier {
             }
         }
 
-        let (row_records, offset) = (command.items.div_ceil(8), band as usize % 8 * 128);
+        let band = first_tile * (command.items / per_band) + item / per_band;
+        let (row_records, offset) = (product.row_records, band as usize % 8 * 128);
         for (token, total) in (0..).zip(&totals[..self.tokens]) {
             let mut out = [0f32; 32];
             (0..32).for_each(|lane| out[output_of(lane)] = total[lane]);
