@@ -55,13 +55,19 @@ pub struct Arms {
 
 #[derive(Serialize)]
 pub struct Gate {
-    pub passed: bool,
     pub band: f64,
     pub summary: Summary,
     /// The captured arm, or another engine's runs.
     pub runs: Vec<Scored>,
     /// Those that are not the same as the captured ones.
     pub eager_runs: Vec<Scored>,
+}
+
+impl Gate {
+    pub fn passed(&self) -> bool {
+        let Summary { prompts_beyond_band, not_finite, arms, .. } = self.summary;
+        prompts_beyond_band == 0 && not_finite == 0 && arms.is_none_or(|arms| arms.different_bits == 0)
+    }
 }
 
 pub fn ensure_room(tokens: usize, vocabulary: usize) -> Result<()> {
@@ -104,10 +110,8 @@ pub fn score(reference: Reference, mut runs: Vec<Run>, eager: Option<Vec<Run>>, 
         numbers.into_iter().zip(runs).map(|(n, run)| Scored::new(n, run, &mut logits)).collect();
 
     let summary = summarise(&runs, prompts, arms, band);
-    let passed =
-        summary.prompts_beyond_band == 0 && summary.not_finite == 0 && arms.is_none_or(|arms| arms.different_bits == 0);
     let eager_runs = runs.split_off(prompts);
-    Ok(Gate { passed, band, summary, runs, eager_runs })
+    Ok(Gate { band, summary, runs, eager_runs })
 }
 
 impl Scored {

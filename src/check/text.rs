@@ -1,6 +1,8 @@
 //! The findings in words.
 
+use super::bisect::{Bisection, Judged, Verdict};
 use super::gate::{Gate, Scored};
+use super::{Bisected, Findings};
 
 fn gap_row(run: &Scored, arm: &str, band: f64) -> String {
     let cell = |&gap: &f64| match gap {
@@ -10,7 +12,7 @@ fn gap_row(run: &Scored, arm: &str, band: f64) -> String {
     format!("{:>6}{}{arm}", run.prompt, run.gaps.iter().map(cell).collect::<String>())
 }
 
-pub fn gate(gate: &Gate) -> String {
+fn gate(gate: &Gate) -> Vec<String> {
     let (summary, band) = (&gate.summary, gate.band);
     let mut lines =
         vec!["prompt  each token's gap in millinats (. is the reference's choice, ! beyond the band)".into()];
@@ -45,11 +47,57 @@ pub fn gate(gate: &Gate) -> String {
         };
         add("captured and eager", format!("{} of {} tokens differ; {bits}", arms.different_tokens, summary.tokens));
     }
-    lines.push(format!(
-        "{}: {} of {} prompts beyond the band of {band} millinats\n",
-        if gate.passed { "PASS" } else { "FAIL" },
-        summary.prompts_beyond_band,
-        summary.prompts
-    ));
+    lines
+}
+
+fn op_row(op: &Judged) -> String {
+    let ratio = match op.ratio {
+        Some(ratio) if ratio < 1000.0 => format!("{ratio:.4}"),
+        Some(ratio) => format!("{ratio:.1e}"),
+        None => "bad input".into(),
+    };
+    let mark =
+        if op.broken { format!("  BROKEN at position {}, element {}", op.position, op.element) } else { "".into() };
+    let Judged { name, op, dtype, local_error, accumulated_error, .. } = op;
+    format!("{name:<34}{op:<15}{dtype:<11}{local_error:>8.1e}{ratio:>10}{accumulated_error:>13.1e}{mark}")
+}
+
+pub fn verdict(bisection: &Bisection) -> String {
+    match &bisection.verdict {
+        Verdict::Broken { op, layer: Some(layer) } => format!("op {op} in layer {layer} breaks its bound"),
+        Verdict::Broken { op, layer: None } => format!("op {op} breaks its bound"),
+        Verdict::Unrepeatable => {
+            "every op is inside its bound, but the device did not repeat its own result; suspect a race".into()
+        }
+        Verdict::DiffuseDrift { .. } => "diffuse drift; every op is inside its bound".into(),
+    }
+}
+
+fn bisection(Bisected { prompt, token, bisection }: &Bisected) -> Vec<String> {
+    let [first, last] = bisection.positions;
+    let mut lines = vec![
+        format!("\nbisection at token {token} of prompt {prompt}, over positions {first} to {last}"),
+        format!("{:<34}{:<15}{:<11}{:>8}{:>10}{:>13}", "value", "op", "type", "local", "of bound", "accumulated"),
+    ];
+    lines.extend(bisection.ops.iter().map(op_row));
+    if let Verdict::DiffuseDrift { contributors } = &bisection.verdict {
+        lines.push(format!("\nthe logits are off by {:.2} millinats; alone, these planes give", bisection.logit_shift));
+        lines.extend(contributors.iter().map(|own| {
+            format!("{:>9.2}  {} ({}), with the largest error in {}", own.logit_shift, own.planes, own.dtype, own.worst)
+        }));
+    }
+    lines.push(format!("\nverdict: {}", verdict(bisection)));
+    lines
+}
+
+pub fn findings(findings: &Findings) -> String {
+    let (mut lines, Gate { summary, band, .. }) = (gate(&findings.gate), &findings.gate);
+    lines.extend(findings.bisection.iter().flat_map(bisection));
+    let (beyond, prompts) = (summary.prompts_beyond_band, summary.prompts);
+    let (word, despite) = match findings.passed {
+        true => ("PASS", ""),
+        false => ("FAIL", if beyond == 0 { " for the reason above" } else { "" }),
+    };
+    lines.push(format!("{word}{despite}: {beyond} of {prompts} prompts beyond the band of {band} millinats\n"));
     lines.join("\n")
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use vttc_codegen_tt::{Notes, StoredWeights};
 use vttc_frontend::Model;
 use vttc_ir::{Graph, Weights};
@@ -14,13 +14,12 @@ use vttc_runtime::{Engine, Job};
 
 use super::arguments::{DeviceArguments, PlanArguments};
 use crate::check::arms::{self, Run};
-use crate::check::gate::{self, Gate};
 use crate::check::probe::Probe;
 use crate::check::reference::{self, Reference};
-use crate::check::{PROMPTS, text};
+use crate::check::{Bisected, Findings, PROMPTS, bisect, dump, gate, html, record, text};
 use crate::open::Input;
 use crate::progress::note;
-use crate::prompts;
+use crate::{output, prompts};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -34,11 +33,23 @@ pub struct Arguments {
     #[arg(long, value_name = "MILLINATS", default_value_t = 500.0, value_parser = band)]
     band: f64,
     /// Score the tokens of another engine, and run no device
-    #[arg(long, value_name = "RUN.json", conflicts_with_all = ["prompts", "tokens", "device", "threads"])]
+    #[arg(long, value_name = "RUN.json", conflicts_with_all = ["prompts", "tokens", "device", "threads", "bisect", "html", "dump"])]
     against: Option<PathBuf>,
     /// Take the reference's weights from this model, and not from the plan
     #[arg(long, value_name = "MODEL")]
     reference: Option<PathBuf>,
+    /// Judge each op against its bound even if the gate passes
+    #[arg(long)]
+    bisect: bool,
+    /// Do not bisect when the gate fails
+    #[arg(long, conflicts_with_all = ["bisect", "html", "dump"])]
+    no_bisect: bool,
+    /// Bisect, and write a page with a plot of error against depth
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Bisect, and write each op's tensors there as safetensors
+    #[arg(long, value_name = "DIR")]
+    dump: Option<PathBuf>,
     /// Print the findings as JSON, which is also a RUN.json
     #[arg(long)]
     json: bool,
@@ -46,14 +57,6 @@ pub struct Arguments {
     device: DeviceArguments,
     #[command(flatten)]
     plan: PlanArguments,
-}
-
-#[derive(Serialize)]
-struct Findings {
-    /// `None` for another engine's tokens.
-    device: Option<String>,
-    #[serde(flatten)]
-    gate: Gate,
 }
 
 fn band(text: &str) -> Result<f64, &'static str> {
@@ -67,15 +70,30 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let input = arguments.plan.open()?;
     let notes = input.notes()?.into_owned();
     let model = arguments.reference.as_deref().map(|path| open_reference(path, &notes)).transpose()?;
+    let inputs = input_files(&arguments, &input, model.as_ref());
+    if let Some(path) = &arguments.html {
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        ensure!(folder.is_dir(), "{} cannot be written; make its folder first", path.display());
+    }
     let findings = match &arguments.against {
         Some(path) => score_other(&arguments, path, input, &notes, model.as_ref())?,
         None => check_device(&arguments, input, &notes, model.as_ref())?,
     };
-    let words = if arguments.json { serde_json::to_string(&findings)? + "\n" } else { text::gate(&findings.gate) };
+    let words = if arguments.json { serde_json::to_string(&findings)? + "\n" } else { text::findings(&findings) };
     // A closed pipe must not turn a failure into a success.
     let printed = std::io::stdout().write_all(words.as_bytes());
-    ensure!(findings.gate.passed, "the check failed");
+    if let Some((path, bisected)) = arguments.html.as_ref().zip(findings.bisection.as_ref()) {
+        let page = html::page(&notes.name, &findings, bisected);
+        output::replace(path, &inputs, |mut file| Ok(file.write_all(page.as_bytes())?))?;
+    }
+    ensure!(findings.passed, "the check failed");
     Ok(printed?)
+}
+
+fn input_files(arguments: &Arguments, input: &Input, reference: Option<&Model>) -> Vec<PathBuf> {
+    let compiled = if let Input::Model(compilation) = input { Some(&compilation.model) } else { None };
+    let models = compiled.into_iter().chain(reference).flat_map(Model::files);
+    models.chain([&arguments.plan.path]).chain(&arguments.prompts).cloned().collect()
 }
 
 fn open_reference(path: &Path, notes: &Notes) -> Result<Model> {
@@ -107,6 +125,9 @@ fn check_device(arguments: &Arguments, input: Input, notes: &Notes, model: Optio
     gate::ensure_room(texts.len() * tokens, manifest.vocabulary_size as usize)?;
     let [traced, scheduled] = reference::graphs(notes)?;
     let probe = Probe::new(manifest, notes, &scheduled)?;
+    if let Some(folder) = &arguments.dump {
+        std::fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
+    }
 
     let (plan, tokenizer) = input.into_plan_and_tokenizer()?;
     let jobs: Vec<Job> = texts.iter().map(|text| Job::new(tokenizer.encode(text), tokens)).collect();
@@ -122,7 +143,24 @@ fn check_device(arguments: &Arguments, input: Input, notes: &Notes, model: Optio
     engine.park()?;
     let reference = Reference { graph: &traced, weights };
     let gate = timed("the reference", || gate::score(reference, captured, Some(eager), arguments.band))?;
-    Ok(Findings { device: Some(arguments.device.device.to_string()), gate })
+
+    let device = Some(arguments.device.device.to_string());
+    let asked = arguments.bisect || arguments.html.is_some() || arguments.dump.is_some();
+    if !asked && (gate.passed() || arguments.no_bisect) {
+        return Ok(Findings::new(device, gate, None));
+    }
+    let bisected = timed("the bisection", || {
+        let (run, index) = record::choose(&gate);
+        let (recording, repeated) = record::replay(&mut engine, &jobs, (&scheduled, &probe), (run, index))?;
+        drop(engine);
+        let bisection =
+            bisect::bisect(Reference { graph: &scheduled, weights }, &notes.decisions, &recording, repeated)?;
+        if let Some(folder) = &arguments.dump {
+            dump::write(folder, &recording, &bisection)?;
+        }
+        Ok(Bisected { prompt: run.prompt, token: index + 1, bisection })
+    })?;
+    Ok(Findings::new(device, gate, Some(bisected)))
 }
 
 fn score_other(
@@ -141,7 +179,7 @@ fn score_other(
         (None, Input::Model(compilation)) => score(&compilation.model)?,
         (None, plan) => score(&stored_weights(&*plan.into_plan()?, notes, &graph)?)?,
     };
-    Ok(Findings { device: None, gate })
+    Ok(Findings::new(None, gate, None))
 }
 
 fn read_runs(path: &Path, vocabulary: u32) -> Result<Vec<Run>> {

@@ -41,9 +41,22 @@ impl Bounded {
     /// # Panics
     /// If `found` is not as long as the output.
     pub fn worst_ratio(&self, found: &[f32]) -> f32 {
+        self.worst(found).1
+    }
+
+    /// The index of the first element with [`Bounded::worst_ratio`], and that ratio.
+    pub fn worst(&self, found: &[f32]) -> (usize, f32) {
         assert_eq!(found.len(), self.expected.len(), "the lengths of the two outputs");
         let ratios = found.iter().zip(&self.expected).zip(&self.bounds).map(|((x, y), bound)| (x - y).abs() / bound);
-        ratios.fold(0.0, |worst, ratio| if ratio.is_nan() { f32::INFINITY } else { worst.max(ratio) })
+        let ratios = ratios.map(|ratio| if ratio.is_nan() { f32::INFINITY } else { ratio });
+        ratios.enumerate().fold((0, 0.0), |worst, next| if next.1 > worst.1 { next } else { worst })
+    }
+
+    /// Widens the bounds for an output that is then rounded to `ty`.
+    pub fn allow_rounding(&mut self, ty: Type) {
+        for (expected, bounds) in self.expected.chunks(ty.width()).zip(self.bounds.chunks_mut(ty.width())) {
+            add_narrowing(ty, expected, bounds);
+        }
     }
 }
 
@@ -51,7 +64,7 @@ impl Bounded {
 pub fn bound(graph: &Graph, value: ValueId, inputs: Inputs<'_>, weights: &dyn Weights) -> Result<Bounded, Error> {
     let call = Call::new(graph, value, inputs, weights)?;
     let expected = call.evaluate();
-    let mut bounds = match call.op {
+    let bounds = match call.op {
         Op::PackedGather => sums::gather(&call, &expected),
         Op::Product => sums::product(&call, &expected),
         Op::Attention(shape) => sums::attention(&call, shape),
@@ -61,12 +74,11 @@ pub fn bound(graph: &Graph, value: ValueId, inputs: Inputs<'_>, weights: &dyn We
         Op::Heads(steps) => heads(&call, steps),
         plain => return Err(Error::Input(format!("no device runs {}; fuse the graph first", plain.mnemonic()))),
     };
-    for (expected, bounds) in expected.chunks(call.width).zip(bounds.chunks_mut(call.width)) {
-        add_narrowing(graph[value].ty, expected, bounds);
-    }
+    let mut bounded = Bounded { expected, bounds };
+    bounded.allow_rounding(graph[value].ty);
     // The bounds are f32 too, and are made from the reference's rounded magnitudes.
-    bounds.iter_mut().for_each(|bound| *bound = *bound * (1.0 + 1.0 / 1024.0) + FLOOR);
-    Ok(Bounded { expected, bounds })
+    bounded.bounds.iter_mut().for_each(|bound| *bound = *bound * (1.0 + 1.0 / 1024.0) + FLOOR);
+    Ok(bounded)
 }
 
 fn relative(values: &[f32], roundings: usize) -> Vec<f32> {

@@ -12,6 +12,8 @@ use crate::{Attention, DeltaRule, Encoding, Type};
 
 /// The positions of one step of a device's online softmax.
 const SOFTMAX_BLOCK: usize = 16;
+/// A running sum takes every fourth position of a later block, and is rescaled once for it.
+const ROUNDINGS_PER_BLOCK: usize = SOFTMAX_BLOCK / 4 + 1;
 const SILU_STEEPEST_SLOPE: f32 = 1.1;
 
 fn weight_encoding(call: &Call<'_>) -> Encoding {
@@ -62,7 +64,7 @@ pub(super) fn attention(call: &Call<'_>, shape: &Attention) -> Vec<f32> {
         view.mix(&mut mixed);
         let positions = view.keys.len();
         let blocks = positions.div_ceil(SOFTMAX_BLOCK) + 1;
-        let of_sums = gamma(2 * (SOFTMAX_BLOCK + 2 * blocks) + positions + RECIPROCAL + 3);
+        let of_sums = gamma(2 * (SOFTMAX_BLOCK + ROUNDINGS_PER_BLOCK * blocks) + positions + RECIPROCAL + 3);
         // The relative error of each position's weight before the weights are normalised.
         let weight_errors: Vec<f32> = (view.keys.iter().zip(&view.scores))
             .map(|(key, score)| of_score * absolute_dot(view.query, key) + gamma(2) * -score + gamma(EXP * blocks))
