@@ -99,22 +99,23 @@ pub fn choose(gate: &Gate) -> (&Scored, usize) {
     divergent.min_by_key(index).or_else(|| disputed.min_by_key(index)).unwrap_or_else(least_accurate)
 }
 
-/// Also says whether the device gave the same bits as before.
+/// Also says whether the device gave the same bits as before. `reload` makes the engine anew.
 pub fn replay(
-    engine: &mut Engine,
+    engine: Engine,
+    reload: impl FnOnce() -> Result<Engine>,
     jobs: &[Job],
     (graph, probe): (&Graph, &Probe),
     (target, index): (&Scored, usize),
 ) -> Result<(Recording, bool)> {
     let has_company = engine.free_slots() > 1 && jobs.len() > 1;
-    let mut record = |jobs: &[Job], job: usize| -> Result<(Recording, bool)> {
+    let record = |mut engine: Engine, jobs: &[Job], job: usize| -> Result<(Recording, bool)> {
         let mut recorder = Recorder::new(graph, probe, job, target.run.prompt_ids.len() + index);
-        let runs = arms::generate(engine, jobs, Some(&mut |pause, in_slot| recorder.watch(pause, in_slot)))?;
+        let runs = arms::generate(&mut engine, jobs, Some(&mut |pause, in_slot| recorder.watch(pause, in_slot)))?;
         Ok((recorder.finish(&runs[job])?, (0..=index).all(|token| runs[job].agrees_at(&target.run, token))))
     };
-    match record(&[Job::new(target.run.prompt_ids.clone(), index + 1)], 0)? {
-        // The fault may lie in another slot, or in the trace that a batch takes.
-        (_, false) if has_company => record(jobs, target.prompt - 1),
+    match record(engine, &[Job::new(target.run.prompt_ids.clone(), index + 1)], 0)? {
+        // The fault may need the other slots. Only a new engine deals slots and rows out as the first arm's did.
+        (_, false) if has_company => record(reload()?, jobs, target.prompt - 1),
         alone => Ok(alone),
     }
 }

@@ -137,7 +137,8 @@ fn check_device(arguments: &Arguments, input: Input, notes: &Notes, model: Optio
     let stored = stored_weights(&plan, notes, &traced)?;
     let weights = model.map_or(&stored as &dyn Weights, |model| model);
 
-    let mut engine = arguments.device.load(plan.clone())?;
+    let load = || arguments.device.load(plan.clone());
+    let mut engine = load()?;
     let captured = timed("the captured arm", || arms::generate(&mut engine, &jobs, None))?;
     let eager = timed("the eager arm", || arms::eager(&mut engine, &jobs, &probe))?;
     engine.park()?;
@@ -151,8 +152,7 @@ fn check_device(arguments: &Arguments, input: Input, notes: &Notes, model: Optio
     }
     let bisected = timed("the bisection", || {
         let (run, index) = record::choose(&gate);
-        let (recording, repeated) = record::replay(&mut engine, &jobs, (&scheduled, &probe), (run, index))?;
-        drop(engine);
+        let (recording, repeated) = record::replay(engine, load, &jobs, (&scheduled, &probe), (run, index))?;
         let bisection =
             bisect::bisect(Reference { graph: &scheduled, weights }, &notes.decisions, &recording, repeated)?;
         if let Some(folder) = &arguments.dump {

@@ -198,9 +198,9 @@ fn two_slots_that_share_a_page_are_found_by_replaying_the_batch() {
     sandbox.ok("compile model.gguf -o model.plan --batch 2 --ctx 64");
     rewrite(&sandbox, |sections, data| constant(sections, data, "page table").0.copy_within(0..4, 4));
     let findings = failed_json(&sandbox, &format!("check faulty.plan {SHORT}"));
-    assert_eq!(findings["bisection"]["verdict"]["layer"], 0);
-    let op = findings["bisection"]["verdict"]["op"].as_str().unwrap();
-    assert!(["blk.0.attn_k_cache", "blk.0.attention"].contains(&op), "{op}");
+    // Whether a row is overwritten in its own step or later depends on how the rows are dealt out.
+    let verdict = &findings["bisection"]["verdict"];
+    assert!([broken("attn_k_cache", 0), broken("attention", 0)].contains(verdict), "{verdict}");
 }
 
 #[test]

@@ -44,10 +44,8 @@ impl Vouched {
         gguf.write(&sandbox.path("model.gguf")).unwrap();
         std::fs::write(sandbox.path("prompt.txt"), prompt).unwrap();
         sandbox.ok(&format!("compile model.gguf -o model.plan {options}"));
-        let arguments = format!("check model.plan --reference model.gguf --prompts prompt.txt --bisect {check}");
-        let output = sandbox.output(&arguments);
-        assert!(output.status.success(), "{options}: {}", String::from_utf8_lossy(&output.stdout));
-        let findings = sandbox.json(&arguments);
+        let findings =
+            sandbox.json(&format!("check model.plan --reference model.gguf --prompts prompt.txt --bisect {check}"));
         let list = |field: &str| findings["runs"][0][field].clone();
         let [prompt, ids]: [Vec<u32>; 2] = ["prompt_ids", "ids"].map(|ids| serde_json::from_value(list(ids)).unwrap());
         let logprobs = serde_json::from_value(list("logprobs")).unwrap();
