@@ -79,8 +79,14 @@ pub struct Plan {
 
 /// Whether a file starts as a plan does.
 pub fn is_plan(path: &Path) -> bool {
-    let mut magic = [0; 8];
-    path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == MAGIC
+    let mut start = Vec::new();
+    let read = |file: File| file.take(MAGIC.len() as u64).read_to_end(&mut start);
+    path.is_file() && File::open(path).and_then(read).is_ok() && starts_as_plan(&start)
+}
+
+/// Also if it is cut off inside the magic.
+fn starts_as_plan(bytes: &[u8]) -> bool {
+    !bytes.is_empty() && bytes.iter().zip(&MAGIC).all(|(found, wanted)| found == wanted)
 }
 
 impl Plan {
@@ -127,7 +133,7 @@ impl Plan {
 
 fn parse(bytes: &[u8]) -> Result<(Sections, Section), Error> {
     let found = bytes.len() as u64;
-    if !bytes.starts_with(&MAGIC) {
+    if !starts_as_plan(bytes) {
         return Err(Error::NotAPlan);
     }
     let (header, _) =
@@ -171,6 +177,9 @@ impl<W: Write + Seek> PlanWriter<W> {
     pub fn new(mut out: W, sections: &Sections) -> io::Result<PlanWriter<W>> {
         let manifest =
             postcard::to_allocvec(&sections.manifest).map_err(|error| io::Error::other(error.to_string()))?;
+        if manifest.len() > MAX_MANIFEST_BYTES {
+            return Err(io::Error::other(format!("the manifest would have over {MAX_MANIFEST_BYTES} bytes")));
+        }
         let mut header = Header::new_zeroed();
         // The header stays blank until `finish`, so that an unfinished file is never taken for a plan.
         out.write_all(header.as_bytes())?;

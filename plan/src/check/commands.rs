@@ -1,6 +1,6 @@
 //! Rules about single commands and the weight streams.
 
-use super::{program, require};
+use super::{MAX_VIOLATIONS, program, require};
 use crate::tile::{self, Format, PLANE_RECORD_BYTES, TILE_COLUMNS};
 use crate::{Addend, Command, Home, Manifest, Per, Product, Trace, Work};
 
@@ -14,7 +14,7 @@ pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
         let closed = ends_stage(trace.body as usize) && ends_stage(trace.commands.len());
         require!(found, closed, "trace {} does not end at a barrier", trace.name);
         for command in &trace.commands {
-            if accesses(manifest, command, found) {
+            if found.len() < MAX_VIOLATIONS && accesses(manifest, command, found) {
                 match command.work {
                     Work::Product(product) => self::product(manifest, trace, command, product, found),
                     Work::Lanes(index) => match uses.get(index as usize) {
@@ -35,7 +35,7 @@ fn accesses(manifest: &Manifest, command: &Command, found: &mut Vec<String>) -> 
     require!(found, command.first_core < manifest.cores(), "command {name} starts on a core that does not exist");
     require!(found, command.items <= MAX_ITEMS, "command {name} has {} items", command.items);
     require!(found, command.operands.len() <= MAX_OPERANDS, "command {name} has too many operands");
-    for access in &command.operands {
+    for access in command.operands.iter().take(MAX_OPERANDS) {
         let Some(buffer) = manifest.buffers.get(access.buffer.0 as usize) else {
             found.push(format!("command {name} uses a buffer that does not exist"));
             continue;

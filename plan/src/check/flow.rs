@@ -9,11 +9,12 @@ const MAX_STAGE: usize = 64;
 const MAX_HELD: usize = 4096;
 
 pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
-    let extents: Vec<Vec<Extent>> = (manifest.buffers.iter())
-        .map(|buffer| if buffer.data.is_none() { extents(manifest, buffer) } else { Vec::new() })
+    // What is written starts at one offset in every bank or core, and is longest in the first.
+    let extents: Vec<Option<Extent>> = (manifest.buffers.iter())
+        .map(|buffer| if buffer.data.is_none() { extents(manifest, buffer).first().copied() } else { None })
         .collect();
     let collide = |a: BufferId, b: BufferId| {
-        extents[a.0 as usize].iter().any(|a| extents[b.0 as usize].iter().any(|b| a.overlaps(b)))
+        extents[a.0 as usize].zip(extents[b.0 as usize]).is_some_and(|(a, b)| a.overlaps(&b))
     };
     for trace in &manifest.traces {
         // The activations that are intact, with how many records their producer wrote.

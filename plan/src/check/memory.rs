@@ -43,6 +43,8 @@ fn shape(buffer: &Buffer, cores: u32, data_bytes: Option<u64>, found: &mut Vec<S
     if let Home::Streams { first_core, offsets } = &buffer.home {
         let whole = constant && *first_core < cores && offsets.len() as u32 == cores.min(buffer.records);
         require!(found, whole, "buffer {name} does not match the cores' streams");
+        let aligned = offsets.iter().all(|offset| offset.is_multiple_of(64));
+        require!(found, aligned, "buffer {name} is not aligned to 64 bytes in the streams");
     }
     let in_l1_or_dram = buffer.home != Home::Host;
     require!(found, in_l1_or_dram || buffer.kind == Kind::Control, "buffer {name} may not lie in host memory");
@@ -125,8 +127,8 @@ pub(super) fn placement(manifest: &Manifest, code_bytes: u64, found: &mut Vec<St
             Space::Host => abi::HOST_BUFFERS.start.into()..abi::HOST_BUFFERS.end.into(),
         };
         require!(found, limits.start <= extent.start && extent.end <= limits.end, "{name} lies outside its memory");
-        if let Some((_, other)) = furthest[usize::from(!shared)].filter(|(other, _)| other.overlaps(&extent)) {
-            found.push(format!("{name} overlaps {other}"));
+        if let Some((other_extent, other)) = furthest[usize::from(!shared)] {
+            require!(found, !other_extent.overlaps(&extent), "{name} overlaps {other}");
         }
         for known in &mut furthest[usize::from(shared)..] {
             if known.is_none_or(|(other, _)| other.space != extent.space || other.end < extent.end) {
@@ -134,5 +136,7 @@ pub(super) fn placement(manifest: &Manifest, code_bytes: u64, found: &mut Vec<St
             }
         }
     }
-    found.dedup();
+    // Each bank gives the same complaint.
+    let mut seen = std::collections::HashSet::new();
+    found.retain(|violation| seen.insert(violation.clone()));
 }

@@ -1,6 +1,7 @@
 //! The plan checker. It shares no logic with the memory planner, and ignores the lifetimes that the planner recorded.
 //!
 //! A plan that passes has these properties:
+//! - its names are short and printable, and it has no more parts than can be checked quickly;
 //! - every buffer lies inside its memory, and every constant inside the file;
 //! - buffers that outlive a step overlap nothing, and no buffer overlaps code, scratch memory or the weight ring;
 //! - each access lies inside its buffer, and no command writes a constant;
@@ -13,10 +14,14 @@
 
 mod commands;
 mod flow;
+mod limits;
 mod memory;
 mod program;
 
 use crate::{Error, Manifest, Plan, Sections};
+
+/// A hostile plan could otherwise fill memory with them.
+const MAX_VIOLATIONS: usize = 10_000;
 
 /// Everything that is wrong with a plan.
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +36,8 @@ fn summary(violations: &[String]) -> String {
     const SHOWN: usize = 40;
     let mut lines = violations[..violations.len().min(SHOWN)].to_vec();
     if violations.len() > SHOWN {
-        lines.push(format!("and {} more", violations.len() - SHOWN));
+        let at_least = if violations.len() >= MAX_VIOLATIONS { "at least " } else { "" };
+        lines.push(format!("and {at_least}{} more", violations.len() - SHOWN));
     }
     lines.join("\n  ")
 }
@@ -57,7 +63,8 @@ pub fn check(plan: Plan) -> Result<CheckedPlan, Violations> {
 pub fn violations(sections: &Sections, data_bytes: Option<u64>) -> Result<(), Violations> {
     let manifest = &sections.manifest;
     // Each group of rules relies on those before it.
-    let groups: [&dyn Fn(&Manifest, &mut Vec<String>); 4] = [
+    let groups: [&dyn Fn(&Manifest, &mut Vec<String>); 5] = [
+        &limits::check,
         &|manifest, found| memory::shapes(manifest, data_bytes, found),
         &|manifest, found| memory::placement(manifest, sections.code.len() as u64, found),
         &commands::check,
@@ -76,7 +83,7 @@ pub fn violations(sections: &Sections, data_bytes: Option<u64>) -> Result<(), Vi
 /// Records a violation unless the condition holds.
 macro_rules! require {
     ($found:expr, $condition:expr, $($message:tt)+) => {
-        if !$condition {
+        if !$condition && $found.len() < $crate::check::MAX_VIOLATIONS {
             $found.push(format!($($message)+));
         }
     };

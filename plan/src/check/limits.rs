@@ -1,0 +1,31 @@
+//! Limits, far above any real model, that keep a hostile plan cheap to check and its names safe to print.
+
+use super::require;
+use crate::{Home, Manifest};
+
+const MAX_NAME_BYTES: usize = 256;
+const MAX_COMMANDS: usize = 1 << 16;
+const MAX_RANGES: usize = 1 << 21;
+
+pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
+    let names = (manifest.buffers.iter().map(|buffer| &buffer.name))
+        .chain(manifest.programs.iter().map(|program| &program.name))
+        .chain(manifest.traces.iter().map(|trace| &trace.name))
+        .chain(manifest.commands().map(|command| &command.name));
+    for name in names {
+        let printable = name.len() <= MAX_NAME_BYTES && !name.contains(char::is_control);
+        require!(
+            found,
+            printable,
+            "the name {:?} is too long or not printable",
+            name.chars().take(40).collect::<String>()
+        );
+    }
+    let commands = manifest.commands().count();
+    require!(found, commands <= MAX_COMMANDS, "it has {commands} commands, and the limit is {MAX_COMMANDS}");
+    let ranges = manifest.buffers.iter().map(|buffer| match &buffer.home {
+        Home::Streams { offsets, .. } => offsets.len(),
+        _ => manifest.target.banks() as usize,
+    });
+    require!(found, ranges.sum::<usize>() <= MAX_RANGES, "its buffers have over {MAX_RANGES} ranges");
+}
