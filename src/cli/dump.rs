@@ -8,6 +8,7 @@ use vttc_codegen_tt::Notes;
 use vttc_plan::{Home, Manifest, Per, Sections, Work};
 
 use super::arguments::PlanArguments;
+use crate::units::printable;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -49,7 +50,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
                 .iter()
                 .find(|(pass, _)| pass == name.get_name())
                 .context("the plan does not hold that graph")?;
-            write!(out, "{}", graph.1)?;
+            graph.1.lines().try_for_each(|line| writeln!(out, "{}", printable(line)))?;
         }
     }
     Ok(out.flush()?)
@@ -111,7 +112,7 @@ fn code(out: &mut impl Write, sections: &Sections, notes: &Notes) -> Result<()> 
             .and_then(|rest| rest.get(..routine.words))
             .context("the plan's notes do not match its code")?;
         let base = sections.manifest.image.base + 4 * routine.first_word as u32;
-        write!(out, "{}:\n{}", routine.name, vttc_kernels::disassemble(base, own))?;
+        write!(out, "{}:\n{}", printable(&routine.name), vttc_kernels::disassemble(base, own))?;
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ const KINDS = {
 };
 const ACTIVATION_SHADES = ["#2fa37c", "#1c7a5b", "#63c7a3"];
 
-// Dealt out in order of address, as buffer, distance from the last range's end, and size.
+// Three numbers each, in order of address: buffer, distance from the last range's end, and size.
 function decodeRanges(numbers, buffers) {
   const ranges = [];
   for (let at = 0, end = 0; at < numbers.length; at += 3) {
@@ -26,12 +26,13 @@ function decodeRanges(numbers, buffers) {
 }
 
 class MemoryMap {
-  // `whole` is the span of addresses to show, and `limit` the end of the memory.
+  // `whole` is the span of addresses to show, and `limit` the end of the memory. `part` is the share of the
+  // trace in view.
   constructor(canvas, ranges, whole, limit) {
-    Object.assign(this, { canvas, ranges, whole, limit, span: whole, dragged: null });
-    canvas.onpointerdown = event => { this.dragged = event.offsetY; };
-    canvas.onpointerup = event => this.zoom(this.dragged, event.offsetY);
-    canvas.ondblclick = () => { this.span = whole; this.draw(); };
+    Object.assign(this, { canvas, ranges, whole, limit, span: whole, part: [0, 1], dragged: null });
+    canvas.onpointerdown = event => { this.dragged = [event.offsetX, event.offsetY]; canvas.setPointerCapture(event.pointerId); };
+    canvas.onpointerup = event => this.dragged && this.zoom(this.dragged, [event.offsetX, event.offsetY]);
+    canvas.ondblclick = () => { this.span = whole; this.part = [0, 1]; this.draw(); };
   }
 
   // `trace.uses` maps a buffer to the steps that touch it.
@@ -46,24 +47,32 @@ class MemoryMap {
     return high - (high - low) * y / this.canvas.clientHeight;
   }
 
-  zoom(from, to) {
+  partAt(x) {
+    const [start, end] = this.part;
+    return start + (end - start) * Math.max(0, Math.min(1, x / this.canvas.clientWidth));
+  }
+
+  // Each direction zooms only if the drag went far enough in it.
+  zoom([x0, y0], [x1, y1]) {
     this.dragged = null;
-    if (from === null || Math.abs(from - to) < 4) return;
-    const low = Math.floor(this.addressAt(Math.max(from, to)));
-    this.span = [low, Math.max(low + 64, Math.ceil(this.addressAt(Math.min(from, to))))];
+    if (Math.abs(x0 - x1) >= 6) this.part = [this.partAt(Math.min(x0, x1)), this.partAt(Math.max(x0, x1))];
+    if (Math.abs(y0 - y1) >= 6) {
+      const low = Math.floor(this.addressAt(Math.max(y0, y1)));
+      this.span = [low, Math.max(low + 64, Math.ceil(this.addressAt(Math.min(y0, y1))))];
+    }
     this.draw();
   }
 
   draw() {
-    const { canvas, trace, span: [low, high] } = this;
+    const { canvas, trace, span: [low, high], part: [start, end] } = this;
     const width = canvas.width = canvas.clientWidth * devicePixelRatio;
     const height = canvas.height = canvas.clientHeight * devicePixelRatio;
     const pen = canvas.getContext("2d");
-    const stepWidth = width / trace.steps.length;
+    const columnOf = step => Math.floor(width * (step / trace.steps.length - start) / (end - start));
     const rowOf = address => Math.round(Math.min(height, Math.max(0, height * (high - address) / (high - low))));
     const fill = (range, first, last) => {
-      const top = rowOf(range.offset + range.size), left = Math.floor(first * stepWidth);
-      const right = Math.max(left + 1, Math.floor((last + 1) * stepWidth));
+      const top = rowOf(range.offset + range.size), left = columnOf(first);
+      const right = Math.max(left + 1, columnOf(last + 1));
       pen.fillRect(left, Math.min(top, height - 1), right - left, Math.max(1, rowOf(range.offset) - top));
     };
     const visible = this.live.filter(range => range.offset < high && range.offset + range.size > low);
@@ -87,7 +96,7 @@ class MemoryMap {
   // What lies under a point. A pixel covers many ranges, so one that is in use there is preferred.
   find(x, y) {
     const steps = this.trace.steps.length;
-    const stepAt = x => Math.max(0, Math.min(steps - 1, Math.floor(steps * x / this.canvas.clientWidth)));
+    const stepAt = x => Math.min(steps - 1, Math.floor(steps * this.partAt(x)));
     const [first, last, low, high] = [stepAt(x), stepAt(x + 1), this.addressAt(y + 1), this.addressAt(y)];
     const under = this.live.filter(range =>
       range.offset < high && range.offset + range.size > low && range.first <= last && range.last >= first);
