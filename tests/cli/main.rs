@@ -1,6 +1,13 @@
 //! Tests through the `vttc` command, on small models that they build.
 
+mod answers;
+mod bad_input;
 mod check;
 mod devices_agree;
+mod files;
 mod guards;
+mod interfaces;
+mod odd_input;
+mod plans;
+mod report;
 mod support;

@@ -1,0 +1,31 @@
+//! The compiler against the plan checker: what it makes passes, and what is corrupted does not.
+
+mod mutations;
+mod rules;
+mod shapes;
+
+use vttc_codegen_tt::{Compiled, Context, Error, Options, Source};
+use vttc_frontend::Model;
+use vttc_testkit::{Config, Gguf};
+
+fn compile(gguf: &Gguf, options: &Options) -> (Model, Result<Compiled, Error>) {
+    let model = vttc_frontend::open_gguf_bytes(gguf.to_bytes()).unwrap();
+    let source = Source {
+        name: &model.name,
+        architecture: &model.architecture,
+        graph: &model.graph,
+        context_limit: model.context_limit,
+        vocabulary: Vec::new(),
+        skipped: Vec::new(),
+    };
+    let compiled = vttc_codegen_tt::compile(source, options);
+    (model, compiled)
+}
+
+/// A hybrid model with one block of each kind, on four cores.
+fn hybrid() -> (Model, Compiled) {
+    let config = Config { blocks: 2, feed_forward: 256, vocabulary: 300, ..Config::preset("qwen35-q4_k_m") };
+    let options = Options { cores: 4, slots: 2, context: Context::Positions(64), ..Options::default() };
+    let (model, compiled) = compile(&config.gguf(), &options);
+    (model, compiled.unwrap())
+}
