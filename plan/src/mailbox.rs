@@ -47,6 +47,8 @@ pub struct Request {
     pub stop_count: u32,
     pub stop_tokens: [u32; MAX_STOP_TOKENS],
     pub sampling: Sampling,
+    /// [`Sampling::needs`].
+    pub needs: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -64,6 +66,23 @@ pub struct Sampling {
     /// How many of the likeliest tokens to report, at most [`MAX_TOP_LOGPROBS`].
     pub top_logprobs: u32,
     pub seed: [u32; 2],
+}
+
+/// The bits that say what a row needs beyond its likeliest token.
+pub mod needs {
+    pub const DRAW: u32 = 1;
+    pub const PENALTIES: u32 = 2;
+    pub const TOP_LOGPROBS: u32 = 4;
+}
+
+impl Sampling {
+    /// A set of [`needs`].
+    pub fn needs(&self) -> u32 {
+        let penalties = [self.repetition_penalty, self.presence_penalty, self.frequency_penalty] != [1.0, 0.0, 0.0];
+        (u32::from(self.temperature > 0.0) * needs::DRAW)
+            | (u32::from(penalties) * needs::PENALTIES)
+            | (u32::from(self.top_logprobs > 0) * needs::TOP_LOGPROBS)
+    }
 }
 
 impl Default for Sampling {
@@ -134,5 +153,7 @@ pub struct Row {
     pub state_to: u32,
     /// In entry n: the row that is the nth to want logits.
     pub sampled_row: u32,
-    pub unused: [u32; 2],
+    /// In entry n: the [`Request::needs`] of that row's slot.
+    pub needs: u32,
+    pub unused: u32,
 }

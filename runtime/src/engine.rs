@@ -237,6 +237,7 @@ impl Engine {
             stop_count: job.stop_tokens.len() as u32,
             stop_tokens: [0; MAX_STOP_TOKENS],
             sampling: job.sampling,
+            needs: job.sampling.needs(),
         };
         request.stop_tokens[..job.stop_tokens.len()].copy_from_slice(&job.stop_tokens);
         *slot = Slot { serial, busy: true, tokens: job.prompt.clone(), fed: start, checkpoint, kept_copy: resume.copy };

@@ -2,6 +2,7 @@
 
 mod answers;
 mod bad_input;
+mod batching;
 mod check;
 mod devices_agree;
 mod files;
@@ -10,4 +11,5 @@ mod interfaces;
 mod odd_input;
 mod plans;
 mod report;
+mod sampling;
 mod support;

@@ -172,22 +172,24 @@ impl<'b> Program<'b> {
         });
     }
 
-    /// Gives each running slot one row, then more for its prompt, while there are any.
+    /// Gives each running slot one row, then more for its prompt, while there are any. The next step starts
+    /// behind the slot that was served last.
     fn deal_rows(&self, free: Scalar<'b>) {
         let (b, slots) = (self.b, self.scheduler.slots);
         let first = b.load(self.state + FIRST_SLOT);
         b.each(slots, |slot| self.slot(slot).set(offset_of!(Slot, rows), 0u32));
         for most in [1, self.scheduler.rows()] {
             b.each(slots, |turn| {
-                let own = self.slot((first + turn) % slots);
+                let slot = (first + turn) % slots;
+                let own = self.slot(slot);
                 let waiting = own.get(offset_of!(Slot, length)) - own.get(offset_of!(Slot, fed));
                 let given = own.get(offset_of!(Slot, rows));
                 let more = ((waiting * own.get(offset_of!(Slot, running))).min(most) - given).min(free);
                 own.set(offset_of!(Slot, rows), given + more);
                 free.set(free - more);
+                b.when(more.differs(0u32), || b.store(self.state + FIRST_SLOT, slot + 1u32));
             });
         }
-        b.store(self.state + FIRST_SLOT, (first + 1u32) % slots);
     }
 
     fn plan_step(&self) {
@@ -205,6 +207,7 @@ impl<'b> Program<'b> {
                 let own = self.slot(slot);
                 b.when(own.get(offset_of!(Slot, fed)).equals(own.get(offset_of!(Slot, length))), || {
                     self.row(samples).set(offset_of!(Row, sampled_row), rows);
+                    self.row(samples).set(offset_of!(Row, needs), self.request(slot, offset_of!(Request, needs)));
                     samples.increase(1u32);
                 });
                 rows.increase(1u32);

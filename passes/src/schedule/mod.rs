@@ -4,6 +4,7 @@ mod buffers;
 mod limits;
 mod ops;
 mod product;
+mod sampler;
 
 use vttc_ir::{Graph, Rope, ValueId};
 use vttc_kernels::Kernel;

@@ -2,7 +2,7 @@
 
 use vttc_ir::{Graph, Op, Type, ValueId};
 use vttc_kernels::layout::Role;
-use vttc_kernels::{CacheLayout, Kernel, attention, delta, heads, rowwise, sample};
+use vttc_kernels::{CacheLayout, Kernel, attention, delta, heads, rowwise};
 use vttc_plan::tile::{self, PLANE_RECORD_BYTES, TILE_COLUMNS};
 use vttc_plan::{Access, BufferId, Home, Kind, Per, Ports};
 
@@ -14,7 +14,7 @@ pub(super) struct Lowering<'a> {
     pub buffers: &'a mut Buffers,
     pub options: &'a ScheduleOptions,
     pub rows: u32,
-    ports: Ports,
+    pub ports: Ports,
     /// The buffer of each value so far.
     pub holds: Vec<Option<BufferId>>,
     commands: Vec<Planned>,
@@ -204,14 +204,5 @@ impl Lowering<'_> {
         let mut accesses = vec![self.output(value)];
         accesses.extend(operands.iter().map(|&operand| self.input(operand)));
         accesses
-    }
-
-    fn sampler(&mut self, logits: ValueId, results: BufferId) {
-        let sampler = sample::Sampler { vocabulary: self.graph[logits].ty.width() };
-        let summaries = self.buffers.spread("summaries", sampler.summary_bytes() as u32, self.rows);
-        let accesses = vec![self.buffers.whole(summaries, true), self.input(logits)];
-        self.push("survey".into(), Kernel::Survey(sampler), accesses, (sampler.chunks(), Per::Sample), None);
-        let accesses = vec![self.buffers.whole(results, true), self.buffers.whole(summaries, false)];
-        self.push("choose".into(), Kernel::Choose(sampler), accesses, (1, Per::Sample), None);
     }
 }
