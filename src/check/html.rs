@@ -71,7 +71,7 @@ pub fn page(model: &str, findings: &Findings, bisected: &Bisected) -> String {
 <h1>{model}: {verdict}</h1>
 <h2>Relative error against depth: <span style="color: {BLUE}">accumulated</span> and <span style="color: {GREY}">local</span></h2>
 {errors}
-<h2>Local error over its bound: an op above the red line is broken</h2>
+<h2>Local error over its bound: narrow types reach the red line, and only a broken op crosses it</h2>
 {ratios}
 <pre>{words}</pre>
 </html>
