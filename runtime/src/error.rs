@@ -14,6 +14,11 @@ pub enum Error {
     CardTooSmall { cores: u32, banks: u32, card_cores: u32, card_banks: u32, target: &'static str, usable_cores: u32 },
     #[error("{buffer} did not arrive intact on the card; reset the card and run `vttc devices --selftest`")]
     Corrupted { buffer: String },
+    #[error(
+        "this card's minus-zero codes are not the simulator's (it takes {found}); \
+         recompile with `vttc compile MODEL -o PLAN --no-minus-zero`, which gives the same bits"
+    )]
+    MinusZero { found: String },
     #[error("the device failed in {commands}: {what}")]
     Fault { commands: String, what: String },
     #[error("{cores} stuck in {commands}; reset the card and run `vttc devices --selftest`")]

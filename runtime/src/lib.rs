@@ -10,6 +10,7 @@ mod host;
 mod machine;
 mod slot;
 
+pub use card::try_minus_zero;
 pub use engine::{Device, Engine, Finish, Inspector, Job, Pause, Token, Update};
 pub use error::Error;
 pub use host::HostOptions;

@@ -9,13 +9,11 @@ use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest, abi};
 use zerocopy::IntoBytes;
 
 use super::map::Map;
-use super::{ALL_HELD, Card, SOFT_RESET};
+use super::{ALL_HELD, COMPUTE_ENTRY, Card, NOT_STARTED, SOFT_RESET, STREAMER_ENTRY, try_minus_zero};
 use crate::Error;
 use crate::chip::Chip;
 use crate::machine::{Machine, Spot};
 
-/// Where TRISC0 and NCRISC start, each with the register that turns that address on.
-const ENTRY_REGISTERS: [(u32, u32); 2] = [(0xFFB1_2228, 0xFFB1_2234), (0xFFB1_2238, 0xFFB1_223C)];
 /// Reading from a card is a hundred times slower than writing, so only a line in this many bytes is read back.
 const SAMPLE_EVERY: usize = 1 << 20;
 const LINE: usize = 64;
@@ -40,13 +38,16 @@ impl Card {
         };
         card.raise_power()?;
         card.set_everywhere(SOFT_RESET, ALL_HELD.as_bytes())?;
+        if manifest.minus_zero && card.chip.is_card() {
+            try_minus_zero(&mut *card.chip)?;
+        }
         for core in 0..card.map.cores.len() {
             let words = low_words(manifest, &card.map, core, card.chip.host_address());
             card.chip.write(card.map.cores[core], 0, words.as_bytes())?;
         }
         card.set_everywhere(manifest.image.base, &plan.sections.code)?;
         for ((address, enable), entry) in
-            ENTRY_REGISTERS.into_iter().zip([manifest.image.compute_entry, manifest.image.streamer_entry])
+            [(COMPUTE_ENTRY, manifest.image.compute_entry), (STREAMER_ENTRY, manifest.image.streamer_entry)]
         {
             card.set_everywhere(address, entry.as_bytes())?;
             card.set_everywhere(enable, 1u32.as_bytes())?;
@@ -108,6 +109,7 @@ fn low_words(manifest: &Manifest, map: &Map, core: usize, host_address: u64) -> 
     let stream_tiles: Vec<u32> =
         manifest.streams.iter().map(|stream| map.banks[stream.bank as usize].noc0.bits()).collect();
     let (stream, (corners, acknowledgements)) = (&manifest.streams[core], map.broadcast());
+    put(abi::COMMAND, &[NOT_STARTED]);
     put(abi::CORE_INDEX, &[core as u32]);
     put(abi::HUB_TILE, &[map.hub().bits()]);
     put(abi::BROADCAST_TILES, &[corners]);

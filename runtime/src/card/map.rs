@@ -6,7 +6,7 @@ use crate::Error;
 use crate::chip::{BankPorts, Chip, ChipError, Tile, Topology};
 use crate::machine::Spot;
 
-const FIRST_ROW: u8 = 2;
+pub const FIRST_ROW: u8 = 2;
 
 pub struct Map {
     pub cores: Vec<Tile>,

@@ -2,14 +2,16 @@
 
 mod load;
 mod map;
+mod minus_zero;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use vttc_plan::{CheckedPlan, abi};
+use vttc_plan::{CheckedPlan, Command, Manifest, abi};
 use zerocopy::IntoBytes;
 
 use self::map::Map;
+pub use self::minus_zero::try_minus_zero;
 use crate::Error;
 use crate::chip::{Chip, ChipError, Tile};
 use crate::machine::{Machine, Spot, Status, stage_name};
@@ -18,6 +20,11 @@ use crate::machine::{Machine, Spot, Status, stage_name};
 const SOFT_RESET: u32 = 0xFFB1_21B0;
 const ALL_HELD: u32 = 0x4_7800;
 const OURS_RUNNING: u32 = ALL_HELD & !(1 << 12 | 1 << 18);
+/// Where TRISC0 and NCRISC start, each with the register that turns that address on.
+const COMPUTE_ENTRY: (u32, u32) = (0xFFB1_2228, 0xFFB1_2234);
+const STREAMER_ENTRY: (u32, u32) = (0xFFB1_2238, 0xFFB1_223C);
+/// The command of a core that has not run since the plan was loaded.
+const NOT_STARTED: u32 = u32::MAX;
 
 /// A chip is stuck once it has passed no barrier for this long by both clocks. A simulated clock is far too slow for
 /// the time alone to say so, and a card's far too fast for the count.
@@ -33,6 +40,16 @@ pub struct Card {
     held: u32,
     /// The last barrier seen released, and when by each clock.
     progress: (u32, Option<u64>, Instant),
+}
+
+/// The command after the stage that starts at `first`, unless that stage ends a trace.
+fn stage_end(manifest: &Manifest, first: usize) -> Option<usize> {
+    let end = first + manifest.commands().skip(first).position(|command| command.barrier)? + 1;
+    let mut trace_ends = manifest.traces.iter().scan(0, |total, trace| {
+        *total += trace.commands.len();
+        Some(*total)
+    });
+    trace_ends.all(|trace_end| trace_end != end).then_some(end)
 }
 
 impl Card {
@@ -95,8 +112,17 @@ impl Card {
         let ChipError::Fault { tile, what } = error else { return error.into() };
         let core = tile.and_then(|tile| self.map.cores.iter().position(|&core| core == tile));
         let own = core.and_then(|core| self.word(self.map.cores[core], abi::COMMAND).ok());
-        let first = own.map_or_else(|| self.stage(), |command| command as usize);
-        let commands = stage_name(self.plan.manifest(), first);
+        let (first, manifest) = (self.stage(), self.plan.manifest());
+        let commands = match own.filter(|&command| command != NOT_STARTED) {
+            Some(own) => stage_name(manifest, own as usize),
+            // A core enters the next stage's first command before the barrier, to fetch what needs no inputs.
+            None => match stage_end(manifest, first).and_then(|next| Some((next, manifest.commands().nth(next)?))) {
+                Some((next, Command { name, .. })) => {
+                    format!("{}, or at the start of command {next}, `{name}`", stage_name(manifest, first))
+                }
+                None => stage_name(manifest, first),
+            },
+        };
         Error::Fault { commands: core.map_or(commands.clone(), |core| format!("{commands}, on core {core}")), what }
     }
 
@@ -106,14 +132,16 @@ impl Card {
         let length = plan.manifest().commands().skip(first).position(|command| command.barrier).unwrap_or(0) + 1;
         let mut late = Vec::new();
         for (core, tile) in self.map.cores.clone().into_iter().enumerate() {
-            if (first..first + length).contains(&(self.word(tile, abi::COMMAND)? as usize)) {
+            let command = self.word(tile, abi::COMMAND)?;
+            // Only the hub runs the scheduler, while the others wait in its command.
+            let works = first > 0 && (first..first + length).contains(&(command as usize));
+            // The hub is last, and stays in the stage for as long as any other does.
+            let is_late = if tile == self.map.hub() { late.is_empty() } else { works || command == NOT_STARTED };
+            if is_late {
                 late.push(format!("{core} at ({}, {})", tile.x, tile.y));
             }
         }
-        // The hub is last, and stays in the stage for as long as any other does.
-        late.truncate(late.len().saturating_sub(1).max(1));
         let cores = match late.len() {
-            0 => "the chip is".into(),
             1 => format!("core {} is", late[0]),
             count => format!("{count} cores, the first being core {}, are", late[0]),
         };

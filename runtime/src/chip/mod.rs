@@ -81,6 +81,11 @@ pub const HOST_MEMORY_BYTES: usize = 1 << 20;
 pub trait Chip: Send {
     fn topology(&self) -> &Topology;
 
+    /// Whether it is a card, and not a model of one.
+    fn is_card(&self) -> bool {
+        false
+    }
+
     /// Writes to a tile's memory or registers. Writes take effect in the order of the calls.
     fn write(&mut self, tile: Tile, address: u64, bytes: &[u8]) -> Result<(), ChipError>;
 

@@ -34,8 +34,8 @@ const CLOCK_DEADLINE: Duration = Duration::from_secs(2);
 
 /// What lies around the BARs: time, power, and the end of the process.
 pub(super) trait Board: Bars {
-    /// Whether the chip may come with what another process left in it.
-    const OUTLIVES_PROCESSES: bool;
+    /// A card may come with what another process left in it.
+    const IS_CARD: bool;
 
     /// Lets the cores run for a short while, and returns the clocks that have passed since the chip was opened.
     fn advance(&mut self) -> Result<u64, ChipError>;
@@ -75,7 +75,7 @@ impl<B: Board> PciChip<B> {
         B: 'static,
     {
         let mut chip = PciChip { windows, telemetry, topology, host, busy: false };
-        if B::OUTLIVES_PROCESSES {
+        if B::IS_CARD {
             chip.write_to_all_cores(SOFT_RESET, HOLD_EVERYTHING)?;
             chip.write_to_all_cores(SOFT_RESET, HOLD_ALL_RISCVS)?;
             START_OVERRIDES.into_iter().try_for_each(|register| chip.write_to_all_cores(register, 0))?;
@@ -153,6 +153,10 @@ fn check_host_range(offset: usize, length: usize) -> Result<(), ChipError> {
 impl<B: Board> Chip for PciChip<B> {
     fn topology(&self) -> &Topology {
         &self.topology
+    }
+
+    fn is_card(&self) -> bool {
+        B::IS_CARD
     }
 
     fn write(&mut self, tile: Tile, address: u64, bytes: &[u8]) -> Result<(), ChipError> {

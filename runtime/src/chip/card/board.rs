@@ -117,7 +117,7 @@ impl Bars for CardBoard {
 }
 
 impl Board for CardBoard {
-    const OUTLIVES_PROCESSES: bool = true;
+    const IS_CARD: bool = true;
 
     fn advance(&mut self) -> Result<u64, ChipError> {
         std::thread::sleep(PAUSE);

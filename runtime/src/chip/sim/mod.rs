@@ -124,7 +124,7 @@ impl Bars for SimulatedBoard {
 }
 
 impl Board for SimulatedBoard {
-    const OUTLIVES_PROCESSES: bool = false;
+    const IS_CARD: bool = false;
 
     fn advance(&mut self) -> Result<u64, ChipError> {
         self.simulator.clock(CLOCKS_PER_ADVANCE)?;
