@@ -12,6 +12,7 @@ mod output;
 mod progress;
 mod prompts;
 mod report;
+mod selftest;
 mod units;
 
 #[doc(hidden)]

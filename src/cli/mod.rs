@@ -4,6 +4,7 @@ mod arguments;
 mod bench;
 mod check;
 mod compile;
+mod devices;
 mod dump;
 mod report;
 mod run;
@@ -29,6 +30,8 @@ enum Command {
     Dump(dump::Arguments),
     /// Time decoding and prefill
     Bench(bench::Arguments),
+    /// List the devices, or test one
+    Devices(devices::Arguments),
 }
 
 /// Returns 0 when done and 1 when refused or failed. Wrong usage exits with 2.
@@ -41,6 +44,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Check(arguments) => check::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
+        Command::Devices(arguments) => devices::run(arguments),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
