@@ -1,14 +1,115 @@
 //! One model, one answer: every device, target and number of cores gives the host's bits.
 
+use serde_json::Value;
+use vttc_ir::Encoding;
+use vttc_testkit::Config;
+
 use crate::support::{Sandbox, ids, simulator_missing};
 
-#[test]
-fn the_simulator_gives_the_hosts_bits() {
-    if simulator_missing() {
-        return;
+/// Logprobs are printed with as many digits as tell f32 values apart, so equal text means equal bits.
+fn runs(sandbox: &Sandbox, [prompt, tokens]: [u32; 2], options: &str) -> Value {
+    let mut output = sandbox.json(&format!("run model.gguf --ids {} -n {tokens} --ignore-eos {options}", ids(prompt)));
+    assert_eq!(output["runs"][0]["logprobs"].as_array().unwrap().len(), tokens as usize);
+    output["runs"].take()
+}
+
+/// Each of `variants`, added to `options`, must give what the host gives with `options` alone.
+fn assert_agree(config: &Config, lengths: [u32; 2], options: &str, variants: &[&str]) {
+    let sandbox = Sandbox::with_model(config);
+    let expected = runs(&sandbox, lengths, options);
+    for variant in variants.iter().filter(|variant| !variant.contains("sim") || !simulator_missing()) {
+        let options = format!("{options} {variant}");
+        assert_eq!(runs(&sandbox, lengths, &options), expected, "{} with {options}", config.name);
     }
-    let sandbox = Sandbox::with_preset("llama-q4_k_m");
-    let run =
-        |device: &str| sandbox.json(&format!("run model.gguf --ids {} -n 4 --device {device}", ids(3)))["runs"].take();
-    assert_eq!(run("sim"), run("host"));
+}
+
+/// A step of 8 tokens, and two of one.
+const SHORT: [u32; 2] = [9, 2];
+
+fn one_block(preset: &str) -> Config {
+    Config { blocks: 1, feed_forward: 256, ..Config::preset(preset) }
+}
+
+macro_rules! forty_tokens_on_the_simulator {
+    ($($test:ident $preset:literal),*) => {$(
+        #[test]
+        fn $test() {
+            assert_agree(&Config::preset($preset), [2, 40], "", &["--device sim"]);
+        }
+    )*};
+}
+
+forty_tokens_on_the_simulator!(
+    forty_tokens_of_llama "llama-q4_k_m",
+    forty_tokens_of_llama3 "llama3-q4_k_m",
+    forty_tokens_of_qwen2 "qwen2-q4_k_m",
+    forty_tokens_of_qwen3 "qwen3-q4_k_m",
+    forty_tokens_of_qwen35 "qwen35-q4_k_m"
+);
+
+#[test]
+fn every_type_in_one_model_agrees_with_and_without_minus_zero() {
+    let variants = ["--device host:portable", "--device emu:1 --cores 13", "--device sim --cores 7 --no-minus-zero"];
+    assert_agree(&Config::preset("all-types"), SHORT, "", &variants);
+    assert_agree(&Config::preset("columns-576"), SHORT, "", &["--device sim --cores 7 --no-minus-zero"]);
+}
+
+#[test]
+fn stepping_gives_the_same_bits() {
+    assert_agree(&one_block("qwen35-q4_k_m"), SHORT, "--cores 7", &["--eager", "--eager --device sim"]);
+}
+
+#[test]
+fn cores_and_targets_do_not_matter() {
+    let variants = [
+        "--cores 1",
+        "--cores 7 --target p100",
+        "--device sim --cores 1",
+        "--device sim --cores 7",
+        "--device sim --cores 120 --target p100",
+        "--device emu",
+        "--device emu:2 --target p100",
+    ];
+    assert_agree(&one_block("qwen3-q4_k_m"), SHORT, "", &variants);
+}
+
+#[test]
+fn every_cache_type_agrees() {
+    for cache in ["f32", "f16", "bf16", "q8_0"] {
+        let variants = ["--device sim", "--device host:portable"];
+        assert_agree(&one_block("llama3-q4_k_m"), SHORT, &format!("--cores 3 --kv {cache}"), &variants);
+    }
+}
+
+#[test]
+fn exact_precision_agrees() {
+    let variants = ["--device sim", "--device host:portable"];
+    assert_agree(&Config::preset("all-types"), SHORT, "--cores 7 --precision exact", &variants);
+}
+
+#[test]
+fn a_sliding_window_agrees_across_pages() {
+    let windowed = Config { window: Some(20), ..one_block("llama-q4_k_m") };
+    assert_agree(&windowed, [72, 3], "--cores 3", &["--device sim"]);
+    let run = |config: &Config| runs(&Sandbox::with_model(config), [72, 3], "");
+    assert_ne!(run(&windowed), run(&one_block("llama-q4_k_m")), "the window has no effect");
+}
+
+#[test]
+fn every_head_size_agrees() {
+    for head_dim in [32, 64, 96, 128, 256] {
+        let config = Config { head_dim, heads: 3, kv_heads: 1, hidden: 64, ..one_block("qwen3-f32") };
+        assert_agree(&config.with_encoding(Encoding::Q4_0), SHORT, "--cores 3", &["--device sim"]);
+    }
+}
+
+#[test]
+fn round_trips_do_not_grow_with_the_tokens() {
+    let sandbox = Sandbox::with_model(&one_block("llama-q4_k_m"));
+    let trips = |options: &str| {
+        let command = format!("run model.gguf --ids 1 --ignore-eos --cores 3 --device emu {options}");
+        sandbox.json(&command)["stats"]["host_round_trips"].as_u64().unwrap()
+    };
+    assert_eq!((trips("-n 1"), trips("-n 6")), (1, 1));
+    assert!(trips("-n 2 --eager") > trips("-n 1 --eager"));
 }

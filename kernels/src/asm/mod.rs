@@ -3,6 +3,8 @@
 mod disassemble;
 mod rv32;
 pub mod tensix;
+#[cfg(test)]
+mod tests;
 
 use bumpalo::Bump;
 use bumpalo::collections::Vec as BumpVec;

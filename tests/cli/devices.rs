@@ -1,0 +1,295 @@
+//! Listing devices, and loading and running on chips that differ from the usual one or go wrong.
+
+use std::io::{Read, Write};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use vttc_emulator::{Emulator, Options};
+use vttc_ir::Encoding;
+use vttc_plan::{CheckedPlan, Plan, PlanWriter, abi};
+use vttc_runtime::chip::{Chip, ChipError, Tile, Topology};
+use vttc_runtime::{Device, Engine, Error, HostOptions, Job, Token};
+use vttc_testkit::Config;
+
+use crate::support::{Sandbox, simulator_missing};
+
+const SOFT_RESET: u64 = 0xFFB1_21B0;
+const ALL_HELD: [u8; 4] = 0x4_7800u32.to_le_bytes();
+
+/// Only the output matrix is Q8_0.
+fn model() -> Sandbox {
+    let encoding = Arc::new(|name: &str, _| if name == "output.weight" { Encoding::Q8_0 } else { Encoding::Q4_0 });
+    let small =
+        Config { blocks: 1, hidden: 64, feed_forward: 64, heads: 2, kv_heads: 1, ..Config::preset("llama-f32") };
+    Sandbox::with_model(&Config { encoding, ..small })
+}
+
+fn plan(options: &str) -> Arc<CheckedPlan> {
+    let sandbox = model();
+    sandbox.ok(&format!("compile model.gguf -o plan.bin --ctx 64 {options}"));
+    Arc::new(vttc_plan::check(Plan::open(&sandbox.path("plan.bin")).unwrap()).unwrap())
+}
+
+fn job() -> Job {
+    Job::new((1..=9).collect(), 2)
+}
+
+fn load(plan: &Arc<CheckedPlan>, chip: OddCard) -> Result<Engine, Error> {
+    Engine::load(plan.clone(), Device::Chip(Box::new(chip)), &mut |_| Ok(()))
+}
+
+fn tokens(plan: &Arc<CheckedPlan>, chip: OddCard) -> Result<Vec<Token>, Error> {
+    Ok(load(plan, chip)?.generate(&job())?.0)
+}
+
+fn host_tokens(plan: &Arc<CheckedPlan>) -> Vec<Token> {
+    let mut engine = Engine::load(plan.clone(), Device::Host(HostOptions::default()), &mut |_| Ok(())).unwrap();
+    engine.generate(&job()).unwrap().0
+}
+
+type Spoiler = Box<dyn FnMut(Tile, u64, &mut [u8]) + Send>;
+
+/// The emulator posing as a card: it may claim another shape or spoil what is written, and it hangs in silence.
+struct OddCard {
+    emulator: Emulator,
+    topology: Topology,
+    spoil: Spoiler,
+    /// This core is put in reset once the hub has released so many barriers.
+    freeze: Option<(Tile, u32)>,
+    clocks: u64,
+}
+
+impl OddCard {
+    fn new(columns: usize, banks: usize) -> OddCard {
+        let emulator = Emulator::new(Options { banks, ..Options::default() });
+        let topology = Topology::new(columns, banks);
+        OddCard { emulator, topology, spoil: Box::new(|_, _, _| {}), freeze: None, clocks: 0 }
+    }
+
+    fn spoiling(spoil: impl FnMut(Tile, u64, &mut [u8]) + Send + 'static) -> OddCard {
+        OddCard { spoil: Box::new(spoil), ..OddCard::new(12, 8) }
+    }
+}
+
+impl Chip for OddCard {
+    fn topology(&self) -> &Topology {
+        &self.topology
+    }
+
+    fn is_card(&self) -> bool {
+        true
+    }
+
+    fn write(&mut self, tile: Tile, address: u64, bytes: &[u8]) -> Result<(), ChipError> {
+        let is_bank = self.topology.banks.iter().any(|bank| bank.noc0 == tile);
+        assert!(is_bank || self.topology.columns.contains(&tile.x), "{tile:?} is fused off");
+        let mut bytes = bytes.to_vec();
+        (self.spoil)(tile, address, &mut bytes);
+        self.emulator.write(tile, address, &bytes)
+    }
+
+    fn read(&mut self, tile: Tile, address: u64, bytes: &mut [u8]) -> Result<(), ChipError> {
+        self.emulator.read(tile, address, bytes)
+    }
+
+    fn host_address(&self) -> u64 {
+        self.emulator.host_address()
+    }
+
+    fn read_host(&mut self, offset: usize, bytes: &mut [u8]) -> Result<(), ChipError> {
+        self.emulator.read_host(offset, bytes)
+    }
+
+    fn write_host(&mut self, offset: usize, bytes: &[u8]) -> Result<(), ChipError> {
+        self.emulator.write_host(offset, bytes)
+    }
+
+    fn advance(&mut self) -> Result<u64, ChipError> {
+        if let Some((tile, barriers)) = self.freeze {
+            let mut released = [0; 4];
+            self.emulator.read(tile, abi::RELEASED.into(), &mut released)?;
+            if u32::from_le_bytes(released) >= barriers {
+                self.emulator.write(tile, SOFT_RESET, &ALL_HELD)?;
+                self.freeze = None;
+            }
+        }
+        match self.emulator.advance() {
+            Err(ChipError::Fault { what, .. }) if what.starts_with("deadlock") => {
+                std::thread::sleep(Duration::from_millis(10));
+                self.clocks += 13_500_000;
+            }
+            other => self.clocks = other?,
+        }
+        Ok(self.clocks)
+    }
+
+    fn set_busy(&mut self, busy: bool) -> Result<(), ChipError> {
+        self.emulator.set_busy(busy)
+    }
+}
+
+fn assert_says(message: &str, parts: &[&str]) {
+    parts.iter().for_each(|part| assert!(message.contains(part), "{part} is not in: {message}"));
+}
+
+fn refusal(output: std::process::Output) -> String {
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
+#[test]
+fn the_list_has_the_host_and_both_models_and_says_how_to_get_the_simulator() {
+    let sandbox = Sandbox::new();
+    let devices = &sandbox.json("devices")["devices"];
+    assert_eq!([0, 1, 2].map(|index| devices[index]["name"].as_str().unwrap()), ["host", "sim", "emu"]);
+    assert_eq!((devices[2]["cores"].as_u64(), devices[2]["banks"].as_u64()), (Some(120), Some(8)));
+    assert_eq!(devices[1]["available"], !simulator_missing());
+
+    let output = sandbox.command("devices").env("VTTC_SIM", sandbox.path("none.so")).output().unwrap();
+    assert!(output.status.success());
+    assert_says(&String::from_utf8(output.stdout).unwrap(), &["sim   not available", "ttsim/releases", "120 cores"]);
+    assert_says(&refusal(sandbox.output("devices --selftest --device host")), &["--device sim, emu or tt:N"]);
+}
+
+#[test]
+fn a_plan_too_large_for_the_card_is_refused_with_both_shapes_and_the_command() {
+    let plan = plan("");
+    let message = |columns, banks| tokens(&plan, OddCard::new(columns, banks)).unwrap_err().to_string();
+    assert_says(&message(12, 7), &["120 cores and 8 DRAM banks", "has 120 and 7", "vttc compile", "p100 --cores 120"]);
+    assert_says(&message(11, 8), &["120 cores and 8 DRAM banks", "has 110 and 8", "--target p150 --cores 110"]);
+}
+
+#[test]
+fn every_card_that_is_large_enough_gives_the_same_bits() {
+    let (full, fewer) = (plan("--target p100"), plan("--target p100 --cores 25"));
+    let expected = host_tokens(&full);
+    for (plan, columns, banks) in [(&full, 14, 7), (&full, 13, 8), (&fewer, 11, 7), (&fewer, 3, 8)] {
+        assert_eq!(tokens(plan, OddCard::new(columns, banks)).unwrap(), expected, "{columns} columns, {banks} banks");
+    }
+}
+
+/// Turns minus zero into zero in whatever is written to L1 as a run of all codes, as a plain unpacker would.
+fn plain_unpacker(run: &'static [u8], instead: &'static [u8]) -> OddCard {
+    OddCard::spoiling(move |_, _, bytes| {
+        bytes.chunks_exact_mut(8).filter(|codes| *codes == run).for_each(|codes| codes.copy_from_slice(instead))
+    })
+}
+
+#[test]
+fn a_card_whose_minus_zero_differs_is_told_the_option_that_does_without() {
+    const BFP4: &[u8] = &[0x10, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE];
+    let bfp4 = || plain_unpacker(BFP4, &[0x10, 0x32, 0x54, 0x76, 0x90, 0xBA, 0xDC, 0xFE]);
+    let (usual, safe) = (plan("--cores 2"), plan("--cores 2 --no-minus-zero"));
+    let message = |chip| load(&usual, chip).err().expect("it is refused").to_string();
+    assert_says(&message(bfp4()), &["BFP4 code 8 as 0, not -8", "--no-minus-zero"]);
+    assert_says(&message(plain_unpacker(&[0xE4; 8], &[0xC4; 8])), &["BFP2 code 2 as 0, not -2", "--no-minus-zero"]);
+    assert_eq!(tokens(&safe, bfp4()).unwrap(), host_tokens(&usual));
+
+    let broken = message(plain_unpacker(BFP4, &[0x20, 0x32, 0x54, 0x76, 0x98, 0xBA, 0xDC, 0xFE]));
+    assert!(broken.contains("BFP4 code 1 as 2, not 1") && !broken.contains("--no-minus-zero"), "{broken}");
+}
+
+#[test]
+fn a_core_that_never_starts_is_named() {
+    let chip = OddCard::spoiling(|tile, address, bytes| {
+        if (tile, address) == (Tile { x: 3, y: 2 }, SOFT_RESET) {
+            bytes.copy_from_slice(&ALL_HELD);
+        }
+    });
+    let message = tokens(&plan("--cores 5"), chip).unwrap_err().to_string();
+    assert!(message.starts_with("core 2 at (3, 2) is stuck in command 0, `"), "{message}");
+}
+
+#[test]
+fn a_core_that_stops_is_named_with_its_command() {
+    let plan = plan("--cores 5");
+    let chip = OddCard { freeze: Some((Tile { x: 2, y: 2 }, 3)), ..OddCard::new(12, 8) };
+    let mut engine = load(&plan, chip).unwrap();
+    engine.submit(&job()).unwrap();
+    engine.set_eager(true);
+    let mut finished = 0;
+    let error = loop {
+        assert!(!engine.is_idle());
+        let mut note = |pause: &mut vttc_runtime::Pause| {
+            finished = pause.command;
+            Ok(())
+        };
+        if let Err(error) = engine.poll_inspecting(&mut note) {
+            break error.to_string();
+        }
+    };
+    let next = plan.manifest().commands().nth(finished + 1).unwrap();
+    assert_says(&error, &["core 1 at (2, 2) is stuck in command", &format!("`{}`", next.name), "--selftest"]);
+}
+
+#[test]
+fn weights_that_arrive_damaged_are_named() {
+    let plan = plan("--cores 2");
+    let manifest = plan.manifest();
+    let output = manifest.buffers.iter().find(|buffer| buffer.name == "output.weight").unwrap();
+    let (vttc_plan::Place::Bank(bank), start) = manifest.locate(output, 0) else { panic!("weights lie in DRAM") };
+    let port = Topology::new(12, 8).banks[bank as usize].noc0;
+    let chip = OddCard::spoiling(move |tile, address, bytes| bytes[0] ^= u8::from((tile, address) == (port, start)));
+    assert_says(&tokens(&plan, chip).unwrap_err().to_string(), &["output.weight did not arrive intact"]);
+}
+
+#[test]
+fn a_start_over_junk_and_a_second_start_give_the_same_bits() {
+    let plan = plan("--cores 5");
+    let expected = host_tokens(&plan);
+    let emulator = Emulator::new(Options { hostile_seed: Some(3), ..Options::default() });
+    let mut engine = load(&plan, OddCard { emulator, ..OddCard::new(12, 8) }).unwrap();
+    assert_eq!(engine.generate(&job()).unwrap().0, expected);
+    engine.park().unwrap();
+    assert_eq!(engine.generate(&job()).unwrap().0, expected);
+    engine.scramble(f32::NAN.to_bits()).unwrap();
+    assert_eq!(engine.generate(&job()).unwrap().0, expected);
+}
+
+#[test]
+fn a_fault_in_the_simulator_names_the_command() {
+    const EBREAK: u32 = 0x10_0073;
+    if simulator_missing() {
+        return;
+    }
+    let (plan, sandbox) = (plan("--cores 2"), Sandbox::new());
+    let mut sections = plan.sections.clone();
+    let notes: vttc_codegen_tt::Notes = serde_json::from_slice(&sections.notes).unwrap();
+    for routine in notes.routines.iter().filter(|routine| routine.name.contains("Q8_0")) {
+        sections.code.as_chunks_mut().0[routine.first_word] = EBREAK.to_le_bytes();
+    }
+    let mut writer = PlanWriter::new(std::fs::File::create(sandbox.path("plan.bin")).unwrap(), &sections).unwrap();
+    writer.write_all(plan.data().unwrap()).unwrap();
+    writer.finish().unwrap();
+    let message = refusal(sandbox.output("run plan.bin --ids 1 -n 1 --device sim"));
+    assert_says(&message, &["the device failed in command", "`output`", "ebreak"]);
+}
+
+#[test]
+fn ctrl_c_ends_a_run_on_the_simulator_with_status_1() {
+    if simulator_missing() {
+        return;
+    }
+    let sandbox = model();
+    let mut command = sandbox.command("run model.gguf --ids 1 -n 4000 --ignore-eos --cores 2 --device sim");
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
+    assert_eq!(refusal(child.wait_with_output().unwrap()), "error: interrupted\n");
+}
+
+#[test]
+fn the_runtime_needs_no_compiler_crate_and_no_http_stack() {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args("tree --package vttc-runtime --edges normal --prefix none --frozen".split(' '));
+    let output = cargo.current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let tree = String::from_utf8(output.stdout).unwrap();
+    let crates: std::collections::BTreeSet<&str> = tree.lines().filter_map(|line| line.split(' ').next()).collect();
+    let ours: Vec<&str> = crates.iter().copied().filter(|name| name.starts_with("vttc")).collect();
+    assert_eq!(ours, ["vttc-plan", "vttc-runtime"]);
+    for name in ["egg", "petgraph", "http", "hyper", "rustls", "tokio", "ureq"] {
+        assert!(!crates.contains(name), "the runtime depends on {name}");
+    }
+}

@@ -1,0 +1,187 @@
+//! The product kernel: every weight type against the host, IQ3_XXS against ggml, and the cost of Q4_K.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use vttc_codegen_tt::{Options, Source};
+use vttc_emulator::Emulator;
+use vttc_ir::blocks::{Fields, decode_row, random_blocks, unpack};
+use vttc_ir::{Encoding, Graph, Op};
+use vttc_plan::tile::{DIGIT_BYTES, activation_record_bytes};
+use vttc_plan::{CheckedPlan, Plan, Work};
+use vttc_runtime::{Device, Engine, HostOptions, Job, Pause, chip};
+
+use crate::support::{Sandbox, simulator_missing};
+
+/// The self-test uses each type as a table and as a matrix, for 8 tokens and for one, and compares every op's output.
+/// The types with blocks of 32 have 576 and 96 columns.
+#[test]
+fn every_type_passes_the_self_test_on_the_simulator() {
+    if simulator_missing() {
+        return;
+    }
+    let output = Sandbox::new().json("devices --selftest --device sim");
+    let checks = output["selftest"]["checks"].as_array().unwrap();
+    assert!(checks.iter().all(|check| check["outcome"] == "passed"), "{checks:?}");
+    assert!(checks[0]["name"].as_str().unwrap().contains("minus-zero"));
+    for encoding in vttc_kernels::registry::supported() {
+        assert!(checks.iter().any(|check| check["name"] == format!("{encoding} products and embedding")), "{encoding}");
+    }
+    let [bandwidth, barrier] = [0, 1].map(|index| &output["selftest"]["measurements"][index]);
+    assert!(bandwidth["measured"].is_null() && barrier["measured"].is_null(), "ttsim has no clock");
+    assert!((1.0..=512.0).contains(&bandwidth["emulated"].as_f64().unwrap()), "{bandwidth}");
+    assert!(barrier["emulated"].as_f64().unwrap() > 0.0);
+}
+
+/// A plan whose logits are one product with `matrix`.
+fn one_product(encoding: Encoding, rows: usize, columns: usize, matrix: &[u8]) -> Arc<CheckedPlan> {
+    let mut graph = Graph::default();
+    let mut add = |op: Op, name: &str, operands: &[_]| graph.add(op, name, operands).unwrap();
+    let token = add(Op::Token, "token", &[]);
+    let weight = add(Op::Weight { encoding, rows, columns }, "matrix", &[]);
+    let vector = add(Op::Weight { encoding: Encoding::F32, rows: 1, columns }, "vector", &[]);
+    let weight = add(Op::Dequant, "values", &[weight]);
+    let x = add(Op::Gather, "row", &[token, weight]);
+    let x = add(Op::RmsNorm { epsilon: 1e-6 }, "norm", &[x, vector]);
+    add(Op::MatMul, "logits", &[x, weight]);
+
+    let (name, graph) = ("one product", &graph);
+    let source = Source { name, architecture: name, graph, context_limit: 16, vocabulary: vec![], skipped: vec![] };
+    let compiled = vttc_codegen_tt::compile(source, &Options { cores: 2, ..Options::default() }).unwrap();
+    let (vector, row_bytes) = (random_blocks(Encoding::F32, 1, columns, 1.0), encoding.row_bytes(columns));
+    let rows = |name: &str, rows: std::ops::Range<usize>| {
+        Cow::Borrowed(if name == "vector" {
+            &vector[..]
+        } else {
+            &matrix[rows.start * row_bytes..rows.end * row_bytes]
+        })
+    };
+    let file = tempfile::tempfile().unwrap();
+    compiled.write(&file, &rows, &|_| Ok(())).unwrap();
+    Arc::new(vttc_plan::check(Plan::map(&file).unwrap()).unwrap())
+}
+
+/// The difference between two widths leaves out the start and the barriers, but not the embedding and the norm.
+#[test]
+fn q4_k_takes_at_most_a_twentieth_of_an_instruction_per_weight() {
+    let (rows, narrow, wide) = (1024, 512, 2560);
+    let instructions = |columns: usize| {
+        let plan = one_product(Encoding::Q4_K, rows, columns, &random_blocks(Encoding::Q4_K, 2, rows * columns, 0.05));
+        let emulator = Emulator::new(vttc_emulator::Options::default());
+        let probe = emulator.probe();
+        let mut engine = Engine::load(plan, Device::Chip(Box::new(emulator)), &mut |_| Ok(())).unwrap();
+        engine.generate(&Job::new(vec![1], 1)).unwrap();
+        probe.executed().iter().map(|riscv| riscv.instructions).sum::<u64>()
+    };
+    let per_weight = (instructions(wide) - instructions(narrow)) as f64 / (rows * (wide - narrow)) as f64;
+    println!("Q4_K: {per_weight:.4} instructions per weight (emulated)");
+    // A matrix instruction meets 256 weights, so no kernel can do with fewer.
+    assert!((1.0 / 256.0..=0.05).contains(&per_weight), "{per_weight}");
+}
+
+const BLOCK_BYTES: usize = 98;
+
+/// ggml's `block_q8_K`, less its sums.
+struct Activations {
+    scale: f32,
+    values: [i8; 256],
+}
+
+/// Rows of IQ3_XXS with scales below 2, then activations, from a linear congruential generator.
+fn operands(rows: usize, blocks: usize) -> (Vec<u8>, Vec<Activations>) {
+    let mut state = blocks as u32;
+    let mut next = || {
+        state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+        (state >> 24) as u8
+    };
+    let matrix = (0..rows * blocks * BLOCK_BYTES).map(|at| next() & if at % BLOCK_BYTES == 1 { 0xBF } else { 0xFF });
+    let matrix = matrix.collect();
+    let block = |_| Activations {
+        scale: (1.0 + f32::from(next())) / 3000.0,
+        values: std::array::from_fn(|_| next().cast_signed().max(-127)),
+    };
+    (matrix, (0..blocks).map(block).collect())
+}
+
+/// The arithmetic of ggml's scalar dot product: an exact integer for each block, scaled and added up in order.
+fn ggml_dot(row: &[u8], x: &[Activations]) -> f32 {
+    let (mut sum, mut fields, mut scale) = (0.0, Fields::default(), [0.0]);
+    for (block, x) in row.chunks(BLOCK_BYTES).zip(x) {
+        unpack(Encoding::IQ3_XXS, block, &mut fields);
+        decode_row(Encoding::F16, &block[..2], &mut scale);
+        let term =
+            |at: usize| i32::from(fields.weights[at]) * i32::from(fields.scales[at / 32]) * i32::from(x.values[at]);
+        sum += scale[0] * x.scale * (0..256).map(term).sum::<i32>() as f32;
+    }
+    0.25 * sum
+}
+
+/// The answers are those of `ggml_vec_dot_iq3_xxs_q8_K_generic` (llama.cpp f5e6915, GCC, `-ffp-contract=off`).
+#[test]
+fn our_account_of_ggmls_dot_product_gives_its_answers() {
+    for (blocks, bits) in [(1, 0x3EF0_D0B1), (2, 0xC518_CFCD), (7, 0xC5F2_5EA5), (20, 0xC5FB_9820)] {
+        let (row, x) = operands(1, blocks);
+        assert_eq!(ggml_dot(&row, &x).to_bits(), bits, "{blocks} blocks");
+    }
+}
+
+/// A record as [`DIGIT_BYTES`] describes it, with the block as its first token and the same shift throughout.
+fn record(block: &Activations, tokens: u32, shift: i32) -> Vec<u8> {
+    let mut bytes = vec![0; activation_record_bytes(tokens, 1) as usize];
+    let (digits, units) = bytes.split_at_mut(DIGIT_BYTES as usize);
+    for (column, &value) in block.values.iter().enumerate() {
+        let slice = column / 16;
+        let row = if tokens == 1 { slice / 2 % 4 } else { 0 };
+        let bits = (f32::from(value) * 2f32.powi(shift - 125)).to_bits() >> 16;
+        digits.as_chunks_mut().0[128 * slice + 16 * row + column % 16] = (bits as u16).to_le_bytes();
+    }
+    units.as_chunks_mut().0.fill((block.scale / 2f32.powi(shift)).to_le_bytes());
+    bytes
+}
+
+/// Steps through a prompt, puts `x` in place of the product's input, and returns the bits of its result.
+fn planted_product(plan: &Arc<CheckedPlan>, device: Device, prompt: usize, x: &[Activations], shift: i32) -> Vec<u32> {
+    let commands: Vec<_> = plan.manifest().commands().collect();
+    let (rows, mut result) = (plan.manifest().vocabulary_size, Vec::new());
+    let mut inspect = |pause: &mut Pause| {
+        if let Some((next, Work::Product(product))) = commands.get(pause.command + 1).map(|next| (next, next.work)) {
+            for (index, block) in (0..).zip(x) {
+                pause.write(next.operands[2].buffer, index, &record(block, product.tokens, shift))?;
+            }
+        }
+        if let Work::Product(_) = commands[pause.command].work {
+            for index in 0..rows.div_ceil(256) {
+                let bytes = pause.read(commands[pause.command].operands[3].buffer, index)?;
+                result.extend(bytes.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)));
+            }
+        }
+        Ok(())
+    };
+    let mut engine = Engine::load(plan.clone(), device, &mut |_| Ok(())).unwrap();
+    engine.set_eager(true);
+    engine.submit(&Job::new(vec![0; prompt], 1)).unwrap();
+    while !engine.is_idle() {
+        engine.poll_inspecting(&mut inspect).unwrap();
+    }
+    result.truncate(rows as usize);
+    result
+}
+
+#[test]
+fn iq3_xxs_equals_ggmls_dot_product_given_its_activations() {
+    let simulated = !simulator_missing();
+    let shapes = [2, 32, 75, 300].into_iter().flat_map(|rows| [1, 2, 3, 7, 20].map(|blocks| (rows, blocks)));
+    for (index, (rows, blocks)) in shapes.enumerate() {
+        let (matrix, x) = operands(rows, blocks);
+        let expected: Vec<u32> = matrix.chunks(blocks * BLOCK_BYTES).map(|row| ggml_dot(row, &x).to_bits()).collect();
+        let plan = one_product(Encoding::IQ3_XXS, rows, 256 * blocks, &matrix);
+        // The kernels for one token and for eight take turns, and so do the shifts.
+        let (prompt, shift) = (if index % 2 == 0 { 1 } else { 8 }, index as i32 / 2 % 4);
+        let host = planted_product(&plan, Device::Host(HostOptions::default()), prompt, &x, shift);
+        assert_eq!(host, expected, "host, {rows} rows of {blocks} blocks");
+        if simulated {
+            let simulator = Device::Chip(chip::open_simulator(8).unwrap());
+            assert_eq!(planted_product(&plan, simulator, prompt, &x, shift), expected, "{rows} rows, {blocks} blocks");
+        }
+    }
+}
