@@ -61,19 +61,22 @@ fn one_product(encoding: Encoding, rows: usize, columns: usize, matrix: &[u8]) -
     Arc::new(vttc_plan::check(Plan::map(&file).unwrap()).unwrap())
 }
 
-/// The difference between two widths leaves out the start and the barriers, but not the embedding and the norm.
+/// The difference between two widths leaves out the start, the barriers and the sampler. Taking it at two heights
+/// leaves out the embedding and the norm too.
 #[test]
 fn q4_k_takes_at_most_a_twentieth_of_an_instruction_per_weight() {
-    let (rows, narrow, wide) = (1024, 512, 2560);
-    let instructions = |columns: usize| {
+    let ([low, high], [narrow, wide]) = ([256, 1280], [512, 2560]);
+    let instructions = |rows: usize, columns: usize| {
         let plan = one_product(Encoding::Q4_K, rows, columns, &random_blocks(Encoding::Q4_K, 2, rows * columns, 0.05));
         let emulator = Emulator::new(vttc_emulator::Options::default());
         let probe = emulator.probe();
         let mut engine = Engine::load(plan, Device::Chip(Box::new(emulator)), &mut |_| Ok(())).unwrap();
         engine.generate(&Job::new(vec![1], 1)).unwrap();
+        println!("{rows} x {columns}: {:?}", probe.executed());
         probe.executed().iter().map(|riscv| riscv.instructions).sum::<u64>()
     };
-    let per_weight = (instructions(wide) - instructions(narrow)) as f64 / (rows * (wide - narrow)) as f64;
+    let widening = |rows: usize| instructions(rows, wide) - instructions(rows, narrow);
+    let per_weight = (widening(high) - widening(low)) as f64 / ((high - low) * (wide - narrow)) as f64;
     println!("Q4_K: {per_weight:.4} instructions per weight (emulated)");
     // A matrix instruction meets 256 weights, so no kernel can do with fewer.
     assert!((1.0 / 256.0..=0.05).contains(&per_weight), "{per_weight}");

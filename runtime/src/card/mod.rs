@@ -129,7 +129,8 @@ impl Card {
     /// A core that has reached the barrier has gone on to the next stage's first command, so the others are stuck.
     fn stuck(&mut self) -> Result<Error, ChipError> {
         let (first, plan) = (self.stage(), self.plan.clone());
-        let length = plan.manifest().commands().skip(first).position(|command| command.barrier).unwrap_or(0) + 1;
+        let ends_stage = |command: &Command| command.barrier || self.stepping;
+        let length = plan.manifest().commands().skip(first).position(ends_stage).unwrap_or(0) + 1;
         let mut late = Vec::new();
         for (core, tile) in self.map.cores.clone().into_iter().enumerate() {
             let command = self.word(tile, abi::COMMAND)?;
