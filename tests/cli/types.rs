@@ -72,7 +72,6 @@ fn q4_k_takes_at_most_a_twentieth_of_an_instruction_per_weight() {
         let probe = emulator.probe();
         let mut engine = Engine::load(plan, Device::Chip(Box::new(emulator)), &mut |_| Ok(())).unwrap();
         engine.generate(&Job::new(vec![1], 1)).unwrap();
-        println!("{rows} x {columns}: {:?}", probe.executed());
         probe.executed().iter().map(|riscv| riscv.instructions).sum::<u64>()
     };
     let widening = |rows: usize| instructions(rows, wide) - instructions(rows, narrow);
