@@ -14,7 +14,8 @@ fn any_valid_way_of_writing_a_model() {
     let config = small("llama-f32");
     let sandbox = Sandbox::with_model(&config);
     let clean = answer(&sandbox, "model.gguf");
-    let changes: [(&str, fn(&mut Gguf)); 8] = [
+    type Change = fn(&mut Gguf);
+    let changes: [(&str, Change); 8] = [
         ("alignment-8", |gguf| gguf.set("general.alignment", Value::U32(8))),
         ("alignment-4096", |gguf| gguf.set("general.alignment", Value::U32(4096))),
         ("version-2", |gguf| gguf.version = 2),

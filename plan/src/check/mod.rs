@@ -62,8 +62,9 @@ pub fn check(plan: Plan) -> Result<CheckedPlan, Violations> {
 /// Applies the rules without reading the constants, of which there are `data_bytes` if the plan has them.
 pub fn violations(sections: &Sections, data_bytes: Option<u64>) -> Result<(), Violations> {
     let manifest = &sections.manifest;
+    type Rules<'a> = &'a dyn Fn(&Manifest, &mut Vec<String>);
     // Each group of rules relies on those before it.
-    let groups: [&dyn Fn(&Manifest, &mut Vec<String>); 5] = [
+    let groups: [Rules; 5] = [
         &limits::check,
         &|manifest, found| memory::shapes(manifest, data_bytes, found),
         &|manifest, found| memory::placement(manifest, sections.code.len() as u64, found),
