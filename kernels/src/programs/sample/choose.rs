@@ -28,7 +28,7 @@ impl Sampler {
         let shares = logits
             .iter()
             .zip(weights.iter())
-            .map(|(logit, weight)| (logit - best).exp() * weight & logit.greater(ABSENT));
+            .map(|(logit, weight)| ((logit - best).exp() * weight) & logit.greater(ABSENT));
         let [mark, logprob] = bridge.pair([mark, -total(shares).ln()]);
         let (chosen, top_count) =
             (event + offset_of!(Event, chosen) as u32, event + offset_of!(Event, top_count) as u32);
