@@ -13,10 +13,12 @@ use super::bisect::{Bisection, Judged};
 use super::record::Recording;
 use crate::output;
 
+type Values<'a> = dyn Fn(&'a Judged) -> &'a [f32] + 'a;
+
 /// Each tensor has a row for each position, and ends at the last one.
 pub fn write<'a>(folder: &Path, recording: &'a Recording, bisection: &'a Bisection) -> Result<()> {
-    let files: [(&str, &dyn Fn(&'a Judged) -> &'a [f32]); 3] = [
-        ("device", &|op| &recording.rows[op.value.index()].values),
+    let files: [(&str, &Values<'a>); 3] = [
+        ("device", &move |op| &recording.rows[op.value.index()].values),
         ("local", &|op| &op.expected),
         ("reference", &|op| &op.independent),
     ];
