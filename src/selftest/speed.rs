@@ -65,7 +65,7 @@ fn emulated(plan: &Arc<CheckedPlan>) -> Result<f64> {
     let banks = plan.manifest().target.banks() as usize;
     let options = vttc_emulator::Options { banks, mode: Mode::TimingOnly, ..Default::default() };
     let chip = Shared::new(Box::new(Emulator::new(options)));
-    step_seconds(&mut load(plan, chip.clone())?, 1, &|| chip.clocks() as f64 / CLOCKS_PER_SECOND as f64)
+    step_seconds(&mut load(plan, chip.clone())?, 1, &|| chip.clocks() as f64 / CLOCKS_PER_SECOND)
 }
 
 pub fn measure(options: &Options, chip: Shared) -> Result<Vec<Measurement>> {
