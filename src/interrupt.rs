@@ -37,3 +37,8 @@ pub fn watch() {
 pub fn check() -> Result<(), Interrupted> {
     if ASKED.load(Ordering::Relaxed) { Err(Interrupted) } else { Ok(()) }
 }
+
+/// For a command that has dealt with a signal and goes on. The next is a first one again.
+pub fn forget() {
+    ASKED.store(false, Ordering::Relaxed);
+}

@@ -13,7 +13,10 @@ mod progress;
 mod prompts;
 mod report;
 mod selftest;
+mod serve;
 mod units;
 
 #[doc(hidden)]
 pub use cli::run_command_line;
+#[doc(hidden)]
+pub use serve::accepts_request;

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bench;
+mod chat;
 mod check;
 mod compile;
 mod devices;
@@ -9,6 +10,7 @@ mod dump;
 mod report;
 mod run;
 mod sampling;
+mod serve;
 
 use std::process::ExitCode;
 
@@ -24,6 +26,10 @@ enum Command {
     Report(report::Arguments),
     /// Generate text
     Run(run::Arguments),
+    /// Talk to a model
+    Chat(chat::Arguments),
+    /// Answer OpenAI's API over HTTP
+    Serve(serve::Arguments),
     /// Compare a device with the f32 reference, and find the op at fault
     Check(check::Arguments),
     /// Print the graph after a pass, the commands, the buffers or the machine code
@@ -41,6 +47,8 @@ pub fn run_command_line() -> ExitCode {
         Command::Compile(arguments) => compile::run(arguments),
         Command::Report(arguments) => report::run(arguments),
         Command::Run(arguments) => run::run(arguments),
+        Command::Chat(arguments) => chat::run(arguments),
+        Command::Serve(arguments) => serve::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Dump(arguments) => dump::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),

@@ -3,6 +3,7 @@
 mod answers;
 mod bad_input;
 mod batching;
+mod chat;
 mod check;
 mod devices;
 mod devices_agree;
@@ -13,5 +14,6 @@ mod odd_input;
 mod plans;
 mod report;
 mod sampling;
+mod serve;
 mod support;
 mod types;

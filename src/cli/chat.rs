@@ -1,0 +1,179 @@
+//! `vttc chat`
+
+use std::io::{IsTerminal, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Result, anyhow, bail};
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
+use serde_json::{Value, json};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+use vttc_runtime::{Engine, Job};
+use vttc_text::{Conversation, ReplyPart};
+
+use super::arguments::{DeviceArguments, PlanArguments};
+use super::sampling::SamplingArguments;
+use crate::interrupt::{self, Interrupted};
+use crate::progress::note;
+use crate::serve::{Ending, Model, Reply};
+
+const HINT: &str = "Ctrl-C ends a reply, /clear forgets the conversation, and /exit or Ctrl-D leaves.";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A system message to open the conversation with
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// The most tokens in a reply [default: as many as the context holds]
+    #[arg(short = 'n', value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    tokens: Option<u32>,
+    /// A variable of the chat template, such as enable_thinking=false; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = switch)]
+    switch: Vec<(String, Value)>,
+    /// After each reply, count its tokens and those of its prompt that came from the cache
+    #[arg(long)]
+    stats: bool,
+    #[command(flatten)]
+    device: DeviceArguments,
+    #[command(flatten)]
+    sampling: SamplingArguments,
+    #[command(flatten)]
+    plan: PlanArguments,
+}
+
+fn switch(text: &str) -> Result<(String, Value), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("give NAME=VALUE, such as enable_thinking=false")?;
+    Ok((name.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let model = Model::new(arguments.plan.open()?)?;
+    if let Err(error) = &model.template {
+        bail!("{error}");
+    }
+    let engine = arguments.device.load(model.plan.clone())?;
+    let mut keyboard = Keyboard::new()?;
+    let opening = Vec::from_iter(arguments.system.iter().map(|text| json!({"role": "system", "content": text})));
+    let switches = arguments.switch.iter().cloned().collect();
+    let conversation = Conversation { switches, ..Conversation::new(opening.clone()) };
+    let mut chat = Chat { arguments, model, engine, conversation };
+    if keyboard.is_terminal {
+        note(format_args!("{} on {}. {HINT}", chat.model.name, chat.arguments.device.device));
+    }
+    while let Some(line) = keyboard.read()? {
+        match line.trim() {
+            "" => {}
+            "/exit" => break,
+            "/help" => note(format_args!("{HINT}")),
+            "/clear" => chat.conversation.messages = opening.clone(),
+            text => match chat.job(text) {
+                Ok(job) => chat.answer(text, &job)?,
+                Err(error) if keyboard.is_terminal => note(format_args!("error: {error}")),
+                // The lines that follow were written for a conversation that has this one in it.
+                Err(error) => return Err(error),
+            },
+        }
+    }
+    Ok(())
+}
+
+struct Chat {
+    arguments: Arguments,
+    model: Model,
+    engine: Engine,
+    conversation: Conversation,
+}
+
+impl Chat {
+    fn job(&self, text: &str) -> Result<Job> {
+        let mut conversation = self.conversation.clone();
+        conversation.messages.push(json!({"role": "user", "content": text}));
+        let max_tokens = self.arguments.tokens.map_or(usize::MAX, |tokens| tokens as usize);
+        let mut job = self.model.chat_job(&conversation, max_tokens).map_err(|why| anyhow!(why))?;
+        job.sampling = self.arguments.sampling.sampling();
+        if job.prompt.len() > self.model.plan.manifest().context as usize {
+            bail!("this message brings the conversation to {} tokens: {}", job.prompt.len(), self.full_context());
+        }
+        Ok(job)
+    }
+
+    fn full_context(&self) -> String {
+        let context = self.model.plan.manifest().context;
+        format!("the context of {context} tokens is full; start again with /clear, or compile with a larger --ctx")
+    }
+
+    /// Streams the reply, and adds the turn to the conversation.
+    fn answer(&mut self, question: &str, job: &Job) -> Result<()> {
+        let slot = self.engine.submit(job)?;
+        let (mut reply, mut text, mut out) = (Reply::new(Vec::new(), false), String::new(), std::io::stdout());
+        while !self.engine.is_idle() {
+            if interrupt::check().is_err() || reply.ending().is_some() {
+                self.engine.cancel(slot)?;
+            }
+            let pieces = self.engine.poll()?.into_iter().filter_map(|update| reply.push(&self.model.tokenizer, update));
+            for part in pieces.flat_map(|piece| piece.parts) {
+                if let ReplyPart::Text(more) = part {
+                    write!(out, "{more}")?;
+                    out.flush()?;
+                    text += &more;
+                }
+            }
+        }
+        writeln!(out)?;
+        if reply.ending() == Some(Ending::ContextFull) {
+            note(format_args!("{}", self.full_context()));
+        }
+        if self.arguments.stats {
+            let (prompt, cached) = (job.prompt.len(), self.engine.reused(slot));
+            note(format_args!("{prompt} tokens in, {cached} of them cached; {} out", reply.tokens()));
+        }
+        if reply.tokens() > 0 {
+            let turn = [("user", question), ("assistant", &text)];
+            self.conversation.messages.extend(turn.map(|(role, text)| json!({"role": role, "content": text})));
+        }
+        Ok(self.engine.park()?)
+    }
+}
+
+/// Lines from a terminal or a pipe, and what signals mean between them.
+struct Keyboard {
+    editor: DefaultEditor,
+    is_terminal: bool,
+    /// While it is set the device is idle and nobody looks at flags, so a signal ends the process.
+    reading: Arc<AtomicBool>,
+    terminated: Arc<AtomicBool>,
+}
+
+impl Keyboard {
+    fn new() -> Result<Keyboard> {
+        let is_terminal = std::io::stdin().is_terminal();
+        // The prompt and the editing stay on the terminal when the replies are redirected.
+        let behavior = if is_terminal { Behavior::PreferTerm } else { Behavior::Stdio };
+        let editor = DefaultEditor::with_config(Config::builder().auto_add_history(true).behavior(behavior).build())?;
+        let keyboard = Keyboard { editor, is_terminal, reading: Arc::default(), terminated: Arc::default() };
+        flag::register(SIGTERM, keyboard.terminated.clone())?;
+        for signal in [SIGINT, SIGTERM] {
+            flag::register_conditional_default(signal, keyboard.reading.clone())?;
+        }
+        Ok(keyboard)
+    }
+
+    /// `None` at the end of the input.
+    fn read(&mut self) -> Result<Option<String>> {
+        self.reading.store(true, Ordering::SeqCst);
+        if self.terminated.load(Ordering::SeqCst) {
+            return Err(Interrupted.into());
+        }
+        interrupt::forget();
+        let line = self.editor.readline(if self.is_terminal { "> " } else { "" });
+        self.reading.store(false, Ordering::SeqCst);
+        match line {
+            Ok(line) => Ok(Some(line)),
+            Err(ReadlineError::Interrupted) => Ok(Some("/help".into())),
+            Err(ReadlineError::Eof) => Ok(None),
+            Err(error) => bail!("cannot read the input: {error}"),
+        }
+    }
+}

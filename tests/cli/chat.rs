@@ -1,0 +1,80 @@
+//! `vttc chat`, on piped input.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::Stdio;
+
+use serde_json::json;
+
+use crate::serve::client::{CHAT, Process, Server};
+use crate::serve::models::{reciting, tiny};
+use crate::support::Sandbox;
+
+fn start(sandbox: &Sandbox, arguments: &str, input: &str) -> Process {
+    let mut command = sandbox.command(&format!("chat model.gguf --threads 1 {arguments}"));
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // It may have refused already.
+    _ = child.stdin.as_mut().unwrap().write_all(input.as_bytes());
+    Process(child)
+}
+
+/// The exit status, standard output and standard error.
+fn chat(sandbox: &Sandbox, arguments: &str, input: &str) -> (i32, String, String) {
+    let mut process = start(sandbox, arguments, input);
+    drop(process.0.stdin.take());
+    let status = process.status().code().unwrap();
+    let read = |pipe: &mut dyn Read| std::io::read_to_string(pipe).unwrap();
+    (status, read(process.0.stdout.as_mut().unwrap()), read(process.0.stderr.as_mut().unwrap()))
+}
+
+#[test]
+fn turns_build_on_each_other_and_on_the_cache() {
+    let sandbox = Sandbox::with_model(&tiny());
+    let (status, out, notes) =
+        chat(&sandbox, "--system brief -n 6 --stats", "sky\n\nriver\n/clear\nsky\n/exit\nmore\n");
+
+    let server = Server::start(&sandbox, "model.gguf");
+    let mut messages = vec![json!({"role": "system", "content": "brief"})];
+    let [first, second] = ["sky", "river"].map(|text| {
+        messages.push(json!({"role": "user", "content": text}));
+        let answer = server.whole(CHAT, &json!({"messages": messages, "max_tokens": 6, "temperature": 0}));
+        messages.push(json!({"role": "assistant", "content": answer.text}));
+        answer
+    });
+    assert_eq!((status, out), (0, format!("{0}\n{1}\n{0}\n", first.text, second.text)));
+    let numbers = |line: &str| line.split(' ').filter_map(|word| word.parse().ok()).collect();
+    let counts: Vec<Vec<u64>> = notes.lines().map(numbers).collect();
+    assert_eq!(counts[0], [first.tokens.0, 0, first.tokens.1]);
+    assert!(counts[1][0] == second.tokens.0 && counts[1][1] >= first.tokens.0, "{notes}");
+}
+
+#[test]
+fn a_full_context_is_explained() {
+    let (status, out, notes) = chat(&reciting(&[b"!!", b"!!"], None), "--ctx 32", "hi\n/clear\nhi\nmore\n");
+    assert_eq!((status, out.lines().count()), (1, 2));
+    assert_eq!(notes.matches("the context of 32 tokens is full; start again with /clear").count(), 3, "{notes}");
+}
+
+#[test]
+fn a_template_that_is_missing_or_fails_is_reported() {
+    let (status, _, notes) = chat(&reciting(&[b"Hmm."], Some("")), "", "hi\n");
+    assert!(status == 1 && notes.contains("no chat template"), "{notes}");
+    let sandbox = reciting(&[b"Hmm."], Some("{% if think is false %}{{ raise_exception('it must') }}{% endif %}hi"));
+    assert_eq!(chat(&sandbox, "--switch think=true", "hi").1, "Hmm.\n");
+    let (status, _, notes) = chat(&sandbox, "--switch think=false", "hi");
+    assert!(status == 1 && notes.contains("it must"), "{notes}");
+}
+
+#[test]
+fn ctrl_c_ends_a_reply_and_sigterm_the_chat() {
+    let sandbox = reciting(&[b"!!", b"!!"], None);
+    let mut process = start(&sandbox, "--ctx max", "one\ntwo\nthree\nfour\n");
+    let mut out = BufReader::new(process.0.stdout.take().unwrap());
+    for signal in ["INT", "INT", "TERM"] {
+        assert!(out.fill_buf().unwrap().starts_with(b"!!"), "an endless reply has begun");
+        process.signal(signal);
+        out.read_line(&mut String::new()).unwrap();
+    }
+    assert_eq!(process.status().code(), Some(1));
+    assert_eq!(std::io::read_to_string(out).unwrap(), "");
+    assert_eq!(std::io::read_to_string(process.0.stderr.take().unwrap()).unwrap(), "error: interrupted\n");
+}

@@ -1,0 +1,8 @@
+//! `vttc serve`, each test against a server of its own on loopback.
+
+mod answers;
+pub mod client;
+mod lifecycle;
+mod load;
+pub mod models;
+mod refusals;
