@@ -46,7 +46,7 @@ def test_health_and_metrics(client: OpenAI) -> None:
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_chat(client: OpenAI, sampling: dict[str, Any]) -> None:
-    request = CHAT | sampling | {"logprobs": True, "top_logprobs": 3}
+    request: dict[str, Any] = CHAT | sampling | {"logprobs": True, "top_logprobs": 3}
     whole = client.chat.completions.create(**request)
     chunks = list(client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True}))
     # The package builds its objects without checking them, unless it is asked to.
@@ -58,12 +58,14 @@ def test_chat(client: OpenAI, sampling: dict[str, Any]) -> None:
     assert choice.message.content and choice.message.content == "".join(part.delta.content or "" for part in parts)
     assert choice.message.role == parts[0].delta.role == "assistant"
     assert choice.finish_reason == parts[-1].finish_reason == "length"
+    assert choice.logprobs is not None
     assert choice.logprobs.content == [entry for part in parts if part.logprobs for entry in part.logprobs.content]
     assert len({chunk.id for chunk in chunks}) == 1
 
     usage = chunks[-1].usage
+    assert usage is not None and whole.usage is not None and usage.prompt_tokens_details is not None
     assert usage.total_tokens == whole.usage.total_tokens == usage.prompt_tokens + 24
-    assert usage.prompt_tokens_details.cached_tokens > 0
+    assert usage.prompt_tokens_details.cached_tokens
 
 
 def test_top_logprobs(client: OpenAI) -> None:
@@ -84,7 +86,7 @@ def test_the_streaming_helper(client: OpenAI) -> None:
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("prompt", ["once upon a time", [5, 300, 41]])
 def test_completions(client: OpenAI, sampling: dict[str, Any], prompt: str | list[int]) -> None:
-    request = COMPLETION | sampling | {"prompt": prompt, "logprobs": 2}
+    request: dict[str, Any] = COMPLETION | sampling | {"prompt": prompt, "logprobs": 2}
     (choice,) = Completion.model_validate(client.completions.create(**request).to_dict()).choices
     parts = [chunk.choices[0] for chunk in client.completions.create(**request, stream=True)]
     assert choice.text and choice.text == "".join(part.text for part in parts)
@@ -99,7 +101,7 @@ def test_a_stop_string_that_spans_tokens(client: OpenAI) -> None:
     free = client.completions.create(**COMPLETION, temperature=0, logprobs=0).choices[0]
     boundary = free.logprobs.text_offset[12]
     stop = free.text[boundary - 2 : boundary + 2]
-    request = COMPLETION | {"temperature": 0, "stop": [stop]}
+    request: dict[str, Any] = COMPLETION | {"temperature": 0, "stop": [stop]}
     whole = client.completions.create(**request).choices[0]
     streamed = "".join(chunk.choices[0].text for chunk in client.completions.create(**request, stream=True))
     assert (whole.text, streamed, whole.finish_reason) == (free.text.split(stop)[0], whole.text, "stop")

@@ -47,7 +47,7 @@ fn a_thousand_requests_get_the_answers_that_they_get_alone() {
         if number % 10 == 9 {
             let endless = with(request, json!({"max_tokens": 4000, "ignore_eos": true, "stop": null}));
             assert_eq!(server.events(path, &endless).take(3).count(), 3);
-        } else if number % 3 == 0 {
+        } else if number.is_multiple_of(3) {
             assert_eq!(server.whole(path, request), *expected, "{request}");
         } else {
             assert_eq!(Answer::of_stream(server.events(path, request)), *expected, "{request}");
