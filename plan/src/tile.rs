@@ -63,6 +63,7 @@ impl Format {
         FORMATS.iter().find(|format| format.id == id)
     }
 
+    #[inline]
     pub fn has_minimum(&self) -> bool {
         matches!(self.scales, Scales::Halves { minimum: true } | Scales::Nested { minimum: true, .. })
     }
@@ -87,6 +88,7 @@ impl Format {
         (0..per_32).flat_map(move |odd| runs.clone().map(move |run| run * per_32 + odd))
     }
 
+    #[inline]
     pub fn half_words(&self, columns: usize) -> usize {
         let (scale, minimum) = self.span_fields(columns / self.span - 1);
         let last = if self.has_minimum() { minimum } else { scale };
@@ -94,14 +96,17 @@ impl Format {
     }
 
     /// Where a plane starts in a tile of this width. The scales follow the last plane.
+    #[inline]
     pub fn plane_offset(&self, plane: usize, columns: usize) -> usize {
         self.planes[..plane].iter().map(|plane| plane_bytes(plane.bits, columns)).sum()
     }
 
+    #[inline]
     pub fn scales_offset(&self, columns: usize) -> usize {
         self.plane_offset(self.planes.len(), columns)
     }
 
+    #[inline]
     pub fn tile_bytes(&self, columns: usize) -> usize {
         self.scales_offset(columns) + 64 * self.half_words(columns)
     }
@@ -120,11 +125,13 @@ impl Format {
 /// Planes are widened in runs of this many bytes, which are two vectors.
 pub const RUN_BYTES: usize = 256;
 
+#[inline]
 pub fn plane_bytes(bits: usize, columns: usize) -> usize {
     (BAND_ROWS * columns * bits / 8).next_multiple_of(RUN_BYTES)
 }
 
 /// Bits per code once a plane is widened.
+#[inline]
 pub fn widened_bits(bits: usize) -> usize {
     bits.next_multiple_of(2)
 }

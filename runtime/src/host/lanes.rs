@@ -2,7 +2,9 @@
 
 use vttc_plan::Access;
 use vttc_plan::lane::{FIRST_CONSTANT, Inst, Program, REGISTERS, S, SCALARS, Transfer, V, VECTORS};
+use zerocopy::transmute;
 
+use super::backend::Backend;
 use super::memory::Memory;
 use super::vectors::{self, Vector, lanes};
 
@@ -62,8 +64,9 @@ impl Lanes {
     }
 
     #[inline(always)]
-    pub fn run<const FLUSH: bool>(
+    pub fn run(
         &mut self,
+        backend: impl Backend,
         program: &Program,
         operands: &[Access],
         memory: &Memory,
@@ -75,7 +78,7 @@ impl Lanes {
         let (mut code, mut laps) = (program.code.iter(), 0);
         while let Some(inst) = code.next() {
             if let Inst::Vector { op, to, a, b, c } = *inst {
-                vectors::apply::<FLUSH>(op, file, [v(to), v(a), v(b), v(c)]);
+                vectors::apply(backend, op, file, [v(to), v(a), v(b), v(c)]);
                 continue;
             }
             match *inst {
@@ -120,10 +123,10 @@ impl Lanes {
                     fetch(&mut file[v(slot)..], range(scratch, scalars[s(address)], 64 * usize::from(rows))?)
                 }
                 Inst::Flush { slot, rows, address, bf16: false } => {
-                    flush::<4>(&file[v(slot)..], range(scratch, scalars[s(address)], 64 * usize::from(rows))?);
+                    flush(backend, &file[v(slot)..], range(scratch, scalars[s(address)], 64 * usize::from(rows))?);
                 }
                 Inst::Flush { slot, rows, address, bf16: true } => {
-                    flush::<2>(&file[v(slot)..], range(scratch, scalars[s(address)], 32 * usize::from(rows))?);
+                    flush_halves(&file[v(slot)..], range(scratch, scalars[s(address)], 32 * usize::from(rows))?);
                 }
                 Inst::Vector { .. } | Inst::Branch { .. } | Inst::Wait | Inst::AwaitInputs => {}
             }
@@ -148,16 +151,19 @@ fn fetch(slots: &mut [Vector], bytes: &[u8]) {
     }
 }
 
-/// Stores the upper `BYTES` bytes of each word.
 #[inline(always)]
-fn flush<const BYTES: usize>(slots: &[Vector], bytes: &mut [u8]) {
-    for ([even, odd], out) in slots.as_chunks().0.iter().zip(bytes.chunks_exact_mut(64 * BYTES)) {
-        for (lane, out) in out.chunks_exact_mut(2 * BYTES).enumerate().take(32) {
-            if BYTES == 4 {
-                out.copy_from_slice(&(u64::from(even[lane]) | u64::from(odd[lane]) << 32).to_le_bytes());
-            } else {
-                out.copy_from_slice(&(even[lane] >> 16 | odd[lane] & 0xFFFF_0000).to_le_bytes());
-            }
+fn flush(backend: impl Backend, slots: &[Vector], bytes: &mut [u8]) {
+    for ([even, odd], rows) in slots.as_chunks().0.iter().zip(bytes.as_chunks_mut::<256>().0) {
+        for (index, row) in rows.as_chunks_mut::<64>().0.iter_mut().enumerate() {
+            *row = transmute!(backend.interleave(even.as_chunks().0[index], odd.as_chunks().0[index]));
         }
+    }
+}
+
+/// Stores the upper half of each word.
+#[inline(always)]
+fn flush_halves(slots: &[Vector], bytes: &mut [u8]) {
+    for ([even, odd], rows) in slots.as_chunks().0.iter().zip(bytes.as_chunks_mut::<128>().0) {
+        *rows = transmute!(lanes!(32, |i| even[i] >> 16 | odd[i] & 0xFFFF_0000) as Vector);
     }
 }

@@ -1,6 +1,7 @@
 //! The host device: the same trace at the same addresses, with each op's host twin, on all CPU cores.
 
 mod arena;
+mod backend;
 mod lanes;
 mod memory;
 mod pool;

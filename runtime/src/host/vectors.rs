@@ -3,22 +3,24 @@
 use vttc_plan::lane::VectorOp::{self, *};
 use vttc_plan::lane::functions::{self, Lanes};
 
+use super::backend::{Backend, Row};
+
 pub type Vector = [u32; 32];
 
 #[inline(always)]
-fn flushed<const FLUSH: bool>(x: f32) -> f32 {
+fn flushed<B: Backend>(x: f32) -> f32 {
     let bits = x.to_bits();
-    f32::from_bits(if FLUSH && bits & 0x7F80_0000 == 0 { bits & 0x8000_0000 } else { bits })
+    f32::from_bits(if B::FLUSH && bits & 0x7F80_0000 == 0 { bits & 0x8000_0000 } else { bits })
 }
 
 #[inline(always)]
-pub fn mul<const FLUSH: bool>(a: f32, b: f32) -> f32 {
-    flushed::<FLUSH>(flushed::<FLUSH>(a) * flushed::<FLUSH>(b))
+pub fn mul<B: Backend>(a: f32, b: f32) -> f32 {
+    flushed::<B>(flushed::<B>(a) * flushed::<B>(b))
 }
 
 #[inline(always)]
-pub fn add<const FLUSH: bool>(a: f32, b: f32) -> f32 {
-    flushed::<FLUSH>(flushed::<FLUSH>(a) + flushed::<FLUSH>(b))
+pub fn add<B: Backend>(a: f32, b: f32) -> f32 {
+    flushed::<B>(flushed::<B>(a) + flushed::<B>(b))
 }
 
 /// Sign and magnitude as an integer of the same order. It is its own inverse.
@@ -27,7 +29,7 @@ fn ordered(x: u32) -> i32 {
     (x ^ ((x as i32 >> 31) as u32 >> 1)) as i32
 }
 
-/// Sets each of `N` lanes. A macro, since a closure would not be compiled with its caller's vector instructions.
+/// Sets each lane of an array. A macro, since a closure would not be compiled with its caller's vector instructions.
 macro_rules! lanes {
     ($count:expr, |$lane:ident| $value:expr) => {{
         let mut out = [Default::default(); $count];
@@ -40,41 +42,40 @@ macro_rules! lanes {
 }
 pub(super) use lanes;
 
-/// Works on `N` lanes, which are whole rows.
-pub struct Arithmetic<const FLUSH: bool, const N: usize>;
+pub struct Arithmetic<B>(pub B);
 
-impl<const FLUSH: bool, const N: usize> Lanes for Arithmetic<FLUSH, N> {
-    type Value = [u32; N];
+impl<B: Backend> Lanes for Arithmetic<B> {
+    type Value = Vector;
 
     #[inline(always)]
-    fn word(&mut self, bits: u32) -> [u32; N] {
-        [bits; N]
+    fn word(&mut self, bits: u32) -> Vector {
+        [bits; 32]
     }
 
     #[inline(always)]
-    fn ternary(&mut self, op: VectorOp, a: [u32; N], b: [u32; N], c: [u32; N]) -> [u32; N] {
+    fn ternary(&mut self, op: VectorOp, a: Vector, b: Vector, c: Vector) -> Vector {
         let float = f32::from_bits;
         match op {
-            Add => lanes!(N, |i| add::<FLUSH>(float(a[i]), float(b[i])).to_bits()),
-            Sub => lanes!(N, |i| add::<FLUSH>(float(a[i]), -float(b[i])).to_bits()),
-            Mul => lanes!(N, |i| mul::<FLUSH>(float(a[i]), float(b[i])).to_bits()),
+            Add => lanes!(32, |i| add::<B>(float(a[i]), float(b[i])).to_bits()),
+            Sub => lanes!(32, |i| add::<B>(float(a[i]), -float(b[i])).to_bits()),
+            Mul => lanes!(32, |i| mul::<B>(float(a[i]), float(b[i])).to_bits()),
             MulAdd | ExactMulAdd => {
-                lanes!(N, |i| add::<FLUSH>(mul::<FLUSH>(float(a[i]), float(b[i])), float(c[i])).to_bits())
+                lanes!(32, |i| add::<B>(mul::<B>(float(a[i]), float(b[i])), float(c[i])).to_bits())
             }
-            Min => lanes!(N, |i| ordered(ordered(a[i]).min(ordered(b[i])) as u32) as u32),
-            Max => lanes!(N, |i| ordered(ordered(a[i]).max(ordered(b[i])) as u32) as u32),
-            Greater => lanes!(N, |i| if ordered(a[i]) > ordered(b[i]) { u32::MAX } else { 0 }),
-            And => lanes!(N, |i| a[i] & b[i]),
-            Or => lanes!(N, |i| a[i] | b[i]),
-            Xor => lanes!(N, |i| a[i] ^ b[i]),
-            ShiftLeft(bits) => lanes!(N, |i| a[i].wrapping_shl(bits.into())),
-            ShiftRight(bits) => lanes!(N, |i| a[i].wrapping_shr(bits.into())),
-            ShiftRightSigned(bits) => lanes!(N, |i| (a[i] as i32).wrapping_shr(bits.into()) as u32),
-            IntAdd => lanes!(N, |i| a[i].wrapping_add(b[i])),
-            IntMul => lanes!(N, |i| a[i].wrapping_mul(b[i]) & 0x7F_FFFF),
-            ToFloat => lanes!(N, |i| ((a[i] & 0x7FFF_FFFF) as i32 as f32).to_bits() | a[i] & 0x8000_0000),
-            Rotate => lanes!(N, |i| a[i & !7 | (i + 7) & 7]),
-            LaneIndex => lanes!(N, |i| 2 * i as u32),
+            Min => lanes!(32, |i| ordered(ordered(a[i]).min(ordered(b[i])) as u32) as u32),
+            Max => lanes!(32, |i| ordered(ordered(a[i]).max(ordered(b[i])) as u32) as u32),
+            Greater => lanes!(32, |i| if ordered(a[i]) > ordered(b[i]) { u32::MAX } else { 0 }),
+            And => lanes!(32, |i| a[i] & b[i]),
+            Or => lanes!(32, |i| a[i] | b[i]),
+            Xor => lanes!(32, |i| a[i] ^ b[i]),
+            ShiftLeft(bits) => lanes!(32, |i| a[i].wrapping_shl(bits.into())),
+            ShiftRight(bits) => lanes!(32, |i| a[i].wrapping_shr(bits.into())),
+            ShiftRightSigned(bits) => lanes!(32, |i| (a[i] as i32).wrapping_shr(bits.into()) as u32),
+            IntAdd => lanes!(32, |i| a[i].wrapping_add(b[i])),
+            IntMul => lanes!(32, |i| a[i].wrapping_mul(b[i]) & 0x7F_FFFF),
+            ToFloat => lanes!(32, |i| ((a[i] & 0x7FFF_FFFF) as i32 as f32).to_bits() | a[i] & 0x8000_0000),
+            Rotate => zerocopy::transmute!(lanes!(4, |row| self.0.rotate(a.as_chunks().0[row])) as [Row; 4]),
+            LaneIndex => lanes!(32, |i| 2 * i as u32),
             Copy | Exp | Reciprocal | ReciprocalRoot | RowSum | RowMax | HalfToFloat => a,
         }
     }
@@ -83,12 +84,13 @@ impl<const FLUSH: bool, const N: usize> Lanes for Arithmetic<FLUSH, N> {
 /// Applies an op. Each arm names its op as a constant and loads only its own operands, so that it compiles to a few
 /// instructions on registers.
 #[inline(always)]
-pub fn apply<const FLUSH: bool>(
+pub fn apply<B: Backend>(
+    backend: B,
     op: VectorOp,
     file: &mut [Vector; vttc_plan::lane::VECTORS],
     [to, a, b, c]: [usize; 4],
 ) {
-    let unit = &mut Arithmetic::<FLUSH, 32>;
+    let unit = &mut Arithmetic(backend);
     macro_rules! arms {
         ($($simple:ident)*; $($shift:ident)*) => {
             match op {

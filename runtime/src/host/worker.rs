@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use vttc_plan::Work;
 
+use super::backend::{Backend, Portable};
 use super::lanes::Lanes;
 use super::memory::Memory;
-use super::product::{Multiplier, Portable, Sums};
+use super::product::Multiplier;
 
 pub struct Worker {
     memory: Arc<Memory>,
@@ -47,14 +48,13 @@ impl Worker {
         if let Some(avx2) = self.avx2 {
             return avx2.run(self, command, serial, items);
         }
-        self.run_with::<true>(Portable, command, serial, items)
+        self.run_with(Portable, command, serial, items)
     }
 
-    /// `FLUSH` is set unless the processor flushes subnormals itself.
     #[inline(always)]
-    pub fn run_with<const FLUSH: bool>(
+    pub fn run_with(
         &mut self,
-        sums: impl Sums,
+        backend: impl Backend,
         command: usize,
         serial: u64,
         items: Range<u32>,
@@ -68,15 +68,15 @@ impl Worker {
                     self.lanes.prepare(program);
                 }
                 for item in items {
-                    self.lanes.run::<FLUSH>(program, &command.operands, memory, item)?;
+                    self.lanes.run(backend, program, &command.operands, memory, item)?;
                 }
             }
             Work::Product(product) => {
                 if is_new {
                     self.multiplier.prepare(&product, &command.operands, memory)?;
                 }
-                for band in items {
-                    self.multiplier.band::<FLUSH>(sums, &product, command, memory, band)?;
+                for item in items {
+                    self.multiplier.item(backend, &product, command, memory, item)?;
                 }
             }
         }

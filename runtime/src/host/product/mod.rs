@@ -2,7 +2,7 @@
 //!
 //! A band's 32 outputs are in the order of the kernel's quarters: lane `8q + c` is row `16(q % 2) + 2c + q / 2`.
 
-mod portable;
+pub mod portable;
 mod scales;
 
 use std::mem::offset_of;
@@ -10,10 +10,10 @@ use std::mem::offset_of;
 use vttc_plan::mailbox::Step;
 use vttc_plan::tile::{self, DIGIT_BYTES, Format, Scales, TILE_COLUMNS};
 use vttc_plan::{Access, Addend, Command, Product};
-use zerocopy::IntoBytes;
+use zerocopy::{IntoBytes, transmute};
 
-pub use self::portable::Portable;
 use self::scales::TileScales;
+use super::backend::Backend;
 use super::memory::Memory;
 use super::vectors::{add, lanes, mul};
 
@@ -24,8 +24,11 @@ pub const MAX_TOKENS: usize = 8;
 #[repr(align(32))]
 pub struct Block {
     pub values: [i16; TILE_COLUMNS],
-    /// The sum of each 16.
-    sums: [i32; 16],
+    /// With one digit: each 16 values as bytes, and the power of two that those are short of.
+    pub bytes: [i8; TILE_COLUMNS],
+    pub steps: [[i16; 2]; 16],
+    /// The sum of each span.
+    pub sums: [i32; 16],
     unit: f32,
 }
 
@@ -38,20 +41,16 @@ pub struct Planes<'a> {
     pub format: &'a Format,
     pub codes: [&'a [u8]; 2],
     pub columns: usize,
-}
-
-/// A way to form a tile's integer sums.
-pub trait Sums: Copy {
-    fn tile(self, planes: &Planes, tokens: &[Block], sums: &mut SpanSums);
-
-    /// Asks for these bytes to be brought into the cache.
-    fn prefetch(self, _bytes: &[u8], _ahead: usize) {}
+    /// Whether the activations have one digit.
+    pub narrow: bool,
 }
 
 pub struct Multiplier {
     /// For each tile in turn, a block for each token.
     blocks: Vec<Block>,
     tokens: usize,
+    /// For each half of a whole tile, and of a band's last.
+    orders: [[Order; 2]; 2],
     record: Vec<u8>,
     sums: Box<SpanSums>,
     scales: Box<TileScales>,
@@ -64,11 +63,29 @@ impl Default for Multiplier {
         Multiplier {
             blocks: Vec::new(),
             tokens: 0,
+            orders: Default::default(),
             record: Vec::new(),
             sums,
             scales: Box::default(),
             widened: Box::new([0; 4096]),
         }
+    }
+}
+
+/// The spans of half a tile, in the order of their terms.
+#[derive(Clone, Copy, Default)]
+struct Order {
+    spans: [u8; 8],
+    count: usize,
+}
+
+impl Order {
+    fn new(spans: impl Iterator<Item = usize>) -> Order {
+        let mut order = Order::default();
+        for (entry, span) in order.spans.iter_mut().zip(spans) {
+            (*entry, order.count) = (span as u8, order.count + 1);
+        }
+        order
     }
 }
 
@@ -86,13 +103,23 @@ impl Multiplier {
         )?;
         self.tokens = count.clamp(1, product.tokens) as usize;
         self.record.resize(tile::activation_record_bytes(product.tokens, product.digits) as usize, 0);
+        let format = Format::by_id(product.format).ok_or("its format is unknown")?;
+        let (slices, tail) = (format.span / 16, (product.columns as usize - 1) % TILE_COLUMNS + 1);
+        self.orders =
+            [TILE_COLUMNS, tail].map(|columns| [0, 1].map(|half| Order::new(format.spans_in_half(half, columns))));
         self.blocks.clear();
         for record in 0..operands[2].records {
             memory.read(&operands[2], record, 0, &mut self.record)?;
             let (digits, units) = self.record.split_at((DIGIT_BYTES * product.digits) as usize);
             for token in 0..self.tokens {
                 let unit = f32::from_le_bytes(units.as_chunks().0[16 * token]);
-                let mut block = Block { values: [0; TILE_COLUMNS], sums: [0; 16], unit };
+                let mut block = Block {
+                    values: [0; TILE_COLUMNS],
+                    bytes: [0; TILE_COLUMNS],
+                    steps: [[1; 2]; 16],
+                    sums: [0; 16],
+                    unit,
+                };
                 for (index, rows) in digits.as_chunks::<256>().0.iter().enumerate() {
                     let slice = index % 16;
                     let row = &rows.as_chunks::<32>().0[if product.tokens == 1 { slice / 2 % 4 } else { token }];
@@ -100,7 +127,11 @@ impl Multiplier {
                     for (value, whole) in block.values.as_chunks_mut::<16>().0[slice].iter_mut().zip(whole) {
                         *value = value.wrapping_add(whole as i16);
                     }
-                    block.sums[slice] = whole.into_iter().fold(block.sums[slice], i32::wrapping_add);
+                    block.sums[slice / slices] = whole.into_iter().fold(block.sums[slice / slices], i32::wrapping_add);
+                    let largest = whole.into_iter().fold(0, |bits, whole| bits | whole.unsigned_abs());
+                    let shift = (largest >> 7).checked_ilog2().map_or(0, |bit| bit + 1).min(7);
+                    block.bytes.as_chunks_mut().0[slice] = lanes!(16, |i| (whole[i] >> shift) as i8);
+                    block.steps[slice] = [1 << shift; 2];
                 }
                 self.blocks.push(block);
             }
@@ -109,9 +140,9 @@ impl Multiplier {
     }
 
     #[inline(always)]
-    pub fn band<const FLUSH: bool>(
+    pub fn item<B: Backend>(
         &mut self,
-        sums: impl Sums,
+        backend: B,
         product: &Product,
         command: &Command,
         memory: &Memory,
@@ -133,16 +164,17 @@ impl Multiplier {
             // No format has two planes to widen.
             let last = format.planes.len() - 1;
             if format.planes[last].bits % 2 == 1 {
-                sums.prefetch(codes[last], tile_bytes);
+                backend.prefetch(codes[last], tile_bytes);
                 tile::widen(format.planes[last].bits, codes[last], &mut *self.widened);
                 codes[last] = &*self.widened;
             }
-            sums.prefetch(rest, tile_bytes);
-            sums.tile(&Planes { format, codes, columns }, blocks, &mut self.sums);
-            self.scales.decode(format, rest, columns);
+            backend.prefetch(rest, tile_bytes);
+            backend.tile(&Planes { format, codes, columns, narrow: product.digits == 1 }, blocks, &mut self.sums);
+            self.scales.decode(backend, format, rest, columns);
             for ((total, block), sums) in totals.iter_mut().zip(blocks).zip(&self.sums.0) {
-                let term = scale::<FLUSH>(format, &self.scales, sums, block, columns);
-                *total = lanes!(32, |i| add::<FLUSH>(total[i], term[i]));
+                let term =
+                    scale::<B>(format, &self.scales, sums, block, &self.orders[usize::from(columns < TILE_COLUMNS)]);
+                *total = lanes!(32, |i| add::<B>(total[i], term[i]));
             }
         }
 
@@ -150,11 +182,14 @@ impl Multiplier {
         let (row_records, offset) = (product.row_records, band as usize % 8 * 128);
         for (token, total) in (0..).zip(&totals[..self.tokens]) {
             let mut out = [0f32; 32];
-            (0..32).for_each(|lane| out[output_of(lane)] = total[lane]);
+            for (group, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+                let quarters: [[u32; 8]; 4] = transmute!(*total);
+                *out = transmute!(backend.interleave(quarters[group], quarters[2 + group]));
+            }
             if product.addend != Addend::None {
                 let (mut addend, row) = ([0f32; 32], if product.addend == Addend::Plane { token } else { 0 });
                 memory.read(&operands[4], row * row_records + band / 8, offset, addend.as_mut_bytes())?;
-                out = lanes!(32, |i| add::<FLUSH>(out[i], addend[i]));
+                out = lanes!(32, |i| add::<B>(out[i], addend[i]));
             }
             memory.write(&operands[3], token * row_records + band / 8, offset, out.as_bytes())?;
         }
@@ -172,42 +207,39 @@ fn whole_number(half: u16) -> i32 {
 
 /// What a tile adds to one token's totals.
 #[inline(always)]
-fn scale<const FLUSH: bool>(
+fn scale<B: Backend>(
     format: &Format,
     scales: &TileScales,
     sums: &[[i32; 32]; 16],
     block: &Block,
-    columns: usize,
+    halves: &[Order; 2],
 ) -> [f32; 32] {
     // Adding to -0 changes nothing, so these start as if with their first term.
     let (mut terms, mut minima) = ([-0f32; 32], [-0f32; 32]);
-    for half in 0..columns.div_ceil(128) {
+    for half in halves {
+        let spans = half.spans[..half.count].iter().map(|span| usize::from(*span) % 16);
         let mut partial = [-0f32; 32];
-        for span in format.spans_in_half(half, columns) {
-            let (sums, scale) = (&sums[span % 16], &scales.spans[span % 16]);
-            partial = lanes!(32, |i| add::<FLUSH>(mul::<FLUSH>(sums[i] as f32, scale[i]), partial[i]));
+        for span in spans.clone() {
+            let (sums, scale) = (&sums[span], &scales.spans[span]);
+            partial = lanes!(32, |i| add::<B>(mul::<B>(sums[i] as f32, scale[i]), partial[i]));
         }
-        terms = lanes!(32, |i| add::<FLUSH>(terms[i], partial[i]));
+        terms = lanes!(32, |i| add::<B>(terms[i], partial[i]));
         if format.has_minimum() {
             let mut partial = [-0f32; 32];
-            for span in format.spans_in_half(half, columns) {
-                let ones = if format.span == 16 {
-                    block.sums[span]
-                } else {
-                    block.sums[2 * span].wrapping_add(block.sums[2 * span + 1])
-                };
-                let minimum = &scales.minima[span % 16];
-                partial = lanes!(32, |i| add::<FLUSH>(mul::<FLUSH>(ones as f32, minimum[i]), partial[i]));
+            for span in spans.clone() {
+                let ones = block.sums[span];
+                let minimum = &scales.minima[span];
+                partial = lanes!(32, |i| add::<B>(mul::<B>(ones as f32, minimum[i]), partial[i]));
             }
-            minima = lanes!(32, |i| add::<FLUSH>(minima[i], partial[i]));
+            minima = lanes!(32, |i| add::<B>(minima[i], partial[i]));
         }
     }
     let Scales::Nested { minimum, .. } = format.scales else {
-        return lanes!(32, |i| mul::<FLUSH>(add::<FLUSH>(terms[i], minima[i]), block.unit));
+        return lanes!(32, |i| mul::<B>(add::<B>(terms[i], minima[i]), block.unit));
     };
-    let terms: [f32; 32] = lanes!(32, |i| mul::<FLUSH>(mul::<FLUSH>(scales.outer[0][i], block.unit), terms[i]));
+    let terms: [f32; 32] = lanes!(32, |i| mul::<B>(mul::<B>(scales.outer[0][i], block.unit), terms[i]));
     if !minimum {
         return terms;
     }
-    lanes!(32, |i| add::<FLUSH>(terms[i], -mul::<FLUSH>(mul::<FLUSH>(scales.outer[1][i], block.unit), minima[i])))
+    lanes!(32, |i| add::<B>(terms[i], -mul::<B>(mul::<B>(scales.outer[1][i], block.unit), minima[i])))
 }

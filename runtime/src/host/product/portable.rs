@@ -2,36 +2,29 @@
 
 use vttc_plan::tile::widened_bits;
 
-use super::{Block, Planes, SpanSums, Sums, output_of};
+use super::{Block, Planes, SpanSums, output_of};
 
-#[derive(Clone, Copy)]
-pub struct Portable;
-
-impl Sums for Portable {
-    fn tile(self, planes: &Planes, tokens: &[Block], sums: &mut SpanSums) {
-        let format = planes.format;
-        sums.0[..tokens.len()].fill([[0; 32]; 16]);
-        for column in 0..planes.columns {
-            let mut by_row = [0i8; 32];
-            for (plane, codes) in format.planes.iter().zip(planes.codes) {
-                let bits = widened_bits(plane.bits);
-                for (group, weights) in by_row.as_chunks_mut::<16>().0.iter_mut().enumerate() {
-                    let mut word = [0; 8];
-                    word[..2 * bits].copy_from_slice(
-                        &codes[2 * bits * (column / 16 * 32 + 16 * group + column % 16)..][..2 * bits],
-                    );
-                    let word = u64::from_le_bytes(word);
-                    for (row, weight) in weights.iter_mut().enumerate() {
-                        *weight =
-                            weight.wrapping_add(plane.values[(word >> (bits * row)) as usize & ((1 << bits) - 1)]);
-                    }
+pub fn tile(planes: &Planes, tokens: &[Block], sums: &mut SpanSums) {
+    let format = planes.format;
+    sums.0[..tokens.len()].fill([[0; 32]; 16]);
+    for column in 0..planes.columns {
+        let mut by_row = [0i8; 32];
+        for (plane, codes) in format.planes.iter().zip(planes.codes) {
+            let bits = widened_bits(plane.bits);
+            for (group, weights) in by_row.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+                let mut word = [0; 8];
+                word[..2 * bits]
+                    .copy_from_slice(&codes[2 * bits * (column / 16 * 32 + 16 * group + column % 16)..][..2 * bits]);
+                let word = u64::from_le_bytes(word);
+                for (row, weight) in weights.iter_mut().enumerate() {
+                    *weight = weight.wrapping_add(plane.values[(word >> (bits * row)) as usize & ((1 << bits) - 1)]);
                 }
             }
-            let weights: [i16; 32] = std::array::from_fn(|lane| by_row[output_of(lane)].into());
-            for (block, sums) in tokens.iter().zip(&mut sums.0) {
-                for (sum, weight) in sums[column / format.span].iter_mut().zip(weights) {
-                    *sum += i32::from(weight) * i32::from(block.values[column]);
-                }
+        }
+        let weights: [i16; 32] = std::array::from_fn(|lane| by_row[output_of(lane)].into());
+        for (block, sums) in tokens.iter().zip(&mut sums.0) {
+            for (sum, weight) in sums[column / format.span].iter_mut().zip(weights) {
+                *sum += i32::from(weight) * i32::from(block.values[column]);
             }
         }
     }

@@ -3,6 +3,7 @@
 use vttc_plan::lane::functions::half_to_float;
 use vttc_plan::tile::{Field, Format, Scales};
 
+use crate::host::backend::Backend;
 use crate::host::lanes::split_row;
 use crate::host::vectors::{Arithmetic, Vector, lanes};
 
@@ -30,13 +31,13 @@ impl TileScales {
     }
 
     #[inline(always)]
-    fn half(&self, index: usize) -> [f32; 32] {
-        let words = half_to_float(&mut Arithmetic::<false, 32>, self.half_words[index]);
+    fn half(&self, backend: impl Backend, index: usize) -> [f32; 32] {
+        let words = half_to_float(&mut Arithmetic(backend), self.half_words[index]);
         lanes!(32, |i| f32::from_bits(words[i]))
     }
 
     #[inline(always)]
-    pub fn decode(&mut self, format: &Format, stored: &[u8], columns: usize) {
+    pub fn decode(&mut self, backend: impl Backend, format: &Format, stored: &[u8], columns: usize) {
         for (vector, row) in self.half_words.iter_mut().zip(stored.as_chunks().0) {
             for (quarters, words) in vector.as_chunks_mut::<8>().0.chunks_exact_mut(2).zip(split_row(row)) {
                 (quarters[0], quarters[1]) = (lanes!(8, |i| words[i] & 0xFFFF), lanes!(8, |i| words[i] >> 16));
@@ -46,9 +47,9 @@ impl TileScales {
             let (scale_field, minimum_field) = format.span_fields(span);
             match format.scales {
                 Scales::Halves { minimum } => {
-                    self.spans[span] = self.half(scale_field.start / 16);
+                    self.spans[span] = self.half(backend, scale_field.start / 16);
                     if minimum {
-                        self.minima[span] = self.half(minimum_field.start / 16);
+                        self.minima[span] = self.half(backend, minimum_field.start / 16);
                     }
                 }
                 Scales::Exponents => {
@@ -66,10 +67,10 @@ impl TileScales {
             }
         }
         if let Scales::Nested { unit, minimum, .. } = format.scales {
-            let scale = self.half(0);
+            let scale = self.half(backend, 0);
             self.outer[0] = lanes!(32, |i| scale[i] * unit);
             if minimum {
-                self.outer[1] = self.half(1);
+                self.outer[1] = self.half(backend, 1);
             }
         }
     }
