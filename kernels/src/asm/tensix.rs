@@ -76,7 +76,6 @@ forms! {
     SFPSWAP 0x92 [d 4 4, c 8 4, mode 0 4];
     SFPSHFT2 0x94 [d 4 4, c 8 4, mode 0 4];
     SFPGT 0x97 [d 4 4, c 8 4, mode 0 4];
-    SFPMUL24 0x98 [d 4 4, a 16 4, b 12 4, c 8 4];
     STALLWAIT 0xA2 [block 15 9, units 0 12];
     WRCFG 0xB0 [register 0 11, gpr 16 6];
     SETC16 0xB2 [register 16 8, value 0 16];

@@ -108,7 +108,6 @@ fn three_address(core: &mut Core, op: VectorOp, d: u32, [a, b, c]: [u32; 3]) {
         // Adding -0 leaves the sign of a zero product alone.
         Mul => core.slow(SFPMAD.with([d, a, b, ZERO, NEGATE_ADDEND]), d, [a, b, c]),
         ExactMulAdd => core.slow(SFPMAD.with([d, a, b, c, 0]), d, [a, b, c]),
-        IntMul => core.slow(SFPMUL24.with([d, a, b, ZERO]), d, [a, b, c]),
         And => core.hasty(SFPAND.with([d, a, b, 1]), &[a, b]),
         Or => core.hasty(SFPOR.with([d, a, b, 1]), &[a, b]),
         ShiftLeft(bits) => core.hasty(SFPSHFT.with([d, a, bits.into(), 5]), &[a, d]),

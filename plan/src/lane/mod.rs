@@ -138,8 +138,6 @@ pub enum VectorOp {
     ShiftRight(u8),
     ShiftRightSigned(u8),
     IntAdd,
-    /// The low 23 bits of the product.
-    IntMul,
     /// From sign and magnitude to f32.
     ToFloat,
     /// Lane c of each row moves to lane `(c + 1) % 8`.
@@ -162,7 +160,7 @@ impl VectorOp {
         match self {
             LaneIndex => 0,
             MulAdd | ExactMulAdd => 3,
-            Add | Sub | Mul | Min | Max | Greater | And | Or | Xor | IntAdd | IntMul => 2,
+            Add | Sub | Mul | Min | Max | Greater | And | Or | Xor | IntAdd => 2,
             _ => 1,
         }
     }

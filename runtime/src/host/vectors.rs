@@ -72,7 +72,6 @@ impl<B: Backend> Lanes for Arithmetic<B> {
             ShiftRight(bits) => lanes!(32, |i| a[i].wrapping_shr(bits.into())),
             ShiftRightSigned(bits) => lanes!(32, |i| (a[i] as i32).wrapping_shr(bits.into()) as u32),
             IntAdd => lanes!(32, |i| a[i].wrapping_add(b[i])),
-            IntMul => lanes!(32, |i| a[i].wrapping_mul(b[i]) & 0x7F_FFFF),
             ToFloat => lanes!(32, |i| ((a[i] & 0x7FFF_FFFF) as i32 as f32).to_bits() | a[i] & 0x8000_0000),
             Rotate => zerocopy::transmute!(lanes!(4, |row| self.0.rotate(a.as_chunks().0[row])) as [Row; 4]),
             LaneIndex => lanes!(32, |i| 2 * i as u32),
@@ -105,6 +104,6 @@ pub fn apply<B: Backend>(
             }
         };
     }
-    arms!(Copy Add Sub Mul MulAdd ExactMulAdd Min Max Greater And Or Xor IntAdd IntMul ToFloat Rotate LaneIndex;
+    arms!(Copy Add Sub Mul MulAdd ExactMulAdd Min Max Greater And Or Xor IntAdd ToFloat Rotate LaneIndex;
         ShiftLeft ShiftRight ShiftRightSigned);
 }
