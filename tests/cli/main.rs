@@ -7,6 +7,7 @@ mod chat;
 mod check;
 mod devices;
 mod devices_agree;
+mod emulated;
 mod files;
 mod guards;
 mod interfaces;

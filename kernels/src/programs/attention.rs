@@ -15,7 +15,7 @@ use vttc_plan::mailbox::Row;
 
 use super::cache::{Block, CacheLayout};
 use super::plane::{self, Plane};
-use crate::builder::{Builder, Scalar, Slots, Vector};
+use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
 
 const RESULT: u8 = 1;
 const QUERIES: u8 = 2;
@@ -61,7 +61,7 @@ impl Attend {
     /// The first position that a row sees and the one after its last, and the same in blocks.
     fn visible<'b>(&self, b: &'b Builder, row: Scalar<'b>) -> ([Scalar<'b>; 2], [Scalar<'b>; 2]) {
         let end = b.row_field(row, offset_of!(Row, position)) + 1u32;
-        let start = self.op.window.map_or(end * 0u32, |window| (end - window.min(1 << 30)).max(0u32));
+        let start = self.op.window.map_or(0u32.scalar(b), |window| (end - window.min(1 << 30)).max(0u32));
         let block = self.cache.block();
         ([start, end], [start / block, (end + (block - 1)) / block])
     }

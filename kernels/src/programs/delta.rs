@@ -8,7 +8,7 @@ use vttc_ir::DeltaRule;
 
 use super::plane::{self, Plane};
 use super::recurrence::Recurrence;
-use crate::builder::{Builder, Scalar, Slots, Vector};
+use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
 use crate::lower::noc::MAX_BYTES;
 
 const STATE: u8 = 7;
@@ -50,8 +50,8 @@ impl Delta {
         let pieces = || (0..self.record_bytes() as u32).step_by(MAX_BYTES as usize);
         let piece_bytes = |done: u32| (self.record_bytes() as u32 - done).min(MAX_BYTES);
 
-        read_gate(a, head * 0u32, 2);
-        read_gate(dt_bias, head * 0u32, 3);
+        read_gate(a, 0u32.scalar(b), 2);
+        read_gate(dt_bias, 0u32.scalar(b), 3);
         b.await_inputs();
         let recurrence = Recurrence {
             clear: &|| {

@@ -91,7 +91,10 @@ impl Card {
         }
         match self.progress {
             (barrier, Some(then), when) if barrier == word(abi::RELEASED) => {
-                Ok((clocks.saturating_sub(then) < PATIENCE.0 || when.elapsed() < PATIENCE.1).then_some(Status::Running))
+                // With fewer cores a stage takes that much longer.
+                let clocks_allowed = PATIENCE.0 * u64::from(vttc_plan::Target::CORES) / self.map.cores.len() as u64;
+                Ok((clocks.saturating_sub(then) < clocks_allowed || when.elapsed() < PATIENCE.1)
+                    .then_some(Status::Running))
             }
             _ => {
                 self.progress = (word(abi::RELEASED), Some(clocks), Instant::now());

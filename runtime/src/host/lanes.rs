@@ -8,8 +8,8 @@ use super::backend::Backend;
 use super::memory::Memory;
 use super::vectors::{self, Vector, lanes};
 
-/// An item that goes round its loops more often than this will never end.
-const MAX_LAPS: u32 = 1 << 24;
+/// An item whose branches have spanned more instructions than this will never end.
+const MAX_TRAVEL: usize = 1 << 29;
 
 #[repr(align(64))]
 struct File([Vector; VECTORS]);
@@ -75,7 +75,7 @@ impl Lanes {
         let (file, scalars) = (&mut self.file.0, &mut *self.scalars);
         let scratch = &mut self.scratch[self.origin..][..program.scratch_end as usize];
         scalars[0] = item;
-        let (mut code, mut laps) = (program.code.iter(), 0);
+        let (mut code, mut travel) = (program.code.iter(), 0);
         while let Some(inst) = code.next() {
             if let Inst::Vector { op, to, a, b, c } = *inst {
                 vectors::apply(backend, op, file, [v(to), v(a), v(b), v(c)]);
@@ -84,9 +84,9 @@ impl Lanes {
             match *inst {
                 Inst::Scalar { op, to, a, b } => scalars[s(to)] = op.apply(scalars[s(a)], scalars[s(b)]),
                 Inst::Branch { test, a, b, target } if test.holds(scalars[s(a)], scalars[s(b)]) => {
+                    travel += (program.code.len() - code.len()).abs_diff(target as usize);
                     code = program.code[target as usize..].iter();
-                    laps += 1;
-                    if laps > MAX_LAPS {
+                    if travel > MAX_TRAVEL {
                         return Err("its program does not end".into());
                     }
                 }
