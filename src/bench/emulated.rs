@@ -41,7 +41,7 @@ pub fn emulate(input: &Input, settings: &Settings, pessimistic: bool) -> Result<
             Phase::Batch => widest.min(manifest.slots),
         };
         let waits = round_trips as f64 * ROUND_TRIP_SECONDS * if pessimistic { 2.0 } else { 1.0 };
-        *figures.rate(phase) = Some(f64::from(rows) / (step.clocks as f64 / CLOCKS_PER_SECOND as f64 + waits));
+        *figures.rate(phase) = Some(f64::from(rows) / (step.clocks as f64 / CLOCKS_PER_SECOND + waits));
         figures.steps.push(step);
         timelines.push(timeline);
     }

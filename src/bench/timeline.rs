@@ -78,7 +78,7 @@ impl Timeline {
     /// Chrome's trace-event JSON, with a process for each core.
     pub fn to_trace_events(&self, manifest: &Manifest) -> String {
         let commands: Vec<&Command> = manifest.commands().collect();
-        let microseconds = |clocks: u64| clocks as f64 * 1e6 / CLOCKS_PER_SECOND as f64;
+        let microseconds = |clocks: u64| clocks as f64 * 1e6 / CLOCKS_PER_SECOND;
         let mut events = Vec::new();
         for (core, ((y, x), records)) in self.cores.iter().enumerate() {
             let name = format!("core {core} at ({x}, {y})");

@@ -62,7 +62,7 @@ pub fn simulator_missing() -> bool {
     let missing = vttc_runtime::chip::simulator_path().is_none_or(|path| !path.exists());
     if missing {
         let test = std::thread::current().name().unwrap_or("a test").to_owned();
-        writeln!(std::io::stderr(), "NOT RUN on ttsim: {test}; put libttsim_bh.so in ~/.cache/vttc").unwrap();
+        _ = writeln!(std::io::stderr(), "NOT RUN on ttsim: {test}; put libttsim_bh.so in ~/.cache/vttc");
     }
     missing
 }

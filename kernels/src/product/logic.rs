@@ -9,17 +9,17 @@ const INPUTS: [u16; 4] = [0xAAAA, 0xCCCC, 0xF0F0, 0xFF00];
 
 /// Calls `put` with the BFP4 codes of each value's low digit (0) and high digit (1), for each vector of codes.
 pub fn look_up<'b>(b: &'b Builder, values: &[i8; 16], codes: Slots<'b>, put: &dyn Fn(usize, usize, Vector<'b>)) {
-    let digits = values.map(|value| {
+    let by_code = values.map(|value| {
         let high = (i32::from(value) + 8).div_euclid(16);
         [i32::from(value) - 16 * high, high].map(|digit| if digit < 0 { 8 | -digit & 7 } else { digit })
     });
+    let digits = [0, 1].map(|digit| by_code.map(|digits| digits[digit]));
     for first in (0..codes.iter().count()).step_by(4) {
         let bits = exchange_bits(std::array::from_fn(|word| codes.at(first + word)));
         let constants = [(0, b.constant(0u32)), (u16::MAX, b.constant(u32::MAX))];
         let mut known: BTreeMap<u16, Vector<'b>> = INPUTS.into_iter().zip(bits).chain(constants).collect();
-        for digit in 0..2 {
-            let table =
-                |bit: usize| (0..16).fold(0, |table, code| table | ((digits[code][digit] >> bit & 1) as u16) << code);
+        for (digit, by_code) in digits.iter().enumerate() {
+            let table = |bit: usize| (0..16).fold(0, |table, code| table | ((by_code[code] >> bit & 1) as u16) << code);
             let words = exchange_bits(std::array::from_fn(|bit| synthesise(table(bit), &mut known)));
             words.into_iter().enumerate().for_each(|(word, codes)| put(digit, first + word, codes));
             // Few enough must stay alive to fit the spill slots.

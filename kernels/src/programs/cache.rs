@@ -144,7 +144,7 @@ fn quantise<'b>(b: &'b Builder, head: Slots<'b>, scales: Slots<'b>) {
         let run = head.part(4 * index, 4);
         let maximum = run.iter().map(Vector::abs).reduce(Vector::max).expect("four vectors").row_max().max(1e-30);
         let own_lane = b.constant(1u32).greater(b.word_index() & 6u32 ^ (index as u32 & 6));
-        scales.at(index % 2).set(maximum * (1.0 / 127.0) & own_lane | scales.at(index % 2));
+        scales.at(index % 2).set((maximum * (1.0 / 127.0)) & own_lane | scales.at(index % 2));
         let inverse = maximum.reciprocal() * 127.0;
         run.iter().for_each(|values| values.set(values.mul_add(inverse, ROUNDER + 128.0) & 0xFFu32));
     }
