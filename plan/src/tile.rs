@@ -117,6 +117,7 @@ impl Format {
     }
 
     /// Rows must be a multiple of this.
+    #[inline]
     pub fn column_step(&self) -> usize {
         if matches!(self.scales, Scales::Nested { .. }) { TILE_COLUMNS } else { 32 }
     }
@@ -202,7 +203,7 @@ const fn format(id: u32, planes: &'static [Plane], span: usize, scales: Scales) 
     Format { id, planes, span, scales }
 }
 
-pub static FORMATS: [Format; 18] = [
+pub const FORMATS: &[Format] = &[
     format(2, &[linear(4, 1, 0)], 32, SYMMETRIC),                         // Q4_0
     format(3, &[linear(4, 1, 8)], 32, SHIFTED),                           // Q4_1
     format(6, &[linear(4, 1, -8), linear(1, 16, 0)], 32, SYMMETRIC),      // Q5_0

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::mem::offset_of;
 
 use vttc_plan::abi::SCRATCH;
-use vttc_plan::lane::{Inst, Program, S, SLOTS, Test, Transfer, V};
+use vttc_plan::lane::{Inst, Program, S, SLOTS, Shortcut, Test, Transfer, V};
 use vttc_plan::mailbox::{Row, Step as StepRecord};
 
 pub use scalar::{Comparison, IntoScalar, Scalar};
@@ -105,6 +105,11 @@ impl Builder {
 
     pub fn step(&self, step: Step) {
         self.0.borrow_mut().steps.push(step);
+    }
+
+    /// Says what the program computes, for a host that knows a quicker way.
+    pub fn offer(&self, shortcut: Shortcut) {
+        self.0.borrow_mut().program.shortcut = Some(shortcut);
     }
 
     fn emit(&self, inst: Inst) {

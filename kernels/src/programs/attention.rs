@@ -9,8 +9,9 @@
 
 use std::mem::offset_of;
 
-use vttc_ir::Attention;
+use vttc_ir::{Attention, CacheType};
 use vttc_plan::Target;
+use vttc_plan::lane::{self, Shortcut};
 use vttc_plan::mailbox::Row;
 
 use super::cache::{Block, CacheLayout};
@@ -24,8 +25,7 @@ const KEYS: u8 = 3;
 const VALUES: u8 = 4;
 const PAGES: u8 = 5;
 
-/// The score of a position that is not there.
-const ABSENT: f32 = -1e30;
+const ABSENT: f32 = lane::Attend::ABSENT;
 /// More ways cost more in merging than they save.
 const MAX_WAYS: usize = 32;
 
@@ -66,7 +66,23 @@ impl Attend {
         ([start, end], [start / block, (end + (block - 1)) / block])
     }
 
+    fn query_factor(&self) -> f32 {
+        self.op.scale * self.cache.factor()
+    }
+
     pub(crate) fn record(&self, b: &Builder) {
+        if self.cache.stored == CacheType::F16 && self.op.window.is_none() {
+            b.offer(Shortcut::Attend(lane::Attend {
+                kv_heads: self.op.kv_heads as u16,
+                group: (self.op.heads / self.op.kv_heads) as u16,
+                head_dim: self.op.head_dim as u16,
+                block: self.cache.block() as u16,
+                page: CacheLayout::PAGE as u16,
+                pages: self.cache.pages as u32,
+                ways: self.ways() as u16,
+                query_factor: self.query_factor().to_bits(),
+            }));
+        }
         let (rest, kv_head) = b.item().split(self.op.kv_heads);
         // Short contexts use only the first ways, so those come first and land on different cores.
         let (way, row) = rest.split(b.row_count(false));
@@ -83,7 +99,7 @@ impl Attend {
         positions: [Scalar<'b>; 2],
         [block, end]: [Scalar<'b>; 2],
     ) {
-        let Attention { heads, kv_heads, head_dim, scale, .. } = self.op;
+        let Attention { heads, kv_heads, head_dim, .. } = self.op;
         let (group, vectors, quads) = (heads / kv_heads, head_dim / 8, self.cache.block() / 4);
         let all = b.slots(2 * vectors + 4 + quads);
         let (sums, state) = (all.part(0, vectors), all.part(vectors, 4));
@@ -116,7 +132,7 @@ impl Attend {
         each_head(&|_, at| {
             let query = natural.part(0, plane::slots_for(head_dim));
             plane::fetch_values(query, at, head_dim);
-            query.iter().for_each(|values| values.set(values * (scale * self.cache.factor())));
+            query.iter().for_each(|values| values.set(values * self.query_factor()));
             plane::spread_rows(query, head.query);
             head.sums.fill(0.0);
             head.state.at(0).set(ABSENT);

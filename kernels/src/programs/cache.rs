@@ -6,13 +6,13 @@
 //! runs of 16 dimensions. Q8_0's f32 scales follow, 8 words to a position, with the block's halves side by side.
 
 use vttc_ir::CacheType;
+use vttc_plan::lane::Attend;
 use vttc_plan::lane::functions::ROUNDER;
 
 use super::plane::stack_rows;
 use crate::builder::{Builder, Scalar, Slots, Vector};
 
-/// An f16 moved into the fields of an f32 is this many times too small.
-const HALF_BIAS: f32 = f32::from_bits((127 + 112) << 23);
+const HALF_BIAS: f32 = Attend::HALF_BIAS;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CacheLayout {

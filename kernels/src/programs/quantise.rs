@@ -65,8 +65,12 @@ pub fn record<'b>(
         return b.write(operand, record, 0u32, activation_record_bytes(1, digits(precision)), staged);
     }
     whole.flush_as(staged, true);
-    b.each(16 * digits(precision), |slice| {
-        b.write(operand, record, slice * 256u32 + row * 32u32, 32u32, slice * 32u32 + staged)
+    let (offset, slice) = (b.variable(row * 32u32), b.variable(staged));
+    b.repeat(|| {
+        b.write(operand, record, offset, 32u32, slice);
+        offset.increase(256u32);
+        slice.increase(32u32);
+        offset.less(units_at)
     });
     b.write(operand, record, row * 64u32 + units_at, 64u32, staged + units_at);
 }

@@ -1,9 +1,10 @@
 //! The shapes that the kernels take.
 
 use vttc_ir::{Graph, Op, Pairing, Rowwise, ValueId};
+use vttc_plan::lane::Attend;
 
-const MAX_HEAD: usize = 256;
-const MAX_GROUP: usize = 64;
+const MAX_HEAD: usize = Attend::MAX_HEAD;
+const MAX_GROUP: usize = Attend::MAX_GROUP;
 const MAX_TAPS: usize = 8;
 const MAX_NORM: usize = 32768;
 const MAX_VOCABULARY: usize = 1 << 20;

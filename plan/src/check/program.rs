@@ -1,7 +1,9 @@
 //! Rules about lane programs.
 
 use super::require;
-use crate::lane::{FIRST_CONSTANT, Inst, Program, REGISTERS, S, SCALARS, SLOTS, Transfer, V, VECTORS, VectorOp};
+use crate::lane::{
+    FIRST_CONSTANT, Inst, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Transfer, V, VECTORS, VectorOp,
+};
 use crate::{Command, Home, Manifest};
 
 /// What a program does with each operand.
@@ -22,6 +24,8 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
     let vectors = usize::from(FIRST_CONSTANT) + program.vectors.len();
     require!(found, scalars <= SCALARS && vectors <= VECTORS, "program {name} has too many constants");
     require!(found, program.scratch_end <= manifest.image.scratch_end, "program {name} uses too much scratch memory");
+    let sound = program.shortcut.as_ref().is_none_or(|Shortcut::Attend(op)| op.is_sound());
+    require!(found, sound, "program {name} has a shortcut for an impossible shape");
     let scalars_exist = |list: &[S]| list.iter().all(|s| usize::from(s.0) < scalars);
     let vectors_exist = |list: &[V]| list.iter().all(|v| usize::from(v.0) < vectors);
     let in_slots = |slot: V, rows: u16| {

@@ -1,7 +1,11 @@
 //! The few steps that a processor's own vector instructions do far better than the compiler's.
 
-use super::product::{Block, Planes, SpanSums, portable};
-use super::vectors::lanes;
+use vttc_plan::lane::functions::half_to_float;
+use vttc_plan::tile::Format;
+use zerocopy::transmute;
+
+use super::product::{Band, Multiplier, Slice, output_of, portable};
+use super::vectors::{Arithmetic, Vector, add, lanes, mul};
 
 pub type Row = [u32; 8];
 
@@ -10,16 +14,57 @@ pub trait Backend: Copy {
     /// Whether subnormals must be flushed by hand, because the processor does not.
     const FLUSH: bool;
 
-    fn tile(self, planes: &Planes, tokens: &[Block], sums: &mut SpanSums) {
-        portable::tile(planes, tokens, sums);
+    fn band(self, multiplier: &mut Multiplier, format: &Format, band: &Band) {
+        multiplier.band(self, format, band, |tile, blocks, sums| portable::sums(format, tile, blocks, sums));
     }
 
-    /// Asks for these bytes to be brought into the cache.
-    fn prefetch(self, _bytes: &[u8], _ahead: usize) {}
+    /// The whole numbers in a row of SrcB.
+    fn slice(self, row: &[u16; 16]) -> Slice {
+        let (shift, factor) = Slice::scale(row.iter().fold(0, |largest, half| (half & 0x7FFF).max(largest)));
+        let bytes = row.map(|half| (f32::from_bits(u32::from(half) << 16) * factor) as i8);
+        Slice { bytes, shift, sum: bytes.into_iter().map(i32::from).sum() }
+    }
+
+    /// One half-word of the scales of each of a band's rows, in the order of the product's lanes.
+    fn by_lane(self, stored: &[u8; 64]) -> [u16; 32] {
+        lanes!(32, |lane| u16::from_le_bytes(stored.as_chunks().0[output_of(lane) % 16 * 2 + output_of(lane) / 16]))
+    }
+
+    /// A band's outputs, from the order of the product's lanes to their own.
+    fn in_order(self, by_lane: &[f32; 32]) -> [f32; 32] {
+        let mut outputs = [0.0; 32];
+        by_lane.iter().enumerate().for_each(|(lane, value)| outputs[output_of(lane)] = *value);
+        outputs
+    }
+
+    /// The values of finite f16s.
+    fn floats(self, halves: &[u16; 32]) -> [f32; 32] {
+        let words: Vector = half_to_float(&mut Arithmetic(self), halves.map(u32::from));
+        transmute!(words)
+    }
+
+    /// `a * b + c`, rounded twice.
+    #[inline(always)]
+    fn mul_add(self, a: [f32; 8], b: [f32; 8], c: [f32; 8]) -> [f32; 8] {
+        lanes!(8, |i| add::<Self>(mul::<Self>(a[i], b[i]), c[i]))
+    }
+
+    /// The sum of each row, in the order of [`vttc_plan::lane::functions::reduce_rows`].
+    fn row_sums(self, rows: [[f32; 8]; 4]) -> [f32; 4] {
+        let add = add::<Self>;
+        rows.map(|x| add(add(add(x[0], x[4]), add(x[2], x[6])), add(add(x[1], x[5]), add(x[3], x[7]))))
+    }
 
     #[inline(always)]
     fn rotate(self, row: Row) -> Row {
         lanes!(8, |i| row[(i + 7) % 8])
+    }
+
+    /// The even and the odd ones of 16 words.
+    #[inline(always)]
+    fn split(self, row: &[u8; 64]) -> [Row; 2] {
+        let words = row.as_chunks::<4>().0;
+        [lanes!(8, |i| u32::from_le_bytes(words[2 * i])), lanes!(8, |i| u32::from_le_bytes(words[2 * i + 1]))]
     }
 
     /// The 16 words whose even and odd ones these are.

@@ -1,10 +1,12 @@
 //! Evaluates lane programs. Every address that a program computes is checked here.
 
-use vttc_plan::Access;
 use vttc_plan::lane::{FIRST_CONSTANT, Inst, Program, REGISTERS, S, SCALARS, Transfer, V, VECTORS};
+use vttc_plan::{Access, Manifest};
 use zerocopy::transmute;
 
 use super::backend::Backend;
+use super::dispatch::group::*;
+use super::dispatch::{self, Decoded, SCALAR_OPS, VECTOR_OPS, with_constant};
 use super::memory::Memory;
 use super::vectors::{self, Vector, lanes};
 
@@ -15,6 +17,8 @@ const MAX_TRAVEL: usize = 1 << 29;
 struct File([Vector; VECTORS]);
 
 pub struct Lanes {
+    /// Each of the plan's programs.
+    decoded: Vec<Vec<Decoded>>,
     file: Box<File>,
     scalars: Box<[u32; SCALARS]>,
     /// Starts with the bytes before `origin`, which align it.
@@ -44,10 +48,11 @@ fn range(scratch: &mut [u8], address: u32, bytes: usize) -> Result<&mut [u8], St
 }
 
 impl Lanes {
-    pub fn new(scratch_end: u32) -> Lanes {
-        let scratch = vec![0; scratch_end as usize + 64];
+    pub fn new(manifest: &Manifest) -> Lanes {
+        let decoded = manifest.programs.iter().map(dispatch::decode).collect();
+        let scratch = vec![0; manifest.image.scratch_end as usize + 64];
         let origin = scratch.as_ptr().addr().wrapping_neg() % 64;
-        Lanes { file: Box::new(File([[0; 32]; VECTORS])), scalars: Box::new([0; SCALARS]), scratch, origin }
+        Lanes { decoded, file: Box::new(File([[0; 32]; VECTORS])), scalars: Box::new([0; SCALARS]), scratch, origin }
     }
 
     pub fn fill(&mut self, word: u32) {
@@ -67,86 +72,96 @@ impl Lanes {
     pub fn run(
         &mut self,
         backend: impl Backend,
-        program: &Program,
+        program: usize,
         operands: &[Access],
         memory: &Memory,
         item: u32,
     ) -> Result<(), String> {
+        let (decoded, program) = (&self.decoded[program][..], &memory.manifest().programs[program]);
         let (file, scalars) = (&mut self.file.0, &mut *self.scalars);
         let scratch = &mut self.scratch[self.origin..][..program.scratch_end as usize];
         scalars[0] = item;
-        let (mut code, mut travel) = (program.code.iter(), 0);
-        while let Some(inst) = code.next() {
-            if let Inst::Vector { op, to, a, b, c } = *inst {
-                vectors::apply(backend, op, file, [v(to), v(a), v(b), v(c)]);
-                continue;
-            }
-            match *inst {
-                Inst::Scalar { op, to, a, b } => scalars[s(to)] = op.apply(scalars[s(a)], scalars[s(b)]),
-                Inst::Branch { test, a, b, target } if test.holds(scalars[s(a)], scalars[s(b)]) => {
-                    travel += (program.code.len() - code.len()).abs_diff(target as usize);
-                    code = program.code[target as usize..].iter();
+        let (mut code, mut travel) = (decoded.iter(), 0);
+        while let Some(&Decoded { ref inst, group, index }) = code.next() {
+            if group & VECTOR != 0 {
+                let Inst::Vector { op, to, a, b, c } = inst else { continue };
+                with_constant!(VECTOR_OPS[index], [16 8 4 2 1], |kind| {
+                    vectors::apply(backend, kind, op, file, [v(*to), v(*a), v(*b), v(*c)])
+                });
+            } else if group & SCALAR != 0 {
+                let Inst::Scalar { to, a, b, .. } = *inst else { continue };
+                let (a, b) = (scalars[s(a)], scalars[s(b)]);
+                scalars[s(to)] = with_constant!(SCALAR_OPS[index], [8 4 2 1], |op| op.apply(a, b));
+            } else if group & BRANCH != 0 {
+                let Inst::Branch { test, a, b, target } = *inst else { continue };
+                if test.holds(scalars[s(a)], scalars[s(b)]) {
+                    travel += (decoded.len() - code.len()).abs_diff(target as usize);
+                    code = decoded[target as usize..].iter();
                     if travel > MAX_TRAVEL {
                         return Err("its program does not end".into());
                     }
                 }
-                Inst::Transpose { to, from } => {
-                    let from = [file[v(from[0])], file[v(from[1])], file[v(from[2])], file[v(from[3])]];
-                    for (row, to) in to.into_iter().enumerate() {
-                        for (target, from) in file[v(to)].as_chunks_mut::<8>().0.iter_mut().zip(&from) {
-                            *target = from.as_chunks().0[row];
-                        }
+            } else if group & TRANSFER != 0 {
+                let (Inst::Read(transfer) | Inst::Write(transfer)) = *inst else { continue };
+                let Transfer { operand, record, offset, bytes, scratch: local } = transfer;
+                let local = range(scratch, scalars[s(local)], scalars[s(bytes)] as usize)?;
+                let (access, record, offset) =
+                    (&operands[usize::from(operand)], scalars[s(record)], scalars[s(offset)] as usize);
+                match inst {
+                    Inst::Read(_) => memory.read(access, record, offset, local)?,
+                    _ => memory.write(access, record, offset, local)?,
+                }
+            } else if group & SHUFFLE != 0 {
+                match *inst {
+                    Inst::Transpose { to, from } => transpose(file, to, from),
+                    Inst::Splat { to, value } => file[v(to)] = [scalars[s(value)]; 32],
+                    _ => {}
+                }
+            } else if group & SLOTS != 0 {
+                let (Inst::Fetch { slot, rows, address } | Inst::Flush { slot, rows, address, .. }) = *inst else {
+                    continue;
+                };
+                let (slots, address, rows) = (&mut file[v(slot)..], scalars[s(address)], usize::from(rows));
+                match inst {
+                    Inst::Flush { bf16: true, .. } => flush_halves(slots, range(scratch, address, 32 * rows)?),
+                    Inst::Flush { .. } => flush(backend, slots, range(scratch, address, 64 * rows)?),
+                    _ => fetch(backend, slots, range(scratch, address, 64 * rows)?),
+                }
+            } else if group & WORD != 0 {
+                match *inst {
+                    Inst::Load { to, address } => {
+                        let bytes = range(scratch, scalars[s(address)], 4)?;
+                        scalars[s(to)] = u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]);
                     }
-                }
-                Inst::Splat { to, value } => file[v(to)] = [scalars[s(value)]; 32],
-                Inst::Load { to, address } => {
-                    let bytes = range(scratch, scalars[s(address)], 4)?;
-                    scalars[s(to)] = u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]);
-                }
-                Inst::Store { value, address } => {
-                    range(scratch, scalars[s(address)], 4)?.copy_from_slice(&scalars[s(value)].to_le_bytes())
-                }
-                Inst::Peek { to, operand, offset } => {
-                    scalars[s(to)] = memory.peek(&operands[usize::from(operand)], scalars[s(offset)])?
-                }
-                Inst::Read(transfer) | Inst::Write(transfer) => {
-                    let Transfer { operand, record, offset, bytes, scratch: local } = transfer;
-                    let local = range(scratch, scalars[s(local)], scalars[s(bytes)] as usize)?;
-                    let (access, record, offset) =
-                        (&operands[usize::from(operand)], scalars[s(record)], scalars[s(offset)] as usize);
-                    match inst {
-                        Inst::Read(_) => memory.read(access, record, offset, local)?,
-                        _ => memory.write(access, record, offset, local)?,
+                    Inst::Store { value, address } => {
+                        range(scratch, scalars[s(address)], 4)?.copy_from_slice(&scalars[s(value)].to_le_bytes())
                     }
+                    Inst::Peek { to, operand, offset } => {
+                        scalars[s(to)] = memory.peek(&operands[usize::from(operand)], scalars[s(offset)])?
+                    }
+                    _ => {}
                 }
-                Inst::Fetch { slot, rows, address } => {
-                    fetch(&mut file[v(slot)..], range(scratch, scalars[s(address)], 64 * usize::from(rows))?)
-                }
-                Inst::Flush { slot, rows, address, bf16: false } => {
-                    flush(backend, &file[v(slot)..], range(scratch, scalars[s(address)], 64 * usize::from(rows))?);
-                }
-                Inst::Flush { slot, rows, address, bf16: true } => {
-                    flush_halves(&file[v(slot)..], range(scratch, scalars[s(address)], 32 * usize::from(rows))?);
-                }
-                Inst::Vector { .. } | Inst::Branch { .. } | Inst::Wait | Inst::AwaitInputs => {}
             }
         }
         Ok(())
     }
 }
 
-/// The even and the odd words of a row.
 #[inline(always)]
-pub fn split_row(row: &[u8; 64]) -> [[u32; 8]; 2] {
-    let words = row.as_chunks::<4>().0;
-    [lanes!(8, |i| u32::from_le_bytes(words[2 * i])), lanes!(8, |i| u32::from_le_bytes(words[2 * i + 1]))]
+fn transpose(file: &mut [Vector; VECTORS], to: [V; 4], from: [V; 4]) {
+    let from = [file[v(from[0])], file[v(from[1])], file[v(from[2])], file[v(from[3])]];
+    for (row, to) in to.into_iter().enumerate() {
+        for (target, from) in file[v(to)].as_chunks_mut::<8>().0.iter_mut().zip(&from) {
+            *target = from.as_chunks().0[row];
+        }
+    }
 }
 
 #[inline(always)]
-fn fetch(slots: &mut [Vector], bytes: &[u8]) {
+fn fetch(backend: impl Backend, slots: &mut [Vector], bytes: &[u8]) {
     for ([even, odd], rows) in slots.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks::<64>().0.chunks(4)) {
         for ((even, odd), row) in even.as_chunks_mut().0.iter_mut().zip(odd.as_chunks_mut().0).zip(rows) {
-            [*even, *odd] = split_row(row);
+            [*even, *odd] = backend.split(row);
         }
     }
 }

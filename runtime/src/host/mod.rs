@@ -1,7 +1,9 @@
 //! The host device: the same trace at the same addresses, with each op's host twin, on all CPU cores.
 
 mod arena;
+mod attention;
 mod backend;
+mod dispatch;
 mod lanes;
 mod memory;
 mod pool;
@@ -27,7 +29,7 @@ use crate::machine::{Machine, Spot, Status};
 pub struct HostOptions {
     /// 0 for one on each CPU core.
     pub threads: usize,
-    /// Use no vector instructions by name. The bits are the same.
+    /// Use no vector instructions by name, and no shortcut for a lane program. The bits are the same.
     pub portable: bool,
 }
 

@@ -29,6 +29,12 @@ fn ordered(x: u32) -> i32 {
     (x ^ ((x as i32 >> 31) as u32 >> 1)) as i32
 }
 
+/// As [`Max`] orders them.
+#[inline(always)]
+pub fn larger(a: f32, b: f32) -> f32 {
+    f32::from_bits(ordered(ordered(a.to_bits()).max(ordered(b.to_bits())) as u32) as u32)
+}
+
 /// Sets each lane of an array. A macro, since a closure would not be compiled with its caller's vector instructions.
 macro_rules! lanes {
     ($count:expr, |$lane:ident| $value:expr) => {{
@@ -63,7 +69,7 @@ impl<B: Backend> Lanes for Arithmetic<B> {
                 lanes!(32, |i| add::<B>(mul::<B>(float(a[i]), float(b[i])), float(c[i])).to_bits())
             }
             Min => lanes!(32, |i| ordered(ordered(a[i]).min(ordered(b[i])) as u32) as u32),
-            Max => lanes!(32, |i| ordered(ordered(a[i]).max(ordered(b[i])) as u32) as u32),
+            Max => lanes!(32, |i| larger(float(a[i]), float(b[i])).to_bits()),
             Greater => lanes!(32, |i| if ordered(a[i]) > ordered(b[i]) { u32::MAX } else { 0 }),
             And => lanes!(32, |i| a[i] & b[i]),
             Or => lanes!(32, |i| a[i] | b[i]),
@@ -80,21 +86,24 @@ impl<B: Backend> Lanes for Arithmetic<B> {
     }
 }
 
-/// Applies an op. Each arm names its op as a constant and loads only its own operands, so that it compiles to a few
-/// instructions on registers.
+/// Applies an op, whose `kind` is a constant that lacks only a shift's distance. Each arm loads only its own operands,
+/// so that it compiles to a few instructions on registers.
 #[inline(always)]
 pub fn apply<B: Backend>(
     backend: B,
-    op: VectorOp,
+    kind: VectorOp,
+    op: &VectorOp,
     file: &mut [Vector; vttc_plan::lane::VECTORS],
     [to, a, b, c]: [usize; 4],
 ) {
     let unit = &mut Arithmetic(backend);
     macro_rules! arms {
         ($($simple:ident)*; $($shift:ident)*) => {
-            match op {
+            match kind {
                 $($simple => file[to] = unit.ternary($simple, file[a], file[b], file[c]),)*
-                $($shift(bits) => file[to] = unit.unary($shift(bits), file[a]),)*
+                $($shift(_) => if let $shift(bits) = *op {
+                    file[to] = unit.unary($shift(bits), file[a])
+                })*
                 Exp => file[to] = functions::exp(unit, file[a]),
                 Reciprocal => file[to] = functions::reciprocal(unit, file[a]),
                 ReciprocalRoot => file[to] = functions::reciprocal_root(unit, file[a]),

@@ -4,17 +4,33 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use vttc_plan::Work;
+use vttc_plan::lane::{Program, Shortcut};
 
+use super::attention::{self, Attention};
 use super::backend::{Backend, Portable};
 use super::lanes::Lanes;
 use super::memory::Memory;
 use super::product::Multiplier;
 
+/// Handing items to another thread takes about as long as this many instructions.
+const BRIEF: usize = 1000;
+
+#[derive(Clone, Copy, Default)]
+pub struct Order {
+    pub command: usize,
+    /// Tells one run of a command from the next.
+    pub serial: u64,
+    /// Whenever it changes, scratch memory is filled with its lower half.
+    pub junk: u64,
+}
+
 pub struct Worker {
     memory: Arc<Memory>,
     lanes: Lanes,
     multiplier: Multiplier,
-    /// The run of a command for which those two are prepared.
+    attention: Attention,
+    shortcuts: bool,
+    /// The run of a command for which the lanes or the multiplier are prepared.
     prepared: u64,
     junk: u64,
     #[cfg(target_arch = "x86_64")]
@@ -23,11 +39,11 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(memory: Arc<Memory>, portable: bool) -> Worker {
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = portable;
         Worker {
-            lanes: Lanes::new(memory.manifest().image.scratch_end),
+            lanes: Lanes::new(memory.manifest()),
             multiplier: Multiplier::default(),
+            attention: Attention::default(),
+            shortcuts: !portable,
             memory,
             prepared: 0,
             junk: 0,
@@ -36,14 +52,26 @@ impl Worker {
         }
     }
 
-    /// Fills scratch memory with the order's lower half, if it is a new order.
-    pub fn take_junk(&mut self, order: u64) {
-        if std::mem::replace(&mut self.junk, order) != order {
-            self.lanes.fill(order as u32);
-        }
+    fn shortcut<'p>(&self, program: &'p Program) -> Option<&'p Shortcut> {
+        program.shortcut.as_ref().filter(|_| self.shortcuts)
     }
 
-    pub fn run(&mut self, command: usize, serial: u64, items: Range<u32>) -> Result<(), String> {
+    /// How many of a command's items need to run, and whether one thread is done with them sooner than several.
+    pub fn weigh(&self, command: usize, items: u32) -> Result<(u32, bool), String> {
+        let command = self.memory.command(command);
+        let Work::Lanes(index) = command.work else { return Ok((items, items < 2)) };
+        let program = &self.memory.manifest().programs[index as usize];
+        let items = match self.shortcut(program) {
+            Some(Shortcut::Attend(op)) => attention::live_items(op, &command.operands[0], &self.memory)?.min(items),
+            None => items,
+        };
+        Ok((items, items < 2 || items as usize * program.code.len() < BRIEF))
+    }
+
+    pub fn run(&mut self, Order { command, serial, junk }: Order, items: Range<u32>) -> Result<(), String> {
+        if std::mem::replace(&mut self.junk, junk) != junk {
+            self.lanes.fill(junk as u32);
+        }
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = self.avx2 {
             return avx2.run(self, command, serial, items);
@@ -62,22 +90,23 @@ impl Worker {
         let (memory, is_new) = (&*self.memory, std::mem::replace(&mut self.prepared, serial) != serial);
         let command = memory.command(command);
         match command.work {
-            Work::Lanes(program) => {
-                let program = &memory.manifest().programs[program as usize];
+            Work::Lanes(index) => {
+                let program = &memory.manifest().programs[index as usize];
+                if let Some(Shortcut::Attend(op)) = self.shortcut(program) {
+                    return self.attention.items(backend, op, &command.operands, memory, items);
+                }
                 if is_new {
                     self.lanes.prepare(program);
                 }
                 for item in items {
-                    self.lanes.run(backend, program, &command.operands, memory, item)?;
+                    self.lanes.run(backend, index as usize, &command.operands, memory, item)?;
                 }
             }
             Work::Product(product) => {
                 if is_new {
-                    self.multiplier.prepare(&product, &command.operands, memory)?;
+                    self.multiplier.prepare(backend, &product, &command.operands, memory)?;
                 }
-                for item in items {
-                    self.multiplier.item(backend, &product, command, memory, item)?;
-                }
+                self.multiplier.items(backend, &product, command, memory, items)?;
             }
         }
         Ok(())

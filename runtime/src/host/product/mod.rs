@@ -1,245 +1,181 @@
 //! The host twin of the product kernel: the same exact sums, then the same f32 steps in the same order.
 //!
-//! A band's 32 outputs are in the order of the kernel's quarters: lane `8q + c` is row `16(q % 2) + 2c + q / 2`.
+//! A band's 32 outputs lie in the lanes in the order that AVX2's shuffles leave them in; see [`output_of`].
 
+mod activations;
 pub mod portable;
 mod scales;
 
 use std::mem::offset_of;
+use std::ops::Range;
 
 use vttc_plan::mailbox::Step;
-use vttc_plan::tile::{self, DIGIT_BYTES, Format, Scales, TILE_COLUMNS};
+use vttc_plan::tile::{self, Format, TILE_COLUMNS};
 use vttc_plan::{Access, Addend, Command, Product};
-use zerocopy::{IntoBytes, transmute};
+use zerocopy::IntoBytes;
 
-use self::scales::TileScales;
+pub use self::activations::{Block, Slice};
+use self::scales::{Order, TileScales};
 use super::backend::Backend;
 use super::memory::Memory;
-use super::vectors::{add, lanes, mul};
+use super::vectors::{add, lanes};
 
-pub const MAX_TOKENS: usize = 8;
+const MAX_TOKENS: usize = 8;
+const MAX_DIGITS: usize = 2;
 
-/// 256 activations of one token.
-#[derive(Clone, Copy)]
-#[repr(align(32))]
-pub struct Block {
-    pub values: [i16; TILE_COLUMNS],
-    /// With one digit: each 16 values as bytes, and the power of two that those are short of.
-    pub bytes: [i8; TILE_COLUMNS],
-    pub steps: [[i16; 2]; 16],
-    /// The sum of each span.
-    pub sums: [i32; 16],
-    unit: f32,
-}
-
-/// For each token and span, each output's sum of weights times activations.
+/// For each block and span, each output's sum of weights times activations.
 #[repr(align(64))]
-pub struct SpanSums(pub [[[i32; 32]; 16]; MAX_TOKENS]);
+pub struct SpanSums(pub [[[i32; 32]; 16]; MAX_TOKENS * MAX_DIGITS]);
 
-/// A tile's planes, widened to 2 or 4 bits.
-pub struct Planes<'a> {
-    pub format: &'a Format,
+pub struct Tile<'a> {
+    pub stored: &'a [u8],
+    /// Its planes, widened to 2 or 4 bits.
     pub codes: [&'a [u8]; 2],
     pub columns: usize,
-    /// Whether the activations have one digit.
-    pub narrow: bool,
+}
+
+/// The row of a band that a lane holds.
+pub const fn output_of(lane: usize) -> usize {
+    let (parity, half, group) = (lane / 16, lane / 8 % 2, lane / 4 % 2);
+    16 * group + 4 * half + [0, 8, 2, 10][lane % 4] + parity
 }
 
 pub struct Multiplier {
-    /// For each tile in turn, a block for each token.
+    /// For each tile in turn, for each digit, a block for each token.
     blocks: Vec<Block>,
     tokens: usize,
+    digits: usize,
     /// For each half of a whole tile, and of a band's last.
     orders: [[Order; 2]; 2],
-    record: Vec<u8>,
     sums: Box<SpanSums>,
     scales: Box<TileScales>,
     widened: Box<[u8; 4096]>,
+    totals: [[f32; 32]; MAX_TOKENS],
 }
 
 impl Default for Multiplier {
     fn default() -> Multiplier {
-        let sums = Box::new(SpanSums([[[0; 32]; 16]; MAX_TOKENS]));
         Multiplier {
             blocks: Vec::new(),
             tokens: 0,
+            digits: 0,
             orders: Default::default(),
-            record: Vec::new(),
-            sums,
+            sums: Box::new(SpanSums([[[0; 32]; 16]; MAX_TOKENS * MAX_DIGITS])),
             scales: Box::default(),
             widened: Box::new([0; 4096]),
+            totals: Default::default(),
         }
     }
 }
 
-/// The spans of half a tile, in the order of their terms.
-#[derive(Clone, Copy, Default)]
-struct Order {
-    spans: [u8; 8],
-    count: usize,
+/// Some tiles of a band.
+pub struct Band<'a> {
+    pub stored: &'a [u8],
+    /// Of the whole band.
+    columns: usize,
+    first_tile: usize,
 }
 
-impl Order {
-    fn new(spans: impl Iterator<Item = usize>) -> Order {
-        let mut order = Order::default();
-        for (entry, span) in order.spans.iter_mut().zip(spans) {
-            (*entry, order.count) = (span as u8, order.count + 1);
-        }
-        order
-    }
-}
-
-fn output_of(lane: usize) -> usize {
-    16 * (lane / 8 % 2) + 2 * (lane % 8) + lane / 16
+fn format_of(product: &Product) -> Result<&'static Format, &'static str> {
+    Format::by_id(product.format).ok_or("its format is unknown")
 }
 
 impl Multiplier {
     /// Turns the activations back from SrcB's form into integers.
     #[inline(always)]
-    pub fn prepare(&mut self, product: &Product, operands: &[Access], memory: &Memory) -> Result<(), String> {
-        let count = memory.peek(
-            &operands[0],
-            if product.samples { offset_of!(Step, samples) } else { offset_of!(Step, rows) } as u32,
-        )?;
-        self.tokens = count.clamp(1, product.tokens) as usize;
-        self.record.resize(tile::activation_record_bytes(product.tokens, product.digits) as usize, 0);
-        let format = Format::by_id(product.format).ok_or("its format is unknown")?;
-        let (slices, tail) = (format.span / 16, (product.columns as usize - 1) % TILE_COLUMNS + 1);
+    pub fn prepare(
+        &mut self,
+        backend: impl Backend,
+        product: &Product,
+        operands: &[Access],
+        memory: &Memory,
+    ) -> Result<(), String> {
+        let count = if product.samples { offset_of!(Step, samples) } else { offset_of!(Step, rows) };
+        self.tokens = memory.peek(&operands[0], count as u32)?.clamp(1, product.tokens) as usize;
+        self.digits = product.digits as usize;
+        let (format, tail) = (format_of(product)?, (product.columns as usize - 1) % TILE_COLUMNS + 1);
         self.orders =
             [TILE_COLUMNS, tail].map(|columns| [0, 1].map(|half| Order::new(format.spans_in_half(half, columns))));
-        self.blocks.clear();
-        for record in 0..operands[2].records {
-            memory.read(&operands[2], record, 0, &mut self.record)?;
-            let (digits, units) = self.record.split_at((DIGIT_BYTES * product.digits) as usize);
-            for token in 0..self.tokens {
-                let unit = f32::from_le_bytes(units.as_chunks().0[16 * token]);
-                let mut block = Block {
-                    values: [0; TILE_COLUMNS],
-                    bytes: [0; TILE_COLUMNS],
-                    steps: [[1; 2]; 16],
-                    sums: [0; 16],
-                    unit,
-                };
-                for (index, rows) in digits.as_chunks::<256>().0.iter().enumerate() {
-                    let slice = index % 16;
-                    let row = &rows.as_chunks::<32>().0[if product.tokens == 1 { slice / 2 % 4 } else { token }];
-                    let whole: [i32; 16] = lanes!(16, |i| whole_number(u16::from_le_bytes(row.as_chunks().0[i])));
-                    for (value, whole) in block.values.as_chunks_mut::<16>().0[slice].iter_mut().zip(whole) {
-                        *value = value.wrapping_add(whole as i16);
-                    }
-                    block.sums[slice / slices] = whole.into_iter().fold(block.sums[slice / slices], i32::wrapping_add);
-                    let largest = whole.into_iter().fold(0, |bits, whole| bits | whole.unsigned_abs());
-                    let shift = (largest >> 7).checked_ilog2().map_or(0, |bit| bit + 1).min(7);
-                    block.bytes.as_chunks_mut().0[slice] = lanes!(16, |i| (whole[i] >> shift) as i8);
-                    block.steps[slice] = [1 << shift; 2];
-                }
-                self.blocks.push(block);
-            }
+        let per_tile = self.tokens * self.digits;
+        self.blocks.resize(operands[2].records as usize * per_tile, Block::ZERO);
+        for (record, blocks) in (0..).zip(self.blocks.chunks_exact_mut(per_tile)) {
+            activations::read(backend, memory, (&operands[2], record), (product, format.span), blocks)?;
         }
         Ok(())
     }
 
     #[inline(always)]
-    pub fn item<B: Backend>(
+    pub fn items<B: Backend>(
         &mut self,
         backend: B,
         product: &Product,
         command: &Command,
         memory: &Memory,
-        item: u32,
+        items: Range<u32>,
     ) -> Result<(), String> {
-        let format = Format::by_id(product.format).ok_or("its format is unknown")?;
-        let (operands, tile_bytes) = (&command.operands, format.tile_bytes(TILE_COLUMNS));
-        let mut totals = [[0f32; 32]; MAX_TOKENS];
+        let (format, operands) = (format_of(product)?, &command.operands);
         let per_band = if product.by_tile { operands[2].records } else { 1 };
-        let (first_tile, blocks) = (item % per_band, self.blocks.chunks_exact(self.tokens));
-        let tiles = memory.constant(&operands[1], item)?.chunks(tile_bytes).zip(blocks.skip(first_tile as usize));
-        for (index, (tile, blocks)) in tiles.enumerate() {
-            let columns = (product.columns as usize - index * TILE_COLUMNS).min(TILE_COLUMNS);
+        for item in items {
+            let (stored, first_tile) = (memory.constant(&operands[1], item)?, item % per_band);
+            let band = Band { stored, columns: product.columns as usize, first_tile: first_tile as usize };
+            backend.band(self, format, &band);
+
+            let place = first_tile * (command.items / per_band) + item / per_band;
+            let (record, offset) = (place / 8, place as usize % 8 * 128);
+            for (token, total) in (0..).zip(&self.totals[..self.tokens]) {
+                let mut out = backend.in_order(total);
+                if product.addend != Addend::None {
+                    let (mut addend, row) = ([0f32; 32], if product.addend == Addend::Plane { token } else { 0 });
+                    memory.read(&operands[4], row * product.row_records + record, offset, addend.as_mut_bytes())?;
+                    out = lanes!(32, |i| add::<B>(out[i], addend[i]));
+                }
+                memory.write(&operands[3], token * product.row_records + record, offset, out.as_bytes())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets each token's totals. `sum` forms a tile's integer sums.
+    #[inline(always)]
+    pub fn band<B: Backend>(
+        &mut self,
+        backend: B,
+        format: &Format,
+        band: &Band,
+        sum: impl Fn(&Tile, &[Block], &mut SpanSums),
+    ) {
+        let tokens = self.tokens;
+        self.totals[..tokens].fill([0.0; 32]);
+        let blocks = self.blocks.chunks_exact(tokens * self.digits).skip(band.first_tile);
+        for (index, (stored, blocks)) in band.stored.chunks(format.tile_bytes(TILE_COLUMNS)).zip(blocks).enumerate() {
+            let columns = (band.columns - index * TILE_COLUMNS).clamp(format.column_step(), TILE_COLUMNS);
             let mut codes: [&[u8]; 2] = [&[], &[]];
-            let mut rest = tile;
+            let mut rest = stored;
             for (codes, plane) in codes.iter_mut().zip(format.planes) {
                 (*codes, rest) = rest.split_at(tile::plane_bytes(plane.bits, columns));
             }
             // No format has two planes to widen.
             let last = format.planes.len() - 1;
             if format.planes[last].bits % 2 == 1 {
-                backend.prefetch(codes[last], tile_bytes);
                 tile::widen(format.planes[last].bits, codes[last], &mut *self.widened);
                 codes[last] = &*self.widened;
             }
-            backend.prefetch(rest, tile_bytes);
-            backend.tile(&Planes { format, codes, columns, narrow: product.digits == 1 }, blocks, &mut self.sums);
+            sum(&Tile { stored, codes, columns }, blocks, &mut self.sums);
             self.scales.decode(backend, format, rest, columns);
-            for ((total, block), sums) in totals.iter_mut().zip(blocks).zip(&self.sums.0) {
-                let term =
-                    scale::<B>(format, &self.scales, sums, block, &self.orders[usize::from(columns < TILE_COLUMNS)]);
+
+            let order = &self.orders[usize::from(columns < TILE_COLUMNS)];
+            let (sums, low_sums) = self.sums.0.split_at_mut(tokens);
+            for (token, (total, sums)) in self.totals.iter_mut().zip(sums).enumerate() {
+                let mut ones = blocks[token].sums;
+                if let Some(low) = blocks.get(tokens + token) {
+                    ones = lanes!(16, |i| ones[i].wrapping_add(low.sums[i]));
+                    for (sum, low) in sums.as_flattened_mut().iter_mut().zip(low_sums[token].as_flattened()) {
+                        *sum = sum.wrapping_add(*low);
+                    }
+                }
+                let term = self.scales.term::<B>(format, sums, &ones, blocks[token].unit, order);
                 *total = lanes!(32, |i| add::<B>(total[i], term[i]));
             }
         }
-
-        let band = first_tile * (command.items / per_band) + item / per_band;
-        let (row_records, offset) = (product.row_records, band as usize % 8 * 128);
-        for (token, total) in (0..).zip(&totals[..self.tokens]) {
-            let mut out = [0f32; 32];
-            for (group, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
-                let quarters: [[u32; 8]; 4] = transmute!(*total);
-                *out = transmute!(backend.interleave(quarters[group], quarters[2 + group]));
-            }
-            if product.addend != Addend::None {
-                let (mut addend, row) = ([0f32; 32], if product.addend == Addend::Plane { token } else { 0 });
-                memory.read(&operands[4], row * row_records + band / 8, offset, addend.as_mut_bytes())?;
-                out = lanes!(32, |i| add::<B>(out[i], addend[i]));
-            }
-            memory.write(&operands[3], token * row_records + band / 8, offset, out.as_bytes())?;
-        }
-        Ok(())
     }
-}
-
-/// The integer in a bf16 that holds it times 2^-125.
-#[inline(always)]
-fn whole_number(half: u16) -> i32 {
-    const ROUNDER: f32 = vttc_plan::lane::functions::ROUNDER;
-    let number = f32::from_bits(u32::from(half) << 16) * f32::from_bits((127 + 125) << 23);
-    (number + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
-}
-
-/// What a tile adds to one token's totals.
-#[inline(always)]
-fn scale<B: Backend>(
-    format: &Format,
-    scales: &TileScales,
-    sums: &[[i32; 32]; 16],
-    block: &Block,
-    halves: &[Order; 2],
-) -> [f32; 32] {
-    // Adding to -0 changes nothing, so these start as if with their first term.
-    let (mut terms, mut minima) = ([-0f32; 32], [-0f32; 32]);
-    for half in halves {
-        let spans = half.spans[..half.count].iter().map(|span| usize::from(*span) % 16);
-        let mut partial = [-0f32; 32];
-        for span in spans.clone() {
-            let (sums, scale) = (&sums[span], &scales.spans[span]);
-            partial = lanes!(32, |i| add::<B>(mul::<B>(sums[i] as f32, scale[i]), partial[i]));
-        }
-        terms = lanes!(32, |i| add::<B>(terms[i], partial[i]));
-        if format.has_minimum() {
-            let mut partial = [-0f32; 32];
-            for span in spans.clone() {
-                let ones = block.sums[span];
-                let minimum = &scales.minima[span];
-                partial = lanes!(32, |i| add::<B>(mul::<B>(ones as f32, minimum[i]), partial[i]));
-            }
-            minima = lanes!(32, |i| add::<B>(minima[i], partial[i]));
-        }
-    }
-    let Scales::Nested { minimum, .. } = format.scales else {
-        return lanes!(32, |i| mul::<B>(add::<B>(terms[i], minima[i]), block.unit));
-    };
-    let terms: [f32; 32] = lanes!(32, |i| mul::<B>(mul::<B>(scales.outer[0][i], block.unit), terms[i]));
-    if !minimum {
-        return terms;
-    }
-    lanes!(32, |i| add::<B>(terms[i], -mul::<B>(mul::<B>(scales.outer[1][i], block.unit), minima[i])))
 }

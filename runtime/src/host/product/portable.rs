@@ -1,15 +1,14 @@
 //! A tile's integer sums, straight from the definition of its layout.
 
-use vttc_plan::tile::widened_bits;
+use vttc_plan::tile::{Format, widened_bits};
 
-use super::{Block, Planes, SpanSums, output_of};
+use super::{Block, SpanSums, Tile, output_of};
 
-pub fn tile(planes: &Planes, tokens: &[Block], sums: &mut SpanSums) {
-    let format = planes.format;
-    sums.0[..tokens.len()].fill([[0; 32]; 16]);
-    for column in 0..planes.columns {
+pub fn sums(format: &Format, tile: &Tile, blocks: &[Block], sums: &mut SpanSums) {
+    sums.0[..blocks.len()].fill([[0; 32]; 16]);
+    for column in 0..tile.columns {
         let mut by_row = [0i8; 32];
-        for (plane, codes) in format.planes.iter().zip(planes.codes) {
+        for (plane, codes) in format.planes.iter().zip(tile.codes) {
             let bits = widened_bits(plane.bits);
             for (group, weights) in by_row.as_chunks_mut::<16>().0.iter_mut().enumerate() {
                 let mut word = [0; 8];
@@ -22,9 +21,10 @@ pub fn tile(planes: &Planes, tokens: &[Block], sums: &mut SpanSums) {
             }
         }
         let weights: [i16; 32] = std::array::from_fn(|lane| by_row[output_of(lane)].into());
-        for (block, sums) in tokens.iter().zip(&mut sums.0) {
+        for (block, sums) in blocks.iter().zip(&mut sums.0) {
+            let value = i16::from(block.bytes[column]) * block.steps[column / 16];
             for (sum, weight) in sums[column / format.span].iter_mut().zip(weights) {
-                *sum += i32::from(weight) * i32::from(block.values[column]);
+                *sum += i32::from(weight) * i32::from(value);
             }
         }
     }

@@ -1,21 +1,36 @@
-//! A tile's scales as f32.
+//! A tile's scales as f32, and what they make of its integer sums.
 
-use vttc_plan::lane::functions::half_to_float;
 use vttc_plan::tile::{Field, Format, Scales};
 
 use crate::host::backend::Backend;
-use crate::host::lanes::split_row;
-use crate::host::vectors::{Arithmetic, Vector, lanes};
+use crate::host::vectors::{Vector, add, lanes, mul};
 
 #[derive(Default)]
-#[repr(align(64))]
+#[repr(C, align(64))]
 pub struct TileScales {
-    pub spans: [[f32; 32]; 16],
-    pub minima: [[f32; 32]; 16],
+    spans: [[f32; 32]; 16],
+    minima: [[f32; 32]; 16],
     /// A nested format's d, with its unit, and its dmin.
-    pub outer: [[f32; 32]; 2],
+    outer: [[f32; 32]; 2],
     /// One more than any format has, for a field that seems to run on.
-    half_words: [Vector; 17],
+    half_words: [[u16; 32]; 17],
+}
+
+/// The spans of half a tile, in the order of their terms.
+#[derive(Clone, Copy, Default)]
+pub struct Order {
+    spans: [u8; 8],
+    count: usize,
+}
+
+impl Order {
+    pub fn new(spans: impl Iterator<Item = usize>) -> Order {
+        let mut order = Order::default();
+        for (entry, span) in order.spans.iter_mut().zip(spans) {
+            (*entry, order.count) = (span as u8, order.count + 1);
+        }
+        order
+    }
 }
 
 impl TileScales {
@@ -24,32 +39,24 @@ impl TileScales {
         let (low, high, shift) = (&self.half_words[start / 16], &self.half_words[start / 16 + 1], start % 16);
         let mask = (1 << bits) - 1;
         if shift + bits <= 16 {
-            lanes!(32, |i| low[i] >> shift & mask)
+            lanes!(32, |i| u32::from(low[i]) >> shift & mask)
         } else {
-            lanes!(32, |i| (high[i] << 16 | low[i]) >> shift & mask)
+            lanes!(32, |i| (u32::from(high[i]) << 16 | u32::from(low[i])) >> shift & mask)
         }
-    }
-
-    #[inline(always)]
-    fn half(&self, backend: impl Backend, index: usize) -> [f32; 32] {
-        let words = half_to_float(&mut Arithmetic(backend), self.half_words[index]);
-        lanes!(32, |i| f32::from_bits(words[i]))
     }
 
     #[inline(always)]
     pub fn decode(&mut self, backend: impl Backend, format: &Format, stored: &[u8], columns: usize) {
-        for (vector, row) in self.half_words.iter_mut().zip(stored.as_chunks().0) {
-            for (quarters, words) in vector.as_chunks_mut::<8>().0.chunks_exact_mut(2).zip(split_row(row)) {
-                (quarters[0], quarters[1]) = (lanes!(8, |i| words[i] & 0xFFFF), lanes!(8, |i| words[i] >> 16));
-            }
+        for (half_words, row) in self.half_words.iter_mut().zip(stored.as_chunks().0) {
+            *half_words = backend.by_lane(row);
         }
-        for span in 0..columns / format.span {
+        for span in 0..(columns / format.span).min(16) {
             let (scale_field, minimum_field) = format.span_fields(span);
             match format.scales {
                 Scales::Halves { minimum } => {
-                    self.spans[span] = self.half(backend, scale_field.start / 16);
+                    self.spans[span] = backend.floats(&self.half_words[scale_field.start / 16]);
                     if minimum {
-                        self.minima[span] = self.half(backend, minimum_field.start / 16);
+                        self.minima[span] = backend.floats(&self.half_words[minimum_field.start / 16]);
                     }
                 }
                 Scales::Exponents => {
@@ -58,7 +65,7 @@ impl TileScales {
                 }
                 Scales::Nested { step, bias, minimum, .. } => {
                     let fields = self.bits(scale_field);
-                    self.spans[span] = lanes!(32, |i| (fields[i] as i32) as f32 * f32::from(step) + f32::from(bias));
+                    self.spans[span] = lanes!(32, |i| (fields[i] as i32 * i32::from(step) + i32::from(bias)) as f32);
                     if minimum {
                         let fields = self.bits(minimum_field);
                         self.minima[span] = lanes!(32, |i| fields[i] as i32 as f32);
@@ -67,11 +74,46 @@ impl TileScales {
             }
         }
         if let Scales::Nested { unit, minimum, .. } = format.scales {
-            let scale = self.half(backend, 0);
+            let scale = backend.floats(&self.half_words[0]);
             self.outer[0] = lanes!(32, |i| scale[i] * unit);
             if minimum {
-                self.outer[1] = self.half(backend, 1);
+                self.outer[1] = backend.floats(&self.half_words[1]);
             }
         }
+    }
+
+    /// What the tile adds to one token's totals. `ones` are the sums of the activations alone.
+    #[inline(always)]
+    pub fn term<B: Backend>(
+        &self,
+        format: &Format,
+        sums: &[[i32; 32]; 16],
+        ones: &[i32; 16],
+        unit: f32,
+        halves: &[Order; 2],
+    ) -> [f32; 32] {
+        let ones: [f32; 16] = lanes!(16, |i| ones[i] as f32);
+        // Adding to -0 changes nothing, so these start as if with their first term.
+        let (mut terms, mut minima) = ([-0f32; 32], [-0f32; 32]);
+        for half in halves {
+            let (mut partial, mut least) = ([-0f32; 32], [-0f32; 32]);
+            for span in half.spans.iter().take(half.count).map(|span| usize::from(*span) % 16) {
+                let (sums, scale, minimum) = (&sums[span], &self.spans[span], &self.minima[span]);
+                partial = lanes!(32, |i| add::<B>(mul::<B>(sums[i] as f32, scale[i]), partial[i]));
+                if format.has_minimum() {
+                    least = lanes!(32, |i| add::<B>(mul::<B>(ones[span], minimum[i]), least[i]));
+                }
+            }
+            terms = lanes!(32, |i| add::<B>(terms[i], partial[i]));
+            minima = lanes!(32, |i| add::<B>(minima[i], least[i]));
+        }
+        let Scales::Nested { minimum, .. } = format.scales else {
+            return lanes!(32, |i| mul::<B>(add::<B>(terms[i], minima[i]), unit));
+        };
+        let terms: [f32; 32] = lanes!(32, |i| mul::<B>(mul::<B>(self.outer[0][i], unit), terms[i]));
+        if !minimum {
+            return terms;
+        }
+        lanes!(32, |i| add::<B>(terms[i], -mul::<B>(mul::<B>(self.outer[1][i], unit), minima[i])))
     }
 }

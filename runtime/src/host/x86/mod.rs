@@ -6,22 +6,23 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::ops::Range;
 
+use vttc_plan::tile::{FORMATS, Format};
 use zerocopy::transmute;
 
 use super::backend::{Backend, Row};
-use super::product::{Block, Planes, SpanSums};
+use super::product::{Band, Multiplier, Slice};
 use super::worker::Worker;
 
 /// MXCSR's bits that flush subnormal results and operands, as the chip does.
 const FLUSH_SUBNORMALS: u32 = 0x8040;
 
-/// Proof that the processor has AVX2.
+/// Proof that the processor has AVX2, and F16C with it.
 #[derive(Clone, Copy)]
 pub struct Avx2(());
 
 impl Avx2 {
     pub fn detect() -> Option<Avx2> {
-        is_x86_feature_detected!("avx2").then_some(Avx2(()))
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")).then_some(Avx2(()))
     }
 
     pub fn run(self, worker: &mut Worker, command: usize, serial: u64, items: Range<u32>) -> Result<(), String> {
@@ -38,9 +39,15 @@ impl Avx2 {
     }
 
     #[inline(never)]
-    #[target_feature(enable = "avx2")]
+    #[target_feature(enable = "avx2,f16c")]
     fn run_flushing(self, worker: &mut Worker, command: usize, serial: u64, items: Range<u32>) -> Result<(), String> {
         worker.run_with(self, command, serial, items)
+    }
+
+    #[inline(never)]
+    #[target_feature(enable = "avx2,f16c")]
+    fn band_of<const F: usize>(self, multiplier: &mut Multiplier, band: &Band) {
+        multiplier.band(self, const { &FORMATS[F] }, band, |tile, blocks, sums| tile::sums::<F>(tile, blocks, sums));
     }
 }
 
@@ -48,15 +55,102 @@ impl Backend for Avx2 {
     const FLUSH: bool = false;
 
     #[inline(always)]
-    fn tile(self, planes: &Planes, tokens: &[Block], sums: &mut SpanSums) {
-        // SAFETY: `self` proves AVX2.
-        unsafe { tile::sums(planes, tokens, sums) }
+    fn band(self, multiplier: &mut Multiplier, format: &Format, band: &Band) {
+        macro_rules! each_format {
+            ($($index:literal)*) => {{
+                const _: [usize; FORMATS.len()] = [$($index),*];
+                $(if format.id == FORMATS[$index].id {
+                    // SAFETY: `self` proves both features.
+                    unsafe { self.band_of::<$index>(multiplier, band) }
+                })*
+            }};
+        }
+        each_format!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17);
     }
 
     #[inline(always)]
-    fn prefetch(self, bytes: &[u8], ahead: usize) {
+    fn slice(self, row: &[u16; 16]) -> Slice {
         // SAFETY: `self` proves AVX2.
-        unsafe { tile::prefetch(bytes, ahead) }
+        unsafe {
+            let (halves, zero): (__m256i, _) = (transmute!(*row), _mm256_setzero_si256());
+            // There is an instruction only for the least, so the magnitudes go in as their complements.
+            let [first, second]: [__m128i; 2] = transmute!(_mm256_andnot_si256(halves, _mm256_set1_epi16(0x7FFF)));
+            let (shift, factor) =
+                Slice::scale(0x7FFF ^ _mm_cvtsi128_si32(_mm_minpos_epu16(_mm_min_epu16(first, second))) as u16);
+            let (low, high) = (_mm256_unpacklo_epi16(zero, halves), _mm256_unpackhi_epi16(zero, halves));
+            let low = _mm256_cvttps_epi32(_mm256_mul_ps(_mm256_castsi256_ps(low), _mm256_set1_ps(factor)));
+            let high = _mm256_cvttps_epi32(_mm256_mul_ps(_mm256_castsi256_ps(high), _mm256_set1_ps(factor)));
+            let [first, second]: [__m128i; 2] = transmute!(_mm256_packs_epi32(low, high));
+            let bytes = _mm_packs_epi16(first, second);
+            let [a, b]: [u64; 2] =
+                transmute!(_mm_sad_epu8(_mm_xor_si128(bytes, _mm_set1_epi8(-128)), _mm_setzero_si128()));
+            Slice { bytes: transmute!(bytes), shift, sum: (a + b) as i32 - 16 * 128 }
+        }
+    }
+
+    #[inline(always)]
+    fn by_lane(self, stored: &[u8; 64]) -> [u16; 32] {
+        let order: [u8; 16] = [0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15];
+        // SAFETY: `self` proves AVX2.
+        transmute!(unsafe {
+            let ([first, second], order): ([__m256i; 2], _) = (transmute!(*stored), transmute!([order; 2]));
+            let (first, second) = (_mm256_shuffle_epi8(first, order), _mm256_shuffle_epi8(second, order));
+            [_mm256_unpacklo_epi16(first, second), _mm256_unpackhi_epi16(first, second)]
+        })
+    }
+
+    #[inline(always)]
+    fn in_order(self, by_lane: &[f32; 32]) -> [f32; 32] {
+        let [even_low, even_high, odd_low, odd_high]: [__m256i; 4] = transmute!(*by_lane);
+        // SAFETY: `self` proves AVX2.
+        transmute!(unsafe {
+            let low = [_mm256_unpacklo_epi32(even_low, odd_low), _mm256_unpackhi_epi32(even_low, odd_low)];
+            let high = [_mm256_unpacklo_epi32(even_high, odd_high), _mm256_unpackhi_epi32(even_high, odd_high)];
+            // Each of these has four outputs in a row from each group.
+            let (a, b) = (_mm256_unpacklo_epi64(low[0], low[1]), _mm256_unpacklo_epi64(high[0], high[1]));
+            let (c, d) = (_mm256_unpackhi_epi64(low[0], low[1]), _mm256_unpackhi_epi64(high[0], high[1]));
+            [
+                _mm256_permute2x128_si256::<0x20>(a, b),
+                _mm256_permute2x128_si256::<0x20>(c, d),
+                _mm256_permute2x128_si256::<0x31>(a, b),
+                _mm256_permute2x128_si256::<0x31>(c, d),
+            ]
+        })
+    }
+
+    #[inline(always)]
+    fn floats(self, halves: &[u16; 32]) -> [f32; 32] {
+        let [a, b, c, d]: [__m128i; 4] = transmute!(*halves);
+        // SAFETY: `self` proves F16C.
+        transmute!(unsafe { [_mm256_cvtph_ps(a), _mm256_cvtph_ps(b), _mm256_cvtph_ps(c), _mm256_cvtph_ps(d)] })
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: [f32; 8], b: [f32; 8], c: [f32; 8]) -> [f32; 8] {
+        // SAFETY: `self` proves AVX2.
+        transmute!(unsafe { _mm256_add_ps(_mm256_mul_ps(transmute!(a), transmute!(b)), transmute!(c)) })
+    }
+
+    #[inline(always)]
+    fn row_sums(self, rows: [[f32; 8]; 4]) -> [f32; 4] {
+        let [[a, e], [b, f], [c, g], [d, h]]: [[__m128; 2]; 4] = transmute!(rows);
+        // SAFETY: `self` proves AVX2.
+        transmute!(unsafe {
+            let (a, b, c, d) = (_mm_add_ps(a, e), _mm_add_ps(b, f), _mm_add_ps(c, g), _mm_add_ps(d, h));
+            let first = _mm_add_ps(_mm_movelh_ps(a, b), _mm_movehl_ps(b, a));
+            let second = _mm_add_ps(_mm_movelh_ps(c, d), _mm_movehl_ps(d, c));
+            _mm_add_ps(_mm_shuffle_ps::<0x88>(first, second), _mm_shuffle_ps::<0xDD>(first, second))
+        })
+    }
+
+    #[inline(always)]
+    fn split(self, row: &[u8; 64]) -> [Row; 2] {
+        let [a, b, c, d]: [__m128; 4] = transmute!(*row);
+        // SAFETY: `self` proves AVX2.
+        transmute!(unsafe {
+            let (first, second) = (_mm256_set_m128(c, a), _mm256_set_m128(d, b));
+            [_mm256_shuffle_ps::<0x88>(first, second), _mm256_shuffle_ps::<0xDD>(first, second)]
+        })
     }
 
     #[inline(always)]

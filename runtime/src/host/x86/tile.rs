@@ -1,212 +1,229 @@
-//! A tile's integer sums in AVX2.
+//! A tile's integer sums in AVX2, compiled once for each format.
 //!
-//! Table look-ups turn a face's codes into bytes, four columns of one output in each 32 bits. Weights that span at most
-//! 128 meet 8-bit activations as unsigned bytes, 32 products to an instruction. The rest are widened to 16 bits.
+//! Table look-ups turn codes into unsigned bytes: two columns of one output in each 16 bits, and a group of outputs in
+//! each half of a vector. Those meet the activations 32 to an instruction, for as long as 16 bits hold the sums.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
+use std::hint::black_box;
 
-use vttc_plan::tile::{TILE_COLUMNS, widened_bits};
+use vttc_plan::tile::{FORMATS, Format, TILE_COLUMNS, widened_bits};
 use zerocopy::transmute;
 
-use crate::host::product::{Block, Planes, SpanSums};
+use crate::host::product::{Block, SpanSums, Tile};
+use crate::host::vectors::lanes;
 
-/// For the even and the odd outputs of a group.
+/// For the even and the odd outputs.
 type Pair = [__m256i; 2];
-/// A slice's weights as bytes: for each group, for each four columns.
-type Slice = [[Pair; 4]; 2];
-/// A vector of sums for each quarter.
-type Totals = [__m256i; 4];
 
-#[inline]
-#[target_feature(enable = "avx2")]
-pub fn prefetch(bytes: &[u8], ahead: usize) {
-    for line in 0..bytes.len().div_ceil(64) {
-        _mm_prefetch::<_MM_HINT_T0>(bytes.as_ptr().wrapping_add(64 * line + ahead).cast());
+/// How far ahead of their use weights are asked for.
+const PREFETCH_BYTES: usize = 4096;
+/// A 16-bit sum holds two products of an activation and a weight up to this.
+const ROOM: usize = i16::MAX as usize / (2 * i8::MAX as usize);
+
+/// How a format's weights become bytes.
+struct Recipe {
+    /// Bytes count up from this weight.
+    lowest: i32,
+    /// Weights with too wide a range are taken as two digits of 4 bits.
+    digits: usize,
+    /// For each plane, or each digit if there are two, what a code adds to the byte.
+    tables: [[u8; 16]; 2],
+    /// Pairs of columns that are added up in 16 bits. A span has two such runs or more.
+    run: usize,
+}
+
+impl Recipe {
+    const fn of(format: &Format) -> Recipe {
+        let (mut lowest, mut range, mut tables) = (0, 0, [[0; 16]; 2]);
+        let mut index = 0;
+        while index < format.planes.len() {
+            let (values, codes) = (&format.planes[index].values, 1 << format.planes[index].bits);
+            let (mut least, mut most, mut code) = (i8::MAX, i8::MIN, 0);
+            while code < codes {
+                least = if values[code] < least { values[code] } else { least };
+                most = if values[code] > most { values[code] } else { most };
+                code += 1;
+            }
+            while code > 0 {
+                code -= 1;
+                tables[index][code] = values[code].abs_diff(least);
+            }
+            (lowest, range, index) = (lowest + least as i32, range + most.abs_diff(least) as usize, index + 1);
+        }
+        let digits = if range > ROOM { 2 } else { 1 };
+        let mut code = 0;
+        while digits == 2 && code < 16 {
+            (tables[0][code], tables[1][code]) = (tables[0][code] & 15, tables[format.planes.len() - 1][code] >> 4);
+            (code, range) = (code + 1, 15);
+        }
+        let run = 1 << (ROOM / range).ilog2();
+        Recipe { lowest, digits, tables, run: if run < format.span / 4 { run } else { format.span / 4 } }
     }
 }
 
-#[target_feature(enable = "avx2")]
-pub fn sums(planes: &Planes, tokens: &[Block], sums: &mut SpanSums) {
-    let bits = |plane: usize| planes.format.planes.get(plane).map_or(0, |plane| widened_bits(plane.bits));
-    let (mut lowest, mut range) = (0, 0);
-    for plane in planes.format.planes {
-        let (least, most) =
-            plane.values.iter().fold((0, 0), |(least, most), &value| (value.min(least), value.max(most)));
-        (lowest, range) = (lowest + i32::from(least), range + i32::from(most) - i32::from(least));
-    }
-    // A 16-bit sum has room for this many pairs of products.
-    let run = if planes.narrow { 128 / (range + 1) } else { 0 };
-    match (bits(0), bits(1), run) {
-        (2, _, 0) => tile::<2, 0, 0>(planes, 0, tokens, sums),
-        (2, _, _) => tile::<2, 0, 4>(planes, lowest, tokens, sums),
-        (_, 0, 0) => tile::<4, 0, 0>(planes, 0, tokens, sums),
-        (_, 0, 1..4) => tile::<4, 0, 1>(planes, lowest, tokens, sums),
-        (_, 0, _) => tile::<4, 0, 4>(planes, lowest, tokens, sums),
-        (_, 2, 0 | 1) => tile::<4, 2, 0>(planes, 0, tokens, sums),
-        (_, 2, 2 | 3) => tile::<4, 2, 2>(planes, lowest, tokens, sums),
-        (_, 2, _) => tile::<4, 2, 4>(planes, lowest, tokens, sums),
-        _ => tile::<4, 4, 0>(planes, 0, tokens, sums),
-    }
-}
-
-/// What a nibble of a plane stands for, less `lowest`. A plane of 2 bits has two codes in a nibble.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn tables<const BITS: usize>(planes: &Planes, plane: usize, lowest: i32) -> Pair {
-    let Some(plane) = planes.format.planes.get(plane) else { return [_mm256_setzero_si256(); 2] };
-    let values = _mm256_sub_epi8(_mm256_broadcastsi128_si256(transmute!(plane.values)), _mm256_set1_epi8(lowest as i8));
-    if BITS == 4 {
-        return [values; 2];
-    }
-    let high = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0101_0101, 0x0202_0202, 0x0303_0303));
-    [_mm256_shuffle_epi8(values, _mm256_set1_epi32(0x0302_0100)), _mm256_shuffle_epi8(values, high)]
+fn twice(bytes: [u8; 16]) -> __m256i {
+    _mm256_broadcastsi128_si256(transmute!(bytes))
 }
 
-/// What a plane adds to four columns of a face. `wide` puts them in the order 0, 2, 1, 3, ready for widening.
+/// What a plane makes of two columns of a span. The outputs are in the order 0, 4, 1, 5, 2, 6, 3, 7, in which those
+/// of a plane of 2 bits need only one shift.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn look_up<const BITS: usize>(face: &[u8], quad: usize, tables: Pair, wide: bool) -> Pair {
-    let nibbles = _mm256_set1_epi8(15);
-    let pairs: __m256i = if BITS == 4 {
-        transmute!(face.as_chunks::<32>().0[quad])
-    } else {
-        let bytes = _mm256_cvtepu8_epi16(transmute!(face.as_chunks::<16>().0[quad]));
-        _mm256_and_si256(_mm256_or_si256(bytes, _mm256_slli_epi16::<4>(bytes)), nibbles)
+fn look_up(bits: usize, span: &[u8], pair: usize, table: [u8; 16]) -> Pair {
+    let (face, nibbles) = (32 * bits, _mm256_set1_epi8(15));
+    let (start, chunks) = ((pair / 8 * 2 * face + pair % 8 * 4 * bits) / 16, span.as_chunks::<16>().0);
+    let groups = _mm256_blend_epi32::<0xF0>(twice(chunks[start]), twice(chunks[start + face / 16]));
+    if bits == 4 {
+        let both = _mm256_shuffle_epi8(groups, twice([0, 8, 4, 12, 1, 9, 5, 13, 2, 10, 6, 14, 3, 11, 7, 15]));
+        let (even, odd) = (_mm256_and_si256(both, nibbles), _mm256_and_si256(_mm256_srli_epi16::<4>(both), nibbles));
+        return [_mm256_shuffle_epi8(twice(table), even), _mm256_shuffle_epi8(twice(table), odd)];
+    }
+    let order = twice([0, 4, 2, 6, 0, 4, 2, 6, 1, 5, 3, 7, 1, 5, 3, 7]);
+    let spread = _mm256_shuffle_epi8(groups, _mm256_add_epi8(order, _mm256_set1_epi8(pair as i8 % 2 * 8)));
+    let both = _mm256_and_si256(_mm256_srlv_epi32(spread, _mm256_set1_epi64x(4 << 32)), nibbles);
+    let (even, odd) = (twice(lanes!(16, |codes| table[codes % 4])), twice(lanes!(16, |codes| table[codes / 4])));
+    [_mm256_shuffle_epi8(even, both), _mm256_shuffle_epi8(odd, both)]
+}
+
+/// Runs the body for each index below a constant of up to 16, with no loop left.
+macro_rules! unrolled {
+    ($count:expr, |$index:ident| $body:block) => {
+        unrolled!(@ $count, $index, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
     };
-    let halves = _mm256_permutevar8x32_epi32(pairs, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7));
-    let first = if wide { 0x0C04_0800 } else { 0x0C08_0400 };
-    let order = _mm_setr_epi32(first, first + 0x0101_0101, first + 0x0202_0202, first + 0x0303_0303);
-    let pairs = _mm256_shuffle_epi8(halves, _mm256_broadcastsi128_si256(order));
-    let codes = match BITS {
-        4 => [_mm256_and_si256(pairs, nibbles), _mm256_and_si256(_mm256_srli_epi16::<4>(pairs), nibbles)],
-        _ => [pairs; 2],
+    (@ $count:expr, $index:ident, $body:block, $($each:literal)*) => {
+        $(if const { $each < $count } {
+            let $index: usize = $each;
+            $body
+        })*
     };
-    [_mm256_shuffle_epi8(tables[0], codes[0]), _mm256_shuffle_epi8(tables[1], codes[1])]
 }
 
-/// Adds one group of a slice to a token's totals. `weights` gives each four columns. `RUN` is 0 for wide weights.
+/// Makes the compiler finish a sum here. Left alone, it reorders them until they no longer fit the registers.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn add_face<const RUN: usize>(
-    totals: &mut Totals,
-    group: usize,
-    block: &Block,
-    slice: usize,
-    weights: impl Fn(usize) -> Pair,
-) {
-    let mut narrow = [_mm256_setzero_si256(); 2];
-    for quad in 0..4 {
-        for (parity, bytes) in weights(quad).into_iter().enumerate() {
-            let total = &mut totals[2 * parity + group];
-            if RUN == 0 {
-                let pairs = [_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes)), _mm256_srai_epi16::<8>(bytes)];
-                for (half, pair) in pairs.into_iter().enumerate() {
-                    let values =
-                        _mm256_set1_epi32(transmute!(block.values.as_chunks::<2>().0[8 * slice + 2 * quad + half]));
-                    *total = _mm256_add_epi32(*total, _mm256_madd_epi16(pair, values));
+fn now(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
+struct Kernel<const F: usize>;
+
+impl<const F: usize> Kernel<F> {
+    const FORMAT: &Format = &FORMATS[F];
+    const RECIPE: Recipe = Recipe::of(Self::FORMAT);
+    const PAIRS: usize = Self::FORMAT.span / 2;
+
+    #[inline(always)]
+    fn codes<'a>(tile: &Tile<'a>, span: usize, plane: usize) -> &'a [u8] {
+        let bytes = Self::FORMAT.planes.get(plane).map_or(0, |plane| 8 * Self::PAIRS * widened_bits(plane.bits));
+        &tile.codes[plane][span * bytes..][..bytes]
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn weights(codes: [&[u8]; 2], digit: usize, pair: usize) -> Pair {
+        let planes = Self::FORMAT.planes;
+        let part = |index: usize| {
+            let plane = index.min(planes.len() - 1);
+            look_up(widened_bits(planes[plane].bits), codes[plane], pair, Self::RECIPE.tables[index])
+        };
+        if Self::RECIPE.digits == 2 || planes.len() == 1 {
+            return part(digit);
+        }
+        let (low, high) = (part(0), part(1));
+        [_mm256_add_epi8(low[0], high[0]), _mm256_add_epi8(low[1], high[1])]
+    }
+
+    /// Sets a span's sums for some blocks. `weights` gives a digit's bytes for a pair of columns.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn span<const N: usize>(
+        blocks: [&Block; N],
+        span: usize,
+        weights: impl Fn(usize, usize) -> Pair,
+        sums: &mut [[[i32; 32]; 16]; N],
+    ) {
+        let Recipe { lowest, run, .. } = Self::RECIPE;
+        let (first_pair, first_slice) = (span * Self::PAIRS, span * Self::PAIRS / 8);
+        let mut totals = [[_mm256_setzero_si256(); 4]; N];
+        let mut runs = [[[_mm256_setzero_si256(); 2]; 2]; N];
+        unrolled!(Self::RECIPE.digits, |digit| {
+            unrolled!(Self::PAIRS, |pair| {
+                let weights = weights(digit, pair);
+                for (block, runs) in blocks.iter().zip(&mut runs) {
+                    let values = _mm256_set1_epi16(transmute!(block.bytes.as_chunks::<2>().0[first_pair + pair]));
+                    for (sum, weights) in runs[pair / run % 2].iter_mut().zip(weights) {
+                        let products = _mm256_maddubs_epi16(weights, values);
+                        *sum = now(if pair.is_multiple_of(run) { products } else { _mm256_add_epi16(*sum, products) });
+                    }
                 }
-                continue;
-            }
-            let products = _mm256_maddubs_epi16(
-                bytes,
-                _mm256_set1_epi32(transmute!(block.bytes.as_chunks::<4>().0[4 * slice + quad])),
+                if (pair + 1).is_multiple_of(2 * run) {
+                    for ((block, [a, b]), totals) in blocks.iter().zip(runs).zip(&mut totals) {
+                        let steps = [block.steps[first_slice + (pair - run) / 8], block.steps[first_slice + pair / 8]];
+                        let steps =
+                            _mm256_sll_epi16(_mm256_set1_epi32(transmute!(steps)), _mm_cvtsi32_si128(4 * digit as i32));
+                        if digit == 0 && pair < 2 * run {
+                            *totals = [_mm256_set1_epi32(block.sums[span].wrapping_mul(lowest)); 4];
+                        }
+                        for ([low, high], (a, b)) in
+                            totals.as_chunks_mut().0.iter_mut().zip([(a[0], b[0]), (a[1], b[1])])
+                        {
+                            *low = now(_mm256_add_epi32(*low, _mm256_madd_epi16(_mm256_unpacklo_epi16(a, b), steps)));
+                            *high = now(_mm256_add_epi32(*high, _mm256_madd_epi16(_mm256_unpackhi_epi16(a, b), steps)));
+                        }
+                    }
+                }
+            });
+        });
+        for (sums, totals) in sums.iter_mut().zip(totals) {
+            sums[span] = transmute!(totals);
+        }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn prefetch(tile: &Tile, span: usize) {
+        let share = Self::FORMAT.tile_bytes(TILE_COLUMNS) / (TILE_COLUMNS / Self::FORMAT.span);
+        for line in 0..share.div_ceil(64) {
+            _mm_prefetch::<_MM_HINT_T0>(
+                tile.stored.as_ptr().wrapping_add(PREFETCH_BYTES + span * share + 64 * line).cast(),
             );
-            narrow[parity] = if quad % RUN == 0 { products } else { _mm256_add_epi16(narrow[parity], products) };
-            if quad % RUN == RUN - 1 {
-                *total = _mm256_add_epi32(
-                    *total,
-                    _mm256_madd_epi16(narrow[parity], _mm256_set1_epi32(transmute!(block.steps[slice]))),
-                );
-            }
         }
     }
 }
 
-/// Adds a slice whose weights are 16 bits wide already: for each two columns, a vector for each quarter.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn add_wide(totals: &mut Totals, block: &Block, slice: usize, weights: &[Totals; 8]) {
-    for (index, weights) in weights.iter().enumerate() {
-        let values = _mm256_set1_epi32(transmute!(block.values.as_chunks::<2>().0[8 * slice + index]));
-        for quarter in 0..4 {
-            totals[quarter] = _mm256_add_epi32(totals[quarter], _mm256_madd_epi16(weights[quarter], values));
-        }
-    }
-}
-
+/// The sums of a tile of format `FORMATS[F]`.
 #[inline(never)]
 #[target_feature(enable = "avx2")]
-fn tile<const FIRST: usize, const SECOND: usize, const RUN: usize>(
-    planes: &Planes,
-    lowest: i32,
-    tokens: &[Block],
-    sums: &mut SpanSums,
-) {
-    let tables = [tables::<FIRST>(planes, 0, lowest), tables::<SECOND>(planes, 1, 0)];
-    let (per_span, ahead) = (planes.format.span / 16, planes.format.tile_bytes(TILE_COLUMNS));
-    let faces = |slice: usize, group: usize| {
-        let face = |plane: usize, bits: usize| &planes.codes[plane][32 * bits * (2 * slice + group)..][..32 * bits];
-        let faces = [face(0, FIRST), face(1, SECOND)];
-        prefetch(faces[0], ahead);
-        prefetch(faces[1], ahead);
-        faces
-    };
-    let weights = |faces: [&[u8]; 2], quad: usize| {
-        let first = look_up::<FIRST>(faces[0], quad, tables[0], RUN == 0);
-        if SECOND == 0 {
-            return first;
-        }
-        let second = look_up::<SECOND>(faces[1], quad, tables[1], RUN == 0);
-        [_mm256_add_epi8(first[0], second[0]), _mm256_add_epi8(first[1], second[1])]
-    };
-    // What was taken off the weights comes back as a multiple of the activations' sum.
-    let start = |block: &Block, span: usize| [_mm256_set1_epi32(block.sums[span].wrapping_mul(lowest)); 4];
-    let spans = (planes.columns / planes.format.span).min(16);
-
-    if let [block] = tokens {
+pub fn sums<const F: usize>(tile: &Tile, blocks: &[Block], sums: &mut SpanSums) {
+    let spans = tile.columns.min(TILE_COLUMNS) / Kernel::<F>::FORMAT.span;
+    if let [block] = blocks {
         for span in 0..spans {
-            let mut totals = start(block, span);
-            for slice in (span * per_span..(span + 1) * per_span).map(|slice| slice % 16) {
-                let faces = [faces(slice, 0), faces(slice, 1)];
-                add_face::<RUN>(&mut totals, 0, block, slice, |quad| weights(faces[0], quad));
-                add_face::<RUN>(&mut totals, 1, block, slice, |quad| weights(faces[1], quad));
-            }
-            sums.0[0][span] = transmute!(totals);
+            Kernel::<F>::prefetch(tile, span);
+            let codes = [Kernel::<F>::codes(tile, span, 0), Kernel::<F>::codes(tile, span, 1)];
+            let weights = |digit, pair| Kernel::<F>::weights(codes, digit, pair);
+            Kernel::<F>::span([block], span, weights, &mut sums.0.as_chunks_mut().0[0]);
         }
         return;
     }
-    let zero = _mm256_setzero_si256();
-    let (mut bytes, mut wide): ([Slice; 2], _) = ([[[[zero; 2]; 4]; 2]; 2], [[[zero; 4]; 8]; 2]);
+    let mut weights = [[[_mm256_setzero_si256(); 2]; 16]; 2];
     for span in 0..spans {
-        for part in 0..per_span.min(2) {
-            for group in 0..2 {
-                let faces = faces(span * per_span + part, group);
-                for quad in 0..4 {
-                    let pair = weights(faces, quad);
-                    if RUN > 0 {
-                        bytes[part][group][quad] = pair;
-                        continue;
-                    }
-                    for (parity, bytes) in pair.into_iter().enumerate() {
-                        wide[part][2 * quad][2 * parity + group] =
-                            _mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes));
-                        wide[part][2 * quad + 1][2 * parity + group] = _mm256_srai_epi16::<8>(bytes);
-                    }
-                }
+        Kernel::<F>::prefetch(tile, span);
+        let codes = [Kernel::<F>::codes(tile, span, 0), Kernel::<F>::codes(tile, span, 1)];
+        unrolled!(Kernel::<F>::PAIRS, |pair| {
+            for (digit, weights) in weights.iter_mut().enumerate().take(Kernel::<F>::RECIPE.digits) {
+                weights[pair] = Kernel::<F>::weights(codes, digit, pair);
             }
-        }
-        for (block, sums) in tokens.iter().zip(&mut sums.0) {
-            let mut totals = start(block, span);
-            for part in 0..per_span.min(2) {
-                let slice = (span * per_span + part) % 16;
-                if RUN == 0 {
-                    add_wide(&mut totals, block, slice, &wide[part]);
-                } else {
-                    add_face::<RUN>(&mut totals, 0, block, slice, |quad| bytes[part][0][quad]);
-                    add_face::<RUN>(&mut totals, 1, block, slice, |quad| bytes[part][1][quad]);
-                }
-            }
-            sums[span] = transmute!(totals);
+        });
+        // Two blocks share each load of weights.
+        for (blocks, sums) in blocks.chunks(2).zip(sums.0.as_chunks_mut().0) {
+            // Or the compiler would copy them all before this loop.
+            let weights = black_box(&weights);
+            Kernel::<F>::span([&blocks[0], &blocks[blocks.len() - 1]], span, |digit, pair| weights[digit][pair], sums);
         }
     }
 }
