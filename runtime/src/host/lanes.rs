@@ -10,8 +10,9 @@ use super::dispatch::{self, Decoded, SCALAR_OPS, VECTOR_OPS, with_constant};
 use super::memory::Memory;
 use super::vectors::{self, Vector, lanes};
 
-/// An item whose branches have spanned more instructions than this will never end.
-const MAX_TRAVEL: usize = 1 << 29;
+/// An item whose branches have spanned more instructions than this will never end. A fuzzer cannot wait that long.
+#[allow(unexpected_cfgs)]
+const MAX_TRAVEL: usize = if cfg!(fuzzing) { 1 << 20 } else { 1 << 29 };
 
 #[repr(align(64))]
 struct File([Vector; VECTORS]);
