@@ -1,10 +1,13 @@
 //! Byte-level BPE, as in GPT-2: tokens spell each byte as a visible character, and merge by rank.
 
-use foldhash::{HashMap, HashMapExt};
+use std::hash::BuildHasher;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
 
 use crate::merge::{Join, MAX_RUN_BYTES, Merger};
 use crate::pre_tokenizer::PreTokenizer;
-use crate::tokenizer::Ids;
+use crate::symbols::Symbols;
 use crate::vocabulary::halves;
 
 /// The character that spells each byte. Invisible bytes take the code points from 256 up, in order.
@@ -39,45 +42,69 @@ pub(crate) fn unspell(token: &str, bytes: &mut Vec<u8>) {
     }
 }
 
+/// The merges in order of rank. As in [`Symbols`], the table holds only their places.
+struct Joins {
+    /// Each a pair of ids, and the id that they become.
+    merges: Vec<((u32, u32), u32)>,
+    ranks: HashTable<u32>,
+    hasher: RandomState,
+}
+
+impl Joins {
+    fn new(merges: Vec<((u32, u32), u32)>) -> Self {
+        let (mut ranks, hasher) = (HashTable::with_capacity(merges.len()), RandomState::default());
+        let pair_of = |rank: &u32| merges[*rank as usize].0;
+        for (&(pair, _), rank) in merges.iter().zip(0..) {
+            let rehash = |rank: &u32| hasher.hash_one(pair_of(rank));
+            ranks.entry(hasher.hash_one(pair), |rank| pair_of(rank) == pair, rehash).or_insert(rank);
+        }
+        Self { merges, ranks, hasher }
+    }
+
+    #[inline]
+    fn get(&self, pair: (u32, u32)) -> Option<Join> {
+        let &rank = self.ranks.find(self.hasher.hash_one(pair), |&rank| self.merges[rank as usize].0 == pair)?;
+        Some(Join { rank, id: self.merges[rank as usize].1 })
+    }
+}
+
 pub(crate) struct ByteLevel {
     pre: &'static PreTokenizer,
     /// Tokens, and after them the symbols that merges name but the vocabulary lacks.
-    ids: Ids,
+    ids: Symbols,
     token_count: u32,
     /// The tokens that stand in for each such symbol: as in llama.cpp, those of its ASCII characters.
     stand_ins: Vec<Vec<u32>>,
     byte_ids: [u32; 256],
-    joins: HashMap<(u32, u32), Join>,
+    joins: Joins,
 }
 
 impl ByteLevel {
-    pub fn new(pre: &'static PreTokenizer, ids: Ids, token_count: u32, merges: &[String]) -> Self {
-        let joins = HashMap::with_capacity(merges.len());
+    pub fn new(pre: &'static PreTokenizer, ids: Symbols, token_count: u32, merges: &[String]) -> Self {
+        let joins = Joins::new(Vec::new());
         let mut this = Self { pre, ids, token_count, stand_ins: Vec::new(), byte_ids: [0; 256], joins };
         this.byte_ids = SPELLING.map(|character| this.intern(character.encode_utf8(&mut [0; 4]).as_bytes()));
-        let mut joined = Vec::new();
-        for ((left, right), rank) in merges.iter().filter_map(|merge| halves(merge)).zip(0..) {
+        let (mut joined, mut numbered) = (Vec::new(), Vec::with_capacity(merges.len()));
+        for (left, right) in merges.iter().filter_map(|merge| halves(merge)) {
             joined.clear();
             joined.extend_from_slice(left);
             joined.extend_from_slice(right);
-            let (pair, id) = ((this.intern(left), this.intern(right)), this.intern(&joined));
-            this.joins.entry(pair).or_insert(Join { rank, id });
+            numbered.push(((this.intern(left), this.intern(right)), this.intern(&joined)));
         }
+        this.joins = Joins::new(numbered);
         this
     }
 
     fn token(&self, text: &[u8]) -> Option<u32> {
-        self.ids.get(text).copied().filter(|&id| id < self.token_count)
+        self.ids.get(text).filter(|&id| id < self.token_count)
     }
 
     fn intern(&mut self, symbol: &[u8]) -> u32 {
-        if let Some(&id) = self.ids.get(symbol) {
+        if let Some(id) = self.ids.get(symbol) {
             return id;
         }
-        let id = self.token_count + self.stand_ins.len() as u32;
         self.stand_ins.push(symbol.iter().filter_map(|&byte| self.token(&[byte])).collect());
-        self.ids.insert(symbol.to_vec(), id);
-        id
+        self.ids.push(symbol)
     }
 
     pub fn encode(&self, text: &[u8], merger: &mut Merger, out: &mut Vec<u32>) {
@@ -93,7 +120,7 @@ impl ByteLevel {
             for run in word.chunks(MAX_RUN_BYTES) {
                 merger.merge(
                     run.iter().map(|&byte| self.byte_ids[byte as usize]),
-                    |left, right, _| self.joins.get(&(left, right)).copied(),
+                    |left, right, _| self.joins.get((left, right)),
                     |id, _| match id.checked_sub(self.token_count) {
                         None => out.push(id),
                         Some(missing) => out.extend(&self.stand_ins[missing as usize]),

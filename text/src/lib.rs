@@ -14,6 +14,7 @@ mod pre_tokenizer;
 mod sentence_piece;
 mod special;
 mod stop;
+mod symbols;
 mod tokenizer;
 mod tool_calls;
 mod vocabulary;

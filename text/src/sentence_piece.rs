@@ -4,7 +4,7 @@ use std::iter::successors;
 
 use crate::merge::{Join, MAX_RUN_BYTES, Merger};
 use crate::pre_tokenizer::utf8_width;
-use crate::tokenizer::Ids;
+use crate::symbols::Symbols;
 
 /// How tokens spell a space.
 pub(crate) const SPACE: &str = "\u{2581}";
@@ -18,17 +18,17 @@ pub(crate) fn byte_of(token: &str) -> Option<u8> {
 }
 
 pub(crate) struct SentencePiece {
-    ids: Ids,
+    ids: Symbols,
     scores: Vec<f32>,
     byte_ids: [Option<u32>; 256],
     space_prefix: bool,
 }
 
 impl SentencePiece {
-    pub fn new(ids: Ids, scores: Vec<f32>, unknown: Option<u32>, space_prefix: bool) -> Self {
+    pub fn new(ids: Symbols, scores: Vec<f32>, unknown: Option<u32>, space_prefix: bool) -> Self {
         let byte_ids = std::array::from_fn(|byte| {
-            let token = ids.get(format!("<0x{byte:02X}>").as_bytes()).or_else(|| ids.get([byte as u8].as_slice()));
-            token.copied().or(unknown)
+            let token = ids.get(format!("<0x{byte:02X}>").as_bytes()).or_else(|| ids.get(&[byte as u8]));
+            token.or(unknown)
         });
         Self { ids, scores, byte_ids, space_prefix }
     }
@@ -56,8 +56,8 @@ impl SentencePiece {
             let starts: Vec<u32> = successors(Some(0), after).collect();
             let bytes = |from: usize, to: usize| &run[starts[from] as usize..starts[to] as usize];
             merger.merge(
-                (1..starts.len()).map(|end| self.ids.get(bytes(end - 1, end)).copied().unwrap_or(NO_TOKEN)),
-                |_, _, span| self.ids.get(bytes(span.start, span.end)).map(|&id| Join { rank: self.rank(id), id }),
+                (1..starts.len()).map(|end| self.ids.get(bytes(end - 1, end)).unwrap_or(NO_TOKEN)),
+                |_, _, span| self.ids.get(bytes(span.start, span.end)).map(|id| Join { rank: self.rank(id), id }),
                 |id, at| match id {
                     NO_TOKEN => out.extend(bytes(at, at + 1).iter().filter_map(|&byte| self.byte_ids[byte as usize])),
                     _ => out.push(id),

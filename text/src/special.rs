@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::tokenizer::Ids;
+use foldhash::HashMap;
 
 /// Tokens that end generation whatever their type says. These lists follow llama.cpp's `llama-vocab.cpp`.
 const ENDS: &[&str] = &[
@@ -88,7 +88,7 @@ pub(crate) enum Fragment {
 
 /// The special tokens of one length.
 struct Group {
-    ids: Ids,
+    ids: HashMap<Vec<u8>, u32>,
     /// Which bytes start one; this spares nearly every look-up.
     starts: [bool; 256],
 }
@@ -107,7 +107,7 @@ pub(crate) struct Specials {
 impl Specials {
     pub fn insert(&mut self, token: &[u8], id: u32) {
         let Some(&first) = token.first() else { return };
-        let empty = || Group { ids: Ids::default(), starts: [false; 256] };
+        let empty = || Group { ids: HashMap::default(), starts: [false; 256] };
         let group = self.by_length.entry(token.len()).or_insert_with(empty);
         group.starts[first as usize] = true;
         group.ids.insert(token.to_vec(), id);

@@ -2,17 +2,13 @@
 
 use std::ops::Range;
 
-use foldhash::{HashMap, HashMapExt};
-
 use crate::byte_level::{self, ByteLevel};
 use crate::merge::Merger;
 use crate::sentence_piece::{self, SentencePiece};
 use crate::special::{self, Fragment, Specials};
+use crate::symbols::{Strings, Symbols};
 use crate::vocabulary::kind;
 use crate::{Decoder, Error, Vocabulary};
-
-/// Ids by the token's text.
-pub(crate) type Ids = HashMap<Vec<u8>, u32>;
 
 enum Model {
     ByteLevel(Box<ByteLevel>),
@@ -23,9 +19,7 @@ enum Model {
 pub struct Tokenizer {
     model: Model,
     pub(crate) specials: Specials,
-    /// Every piece, back to back, and where each starts; a last entry closes the list.
-    pieces: Vec<u8>,
-    piece_starts: Vec<usize>,
+    pieces: Strings,
     is_control: Vec<bool>,
     end_tokens: Vec<u32>,
     pub(crate) bos: Option<u32>,
@@ -42,31 +36,32 @@ impl Tokenizer {
         let (pre, add_bos) = (vocabulary.pre_tokenizer(), vocabulary.adds_bos());
         let (bos, eos, unknown) = (vocabulary.bos_id(), vocabulary.eos_id(), vocabulary.unknown_id());
         let count = vocabulary.tokens.len();
-        let (mut ids, mut specials) = (Ids::with_capacity(count), Specials::default());
-        let (mut pieces, mut piece_starts, mut is_control) = (Vec::new(), vec![0], Vec::with_capacity(count));
+        let (mut ids, mut specials) = (Symbols::with_capacity(count), Specials::default());
+        let (mut pieces, mut is_control) = (Strings::new(), Vec::with_capacity(count));
         let mut end_tokens = vocabulary.end_of_turn;
         end_tokens.extend(eos);
-        for (token, id) in vocabulary.tokens.into_iter().zip(0u32..) {
+        for (token, id) in vocabulary.tokens.iter().zip(0u32..) {
             let stated = vocabulary.token_types.get(id as usize).copied().unwrap_or(kind::NORMAL);
-            let kind = if special::is_control_by_name(&token) { kind::CONTROL } else { stated };
+            let kind = if special::is_control_by_name(token) { kind::CONTROL } else { stated };
             let is_special = matches!(kind, kind::UNKNOWN | kind::CONTROL | kind::USER_DEFINED);
-            match kind {
-                _ if is_special => pieces.extend_from_slice(token.as_bytes()),
-                kind::NORMAL if pre.is_some() => byte_level::unspell(&token, &mut pieces),
-                kind::NORMAL => pieces.extend_from_slice(token.replace(sentence_piece::SPACE, " ").as_bytes()),
-                kind::BYTE => pieces.extend(sentence_piece::byte_of(&token)),
+            pieces.push_with(|bytes| match kind {
+                _ if is_special => bytes.extend_from_slice(token.as_bytes()),
+                kind::NORMAL if pre.is_some() => byte_level::unspell(token, bytes),
+                kind::NORMAL => bytes.extend_from_slice(token.replace(sentence_piece::SPACE, " ").as_bytes()),
+                kind::BYTE => bytes.extend(sentence_piece::byte_of(token)),
                 _ => {}
-            }
-            piece_starts.push(pieces.len());
+            });
             is_control.push(matches!(kind, kind::UNKNOWN | kind::CONTROL));
-            end_tokens.extend(special::ends_generation(&token).then_some(id));
+            end_tokens.extend(special::ends_generation(token).then_some(id));
             if is_special {
                 specials.insert(token.as_bytes(), id);
             }
             // Merges must not rebuild a special token from literal text. Other text can still spell one that is not
             // ASCII, as spaces spell a user-defined `▁▁`.
-            if !(is_special && token.is_ascii() && token.len() > 1) {
-                ids.insert(token.into_bytes(), id);
+            if is_special && token.is_ascii() && token.len() > 1 {
+                ids.skip();
+            } else {
+                ids.push(token.as_bytes());
             }
         }
         end_tokens.sort_unstable();
@@ -79,19 +74,7 @@ impl Tokenizer {
             }
         };
         let (add_eos, chat_template) = (vocabulary.add_eos.unwrap_or(false), vocabulary.chat_template);
-        Ok(Self {
-            model,
-            specials,
-            pieces,
-            piece_starts,
-            is_control,
-            end_tokens,
-            bos,
-            eos,
-            add_bos,
-            add_eos,
-            chat_template,
-        })
+        Ok(Self { model, specials, pieces, is_control, end_tokens, bos, eos, add_bos, add_eos, chat_template })
     }
 
     /// The ids of a prompt: the start and end tokens that the model asks for are added, and the text of a special
@@ -119,10 +102,7 @@ impl Tokenizer {
 
     /// The bytes of a token, which need not be whole characters. Unused tokens and unknown ids have none.
     pub fn piece(&self, id: u32) -> &[u8] {
-        match self.piece_starts.get(id as usize..) {
-            Some(&[start, end, ..]) => &self.pieces[start..end],
-            _ => &[],
-        }
+        self.pieces.get(id)
     }
 
     /// The text of some ids: what a [`Decoder`] streams for them.
