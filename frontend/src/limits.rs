@@ -4,6 +4,8 @@
 pub const HEADER_BYTES: usize = 48 << 20;
 /// Any other JSON file of a checkpoint, or the header of a safetensors file.
 pub const JSON_BYTES: usize = 2 << 20;
+/// Keys and values in a tokenizer's JSON file. Once parsed, each takes far more memory than its text.
+pub const JSON_VALUES: usize = 1 << 22;
 pub const KEYS: usize = 1 << 16;
 pub const TENSORS: usize = 1 << 15;
 /// A key or a tensor's name.

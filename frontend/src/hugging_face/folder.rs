@@ -65,6 +65,16 @@ impl<'a> Folder<'a> {
         Ok(Some(text.trim_start_matches('\u{feff}').into()))
     }
 
+    /// The text of a JSON file that may be large, for someone else to parse.
+    pub fn large_json(&mut self, name: &str) -> Result<Option<String>, Error> {
+        let text = self.text(name)?;
+        if text.as_deref().is_some_and(|text| count_values(text) > limits::JSON_VALUES) {
+            let problem = format!("it has over {} keys and values", limits::JSON_VALUES);
+            return Err(Error::damaged(&self.path.join(name), problem));
+        }
+        Ok(text)
+    }
+
     pub fn json<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Error> {
         let Some(text) = self.text(name)? else { return Ok(None) };
         let path = self.path.join(name);
@@ -81,4 +91,18 @@ impl<'a> Folder<'a> {
         let cached = path.ancestors().nth(2).map(name).filter(|name| name.starts_with("models--"));
         cached.and_then(|name| name.rsplit("--").next().map(String::from)).unwrap_or_else(|| name(&path))
     }
+}
+
+/// Every key and value but the first follows one of four marks.
+fn count_values(json: &str) -> usize {
+    let (mut bytes, mut in_string, mut count) = (json.bytes(), false, 1);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            b'[' | b'{' | b',' | b':' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }

@@ -48,8 +48,8 @@ struct GenerationConfig {
 }
 
 fn read_vocabulary(folder: &mut Folder, config: &Config, problems: &mut Vec<String>) -> Result<Vocabulary, Error> {
-    let tokenizer = folder.text("tokenizer.json")?.ok_or_else(|| folder.lacks("tokenizer.json"))?;
-    let options = folder.text("tokenizer_config.json")?;
+    let tokenizer = folder.large_json("tokenizer.json")?.ok_or_else(|| folder.lacks("tokenizer.json"))?;
+    let options = folder.large_json("tokenizer_config.json")?;
     let mut vocabulary = match Vocabulary::from_hugging_face(&tokenizer, options.as_deref(), config.vocab_size) {
         Ok(vocabulary) => vocabulary,
         Err(error) => {
