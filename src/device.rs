@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use vttc_emulator::{Emulator, Mode, Options, Parameters};
 use vttc_plan::CheckedPlan;
 use vttc_runtime::chip::{self, Chip};
 use vttc_runtime::{Device, Engine, HostOptions};
 
 use crate::{interrupt, progress};
+
+pub const MAX_THREADS: u16 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceName {
@@ -69,6 +71,7 @@ pub fn open_chip(name: DeviceName, banks: usize) -> Result<Option<Box<dyn Chip>>
 
 /// `threads` is for the host, and 0 means one for each CPU core.
 pub fn load(plan: Arc<CheckedPlan>, name: DeviceName, threads: usize) -> Result<Engine> {
+    ensure!(threads <= MAX_THREADS.into(), "the host device takes at most {MAX_THREADS} threads");
     interrupt::watch();
     let device = match open_chip(name, plan.manifest().target.banks() as usize)? {
         Some(chip) => Device::Chip(chip),

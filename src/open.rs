@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use vttc_codegen_tt::{Notes, Options};
 use vttc_plan::{CheckedPlan, Plan, Sections};
 use vttc_text::{Tokenizer, Vocabulary};
@@ -18,13 +18,12 @@ pub enum Input {
 }
 
 impl Input {
-    /// `options` are those that the user gave, if any.
-    pub fn open(path: &Path, options: Option<Options>) -> Result<Input> {
-        if !vttc_plan::is_plan(path) {
-            return Ok(Input::Model(Box::new(Compilation::new(path, options.unwrap_or_default())?)));
-        }
+    pub fn of_model(path: &Path, options: Options) -> Result<Input> {
+        Ok(Input::Model(Box::new(Compilation::new(path, options)?)))
+    }
+
+    pub fn of_plan(path: &Path) -> Result<Input> {
         let name = || path.display().to_string();
-        ensure!(options.is_none(), "{} is compiled already; compile options apply only to a model", name());
         let plan = Plan::open(path).with_context(name)?;
         vttc_plan::violations(&plan.sections, plan.data().map(|data| data.len() as u64)).with_context(name)?;
         Ok(Input::Plan(Box::new(plan)))

@@ -1,18 +1,24 @@
 //! What goes to standard error.
 
 use std::io::Write;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+static ALLOWED: AtomicBool = AtomicBool::new(false);
+
+/// Until this is called nothing is shown, so the library is silent.
+pub fn allow() {
+    ALLOWED.store(true, Ordering::Relaxed);
+}
 
 /// A bar that shows only on a terminal, and goes when it is dropped.
 pub fn bytes(what: &'static str, total: u64) -> ProgressBar {
     let style = ProgressStyle::with_template(
         "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}",
     );
-    ProgressBar::new(total)
-        .with_style(style.expect("a valid template"))
-        .with_message(what)
-        .with_finish(ProgressFinish::AndClear)
+    let bar = if ALLOWED.load(Ordering::Relaxed) { ProgressBar::new(total) } else { ProgressBar::hidden() };
+    bar.with_style(style.expect("a valid template")).with_message(what).with_finish(ProgressFinish::AndClear)
 }
 
 /// The same for work that has no unit worth showing.
@@ -23,5 +29,7 @@ pub fn share(what: &'static str, total: u64) -> ProgressBar {
 
 /// Unlike `eprintln!`, it does not panic when nobody is listening.
 pub fn note(message: std::fmt::Arguments) {
-    _ = writeln!(std::io::stderr(), "{message}");
+    if ALLOWED.load(Ordering::Relaxed) {
+        _ = writeln!(std::io::stderr(), "{message}");
+    }
 }

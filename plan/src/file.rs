@@ -93,6 +93,10 @@ fn starts_as_plan(bytes: &[u8]) -> bool {
 impl Plan {
     /// Maps a plan and verifies all but its constants, which [`crate::check`] reads.
     pub fn open(path: &Path) -> Result<Plan, Error> {
+        // Asked first, because opening a pipe would wait for a writer.
+        if !path.metadata()?.is_file() {
+            return Err(Error::NotAPlan);
+        }
         Plan::map(&File::open(path)?)
     }
 

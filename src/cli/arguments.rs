@@ -1,20 +1,22 @@
 //! The arguments that several commands share.
 
+use std::path::PathBuf;
+
+use anyhow::ensure;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
-use vttc_codegen_tt::{Context, MAX_CONTEXT, MAX_SLOTS, Options};
-use vttc_ir::{CacheType, Precision};
-use vttc_plan::Target;
+use vttc_codegen_tt::{MAX_CONTEXT, MAX_SLOTS};
 
-use crate::device::DeviceName;
+use crate::device::{DeviceName, MAX_THREADS};
 use crate::open::Input;
+use crate::{CompileOptions, Context, Device, KvType, Precision, Target};
 
 /// A plan, or a model with the options to compile it by.
 #[derive(Args)]
 pub struct PlanArguments {
     /// A plan, a GGUF file, a safetensors folder or hf:OWNER/REPO[/FILE]
-    #[arg(value_name = "PLAN|MODEL")]
-    pub path: std::path::PathBuf,
+    #[arg(value_name = "PLAN|MODEL", help_heading = None)]
+    pub path: PathBuf,
     #[command(flatten)]
     pub options: CompileArguments,
 }
@@ -32,13 +34,13 @@ pub struct CompileArguments {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_SLOTS)))]
     batch: Option<u32>,
     /// Cores to use [default: 120]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(Target::CORES)))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(vttc_plan::Target::CORES)))]
     cores: Option<u32>,
     /// How the KV cache is stored [default: f16, or f32 with --precision exact]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = one_of([
-        ("f32", CacheType::F32), ("f16", CacheType::F16), ("bf16", CacheType::Bf16), ("q8_0", CacheType::Q8_0),
+        ("f32", KvType::F32), ("f16", KvType::F16), ("bf16", KvType::Bf16), ("q8_0", KvType::Q8_0),
     ]))]
-    kv: Option<CacheType>,
+    kv: Option<KvType>,
     /// `exact` keeps every plane in f32 and gives the matrix unit 15-bit activations [default: balanced]
     #[arg(long, ignore_case = true, value_parser = one_of([("balanced", Precision::Balanced), ("exact", Precision::Exact)]))]
     precision: Option<Precision>,
@@ -53,7 +55,7 @@ pub struct DeviceArguments {
     #[arg(long, default_value = "host")]
     pub device: DeviceName,
     /// Threads of the host device [default: one for each CPU core]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_THREADS)))]
     pub threads: Option<u16>,
 }
 
@@ -79,29 +81,46 @@ fn context(text: &str) -> Result<Context, String> {
 }
 
 impl CompileArguments {
-    pub fn options(&self) -> Options {
-        let defaults = Options::default();
-        Options {
+    pub fn options(&self) -> CompileOptions {
+        let defaults = CompileOptions::default();
+        CompileOptions {
             target: self.target.unwrap_or(defaults.target),
             context: self.ctx.unwrap_or(defaults.context),
-            slots: self.batch.unwrap_or(defaults.slots),
+            batch: self.batch.unwrap_or(defaults.batch),
             cores: self.cores.unwrap_or(defaults.cores),
-            cache: self.kv,
+            kv: self.kv,
             precision: self.precision.unwrap_or(defaults.precision),
-            safe_codes: self.no_minus_zero,
+            minus_zero: !self.no_minus_zero,
         }
     }
 }
 
 impl PlanArguments {
     pub fn open(&self) -> anyhow::Result<Input> {
-        Input::open(&self.path, (self.options != CompileArguments::default()).then(|| self.options.options()))
+        if !vttc_plan::is_plan(&self.path) {
+            return Input::of_model(&self.path, self.options.options().for_compiler());
+        }
+        let untouched = self.options == CompileArguments::default();
+        ensure!(untouched, "{} is compiled already; compile options apply only to a model", self.path.display());
+        Input::of_plan(&self.path)
+    }
+
+    /// What no output may replace, given the result of [`PlanArguments::open`].
+    pub fn files(&self, input: &Input) -> Vec<PathBuf> {
+        match input {
+            Input::Plan(_) => vec![self.path.clone()],
+            Input::Model(compilation) => compilation.model.files().to_vec(),
+        }
     }
 }
 
 impl DeviceArguments {
+    pub fn chosen(&self) -> Device {
+        Device { name: self.device, threads: self.threads.map_or(0, usize::from) }
+    }
+
     /// Puts a plan on the device.
     pub fn load(&self, plan: std::sync::Arc<vttc_plan::CheckedPlan>) -> anyhow::Result<vttc_runtime::Engine> {
-        crate::device::load(plan, self.device, self.threads.map_or(0, usize::from))
+        crate::device::load(plan, self.device, self.chosen().threads)
     }
 }

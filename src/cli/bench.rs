@@ -3,11 +3,12 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::arguments::{DeviceArguments, PlanArguments};
 use crate::bench::{self, Phase, Settings};
 use crate::device::DeviceName;
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -51,8 +52,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let figures = if matches!(device, DeviceName::Emulator(_)) {
         let (figures, timeline) = bench::emulate(&input, &settings, arguments.pessimistic)?;
         if let Some(path) = &arguments.profile {
-            std::fs::write(path, timeline.to_trace_events(manifest))
-                .with_context(|| format!("cannot write {}", path.display()))?;
+            let events = timeline.to_trace_events(manifest);
+            output::replace(path, &arguments.plan.files(&input), |mut file| Ok(file.write_all(events.as_ref())?))?;
         }
         figures
     } else {

@@ -92,7 +92,7 @@ impl Chat {
         conversation.messages.push(json!({"role": "user", "content": text}));
         let max_tokens = self.arguments.tokens.map_or(usize::MAX, |tokens| tokens as usize);
         let mut job = self.model.chat_job(&conversation, max_tokens).map_err(|why| anyhow!(why))?;
-        job.sampling = self.arguments.sampling.sampling();
+        job.sampling = self.arguments.sampling.sampling().for_engine();
         if job.prompt.len() > self.model.plan.manifest().context as usize {
             bail!("this message brings the conversation to {} tokens: {}", job.prompt.len(), self.full_context());
         }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::arguments::CompileArguments;
-use crate::compile::Compilation;
+use crate::Plan;
 use crate::progress::note;
 use crate::units::gigabytes;
 
@@ -21,15 +21,15 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let compilation = Compilation::new(&arguments.model, arguments.options.options())?;
-    compilation.save(&arguments.output)?;
-    let (manifest, memory) = (&compilation.compiled.sections.manifest, &compilation.compiled.notes.memory);
+    let plan = Plan::compile(&arguments.model, &arguments.options.options())?;
+    plan.save(&arguments.output)?;
+    let report = plan.report()?;
     note(format_args!(
         "wrote {}: {} of a {}'s DRAM, with a context of {}",
         arguments.output.display(),
-        gigabytes(memory.bank_heights.iter().sum()),
-        manifest.target.name(),
-        manifest.context
+        gigabytes(report.dram_bytes()),
+        report.target_name(),
+        report.context()
     ));
     Ok(())
 }

@@ -5,6 +5,7 @@ mod bench;
 mod chat;
 mod check;
 mod compile;
+mod completions;
 mod devices;
 mod dump;
 mod report;
@@ -15,6 +16,8 @@ mod serve;
 use std::process::ExitCode;
 
 use clap::Parser;
+
+use crate::{interrupt, progress, template};
 
 /// Compiles a language model into one plan that a Tenstorrent Blackhole card replays.
 #[derive(Parser)]
@@ -38,11 +41,17 @@ enum Command {
     Bench(bench::Arguments),
     /// List the devices, or test one
     Devices(devices::Arguments),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Arguments),
 }
 
 /// Returns 0 when done and 1 when refused or failed. Wrong usage exits with 2.
 pub fn run_command_line() -> ExitCode {
-    crate::interrupt::allow();
+    if std::env::args_os().skip(1).eq([template::CHILD_ARGUMENT]) {
+        return template::answer_parent();
+    }
+    interrupt::allow();
+    progress::allow();
     let result = match Command::parse() {
         Command::Compile(arguments) => compile::run(arguments),
         Command::Report(arguments) => report::run(arguments),
@@ -53,6 +62,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Dump(arguments) => dump::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
         Command::Devices(arguments) => devices::run(arguments),
+        Command::Completions(arguments) => completions::run(arguments),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -63,7 +73,7 @@ pub fn run_command_line() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            crate::progress::note(format_args!("error: {error:#}"));
+            progress::note(format_args!("error: {error:#}"));
             ExitCode::FAILURE
         }
     }

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::arguments::PlanArguments;
-use crate::open::Input;
 use crate::output;
 use crate::progress::note;
 use crate::report::Report;
@@ -27,18 +26,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let input = arguments.plan.open()?;
     let report = Report::new(&input)?;
     if let Some(path) = &arguments.html {
-        let inputs = match &input {
-            Input::Plan(_) => vec![arguments.plan.path.clone()],
-            Input::Model(compilation) => compilation.model.files().to_vec(),
-        };
-        output::replace(path, &inputs, |mut file| Ok(file.write_all(report.html().as_bytes())?))?;
+        let inputs = arguments.plan.files(&input);
+        output::replace(path, &inputs, |mut file| Ok(file.write_all(report.to_html().as_bytes())?))?;
         note(format_args!("wrote {}", path.display()));
         return Ok(());
     }
     let mut out = std::io::BufWriter::new(std::io::stdout().lock());
     if arguments.json {
-        serde_json::to_writer(&mut out, &report).map_err(std::io::Error::from)?;
-        writeln!(out)?;
+        writeln!(out, "{}", report.to_json())?;
     } else {
         write!(out, "{report}")?;
     }

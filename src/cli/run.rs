@@ -2,18 +2,18 @@
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use vttc_runtime::{Engine, Finish, Job, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling};
-use vttc_text::{ChatTemplate, Conversation, Decoder, Tokenizer};
+use vttc_runtime::MAX_TOP_LOGPROBS;
+use vttc_text::{Conversation, Tokenizer};
 
 use super::arguments::{DeviceArguments, PlanArguments};
 use super::sampling::SamplingArguments;
 use crate::progress::note;
-use crate::{interrupt, prompts};
+use crate::{Completion, Finish, Prompt, Request, Session, Token, prompts, template};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true).args(["prompt", "prompts", "ids"]))]
@@ -59,7 +59,7 @@ struct Output {
     stats: Stats,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 struct Run {
     prompt_ids: Vec<u32>,
     ids: Vec<u32>,
@@ -86,24 +86,6 @@ struct Stats {
     host_round_trips: u64,
 }
 
-/// Tokens, and the time that they took by the wall clock.
-#[derive(Default)]
-struct Rate(usize, Duration);
-
-impl Rate {
-    fn per_second(&self) -> f64 {
-        if self.1.is_zero() { 0.0 } else { self.0 as f64 / self.1.as_secs_f64() }
-    }
-}
-
-struct Generator<'a> {
-    engine: Engine,
-    tokenizer: &'a Tokenizer,
-    streams: bool,
-    prefill: Rate,
-    decode: Rate,
-}
-
 pub fn run(arguments: Arguments) -> Result<()> {
     let texts = match (&arguments.prompt, &arguments.prompts) {
         (Some(text), _) => vec![text.as_encoded_bytes().to_vec()],
@@ -111,126 +93,98 @@ pub fn run(arguments: Arguments) -> Result<()> {
         _ => Vec::new(),
     };
     let (plan, tokenizer) = arguments.plan.open()?.into_plan_and_tokenizer()?;
-    let prompts = encode(&tokenizer, &texts, arguments.chat)?.into_iter().chain(arguments.ids.clone());
-    let jobs: Vec<Job> = prompts.map(|prompt| job(&arguments, &tokenizer, prompt)).collect();
-    for (index, job) in jobs.iter().enumerate() {
-        Engine::validate(plan.manifest(), job).with_context(|| format!("prompt {}", index + 1))?;
-    }
+    let prompts =
+        if arguments.chat { as_messages(&tokenizer, &texts)? } else { texts.into_iter().map(Prompt::Text).collect() };
+    let prompts = prompts.into_iter().chain(arguments.ids.clone().map(Prompt::Ids));
+    let requests: Vec<Request> = prompts.map(|prompt| request(&arguments, prompt)).collect();
+    // Before the device is loaded, which can take minutes.
+    let jobs = Request::jobs(&requests, plan.manifest(), &tokenizer)?;
 
-    let mut engine = arguments.device.load(plan)?;
-    engine.set_eager(arguments.eager);
-    let mut generator = Generator {
-        engine,
-        tokenizer: &tokenizer,
-        streams: !arguments.json,
-        prefill: Rate::default(),
-        decode: Rate::default(),
-    };
-    let runs = generator.run_all(&jobs)?;
+    let mut printer = Printer { shows_text: !arguments.json, context: plan.manifest().context, index: 0, bytes: 0 };
+    let mut session = Session::new(plan, tokenizer, &arguments.device.chosen())?;
+    session.engine.set_eager(arguments.eager);
+    let completions = session.run(&jobs, |_, completions| printer.catch_up(completions).map(ControlFlow::Continue))?;
     if arguments.json {
         let stats = Stats {
             device: arguments.device.device.to_string(),
-            decode_tokens_per_s: generator.decode.per_second(),
-            prefill_tokens_per_s: generator.prefill.per_second(),
-            host_round_trips: generator.engine.round_trips(),
+            decode_tokens_per_s: session.decode.per_second(),
+            prefill_tokens_per_s: session.prefill.per_second(),
+            host_round_trips: session.engine.round_trips(),
         };
+        let runs = completions.into_iter().map(Run::of).collect();
         writeln!(std::io::stdout(), "{}", serde_json::to_string(&Output { runs, stats })?)?;
     }
     Ok(())
 }
 
-fn encode(tokenizer: &Tokenizer, texts: &[Vec<u8>], chat: bool) -> Result<Vec<Vec<u32>>> {
-    if !chat {
-        return Ok(texts.iter().map(|text| tokenizer.encode(text)).collect());
-    }
-    let template = ChatTemplate::new(tokenizer)?;
+fn as_messages(tokenizer: &Tokenizer, texts: &[Vec<u8>]) -> Result<Vec<Prompt>> {
+    let template = template::open(tokenizer)?;
     let encode = |text: &Vec<u8>| {
         let content = str::from_utf8(text).context("--chat needs a prompt in UTF-8")?;
         let message = serde_json::json!({"role": "user", "content": content});
-        Ok(template.encode(tokenizer, &Conversation::new(vec![message]))?)
+        Ok(Prompt::Ids(template.encode(tokenizer, &Conversation::new(vec![message]))?))
     };
     texts.iter().map(encode).collect()
 }
 
-fn job(arguments: &Arguments, tokenizer: &Tokenizer, prompt: Vec<u32>) -> Job {
-    let mut job = Job::new(prompt, arguments.tokens as usize);
-    job.sampling = Sampling { top_logprobs: arguments.top_logprobs.unwrap_or(0), ..arguments.sampling.sampling() };
-    if !arguments.ignore_eos {
-        job.stop_tokens = tokenizer.end_tokens().iter().copied().take(MAX_STOP_TOKENS).collect();
+fn request(arguments: &Arguments, prompt: Prompt) -> Request {
+    Request {
+        prompt,
+        max_tokens: arguments.tokens as usize,
+        ignore_eos: arguments.ignore_eos,
+        top_logprobs: arguments.top_logprobs.unwrap_or(0),
+        sampling: arguments.sampling.sampling(),
     }
-    job
 }
 
-impl Generator<'_> {
-    /// Keeps every slot busy, and prints the runs in order.
-    fn run_all(&mut self, jobs: &[Job]) -> Result<Vec<Run>> {
-        let mut runs: Vec<Run> =
-            jobs.iter().map(|job| Run { prompt_ids: job.prompt.clone(), ..Run::default() }).collect();
-        let mut in_slot: Vec<(usize, Decoder)> =
-            (0..self.engine.free_slots()).map(|_| (0, Decoder::new(false))).collect();
-        // The next job to start, and how far printing has got as a run and its bytes.
-        let (mut next, mut printed) = (0, (0, 0));
-        while next < jobs.len() || !self.engine.is_idle() {
-            interrupt::check()?;
-            while next < jobs.len() && self.engine.free_slots() > 0 {
-                in_slot[self.engine.submit(&jobs[next])?] = (next, Decoder::new(false));
-                self.prefill.0 += jobs[next].prompt.len();
-                next += 1;
-            }
-            let (prefilling, start) =
-                (runs[printed.0.min(next)..next].iter().any(|run| run.ids.is_empty()), Instant::now());
-            let updates = self.engine.poll()?;
-            *(if prefilling { &mut self.prefill.1 } else { &mut self.decode.1 }) += start.elapsed();
-            for update in updates {
-                let (index, decoder) = &mut in_slot[update.slot];
-                let run = &mut runs[*index];
-                if let Some(token) = update.token {
-                    self.decode.0 += usize::from(!prefilling);
-                    run.text += &decoder.push(self.tokenizer, token.id);
-                    run.ids.push(token.id);
-                    run.logprobs.push(token.logprob);
-                    if !token.top.is_empty() {
-                        let top = token.top.iter().map(|top| Alternative { id: top.token, logprob: top.logprob });
-                        run.top.push(top.collect());
-                    }
-                }
-                if let Some(finish) = update.finish {
-                    run.text += &decoder.finish();
-                    run.finish = finish_name(finish);
-                }
-            }
-            self.print(&runs, &mut printed)?;
-        }
-        Ok(runs)
-    }
+/// Prints the runs in order, as they grow.
+struct Printer {
+    shows_text: bool,
+    context: u32,
+    /// The run that it has got to, and how much of that it has printed.
+    index: usize,
+    bytes: usize,
+}
 
-    fn print(&self, runs: &[Run], (index, bytes): &mut (usize, usize)) -> Result<()> {
+impl Printer {
+    fn catch_up(&mut self, completions: &[Completion]) -> Result<()> {
         let mut out = std::io::stdout().lock();
-        while let Some(run) = runs.get(*index) {
-            if self.streams {
-                write!(out, "{}{}", &run.text[*bytes..], if run.finish.is_empty() { "" } else { "\n" })?;
+        while let Some(Completion { text, finish, .. }) = completions.get(self.index) {
+            if self.shows_text {
+                write!(out, "{}{}", &text[self.bytes..], if finish.is_some() { "\n" } else { "" })?;
                 out.flush()?;
             }
-            if run.finish.is_empty() {
-                *bytes = run.text.len();
+            if finish.is_none() {
+                self.bytes = text.len();
                 break;
             }
-            if run.finish == finish_name(Finish::ContextFull) {
-                let context = self.engine.plan().manifest().context;
+            if *finish == Some(Finish::Context) {
+                let context = self.context;
                 note(format_args!(
                     "the context of {context} tokens is full; compile with a larger --ctx to go further"
                 ));
             }
-            (*index, *bytes) = (*index + 1, 0);
+            (self.index, self.bytes) = (self.index + 1, 0);
         }
         Ok(())
     }
 }
 
-fn finish_name(finish: Finish) -> &'static str {
-    match finish {
-        Finish::MaxTokens => "length",
-        Finish::ContextFull => "context",
-        _ => "stop",
+impl Run {
+    fn of(Completion { prompt_ids, tokens, text, finish }: Completion) -> Run {
+        let top =
+            |token: &Token| token.top.iter().map(|top| Alternative { id: top.id, logprob: top.logprob }).collect();
+        Run {
+            prompt_ids,
+            ids: tokens.iter().map(|token| token.id).collect(),
+            logprobs: tokens.iter().map(|token| token.logprob).collect(),
+            top: tokens.iter().filter(|token| !token.top.is_empty()).map(top).collect(),
+            text,
+            finish: match finish {
+                Some(Finish::Length) => "length",
+                Some(Finish::Context) => "context",
+                Some(Finish::Stop) | None => "stop",
+            },
+        }
     }
 }

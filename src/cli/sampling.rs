@@ -1,8 +1,6 @@
 //! The arguments that say how a token is picked.
 
-use std::hash::{BuildHasher, RandomState};
-
-use vttc_runtime::Sampling;
+use crate::Sampling;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling options")]
@@ -42,20 +40,16 @@ fn between(least: f32, most: f32) -> impl Fn(&str) -> Result<f32, String> + Clon
 }
 
 impl SamplingArguments {
-    /// Without `--seed`, each call gives another seed.
     pub fn sampling(&self) -> Sampling {
-        let (greedy, seed) = (Sampling::default(), self.seed.unwrap_or_else(|| RandomState::new().hash_one(())));
-        let filtered = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
         Sampling {
-            temperature: self.temperature.unwrap_or(if filtered { 1.0 } else { greedy.temperature }),
-            top_k: self.top_k.unwrap_or(greedy.top_k),
-            top_p: self.top_p.unwrap_or(greedy.top_p),
-            min_p: self.min_p.unwrap_or(greedy.min_p),
-            repetition_penalty: self.repetition_penalty,
-            presence_penalty: self.presence_penalty,
-            frequency_penalty: self.frequency_penalty,
-            seed: [seed as u32, (seed >> 32) as u32],
-            ..greedy
+            temperature: self.temperature,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            repetition_penalty: Some(self.repetition_penalty),
+            presence_penalty: Some(self.presence_penalty),
+            frequency_penalty: Some(self.frequency_penalty),
+            seed: self.seed,
         }
     }
 }

@@ -6,7 +6,8 @@ use super::ranges::Range;
 use super::{Report, groups};
 
 impl Report<'_> {
-    pub fn html(&self) -> String {
+    /// One page with a map of the card's memory, as from `vttc report --html`.
+    pub fn to_html(&self) -> String {
         let data = json!({
             "title": self.summary.title(),
             "verdict": self.summary.verdict(),

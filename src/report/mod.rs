@@ -16,13 +16,33 @@ use self::ranges::Range;
 use self::weights::Weights;
 use crate::open::Input;
 
-#[derive(Serialize)]
+/// What a plan needs of its card. It displays as the text of `vttc report`, and its JSON has every figure.
+///
+/// ```
+/// use vttc::{CompileOptions, Context, Plan};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let model = folder.path().join("model.gguf");
+/// # vttc_testkit::Config::preset("llama-q4_k_m").gguf().write(&model)?;
+/// let mut options = CompileOptions::default();
+/// (options.context, options.batch) = (Context::Positions(1 << 20), 64);
+/// let plan = Plan::compile(model, &options)?;
+/// let report = plan.report()?;
+/// assert!(!report.fits() && report.largest_context() < report.context());
+/// println!("{report}");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Report<'a> {
-    #[serde(flatten)]
     summary: Summary,
     buffers: Vec<Range<'a>>,
-    #[serde(skip)]
     manifest: &'a Manifest,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    #[serde(flatten)]
+    summary: &'a Summary,
+    buffers: &'a [Range<'a>],
 }
 
 #[derive(Serialize)]
@@ -77,7 +97,7 @@ struct Estimate {
 }
 
 impl<'a> Report<'a> {
-    pub fn new(input: &'a Input) -> Result<Report<'a>> {
+    pub(crate) fn new(input: &'a Input) -> Result<Report<'a>> {
         let (sections, notes) = (input.sections(), input.notes()?);
         let manifest = &sections.manifest;
         let buffers = ranges::list(sections);
@@ -125,6 +145,46 @@ impl<'a> Report<'a> {
             },
         };
         Ok(Report { summary, buffers, manifest })
+    }
+
+    /// Whether the plan fits its card.
+    pub fn fits(&self) -> bool {
+        self.summary.fits
+    }
+
+    /// What it takes of the card's DRAM, over all banks.
+    pub fn dram_bytes(&self) -> u64 {
+        self.summary.dram.sum.total
+    }
+
+    /// The positions that each sequence has.
+    pub fn context(&self) -> u32 {
+        self.summary.context
+    }
+
+    /// The longest context that fits with the other options as they are, up to the model's limit; 0 if none does.
+    pub fn largest_context(&self) -> u32 {
+        self.summary.largest_context
+    }
+
+    /// The names of the model's tensors that the plan leaves out.
+    pub fn skipped_tensors(&self) -> impl Iterator<Item = &str> {
+        self.summary.skipped.iter().map(|skipped| skipped.name.as_str())
+    }
+
+    /// What `vttc report --json` prints.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(&Json { summary: &self.summary, buffers: &self.buffers }).expect("a report is plain data")
+    }
+
+    pub(crate) fn target_name(&self) -> &'static str {
+        self.summary.target
+    }
+}
+
+impl std::fmt::Debug for Report<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Report").field("model", &self.summary.model).finish_non_exhaustive()
     }
 }
 

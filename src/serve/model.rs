@@ -10,6 +10,7 @@ use super::error::ApiError;
 use super::reply::Reply;
 use super::request::{Prompt, Request};
 use crate::open::Input;
+use crate::template;
 
 /// A plan with what it takes to talk to it.
 pub struct Model {
@@ -24,7 +25,7 @@ impl Model {
     pub fn new(input: Input) -> anyhow::Result<Model> {
         let name = input.notes()?.name.clone();
         let (plan, tokenizer) = input.into_plan_and_tokenizer()?;
-        Ok(Model { name, plan, template: ChatTemplate::new(&tokenizer), tokenizer })
+        Ok(Model { name, plan, template: template::open(&tokenizer), tokenizer })
     }
 
     fn job(&self, prompt: Vec<u32>, max_tokens: usize) -> Job {

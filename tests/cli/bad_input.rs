@@ -1,6 +1,7 @@
 //! Each wrong model is named for what it is, within 200 MB, and leaves no output.
 
 use std::fs;
+use std::process::Command;
 
 use vttc_ir::Encoding;
 use vttc_testkit::{Gguf, Tensor, Value};
@@ -61,6 +62,54 @@ fn other_kinds_of_gguf_file() {
     assert_change_refused(|gguf| gguf.version = 1, &["version 1"]);
     assert_change_refused(|gguf| gguf.set("general.type", "adapter"), &["LoRA"]);
     assert_change_refused(|gguf| gguf.set("general.architecture", "clip"), &["projector"]);
+    assert_change_refused(|gguf| gguf.set("general.type", "imatrix"), &["importance matrix"]);
+}
+
+#[test]
+fn things_that_are_not_gguf() {
+    assert_bytes_refused(br#"{"error": "not found"}"#, &["JSON, not a model"]);
+    assert_bytes_refused(b"tjgg\x03\0\0\0", &["the format before GGUF"]);
+    assert_bytes_refused(b"PK\x03\x04", &["PyTorch"]);
+    let sandbox = Sandbox::with_model(&small("llama-f32"));
+    assert_not_compiled(&sandbox, ".", &["to use a GGUF file, name it", "model.gguf"]);
+    assert!(Command::new("mkfifo").arg(sandbox.path("pipe")).status().unwrap().success());
+    assert_not_compiled(&sandbox, "pipe", &["not a regular file"]);
+}
+
+#[test]
+fn wrong_folders_of_safetensors() {
+    const SHARD: &str = "model-00002-of-00003.safetensors";
+    let absurd = format!(r#"{{"a": "\"", "normalizer": [{}0]}}"#, "0,".repeat(1 << 22));
+    for (name, contents, words) in [
+        (SHARD, Some(&b"version https://git-lfs.github.com/spec/v1"[..]), "Git LFS pointer"),
+        (SHARD, Some(b"\x40\0\0\0\0\0\0\0{"), "cut off"),
+        (SHARD, Some(&[0xff; 64]), "the limit is"),
+        (SHARD, None, "missing"),
+        ("config.json", Some(b"<html>"), "HTML page"),
+        ("tokenizer.json", None, "without"),
+        ("tokenizer.json", Some(absurd.as_bytes()), "keys and values"),
+        ("tokenizer_config.json", Some(absurd.as_bytes()), "keys and values"),
+    ] {
+        let sandbox = Sandbox::new();
+        small("qwen2-f32").with_encoding(Encoding::F16).write_safetensors(&sandbox.path(""), 3).unwrap();
+        contents
+            .map_or_else(|| fs::remove_file(sandbox.path(name)), |bytes| fs::write(sandbox.path(name), bytes))
+            .unwrap();
+        assert_not_compiled(&sandbox, ".", &[name, words]);
+    }
+}
+
+#[test]
+fn every_setting_that_would_change_the_result_is_named() {
+    let settings: [(&str, Value); 5] = [
+        ("llama.expert_count", 8.into()),
+        ("llama.attention.causal", false.into()),
+        ("llama.final_logit_softcapping", 30.0.into()),
+        ("llama.hidden_activation", "gelu".into()),
+        ("llama.rope.scaling.attn_factor", 1.2.into()),
+    ];
+    let keys = settings.each_ref().map(|(key, _)| *key);
+    assert_change_refused(|gguf| settings.into_iter().for_each(|(key, value)| gguf.set(key, value)), &keys);
 }
 
 #[test]

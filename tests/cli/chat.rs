@@ -5,7 +5,8 @@ use std::process::Stdio;
 
 use serde_json::json;
 
-use crate::serve::client::{CHAT, Process, Server};
+use crate::files::assert_refused;
+use crate::serve::client::{CHAT, Process, Server, refusal, said, with};
 use crate::serve::models::{reciting, tiny};
 use crate::support::Sandbox;
 
@@ -62,6 +63,39 @@ fn a_template_that_is_missing_or_fails_is_reported() {
     assert_eq!(chat(&sandbox, "--switch think=true", "hi").1, "Hmm.\n");
     let (status, _, notes) = chat(&sandbox, "--switch think=false", "hi");
     assert!(status == 1 && notes.contains("it must"), "{notes}");
+}
+
+#[test]
+fn a_template_cannot_exhaust_the_memory_or_the_stack() {
+    let grow = |start: &str, times: u32, step: &str| {
+        let body = format!("{{% for i in range({times}) %}}{{% set ns.x = {step} %}}{{% endfor %}}");
+        format!("{{% set ns = namespace(x={start}) %}}{body}{{{{ ns.x | string | length }}}}")
+    };
+    for (template, reason) in [
+        // Each needs over 256 MiB, and not so much more as to harm the machine if the limit were lost.
+        (grow("'a'", 29, "ns.x ~ ns.x"), "256 MiB"),
+        (grow("'a' * 20000", 1, "ns.x | replace('a', ns.x)"), "256 MiB"),
+        (grow("'a' * 1000000", 9, "[ns.x, ns.x]"), "256 MiB"),
+        (grow("[]", 99_999, "[[[[[[[[ns.x]]]]]]]]"), "it was stopped"),
+        (format!("{{{{ a{} }}}}", " + a".repeat(500_000)), "chat template failed"),
+        ("{{ 'a' * 2000000 }}".into(), "it wrote 2000000 bytes"),
+        ("{{ raise_exception('a' * 2000000) }}".into(), "aaa"),
+    ] {
+        let message =
+            assert_refused(&reciting(&[b"Hmm."], Some(&template)).output("run model.gguf --chat -p a"), &[reason]);
+        assert!(message.len() < 2000, "{} bytes", message.len());
+    }
+}
+
+#[test]
+fn a_server_outlives_a_template_that_is_stopped() {
+    let template = "{% if greedy %}{{ (['a' * 99000000] * 5) | join | length }}{% endif %}hi";
+    let sandbox = reciting(&[b"Hmm."], Some(template));
+    let server = Server::start(&sandbox, "model.gguf");
+    let request = with(&said("hi"), json!({"temperature": 0}));
+    let greedy = with(&request, json!({"chat_template_kwargs": {"greedy": true}}));
+    assert!(refusal(server.post(CHAT, greedy), 400).contains("256 MiB"));
+    assert_eq!(server.whole(CHAT, &request).text, "Hmm.");
 }
 
 #[test]

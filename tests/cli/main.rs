@@ -11,6 +11,7 @@ mod emulated;
 mod files;
 mod guards;
 mod interfaces;
+mod library;
 mod odd_input;
 mod plans;
 mod report;

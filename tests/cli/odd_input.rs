@@ -15,8 +15,9 @@ fn any_valid_way_of_writing_a_model() {
     let sandbox = Sandbox::with_model(&config);
     let clean = answer(&sandbox, "model.gguf");
     type Change = fn(&mut Gguf);
-    let changes: [(&str, Change); 8] = [
+    let changes: [(&str, Change); 9] = [
         ("alignment-8", |gguf| gguf.set("general.alignment", Value::U32(8))),
+        ("alignment-24", |gguf| gguf.set("general.alignment", Value::U32(24))),
         ("alignment-4096", |gguf| gguf.set("general.alignment", Value::U32(4096))),
         ("version-2", |gguf| gguf.version = 2),
         ("reversed-keys", |gguf| gguf.metadata.reverse()),
@@ -99,7 +100,10 @@ fn options_in_any_letter_case_and_contexts_in_k() {
         assert_eq!(sandbox.json(&loud), report);
     }
     assert_eq!(sandbox.json("report model.gguf --ctx MAX")["context"], 4096);
-    assert_eq!(answer(&sandbox, "model.gguf --device HOST"), answer(&sandbox, "model.gguf"));
+    for device in ["HOST", "Host:Portable", "EMU"] {
+        let options = format!("model.gguf --cores 2 --device {device}");
+        assert_eq!(answer(&sandbox, &options), answer(&sandbox, "model.gguf"), "{device}");
+    }
 }
 
 #[test]

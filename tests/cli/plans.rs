@@ -176,6 +176,7 @@ fn the_output_never_replaces_the_input() {
         "compile m-00001-of-00002.gguf -o m-00002-of-00002.gguf",
         "report model.gguf --html soft",
         "report plan.bin --html plan.bin",
+        "bench model.gguf --device emu --only decode --cores 2 --profile hard",
     ] {
         assert_refused(&sandbox.output(command), &["is the input itself"]);
     }
@@ -240,10 +241,12 @@ fn signal_while_writing(sandbox: &Sandbox, signal: &str) -> Child {
 fn ctrl_c_and_kill_leave_the_old_plan() {
     let sandbox = compiled(&small("llama-f32"));
     write_large_model(&sandbox);
-    assert_harmless(&sandbox, || {
-        let output = signal_while_writing(&sandbox, "INT").wait_with_output().unwrap();
-        assert_refused(&output, &["plan.bin was not written", "interrupted"]);
-    });
+    for signal in ["INT", "TERM"] {
+        assert_harmless(&sandbox, || {
+            let output = signal_while_writing(&sandbox, signal).wait_with_output().unwrap();
+            assert_refused(&output, &["plan.bin was not written", "interrupted"]);
+        });
+    }
     assert_harmless(&sandbox, || {
         assert_eq!(signal_while_writing(&sandbox, "KILL").wait().unwrap().signal(), Some(9));
         // Only a file system without unnamed files keeps the unfinished one.

@@ -19,7 +19,7 @@ mod tokenizer;
 mod tool_calls;
 mod vocabulary;
 
-pub use chat::{ChatTemplate, Conversation};
+pub use chat::{ChatTemplate, Conversation, Renderer, render_order};
 pub use decoder::Decoder;
 pub use error::Error;
 pub use stop::StopFilter;

@@ -1,0 +1,99 @@
+//! The Rust API gives what the command gives.
+
+use std::fs;
+use std::ops::ControlFlow;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use serde_json::{Value, json};
+use vttc::{CompileOptions, Context, Device, Finish, KvType, Plan, Precision, Request, Session, Target};
+
+use crate::files::small;
+use crate::support::Sandbox;
+
+fn session(sandbox: &Sandbox) -> Session {
+    let mut options = CompileOptions::default();
+    (options.batch, options.context) = (2, Context::Positions(64));
+    Plan::compile(sandbox.path("model.gguf"), &options).unwrap().load(Device::default().with_threads(1)).unwrap()
+}
+
+fn endless(text: &str, max_tokens: usize) -> Request {
+    let mut request = Request::text(text, max_tokens);
+    request.ignore_eos = true;
+    request
+}
+
+#[test]
+fn its_plans_and_reports_are_the_commands() {
+    let sandbox = Sandbox::with_model(&small("qwen35-f32"));
+    let mut options = CompileOptions::default();
+    (options.target, options.context, options.batch, options.cores) = (Target::P100, Context::Positions(96), 2, 9);
+    (options.kv, options.precision, options.minus_zero) = (Some(KvType::Bf16), Precision::Exact, false);
+    let plan = Plan::compile(sandbox.path("model.gguf"), &options).unwrap();
+    plan.save(sandbox.path("ours")).unwrap();
+    let flags = "--target p100 --ctx 96 --batch 2 --cores 9 --kv bf16 --precision exact --no-minus-zero";
+    sandbox.ok(&format!("compile model.gguf -o theirs {flags}"));
+    assert!(fs::read(sandbox.path("ours")).unwrap() == fs::read(sandbox.path("theirs")).unwrap());
+
+    let opened = Plan::open(sandbox.path("ours")).unwrap();
+    let (report, theirs) = (opened.report().unwrap(), sandbox.json("report theirs"));
+    assert_eq!(serde_json::from_str::<Value>(&report.to_json()).unwrap(), theirs);
+    assert_eq!(report.to_string(), sandbox.ok("report theirs"));
+    assert_eq!(
+        json!([report.fits(), report.dram_bytes(), report.context(), report.largest_context()]),
+        json!([true, theirs["dram"]["total"], 96, theirs["largest_context"]])
+    );
+    assert_eq!(report.skipped_tensors().next().unwrap(), theirs["skipped"][0]["name"]);
+}
+
+#[test]
+fn its_tokens_are_the_commands() {
+    let sandbox = Sandbox::with_model(&small("llama-f32"));
+    let mut request = endless("Once", 5);
+    (request.sampling.top_k, request.sampling.seed, request.top_logprobs) = (Some(9), Some(3), 2);
+    let ours = session(&sandbox).generate(&request).unwrap();
+    let theirs =
+        &sandbox.json("run model.gguf -p Once -n 5 --ignore-eos --top-k 9 --seed 3 --top-logprobs 2")["runs"][0];
+    let ids: Vec<u32> = ours.tokens.iter().map(|token| token.id).collect();
+    assert_eq!(
+        json!([ours.prompt_ids, ids, ours.text, ours.tokens[4].top[1].id]),
+        json!([theirs["prompt_ids"], theirs["ids"], theirs["text"], theirs["top"][4][1]["id"]])
+    );
+    assert_eq!(ours.finish, Some(Finish::Length));
+}
+
+#[test]
+fn a_session_outlives_a_stop_a_panic_and_a_refusal() {
+    let mut session = session(&Sandbox::with_model(&small("qwen35-f32")));
+    let requests = [endless("one", 4), endless("two", 99), endless("three", 3)];
+    let alone = requests.each_ref().map(|request| session.generate(request).unwrap());
+    assert_eq!(alone[1].finish, Some(Finish::Context));
+
+    let stopped = session.stream(&requests, |_, _| ControlFlow::Break(())).unwrap();
+    assert_eq!(stopped.iter().map(|completion| completion.tokens.len()).sum::<usize>(), 1);
+    assert!(catch_unwind(AssertUnwindSafe(|| session.stream(&requests, |_, _| panic!("on purpose")))).is_err());
+    let refusal = session.stream(&[endless("one", 1), Request::ids([300], 1)], |_, _| panic!("one has started"));
+    assert_eq!(refusal.unwrap_err().to_string(), "prompt 2: token 300 is outside the model's vocabulary of 300");
+
+    assert_eq!(session.stream(&requests, |_, _| ControlFlow::Continue(())).unwrap(), alone);
+}
+
+#[test]
+fn wrong_calls_are_errors() {
+    let sandbox = Sandbox::with_model(&small("llama-f32"));
+    let (model, mut options) = (sandbox.path("model.gguf"), CompileOptions::default());
+    let plan = Plan::compile(&model, &options).unwrap();
+    plan.save(sandbox.path("plan.bin")).unwrap();
+    options.cores = 0;
+    for (error, words) in [
+        (Plan::compile(&model, &options).err(), "the cores must be from 1 to 120"),
+        (Plan::compile(sandbox.path("plan.bin"), &options).err(), "is a plan already"),
+        (Plan::open(&model).err(), "not a vttc plan"),
+        (Plan::open(sandbox.path("")).err(), "not a vttc plan"),
+        (plan.save(&model).err(), "is the input itself"),
+        (Plan::open(sandbox.path("plan.bin")).unwrap().save(sandbox.path("copy")).err(), "copy that file"),
+        (plan.load(Device::default().with_threads(usize::MAX)).err(), "at most 1024 threads"),
+    ] {
+        let message = error.expect(words).to_string();
+        assert!(message.contains(words), "{message}");
+    }
+}
