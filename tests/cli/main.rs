@@ -13,6 +13,7 @@ mod guards;
 mod interfaces;
 mod library;
 mod odd_input;
+mod pinned;
 mod plans;
 mod report;
 mod sampling;
