@@ -1,0 +1,20 @@
+//! An input is the body of a request, for both routes.
+#![no_main]
+
+const SEEDS: [&str; 5] = [
+    r#"{"prompt":"a","max_tokens":5,"temperature":0.5,"top_k":3,"top_p":1,"min_p":0.1,"seed":-1,"stop":["é"],"n":1}"#,
+    r#"{"prompt":[[1,2]],"logprobs":1,"stream":true,"stream_options":{"include_usage":true},"echo":false,"stop":"a"}"#,
+    r#"{"model":"m","messages":[{"role":"user","content":[{"text":"a"}]}],"logprobs":true,"top_logprobs":2}"#,
+    r#"{"messages":[{"role":"assistant","content":null,"tool_calls":[{"function":{"arguments":"{\"a\":1}"}}]}],
+        "tools":[{"type":"function","function":{"name":"f","strict":false}}],"tool_choice":"auto"}"#,
+    r#"{"messages":[{"role":"system","content":"a"}],"chat_template_kwargs":{"a":1},"max_completion_tokens":9,
+        "presence_penalty":1,"frequency_penalty":-1,"repetition_penalty":2,"response_format":{"type":"text"}}"#,
+];
+
+fn seeds() -> impl Iterator<Item = Vec<u8>> {
+    SEEDS.into_iter().map(Vec::from).inspect(|body| assert!(vttc::accepts_request(body).contains(&true)))
+}
+
+libfuzzer_sys::fuzz_target!(init: vttc_fuzz::seed("request", seeds()), |body: &[u8]| {
+    assert_ne!(vttc::accepts_request(body), [true; 2], "each route refuses the other's prompt");
+});
