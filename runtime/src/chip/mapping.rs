@@ -51,7 +51,7 @@ pub(super) struct Mapping {
 }
 
 impl Mapping {
-    /// Accessed 64 bits at a time where the alignment allows it.
+    /// Where the alignment allows it, read 8 bytes at a time, and written 32 if the CPU can.
     pub(super) fn memory(map: MmapRaw) -> Mapping {
         Mapping { map, wide: true }
     }
@@ -65,10 +65,14 @@ impl Mapping {
         self.map.as_mut_ptr()
     }
 
-    /// Calls `access` with the pointer, the position in the range and the width of each access that covers a range.
-    fn walk(&self, offset: usize, length: usize, mut access: impl FnMut(*mut u8, usize, usize)) {
+    fn check(&self, offset: usize, length: usize) {
         assert!(length == 0 || (offset | length).is_multiple_of(4), "a mapping is accessed in whole words");
         assert!(offset <= self.map.len() && length <= self.map.len() - offset, "an access stays in its mapping");
+    }
+
+    /// Calls `access` with the pointer, the position in the range and the width of each access that covers a range.
+    fn walk(&self, offset: usize, length: usize, mut access: impl FnMut(*mut u8, usize, usize)) {
+        self.check(offset, length);
         let mut done = 0;
         while done < length {
             let width = if self.wide && (offset + done).is_multiple_of(8) && length - done >= 8 { 8 } else { 4 };
@@ -93,6 +97,35 @@ impl Words for Mapping {
     }
 
     fn store(&self, offset: usize, bytes: &[u8]) {
+        #[cfg(target_arch = "x86_64")]
+        if self.wide && std::arch::is_x86_feature_detected!("avx") {
+            // SAFETY: the CPU has AVX.
+            return unsafe { self.store_vectors(offset, bytes) };
+        }
+        self.store_words(offset, bytes);
+    }
+}
+
+impl Mapping {
+    /// Stores of 32 bytes and then a store fence are how others have loaded a card through write-combined windows.
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx")]
+    fn store_vectors(&self, offset: usize, bytes: &[u8]) {
+        use std::arch::x86_64::{__m256i, _mm_sfence};
+        self.check(offset, bytes.len());
+        let (head, body) = bytes.split_at((offset.wrapping_neg() % 32).min(bytes.len()));
+        let (vectors, tail) = body.as_chunks::<32>();
+        self.store_words(offset, head);
+        let first = self.as_ptr().wrapping_add(offset + head.len()).cast::<__m256i>();
+        for (index, vector) in vectors.iter().enumerate() {
+            // SAFETY: the range is mapped, the mapping starts at a page, and `first` is 32-byte aligned within it.
+            unsafe { first.add(index).write_volatile(vector.as_ptr().cast::<__m256i>().read_unaligned()) };
+        }
+        self.store_words(offset + bytes.len() - tail.len(), tail);
+        _mm_sfence();
+    }
+
+    fn store_words(&self, offset: usize, bytes: &[u8]) {
         self.walk(offset, bytes.len(), |to, at, width| {
             let from = bytes[at..at + width].as_ptr();
             // SAFETY: `walk` gives an aligned pointer to `width` mapped bytes, and `from` has as many.
@@ -103,5 +136,24 @@ impl Words for Mapping {
                 }
             }
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_of_any_alignment_and_length_changes_only_its_own_bytes() {
+        let mapping = Mapping::memory(memmap2::MmapOptions::new().len(160).map_anon().unwrap().into());
+        let text: Vec<u8> = (0..110).collect();
+        for (start, length) in (0..=50).flat_map(|start| (0..=110).map(move |length| (start, length))) {
+            let (mut expected, mut found) = ([0xEE; 160], [0; 160]);
+            mapping.write(0, &expected);
+            mapping.write(start, &text[..length]);
+            expected[start..start + length].copy_from_slice(&text[..length]);
+            mapping.read(0, &mut found);
+            assert_eq!(found, expected, "{length} bytes at {start}");
+        }
     }
 }
