@@ -227,7 +227,11 @@ impl Machine {
     }
 
     fn set_resets(&mut self, tile: usize, value: u32, time: u64) -> Result<(), Refusal> {
-        require!(value & !ALL_IN_RESET == 0, "soft reset {value:#x} has bits other than those of the RISC-Vs");
+        // The unpackers, the packers, and who has the banks of SrcA and SrcB.
+        const UNITS: u32 = 0x1_80BF;
+        let allowed = if value & ALL_IN_RESET == ALL_IN_RESET { ALL_IN_RESET | UNITS } else { ALL_IN_RESET };
+        require!(value & !allowed == 0, "soft reset {value:#x} has bits other than those of the RISC-Vs");
+        self.tiles[tile].tensix.reset_units(value);
         let flipped = std::mem::replace(&mut self.tiles[tile].soft_reset, value) ^ value;
         for (riscv, bit) in RiscV::ALL.into_iter().zip(RESET_BITS).filter(|(_, bit)| flipped & bit != 0) {
             let (core, pc) = (CoreId::new(tile, riscv), self.tiles[tile].start_address(riscv));

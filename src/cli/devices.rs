@@ -1,5 +1,8 @@
 //! `vttc devices`
 
+#[cfg(test)]
+mod tests;
+
 use std::io::Write;
 
 use anyhow::{Result, bail, ensure};
@@ -106,16 +109,28 @@ fn list(cards: Vec<(usize, Result<CardInfo, ChipError>)>) -> Vec<Listing> {
 pub fn run(arguments: Arguments) -> Result<()> {
     let cards = chip::list_cards();
     let first_card = cards.first().map(|&(index, _)| DeviceName::Card(index));
-    let (devices, mut out) = (list(cards), std::io::stdout());
+    answer(&arguments, &list(cards), first_card, &|device| open_chip(device, 8), &mut std::io::stdout())
+}
+
+type Opener<'a> = dyn Fn(DeviceName) -> Result<Option<Box<dyn Chip>>> + 'a;
+
+fn answer(
+    arguments: &Arguments,
+    devices: &[Listing],
+    first_card: Option<DeviceName>,
+    open: &Opener,
+    out: &mut dyn Write,
+) -> Result<()> {
     let report = match arguments.device.or(first_card) {
         _ if !arguments.selftest => None,
-        Some(device) => Some(test(device, !arguments.json)?),
+        Some(device) if arguments.json => Some(test(device, open, &mut std::io::sink())?),
+        Some(device) => Some(test(device, open, out)?),
         None => {
             bail!("there is no card to test; docs/card.md has the set-up. To test a model of one, add --device emu")
         }
     };
     if arguments.json {
-        let output = Output { vttc: env!("CARGO_PKG_VERSION"), devices: &devices, selftest: report.as_ref() };
+        let output = Output { vttc: env!("CARGO_PKG_VERSION"), devices, selftest: report.as_ref() };
         writeln!(out, "{}", serde_json::to_string_pretty(&output)?)?;
     } else if let Some(report) = &report {
         report.measurements.iter().try_for_each(|measurement| writeln!(out, "{}", measurement_line(measurement)))?;
@@ -131,9 +146,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-fn test(device: DeviceName, prints: bool) -> Result<Report> {
+fn test(device: DeviceName, open: &Opener, out: &mut dyn Write) -> Result<Report> {
     interrupt::watch();
-    let open = || match open_chip(device, 8)? {
+    let open = || match open(device)? {
         Some(chip) => Ok(chip),
         None => bail!("the self-test compares a chip with the host; give --device sim, emu or tt:N"),
     };
@@ -144,7 +159,7 @@ fn test(device: DeviceName, prints: bool) -> Result<Report> {
             Outcome::Skipped => "skipped",
         };
         let why = check.why.as_ref().map_or(String::new(), |why| format!(": {why}"));
-        if prints { writeln!(std::io::stdout(), "{word:<8}{}{why}", check.name) } else { Ok(()) }
+        writeln!(out, "{word:<8}{}{why}", check.name)
     };
     selftest::run(device.to_string(), &open, &mut tell)
 }

@@ -35,6 +35,10 @@ impl Chip for Shared {
         lock(&self.chip).is_card()
     }
 
+    fn is_silicon(&self) -> bool {
+        lock(&self.chip).is_silicon()
+    }
+
     fn write(&mut self, tile: Tile, address: u64, bytes: &[u8]) -> Result<(), ChipError> {
         lock(&self.chip).write(tile, address, bytes)
     }

@@ -16,6 +16,7 @@ use crate::support::{Sandbox, simulator_missing};
 
 const SOFT_RESET: u64 = 0xFFB1_21B0;
 const ALL_HELD: [u8; 4] = 0x4_7800u32.to_le_bytes();
+const PLAN_RUNNING: [u8; 4] = 0x6800u32.to_le_bytes();
 
 /// Only the output matrix is Q8_0.
 fn model() -> Sandbox {
@@ -167,6 +168,9 @@ fn every_card_that_is_large_enough_gives_the_same_bits() {
     for (plan, columns, banks) in [(&full, 14, 7), (&full, 13, 8), (&fewer, 11, 7), (&fewer, 3, 8)] {
         assert_eq!(tokens(plan, OddCard::new(columns, banks)).unwrap(), expected, "{columns} columns, {banks} banks");
     }
+    let mut swapped = OddCard::new(12, 8);
+    swapped.topology.banks.rotate_left(4);
+    assert_eq!(tokens(&full, swapped).unwrap(), expected, "with the columns of DRAM swapped");
 }
 
 /// Turns minus zero into zero in whatever is written to L1 as a run of all codes, as a plain unpacker would.
@@ -193,7 +197,7 @@ fn a_card_whose_minus_zero_differs_is_told_the_option_that_does_without() {
 #[test]
 fn a_core_that_never_starts_is_named() {
     let chip = OddCard::spoiling(|tile, address, bytes| {
-        if (tile, address) == (Tile { x: 3, y: 2 }, SOFT_RESET) {
+        if (tile, address) == (Tile { x: 3, y: 2 }, SOFT_RESET) && bytes == PLAN_RUNNING {
             bytes.copy_from_slice(&ALL_HELD);
         }
     });
@@ -247,6 +251,46 @@ fn a_start_over_junk_and_a_second_start_give_the_same_bits() {
     assert_eq!(engine.generate(&job()).unwrap().0, expected);
 }
 
+/// A card on whose second core a killed program had given a TRISC these Tensix instructions.
+fn used_card(trisc: u64, instructions: &[u32]) -> OddCard {
+    const END: u32 = 0x6F;
+    let (mut chip, tile) = (OddCard::new(12, 8), Tile { x: 2, y: 2 });
+    let words = instructions.iter().map(|word| word.rotate_left(2)).chain([END]);
+    chip.write(tile, 0x6000 + 0x4000 * trisc, &words.flat_map(u32::to_le_bytes).collect::<Vec<u8>>()).unwrap();
+    chip.write(tile, SOFT_RESET, &(0x4_7800u32 & !(0x1000 << trisc)).to_le_bytes()).unwrap();
+    chip.emulator.advance().unwrap();
+    chip
+}
+
+#[test]
+fn what_a_killed_program_left_in_a_core_is_cleared_or_else_named() {
+    const SEMINIT: u32 = 0xA310_0080;
+    const SEMWAIT: u32 = 0xA6FF_8080;
+    const MVMUL: u32 = 0x2600_0000;
+    let set_thread = |register: u32, value: u32| 0xB2 << 24 | register << 16 | value;
+    let configure = |(register, value): (u32, u32)| {
+        [0x4500_0001 | value >> 16 << 8, 0x4500_0000 | (value & 0xFFFF) << 8, 0xB000_0000 | register]
+    };
+    let unpacker_b = [(112, 0x400_0015), (113, 0x1_0001), (120, 0x25), (121, 1), (124, 0x100)];
+    let mut fill_src_b: Vec<u32> = unpacker_b.into_iter().flat_map(configure).collect();
+    fill_src_b.extend([set_thread(5, 4), 0x5E4F_FC00, 0x4280_00C1]);
+
+    let plan = plan("--cores 2");
+    let expected = host_tokens(&plan);
+    for (left, instructions) in [
+        ("thread registers", [4, 6, 11, 55].map(|register| set_thread(register, 1)).to_vec()),
+        ("a wait for a post", vec![SEMINIT, SEMWAIT | 1]),
+        ("a wait for room", vec![SEMINIT | 1 << 16, SEMWAIT | 2]),
+        ("a full bank of SrcB", fill_src_b),
+    ] {
+        let found = tokens(&plan, used_card(0, &instructions)).map_err(|error| error.to_string());
+        assert_eq!(found, Ok(expected.clone()), "{left}");
+    }
+    // This would take the plan's first sources for its own.
+    let message = tokens(&plan, used_card(1, &[MVMUL])).unwrap_err().to_string();
+    assert_says(&message, &["core 1 at (2, 2) is stuck in what an earlier program left", "reset the card"]);
+}
+
 #[test]
 fn a_fault_in_the_simulator_names_the_command() {
     const EBREAK: u32 = 0x10_0073;
@@ -277,6 +321,28 @@ fn ctrl_c_ends_a_run_on_the_simulator_with_status_1() {
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
     assert_eq!(refusal(child.wait_with_output().unwrap()), "error: interrupted\n");
+}
+
+#[test]
+fn the_example_replays_a_plan_with_the_hosts_bits() {
+    // `cargo test --workspace` has built just this already.
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args("build --workspace --example replay --message-format json --frozen".split(' '));
+    let output = cargo.current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>();
+    let example = messages.filter_map(|message| Some(message.ok()?["executable"].as_str()?.to_owned())).last().unwrap();
+
+    let sandbox = model();
+    sandbox.ok("compile model.gguf -o plan.bin --ctx 64 --cores 2");
+    let plan = Arc::new(vttc_plan::check(Plan::open(&sandbox.path("plan.bin")).unwrap()).unwrap());
+    let mut engine = Engine::load(plan, Device::Host(HostOptions::default()), &mut |_| Ok(())).unwrap();
+    let (tokens, _) = engine.generate(&Job::new(vec![1, 2], 16)).unwrap();
+    let expected: String = tokens.iter().map(|token| format!("{} {}\n", token.id, token.logprob)).collect();
+    for device in ["host", "sim"].into_iter().filter(|&device| device == "host" || !simulator_missing()) {
+        let output = Command::new(&example).arg(sandbox.path("plan.bin")).args([device, "1", "2"]).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stdout), expected, "{device}: {output:?}");
+    }
 }
 
 #[test]

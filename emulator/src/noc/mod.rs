@@ -116,6 +116,10 @@ impl Machine {
         if offset == CLEAR_OUTSTANDING {
             return interface.clear_outstanding(value);
         }
+        // The length's upper half and a multicast's exclusions are only modelled as zero.
+        if slot < 4 && matches!(offset % SLOT_BYTES, 0x24 | 0x2C) && value == 0 {
+            return Ok(());
+        }
         let sends = slot < 4 && offset % SLOT_BYTES == SEND;
         require!(sends || is_slot_register(offset), "no known NoC register can be written at offset {offset:#x}");
         if let Some(races) = &mut self.races {

@@ -11,6 +11,7 @@ const LOCAL_RAM: u32 = 0xFFB0_0000;
 const TENSIX_REGISTERS: u32 = 0xFFE0_0000;
 const TENSIX_PUSH: u32 = 0xFFE4_0000;
 const TENSIX_SYNC: u32 = 0xFFE8_0004;
+const SEMAPHORES: u32 = 0xFFE8_0020;
 const GATHERING_OFF: u32 = 1 << 18;
 /// How far one TRISC may run ahead of another that shares its Tensix units.
 const SHARED_TENSIX_LEAD: u64 = 32;
@@ -153,6 +154,12 @@ impl Core {
             machine.tiles[self.tile].tensix.write_register(self.thread()?, field(address, 2, 6) as usize, value)?;
         } else if address == TENSIX_SYNC {
             self.thread()?;
+        } else if address & !0x1F == SEMAPHORES {
+            self.thread()?;
+            let (tile, races) = (&mut machine.tiles[self.tile], machine.races.as_deref_mut());
+            let mut surroundings = Surroundings { l1: &mut tile.l1, races, parameters: &machine.parameters };
+            tile.tensix.step_semaphore(field(address, 2, 3) as usize, value, &mut surroundings)?;
+            machine.tensix_moved(self.tile, self.time);
         } else {
             let life = machine.control(self.id).life;
             machine.write_tile_register(self.tile, address, value, self.time)?;

@@ -128,7 +128,8 @@ impl Tensix {
         let Some(semaphore) = &mut self.semaphores[which] else { refuse!("semaphore {which} was never initialised") };
         if word >> 24 == 0xA6 {
             require!(matches!(word & 3, 1 | 2), "a SEMWAIT waits either while zero or while at the maximum");
-            if semaphore.value == if word & 3 == 1 { 0 } else { semaphore.most } {
+            let waits = if word & 3 == 1 { semaphore.value == 0 } else { semaphore.value >= semaphore.most };
+            if waits {
                 return Ok(false);
             }
             *time = (*time).max(semaphore.changed + parameters.stall_release);

@@ -223,6 +223,25 @@ impl Tensix {
         Some(thread.done.into_iter().fold(thread.time, u64::max))
     }
 
+    /// Acts on the bits of the soft reset register that belong to the packers and to the banks of SrcA and SrcB.
+    pub fn reset_units(&mut self, bits: u32) {
+        if bits & 0x3C != 0 {
+            self.pack_address = None;
+        }
+        for (source, _) in self.sources.iter_mut().zip([15, 16]).filter(|(_, bit)| bits >> bit & 1 != 0) {
+            (source.with_matrix_unit, source.unpacker_bank, source.matrix_bank) = ([false; 2], 0, 0);
+        }
+    }
+
+    /// A RISC-V's store to a semaphore lowers it if the value is odd, and else raises it.
+    pub fn step_semaphore(&mut self, which: usize, value: u32, around: &mut Surroundings) -> Result<(), Refusal> {
+        if let Some(semaphore) = &mut self.semaphores[which] {
+            semaphore.value =
+                if value & 1 == 1 { semaphore.value.saturating_sub(1) } else { 15.min(semaphore.value + 1) };
+        }
+        self.unblock(around)
+    }
+
     pub fn read_register(&mut self, thread: usize, index: usize) -> u32 {
         if let Some(hazards) = &mut self.hazards {
             hazards.core_read_register(thread);

@@ -10,6 +10,8 @@ use crate::{Refusal, field};
 /// From here on, registers are shared by the two states.
 const FIRST_SHARED: usize = 180;
 const REGISTERS: usize = 224;
+/// Any write to this zeroes the registers that are not shared.
+const RESET_STATE: usize = 4;
 
 pub(super) struct Configuration([[Option<u32>; REGISTERS]; 2]);
 
@@ -28,7 +30,8 @@ pub(super) fn users(register: usize) -> Option<&'static [Unit]> {
         12..=15 | 17 | 18 | 20 | 21 | 24 | 25 | 28..=31 | 68..=71 | 180..=183 => &[Unit::Packer],
         50 | 56 | 57 | 64 | 65 | 72 | 73 | 76 | 77 | 84 | 86 | 92 | 93 => &[Unit::UnpackerA],
         59 | 112 | 113 | 119..=121 | 124 | 125 => &[Unit::UnpackerB],
-        3 | 209..=211 => &[],
+        RESET_STATE => &[Unit::Matrix, Unit::Packer, Unit::UnpackerA, Unit::UnpackerB],
+        3 | 203..=212 | 221 | 222 => &[],
         _ => return None,
     })
 }
@@ -40,6 +43,8 @@ impl Configuration {
 
     #[inline(always)]
     pub fn of(&self, thread: &Thread) -> Result<State<'_>, Refusal> {
+        let strange = thread.settings.strange;
+        require!(strange == 0, "thread register {} is only modelled as zero", strange.trailing_zeros());
         let id = thread.settings.get(0)? as usize & 1;
         Ok(State { registers: &self.0[id], id })
     }
@@ -50,9 +55,13 @@ impl Configuration {
             0 => 0x4200,
             1 => 0x7FFF,
             119 => !0x60_0000,
+            212 | 221 | 222 => !0,
             _ => 0,
         };
         require!(value & refused == 0, "configuration register {register} cannot take {value:#x}");
+        if register == RESET_STATE {
+            self.0[state][..FIRST_SHARED].fill(Some(0));
+        }
         let states = if register < FIRST_SHARED { state..state + 1 } else { 0..2 };
         self.0[states.clone()].iter_mut().for_each(|registers| registers[register] = Some(value));
         Ok(states)
@@ -81,26 +90,36 @@ impl State<'_> {
 }
 
 /// The registers that SETC16 writes.
-pub(super) struct Settings([Option<u16>; 55]);
+pub(super) struct Settings {
+    values: [Option<u16>; 56],
+    /// A bit for each register that is not modelled and not zero.
+    strange: u64,
+}
 
 impl Settings {
     pub fn new(fresh: bool) -> Settings {
-        Settings([fresh.then_some(0); 55])
+        Settings { values: [fresh.then_some(0); 56], strange: 0 }
     }
 
     #[inline(always)]
     pub fn get(&self, register: usize) -> Result<u32, Refusal> {
-        let Some(value) = self.0[register] else { refuse!("thread register {register} is used but was never set") };
+        let Some(value) = self.values[register] else {
+            refuse!("thread register {register} is used but was never set")
+        };
         Ok(value.into())
     }
 
     pub fn set(&mut self, register: usize, value: u16) -> Result<(), Refusal> {
+        if matches!(register, 4 | 6 | 8..=11 | 20..=27 | 36 | 45 | 46 | 55) {
+            self.strange = self.strange & !(1 << register) | u64::from(value != 0) << register;
+            return Ok(());
+        }
         require!(
             matches!(register, 0..=3 | 5 | 7 | 12..=19 | 28..=35 | 37..=41 | 47..=54),
             "unknown thread register {register}"
         );
         require!(register < 47 || value == 0, "biased address modes are not modelled");
-        self.0[register] = Some(value);
+        self.values[register] = Some(value);
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ fn what_is_unknown_is_a_fault_that_names_the_place() {
         (|asm| asm.fence().word(0), "at pc 0x18004: the instruction is a zero word"),
         (|asm| asm.tensix(0x93, 0), "unknown Tensix instruction"),
         (|asm| asm.tensix(0x8F, 1), "stray bits"),
-        (|asm| asm.configure(4, 0), "unknown configuration register 4"),
+        (|asm| asm.configure(5, 0), "unknown configuration register 5"),
         (|asm| asm.load(A, DATA + 2), "unaligned load"),
         (|asm| asm.set(0xFFB1_2000, 0), "no known register"),
         (|asm| asm.send(NOC0, Request::read(BANK, 16, HOME, DATA, 64)), "equal modulo 64"),

@@ -9,7 +9,8 @@ use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest, abi};
 use zerocopy::IntoBytes;
 
 use super::map::Map;
-use super::{ALL_HELD, COMPUTE_ENTRY, Card, NOT_STARTED, SOFT_RESET, STREAMER_ENTRY, try_minus_zero};
+use super::wash::wash;
+use super::{COMPUTE_ENTRY, Card, NOT_STARTED, STREAMER_ENTRY, try_minus_zero};
 use crate::Error;
 use crate::chip::Chip;
 use crate::machine::{Machine, Spot};
@@ -37,7 +38,7 @@ impl Card {
             progress: progress_seen,
         };
         card.raise_power()?;
-        card.set_everywhere(SOFT_RESET, ALL_HELD.as_bytes())?;
+        wash(&mut *card.chip, &card.map.cores)?;
         if manifest.minus_zero && card.chip.is_card() {
             try_minus_zero(&mut *card.chip)?;
         }

@@ -1,28 +1,26 @@
 //! Asks one core what its unpacker makes of every BFP4 and BFP2 code, since only ttsim vouches for minus zero.
 //!
-//! The program multiplies a face whose column c holds code c by activations that are 1 to 8 on the diagonal. Opcodes
-//! and registers are from ttsim's `data/bh/tensix_isa.json` and `tensix_regs.json`, set as for a product.
-
-use std::time::Instant;
+//! The program multiplies a face whose column c holds code c by activations that are 1 to 8 on the diagonal, with
+//! the registers set as for a product.
 
 use vttc_plan::tile::code_value;
 use zerocopy::IntoBytes;
 
+use super::errand::{self, STALL_FOR_ALL, configure, for_tensix, set_thread};
 use super::map::FIRST_ROW;
-use super::{ALL_HELD, COMPUTE_ENTRY, PATIENCE, SOFT_RESET};
+use super::wash::wash;
 use crate::Error;
 use crate::chip::{Chip, Tile};
 
 /// Bits in a code, the number of its format, and what the forced exponent makes a code of 1 worth.
 const FORMATS: [(usize, u32, i32); 2] = [(4, 7, 1), (2, 15, 4)];
 const ROWS: usize = 8;
+const NAME: &str = "the trial of the minus-zero codes";
 
-const DONE: u32 = 0x700;
 const ACTIVATIONS: u32 = 0x1000;
 /// These two have 512 bytes for each format.
 const CODES: u32 = 0x2000;
 const RESULTS: u32 = 0x3000;
-const PROGRAM: u32 = 0x4000;
 
 const THREAD_REGISTERS: [(u32, u32); 11] =
     [(0, 0), (1, 0), (2, 1), (3, 0), (5, 4), (7, 0), (12, 0), (28, 0), (37, 4), (41, 0), (47, 0)];
@@ -39,7 +37,6 @@ const CONFIGURATION: [(u32, u32); 33] = [
     (112, 1024 << 16 | 0x15), (113, 0x1_0001), (119, 0), (120, 0x25), (121, 1), (124, ACTIVATIONS / 16 - 1),
 ];
 
-const STALL_FOR_ALL: u32 = 0xA2FF_881F;
 const REWIND: [u32; 5] = [
     0x51E0_000F, // SETADCXY: all counters to 0
     0x54E0_000F, // SETADCZW: likewise
@@ -58,43 +55,16 @@ const MULTIPLY: [u32; 9] = [
     0x5180_0002, // SETADCXY: the packer's row to 0
     STALL_FOR_ALL,
 ];
-const FENCE: u32 = 0x0FF0_000F;
-/// Turns off the fusing of Tensix words and the gating of Dst's clock.
-const START: [u32; 5] = [
-    0x0004_0137, // lui x2, 0x40
-    0x7C01_2073, // csrrs x0, 0x7c0, x2
-    FENCE,
-    0xFFB1_2137, // lui x2, 0xffb12
-    0x2401_2023, // sw x0, 0x240(x2)
-];
-/// Waits until Tensix is idle, and sets `DONE`.
-const FINISH: [u32; 8] = [
-    0xFFE8_0137, // lui x2, 0xffe80
-    0x0001_2223, // sw x0, 4(x2)
-    0x0041_2103, // lw x2, 4(x2)
-    0x0001_7113, // andi x2, x2, 0
-    FENCE,
-    0x0011_0113, // addi x2, x2, 1
-    0x7020_2023, // sw x2, 0x700(x0)
-    0x0000_006F, // jal x0, 0
-];
-
-/// SETDMAREG for each half of the value, then WRCFG and the NOP that it needs.
-fn configure((register, value): (u32, u32)) -> [u32; 5] {
-    let half = |index: u32, half: u32| 0x45 << 24 | half << 8 | index;
-    [half(1, value >> 16), half(0, value & 0xFFFF), STALL_FOR_ALL, 0xB0 << 24 | register, 0x02 << 24]
-}
 
 fn program() -> Vec<u32> {
-    let mut tensix = THREAD_REGISTERS.map(|(register, value)| 0xB2 << 24 | register << 16 | value).to_vec();
+    let mut tensix = THREAD_REGISTERS.map(set_thread).to_vec();
     tensix.extend(CONFIGURATION.into_iter().flat_map(configure).chain(REWIND));
     for (offset, (_, format, _)) in (0..).step_by(512).zip(FORMATS) {
         let (codes, results) = ((CODES + offset) / 16 - 1, (RESULTS + offset) / 16 - 1);
         let settings = [(64, 0x10 | format), (72, 0x20 | format), (76, codes), (69, results)];
         tensix.extend(settings.into_iter().flat_map(configure).chain(MULTIPLY));
     }
-    // A TRISC hands a word that is rotated left by two to its Tensix thread.
-    START.into_iter().chain(tensix.into_iter().map(|word| word.rotate_left(2))).chain(FINISH).collect()
+    tensix.into_iter().map(for_tensix).collect()
 }
 
 fn run(chip: &mut dyn Chip, tile: Tile) -> Result<[[[u16; 16]; 16]; 2], Error> {
@@ -102,32 +72,13 @@ fn run(chip: &mut dyn Chip, tile: Tile) -> Result<[[[u16; 16]; 16]; 2], Error> {
     (0..ROWS).for_each(|row| activations[17 * row] = (((row + 1) as f32 * 2f32.powi(-125)).to_bits() >> 16) as u16);
     let codes = [[0xFEDC_BA98_7654_3210u64; 64], [0xE4E4_E4E4_E4E4_E4E4; 64]];
     let mut results = [[[u16::MAX; 16]; 16]; 2];
-    let (entry, enable) = COMPUTE_ENTRY;
-    for (address, bytes) in [
-        (SOFT_RESET, ALL_HELD.as_bytes()),
-        (DONE, 0u32.as_bytes()),
-        (ACTIVATIONS, activations.as_bytes()),
-        (CODES, codes.as_bytes()),
-        (RESULTS, results.as_bytes()),
-        (PROGRAM, program().as_bytes()),
-        (entry, PROGRAM.as_bytes()),
-        (enable, 1u32.as_bytes()),
-        (SOFT_RESET, (ALL_HELD & !(1 << 12)).as_bytes()),
-    ] {
+    wash(chip, &[tile])?;
+    for (address, bytes) in
+        [(ACTIVATIONS, activations.as_bytes()), (CODES, codes.as_bytes()), (RESULTS, results.as_bytes())]
+    {
         chip.write(tile, address.into(), bytes)?;
     }
-    let (start, when, mut done) = (chip.advance()?, Instant::now(), 0u32);
-    loop {
-        chip.read(tile, DONE.into(), done.as_mut_bytes())?;
-        if done != 0 || (chip.advance()? - start >= PATIENCE.0 && when.elapsed() >= PATIENCE.1) {
-            break;
-        }
-    }
-    chip.write(tile, SOFT_RESET.into(), ALL_HELD.as_bytes())?;
-    if done == 0 {
-        let cores = format!("core 0 at ({}, {}) is", tile.x, tile.y);
-        return Err(Error::Stuck { cores, commands: "the trial of the minus-zero codes".into() });
-    }
+    errand::run(chip, &[tile], &[&program()], NAME)?;
     chip.read(tile, RESULTS.into(), results.as_mut_bytes())?;
     Ok(results)
 }
@@ -154,7 +105,7 @@ pub fn try_minus_zero(chip: &mut dyn Chip) -> Result<(), Error> {
         _ if wrong.is_empty() => Ok(()),
         found if only_minus_zero => Err(Error::MinusZero { found }),
         found => Err(Error::Fault {
-            commands: "the trial of the minus-zero codes".into(),
+            commands: NAME.into(),
             what: format!("its matrix unit gets ordinary codes wrong: {found}. Reset the card, and report this"),
         }),
     }

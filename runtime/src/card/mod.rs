@@ -1,8 +1,10 @@
 //! A plan on a chip: starting it, watching it, and stepping it.
 
+mod errand;
 mod load;
 mod map;
 mod minus_zero;
+mod wash;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -38,12 +38,12 @@ pub struct BankPorts {
 pub struct Topology {
     /// The x of each Tensix column, ascending. Each has cores at y 2 to 11.
     pub columns: Vec<u8>,
-    /// Banks 0 to 3 are at x 17, and the rest at x 18.
+    /// Plans run fastest if banks 0 to 3 lie in the chip's middle column of DRAM, and the rest in its left one.
     pub banks: Vec<BankPorts>,
 }
 
 impl Topology {
-    /// Firmware moves fused-off columns and banks to the end, so their counts say everything.
+    /// Fused-off columns and banks come last. The banks are in ttsim's order, and a card has its own.
     pub fn new(columns: usize, banks: usize) -> Topology {
         let ports = [(17, 14, 13), (17, 15, 16), (17, 18, 19), (17, 21, 22)]
             .into_iter()
@@ -81,9 +81,14 @@ pub const HOST_MEMORY_BYTES: usize = 1 << 20;
 pub trait Chip: Send {
     fn topology(&self) -> &Topology;
 
-    /// Whether it is a card, and not a model of one.
+    /// Whether it is reached through the driver.
     fn is_card(&self) -> bool {
         false
+    }
+
+    /// Whether it is a card, and not ttsim behind the driver in a virtual machine.
+    fn is_silicon(&self) -> bool {
+        self.is_card()
     }
 
     /// Writes to a tile's memory or registers. Writes take effect in the order of the calls.

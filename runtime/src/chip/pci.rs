@@ -19,9 +19,6 @@ const LOCAL_RAM: Range<u64> = 0xFFB1_4000..0xFFB1_E000;
 const BANK: Range<u64> = 0..4080 << 20;
 const SOFT_RESET: u64 = 0xFFB1_21B0;
 const HOLD_ALL_RISCVS: u32 = 0x4_7800;
-/// Also aborts what the Tensix units are doing, and gives the Src banks back to the unpackers. Semaphores, counters,
-/// Dst and most configuration survive it (tt-isa-documentation, `SoftReset.md`).
-const HOLD_EVERYTHING: u32 = 0xFF_FFFF;
 /// While these are zero, the TRISCs and the NCRISC start at their default addresses.
 const START_OVERRIDES: [u64; 2] = [0xFFB1_2234, 0xFFB1_223C];
 
@@ -61,12 +58,13 @@ pub(super) struct PciChip<B: Board> {
     topology: Topology,
     host: HostMemory,
     busy: bool,
+    is_silicon: bool,
 }
 
 impl<B: Board> PciChip<B> {
     /// Stops whatever an earlier process left running, and only then clears the host memory that it may have written.
     pub(super) fn start(
-        windows: Windows<B>,
+        mut windows: Windows<B>,
         telemetry: Telemetry,
         topology: Topology,
         host: HostMemory,
@@ -74,9 +72,9 @@ impl<B: Board> PciChip<B> {
     where
         B: 'static,
     {
-        let mut chip = PciChip { windows, telemetry, topology, host, busy: false };
+        let is_silicon = !telemetry.is_ttsims(&mut windows)? && B::IS_CARD;
+        let mut chip = PciChip { windows, telemetry, topology, host, busy: false, is_silicon };
         if B::IS_CARD {
-            chip.write_to_all_cores(SOFT_RESET, HOLD_EVERYTHING)?;
             chip.write_to_all_cores(SOFT_RESET, HOLD_ALL_RISCVS)?;
             START_OVERRIDES.into_iter().try_for_each(|register| chip.write_to_all_cores(register, 0))?;
         }
@@ -157,6 +155,10 @@ impl<B: Board> Chip for PciChip<B> {
 
     fn is_card(&self) -> bool {
         B::IS_CARD
+    }
+
+    fn is_silicon(&self) -> bool {
+        self.is_silicon
     }
 
     fn write(&mut self, tile: Tile, address: u64, bytes: &[u8]) -> Result<(), ChipError> {

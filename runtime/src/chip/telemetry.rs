@@ -23,6 +23,9 @@ pub(super) enum Tag {
     Columns = 34,
     Banks = 36,
     Translation = 40,
+    ChipIdHigh = 61,
+    ChipIdLow = 62,
+    FirmwarePorts = 72,
 }
 
 /// Where each tag's value is.
@@ -67,6 +70,11 @@ impl Telemetry {
     /// `None` if this firmware lacks the tag.
     pub(super) fn read(&self, windows: &mut Windows<impl Bars>, tag: Tag) -> Result<Option<u32>, ChipError> {
         self.0.get(&(tag as u16)).map(|&place| windows.read_register(ARC, place)).transpose()
+    }
+
+    /// Each chip has an id fused into it, and ttsim gives its own as 1.
+    pub(super) fn is_ttsims(&self, windows: &mut Windows<impl Bars>) -> Result<bool, ChipError> {
+        Ok((self.read(windows, Tag::ChipIdHigh)?, self.read(windows, Tag::ChipIdLow)?) == (Some(0), Some(1)))
     }
 
     pub(super) fn sensors(&self, windows: &mut Windows<impl Bars>) -> Result<Option<Sensors>, ChipError> {

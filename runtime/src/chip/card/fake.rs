@@ -54,8 +54,6 @@ pub(super) struct Machine {
     pub(super) large_stores: usize,
     /// By tile and address. Host memory is under the PCIe tile.
     pub(super) memory: HashMap<(Tile, u64), u32>,
-    /// Cores whose Src banks the matrix unit holds, until the reset bits for both are set.
-    pub(super) blocked: Vec<Tile>,
     exclusive: bool,
     windows: Vec<Window>,
     /// Stores through windows that are not strict. They land at the next uncached read, the last one first.
@@ -293,9 +291,7 @@ impl Words for View {
         let machine = &mut *self.fake.machine();
         for (word, offset) in bytes.chunks(4).zip((offset..).step_by(4)) {
             let (place, value) = (self.place(machine, offset), u32::from_ne_bytes(word.try_into().unwrap()));
-            if place.1 == 0xFFB1_21B0 && value >> 15 & 3 == 3 {
-                machine.blocked.retain(|&tile| tile != place.0);
-            }
+            assert!(place.1 != 0xFFB1_21B0 || value & 1 << 10 == 0, "a reset of the matrix unit can break it");
             let window = self.window.map(|id| machine.windows[id]);
             machine.large_stores += usize::from(window.is_some_and(|window| window.size == 1 << 32));
             if window.is_some_and(|window| !window.strict) {

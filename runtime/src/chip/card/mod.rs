@@ -1,5 +1,6 @@
 //! A card, through Tenstorrent's kernel driver tt-kmd.
 
+mod banks;
 mod board;
 mod driver;
 #[cfg(test)]
@@ -19,7 +20,6 @@ use system::{Linux, System};
 
 const DEVICE_FOLDER: &str = "/dev/tenstorrent";
 const ALL_COLUMNS: u32 = 0x3FFF;
-const ALL_BANKS: u32 = 0xFF;
 
 /// What can be learnt about a card without taking it or touching a core.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,8 +32,8 @@ pub struct CardInfo {
     pub sensors: Option<Sensors>,
 }
 
-/// Takes `/dev/tenstorrent/INDEX` for this process alone. The card comes parked, with its Tensix units reset, every
-/// RISC-V held in reset and the host memory zeroed. The RISC-Vs are held again when it is dropped.
+/// Takes `/dev/tenstorrent/INDEX` for this process alone. The card comes parked, with every RISC-V held in reset and
+/// the host memory zeroed. The RISC-Vs are held again when it is dropped.
 pub fn open_card(index: usize) -> Result<Box<dyn Chip>, ChipError> {
     open(&Linux, index)
 }
@@ -75,15 +75,19 @@ fn read_topology(windows: &mut Windows<CardBoard>, telemetry: &Telemetry) -> Res
     let why = match (read(Tag::Columns)?, read(Tag::Banks)?, read(Tag::Translation)?) {
         (_, _, Some(0)) => "has the translation of NoC coordinates turned off".into(),
         (Some(columns), Some(banks), _) => {
-            let (column_count, bank_count) = ((columns & ALL_COLUMNS).count_ones(), (banks & ALL_BANKS).count_ones());
+            let (column_count, bank_count) = ((columns & ALL_COLUMNS).count_ones(), (banks as u8).count_ones());
+            let ports = read(Tag::FirmwarePorts)?.unwrap_or(banks::USUAL_FIRMWARE_PORTS);
             // Translation can move any number of columns out of the way, but only one bank.
-            if column_count > 0 && bank_count >= 7 {
-                return Ok(Topology::new(column_count as usize, bank_count as usize));
+            if column_count == 0 || bank_count < 7 {
+                format!(
+                    "reports {column_count} columns of cores (mask {columns:#x}) and {bank_count} DRAM banks \
+                     (mask {banks:#x}), where a p100 or p150 has 12 to 14 and 7 or 8"
+                )
+            } else if let Some(banks) = banks::arrange(banks as u8, ports) {
+                return Ok(Topology { banks, ..Topology::new(column_count as usize, 0) });
+            } else {
+                format!("uses DRAM ports that do not exist ({ports:#x})")
             }
-            format!(
-                "reports {column_count} columns of cores (mask {columns:#x}) and {bank_count} DRAM banks \
-                 (mask {banks:#x}), where a p100 or p150 has 12 to 14 and 7 or 8"
-            )
         }
         _ => "does not say which cores and DRAM banks work (telemetry tags 34 and 36)".into(),
     };

@@ -1,7 +1,7 @@
 use super::fake::{ALLOCATED_AT, Fake, Machine, PINNED_AT};
 use super::system::System;
 use super::{list, open};
-use crate::chip::{Chip, ChipError, HOST_MEMORY_BYTES, Sensors, Tile};
+use crate::chip::{BankPorts, Chip, ChipError, HOST_MEMORY_BYTES, Sensors, Tile};
 
 const CORE: Tile = Tile { x: 1, y: 2 };
 const SOFT_RESET: u64 = 0xFFB1_21B0;
@@ -61,6 +61,38 @@ fn each_harvesting_pattern_gives_its_working_tiles_and_no_others() {
             }
         }
         assert_eq!(fake.machine().memory.keys().filter(|place| place.1 == 0).count(), cores + banks);
+    }
+}
+
+/// The p150's ports are those of tt-metal's `blackhole_140_arch.yaml`, before and after firmware moved its own.
+#[test]
+fn the_middle_banks_come_first_and_noc_0_takes_the_firmwares_port() {
+    let middle = [(18, 14), (18, 17), (18, 20), (18, 23)];
+    for (mask, ports, expected) in [
+        (0xFF, None, [&middle[..], &[(17, 14), (17, 15), (17, 18), (17, 21)]].concat()),
+        (0xFF, Some(0x1110), [&middle[..], &[(17, 12), (17, 16), (17, 19), (17, 22)]].concat()),
+        // Without its bank 1, a p100 has the columns swapped and that bank's neighbour last.
+        (0xFD, Some(0xF2), vec![(17, 14), (17, 23), (17, 17), (17, 20), (18, 14), (18, 15), (18, 18)]),
+        // Without its bank 4, the left column lends one.
+        (0xEF, Some(0xF_0002), vec![(18, 14), (17, 18), (18, 17), (18, 20), (17, 23), (17, 12), (17, 15)]),
+    ] {
+        let fake = Fake::new(0xFFF, mask);
+        fake.machine().tags.extend(ports.map(|ports| (72, ports)));
+        let banks = open(&fake, 0).unwrap().topology().banks.clone();
+        assert_eq!(banks.iter().map(|bank| (bank.noc0.x, bank.noc0.y)).collect::<Vec<_>>(), expected, "{mask:#x}");
+        for BankPorts { noc0, noc1 } in banks {
+            assert!(noc0 != noc1 && (noc0.x, noc0.y / 3) == (noc1.x, noc1.y / 3), "{noc0:?} and {noc1:?}");
+        }
+    }
+}
+
+#[test]
+fn only_ttsims_chip_id_is_taken_for_no_silicon() {
+    for (id, is_silicon) in [(None, true), (Some([0, 0]), true), (Some([0x9E37, 1]), true), (Some([0, 1]), false)] {
+        let fake = p150();
+        fake.machine().tags.extend(id.into_iter().flat_map(|[high, low]| [(61, high), (62, low)]));
+        let chip = open(&fake, 0).unwrap();
+        assert_eq!((chip.is_card(), chip.is_silicon()), (true, is_silicon));
     }
 }
 
@@ -190,15 +222,13 @@ fn closing_stops_the_cores_and_the_driver_makes_the_last_write() {
 }
 
 #[test]
-fn opening_undoes_what_a_killed_process_left_in_the_cores() {
+fn opening_stops_the_cores_that_a_killed_process_left_running() {
     let (fake, last) = (p150(), Tile { x: 14, y: 11 });
     let registers = [SOFT_RESET, 0xFFB1_2234, 0xFFB1_223C];
-    fake.machine().blocked = vec![CORE, last];
     fake.machine().memory.extend(registers.map(|register| ((last, register), 1)));
     let _chip = open(&fake, 0).unwrap();
     let machine = fake.machine();
     assert_eq!(registers.map(|register| machine.memory[&(last, register)]), [0x4_7800, 0, 0]);
-    assert_eq!(machine.blocked, []);
 }
 
 #[test]
@@ -226,6 +256,7 @@ fn each_fault_of_the_card_has_its_own_message() {
     }
     assert_refused(|it| it.tags = vec![(34, 0xFFF), (36, 0xFF), (40, 0)], &["translation"]);
     assert_refused(|it| it.tags = vec![(34, 0xFFF), (36, 0x3F)], &["6 DRAM banks"]);
+    assert_refused(|it| it.tags.push((72, 0x30)), &["DRAM ports that do not exist (0x30)"]);
     assert_refused(|it| it.tags = vec![(34, 0), (36, 0xFF)], &["0 columns"]);
 }
 
