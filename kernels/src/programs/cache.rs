@@ -1,9 +1,10 @@
 //! The layout of a paged key or value cache, and its conversions.
 //!
-//! A slot's page table gives a page for each 256 positions. A page has, for each head, a record per *block* of
-//! positions. A record is rows of 16 words: for each row of a position in turn, that row of all the block's positions,
-//! so that a vector has the same 8 dimensions of 4 positions. A word packs one value from each of `parts` consecutive
-//! runs of 16 dimensions. Q8_0's f32 scales follow, 8 words to a position, with the block's halves side by side.
+//! A slot's page table gives a page for each 256 positions. A page has, for each *block* of positions, a record per
+//! head, so that even a short context is spread over the banks. A record is rows of 16 words: for each row of a
+//! position in turn, that row of all the block's positions, so that a vector has the same 8 dimensions of 4 positions.
+//! A word packs one value from each of `parts` consecutive runs of 16 dimensions. Q8_0's f32 scales follow, 8 words to
+//! a position, with the block's halves side by side.
 
 use vttc_ir::CacheType;
 use vttc_plan::lane::Attend;
@@ -57,7 +58,7 @@ impl CacheLayout {
 
     /// The record of a head at a position of a page.
     pub fn record_of(&self, page: usize, head: usize, position: usize) -> usize {
-        ((page * self.heads + head) * Self::PAGE + position % Self::PAGE) / self.block()
+        (page * Self::PAGE + position % Self::PAGE) / self.block() * self.heads + head
     }
 
     /// The values that a record holds for a position.
@@ -83,7 +84,7 @@ impl CacheLayout {
     pub(super) fn locate<'b>(&self, b: &'b Builder, table: u8, [slot, head, position]: [Scalar<'b>; 3]) -> Scalar<'b> {
         let (index, within) = position.split(Self::PAGE);
         let page = b.peek(table, (slot * self.pages + index) * 4u32);
-        (page * self.heads + head) * (Self::PAGE / self.block()) + within / self.block()
+        (page * Self::PAGE + within) / self.block() * self.heads + head
     }
 
     /// Writes a head, given as spread rows, to its place in a record.

@@ -120,7 +120,7 @@ impl Attention {
         let first_page = row_field(memory, step, row, offset_of!(Row, slot))?.wrapping_mul(op.pages);
         for first in (way as usize * block..end as usize).step_by(ways * block) {
             let number = memory.peek(pages, first_page.wrapping_add((first / page) as u32).wrapping_mul(4))? as usize;
-            let record = ((number * kv_heads + kv_head).wrapping_mul(page / block) + first % page / block) as u32;
+            let record = ((number * page + first % page) / block * kv_heads + kv_head) as u32;
             let present = (end as usize - first).min(block);
             memory.read(keys, record, 0, &mut self.record)?;
             for (run, rows) in self.cached.iter_mut().zip(self.record.as_chunks().0.chunks_exact(block)) {
