@@ -3,7 +3,7 @@
 
 use vttc_ir::Graph;
 
-const EVERY_OP: &str = include_str!("../../../ir/tests/ir/every-op.txt");
+const EVERY_OP: &str = include_str!("../../ir/tests/ir/every-op.txt");
 
 fn seeds() -> impl Iterator<Item = Vec<u8>> {
     (2..=30).step_by(4).map(|lines| EVERY_OP.split_inclusive('\n').take(lines).collect::<String>().into_bytes())

@@ -1,7 +1,7 @@
 //! An input's first byte says what the rest is: a text for a fixed tokenizer, or a vocabulary followed by a text.
 #![no_main]
 
-#[path = "../../../text/tests/common/mod.rs"]
+#[path = "../../text/tests/common/mod.rs"]
 mod common;
 
 use std::sync::LazyLock;
