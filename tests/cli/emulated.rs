@@ -25,6 +25,13 @@ fn the_delta_rule_is_clean_under_twenty_hostile_seeds() {
     hostile_runs_agree(&Config::preset("qwen35-q4_k_m"), "--cores 5");
 }
 
+#[test]
+#[ignore = "takes several minutes"]
+fn every_preset_is_clean_under_twenty_hostile_seeds() {
+    Config::presets().iter().for_each(|config| hostile_runs_agree(config, "--cores 7"));
+    hostile_runs_agree(&Config::preset("all-types"), "--cores 3 --precision exact --no-minus-zero");
+}
+
 /// 24 bands of `ffn_down` on 16 cores are one whole round, and eight bands whose tiles are shared out.
 #[test]
 fn sharing_tiles_changes_no_bit() {

@@ -16,6 +16,7 @@ mod odd_input;
 mod pinned;
 mod plans;
 mod report;
+mod safeguards;
 mod sampling;
 mod serve;
 mod support;

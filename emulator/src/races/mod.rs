@@ -58,7 +58,8 @@ struct CoreState {
     epoch: u32,
     /// The epoch of the last store that has been loaded back.
     landed: u32,
-    fenced: u64,
+    /// What it knew at its last fence.
+    fenced: Option<Knowledge>,
     /// The latest write of the host that has been loaded. Earlier ones bring no news.
     heard_from_host: u64,
     proofs: Vec<(u32, Proof)>,
@@ -203,9 +204,10 @@ impl Races {
     }
 
     pub fn fence(&mut self, core: CoreId) {
+        let known = self.publish(core);
         let state = &mut self.cores[core.index()];
         state.data_cache.clear();
-        state.fenced = self.serial;
+        state.fenced = Some(known);
     }
 
     pub fn load(
@@ -235,7 +237,7 @@ impl Races {
                 } else if !write.is_known(knowledge) {
                     let touch = Touch { access: &access, writes: false, knowledge, finished: None };
                     return Err(touch.race(space, at, write, true));
-                } else if write.serial > state.fenced {
+                } else if !state.fenced.as_ref().is_some_and(|fenced| write.is_known(fenced)) {
                     refuse!(
                         "no fence lies between the {} at pc {:#x} and this load of {at:#x}",
                         write.name(true),
@@ -302,10 +304,11 @@ impl Races {
         let state = &mut self.cores[core.index()];
         let requests = state.requests.iter().map(|(.., mark)| mark);
         requests.chain(&state.tensix).for_each(|mark| mark.store(state.epoch, Relaxed));
-        *state = CoreState { epoch: state.epoch, landed: state.epoch, fenced: self.serial, ..CoreState::default() };
+        *state = CoreState { epoch: state.epoch, landed: state.epoch, ..CoreState::default() };
         let news = self.publish(core);
         self.host.learn(&news);
         self.knowledge[core.index()].learn(&self.host);
+        self.fence(core);
         self.rules.reset(core);
     }
 }

@@ -55,7 +55,7 @@ pub(super) struct Access {
     pub means: Means,
     pub core: CoreId,
     pub pc: u32,
-    /// Counts all accesses, to compare with a fence.
+    /// Counts all accesses.
     pub serial: u64,
     pub settled: Arc<AtomicU32>,
     /// What a load of the written word learns, if it is a flag.
