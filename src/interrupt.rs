@@ -22,7 +22,7 @@ pub fn allow() {
 pub fn watch() {
     static INSTALLED: Once = Once::new();
     if ALLOWED.load(Ordering::Relaxed) {
-        // Should this fail, a signal ends the process at once, which loses nothing either.
+        // Should this fail, a signal ends the process at once, like `kill -9`.
         INSTALLED.call_once(|| {
             for signal in [SIGINT, SIGTERM] {
                 _ = flag::register_conditional_shutdown(signal, 1, ASKED.clone());

@@ -22,8 +22,6 @@ pub fn history_records(context: u32) -> u32 {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Header {
-    /// Not zero: halt before the next step.
-    pub stop: u32,
     /// How many events the host has read.
     pub consumed: u32,
 }

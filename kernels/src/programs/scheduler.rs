@@ -197,7 +197,6 @@ impl<'b> Program<'b> {
         let free = b.variable(scheduler.rows());
         let unread = self.written - b.peek(REQUESTS, offset_of!(Header, consumed));
         b.when(unread.at_least(RING_EVENTS - scheduler.rows() - 2 * scheduler.slots), || free.set(0u32));
-        b.when(b.peek(REQUESTS, offset_of!(Header, stop)).differs(0u32), || free.set(0u32));
         self.deal_rows(free);
 
         let (rows, samples) = (b.variable(0u32), b.variable(0u32));

@@ -1,16 +1,14 @@
 //! Copies a plan onto a chip. It trusts nothing that an earlier program left there.
 
-use std::mem::offset_of;
 use std::sync::Arc;
 use std::time::Instant;
 
-use vttc_plan::mailbox::Header;
 use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest, abi};
 use zerocopy::IntoBytes;
 
 use super::map::Map;
 use super::wash::wash;
-use super::{COMPUTE_ENTRY, Card, NOT_STARTED, STREAMER_ENTRY, try_minus_zero};
+use super::{ALL_HELD, COMPUTE_ENTRY, Card, NOT_STARTED, SOFT_RESET, STREAMER_ENTRY, try_minus_zero};
 use crate::Error;
 use crate::chip::Chip;
 use crate::machine::{Machine, Spot};
@@ -66,9 +64,9 @@ impl Card {
                 card.number_pages(id)?;
             }
         }
-        // If this process dies, the scheduler halts every core at the next step.
-        let stop = manifest.buffer(manifest.ports.requests).offset + offset_of!(Header, stop) as u64;
-        card.chip.write_on_exit(card.map.hub(), stop, 1)?;
+        // If this process dies, the driver makes one write and frees the host memory at once. Only the hub writes there,
+        // and without it the others stop at the next barrier.
+        card.chip.write_on_exit(card.map.hub(), SOFT_RESET.into(), ALL_HELD)?;
         Ok(card)
     }
 
