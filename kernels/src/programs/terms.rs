@@ -6,8 +6,8 @@
 use super::plane::Plane;
 use crate::builder::Builder;
 
-/// More would take too much scratch memory.
-pub const MAX_TILES: usize = 256;
+/// Each is a read, as is the residual, and the count of outstanding reads has 8 bits.
+pub const MAX_TILES: usize = 254;
 const OUTPUTS: usize = 64;
 /// Terms that Dst holds at a time.
 const RUN: usize = 96;
