@@ -45,7 +45,7 @@ impl<'a> Asm<'a> {
         Asm { items: BumpVec::new_in(arena), labels: BumpVec::new_in(arena) }
     }
 
-    fn word(&mut self, word: u32) {
+    pub fn word(&mut self, word: u32) {
         self.items.push(Item::Word(word));
     }
 

@@ -2,18 +2,58 @@
 
 use std::collections::BTreeSet;
 
+use bumpalo::Bump;
+use vttc_plan::lane::V;
+
 use super::Word;
 use super::core::{Core, MATRIX, ONES, PACKER, SFPU, UNPACKERS};
+use super::expand::Item;
 use super::registers::{BITS, ZERO};
 use super::units::*;
+use crate::asm::Asm;
 use crate::asm::tensix::*;
 use crate::builder::{Multiply, Pass, Source};
 
 const RELEASE_A: u32 = 1;
 const RELEASE_B: u32 = 2;
 
-pub fn multiply(core: &mut Core, multiply: &Multiply, tile: Word, activations: Word) {
-    clear_sums(core, multiply);
+/// Code for the unpackers and the matrix unit that has yet to be issued. Those mostly wait for each other, so it is dealt
+/// out among the vector ops that can do without the sums.
+#[derive(Default)]
+pub struct Background {
+    words: std::vec::IntoIter<u32>,
+    /// The items left until the sums are needed.
+    items: usize,
+}
+
+impl Background {
+    /// `following` are the items after the multiplication.
+    pub fn start(core: &mut Core, multiply: &Multiply, operands: [Word; 2], following: &[Item]) -> Background {
+        let quads = quads(multiply);
+        clear_sums(core, &quads);
+        let arena = Bump::new();
+        let mut aside = Core::new(Asm::new(&arena));
+        aside.busy = 0;
+        passes(&mut aside, multiply, operands);
+        core.in_l1 |= UNPACKERS;
+        let is_sum = |vector: &V| quads.contains(&(2 * u32::from(vector.0) & !3));
+        let is_independent = |item: &&Item| {
+            matches!(item, Item::Vector { .. } | Item::Transpose { .. })
+                && !item.reads().iter().chain(item.writes()).any(is_sum)
+        };
+        Background { words: aside.asm.finish().into_iter(), items: following.iter().take_while(is_independent).count() }
+    }
+
+    /// Issues the share that goes before the next item.
+    pub fn advance(&mut self, core: &mut Core) {
+        let share = self.words.len().div_ceil(self.items + 1);
+        self.words.by_ref().take(share).for_each(|word| core.asm.word(word));
+        self.items = self.items.saturating_sub(1);
+    }
+}
+
+/// Ends with both units idle.
+fn passes(core: &mut Core, multiply: &Multiply, [tile, activations]: [Word; 2]) {
     core.set_thread(CONFIGURATION_SET, NUMBERS);
     core.set_thread(SRC_A_FROM_ADDRESS, 4);
     core.asm.tensix(SETADCXX.with([UNPACKER_A, 1023]));
@@ -44,7 +84,6 @@ pub fn multiply(core: &mut Core, multiply: &Multiply, tile: Word, activations: W
     core.asm.tensix(SETADCZW.with([UNPACKER_A | UNPACKER_B, 0, 15]));
     core.set_thread(SRC_A_FROM_ADDRESS, 0);
     core.set_thread(CONFIGURATION_SET, WORDS);
-    core.in_l1 |= UNPACKERS;
 }
 
 fn change_format(current: &mut u32, wanted: u32) -> Vec<(u32, Setting)> {
@@ -54,11 +93,15 @@ fn change_format(current: &mut u32, wanted: u32) -> Vec<(u32, Setting)> {
     vec![(A_DESCRIPTOR, Setting::Value(UNCOMPRESSED | wanted)), (A_FORMAT, Setting::Value(FULL_SPEED | wanted))]
 }
 
-/// ZEROACC leaves 16 rows undefined for the SFPU, so it serves only where the matrix unit then writes all of them.
-fn clear_sums(core: &mut Core, multiply: &Multiply) {
+/// The first of each four rows of Dst that take sums.
+fn quads(multiply: &Multiply) -> BTreeSet<u32> {
     let height = if multiply.tokens == 1 { 4 } else { 8 };
     let starts = multiply.passes.iter().flat_map(|pass| &pass.rows).map(|&row| u32::from(row));
-    let quads: BTreeSet<u32> = starts.flat_map(|row| (row..row + height).step_by(4)).collect();
+    starts.flat_map(|row| (row..row + height).step_by(4)).collect()
+}
+
+/// ZEROACC leaves 16 rows undefined for the SFPU, so it serves only where the matrix unit then writes all of them.
+fn clear_sums(core: &mut Core, quads: &BTreeSet<u32>) {
     let is_whole = |row: u32| quads.range(row & !15..(row & !15) + 16).count() == 4;
     for &row in quads.iter().filter(|&&row| !is_whole(row)) {
         core.sfpu(SFPSTORE.with([ZERO, BITS, row]));

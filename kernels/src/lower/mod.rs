@@ -14,6 +14,7 @@ use vttc_plan::lane::{Inst, Program, REGISTERS, S, ScalarOp, Test};
 
 use self::core::{COMMAND, Core, OPERANDS, T0, T1};
 use self::expand::Item;
+use self::matrix::Background;
 use self::vectors::Vectors;
 use crate::Shape;
 use crate::asm::{Alu, Asm, Condition, Reg};
@@ -59,7 +60,9 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
     let stores = routine.steps.iter().any(|step| matches!(step, Step::Lane(Inst::Store { .. })));
     let word = |scalar: S| word(&routine.program, scalar);
 
+    let mut background = Background::default();
     for (position, item) in items.iter().enumerate() {
+        background.advance(&mut core);
         match item {
             Item::Vector { op, to, from } => vectors.op(&mut core, position, *op, *to, *from),
             Item::Transpose { to, from } => vectors.transpose(&mut core, position, to, from),
@@ -76,6 +79,11 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
                 core.asm.branch(condition(*test), a, b, *target);
             }
             Item::Splat { to, value } => vectors.splat(&mut core, position, *to, word(*value)),
+            Item::Other(Step::Multiply(multiply)) => {
+                vectors.forget_slots(&mut core);
+                let operands = [multiply.tile, multiply.activations].map(word);
+                background = Background::start(&mut core, multiply, operands, &items[position + 1..]);
+            }
             Item::Other(step) => {
                 if item.touches_slots() {
                     vectors.forget_slots(&mut core);
@@ -94,7 +102,7 @@ fn other(core: &mut Core, step: &Step, word: &dyn Fn(S) -> Word, shapes: &[Shape
         Step::Argument { to, index } => core.asm.load(register(*to), COMMAND, OPERANDS + 4 * i32::from(*index)),
         Step::TakeTile { to, bytes } => core.take_tile(register(*to), *bytes),
         Step::ReleaseTile { bytes } => core.release_tile(*bytes),
-        Step::Multiply(multiply) => matrix::multiply(core, multiply, word(multiply.tile), word(multiply.activations)),
+        Step::Multiply(_) => unreachable!("it runs in the background"),
         Step::Lane(inst) => match *inst {
             Inst::Scalar { op, to, a, b } => {
                 let a = core.in_register(word(a), T0);

@@ -5,6 +5,8 @@
 //! four spans, and a transposition gives one vector per span with a quarter in each row. With eight tokens the rows are
 //! tokens and stay so, and it is the scales that are spread out to match.
 
+use std::array::from_fn;
+
 use vttc_plan::Product;
 use vttc_plan::tile::{Format, Scales, TILE_COLUMNS};
 
@@ -16,8 +18,10 @@ pub struct Stage<'b> {
     b: &'b Builder,
     format: &'static Format,
     product: Product,
-    /// For the pre-pass, then the sums and the spread scales.
+    /// For the pre-pass, then the sums and the factors.
     pub work: Slots<'b>,
+    /// The scales and minima of some spans, as f32: one vector each, or four if they are spread.
+    factors: Slots<'b>,
     half_words: Slots<'b>,
     /// One vector, or one for each quarter of each four tokens.
     pub totals: Slots<'b>,
@@ -34,21 +38,34 @@ struct Sums<'b> {
     groups: usize,
 }
 
-/// Terms and minima so far.
+/// Terms and minima so far, for N vectors of outputs.
 #[derive(Clone, Copy, Default)]
-struct Partial<'b>(Option<Vector<'b>>, Option<Vector<'b>>);
+struct Partial<'b, const N: usize>(Option<[Vector<'b>; N]>, Option<[Vector<'b>; N]>);
+
+/// The SFPU and the matrix unit hold each other up in one half of Dst, and the sums are in the first.
+const SECOND_HALF_OF_DST: usize = 128;
+
+fn add<'b, const N: usize>(a: [Vector<'b>; N], b: [Vector<'b>; N]) -> [Vector<'b>; N] {
+    from_fn(|index| a[index] + b[index])
+}
+
+fn multiply<'b, const N: usize>(a: [Vector<'b>; N], b: [Vector<'b>; N]) -> [Vector<'b>; N] {
+    from_fn(|index| a[index] * b[index])
+}
 
 impl<'b> Stage<'b> {
     pub fn new(b: &'b Builder, format: &'static Format, product: &Product) -> Stage<'b> {
         let vectors = if product.tokens == 1 { 1 } else { 8 };
         let kinds = 1 + usize::from(format.has_minimum());
         let spans = 128 / format.span;
-        let wide = spans * (8 * digits::digit_count(format) + 4 + 4 * kinds);
+        let sums_end = (spans * (8 * digits::digit_count(format) + 4)).max(SECOND_HALF_OF_DST);
+        let work = b.slots((sums_end + 4 * spans * kinds).max(digits::SLOTS));
         Stage {
             b,
             format,
             product: *product,
-            work: b.slots(wide.max(digits::SLOTS)),
+            work,
+            factors: work.part(sums_end, 4 * spans * kinds),
             half_words: b.slots(format.half_words(TILE_COLUMNS)),
             totals: b.slots(vectors),
             first_half: b.slots(vectors * kinds),
@@ -64,27 +81,31 @@ impl<'b> Stage<'b> {
         units: Scalar<'b>,
         columns: usize,
     ) {
-        self.split_half_words(tile, columns);
+        let count = self.format.half_words(columns);
+        let stored = self.factors.part(0, 2 * count.div_ceil(4));
+        stored.fetch_rows(tile + self.format.scales_offset(columns), count);
         let half_word = |index: usize| self.half_words.at(index);
         let scales = ScaleReader { format: self.format, half_word: &half_word };
+        // What follows a multiplication and needs no sums runs beside it.
         let multiply = |slices: std::ops::Range<usize>| self.multiply(digits, tile, activations, slices);
         if self.product.tokens == 1 {
             let unit = self.b.load(units);
             let sums = multiply(0..columns / 16);
+            self.split_half_words(stored, count);
             return self.one_token(digits, &sums, &scales, unit, columns);
         }
         self.units.fetch(units);
         for half in 0..columns.div_ceil(128) {
             let sums = multiply(8 * half..(columns / 16).min(8 * half + 8));
+            if half == 0 {
+                self.split_half_words(stored, count);
+            }
             self.eight_tokens(digits, &sums, &scales, half, columns);
         }
     }
 
     /// Gives each half-word of the scales a vector with a quarter in each row.
-    fn split_half_words(&self, tile: Scalar<'b>, columns: usize) {
-        let count = self.format.half_words(columns);
-        let stored = self.work.part(0, 2 * count.div_ceil(4));
-        stored.fetch_rows(tile + self.format.scales_offset(columns), count);
+    fn split_half_words(&self, stored: Slots<'b>, count: usize) {
         let quarters = |run: usize| [0, 1].map(|parity| stored.at(2 * run + parity)).map(|both| [both, both >> 16]);
         for first in (0..count.div_ceil(4)).step_by(2) {
             let runs: Vec<_> = (first..count.div_ceil(4).min(first + 2)).map(quarters).collect();
@@ -164,23 +185,24 @@ impl<'b> Stage<'b> {
         joined.expect("a format has a digit")
     }
 
-    /// Adds `sum * scale` to a partial sum, in one instruction if weights up to `weight` keep the product exact.
-    fn accumulate(
+    /// Adds `sums * scale` to partial sums, in one instruction each if weights up to `weight` keep the product exact.
+    fn accumulate<const N: usize>(
         &self,
-        partial: Option<Vector<'b>>,
-        sum: Vector<'b>,
+        partial: Option<[Vector<'b>; N]>,
+        sums: [Vector<'b>; N],
         scale: Vector<'b>,
         weight: i64,
-    ) -> Option<Vector<'b>> {
+    ) -> Option<[Vector<'b>; N]> {
         let largest_sum = weight * self.format.span as i64 * if self.product.digits == 1 { 1016 } else { 16256 };
         let exact = match self.format.scales {
             Scales::Nested { bits, step, .. } => (largest_sum * i64::from(step)) << bits <= 1 << 24,
             _ => false,
         };
-        partial
-            .filter(|_| exact)
-            .map(|partial| sum.exact_mul_add(scale, partial))
-            .or_else(|| sum.times_onto(scale, partial))
+        if let Some(partial) = partial.filter(|_| exact) {
+            return Some(from_fn(|index| sums[index].exact_mul_add(scale, partial[index])));
+        }
+        let terms = sums.map(|sum| sum * scale);
+        Some(partial.map_or(terms, |partial| add(terms, partial)))
     }
 
     fn largest_weight(&self) -> i64 {
@@ -188,16 +210,39 @@ impl<'b> Stage<'b> {
         self.format.planes.iter().map(|plane| largest(&plane.values)).sum()
     }
 
-    /// Adds a tile's halves to a total. `outer` has a nested format's d and dmin.
-    fn finish(&self, total: Vector<'b>, halves: &[Partial<'b>], unit: Vector<'b>, outer: &[Vector<'b>]) {
-        let terms = halves.iter().filter_map(|half| half.0).reduce(|a, b| a + b).expect("a tile has a span");
-        let minima = halves.iter().filter_map(|half| half.1).reduce(|a, b| a + b);
-        let term = match (outer, minima) {
-            ([scale, minimum], Some(minima)) => *scale * unit * terms - *minimum * unit * minima,
-            ([scale, ..], _) => *scale * unit * terms,
-            ([], minima) => minima.map_or(terms, |minima| terms + minima) * unit,
+    /// Adds a tile's halves to the totals. `outer` has a nested format's d and dmin.
+    fn finish<const N: usize>(
+        &self,
+        totals: [Vector<'b>; N],
+        halves: &[Partial<'b, N>],
+        units: [Vector<'b>; N],
+        outer: &[Vector<'b>],
+    ) {
+        let terms = halves.iter().filter_map(|half| half.0).reduce(add).expect("a tile has a span");
+        let minima = halves.iter().filter_map(|half| half.1).reduce(add);
+        let scaled = |sums, outer: &Vector<'b>| multiply(units.map(|unit| *outer * unit), sums);
+        let terms = match (outer, minima) {
+            ([scale, minimum], Some(minima)) => {
+                let (terms, minima) = (scaled(terms, scale), scaled(minima, minimum));
+                from_fn(|index| terms[index] - minima[index])
+            }
+            ([scale, ..], _) => scaled(terms, scale),
+            ([], minima) => multiply(minima.map_or(terms, |minima| add(terms, minima)), units),
         };
-        total.set(total + term);
+        totals.into_iter().zip(terms).for_each(|(total, term)| total.set(total + term));
+    }
+
+    /// Puts the scales of these spans in the factors, and their minima after them.
+    fn decode(&self, scales: &ScaleReader<'_, 'b>, spans: &[usize]) {
+        let minima = spans.iter().filter(|_| self.format.has_minimum()).map(|&span| scales.minimum(span));
+        let mut values = spans.iter().map(|&span| scales.scale(span)).chain(minima);
+        let mut slots = self.factors.iter();
+        // One instruction spreads two.
+        while let pair @ [_, ..] = &values.by_ref().take(2).collect::<Vec<_>>()[..] {
+            let spread = || pair.iter().copied().flat_map(Vector::spread).collect();
+            let vectors = if self.product.tokens == 1 { pair.to_vec() } else { spread() };
+            vectors.into_iter().zip(&mut slots).for_each(|(vector, slot)| slot.set(vector));
+        }
     }
 
     fn outer(&self, scales: &ScaleReader<'_, 'b>) -> Vec<Vector<'b>> {
@@ -213,26 +258,28 @@ impl<'b> Stage<'b> {
         unit: Scalar<'b>,
         columns: usize,
     ) {
+        let all: Vec<usize> = (0..columns / self.format.span).collect();
+        self.decode(scales, &all);
+        let outer = self.outer(scales);
         let mut halves = Vec::new();
         for half in 0..columns.div_ceil(128) {
             let mut partial = Partial::default();
             let spans: Vec<usize> = self.format.spans_in_half(half, columns).collect();
             for spans in spans.chunks(spans.len() * self.format.span / 32) {
                 let slice = spans[0] * self.format.span / 16;
-                let joined = std::array::from_fn(|quarter| self.join(digits, sums, slice, quarter, 0));
-                let by_span = self.b.transpose(joined);
+                let by_span = self.b.transpose(from_fn(|quarter| self.join(digits, sums, slice, quarter, 0)));
                 let ones = self.format.has_minimum().then(|| self.vector(sums[sums.len() - 1], slice, 0, 0).spread());
                 for (row, &span) in spans.iter().enumerate() {
-                    partial.0 = self.accumulate(partial.0, by_span[row], scales.scale(span), self.largest_weight());
+                    partial.0 =
+                        self.accumulate(partial.0, [by_span[row]], self.factors.at(span), self.largest_weight());
                     if let Some(ones) = ones {
-                        partial.1 = self.accumulate(partial.1, ones[row], scales.minimum(span), 1);
+                        partial.1 = self.accumulate(partial.1, [ones[row]], self.factors.at(all.len() + span), 1);
                     }
                 }
             }
             halves.push(partial);
         }
-        let outer = self.outer(scales);
-        self.finish(self.totals.at(0), &halves, self.b.splat(unit), &outer);
+        self.finish([self.totals.at(0)], &halves, [self.b.splat(unit)], &outer);
     }
 
     fn eight_tokens(
@@ -244,55 +291,32 @@ impl<'b> Stage<'b> {
         columns: usize,
     ) {
         let spans: Vec<usize> = self.format.spans_in_half(half, columns).collect();
-        let (per_half, kinds) = (128 / self.format.span, 1 + usize::from(self.format.has_minimum()));
-        let spread = self.work.part(per_half * (8 * digits.digits.len() + 4), 4 * per_half * kinds);
-        let wanted = spans
-            .iter()
-            .map(|&span| (span, false))
-            .chain(spans.iter().map(|&span| (span, true)).filter(|_| kinds == 2));
-        let wanted: Vec<(usize, bool)> = wanted.collect();
-        for (pair, wanted) in wanted.chunks(2).enumerate() {
-            let values: Vec<Vector> =
-                wanted.iter().map(|&(span, min)| if min { scales.minimum(span) } else { scales.scale(span) }).collect();
-            let quarters: Vec<Vector> = values.into_iter().flat_map(Vector::spread).collect();
-            quarters.into_iter().enumerate().for_each(|(index, quarter)| spread.at(8 * pair + index).set(quarter));
-        }
-
+        self.decode(scales, &spans);
         let is_last = 128 * (half + 1) >= columns;
         let outer: Vec<[Vector; 4]> =
             if is_last { self.outer(scales).into_iter().map(Vector::spread).collect() } else { Vec::new() };
         for quarter in 0..4 {
-            let mut partials = [Partial::default(); 2];
+            let mut partial = Partial::default();
             for (index, &span) in spans.iter().enumerate() {
                 let slice = span * self.format.span / 16;
-                let joined = [0, 1].map(|tokens| self.join(digits, sums, slice, quarter, tokens));
-                for (tokens, partial) in partials.iter_mut().enumerate() {
-                    partial.0 = self.accumulate(
-                        partial.0,
-                        joined[tokens],
-                        spread.at(4 * index + quarter),
-                        self.largest_weight(),
-                    );
-                    if kinds == 2 {
-                        let ones = self.vector(sums[sums.len() - 1], slice, 0, tokens);
-                        partial.1 = self.accumulate(partial.1, ones, spread.at(4 * (spans.len() + index) + quarter), 1);
-                    }
+                let factor = |index: usize| self.factors.at(4 * index + quarter);
+                // In this order, eight registers are enough.
+                if self.format.has_minimum() {
+                    let ones = from_fn(|tokens| self.vector(sums[sums.len() - 1], slice, 0, tokens));
+                    partial.1 = self.accumulate(partial.1, ones, factor(spans.len() + index), 1);
                 }
+                let joined = from_fn(|tokens| self.join(digits, sums, slice, quarter, tokens));
+                partial.0 = self.accumulate(partial.0, joined, factor(index), self.largest_weight());
             }
-            for (tokens, partial) in partials.into_iter().enumerate() {
-                let index = 4 * tokens + quarter;
-                let kept =
-                    Partial(Some(self.first_half.at(index)), (kinds == 2).then(|| self.first_half.at(8 + index)));
-                if is_last {
-                    let outer: Vec<Vector> = outer.iter().map(|quarters| quarters[quarter]).collect();
-                    self.finish(self.totals.at(index), &[kept, partial][1 - half..], self.units.at(2 * tokens), &outer);
-                } else {
-                    kept.0
-                        .zip(partial.0)
-                        .into_iter()
-                        .chain(kept.1.zip(partial.1))
-                        .for_each(|(slot, sum)| slot.set(sum));
-                }
+            let of_quarter = |slots: Slots<'b>, first: usize| [0, 4].map(|tokens| slots.at(first + tokens + quarter));
+            let kept = Partial(Some(of_quarter(self.first_half, 0)), partial.1.map(|_| of_quarter(self.first_half, 8)));
+            if is_last {
+                let outer: Vec<Vector> = outer.iter().map(|quarters| quarters[quarter]).collect();
+                let units = [self.units.at(0), self.units.at(2)];
+                self.finish(of_quarter(self.totals, 0), &[kept, partial][1 - half..], units, &outer);
+            } else {
+                let flat = |partial: Partial<'b, 2>| partial.0.into_iter().chain(partial.1).flatten();
+                flat(kept).zip(flat(partial)).for_each(|(slot, sum)| slot.set(sum));
             }
         }
     }
