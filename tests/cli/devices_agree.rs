@@ -103,6 +103,15 @@ fn every_head_size_agrees() {
     }
 }
 
+/// The portable device takes no shortcut. 16 KV heads have 7 ways, so each way has several blocks, on two pages.
+#[test]
+fn the_hosts_shortcut_for_attention_changes_no_bit() {
+    for (head_dim, heads, kv_heads, prompt) in [(32, 16, 16, 270), (96, 6, 2, 40), (256, 2, 1, 40)] {
+        let config = Config { head_dim, heads, kv_heads, hidden: 32, feed_forward: 32, ..one_block("qwen3-f32") };
+        assert_agree(&config.with_encoding(Encoding::Q4_0), [prompt, 2], "", &["--device host:portable"]);
+    }
+}
+
 #[test]
 fn round_trips_do_not_grow_with_the_tokens() {
     let sandbox = Sandbox::with_model(&one_block("llama-q4_k_m"));

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use vttc_plan::lane::{Inst, Program, REGISTERS, S, SCALARS, SLOTS, Test, Transfer, V};
+use vttc_plan::lane::{Inst, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Test, Transfer, V};
 use vttc_plan::{Access, Buffer, BufferId, Command, Home, Kind, Manifest, Product, Sections, Target, Violations, Work};
 
 static GOOD: LazyLock<(Sections, u64)> = LazyLock::new(|| {
@@ -167,6 +167,10 @@ fn lane_programs() {
         refused("is out of range", |m| program(m).code.push(inst));
     }
     refused("lacks an operand", |m| program(m).code.push(Inst::Read(transfer(15))));
+    refused("a shortcut for an impossible shape", |m| {
+        let Shortcut::Attend(op) = m.programs.iter_mut().find_map(|program| program.shortcut.as_mut()).unwrap();
+        op.block = 64;
+    });
     refused("without saying so", |m| program(m).code.push(Inst::Write(transfer(0))));
     let result = |m: &mut Manifest| gather(m).operands.iter().position(|access| access.writes).unwrap();
     refused("in the wrong core", |m| {

@@ -169,3 +169,18 @@ impl Backend for Avx2 {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::backend::Portable;
+
+    #[test]
+    fn every_finite_f16_widens_as_on_the_portable_path() {
+        let Some(avx2) = Avx2::detect() else { return eprintln!("NOT RUN: this processor has no AVX2") };
+        let finite: Vec<u16> = (0..=u16::MAX).filter(|half| half & 0x7C00 != 0x7C00).collect();
+        for halves in finite.as_chunks().0 {
+            assert_eq!(avx2.floats(halves).map(f32::to_bits), Portable.floats(halves).map(f32::to_bits));
+        }
+    }
+}
