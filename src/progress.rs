@@ -13,16 +13,16 @@ pub fn allow() {
 }
 
 /// A bar that shows only on a terminal, and goes when it is dropped.
-pub fn bytes(what: &'static str, total: u64) -> ProgressBar {
+pub fn bytes(what: &str, total: u64) -> ProgressBar {
     let style = ProgressStyle::with_template(
         "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}",
     );
     let bar = if ALLOWED.load(Ordering::Relaxed) { ProgressBar::new(total) } else { ProgressBar::hidden() };
-    bar.with_style(style.expect("a valid template")).with_message(what).with_finish(ProgressFinish::AndClear)
+    bar.with_style(style.expect("a valid template")).with_message(what.to_owned()).with_finish(ProgressFinish::AndClear)
 }
 
 /// The same for work that has no unit worth showing.
-pub fn share(what: &'static str, total: u64) -> ProgressBar {
+pub fn share(what: &str, total: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}% {eta}");
     bytes(what, total).with_style(style.expect("a valid template"))
 }

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::progress::note;
+
 pub struct Cache {
     folder: PathBuf,
     locks: PathBuf,
@@ -44,7 +46,7 @@ impl Cache {
     ) -> Result<()> {
         let lock = File::create(with_parent(self.locks.join(format!("{etag}.lock")))?)?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            eprintln!("Waiting for another program that is downloading {file}");
+            note(format_args!("Waiting for another program that is downloading {file}"));
             lock.lock()?;
         }
         let blob = with_parent(self.folder.join("blobs").join(etag))?;

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{HeaderMap, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::Settings;
+use crate::progress;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MOST_REDIRECTS: usize = 5;
@@ -87,9 +88,7 @@ impl Client {
 
     /// Appends to `partial` until it has all `size` bytes, and tries again for as long as each try gains some.
     pub fn download(&self, commit: &str, file: &str, size: u64, partial: &mut File) -> Result<()> {
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {eta}")?;
-        let bar = ProgressBar::new(size).with_style(style).with_message(file.to_owned());
-        let bar = bar.with_finish(ProgressFinish::AndClear);
+        let bar = progress::bytes(file, size);
         if partial.metadata()?.len() > size {
             partial.set_len(0)?;
         }
