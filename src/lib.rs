@@ -35,6 +35,7 @@ mod compile;
 mod device;
 mod hub;
 mod interrupt;
+mod jobs;
 mod open;
 mod output;
 mod progress;

@@ -1,9 +1,9 @@
-use std::hash::{BuildHasher, RandomState};
-
 use anyhow::Context;
 use vttc_plan::Manifest;
-use vttc_runtime::{Engine, Job, MAX_STOP_TOKENS};
+use vttc_runtime::{Engine, Job};
 use vttc_text::Tokenizer;
+
+use crate::jobs;
 
 /// What to generate.
 #[derive(Clone, Debug)]
@@ -85,7 +85,7 @@ impl Request {
         let mut job = Job::new(prompt, self.max_tokens);
         job.sampling = vttc_runtime::Sampling { top_logprobs: self.top_logprobs, ..self.sampling.for_engine() };
         if !self.ignore_eos {
-            job.stop_tokens = tokenizer.end_tokens().iter().copied().take(MAX_STOP_TOKENS).collect();
+            job.stop_tokens = jobs::stop_tokens(tokenizer);
         }
         job
     }
@@ -95,7 +95,6 @@ impl Sampling {
     /// Without a seed, each call gives another.
     pub(crate) fn for_engine(&self) -> vttc_runtime::Sampling {
         let off = vttc_runtime::Sampling::default();
-        let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
         let filtered = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
         vttc_runtime::Sampling {
             temperature: self.temperature.unwrap_or(if filtered { 1.0 } else { off.temperature }),
@@ -105,7 +104,7 @@ impl Sampling {
             repetition_penalty: self.repetition_penalty.unwrap_or(off.repetition_penalty),
             presence_penalty: self.presence_penalty.unwrap_or(off.presence_penalty),
             frequency_penalty: self.frequency_penalty.unwrap_or(off.frequency_penalty),
-            seed: [seed as u32, (seed >> 32) as u32],
+            seed: jobs::seed(self.seed),
             ..off
         }
     }

@@ -1,16 +1,15 @@
 //! Turns a conversation or a request into a job for the engine.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use vttc_runtime::{CheckedPlan, Engine, Job, MAX_STOP_TOKENS, Sampling};
+use vttc_runtime::{CheckedPlan, Engine, Job, Sampling};
 use vttc_text::{ChatTemplate, Conversation, Tokenizer, ToolCallParser};
 
 use super::error::ApiError;
 use super::reply::Reply;
 use super::request::{Prompt, Request};
 use crate::open::Input;
-use crate::template;
+use crate::{jobs, template};
 
 /// A plan with what it takes to talk to it.
 pub struct Model {
@@ -30,7 +29,7 @@ impl Model {
 
     fn job(&self, prompt: Vec<u32>, max_tokens: usize) -> Job {
         let mut job = Job::new(prompt, max_tokens);
-        job.stop_tokens = self.tokenizer.end_tokens().iter().copied().take(MAX_STOP_TOKENS).collect();
+        job.stop_tokens = jobs::stop_tokens(&self.tokenizer);
         job.reuse = true;
         job
     }
@@ -70,17 +69,11 @@ impl Model {
         if request.ignore_eos {
             job.stop_tokens.clear();
         }
-        let seed = request.seed.unwrap_or_else(random);
-        job.sampling = Sampling { seed: [seed as u32, (seed >> 32) as u32], ..request.sampling };
+        job.sampling = Sampling { seed: jobs::seed(request.seed), ..request.sampling };
         match Engine::validate(self.plan.manifest(), &job) {
             Ok(()) => Ok((job, reply)),
             Err(error @ vttc_runtime::Error::PromptTooLong { .. }) => Err(ApiError::PromptTooLong(error.to_string())),
             Err(error) => Err(ApiError::invalid(None, error)),
         }
     }
-}
-
-/// For seeds and names, not for secrets.
-pub(super) fn random() -> u64 {
-    RandomState::new().hash_one(())
 }

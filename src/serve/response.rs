@@ -14,10 +14,11 @@ use vttc_runtime::Token;
 use vttc_text::ReplyPart;
 
 use super::error::ApiError;
-use super::model::{Model, random};
+use super::model::Model;
 use super::reply::{Ending, Piece};
 use super::request::{Form, Route};
 use super::worker::{Event, Usage};
+use crate::jobs::random;
 
 /// What OpenAI reports for a token that cannot occur, since JSON has no infinity.
 const LOWEST_LOGPROB: f32 = -9999.0;
