@@ -1,6 +1,7 @@
 //! Writes a file whole or not at all.
 
 use std::fs::File;
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -20,8 +21,17 @@ pub fn replace(path: &Path, inputs: &[PathBuf], write: impl FnOnce(&File) -> Res
     write_and_rename(path, write).with_context(|| format!("{} was not written", path.display()))
 }
 
+/// [`replace`] for contents that are at hand.
+pub fn replace_with(path: &Path, inputs: &[PathBuf], contents: impl AsRef<[u8]>) -> Result<()> {
+    replace(path, inputs, |mut file| Ok(file.write_all(contents.as_ref())?))
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
 fn write_and_rename(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = folder_of(path);
     let mut names = tempfile::Builder::new();
     names.prefix(".vttc-").suffix(".part");
     let fill = |file: &File| write(file).and_then(|()| Ok(file.sync_data()?));

@@ -1,7 +1,6 @@
 //! A bisection's tensors as safetensors.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
@@ -31,7 +30,7 @@ pub fn write<'a>(folder: &Path, recording: &'a Recording, bisection: &'a Bisecti
         }
         let metadata = HashMap::from([("tokens".to_owned(), serde_json::to_string(&recording.tokens)?)]);
         let bytes = safetensors::serialize(tensors, Some(metadata))?;
-        output::replace(&folder.join(format!("{name}.safetensors")), &[], |mut file| Ok(file.write_all(&bytes)?))?;
+        output::replace_with(&folder.join(format!("{name}.safetensors")), &[], bytes)?;
     }
     Ok(())
 }

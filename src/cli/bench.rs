@@ -52,8 +52,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let figures = if matches!(device, DeviceName::Emulator(_)) {
         let (figures, timeline) = bench::emulate(&input, &settings, arguments.pessimistic)?;
         if let Some(path) = &arguments.profile {
-            let events = timeline.to_trace_events(manifest);
-            output::replace(path, &arguments.plan.files(&input), |mut file| Ok(file.write_all(events.as_ref())?))?;
+            output::replace_with(path, &arguments.plan.files(&input), timeline.to_trace_events(manifest))?;
         }
         figures
     } else {

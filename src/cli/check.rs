@@ -72,8 +72,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let model = arguments.reference.as_deref().map(|path| open_reference(path, &notes)).transpose()?;
     let inputs = input_files(&arguments, &input, model.as_ref());
     if let Some(path) = &arguments.html {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        ensure!(folder.is_dir(), "{} cannot be written; make its folder first", path.display());
+        ensure!(output::folder_of(path).is_dir(), "{} cannot be written; make its folder first", path.display());
     }
     let findings = match &arguments.against {
         Some(path) => score_other(&arguments, path, input, &notes, model.as_ref())?,
@@ -83,8 +82,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     // A closed pipe must not turn a failure into a success.
     let printed = std::io::stdout().write_all(words.as_bytes());
     if let Some((path, bisected)) = arguments.html.as_ref().zip(findings.bisection.as_ref()) {
-        let page = html::page(&notes.name, &findings, bisected);
-        output::replace(path, &inputs, |mut file| Ok(file.write_all(page.as_bytes())?))?;
+        output::replace_with(path, &inputs, html::page(&notes.name, &findings, bisected))?;
     }
     ensure!(findings.passed, "the check failed");
     Ok(printed?)

@@ -26,8 +26,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let input = arguments.plan.open()?;
     let report = Report::new(&input)?;
     if let Some(path) = &arguments.html {
-        let inputs = arguments.plan.files(&input);
-        output::replace(path, &inputs, |mut file| Ok(file.write_all(report.to_html().as_bytes())?))?;
+        output::replace_with(path, &arguments.plan.files(&input), report.to_html())?;
         note(format_args!("wrote {}", path.display()));
         return Ok(());
     }
