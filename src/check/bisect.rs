@@ -79,17 +79,6 @@ pub struct Bisection {
     pub ops: Vec<Judged>,
 }
 
-impl Recording {
-    /// A value's rows from a position to the last.
-    pub fn since(&self, graph: &Graph, value: ValueId, position: usize) -> Result<&[f32]> {
-        let (rows, width) = (&self.rows[value.index()], graph[value].ty.width());
-        let whole = rows.values.len() == self.tokens.len().saturating_sub(rows.first) * width;
-        let skipped = position.checked_sub(rows.first).filter(|_| whole);
-        let values = skipped.and_then(|skipped| rows.values.get(skipped * width..));
-        values.with_context(|| format!("the device did not give {} once for each position", graph[value].name))
-    }
-}
-
 pub fn is_computed(graph: &Graph, value: ValueId) -> bool {
     !matches!(graph[value].ty, Type::Token | Type::Matrix { .. })
 }

@@ -1,8 +1,8 @@
 //! Runs a prompt again, eagerly, and keeps what each op gave on the way to one token.
 
-use anyhow::{Result, ensure};
-use vttc_ir::Graph;
+use anyhow::{Context, Result, ensure};
 use vttc_ir::reference::reads_history;
+use vttc_ir::{Graph, ValueId};
 use vttc_runtime::{Engine, Error, Job, Pause};
 
 use super::arms::{self, Run};
@@ -28,6 +28,17 @@ pub struct Recording {
     pub start: usize,
     /// For each value of the graph.
     pub rows: Vec<Rows>,
+}
+
+impl Recording {
+    /// A value's rows from a position to the last.
+    pub fn since(&self, graph: &Graph, value: ValueId, position: usize) -> Result<&[f32]> {
+        let (rows, width) = (&self.rows[value.index()], graph[value].ty.width());
+        let whole = rows.values.len() == self.tokens.len().saturating_sub(rows.first) * width;
+        let skipped = position.checked_sub(rows.first).filter(|_| whole);
+        let values = skipped.and_then(|skipped| rows.values.get(skipped * width..));
+        values.with_context(|| format!("the device did not give {} once for each position", graph[value].name))
+    }
 }
 
 pub struct Recorder<'a> {

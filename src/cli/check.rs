@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde::Deserialize;
 use vttc_codegen_tt::{Notes, StoredWeights};
 use vttc_frontend::Model;
 use vttc_ir::{Graph, Weights};
@@ -13,10 +12,9 @@ use vttc_plan::Plan;
 use vttc_runtime::{Engine, Job};
 
 use super::arguments::{DeviceArguments, PlanArguments};
-use crate::check::arms::{self, Run};
 use crate::check::probe::Probe;
 use crate::check::reference::{self, Reference};
-use crate::check::{Bisected, Findings, PROMPTS, bisect, dump, gate, html, record, text};
+use crate::check::{Bisected, Findings, PROMPTS, arms, bisect, dump, gate, html, record, run_file, text};
 use crate::open::Input;
 use crate::progress::note;
 use crate::{output, prompts};
@@ -169,7 +167,7 @@ fn score_other(
     model: Option<&Model>,
 ) -> Result<Findings> {
     let [graph, _] = reference::graphs(notes)?;
-    let runs = read_runs(path, input.sections().manifest.vocabulary_size)
+    let runs = run_file::read(path, input.sections().manifest.vocabulary_size)
         .with_context(|| format!("cannot score the runs in {}", path.display()))?;
     let score = |weights: &dyn Weights| gate::score(Reference { graph: &graph, weights }, runs, None, arguments.band);
     let gate = match (model, input) {
@@ -178,25 +176,4 @@ fn score_other(
         (None, plan) => score(&stored_weights(&*plan.into_plan()?, notes, &graph)?)?,
     };
     Ok(Findings::new(None, gate, None))
-}
-
-fn read_runs(path: &Path, vocabulary: u32) -> Result<Vec<Run>> {
-    #[derive(Deserialize)]
-    struct Runs {
-        runs: Vec<Run>,
-    }
-    let Runs { runs } = serde_json::from_reader(std::io::BufReader::new(std::fs::File::open(path)?))
-        .context(r#"it should be like {"runs": [{"prompt_ids": [1, 2], "ids": [3, 4]}]}"#)?;
-    ensure!(!runs.is_empty(), "it has no runs");
-    let problem = |run: &Run| match run.prompt_ids.iter().chain(&run.ids).find(|&&id| id >= vocabulary) {
-        Some(id) => Some(format!("has token {id}, outside this model's vocabulary of {vocabulary}")),
-        None if run.prompt_ids.is_empty() || run.ids.is_empty() => Some("has no prompt_ids or no ids".into()),
-        None if ![0, run.ids.len()].contains(&run.logprobs.len()) => Some("has not one logprob for each id".into()),
-        None => None,
-    };
-    let problems: Vec<String> =
-        (1..).zip(&runs).filter_map(|(number, run)| Some(format!("run {number} {}", problem(run)?))).collect();
-    ensure!(problems.is_empty(), "{}", problems.join("; "));
-    gate::ensure_room(runs.iter().map(|run| run.ids.len()).sum(), vocabulary as usize)?;
-    Ok(runs)
 }

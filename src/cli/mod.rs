@@ -8,6 +8,7 @@ mod compile;
 mod completions;
 mod devices;
 mod dump;
+mod keyboard;
 mod report;
 mod run;
 mod sampling;

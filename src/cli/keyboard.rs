@@ -1,0 +1,54 @@
+//! The input of `vttc chat`.
+
+use std::io::IsTerminal;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Result, bail};
+use rustyline::error::ReadlineError;
+use rustyline::{Behavior, Config, DefaultEditor};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+
+use crate::interrupt::{self, Interrupted};
+
+/// Lines from a terminal or a pipe, and what signals mean between them.
+pub struct Keyboard {
+    editor: DefaultEditor,
+    pub is_terminal: bool,
+    /// While it is set the device is idle and nobody looks at flags, so a signal ends the process.
+    reading: Arc<AtomicBool>,
+    terminated: Arc<AtomicBool>,
+}
+
+impl Keyboard {
+    pub fn new() -> Result<Keyboard> {
+        let is_terminal = std::io::stdin().is_terminal();
+        // The prompt and the editing stay on the terminal when the replies are redirected.
+        let behavior = if is_terminal { Behavior::PreferTerm } else { Behavior::Stdio };
+        let editor = DefaultEditor::with_config(Config::builder().auto_add_history(true).behavior(behavior).build())?;
+        let keyboard = Keyboard { editor, is_terminal, reading: Arc::default(), terminated: Arc::default() };
+        flag::register(SIGTERM, keyboard.terminated.clone())?;
+        for signal in [SIGINT, SIGTERM] {
+            flag::register_conditional_default(signal, keyboard.reading.clone())?;
+        }
+        Ok(keyboard)
+    }
+
+    /// `None` at the end of the input.
+    pub fn read(&mut self) -> Result<Option<String>> {
+        self.reading.store(true, Ordering::SeqCst);
+        if self.terminated.load(Ordering::SeqCst) {
+            return Err(Interrupted.into());
+        }
+        interrupt::forget();
+        let line = self.editor.readline(if self.is_terminal { "> " } else { "" });
+        self.reading.store(false, Ordering::SeqCst);
+        match line {
+            Ok(line) => Ok(Some(line)),
+            Err(ReadlineError::Interrupted) => Ok(Some("/help".into())),
+            Err(ReadlineError::Eof) => Ok(None),
+            Err(error) => bail!("cannot read the input: {error}"),
+        }
+    }
+}
