@@ -33,8 +33,17 @@ pub struct Node {
 impl Node {
     /// The block that the name places this node in.
     pub fn layer(&self) -> Option<usize> {
-        self.name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
+        split_layer(&self.name).0
     }
+}
+
+/// The 3 and the `ffn_down` of `blk.3.ffn_down`. A name that is in no block stays whole.
+pub fn split_layer(name: &str) -> (Option<usize>, &str) {
+    let in_block = || {
+        let mut parts = name.strip_prefix("blk.")?.splitn(2, '.');
+        Some((Some(parts.next()?.parse().ok()?), parts.next().unwrap_or(name)))
+    };
+    in_block().unwrap_or((None, name))
 }
 
 /// An edge runs from an operand to its user and carries the operand's position.

@@ -15,7 +15,7 @@ mod verify;
 mod weights;
 
 pub use error::{Error, Violation};
-pub use graph::{Graph, Node, ValueId};
+pub use graph::{Graph, Node, ValueId, split_layer};
 pub use infer::infer;
 pub use op::{Attention, DeltaRule, Heads, Op, Pairing, Part, Precision, Rope, RopeScaling, Rowwise};
 pub use types::{CacheType, Encoding, Type};

@@ -154,6 +154,11 @@ pub enum Type {
 }
 
 impl Type {
+    /// Whether an op computes a row of numbers for each token, as it does not for the token itself or for a weight.
+    pub fn has_rows(self) -> bool {
+        !matches!(self, Type::Token | Type::Matrix { .. })
+    }
+
     /// Values per token, or per row of a matrix.
     pub fn width(self) -> usize {
         match self {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 use vttc_emulator::{CLOCKS_PER_SECOND, Record};
+use vttc_ir::split_layer;
 use vttc_plan::{Command, Manifest};
 
 use super::{Causes, OpTime, Phase, StepTime};
@@ -17,11 +18,6 @@ pub struct Timeline {
 
 fn has_step(records: &[Record]) -> bool {
     matches!(records, [.., scheduler, _] if scheduler.value == 0)
-}
-
-/// A command's name without its layer.
-fn op_name(command: &Command) -> &str {
-    command.name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')).map_or(&command.name, |(_, op)| op)
 }
 
 impl Timeline {
@@ -54,7 +50,7 @@ impl Timeline {
         let mut first = 0;
         for last in (0..end).filter(|&index| commands[hub[index].value as usize].barrier) {
             let names: Vec<&str> =
-                hub[first..=last].iter().map(|record| op_name(commands[record.value as usize])).collect();
+                hub[first..=last].iter().map(|record| split_layer(&commands[record.value as usize].name).1).collect();
             let name = names.join(" + ");
             let index = by_op.iter().position(|op| op.name == name).unwrap_or_else(|| {
                 by_op.push(OpTime { name, stages: 0, clocks: 0, compute_clocks: 0 });

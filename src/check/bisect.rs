@@ -7,7 +7,7 @@ use serde::Serialize;
 use vttc_codegen_tt::Decision;
 use vttc_ir::bounds::bound;
 use vttc_ir::reference::{Inputs, reads_history};
-use vttc_ir::{CacheType, Graph, Type, ValueId};
+use vttc_ir::{CacheType, Type, ValueId, split_layer};
 
 use super::gate::deviation;
 use super::record::Recording;
@@ -79,10 +79,6 @@ pub struct Bisection {
     pub ops: Vec<Judged>,
 }
 
-pub fn is_computed(graph: &Graph, value: ValueId) -> bool {
-    !matches!(graph[value].ty, Type::Token | Type::Matrix { .. })
-}
-
 /// `reference` has the graph that was scheduled.
 pub fn bisect(
     reference: Reference,
@@ -92,7 +88,7 @@ pub fn bisect(
 ) -> Result<Bisection> {
     let graph = reference.graph;
     let (bar, mut ops) = (progress::share("bisecting", reference.total_work()), Vec::new());
-    for value in graph.values().filter(|&value| is_computed(graph, value)) {
+    for value in graph.values().filter(|&value| graph[value].ty.has_rows()) {
         interrupt::check()?;
         let decision = decisions.iter().find(|decision| decision.name == graph[value].name);
         ops.push(judge(reference, value, decision.map_or("f32", |decision| &decision.dtype), recording)?);
@@ -125,7 +121,7 @@ fn judge(reference: Reference, value: ValueId, dtype: &str, recording: &Recordin
     let found = recording.since(graph, value, start)?;
     ensure!(!found.is_empty(), "the device gave nothing for {}", node.name);
     let planes = (graph.operands(value).into_iter().enumerate())
-        .filter(|&(_, operand)| is_computed(graph, operand))
+        .filter(|&(_, operand)| graph[operand].ty.has_rows())
         .map(|(index, operand)| recording.since(graph, operand, if reads_history(&node.op, index) { 0 } else { start }))
         .collect::<Result<Vec<_>>>()?;
     let span = start..recording.tokens.len();
@@ -165,7 +161,7 @@ fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
 impl Judged {
     /// Its name without the layer.
     fn kind(&self) -> &str {
-        self.layer.and_then(|_| self.name.splitn(3, '.').nth(2)).unwrap_or(&self.name)
+        split_layer(&self.name).1
     }
 }
 

@@ -10,7 +10,7 @@ mod unsupported;
 
 use std::path::Path;
 
-use vttc_ir::Graph;
+use vttc_ir::{Graph, split_layer};
 
 use crate::checkpoint::Checkpoint;
 use crate::metadata::Value;
@@ -75,11 +75,10 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
 fn skipped(checkpoint: &Checkpoint, decoder: &Decoder, record: &Record) -> Vec<Skipped> {
     const DRAFT: &str = "a draft (MTP) block, which only speculative decoding uses";
     let drafts = decoder.blocks..decoder.blocks + decoder.draft_blocks;
-    let block_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
     let mut absent_drafts: Vec<usize> = drafts.clone().collect();
     let mut skipped = Vec::new();
     for (name, tensor) in checkpoint.tensors.iter().filter(|(name, _)| !record.weights.contains_key(*name)) {
-        let draft = block_of(name).filter(|block| drafts.contains(block));
+        let draft = split_layer(name).0.filter(|block| drafts.contains(block));
         absent_drafts.retain(|block| Some(*block) != draft);
         let reason = if draft.is_some() { DRAFT } else { "not used by this architecture" };
         skipped.push(Skipped { name: name.clone(), bytes: tensor.bytes.len() as u64, reason: reason.into() });

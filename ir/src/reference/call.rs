@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::{Inputs, attention, has_rows, product, reads_history, recurrent, rowwise};
+use super::{Inputs, attention, product, reads_history, recurrent, rowwise};
 use crate::{Error, Graph, Heads, Op, Rowwise, Type, ValueId, Weights, infer};
 
 pub(crate) struct Call<'a> {
@@ -29,7 +29,7 @@ impl<'a> Call<'a> {
         let types = graph.types(&operands);
         let ty = infer(&node.op, &types)?;
         let call = Call { op: &node.op, width: ty.width(), types, inputs, graph, operands, weights };
-        let checked = if has_rows(ty) { call.check_inputs() } else { Err("it is not computed".into()) };
+        let checked = if ty.has_rows() { call.check_inputs() } else { Err("it is not computed".into()) };
         checked.map_err(|problem| Error::Input(format!("{value} {:?}: {problem}", node.name)))?;
         Ok(call)
     }
@@ -39,7 +39,7 @@ impl<'a> Call<'a> {
         let rows: usize = spans.iter().map(Range::len).sum();
         let history: usize = spans.iter().map(|span| span.end).sum();
         let expected: Vec<usize> = (self.types.iter().enumerate())
-            .filter(|(_, ty)| has_rows(**ty))
+            .filter(|(_, ty)| ty.has_rows())
             .map(|(operand, ty)| ty.width() * if reads_history(self.op, operand) { history } else { rows })
             .collect();
         let found: Vec<usize> = planes.iter().map(|plane| plane.len()).collect();
@@ -72,7 +72,7 @@ impl<'a> Call<'a> {
             self.decode_rows(operand, 0..rows, &mut decoded);
             return decoded.into();
         }
-        self.inputs.planes[self.types[..operand].iter().filter(|ty| has_rows(**ty)).count()].into()
+        self.inputs.planes[self.types[..operand].iter().filter(|ty| ty.has_rows()).count()].into()
     }
 
     /// Each span, with the row at which its sequence starts in an operand that has the whole history.

@@ -13,7 +13,7 @@ mod tile;
 
 use std::ops::Range;
 
-use crate::{Error, Graph, Op, Type, ValueId, Weights, verify};
+use crate::{Error, Graph, Op, ValueId, Weights, verify};
 use call::Call;
 
 /// What one op is applied to.
@@ -66,9 +66,9 @@ pub fn run(
     }
     let spans: Vec<_> = sequences.iter().map(|sequence| 0..sequence.len()).collect();
     let mut values = vec![Vec::new(); graph.value_count()];
-    for value in graph.values().filter(|&value| has_rows(graph[value].ty)) {
+    for value in graph.values().filter(|&value| graph[value].ty.has_rows()) {
         let mut operands = graph.operands(value);
-        operands.retain(|&operand| has_rows(graph[operand].ty));
+        operands.retain(|&operand| graph[operand].ty.has_rows());
         let planes: Vec<&[f32]> = operands.iter().map(|operand| values[operand.index()].as_slice()).collect();
         let inputs = Inputs { spans: &spans, tokens: &tokens, planes: &planes };
         let mut result = match logit_rows.filter(|_| value == output) {
@@ -82,10 +82,6 @@ pub fn run(
         }
     }
     Ok(values.swap_remove(output.index()))
-}
-
-pub(crate) fn has_rows(ty: Type) -> bool {
-    !matches!(ty, Type::Token | Type::Matrix { .. })
 }
 
 /// A product is spared the other rows, which for a large vocabulary saves much time and memory.
