@@ -137,7 +137,7 @@ fn kernels(session: &mut Session, few: Options) -> Result<()> {
 fn own_memory(mut chip: Shared) -> Result<()> {
     const LINE: u64 = 64;
     let topology = chip.topology().clone();
-    let cores = topology.columns.iter().flat_map(|&x| (2..12).map(move |y| (Tile { x, y }, Target::L1_BYTES.into())));
+    let cores = topology.core_tiles().map(|tile| (tile, Target::L1_BYTES.into()));
     let memories = topology.banks.iter().map(|bank| (bank.noc0, Target::BANK_BYTES)).chain(cores);
     let places: Vec<(Tile, u64)> = memories.flat_map(|(tile, size)| [(tile, 0), (tile, size - LINE)]).collect();
     let line = |index: usize| (0..LINE as usize / 2).flat_map(move |at| ((index << 5 | at) as u16).to_le_bytes());

@@ -6,8 +6,9 @@ use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
-use super::{ALL_HELD, COMPUTE_ENTRY, PATIENCE, SOFT_RESET};
+use super::PATIENCE;
 use crate::Error;
+use crate::chip::reset::{ALL_HELD, COMPUTE_ENTRY, SOFT_RESET};
 use crate::chip::{Chip, Tile};
 
 /// Each of these has a share for each TRISC.

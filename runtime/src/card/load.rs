@@ -8,9 +8,10 @@ use zerocopy::IntoBytes;
 
 use super::map::Map;
 use super::wash::wash;
-use super::{ALL_HELD, COMPUTE_ENTRY, Card, NOT_STARTED, SOFT_RESET, STREAMER_ENTRY, try_minus_zero};
+use super::{Card, NOT_STARTED, try_minus_zero};
 use crate::Error;
 use crate::chip::Chip;
+use crate::chip::reset::{ALL_HELD, COMPUTE_ENTRY, SOFT_RESET, STREAMER_ENTRY};
 use crate::machine::{Machine, Spot};
 
 /// Reading from a card is a hundred times slower than writing, so only a line in this many bytes is read back.

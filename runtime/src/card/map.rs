@@ -6,8 +6,6 @@ use crate::Error;
 use crate::chip::{BankPorts, Chip, ChipError, Tile, Topology};
 use crate::machine::Spot;
 
-pub const FIRST_ROW: u8 = 2;
-
 pub struct Map {
     pub cores: Vec<Tile>,
     pub banks: Vec<BankPorts>,
@@ -31,7 +29,8 @@ impl Map {
             });
         }
         let width = topology.columns.len().min(Target::COLUMNS as usize).min(cores as usize);
-        let tile = |core: usize| Tile { x: topology.columns[core % width], y: FIRST_ROW + (core / width) as u8 };
+        let tile =
+            |core: usize| Tile { x: topology.columns[core % width], y: Topology::ROWS.start + (core / width) as u8 };
         Ok(Map {
             cores: (0..cores as usize).map(tile).collect(),
             banks: topology.banks[..banks as usize].to_vec(),

@@ -7,10 +7,9 @@ use vttc_plan::tile::code_value;
 use zerocopy::IntoBytes;
 
 use super::errand::{self, STALL_FOR_ALL, configure, for_tensix, set_thread};
-use super::map::FIRST_ROW;
 use super::wash::wash;
 use crate::Error;
-use crate::chip::{Chip, Tile};
+use crate::chip::{Chip, Tile, Topology};
 
 /// Bits in a code, the number of its format, and what the forced exponent makes a code of 1 worth.
 const FORMATS: [(usize, u32, i32); 2] = [(4, 7, 1), (2, 15, 4)];
@@ -86,7 +85,7 @@ fn run(chip: &mut dyn Chip, tile: Tile) -> Result<[[[u16; 16]; 16]; 2], Error> {
 /// Tries all 16 BFP4 and all 4 BFP2 codes on the first core, whose L1 it overwrites. Leaves the chip at full power.
 pub fn try_minus_zero(chip: &mut dyn Chip) -> Result<(), Error> {
     chip.set_busy(true)?;
-    let tile = Tile { x: chip.topology().columns[0], y: FIRST_ROW };
+    let tile = Tile { x: chip.topology().columns[0], y: Topology::ROWS.start };
     let (mut wrong, mut only_minus_zero) = (Vec::new(), true);
     for ((bits, _, worth), rows) in FORMATS.into_iter().zip(run(chip, tile)?) {
         for code in 0..1 << bits {

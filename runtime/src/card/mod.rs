@@ -15,16 +15,12 @@ use zerocopy::IntoBytes;
 use self::map::Map;
 pub use self::minus_zero::try_minus_zero;
 use crate::Error;
+use crate::chip::reset::{ALL_HELD, SOFT_RESET};
 use crate::chip::{Chip, ChipError, Tile};
 use crate::machine::{Machine, Spot, Status, stage_name};
 
-/// A set bit holds a RISC-V in reset. TRISC0 has bit 12 and NCRISC bit 18.
-const SOFT_RESET: u32 = 0xFFB1_21B0;
-const ALL_HELD: u32 = 0x4_7800;
+/// TRISC0 and NCRISC.
 const OURS_RUNNING: u32 = ALL_HELD & !(1 << 12 | 1 << 18);
-/// Where TRISC0 and NCRISC start, each with the register that turns that address on.
-const COMPUTE_ENTRY: (u32, u32) = (0xFFB1_2228, 0xFFB1_2234);
-const STREAMER_ENTRY: (u32, u32) = (0xFFB1_2238, 0xFFB1_223C);
 /// The command of a core that has not run since the plan was loaded.
 const NOT_STARTED: u32 = u32::MAX;
 

@@ -6,8 +6,8 @@
 use zerocopy::IntoBytes;
 
 use super::errand::{self, SYNC_PAGE, configure, for_tensix, select, set_thread, store};
-use super::{ALL_HELD, SOFT_RESET};
 use crate::Error;
+use crate::chip::reset::{ALL_HELD, SOFT_RESET};
 use crate::chip::{Chip, Tile};
 
 /// Resets the unpackers and the packers, and gives the banks of SrcA and SrcB back to the unpackers. Bit 10, for the

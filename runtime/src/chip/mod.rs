@@ -3,6 +3,7 @@
 mod card;
 mod mapping;
 mod pci;
+pub(crate) mod reset;
 mod sim;
 mod telemetry;
 mod windows;
@@ -36,13 +37,15 @@ pub struct BankPorts {
 /// The working tiles of one chip.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
-    /// The x of each Tensix column, ascending. Each has cores at y 2 to 11.
+    /// The x of each Tensix column, ascending. Each has a core in each of [`Topology::ROWS`].
     pub columns: Vec<u8>,
     /// Plans run fastest if banks 0 to 3 lie in the chip's middle column of DRAM, and the rest in its left one.
     pub banks: Vec<BankPorts>,
 }
 
 impl Topology {
+    pub const ROWS: std::ops::Range<u8> = 2..12;
+
     /// Fused-off columns and banks come last. The banks are in ttsim's order, and a card has its own.
     pub fn new(columns: usize, banks: usize) -> Topology {
         let ports = [(17, 14, 13), (17, 15, 16), (17, 18, 19), (17, 21, 22)]
@@ -53,7 +56,12 @@ impl Topology {
     }
 
     pub fn cores(&self) -> usize {
-        self.columns.len() * 10
+        self.columns.len() * Topology::ROWS.len()
+    }
+
+    /// Every core, column by column.
+    pub fn core_tiles(&self) -> impl Iterator<Item = Tile> {
+        self.columns.iter().flat_map(|&x| Topology::ROWS.map(move |y| Tile { x, y }))
     }
 }
 

@@ -6,22 +6,17 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use super::mapping::Words;
+use super::reset::{ALL_HELD, COMPUTE_ENTRY, SOFT_RESET, STREAMER_ENTRY};
 use super::telemetry::{Tag, Telemetry};
 use super::windows::{Bars, Window, Windows};
 use super::{Chip, ChipError, HOST_MEMORY_BYTES, Sensors, Tile, Topology};
 
-const CORE_ROWS: Range<u8> = 2..12;
 const L1: Range<u64> = 0..0x18_0000;
 const CORE_REGISTERS: Range<u64> = 0xFFB1_0000..1 << 32;
 /// Where the NoC shows the RISC-Vs' local RAM. Touching it while one is in reset has taken a host down.
 const LOCAL_RAM: Range<u64> = 0xFFB1_4000..0xFFB1_E000;
 /// The last 16 MiB of a bank's 4 GiB are registers.
 const BANK: Range<u64> = 0..4080 << 20;
-const SOFT_RESET: u64 = 0xFFB1_21B0;
-const HOLD_ALL_RISCVS: u32 = 0x4_7800;
-/// While these are zero, the TRISCs and the NCRISC start at their default addresses.
-const START_OVERRIDES: [u64; 2] = [0xFFB1_2234, 0xFFB1_223C];
-
 /// At this clock the matrix unit has given wrong results.
 const IDLE_MHZ: u32 = 800;
 const CLOCK_JITTER_MHZ: u32 = 25;
@@ -75,19 +70,20 @@ impl<B: Board> PciChip<B> {
         let is_silicon = !telemetry.is_ttsims(&mut windows)? && B::IS_CARD;
         let mut chip = PciChip { windows, telemetry, topology, host, busy: false, is_silicon };
         if B::IS_CARD {
-            chip.write_to_all_cores(SOFT_RESET, HOLD_ALL_RISCVS)?;
-            START_OVERRIDES.into_iter().try_for_each(|register| chip.write_to_all_cores(register, 0))?;
+            chip.write_to_all_cores(SOFT_RESET, ALL_HELD)?;
+            // The TRISCs and the NCRISC then start at their default addresses.
+            for (_, enable) in [COMPUTE_ENTRY, STREAMER_ENTRY] {
+                chip.write_to_all_cores(enable, 0)?;
+            }
         }
         chip.write_host(0, &vec![0; HOST_MEMORY_BYTES])?;
         chip.windows.bars.note_clock(IDLE_MHZ);
         Ok(Box::new(chip))
     }
 
-    fn write_to_all_cores(&mut self, register: u64, word: u32) -> Result<(), ChipError> {
-        for &x in &self.topology.columns {
-            for y in CORE_ROWS {
-                self.windows.write(Window::Registers, Tile { x, y }, register, &word.to_le_bytes())?;
-            }
+    fn write_to_all_cores(&mut self, register: u32, word: u32) -> Result<(), ChipError> {
+        for tile in self.topology.core_tiles() {
+            self.windows.write(Window::Registers, tile, register.into(), &word.to_le_bytes())?;
         }
         Ok(())
     }
@@ -96,7 +92,7 @@ impl<B: Board> PciChip<B> {
     fn window_for(&self, tile: Tile, address: u64, length: usize) -> Result<Window, ChipError> {
         let end = address.saturating_add(length as u64);
         let within = |range: Range<u64>| range.start <= address && end <= range.end;
-        let why = if self.topology.columns.contains(&tile.x) && CORE_ROWS.contains(&tile.y) {
+        let why = if self.topology.columns.contains(&tile.x) && Topology::ROWS.contains(&tile.y) {
             if within(L1) {
                 return Ok(Window::Memory);
             } else if !within(CORE_REGISTERS) || (address < LOCAL_RAM.end && end > LOCAL_RAM.start) {
@@ -219,6 +215,6 @@ impl<B: Board> Chip for PciChip<B> {
 impl<B: Board> Drop for PciChip<B> {
     /// No core may outlive the host memory. A chip that has failed cannot be helped any more.
     fn drop(&mut self) {
-        let _ = self.write_to_all_cores(SOFT_RESET, HOLD_ALL_RISCVS);
+        let _ = self.write_to_all_cores(SOFT_RESET, ALL_HELD);
     }
 }
