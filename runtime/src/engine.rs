@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use vttc_plan::mailbox::{self, Candidate, Event, HISTORY_TOKENS, Header, RING_EVENTS, Request, Sampling, finish};
 use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest};
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::{FromZeros, IntoBytes};
 
 use crate::card::Card;
 use crate::chip::Chip;
@@ -115,8 +115,6 @@ pub struct Engine {
     plan: Arc<CheckedPlan>,
     machine: Box<dyn Machine>,
     slots: Vec<Slot>,
-    /// For each slot, whether it is the context that limits its job, and how much of its prompt was reused.
-    jobs: Vec<(bool, usize)>,
     running: bool,
     eager: bool,
     events_read: u32,
@@ -140,7 +138,6 @@ impl Engine {
             plan,
             machine,
             slots: vec![Slot::default(); slots],
-            jobs: vec![(false, 0); slots],
             running: false,
             eager: false,
             events_read: 0,
@@ -174,7 +171,7 @@ impl Engine {
 
     /// How many tokens of its prompt a slot's job found in the cache.
     pub fn reused(&self, slot: usize) -> usize {
-        self.jobs[slot].1
+        self.slots[slot].reused
     }
 
     /// Says what is wrong with a job, without needing a device.
@@ -240,8 +237,16 @@ impl Engine {
             needs: job.sampling.needs(),
         };
         request.stop_tokens[..job.stop_tokens.len()].copy_from_slice(&job.stop_tokens);
-        *slot = Slot { serial, busy: true, tokens: job.prompt.clone(), fed: start, checkpoint, kept_copy: resume.copy };
-        self.jobs[index] = (job.max_tokens > room, resume.position);
+        *slot = Slot {
+            serial,
+            busy: true,
+            tokens: job.prompt.clone(),
+            fed: start,
+            checkpoint,
+            kept_copy: resume.copy,
+            reused: resume.position,
+            limited_by_context: job.max_tokens > room,
+        };
         self.write_request(index + 1, 0, request.as_bytes())?;
         self.write_request(index + 1, offset_of!(Request, serial), serial.as_bytes())?;
         Ok(index)
@@ -286,11 +291,13 @@ impl Engine {
         self.machine.read(Spot { buffer: events, record: 0, offset: 0 }, written.as_mut_bytes())?;
         let mut updates = Vec::new();
         for _ in 0..written.wrapping_sub(self.events_read).min(RING_EVENTS) {
-            let mut bytes = [0; size_of::<Event>()];
-            self.machine
-                .read(Spot { buffer: events, record: 1 + self.events_read % RING_EVENTS, offset: 0 }, &mut bytes)?;
+            let mut event = Event::new_zeroed();
+            self.machine.read(
+                Spot { buffer: events, record: 1 + self.events_read % RING_EVENTS, offset: 0 },
+                event.as_mut_bytes(),
+            )?;
             self.events_read = self.events_read.wrapping_add(1);
-            updates.push(self.take(&Event::read_from_bytes(&bytes).unwrap_or_else(|_| Event::new_zeroed()))?);
+            updates.push(self.take(&event)?);
         }
         if self.events_read.wrapping_sub(self.events_acknowledged) >= RING_EVENTS / 4 {
             self.events_acknowledged = self.events_read;
@@ -317,7 +324,7 @@ impl Engine {
             finish::NOT_YET => None,
             finish::STOP_TOKEN => Some(Finish::StopToken),
             finish::CANCELLED => Some(Finish::Cancelled),
-            _ if self.jobs[index].0 => Some(Finish::ContextFull),
+            _ if slot.limited_by_context => Some(Finish::ContextFull),
             _ => Some(Finish::MaxTokens),
         };
         let top = || event.top[..MAX_TOP_LOGPROBS.min(event.top_count as usize)].to_vec();

@@ -11,6 +11,10 @@ pub struct Slot {
     /// The last request's checkpoint, and the copy of the recurrent state that holds it.
     pub checkpoint: usize,
     pub kept_copy: u32,
+    /// How much of the last prompt was in the cache already.
+    pub reused: usize,
+    /// Whether the last job asked for more tokens than the context has room for.
+    pub limited_by_context: bool,
 }
 
 /// Where a prompt can take up, and from which copy of the recurrent state.
