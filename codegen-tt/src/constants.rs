@@ -63,7 +63,7 @@ fn tensor(
 ) -> Option<usize> {
     let first = first_row + index * layout.piece_rows();
     let source = rows(name, first..(first_row + layout.rows).min(first + layout.piece_rows()));
-    layout.repack(&source, piece).err().map(|bad| first + bad.row)
+    layout.repack(source, piece).err().map(|bad| first + bad.row)
 }
 
 fn angles(rope: &Rope, divisors: Option<&[f32]>, position: usize, piece: &mut [u8]) -> Option<usize> {
@@ -87,6 +87,6 @@ fn divisors(compiled: &Compiled, constant: &Constant, rows: &Rows) -> Option<Vec
         _ => None,
     })?;
     let mut values = vec![0.0; layout.columns];
-    decode_row(layout.encoding, &rows(name, 0..1), &mut values);
+    decode_row(layout.encoding, rows(name, 0..1), &mut values);
     Some(values)
 }

@@ -6,7 +6,6 @@ mod link;
 mod notes;
 mod stored;
 
-use std::borrow::Cow;
 use std::io::{Seek, Write};
 use std::ops::Range;
 
@@ -70,7 +69,7 @@ pub struct Source<'a> {
 }
 
 /// Gives rows of a tensor as ggml encodes them.
-pub type Rows<'a> = dyn Fn(&str, Range<usize>) -> Cow<'a, [u8]> + Sync + 'a;
+pub type Rows<'a> = dyn Fn(&str, Range<usize>) -> &'a [u8] + Sync + 'a;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -1,4 +1,5 @@
-use std::borrow::Cow;
+//! What the frontend gives for a model.
+
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -54,17 +55,17 @@ impl Model {
     ///
     /// # Panics
     /// If `name` is not a weight of the graph, or has no such rows.
-    pub fn rows(&self, name: &str, rows: Range<usize>) -> Cow<'_, [u8]> {
+    pub fn rows(&self, name: &str, rows: Range<usize>) -> &[u8] {
         let tensor = &self.tensors[name];
         let row_bytes = tensor.encoding.row_bytes(tensor.columns());
         let bytes = &self.buffers[tensor.buffer][tensor.bytes.clone()];
-        Cow::Borrowed(&bytes[rows.start * row_bytes..rows.end * row_bytes])
+        &bytes[rows.start * row_bytes..rows.end * row_bytes]
     }
 }
 
 impl Weights for Model {
     fn decode_rows(&self, name: &str, rows: Range<usize>, out: &mut [f32]) {
-        blocks::decode_row(self.tensors[name].encoding, &self.rows(name, rows), out);
+        blocks::decode_row(self.tensors[name].encoding, self.rows(name, rows), out);
     }
 }
 

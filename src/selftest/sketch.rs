@@ -1,6 +1,5 @@
 //! A small graph with seeded random weights, and its plan.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -87,7 +86,7 @@ impl Sketch {
         }
         let rows = |name: &str, rows: std::ops::Range<usize>| {
             let (row_bytes, bytes) = &tensors[name];
-            Cow::Borrowed(&bytes[rows.start * row_bytes..rows.end * row_bytes])
+            &bytes[rows.start * row_bytes..rows.end * row_bytes]
         };
         let file = tempfile::tempfile().context("cannot make a temporary file; set TMPDIR")?;
         compiled.write(&file, &rows, &|_| Ok(()))?;

@@ -1,6 +1,5 @@
 //! The product kernel: every weight type against the host, IQ3_XXS against ggml, and the cost of Q4_K.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use vttc_codegen_tt::{Options, Source};
@@ -50,11 +49,7 @@ fn one_product(encoding: Encoding, rows: usize, columns: usize, matrix: &[u8]) -
     let compiled = vttc_codegen_tt::compile(source, &Options { cores: 2, ..Options::default() }).unwrap();
     let (vector, row_bytes) = (random_blocks(Encoding::F32, 1, columns, 1.0), encoding.row_bytes(columns));
     let rows = |name: &str, rows: std::ops::Range<usize>| {
-        Cow::Borrowed(if name == "vector" {
-            &vector[..]
-        } else {
-            &matrix[rows.start * row_bytes..rows.end * row_bytes]
-        })
+        if name == "vector" { &vector[..] } else { &matrix[rows.start * row_bytes..rows.end * row_bytes] }
     };
     let file = tempfile::tempfile().unwrap();
     compiled.write(&file, &rows, &|_| Ok(())).unwrap();

@@ -48,7 +48,7 @@ fn op<'a>(model: &'a Model, name: &str) -> &'a Op {
 fn weights(model: &Model) -> Vec<(&str, Vec<u8>)> {
     let nodes = model.graph.values().map(|value| &model.graph[value]);
     let weights = nodes.filter_map(|node| match node.op {
-        Op::Weight { rows, .. } => Some((node.name.as_str(), model.rows(&node.name, 0..rows).into_owned())),
+        Op::Weight { rows, .. } => Some((node.name.as_str(), model.rows(&node.name, 0..rows).to_vec())),
         _ => None,
     });
     weights.collect()
