@@ -26,7 +26,7 @@ impl Step {
     }
 
     /// The vectors that it reads, and those that it writes.
-    pub fn vectors(&mut self) -> (Vec<&mut V>, Vec<&mut V>) {
+    fn vectors(&mut self) -> (Vec<&mut V>, Vec<&mut V>) {
         match self {
             Step::Lane(Inst::Vector { to, a, b, c, .. }) => (vec![a, b, c], vec![to]),
             Step::Lane(Inst::Transpose { to, from }) => (from.iter_mut().collect(), to.iter_mut().collect()),

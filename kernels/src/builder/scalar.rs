@@ -2,7 +2,7 @@
 
 use vttc_plan::lane::{Inst, REGISTERS, S, ScalarOp, Test};
 
-use super::{Builder, Step};
+use super::{Builder, Step, intern};
 
 #[derive(Clone, Copy)]
 pub struct Scalar<'b> {
@@ -22,14 +22,7 @@ pub trait IntoScalar<'b>: Sized {
     fn operand(self, builder: &'b Builder) -> S {
         match self.scalar(builder).value {
             Value::Register(register) => register,
-            Value::Known(word) => {
-                let pool = &mut builder.0.borrow_mut().program.scalars;
-                let index = pool.iter().position(|&known| known == word).unwrap_or_else(|| {
-                    pool.push(word);
-                    pool.len() - 1
-                });
-                S(REGISTERS + index as u16)
-            }
+            Value::Known(word) => S(REGISTERS + intern(&mut builder.0.borrow_mut().program.scalars, word)),
         }
     }
 }

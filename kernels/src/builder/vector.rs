@@ -2,7 +2,7 @@
 
 use vttc_plan::lane::{FIRST_CONSTANT, Inst, V, VectorOp};
 
-use super::{Builder, IntoScalar};
+use super::{Builder, IntoScalar, intern};
 
 /// A temporary, a constant, or whatever a slot holds when the vector is used.
 #[derive(Clone, Copy)]
@@ -30,12 +30,7 @@ impl<'b> IntoVector<'b> for f32 {
 
 impl<'b> IntoVector<'b> for u32 {
     fn vector(self, builder: &'b Builder) -> Vector<'b> {
-        let pool = &mut builder.0.borrow_mut().program.vectors;
-        let index = pool.iter().position(|&known| known == self).unwrap_or_else(|| {
-            pool.push(self);
-            pool.len() - 1
-        });
-        Vector { builder, id: V(FIRST_CONSTANT + index as u16) }
+        Vector { builder, id: V(FIRST_CONSTANT + intern(&mut builder.0.borrow_mut().program.vectors, self)) }
     }
 }
 
