@@ -53,10 +53,7 @@ impl Compilation {
             "{} is a plan already; give the model that it was compiled from",
             path.display()
         );
-        Compilation::of(vttc_frontend::open(&path)?, options)
-    }
-
-    pub fn of(model: Model, options: Options) -> Result<Compilation> {
+        let model = vttc_frontend::open(&path)?;
         let compiled = compile(&model, &options)?;
         Ok(Compilation { model, options, compiled })
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use vttc_emulator::{Emulator, Mode, Options, Parameters};
+use vttc_emulator::{Emulator, Options};
 use vttc_plan::CheckedPlan;
 use vttc_runtime::chip::{self, Chip};
 use vttc_runtime::{Device, Engine, HostOptions};
@@ -59,12 +59,9 @@ pub fn open_chip(name: DeviceName, banks: usize) -> Result<Option<Box<dyn Chip>>
     Ok(match name {
         DeviceName::Host | DeviceName::PortableHost => None,
         DeviceName::Simulator => Some(chip::open_simulator(banks)?),
-        DeviceName::Emulator(hostile_seed) => Some(Box::new(Emulator::new(Options {
-            banks,
-            mode: Mode::Full,
-            hostile_seed,
-            parameters: Parameters::default(),
-        }))),
+        DeviceName::Emulator(hostile_seed) => {
+            Some(Box::new(Emulator::new(Options { banks, hostile_seed, ..Options::default() })))
+        }
         DeviceName::Card(index) => Some(chip::open_card(index)?),
     })
 }

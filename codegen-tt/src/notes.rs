@@ -37,7 +37,7 @@ pub struct Decision {
 
 impl From<PlaneDecision> for Decision {
     fn from(PlaneDecision { name, dtype, relative_error, reason }: PlaneDecision) -> Decision {
-        Decision { name, dtype: dtype.to_string(), relative_error: relative_error.into(), reason: reason.to_string() }
+        Decision { name, dtype, relative_error: relative_error.into(), reason }
     }
 }
 

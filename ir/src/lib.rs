@@ -16,7 +16,6 @@ mod weights;
 
 pub use error::{Error, Violation};
 pub use graph::{Graph, Node, ValueId, split_layer};
-pub use infer::infer;
 pub use op::{Attention, DeltaRule, Heads, Op, Pairing, Part, Precision, Rope, RopeScaling, Rowwise};
 pub use types::{CacheType, Encoding, Type};
 pub use verify::verify;

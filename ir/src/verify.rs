@@ -6,7 +6,8 @@
 
 use std::collections::HashMap;
 
-use crate::{Error, Graph, Op, Type, Violation, infer};
+use crate::infer::infer;
+use crate::{Error, Graph, Op, Type, Violation};
 
 pub fn verify(graph: &Graph) -> Result<(), Error> {
     let output = graph.output().ok_or(Error::Empty)?;

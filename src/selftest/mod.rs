@@ -125,10 +125,9 @@ fn kernels(session: &mut Session, few: Options) -> Result<()> {
     for encoding in vttc_kernels::registry::supported() {
         session.against_host(&format!("{encoding} products and embedding"), graphs::products(encoding), few)?;
     }
-    let caches = [("f32", CacheType::F32), ("f16", CacheType::F16), ("bf16", CacheType::Bf16)];
-    for (name, cache) in caches.into_iter().chain([("q8_0", CacheType::Q8_0)]) {
+    for cache in [CacheType::F32, CacheType::F16, CacheType::Bf16, CacheType::Q8_0] {
         let options = Options { cache: Some(cache), ..few };
-        session.against_host(&format!("RoPE and attention, {name} cache"), graphs::attention(cache), options)?;
+        session.against_host(&format!("RoPE and attention, {cache} cache"), graphs::attention(cache), options)?;
     }
     session.against_host("convolution, delta rule and gates", graphs::recurrence(), few)
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use vttc_codegen_tt::Options;
-use vttc_ir::Graph;
 use vttc_plan::CheckedPlan;
 use vttc_runtime::{Device, Engine, HostOptions, Job, Pause, Token};
 
@@ -12,6 +11,7 @@ use super::graphs::VOCABULARY;
 use super::shared::Shared;
 use super::sketch::Sketch;
 use crate::check::probe::Probe;
+use crate::check::reference;
 use crate::interrupt;
 
 /// One step of 8 tokens and two of one. The second token is drawn at random, to take in the whole sampler.
@@ -79,7 +79,7 @@ fn stepped(engine: &mut Engine, probe: &Probe) -> Result<(Vec<Written>, Vec<Toke
 pub fn op_by_op(sketch: &Sketch, options: &Options, chip: Shared) -> Result<()> {
     let compiled = sketch.compile(options)?;
     let plan = sketch.plan(&compiled)?;
-    let graph: Graph = compiled.notes.graphs.last().context("the plan has no graph")?.1.parse()?;
+    let [_, graph] = reference::graphs(&compiled.notes)?;
     let probe = Probe::new(plan.manifest(), &compiled.notes, &graph)?;
     let [mut host, mut chip] = engines(&plan, chip)?;
     let ((expected, tokens), (found, found_tokens)) = (stepped(&mut host, &probe)?, stepped(&mut chip, &probe)?);

@@ -10,7 +10,7 @@ use crate::reference::rowwise::{before_rope, pairwise, turn_pairs};
 use crate::{CacheType, Error, Graph, Heads, Op, Rowwise, Type, ValueId, Weights, rounding};
 
 /// The relative error of one f32 rounding, 2^-24.
-pub const ROUNDING: f32 = f32::EPSILON / 2.0;
+const ROUNDING: f32 = f32::EPSILON / 2.0;
 /// 2^-100, for flushed denormals and the ends of exp's range.
 const FLOOR: f32 = f32::MIN_POSITIVE * (1 << 26) as f32;
 

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use super::{Inputs, attention, product, reads_history, recurrent, rowwise};
-use crate::{Error, Graph, Heads, Op, Rowwise, Type, ValueId, Weights, infer};
+use crate::infer::infer;
+use crate::{Error, Graph, Heads, Op, Rowwise, Type, ValueId, Weights};
 
 pub(crate) struct Call<'a> {
     pub op: &'a Op,
