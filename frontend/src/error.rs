@@ -1,3 +1,5 @@
+//! Why a model cannot be opened.
+
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]

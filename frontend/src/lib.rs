@@ -1,6 +1,6 @@
 //! Reads model files and traces them into a graph.
 //!
-//! A reader ([`gguf`] or [`hugging_face`]) turns files into a checkpoint: settings and tensors under their GGUF
+//! A reader (`gguf` or `hugging_face`) turns files into a checkpoint: settings and tensors under their GGUF
 //! names. The tracer of the checkpoint's architecture turns that into a graph. Neither touches tensor data.
 
 mod architectures;

@@ -17,6 +17,7 @@ pub(crate) fn deal_items(schedule: &mut Schedule, cores: u32) {
             let rows = if command.per == vttc_plan::Per::Step { 1 } else { trace.rows };
             *next = (*next + command.items * rows) % cores;
             if is_product {
+                // The kernels are built for this home before `place` knows the offsets.
                 let weights = &mut schedule.buffers[command.operands[1].buffer.0 as usize];
                 weights.home = Home::Streams { first_core: command.first_core, offsets: Vec::new() };
             }
