@@ -211,3 +211,13 @@ fn idle(manifest: &mut Manifest) -> Command {
     manifest.programs.push(Program::default());
     Command { work: Work::Lanes(manifest.programs.len() as u32 - 1), ..gather(manifest).clone() }
 }
+
+#[test]
+fn a_shortcut_needs_its_operands_whatever_the_code_uses() {
+    refused("lacks an operand", |m| {
+        let index = m.programs.iter().position(|program| program.shortcut.is_some()).unwrap();
+        m.programs[index].code.clear();
+        let commands = m.traces.iter_mut().flat_map(|trace| &mut trace.commands);
+        commands.filter(|command| command.work == Work::Lanes(index as u32)).for_each(|it| it.operands.clear());
+    });
+}

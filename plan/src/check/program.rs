@@ -2,7 +2,7 @@
 
 use super::require;
 use crate::lane::{
-    FIRST_CONSTANT, Inst, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Transfer, V, VECTORS, VectorOp,
+    Attend, FIRST_CONSTANT, Inst, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Transfer, V, VECTORS, VectorOp,
 };
 use crate::{Command, Home, Manifest};
 
@@ -34,6 +34,11 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
     let transfer = |t: &Transfer| scalars_exist(&[t.record, t.offset, t.bytes, t.scratch]);
 
     let mut uses = Uses::default();
+    if let Some(Shortcut::Attend(_)) = program.shortcut {
+        // The host goes by the shortcut, whatever the code says, and writes its partials.
+        uses.0.resize(Attend::OPERANDS, Use::default());
+        uses.0[1].writes = true;
+    }
     let mut early = true;
     for (index, inst) in program.code.iter().enumerate() {
         let valid = match *inst {

@@ -64,6 +64,7 @@ pub struct Attend {
 }
 
 impl Attend {
+    pub const OPERANDS: usize = 6;
     pub const MAX_GROUP: usize = 64;
     pub const MAX_HEAD: usize = 256;
     /// The score of a position that is not there.
