@@ -3,13 +3,13 @@
 //! Stage by stage, the busiest core's clocks come from the length of the routines that it runs. DRAM meanwhile fills the
 //! rings, and a stage lasts longer only if it needs weights that have not arrived.
 
-use vttc_kernels::{CacheLayout, Kernel, L1Layout};
+use vttc_kernels::{Kernel, L1Layout};
 use vttc_passes::{Placement, Planned, Schedule, ScheduleOptions};
 use vttc_plan::tile::TILE_COLUMNS;
-use vttc_plan::{BufferId, Home, Kind, Target};
+use vttc_plan::{Home, Kind, Target};
 
+use crate::Routine;
 use crate::link::Kernels;
-use crate::{Routine, Speed, notes};
 
 /// Clocks for each word of a routine, with its stalls and its waits for the other units.
 const CLOCKS_PER_WORD: f64 = 1.7;
@@ -23,41 +23,18 @@ const DRAM_EFFICIENCY: f64 = 0.98;
 /// The scheduler and the gather, before which the streamers are idle.
 const STEP_CLOCKS: f64 = 20_000.0;
 
-pub fn speed(
+pub fn tokens_per_s(
     schedule: &Schedule,
     options: &ScheduleOptions,
     placement: &Placement,
     kernels: &Kernels,
     routines: &[Routine],
-) -> Speed {
+) -> f64 {
     let commands = &schedule.traces[1].commands;
-    let mut is_read = vec![false; schedule.buffers.len()];
-    for command in commands.iter().filter(|command| !matches!(command.kernel, Kernel::Gather { .. })) {
-        command.operands.iter().for_each(|access| is_read[access.buffer.0 as usize] = true);
-    }
-    let tensors = notes::tensors(schedule);
-    let per_slot = |kind: Kind| {
-        let buffers = (0..)
-            .map(BufferId)
-            .zip(&schedule.buffers)
-            .filter(|(id, buffer)| buffer.kind == kind && *id != schedule.ports.history);
-        buffers.map(|(_, buffer)| buffer.bytes()).sum::<u64>() / u64::from(options.slots)
-    };
     // The kernels' routines are the last ones.
     let words =
         kernels.used[1].iter().map(|kernel| routines[routines.len() - kernels.built.len() + kernel].words as f64);
-    Speed {
-        weight_bytes: tensors
-            .iter()
-            .filter(|tensor| is_read[tensor.buffer.0 as usize])
-            .map(|tensor| tensor.file_bytes)
-            .sum(),
-        state_bytes: per_slot(Kind::State) / 2,
-        bytes_per_position: per_slot(Kind::KvCache)
-            / u64::from(options.context.next_multiple_of(CacheLayout::PAGE as u32)),
-        estimated_tokens_per_s: Target::CLOCK_HZ
-            / step_clocks(schedule, options, placement, &commands.iter().zip(words).collect::<Vec<_>>()),
-    }
+    Target::CLOCK_HZ / step_clocks(schedule, options, placement, &commands.iter().zip(words).collect::<Vec<_>>())
 }
 
 /// The clocks of one item, and how many of the command's items have work at a short context.

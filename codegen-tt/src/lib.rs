@@ -139,6 +139,7 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         typed[typed.output().expect("logits")].ty.width(),
     );
 
+    let estimate = estimate::tokens_per_s(&schedule, &schedule_options, &placement, &kernels, &linked.routines);
     let notes = Notes {
         name: source.name.into(),
         architecture: source.architecture.into(),
@@ -152,7 +153,7 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         tensors: notes::tensors(&schedule),
         taps: notes::taps(&schedule),
         memory: Memory::of(&placement, linked.code.len(), largest_context),
-        speed: estimate::speed(&schedule, &schedule_options, &placement, &kernels, &linked.routines),
+        speed: Speed::of(&schedule, &schedule_options, estimate),
         routines: linked.routines,
     };
     let json = serde_json::to_vec(&notes).map_err(std::io::Error::other)?;

@@ -3,10 +3,10 @@
 //! Stored plans hold this as JSON, so a field that is added needs `#[serde(default)]`.
 
 use serde::{Deserialize, Serialize};
-use vttc_kernels::L1Layout;
 use vttc_kernels::layout::Role;
-use vttc_passes::{Constant, Placement, PlaneDecision, Schedule};
-use vttc_plan::{BufferId, Target};
+use vttc_kernels::{CacheLayout, Kernel, L1Layout};
+use vttc_passes::{Constant, Placement, PlaneDecision, Schedule, ScheduleOptions};
+use vttc_plan::{BufferId, Kind, Target};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Notes {
@@ -130,6 +130,33 @@ pub struct Speed {
 }
 
 impl Speed {
+    pub(crate) fn of(schedule: &Schedule, options: &ScheduleOptions, estimated_tokens_per_s: f64) -> Speed {
+        let commands = &schedule.traces[1].commands;
+        let mut is_read = vec![false; schedule.buffers.len()];
+        for command in commands.iter().filter(|command| !matches!(command.kernel, Kernel::Gather { .. })) {
+            command.operands.iter().for_each(|access| is_read[access.buffer.0 as usize] = true);
+        }
+        let tensors = tensors(schedule);
+        let per_slot = |kind: Kind| {
+            let buffers = (0..)
+                .map(BufferId)
+                .zip(&schedule.buffers)
+                .filter(|(id, buffer)| buffer.kind == kind && *id != schedule.ports.history);
+            buffers.map(|(_, buffer)| buffer.bytes()).sum::<u64>() / u64::from(options.slots)
+        };
+        Speed {
+            weight_bytes: tensors
+                .iter()
+                .filter(|tensor| is_read[tensor.buffer.0 as usize])
+                .map(|tensor| tensor.file_bytes)
+                .sum(),
+            state_bytes: per_slot(Kind::State) / 2,
+            bytes_per_position: per_slot(Kind::KvCache)
+                / u64::from(options.context.next_multiple_of(CacheLayout::PAGE as u32)),
+            estimated_tokens_per_s,
+        }
+    }
+
     /// The card's bandwidth over the bytes that a token must read.
     pub fn roofline_tokens_per_s(&self, target: Target, position: u32) -> f64 {
         let cache_bytes = self.bytes_per_position as f64 * f64::from(position);

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use vttc_codegen_tt::Notes;
-use vttc_ir::{Graph, Op, Type, ValueId};
+use vttc_ir::{Graph, Type, ValueId};
 use vttc_kernels::CacheLayout;
 use vttc_plan::mailbox::{Row, Step};
 use vttc_plan::tile::{DIGIT_BYTES, PLANE_RECORD_BYTES, TILE_COLUMNS, activation_record_bytes};
@@ -56,7 +56,7 @@ impl Probe {
 
     fn from_taps(manifest: &Manifest, notes: &Notes, graph: &Graph) -> Option<Probe> {
         let values: Vec<ValueId> = graph.values().collect();
-        let page_table = manifest.buffers.iter().position(|buffer| buffer.name == "page table");
+        let page_table = manifest.buffers.iter().position(|buffer| buffer.name == CacheLayout::PAGE_TABLE);
         let mut outputs = Vec::new();
         for (index, trace) in manifest.traces.iter().enumerate() {
             for command in 0..trace.commands.len() {
@@ -66,15 +66,14 @@ impl Probe {
                 };
                 let value = *values.get(tap.value)?;
                 let width = graph[value].ty.width();
-                let (form, record_bytes) = match (graph[value].ty, &graph[value].op) {
-                    (Type::Plane { .. }, _) => (Form::Plane, PLANE_RECORD_BYTES as usize),
-                    (Type::Quantised { precision, .. }, _) => {
+                let (form, record_bytes) = match graph[value].ty {
+                    Type::Plane { .. } => (Form::Plane, PLANE_RECORD_BYTES as usize),
+                    Type::Quantised { precision, .. } => {
                         let (tokens, digits) = (trace.rows, vttc_kernels::rowwise::digits(precision));
                         (Form::Quantised { tokens, digits }, activation_record_bytes(tokens, digits) as usize)
                     }
-                    (Type::Cache { stored, .. }, Op::Heads(op)) => {
-                        let pages = (manifest.context as usize).div_ceil(CacheLayout::PAGE);
-                        let layout = CacheLayout { stored, heads: width / op.head_dim, head_dim: op.head_dim, pages };
+                    Type::Cache { .. } => {
+                        let layout = CacheLayout::of(graph, value, manifest.context)?;
                         (Form::Cache { layout, page_table: BufferId(page_table? as u32) }, layout.record_bytes())
                     }
                     _ => return None,

@@ -91,7 +91,7 @@ struct State {
 pub struct Builder(RefCell<State>);
 
 /// A constant's place in a program's pool, which it joins if it is new.
-fn intern(pool: &mut Vec<u32>, word: u32) -> u16 {
+pub fn intern(pool: &mut Vec<u32>, word: u32) -> u16 {
     let index = pool.iter().position(|&known| known == word).unwrap_or_else(|| {
         pool.push(word);
         pool.len() - 1

@@ -4,7 +4,7 @@ use vttc_plan::lane::functions::{self, Lanes};
 use vttc_plan::lane::{FIRST_CONSTANT, Inst, S, SLOTS, Test, V, VECTORS, VectorOp};
 
 use crate::asm::{Asm, Label};
-use crate::builder::{Routine, Step};
+use crate::builder::{Routine, Step, intern};
 
 pub enum Item<'r> {
     Vector {
@@ -66,11 +66,7 @@ impl Lanes for Expander<'_> {
     type Value = V;
 
     fn word(&mut self, bits: u32) -> V {
-        let index = self.constants.iter().position(|&known| known == bits).unwrap_or_else(|| {
-            self.constants.push(bits);
-            self.constants.len() - 1
-        });
-        V(FIRST_CONSTANT + index as u16)
+        V(FIRST_CONSTANT + intern(&mut self.constants, bits))
     }
 
     fn ternary(&mut self, op: VectorOp, a: V, b: V, c: V) -> V {

@@ -13,12 +13,12 @@ use crate::builder::Step;
 use crate::{Reach, Shape};
 
 pub const NOC0_SLOT_1: u32 = 0xFFB2_0800;
-pub const NOC1_SLOT_1: u32 = 0xFFB3_0800;
+const NOC1_SLOT_1: u32 = 0xFFB3_0800;
 
 pub const SOURCE: i32 = 0x00;
 pub const DESTINATION: i32 = 0x0C;
 /// After an address come its upper word and its tile.
-pub const UPPER: i32 = 4;
+const UPPER: i32 = 4;
 pub const TILE: i32 = 8;
 pub const TAG: i32 = 0x18;
 const CONTROL: i32 = 0x1C;
@@ -35,6 +35,7 @@ const WRITE: u32 = 0x2092;
 pub const ATOMIC_ADD: u32 = 0x2091;
 pub const MULTICAST: u32 = 0x81B2;
 pub const MAX_BYTES: u32 = 16384;
+const PCIE_TILE: u32 = 19 | 24 << 6;
 
 /// The streamer has ids 0 and 1 of NoC 0, and writes have id 0 of NoC 1.
 const READ_ID: i32 = 2;
@@ -102,7 +103,7 @@ pub fn prepare(asm: &mut Asm) {
     WRITES.prepare(asm, NOC1, WRITE, SOURCE, 0);
     let host = Slot::far(asm, 3, T1);
     host.prepare(asm, NOC1, WRITE, SOURCE, 0);
-    host.set_to(asm, DESTINATION + TILE, 19 | 24 << 6);
+    host.set_to(asm, DESTINATION + TILE, PCIE_TILE);
     asm.load(ACKS, NOC1, ACKNOWLEDGED);
 }
 

@@ -81,6 +81,7 @@ impl Core<'_> {
 
     /// Writes configuration registers once `units` are idle.
     pub fn configure(&mut self, units: u32, settings: &[(u32, Setting)]) {
+        assert!(settings.len() <= CARRIERS as usize, "too many settings at once");
         for (gpr, (_, setting)) in (0..CARRIERS).zip(settings) {
             let carry = |value: u32| SETDMAREG.with([2 * gpr, value]);
             match *setting {

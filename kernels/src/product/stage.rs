@@ -13,6 +13,7 @@ use vttc_plan::tile::{Format, Scales, TILE_COLUMNS};
 use super::digits::{self, Digits};
 use super::scales::ScaleReader;
 use crate::builder::{Builder, IntoScalar, Multiply, Pass, Scalar, Slots, Source, Step, Vector};
+use crate::programs::quantise::largest_activation;
 
 pub struct Stage<'b> {
     b: &'b Builder,
@@ -193,7 +194,7 @@ impl<'b> Stage<'b> {
         scale: Vector<'b>,
         weight: i64,
     ) -> Option<[Vector<'b>; N]> {
-        let largest_sum = weight * self.format.span as i64 * if self.product.digits == 1 { 1016 } else { 16256 };
+        let largest_sum = weight * self.format.span as i64 * i64::from(largest_activation(self.product.digits));
         let exact = match self.format.scales {
             Scales::Nested { bits, step, .. } => (largest_sum * i64::from(step)) << bits <= 1 << 24,
             _ => false,

@@ -6,7 +6,7 @@
 //! A word packs one value from each of `parts` consecutive runs of 16 dimensions. Q8_0's f32 scales follow, 8 words to
 //! a position, with the block's halves side by side.
 
-use vttc_ir::CacheType;
+use vttc_ir::{CacheType, Graph, Op, Type, ValueId};
 use vttc_plan::lane::Attend;
 use vttc_plan::lane::functions::ROUNDER;
 
@@ -26,6 +26,15 @@ pub struct CacheLayout {
 
 impl CacheLayout {
     pub const PAGE: usize = 256;
+    /// The name of the buffer that has each slot's pages.
+    pub const PAGE_TABLE: &str = "page table";
+
+    /// `None` unless the value is a cache.
+    pub fn of(graph: &Graph, value: ValueId, context: u32) -> Option<CacheLayout> {
+        let (Type::Cache { width, stored }, Op::Heads(op)) = (graph[value].ty, &graph[value].op) else { return None };
+        let pages = (context as usize).div_ceil(Self::PAGE);
+        Some(CacheLayout { stored, heads: width / op.head_dim, head_dim: op.head_dim, pages })
+    }
 
     /// As many positions as Dst holds in f32 beside attention's other vectors.
     pub fn block(&self) -> usize {

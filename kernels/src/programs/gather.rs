@@ -13,6 +13,7 @@ use super::plane::{self, Plane};
 use crate::builder::{Builder, Scalar, Slots};
 use crate::layout::GROUP_ROWS;
 use crate::product::scales::ScaleReader;
+use crate::registry::{Method, method};
 
 const TABLE: u8 = 2;
 
@@ -21,11 +22,12 @@ pub fn record(b: &Builder, encoding: Encoding, columns: usize) {
     let (row, run) = b.item().split(result.records());
     let token = b.row_field(row, offset_of!(Row, token));
     let (values, values_at) = (b.slots(8), b.scratch(1024));
+    // The ring's slack holds the widest tile.
     let stored_at = b.scratch(crate::RING_SLACK as usize);
     b.await_inputs();
-    let one_run = |width: usize| match Format::by_id(encoding as u32) {
-        Some(format) => Packed { b, format, width, tile_at: stored_at, values_at }.record(token, run, values),
-        None => from_dense(b, encoding, [token, run], width, values, stored_at),
+    let one_run = |width: usize| match method(encoding).expect("a registered type") {
+        Method::Tiles(format) => Packed { b, format, width, tile_at: stored_at, values_at }.record(token, run, values),
+        Method::Dense => from_dense(b, encoding, [token, run], width, values, stored_at),
     };
     b.when(run.less(columns / TILE_COLUMNS), || one_run(TILE_COLUMNS));
     if !columns.is_multiple_of(TILE_COLUMNS) {

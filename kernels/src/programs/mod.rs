@@ -8,7 +8,7 @@ pub mod dense;
 pub mod gather;
 pub mod heads;
 mod plane;
-mod quantise;
+pub mod quantise;
 mod recurrence;
 pub mod rowwise;
 pub mod sample;

@@ -18,6 +18,11 @@ pub fn digits(precision: Precision) -> u32 {
     }
 }
 
+/// The largest whole number that an activation of this many digits can be.
+pub fn largest_activation(digits: u32) -> u16 {
+    if digits == 1 { 127 * 8 } else { 127 * 128 }
+}
+
 /// Quantises the eight slots of `values` and writes them as token `row` of a record of `operand`.
 pub fn record<'b>(
     b: &'b Builder,
@@ -32,7 +37,7 @@ pub fn record<'b>(
         maxima.at(run).set(values.at(2 * run).abs().max(values.at(2 * run + 1).abs()).row_max());
     }
     let maximum = maxima.iter().reduce(Vector::max).expect("four runs").column_max().max(LEAST_MAXIMUM);
-    let steps: f32 = if precision == Precision::Exact { 127.0 * 128.0 } else { 127.0 * 8.0 };
+    let steps = f32::from(largest_activation(digits(precision)));
     units.fill(maximum * (1.0 / steps));
     let inverse = maximum.reciprocal() * steps;
     for run in 0..4 {

@@ -108,15 +108,11 @@ impl Buffers {
         self.once(format!("{constant:?}"), |buffers| buffers.constant("rope angles", Home::Banks, shape, constant))
     }
 
-    pub fn pages(&self) -> u32 {
-        self.options.context.div_ceil(CacheLayout::PAGE as u32)
-    }
-
     pub fn page_table(&mut self) -> BufferId {
-        let (slots, pages) = (self.options.slots, self.pages());
+        let (slots, pages) = (self.options.slots, self.options.context.div_ceil(CacheLayout::PAGE as u32));
         let shape = [(4 * slots * pages).next_multiple_of(64) as usize, 1];
         self.once("pages".into(), |buffers| {
-            buffers.constant("page table", Home::Everywhere, shape, Constant::Pages { slots, pages })
+            buffers.constant(CacheLayout::PAGE_TABLE, Home::Everywhere, shape, Constant::Pages { slots, pages })
         })
     }
 

@@ -34,6 +34,7 @@ pub(super) fn trace(
     let mut lowering = Lowering { graph, buffers, options, rows, ports, holds, commands: Vec::new(), in_head: false };
     let mut body = 0;
     for value in graph.values() {
+        // The limits have made sure that the graph ends in a norm and a product.
         lowering.in_head = value.index() + 2 >= graph.value_count();
         lowering.op(value);
         if !lowering.in_head {
@@ -66,15 +67,7 @@ impl Lowering<'_> {
     }
 
     fn cache_layout(&self, value: ValueId) -> Option<CacheLayout> {
-        let (Type::Cache { width, stored }, Op::Heads(op)) = (self.graph[value].ty, &self.graph[value].op) else {
-            return None;
-        };
-        Some(CacheLayout {
-            stored,
-            heads: width / op.head_dim,
-            head_dim: op.head_dim,
-            pages: self.buffers.pages() as usize,
-        })
+        CacheLayout::of(self.graph, value, self.options.context)
     }
 
     pub fn output(&mut self, value: ValueId) -> Access {

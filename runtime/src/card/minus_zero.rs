@@ -1,7 +1,7 @@
 //! Asks one core what its unpacker makes of every BFP4 and BFP2 code, since only ttsim vouches for minus zero.
 //!
 //! The program multiplies a face whose column c holds code c by activations that are 1 to 8 on the diagonal, with
-//! the registers set as for a product.
+//! the registers set as for a product: keep them in step with `kernels/src/lower/units.rs`.
 
 use vttc_plan::tile::code_value;
 use zerocopy::IntoBytes;

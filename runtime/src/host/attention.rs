@@ -81,7 +81,7 @@ impl Attention {
         memory: &Memory,
         items: Range<u32>,
     ) -> Result<(), String> {
-        let operands: &[Access; 6] = operands.try_into().map_err(|_| "attention takes six operands")?;
+        let operands: &[Access; Attend::OPERANDS] = operands.try_into().map_err(|_| "attention takes six operands")?;
         let (rows, kv_heads) = (row_count(memory, &operands[0])?, u32::from(op.kv_heads));
         for item in items {
             let (way, row, kv_head) = (item / kv_heads / rows, item / kv_heads % rows, item % kv_heads);
@@ -98,7 +98,7 @@ impl Attention {
         &mut self,
         backend: impl Backend,
         op: &Attend,
-        [step, partials, queries, keys, values, pages]: &[Access; 6],
+        [step, partials, queries, keys, values, pages]: &[Access; Attend::OPERANDS],
         memory: &Memory,
         Item { row, kv_head, way, end }: Item,
     ) -> Result<(), String> {
