@@ -1,5 +1,8 @@
 //! Memory that something other than this program reads and writes: a card's window, or memory that cores reach.
 
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
 use memmap2::MmapRaw;
 
 /// Mapped memory, accessed in whole aligned words.
@@ -98,33 +101,14 @@ impl Words for Mapping {
 
     fn store(&self, offset: usize, bytes: &[u8]) {
         #[cfg(target_arch = "x86_64")]
-        if self.wide && std::arch::is_x86_feature_detected!("avx") {
-            // SAFETY: the CPU has AVX.
-            return unsafe { self.store_vectors(offset, bytes) };
+        if self.wide && x86::try_store(self, offset, bytes) {
+            return;
         }
         self.store_words(offset, bytes);
     }
 }
 
 impl Mapping {
-    /// Stores of 32 bytes and then a store fence are how others have loaded a card through write-combined windows.
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx")]
-    fn store_vectors(&self, offset: usize, bytes: &[u8]) {
-        use std::arch::x86_64::{__m256i, _mm_sfence};
-        self.check(offset, bytes.len());
-        let (head, body) = bytes.split_at((offset.wrapping_neg() % 32).min(bytes.len()));
-        let (vectors, tail) = body.as_chunks::<32>();
-        self.store_words(offset, head);
-        let first = self.as_ptr().wrapping_add(offset + head.len()).cast::<__m256i>();
-        for (index, vector) in vectors.iter().enumerate() {
-            // SAFETY: the range is mapped, the mapping starts at a page, and `first` is 32-byte aligned within it.
-            unsafe { first.add(index).write_volatile(vector.as_ptr().cast::<__m256i>().read_unaligned()) };
-        }
-        self.store_words(offset + bytes.len() - tail.len(), tail);
-        _mm_sfence();
-    }
-
     fn store_words(&self, offset: usize, bytes: &[u8]) {
         self.walk(offset, bytes.len(), |to, at, width| {
             let from = bytes[at..at + width].as_ptr();
