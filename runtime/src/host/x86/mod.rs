@@ -4,6 +4,7 @@ mod tile;
 
 use std::arch::asm;
 use std::arch::x86_64::*;
+use std::hint::black_box;
 use std::ops::Range;
 
 use vttc_plan::tile::{FORMATS, Format};
@@ -20,22 +21,31 @@ const FLUSH_SUBNORMALS: u32 = 0x8040;
 #[derive(Clone, Copy)]
 pub struct Avx2(());
 
+/// `work` must do its arithmetic where the compiler can neither fold it nor move it out: in a call that is never
+/// inlined, or between two `black_box`es.
+fn flushing<T>(work: impl FnOnce() -> T) -> T {
+    let mut mode = 0u32;
+    // SAFETY: the float mode changes only for such work, and is put back.
+    unsafe {
+        asm!("stmxcsr [{}]", in(reg) &raw mut mode, options(nostack));
+        asm!("ldmxcsr [{}]", in(reg) &(mode | FLUSH_SUBNORMALS), options(nostack));
+        let result = work();
+        asm!("ldmxcsr [{}]", in(reg) &mode, options(nostack));
+        result
+    }
+}
+
 impl Avx2 {
     pub fn detect() -> Option<Avx2> {
-        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")).then_some(Avx2(()))
+        let avx2 = (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")).then_some(Avx2(()))?;
+        // A processor widens a subnormal f16 in any float mode. QEMU 7.2 flushes it, and so would lose small scales.
+        let least = flushing(|| black_box(avx2.floats(black_box(&[1; 32]))));
+        (least[0] != 0.0).then_some(avx2)
     }
 
     pub fn run(self, worker: &mut Worker, command: usize, serial: u64, items: Range<u32>) -> Result<(), String> {
-        let mut mode = 0u32;
-        // SAFETY: `self` proves AVX2. The float mode changes for one call that is never inlined, and is put back. That
-        // call does arithmetic only on a plan's data, so the compiler has folded nothing that the mode would alter.
-        unsafe {
-            asm!("stmxcsr [{}]", in(reg) &raw mut mode, options(nostack));
-            asm!("ldmxcsr [{}]", in(reg) &(mode | FLUSH_SUBNORMALS), options(nostack));
-            let result = self.run_flushing(worker, command, serial, items);
-            asm!("ldmxcsr [{}]", in(reg) &mode, options(nostack));
-            result
-        }
+        // SAFETY: `self` proves both features.
+        flushing(|| unsafe { self.run_flushing(worker, command, serial, items) })
     }
 
     #[inline(never)]
@@ -180,7 +190,8 @@ mod tests {
         let Some(avx2) = Avx2::detect() else { return eprintln!("NOT RUN: this processor has no AVX2") };
         let finite: Vec<u16> = (0..=u16::MAX).filter(|half| half & 0x7C00 != 0x7C00).collect();
         for halves in finite.as_chunks().0 {
-            assert_eq!(avx2.floats(halves).map(f32::to_bits), Portable.floats(halves).map(f32::to_bits));
+            let found = flushing(|| black_box(avx2.floats(black_box(halves))));
+            assert_eq!(found.map(f32::to_bits), Portable.floats(halves).map(f32::to_bits));
         }
     }
 }
