@@ -36,7 +36,7 @@ impl Background {
         aside.busy = 0;
         passes(&mut aside, multiply, operands);
         core.in_l1 |= UNPACKERS;
-        let is_sum = |vector: &V| quads.contains(&(2 * u32::from(vector.0) & !3));
+        let is_sum = |vector: &V| quads.contains(&((2 * u32::from(vector.0)) & !3));
         let is_independent = |item: &&Item| {
             matches!(item, Item::Vector { .. } | Item::Transpose { .. })
                 && !item.reads().iter().chain(item.writes()).any(is_sum)
