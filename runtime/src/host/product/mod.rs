@@ -28,6 +28,7 @@ const MAX_DIGITS: usize = 2;
 pub struct SpanSums(pub [[[i32; 32]; 16]; MAX_TOKENS * MAX_DIGITS]);
 
 pub struct Tile<'a> {
+    #[allow(dead_code, reason = "only a backend that prefetches reads it")]
     pub stored: &'a [u8],
     /// Its planes, widened to 2 or 4 bits.
     pub codes: [&'a [u8]; 2],
