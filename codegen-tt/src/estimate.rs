@@ -85,7 +85,7 @@ fn step_clocks(
         .filter(|&bytes: &u64| bytes > 0)
         .map_or(1.0, |bytes| streamed as f64 / bytes as f64 / f64::from(options.target.banks()));
     let rate = options.target.bandwidth() / Target::CLOCK_HZ * DRAM_EFFICIENCY * share;
-    let capacity = f64::from(L1Layout::CODE - placement.ring) * f64::from(cores);
+    let capacity = f64::from(L1Layout::CODE - placement.rings[1]) * f64::from(cores);
 
     let (mut total, mut in_rings) = (STEP_CLOCKS, 0.0);
     for stage in commands.split_inclusive(|(command, _)| command.barrier) {

@@ -10,8 +10,9 @@ use std::io::{Seek, Write};
 use std::ops::Range;
 
 use vttc_ir::{CacheType, Graph, Precision};
-use vttc_kernels::{CacheLayout, registry};
+use vttc_kernels::{CacheLayout, L1Layout, registry};
 use vttc_passes::{Constant, FuseOptions, PlaneOptions, ScheduleOptions};
+use vttc_plan::activations::{MAX_TOKENS, OCTET};
 use vttc_plan::{BufferId, PlanWriter, Sections, Target};
 
 pub use notes::{Decision, Memory, Notes, Routine, Skipped, Speed, Tap, Tensor};
@@ -121,9 +122,14 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
     let (typed, decisions) = vttc_passes::select_plane_types(&fused, &PlaneOptions { precision, cache });
     let typed = verified(typed, "plane-types")?;
 
-    let mut schedule_options = ScheduleOptions { target, cores, context: asked, slots, safe_codes };
+    let mut schedule_options = ScheduleOptions { target, cores, context: asked, slots, rows: MAX_TOKENS, safe_codes };
     let mut schedule = vttc_passes::schedule(&typed, &schedule_options)?;
     let mut kernels = link::Kernels::build(&schedule, &schedule_options);
+    while schedule_options.rows > OCTET && crowds_the_ring(&typed, &schedule_options, kernels.scratch_end())? {
+        schedule_options.rows /= 2;
+        schedule = vttc_passes::schedule(&typed, &schedule_options)?;
+        kernels = link::Kernels::build(&schedule, &schedule_options);
+    }
     let largest_context = largest_context(&typed, schedule_options, kernels.scratch_end(), limit)?;
     if options.context == Context::Largest && largest_context > 0 {
         schedule_options.context = largest_context;
@@ -163,6 +169,13 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         vttc_plan::violations(&sections, None)?;
     }
     Ok(Compiled { sections, notes, constants: schedule.constants })
+}
+
+/// Whether the activations of so many rows leave the weights too little L1 to be read ahead.
+fn crowds_the_ring(graph: &Graph, options: &ScheduleOptions, scratch_end: u32) -> Result<bool, Error> {
+    const LEAST_USEFUL_RING: u32 = 128 << 10;
+    let placement = vttc_passes::place(&mut vttc_passes::schedule(graph, options)?, options, scratch_end);
+    Ok(placement.rings.iter().any(|ring| L1Layout::CODE - ring < LEAST_USEFUL_RING))
 }
 
 /// The longest context with which the plan fits, in whole pages unless it is the model's limit. 0 if there is none.

@@ -107,7 +107,7 @@ pub fn link(
         })
         .collect();
     let (mut traces, mut calls) = (Vec::new(), Vec::new());
-    for (trace, used) in schedule.traces.iter().zip(&kernels.used) {
+    for ((trace, used), &ring) in schedule.traces.iter().zip(&kernels.used).zip(&placement.rings) {
         let each = || trace.commands.iter().zip(used.iter().copied());
         let commands = each().map(|(command, kernel)| Command {
             name: command.name.clone(),
@@ -127,21 +127,21 @@ pub fn link(
             rows: trace.rows,
             commands: commands.collect(),
             body: trace.body as u32,
+            ring,
         });
         let trace_calls = each().map(|(command, kernel)| call(command, kernel, &schedule.buffers, options.cores));
-        calls.push(TraceCalls { calls: trace_calls.collect(), body: trace.body });
+        calls.push(TraceCalls { calls: trace_calls.collect(), body: trace.body, ring });
     }
 
     let step = schedule.buffers[schedule.ports.step.0 as usize].offset as u32;
     let code =
-        vttc_kernels::link(&kernels.built, &calls, L1Layout { cores: options.cores, step, ring: placement.ring });
+        vttc_kernels::link(&kernels.built, &calls, L1Layout { cores: options.cores, step });
     let image = Image {
         base: L1Layout::CODE,
         compute_entry: code.compute_entry,
         streamer_entry: code.streamer_entry,
         scratch_end: kernels.scratch_end(),
-        ring: placement.ring,
-        ring_bytes: L1Layout::CODE - placement.ring,
+        scaler_entry: code.scaler_entry,
     };
     let is_recurrent =
         |(index, buffer): (u32, &Buffer)| buffer.kind == Kind::State && index != schedule.ports.history.0;

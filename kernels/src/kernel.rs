@@ -23,6 +23,8 @@ pub enum Kernel {
         columns: usize,
     },
     Rowwise(rowwise::Rowwise),
+    /// The factor of each row, for a norm that goes by octets.
+    NormFactor(rowwise::Rowwise),
     Heads(heads::Heads),
     Attend(attention::Attend),
     Merge(attention::Attend),
@@ -81,6 +83,7 @@ impl Kernel {
             Kernel::DenseProduct(dense) => record("dense product", &|b| dense.record(b)),
             Kernel::Gather { encoding, columns } => record("gather", &|b| gather::record(b, *encoding, *columns)),
             Kernel::Rowwise(rowwise) => record("rowwise", &|b| rowwise.record(b)),
+            Kernel::NormFactor(rowwise) => record("norm factor", &|b| rowwise.record_factor(b)),
             Kernel::Heads(heads) => record("heads", &|b| heads.record(b)),
             Kernel::Attend(attend) => record("attend", &|b| attend.record(b)),
             Kernel::Merge(attend) => record("merge", &|b| attend.record_merge(b)),
@@ -117,6 +120,11 @@ impl Built {
 
     pub fn scratch_end(&self) -> u32 {
         self.routine.program.scratch_end
+    }
+
+    /// Whether it has work for TRISC1.
+    pub(crate) fn relays(&self) -> bool {
+        self.routine.steps.iter().any(|step| matches!(step, Step::StartRelay { .. }))
     }
 
     /// The form that the host runs. The product has none: its twin is in the runtime.

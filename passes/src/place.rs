@@ -1,7 +1,7 @@
 //! Gives every buffer its address.
 //!
 //! Each bank holds the buffers that are dealt out over the banks, at the same offsets in all, then the streams of its
-//! cores. L1 holds scratch memory, the lasting buffers, the activations, and in all that is left the weight ring. In
+//! cores. L1 holds scratch memory, the lasting buffers, a trace's activations, and in all that is left its weight ring. In
 //! both, the activations of all traces share one workspace.
 
 use vttc_kernels::{Kernel, L1Layout, RING_SLACK, STREAM_CHUNK};
@@ -25,7 +25,8 @@ pub struct Placement {
     pub bank_heights: Vec<u64>,
     pub dram_workspace: Workspace,
     pub l1_workspace: Workspace,
-    pub ring: u32,
+    /// Where each trace's ring starts.
+    pub rings: Vec<u32>,
     /// How many more bytes of L1 the plan would need.
     pub l1_shortfall: u64,
 }
@@ -36,16 +37,20 @@ pub fn place(schedule: &mut Schedule, options: &ScheduleOptions, scratch_end: u3
     let mut fill =
         |start: u64, share: &dyn Fn(&Buffer) -> Option<u32>| fill(&mut schedule.buffers, traces, start, share);
     fill(abi::HOST_BUFFERS.start.into(), &|buffer| (buffer.home == Home::Host).then_some(buffer.records));
-    let (dram_end, dram_workspace) =
+    let (dram_ends, dram_workspace) =
         fill(0, &|buffer| (buffer.home == Home::Banks).then(|| buffer.records.div_ceil(banks)));
-    let (l1_end, l1_workspace) = fill(scratch_end.into(), &|buffer| match buffer.home {
+    let (l1_ends, l1_workspace) = fill(scratch_end.into(), &|buffer| match buffer.home {
         Home::Cores => Some(buffer.records.div_ceil(options.cores)),
         Home::Everywhere | Home::Hub => Some(buffer.records),
         _ => None,
     });
 
     let ring_end = u64::from(L1Layout::CODE - RING_SLACK);
-    let ring_bytes = ring_end.saturating_sub(l1_end) / u64::from(STREAM_CHUNK) * u64::from(STREAM_CHUNK);
+    let ring = |&end: &u64| {
+        let bytes = ring_end.saturating_sub(end) / u64::from(STREAM_CHUNK) * u64::from(STREAM_CHUNK);
+        (ring_end - bytes.max(LEAST_RING)) as u32
+    };
+    let [dram_end, l1_end] = [&dram_ends, &l1_ends].map(|ends| ends.iter().copied().max().unwrap_or(0));
     let mut bank_heights = vec![dram_end; banks as usize];
     let streams = place_streams(schedule, options, &mut bank_heights);
     Placement {
@@ -53,13 +58,14 @@ pub fn place(schedule: &mut Schedule, options: &ScheduleOptions, scratch_end: u3
         bank_heights,
         dram_workspace,
         l1_workspace,
-        ring: (ring_end - ring_bytes.max(LEAST_RING)) as u32,
+        rings: l1_ends.iter().map(ring).collect(),
         l1_shortfall: (l1_end + LEAST_RING).saturating_sub(ring_end),
     }
 }
 
-/// Places, from `start` on, the buffers for which `share` gives the records in one bank or core. Returns their end.
-fn fill(buffers: &mut [Buffer], traces: u32, start: u64, share: &dyn Fn(&Buffer) -> Option<u32>) -> (u64, Workspace) {
+/// Places, from `start` on, the buffers for which `share` gives the records in one bank or core. Returns their end
+/// in each trace.
+fn fill(buffers: &mut [Buffer], traces: u32, start: u64, share: &dyn Fn(&Buffer) -> Option<u32>) -> (Vec<u64>, Workspace) {
     let mut end = start;
     let mut by_trace: Vec<(Vec<&mut Buffer>, Vec<Interval>)> = (0..traces).map(|_| Default::default()).collect();
     for buffer in buffers {
@@ -75,16 +81,17 @@ fn fill(buffers: &mut [Buffer], traces: u32, start: u64, share: &dyn Fn(&Buffer)
             None => (buffer.offset, end) = (end, end + size),
         }
     }
-    let mut workspace = Workspace::default();
+    let (mut ends, mut workspace) = (Vec::new(), Workspace::default());
     for (members, intervals) in by_trace {
         let packing = pack(&intervals, None);
         members.into_iter().zip(packing.offsets).for_each(|(buffer, offset)| buffer.offset = end + offset);
+        ends.push(end + packing.height);
         workspace = Workspace {
             bytes: workspace.bytes.max(packing.height),
             lower_bound: workspace.lower_bound.max(packing.lower_bound),
         };
     }
-    (end + workspace.bytes, workspace)
+    (ends, workspace)
 }
 
 /// Every trace multiplies the same matrices in the same order, so the first one gives the streams.

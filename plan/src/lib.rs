@@ -4,6 +4,7 @@
 //! only at the end, and never change what an existing one means.
 
 pub mod abi;
+pub mod activations;
 mod check;
 mod file;
 pub mod lane;

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Target;
+use crate::activations::Activations;
 use crate::lane::Program;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -172,6 +173,8 @@ pub struct Trace {
     pub commands: Vec<Command>,
     /// How many commands run if no row wants logits.
     pub body: u32,
+    /// Where the weight ring starts while it runs. The ring ends where the code starts.
+    pub ring: u32,
 }
 
 /// One op, as independent items that are dealt out to the cores in turn.
@@ -218,7 +221,7 @@ pub struct Product {
     /// The id of a [`crate::tile::Format`].
     pub format: u32,
     pub columns: u32,
-    /// 1 or 8.
+    /// 1, 8, 16 or 32.
     pub tokens: u32,
     /// 1 for 8-bit activations, 2 for 15-bit ones.
     pub digits: u32,
@@ -230,6 +233,12 @@ pub struct Product {
     /// An item is then one tile, and the weights have a record for each. What tile t adds to band n of the b bands
     /// goes to band `t * b + n` of the result.
     pub by_tile: bool,
+}
+
+impl Product {
+    pub fn activations(&self) -> Activations {
+        Activations { tokens: self.tokens, digits: self.digits }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -256,9 +265,8 @@ pub struct Image {
     pub base: u32,
     pub compute_entry: u32,
     pub streamer_entry: u32,
+    /// Where TRISC1 starts, if any product needs it.
+    pub scaler_entry: Option<u32>,
     /// The end of the scratch memory, which starts at [`crate::abi::SCRATCH`].
     pub scratch_end: u32,
-    /// Where weights wait to be multiplied.
-    pub ring: u32,
-    pub ring_bytes: u32,
 }

@@ -1,4 +1,4 @@
-//! How block-quantised weights and the activations that meet them are stored.
+//! How block-quantised weights are stored.
 //!
 //! A *band* is 32 rows of a matrix, cut into *tiles* of 256 columns; the last may be shorter, in steps of 32. A tile
 //! holds its planes of codes, then its scales. A weight is an integer: the sum of what its codes stand for.
@@ -13,15 +13,6 @@ pub const BAND_ROWS: usize = 32;
 pub const TILE_COLUMNS: usize = 256;
 /// An f32 plane has a record for each 256 values of each token.
 pub const PLANE_RECORD_BYTES: u32 = 1024;
-
-/// Quantised activations have a record for each 256 columns. Each digit of it is 16 slices of 8 rows of 16 bf16, which
-/// hold whole numbers times 2^-125. With 8 tokens, row n is token n's. With one, slice t is in row `t / 2 % 4`, and
-/// the other three of the first four rows are zero. After the digits comes each token's f32 unit, 16 times over.
-pub const DIGIT_BYTES: u32 = 4096;
-
-pub fn activation_record_bytes(tokens: u32, digits: u32) -> u32 {
-    DIGIT_BYTES * digits + 64 * tokens
-}
 
 #[derive(Debug, PartialEq)]
 pub struct Format {
@@ -40,14 +31,27 @@ pub struct Plane {
     pub values: [i8; 16],
 }
 
+impl Plane {
+    /// The least and the greatest of its values.
+    pub const fn range(&self) -> (i8, i8) {
+        let (mut least, mut most, mut code) = (i8::MAX, i8::MIN, 0);
+        while code < 1 << self.bits {
+            least = if self.values[code] < least { self.values[code] } else { least };
+            most = if self.values[code] > most { self.values[code] } else { most };
+            code += 1;
+        }
+        (least, most)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scales {
     /// An f16 d for each span, each followed by an f16 m if `minimum`. A weight w means `d * w + m`.
     Halves { minimum: bool },
     /// A byte e for each span. A weight means `2^(e - 128) * w`.
     Exponents,
-    /// An f16 d, an f16 dmin if there are minima, a field f of `bits` for each span, then a field m for each span if
-    /// `minimum`. A weight means `d * unit * (step * f + bias) * w - dmin * m`.
+    /// An f16 d, an f16 dmin if there are minima, and for each span a field f of `bits`, with a field m if `minimum`;
+    /// see [`Format::span_fields`]. A weight means `d * unit * (step * f + bias) * w - dmin * m`.
     Nested { bits: usize, step: i16, bias: i16, unit: f32, minimum: bool },
 }
 
@@ -56,6 +60,21 @@ pub enum Scales {
 pub struct Field {
     pub start: usize,
     pub bits: usize,
+    /// Where the bits go on that do not fit the first half-word.
+    pub rest: usize,
+}
+
+impl Field {
+    #[inline(always)]
+    fn at(start: usize, bits: usize) -> Field {
+        Field { start, bits, rest: start / 16 * 16 + 16 }
+    }
+
+    /// How many of its bits are in the first half-word.
+    #[inline(always)]
+    pub fn low_bits(self) -> usize {
+        self.bits.min(16 - self.start % 16)
+    }
 }
 
 impl Format {
@@ -69,23 +88,40 @@ impl Format {
     }
 
     /// The fields of a span's scale and of its minimum.
+    ///
+    /// The scales of Q4_K, Q5_K and Q6_K put four spans in a row at the same bits of four half-words in a row, so that
+    /// one vector op cuts out all four. The other fields follow one another.
     #[inline(always)]
     pub fn span_fields(&self, span: usize) -> (Field, Field) {
+        let (quad, place) = (span / 4, span % 4);
         let (start, bits, to_minimum) = match self.scales {
             Scales::Halves { minimum } => (span * if minimum { 32 } else { 16 }, 16, 16),
             Scales::Exponents => (span * 8, 8, 0),
+            Scales::Nested { bits: 6, minimum: true, .. } => {
+                let (own, byte) = (16 * (2 + place), 16 * (6 + place % 2) + 8 * (place / 2));
+                let minimum = if quad == 0 { Field { start: own + 12, bits: 6, rest: byte } } else { Field::at(byte + 2, 6) };
+                return (Field::at(own + 6 * quad, 6), minimum);
+            }
+            Scales::Nested { bits: 8, .. } => (16 * (1 + place + quad / 2 * 4) + 8 * (quad % 2), 8, 0),
             Scales::Nested { bits, minimum, .. } => {
                 (if minimum { 32 } else { 16 } + span * bits, bits, TILE_COLUMNS / self.span * bits)
             }
         };
-        (Field { start, bits }, Field { start: start + to_minimum, bits })
+        (Field::at(start, bits), Field::at(start + to_minimum, bits))
     }
 
-    /// The spans in one half of a tile, in the order in which their terms are added.
-    #[inline(always)]
-    pub fn spans_in_half(&self, half: usize, columns: usize) -> impl Iterator<Item = usize> + use<> {
-        let (per_32, runs) = (32 / self.span, 4 * half..(columns / 32).min(4 * half + 4));
-        (0..per_32).flat_map(move |odd| runs.clone().map(move |run| run * per_32 + odd))
+    /// Whether a span's sum times its scale is added with one rounding, and not two. The chip's multiply-add is IEEE's
+    /// for whole numbers whose product is at most 2^26.
+    pub const fn fuses(&self, digits: u32) -> bool {
+        let Scales::Nested { bits, step, bias, .. } = self.scales else { return false };
+        let (mut least, mut most, mut index) = (0, 0, 0);
+        while index < self.planes.len() {
+            let (low, high) = self.planes[index].range();
+            (least, most, index) = (least + low as i64, most + high as i64, index + 1);
+        }
+        let (bias, top) = (bias as i64, bias as i64 + step as i64 * ((1 << bits) - 1));
+        let (weight, scale) = (if -least > most { -least } else { most }, if -bias > top { -bias } else { top });
+        weight * scale * self.span as i64 * crate::activations::largest(digits) as i64 <= 1 << 26
     }
 
     #[inline]

@@ -5,15 +5,13 @@ use vttc_codegen_tt::Notes;
 use vttc_ir::{Graph, Type, ValueId};
 use vttc_kernels::CacheLayout;
 use vttc_plan::mailbox::{Row, Step};
-use vttc_plan::tile::{DIGIT_BYTES, PLANE_RECORD_BYTES, TILE_COLUMNS, activation_record_bytes};
+use vttc_plan::activations::{Activations, head_tokens};
+use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
 use vttc_plan::{BufferId, Manifest};
 use vttc_runtime::{Error, Pause};
 use zerocopy::FromBytes;
 
 use super::BAD_NOTES;
-
-/// 2^125, which turns a digit into a whole number.
-const FROM_DIGIT: f32 = f32::from_bits((127 + 125) << 23);
 
 /// Where a command leaves a value.
 #[derive(Clone, Copy)]
@@ -29,7 +27,7 @@ pub struct Output {
 #[derive(Clone, Copy)]
 pub enum Form {
     Plane,
-    Quantised { tokens: u32, digits: u32 },
+    Quantised(Activations),
     Cache { layout: CacheLayout, page_table: BufferId },
 }
 
@@ -66,11 +64,13 @@ impl Probe {
                 };
                 let value = *values.get(tap.value)?;
                 let width = graph[value].ty.width();
+                let sampled = command >= trace.body as usize;
                 let (form, record_bytes) = match graph[value].ty {
                     Type::Plane { .. } => (Form::Plane, PLANE_RECORD_BYTES as usize),
                     Type::Quantised { precision, .. } => {
-                        let (tokens, digits) = (trace.rows, vttc_kernels::rowwise::digits(precision));
-                        (Form::Quantised { tokens, digits }, activation_record_bytes(tokens, digits) as usize)
+                        let tokens = if sampled { head_tokens(trace.rows, manifest.slots) } else { trace.rows };
+                        let layout = Activations { tokens, digits: vttc_kernels::rowwise::digits(precision) };
+                        (Form::Quantised(layout), layout.is_known().then(|| layout.record_bytes())? as usize)
                     }
                     Type::Cache { .. } => {
                         let layout = CacheLayout::of(graph, value, manifest.context)?;
@@ -79,7 +79,6 @@ impl Probe {
                     _ => return None,
                 };
                 manifest.buffers.get(tap.buffer.0 as usize).filter(|own| own.record_bytes as usize == record_bytes)?;
-                let sampled = command >= trace.body as usize;
                 outputs.push(Some(Output { value, buffer: tap.buffer, width, form, sampled }));
             }
         }
@@ -118,7 +117,7 @@ impl Output {
         let blocks = self.width.div_ceil(TILE_COLUMNS);
         let records: Vec<usize> = match self.form {
             Form::Plane => (place.row * blocks..(place.row + 1) * blocks).collect(),
-            Form::Quantised { .. } => (0..blocks).collect(),
+            Form::Quantised(_) => (0..blocks).collect(),
             Form::Cache { layout, page_table } => {
                 let table = pause.read(page_table, 0)?;
                 let entry = table.as_chunks().0.get(place.slot * layout.pages + place.position / CacheLayout::PAGE);
@@ -139,27 +138,13 @@ impl Output {
                 Form::Plane => {
                     values.iter_mut().zip(bytes.as_chunks().0).for_each(|(x, b)| *x = f32::from_le_bytes(*b))
                 }
-                Form::Quantised { tokens, .. } if place.row >= tokens as usize => {
+                Form::Quantised(layout) if place.row >= layout.tokens as usize => {
                     return Err(nonsense("its step has more rows than its trace"));
                 }
-                Form::Quantised { tokens, digits } => dequantise(&bytes, tokens, digits, place.row, values),
+                Form::Quantised(layout) => layout.decode(&bytes, place.row as u32, values),
                 Form::Cache { layout, .. } => layout.decode(&bytes, place.position, values),
             }
         }
         Ok(values)
-    }
-}
-
-fn dequantise(record: &[u8], tokens: u32, digits: u32, token: usize, values: &mut [f32]) {
-    let (digits, units) = record.split_at((DIGIT_BYTES * digits) as usize);
-    let unit = f32::from_le_bytes(units.as_chunks().0[16 * token]);
-    for (column, value) in values.iter_mut().enumerate() {
-        let slice = column / 16;
-        let row = if tokens == 1 { slice / 2 % 4 } else { token };
-        let whole = digits.chunks(DIGIT_BYTES as usize).map(|digit| {
-            let bits = u16::from_le_bytes(digit.as_chunks().0[128 * slice + 16 * row + column % 16]);
-            f32::from_bits(u32::from(bits) << 16) * FROM_DIGIT
-        });
-        *value = whole.sum::<f32>() * unit;
     }
 }

@@ -98,7 +98,9 @@ impl Dram {
 
 impl L1 {
     pub fn of(ranges: &[Range], memory: &Memory) -> L1 {
-        let [scratch, ring, code] = [Use::Scratch, Use::Ring, Use::Code].map(|kind| bytes(ranges, Space::L1, &[kind]));
+        let [scratch, code] = [Use::Scratch, Use::Code].map(|kind| bytes(ranges, Space::L1, &[kind]));
+        // The trace with the most activations has the shortest ring.
+        let ring = ranges.iter().filter(|range| range.kind == Use::Ring).map(|range| range.size).min().unwrap_or(0);
         let control = bytes(ranges, Space::L1, &[Use::Control, Use::Table, Use::State, Use::Weight, Use::KvCache]);
         L1 {
             capacity: Target::L1_BYTES.into(),

@@ -101,11 +101,15 @@ pub fn list(sections: &Sections) -> Vec<Range<'_>> {
     }
     let fixed = [
         ("scratch", Use::Scratch, 0, image.scratch_end.into()),
-        ("weight ring", Use::Ring, image.ring, image.ring_bytes.into()),
         ("code", Use::Code, image.base, sections.code.len() as u64),
     ];
     for (owner, (name, kind, offset, size)) in (manifest.buffers.len()..).zip(fixed) {
         ranges.push(Range { offset: offset.into(), size, ..lasting(owner, name, kind) });
+    }
+    for (owner, trace) in (manifest.buffers.len() + fixed.len()..).zip(manifest.traces.iter().skip(1)) {
+        let (offset, size) = (trace.ring.into(), image.base.saturating_sub(trace.ring).into());
+        let (trace, last) = (Some(trace.name.as_str()), trace.commands.len().saturating_sub(1) as u32);
+        ranges.push(Range { offset, size, trace, last, ..lasting(owner, "weight ring", Use::Ring) });
     }
     ranges
 }

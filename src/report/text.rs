@@ -88,7 +88,7 @@ fn l1(out: &mut Formatter, Summary { l1, .. }: &Summary) -> Result {
         ("scratch", l1.scratch, ""),
         ("control", l1.control, ""),
         ("activations", l1.activations, &against_bound(l1.activations, l1.activations_lower_bound, kibibytes)),
-        ("weight ring", l1.ring, "all that is left below the code, for reading ahead"),
+        ("weight ring", l1.ring, "all that is left below the code; decoding has fewer activations, and so more"),
         ("code", l1.code, ""),
         ("total", l1.total, &format!("of {}", kibibytes(l1.capacity))),
     ] {

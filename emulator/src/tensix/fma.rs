@@ -123,4 +123,19 @@ mod tests {
         }
         assert!(taken > 1_000_000, "{taken}");
     }
+
+    /// The product's scale stage relies on this.
+    #[test]
+    fn whole_numbers_with_a_product_up_to_2_to_the_26_round_once() {
+        let mut junk = Junk(2);
+        let mut whole = |bits: u32| (junk.word() as i32 >> (31 - bits + junk.word() % 16 / 12 * (junk.word() % bits))) as f32;
+        let mut differing_from_two_roundings = 0;
+        for round in 0..4_000_000 {
+            let scale_bits = 4 + round % 4;
+            let (a, b, c) = (whole(26 - scale_bits), whole(scale_bits), whole(22 + round / 4 % 10));
+            assert_eq!(one_lane(a.to_bits(), b.to_bits(), c.to_bits()), a.mul_add(b, c).to_bits(), "{a} * {b} + {c}");
+            differing_from_two_roundings += usize::from(a * b + c != a.mul_add(b, c));
+        }
+        assert!(differing_from_two_roundings > 10_000, "{differing_from_two_roundings}");
+    }
 }

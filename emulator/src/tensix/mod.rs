@@ -102,8 +102,8 @@ pub(crate) struct Tensix {
     sources: [Source; 2],
     dst: dst::Dst,
     vector: vector::VectorUnit,
-    /// Where the packer goes on writing, within a run of PACRs.
-    pack_address: Option<usize>,
+    /// Where the packer goes on writing exponents and values, within a run of PACRs.
+    pack_address: Option<[usize; 2]>,
     hazards: Option<Box<Hazards>>,
 }
 

@@ -1,7 +1,8 @@
-//! PACR: from Dst to L1, as raw words or as bf16.
+//! PACR: from Dst to L1, as raw words, bf16 or BFP8.
 
 use super::hazards::Unit;
 use super::state::{ADDRESS_MASKS, State};
+use super::unpack::{BF16, BFP8};
 use super::{Pushed, Surroundings, Tensix, dst};
 use crate::memory::{L1_BYTES, span};
 use crate::{Refusal, field};
@@ -12,12 +13,25 @@ fn to_bf16(bits: u32) -> u16 {
     if magnitude < 0x80 { 0 } else { (bits >> 16 & 0x8000 | magnitude) as u16 }
 }
 
+/// A row's shared exponent and its codes. Each value is rounded to 7 bits, and again to the place of the largest.
+fn to_bfp8(row: &[u32; 16]) -> (u8, [u8; 16]) {
+    let magnitudes = row.map(|bits| (((bits & 0x7FFF_FFFF).min(0x7F80_0000) >> 16) + 1) & !1);
+    let top = magnitudes.iter().fold(0, |top, magnitude| top.max(magnitude >> 7));
+    let codes = std::array::from_fn(|column| {
+        let (exponent, digits) = (magnitudes[column] >> 7, magnitudes[column] & 0x7F | 0x80);
+        let shift = top - exponent;
+        let code = if exponent == 0 || shift >= 8 { 0 } else { ((digits + (1 << shift)) >> (shift + 1)).min(127) };
+        (code | if code == 0 { 0 } else { row[column] >> 31 << 7 }) as u8
+    });
+    (top as u8, codes)
+}
+
 /// Checks that nothing but a plain copy is asked for, and returns the bytes of one value.
 fn value_bytes(state: State) -> Result<usize, Refusal> {
     let format = field(state.get(1)?, 25, 4);
-    require!(matches!(format, 0 | 5 | 8), "the packer's format {format} is not modelled");
+    require!(matches!(format, 0 | BF16 | BFP8 | 8), "the packer's format {format} is not modelled");
     state.expect(70, 0x5F_FFF2, format * 0x110)?;
-    state.expect(18, if format == 5 { 0xD } else { 0x9 }, 1)?;
+    state.expect(18, if matches!(format, BF16 | BFP8) { 0xD } else { 0x9 }, 1)?;
     state.expect(2, 0x3C, 0)?;
     state.expect(20, u32::MAX, 0)?;
     state.expect(24, 0x7_FFFF, 0xFFFF)?;
@@ -25,7 +39,11 @@ fn value_bytes(state: State) -> Result<usize, Refusal> {
     state.expect(71, 0x1F_FFFF, 0)?;
     let reads = field(state.expect(28, 1 << 23, 0)?, 8, 8);
     require!((1..=16).contains(&reads), "the packer's reads per plane, in register 28, must be 1 to 16");
-    Ok(if format == 5 { 2 } else { 4 })
+    Ok(match format {
+ BFP8 => 1,
+ BF16 => 2,
+ _ => 4,
+})
 }
 
 impl Tensix {
@@ -48,29 +66,40 @@ impl Tensix {
         let (skipped, row_bytes) = (skipped as usize, 16 * size);
         require!(skipped % row_bytes == 0, "the packer's input starts within a row");
         let rows = dst::rows((skipped / row_bytes + state.expect(180, 0x3F000, 0)? as usize) % 1024, row_count)?;
-        let address = match self.pack_address {
-            Some(address) => address as u64,
+        require!(size > 1 || columns == 16, "BFP8 is packed in whole rows");
+        let [exponent_address, address] = match self.pack_address {
+            Some(addresses) => addresses.map(|address| address as u64),
             None => {
                 let unused = output[2].get("packer output Z")? | output[3].get("packer output W")?;
                 require!(unused == 0, "the packer's output Z and W counters must be zero");
                 state.expect(17, 0x3FFFF, 0)?;
                 let offset = output[1].times("packer output Y", || Ok(state.get(14)? >> 16))?;
-                u64::from(state.get(69)?.wrapping_add(1 + offset / 16)) * 16
+                let start = u64::from(state.get(69)?.wrapping_add(1 + offset / 16)) * 16;
+                [start, start + if size == 1 { 16 * u64::from(state.get(68)? >> 16) } else { 0 }]
             }
         };
         let bytes = span("L1", L1_BYTES, address, row_count * columns * size)?;
-        self.pack_address = (word & 1 == 0).then_some(bytes.end);
+        let exponents = span("L1", L1_BYTES, exponent_address, if size == 1 { row_count } else { 0 })?;
+        require!(word & 1 == 0 || exponents.end.is_multiple_of(16), "padding of the exponents is not modelled");
+        self.pack_address = (word & 1 == 0).then_some([exponents.end, bytes.end]);
 
         if let (Some(hazards), Some(races)) = (&mut self.hazards, &mut around.races) {
             let step = hazards.step(index, Unit::Packer);
             hazards.use_state(step, state.id)?;
             hazards.use_dst(step, rows.clone(), false)?;
-            races.tensix_access(pushed.core, pushed.pc, step, &hazards.finished[index], bytes.clone())?;
+            for bytes in [&exponents, &bytes].into_iter().filter(|bytes| !bytes.is_empty()) {
+                races.tensix_access(pushed.core, pushed.pc, step, &hazards.finished[index], bytes.clone())?;
+            }
         }
-        let (length, target) = (bytes.len() as u64, &mut around.l1[bytes]);
-        let words = rows.flat_map(|row| &self.dst.row(row)[..columns]);
+        for (row, at) in rows.clone().zip(exponents) {
+            around.l1[at] = if self.arithmetic { to_bfp8(self.dst.row(row)).0 } else { 0 };
+        }
+        // Narrower values come no faster than bf16, which is the narrowest that was measured.
+        let (length, target) = ((row_count * columns * size.max(2)) as u64, &mut around.l1[bytes]);
+        let words = rows.clone().flat_map(|row| &self.dst.row(row)[..columns]);
         match (self.arithmetic, size) {
             (false, _) => target.fill(0),
+            (true, 1) => target.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(to, row)| *to = to_bfp8(self.dst.row(row)).1),
             (true, 4) => target.as_chunks_mut().0.iter_mut().zip(words).for_each(|(to, word)| *to = word.to_le_bytes()),
             _ => {
                 target.as_chunks_mut().0.iter_mut().zip(words).for_each(|(to, &word)| *to = to_bf16(word).to_le_bytes())

@@ -8,7 +8,7 @@ use crate::{Refusal, field};
 
 const F32: u32 = 0;
 pub(super) const BF16: u32 = 5;
-const BFP8: u32 = 6;
+pub(super) const BFP8: u32 = 6;
 pub(super) const BFP4: u32 = 7;
 const INT32: u32 = 8;
 const BFP2: u32 = 15;
@@ -17,7 +17,9 @@ const BFP2: u32 = 15;
 struct Job {
     format: u32,
     bits: usize,
+    /// The one that is forced, or where each row's lies.
     exponent: u8,
+    exponents: Option<std::ops::Range<usize>>,
     bytes: std::ops::Range<usize>,
     count: usize,
     first_row: usize,
@@ -55,6 +57,7 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
         F32 | INT32 if to_dst => 32,
         BF16 if !to_dst => 16,
         BFP8 | BFP4 | BFP2 if is_a && !to_dst && flags & 0x100 != 0 => [8, 4, 2][(format - BFP8).min(2) as usize],
+        BFP8 if !is_a && flags & 0x100 == 0 && descriptor & 0x20 == 0 => 8,
         _ => refuse!("unpacker {unpacker} cannot take format {format} with configuration {flags:#x}"),
     };
     let placement = if to_dst { 0 } else { 4 };
@@ -71,9 +74,14 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
         + u64::from(input[2].times("unpacker Z", plane)?)
         + u64::from(input[3].times("unpacker W", volume)?);
     let offset = if is_a { state.get(92)? & 0xFFFF } else { 0 };
-    let start = u64::from(state.get(base + 12)?.wrapping_add(offset + 1)) * 16;
+    let mut start = u64::from(state.get(base + 12)?.wrapping_add(offset + 1)) * 16;
     let count = (last - first + 1) as usize;
     require!((skipped * bits as u64).is_multiple_of(128), "the unpacker's source is not aligned to 16 bytes");
+    let exponents = (bits == 8 && !is_a).then(|| span("L1", L1_BYTES, start + skipped / 16, count.div_ceil(16)));
+    let exponents = exponents.transpose()?;
+    if exponents.is_some() {
+        start += u64::from(volume()?).div_ceil(16).next_multiple_of(16);
+    }
     let bytes = span("L1", L1_BYTES, start + skipped * bits as u64 / 8, (count * bits).div_ceil(8))?;
 
     let counted = || {
@@ -100,8 +108,8 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
             "an unpack to SrcA must start at a multiple of {burst} rows"
         );
     }
-    let exponent = if bits <= 8 { state.get(50)? as u8 } else { 0 };
-    Ok(Job { format, bits, exponent, bytes, count, first_row, to_dst })
+    let exponent = if bits <= 8 && is_a { state.get(50)? as u8 } else { 0 };
+    Ok(Job { format, bits, exponent, exponents, bytes, count, first_row, to_dst })
 }
 
 impl Tensix {
@@ -130,13 +138,15 @@ impl Tensix {
                 );
                 hazards.use_dst(step, rows.clone(), true)?;
             }
-            races.tensix_access(pushed.core, pushed.pc, step, &hazards.finished[index], job.bytes.clone())?;
+            for bytes in job.exponents.iter().chain([&job.bytes]) {
+                races.tensix_access(pushed.core, pushed.pc, step, &hazards.finished[index], bytes.clone())?;
+            }
             if hands_over {
                 hazards.hand_over(step, unpacker, bank);
             }
         }
         if self.arithmetic {
-            self.convert(&job, &around.l1[job.bytes.clone()], unpacker);
+            self.convert(&job, around.l1, unpacker);
         }
 
         let parameters = around.parameters;
@@ -147,7 +157,7 @@ impl Tensix {
             _ => parameters.unpack_bf16_rate,
         };
         let start = self.enter(index, unit, 0).max(self.sources[unpacker].handed_over[bank]);
-        let end = start + parameters.unpack_setup + u64::from((job.bytes.len() as u32).div_ceil(rate as u32));
+        let end = start + parameters.unpack_setup + u64::from(((job.bytes.len() + job.exponents.as_ref().map_or(0, ExactSizeIterator::len)) as u32).div_ceil(rate as u32));
         self.occupy(index, unit, end, end + parameters.unpack_latency);
         if hands_over {
             let source = &mut self.sources[unpacker];
@@ -161,7 +171,8 @@ impl Tensix {
         Ok(true)
     }
 
-    fn convert(&mut self, job: &Job, bytes: &[u8], unpacker: usize) {
+    fn convert(&mut self, job: &Job, l1: &[u8], unpacker: usize) {
+        let bytes = &l1[job.bytes.clone()];
         if job.to_dst {
             for (row, bytes) in (job.first_row..).zip(bytes.chunks(64)) {
                 let words = self.dst.row_to_write(row).iter_mut();
@@ -174,7 +185,12 @@ impl Tensix {
         match job.bits {
             2 => expand_all::<4>(bytes, job.exponent, values),
             4 => expand_all::<2>(bytes, job.exponent, values),
-            8 => values.iter_mut().zip(bytes).for_each(|(value, &code)| *value = expand(code, job.exponent)),
+            8 => {
+                for (row, (values, bytes)) in values.chunks_mut(16).zip(bytes.chunks(16)).enumerate() {
+                    let exponent = job.exponents.as_ref().map_or(job.exponent, |exponents| l1[exponents.start + row]);
+                    values.iter_mut().zip(bytes).for_each(|(value, &code)| *value = expand(code, exponent));
+                }
+            }
             _ => {
                 values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, pair)| *value = u16::from_le_bytes(*pair))
             }

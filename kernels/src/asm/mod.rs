@@ -68,12 +68,17 @@ impl<'a> Asm<'a> {
         self.items.push(Item::Branch { condition, a, b, target, far: false });
     }
 
+    /// Leaves the address after the jump in `link`.
+    pub fn jump_and_link(&mut self, link: Reg, target: Label) {
+        self.items.push(Item::Jump { link, target });
+    }
+
     pub fn jump(&mut self, target: Label) {
-        self.items.push(Item::Jump { link: Reg::ZERO, target });
+        self.jump_and_link(Reg::ZERO, target);
     }
 
     pub fn call(&mut self, target: Label) {
-        self.items.push(Item::Jump { link: Reg::RETURN, target });
+        self.jump_and_link(Reg::RETURN, target);
     }
 
     /// Assembles `body` to run only if the condition holds.

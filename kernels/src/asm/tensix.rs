@@ -48,19 +48,23 @@ macro_rules! forms {
 
 forms! {
     NOP 0x02 [];
+    REPLAY 0x04 [count 4 6, record 0 2];
     ZEROACC 0x10 [mode 19 2, wide 18 1, group 0 10];
     MVMUL 0x26 [release 22 2, step 14 3, row 0 10];
     GAPOOL 0x34 [release 22 2, sum 19 1, step 15 3, row 0 10];
+    CLEARDVALID 0x36 [release 22 2];
     SETRWC 0x37 [rewind 0 4];
     PACR 0x41 [last 0 1];
     UNPACR 0x42 [unit 23 1, step_out 19 2, step_in 15 2, context 7 1, hand_over 6 1, last 0 1];
     SETDMAREG 0x45 [half 0 7, value 8 16];
+    SETADC 0x50 [units 21 3, output 20 1, counter 18 2, value 0 16];
     SETADCXY 0x51 [units 21 3, rewind 0 4];
     SETADCZW 0x54 [units 21 3, z 6 3, set 0 4];
-    SETADCXX 0x5E [units 21 3, last 10 10];
+    SETADCXX 0x5E [units 21 3, first 0 10, last 10 10];
     SFPLOAD 0x70 [d 20 4, mode 16 4, row 0 10];
     SFPLOADI 0x71 [d 20 4, mode 16 4, value 0 16];
     SFPSTORE 0x72 [d 20 4, mode 16 4, row 0 10];
+    SFPSTORE_AND_STEP 0x72 [d 20 4, mode 16 4, step 13 3, row 0 10];
     SFPIADD 0x79 [d 4 4, c 8 4, mode 0 4];
     SFPSHFT 0x7A [d 4 4, c 8 4, left 12 12, mode 0 4];
     SFPMOV 0x7C [d 4 4, c 8 4];
@@ -77,6 +81,10 @@ forms! {
     SFPSHFT2 0x94 [d 4 4, c 8 4, mode 0 4];
     SFPGT 0x97 [d 4 4, c 8 4, mode 0 4];
     STALLWAIT 0xA2 [block 15 9, units 0 12];
+    SEMINIT 0xA3 [most 20 4, semaphores 2 8];
+    SEMPOST 0xA4 [semaphores 2 8];
+    SEMGET 0xA5 [semaphores 2 8];
+    SEMWAIT 0xA6 [block 15 9, semaphores 2 8, condition 0 2];
     WRCFG 0xB0 [register 0 11, gpr 16 6];
     SETC16 0xB2 [register 16 8, value 0 16];
 }

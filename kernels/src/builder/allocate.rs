@@ -10,8 +10,10 @@ impl Step {
     fn scalars(&mut self) -> Vec<&mut S> {
         match self {
             Step::Argument { to, .. } | Step::TakeTile { to, .. } => vec![to],
-            Step::Multiply(multiply) => vec![&mut multiply.tile, &mut multiply.activations],
-            Step::ReleaseTile { .. } => vec![],
+            Step::Multiply(multiply) => vec![&mut multiply.tile, &mut multiply.activations, &mut multiply.octet],
+            Step::StartRelay { tiles, .. } => vec![tiles],
+            Step::RelayTile { operands, .. } => operands.iter_mut().collect(),
+            Step::ReleaseTile { .. } | Step::ReadAs(_) | Step::FinishRelay => vec![],
             Step::Lane(inst) => match inst {
                 Inst::Scalar { to, a, b, .. } => vec![a, b, to],
                 Inst::Branch { a, b, .. } | Inst::Store { value: a, address: b } => vec![a, b],

@@ -8,8 +8,11 @@ use std::cell::RefCell;
 use std::mem::offset_of;
 
 use vttc_plan::abi::SCRATCH;
+use vttc_plan::activations::Activations;
 use vttc_plan::lane::{Inst, Program, S, SLOTS, Shortcut, Test, Transfer, V};
 use vttc_plan::mailbox::{Row, Step as StepRecord};
+
+use crate::lower::relay::Relay;
 
 pub use scalar::{Comparison, IntoScalar, Scalar};
 pub use vector::{Slots, Vector};
@@ -38,6 +41,20 @@ pub enum Step {
         bytes: u32,
     },
     Multiply(Multiply),
+    /// Prepares for the activations of many tokens, or for those of one again.
+    ReadAs(Option<Activations>),
+    /// From here to [`Step::FinishRelay`], TRISC1 has the SFPU.
+    StartRelay {
+        relay: Relay,
+        tiles: S,
+    },
+    /// The operands are the addresses of a tile and of its activations.
+    RelayTile {
+        relay: Relay,
+        operands: [S; 2],
+        staging: u32,
+    },
+    FinishRelay,
 }
 
 /// Forms the integer sums of some slices of a tile in Dst.
@@ -45,6 +62,8 @@ pub enum Step {
 pub struct Multiply {
     pub tile: S,
     pub activations: S,
+    /// Which of them, if there are many tokens.
+    pub octet: S,
     pub slices: std::ops::Range<usize>,
     pub tokens: u32,
     pub digits: u32,

@@ -1,6 +1,6 @@
 //! Vectors of 32 lanes, and the slots that keep them.
 
-use vttc_plan::lane::{FIRST_CONSTANT, Inst, V, VectorOp};
+use vttc_plan::lane::{FIRST_CONSTANT, Inst, Packing, V, VectorOp};
 
 use super::{Builder, IntoScalar, intern};
 
@@ -92,7 +92,7 @@ impl<'b> Vector<'b> {
         self.ternary(VectorOp::MulAdd, factor, addend)
     }
 
-    /// Only for a product that f32 holds exactly.
+    /// Only for a product that f32 holds exactly, unless the program has a twin of its own that rounds once.
     pub fn exact_mul_add(self, factor: impl IntoVector<'b>, addend: impl IntoVector<'b>) -> Vector<'b> {
         self.ternary(VectorOp::ExactMulAdd, factor, addend)
     }
@@ -300,11 +300,11 @@ impl<'b> Slots<'b> {
     }
 
     pub fn flush(self, address: impl IntoScalar<'b>) {
-        self.flush_as(address, false);
+        self.flush_as(address, Packing::Words);
     }
 
-    pub fn flush_as(self, address: impl IntoScalar<'b>, bf16: bool) {
+    pub fn flush_as(self, address: impl IntoScalar<'b>, packing: Packing) {
         let address = address.operand(self.builder);
-        self.builder.emit(Inst::Flush { slot: V(self.first), rows: self.rows() as u16, address, bf16 });
+        self.builder.emit(Inst::Flush { slot: V(self.first), rows: self.rows() as u16, address, packing });
     }
 }

@@ -33,14 +33,14 @@ struct Bits([u16; 17]);
 
 impl Bits {
     fn put(&mut self, field: Field, value: u16) {
-        let shifted = (u32::from(value) & ((1 << field.bits) - 1)) << (field.start % 16);
-        self.0[field.start / 16] |= shifted as u16;
-        self.0[field.start / 16 + 1] |= (shifted >> 16) as u16;
+        let value = u32::from(value) & ((1 << field.bits) - 1);
+        self.0[field.start / 16] |= (value << (field.start % 16)) as u16;
+        self.0[field.rest / 16] |= (value >> field.low_bits() << (field.rest % 16)) as u16;
     }
 
     fn get(&self, field: Field) -> u16 {
-        let pair = u32::from(self.0[field.start / 16]) | u32::from(self.0[field.start / 16 + 1]) << 16;
-        (pair >> (field.start % 16) & ((1 << field.bits) - 1)) as u16
+        let part = |start: usize| u32::from(self.0[start / 16]) >> (start % 16);
+        ((part(field.start) | part(field.rest) << (16 - field.start % 16)) & ((1 << field.bits) - 1)) as u16
     }
 }
 

@@ -40,12 +40,16 @@ pub const REPLY: i32 = FILLED + 48;
 const ECHO: i32 = FILLED + 64;
 /// The record after this step's last command.
 pub const TRACE_END: i32 = FILLED + 80;
-/// The ring's length in bytes, less its slack.
+/// The length of this step's ring in bytes, less its slack.
 pub const RING_BYTES: i32 = FILLED + 84;
 /// How many items the current command has.
 pub const ITEMS: i32 = FILLED + 88;
-/// A plane whose codes are all 1.
+/// What TRISC1 is to do, and what it took up last.
+pub const ERRAND: i32 = FILLED + 96;
+pub const LAST_ERRAND: i32 = FILLED + 112;
+/// A plane whose codes are all 1, and a face of bf16 that are what a code of 8 would be.
 pub const ONES: u32 = 0x800;
+pub const EIGHTS: u32 = ONES + 512;
 /// The ring ends here, less its slack: the unpacker's address has then 16 bits, which one instruction sets.
 pub const LOW_MEMORY_END: u32 = 1 << 20;
 
@@ -154,6 +158,13 @@ impl<'a> Core<'a> {
         if self.in_l1 & PACKER != 0 {
             self.await_tensix();
         }
+    }
+
+    /// The RISC-V may fuse neighbouring Tensix words, which can corrupt them.
+    pub fn stop_gathering(&mut self) {
+        self.asm.constant(T0, 1 << 18);
+        self.asm.set_csr_bits(T0);
+        self.asm.fence();
     }
 
     /// Later instructions wait for a load only if one uses its result.

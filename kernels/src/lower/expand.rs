@@ -50,7 +50,7 @@ impl Item<'_> {
 
     /// Whether another unit reads or writes Dst here.
     pub fn touches_slots(&self) -> bool {
-        matches!(self, Item::Other(Step::Multiply(_) | Step::Lane(Inst::Fetch { .. } | Inst::Flush { .. })))
+        matches!(self, Item::Other(Step::Multiply(_) | Step::StartRelay { .. } | Step::Lane(Inst::Fetch { .. } | Inst::Flush { .. })))
     }
 }
 

@@ -3,19 +3,17 @@
 use std::collections::BTreeSet;
 
 use bumpalo::Bump;
+use vttc_plan::activations::RUN_ROWS;
 use vttc_plan::lane::V;
 
 use super::Word;
-use super::core::{Core, MATRIX, ONES, PACKER, SFPU, UNPACKERS};
+use super::core::{Core, MATRIX, ONES, PACKER, PUSH, SFPU, T0, T1, UNPACKERS};
 use super::expand::Item;
 use super::registers::{BITS, ZERO};
 use super::units::*;
-use crate::asm::Asm;
 use crate::asm::tensix::*;
+use crate::asm::{Alu, Asm};
 use crate::builder::{Multiply, Pass, Source};
-
-const RELEASE_A: u32 = 1;
-const RELEASE_B: u32 = 2;
 
 /// Code for the unpackers and the matrix unit that has yet to be issued. Those mostly wait for each other, so it is dealt
 /// out among the vector ops that can do without the sums.
@@ -28,7 +26,7 @@ pub struct Background {
 
 impl Background {
     /// `following` are the items after the multiplication.
-    pub fn start(core: &mut Core, multiply: &Multiply, operands: [Word; 2], following: &[Item]) -> Background {
+    pub fn start(core: &mut Core, multiply: &Multiply, operands: [Word; 3], following: &[Item]) -> Background {
         let quads = quads(multiply);
         clear_sums(core, &quads);
         let arena = Bump::new();
@@ -53,10 +51,15 @@ impl Background {
 }
 
 /// Ends with both units idle.
-fn passes(core: &mut Core, multiply: &Multiply, [tile, activations]: [Word; 2]) {
-    core.set_thread(CONFIGURATION_SET, NUMBERS);
-    core.set_thread(SRC_A_FROM_ADDRESS, 4);
-    core.asm.tensix(SETADCXX.with([UNPACKER_A, 1023]));
+fn passes(core: &mut Core, multiply: &Multiply, [tile, activations, octet]: [Word; 3]) {
+    core.select_numbers();
+    core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, 1023]));
+    if multiply.tokens > 1 {
+        let (octet, values) = (core.in_register(octet, T0), 16 * RUN_ROWS);
+        core.asm.alu_with(Alu::Mul, T0, octet, values | values << 10, T1);
+        core.asm.alu_with(Alu::Add, T0, T0, SETADCXX.with([UNPACKER_B, 0, values - 1]).word(), T1);
+        core.asm.store(T0, PUSH, 0);
+    }
 
     // The ones come last, which leaves the format as BFP4 unless a plane of 2 bits is last.
     let mut format = BFP4;
@@ -82,15 +85,14 @@ fn passes(core: &mut Core, multiply: &Multiply, [tile, activations]: [Word; 2]) 
     }
     core.settle(UNPACKERS | MATRIX);
     core.asm.tensix(SETADCZW.with([UNPACKER_A | UNPACKER_B, 0, 15]));
-    core.set_thread(SRC_A_FROM_ADDRESS, 0);
-    core.set_thread(CONFIGURATION_SET, WORDS);
+    core.select_words();
 }
 
 fn change_format(current: &mut u32, wanted: u32) -> Vec<(u32, Setting)> {
     if std::mem::replace(current, wanted) == wanted {
         return Vec::new();
     }
-    vec![(A_DESCRIPTOR, Setting::Value(UNCOMPRESSED | wanted)), (A_FORMAT, Setting::Value(FULL_SPEED | wanted))]
+    plane_format(wanted).into()
 }
 
 /// The first of each four rows of Dst that take sums.
@@ -122,6 +124,13 @@ fn unpack(core: &mut Core, unit: usize, index: u32, counters: &mut [u32; 2]) {
     counters[unit] = index + 1;
 }
 
+/// The same for an octet's eight slices, which lie in four runs.
+fn unpack_octet(core: &mut Core, index: u32) {
+    core.asm.tensix(SETADC.with([UNPACKER_B, 0, Z, 4 * index]));
+    core.asm.tensix(SETADC.with([UNPACKER_B, 1, Z, 0]));
+    (0..4).for_each(|run| core.asm.tensix(UNPACR.with([1, 1, 1, 1, u32::from(run == 3), 1])));
+}
+
 /// SrcA holds two slices of both groups of outputs, and SrcB eight slices.
 fn one_pass(core: &mut Core, multiply: &Multiply, pass: &Pass, digit: u32, counters: &mut [u32; 2]) {
     let ones = pass.source == Source::Ones;
@@ -131,7 +140,10 @@ fn one_pass(core: &mut Core, multiply: &Multiply, pass: &Pass, digit: u32, count
     let (mut faces, mut halves) = (slices.start / 2, slices.start / 8);
     for slice in slices.clone() {
         while halves <= slice / 8 + 1 && 8 * halves < slices.end {
-            unpack(core, 1, 2 * digit + halves as u32, counters);
+            match multiply.tokens {
+                1 => unpack(core, 1, 2 * digit + halves as u32, counters),
+                _ => unpack_octet(core, 2 * digit + halves as u32),
+            }
             halves += 1;
         }
         if ones && slice == slices.start {

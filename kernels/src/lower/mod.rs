@@ -5,6 +5,7 @@ mod expand;
 mod matrix;
 pub mod noc;
 mod registers;
+pub mod relay;
 mod reorder;
 pub mod units;
 mod vectors;
@@ -15,6 +16,7 @@ use vttc_plan::lane::{Inst, Program, REGISTERS, S, ScalarOp, Test};
 use self::core::{COMMAND, Core, OPERANDS, T0, T1};
 use self::expand::Item;
 use self::matrix::Background;
+use self::relay::feeder;
 use self::vectors::Vectors;
 use crate::Shape;
 use crate::asm::{Alu, Asm, Condition, Reg};
@@ -81,7 +83,7 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
             Item::Splat { to, value } => vectors.splat(&mut core, position, *to, word(*value)),
             Item::Other(Step::Multiply(multiply)) => {
                 vectors.forget_slots(&mut core);
-                let operands = [multiply.tile, multiply.activations].map(word);
+                let operands = [multiply.tile, multiply.activations, multiply.octet].map(word);
                 background = Background::start(&mut core, multiply, operands, &items[position + 1..]);
             }
             Item::Other(step) => {
@@ -102,6 +104,10 @@ fn other(core: &mut Core, step: &Step, word: &dyn Fn(S) -> Word, shapes: &[Shape
         Step::Argument { to, index } => core.asm.load(register(*to), COMMAND, OPERANDS + 4 * i32::from(*index)),
         Step::TakeTile { to, bytes } => core.take_tile(register(*to), *bytes),
         Step::ReleaseTile { bytes } => core.release_tile(*bytes),
+        Step::ReadAs(activations) => core.read_as(*activations),
+        Step::StartRelay { relay, tiles } => feeder::start(core, *relay, word(*tiles)),
+        Step::RelayTile { relay, operands, staging } => feeder::tile(core, *relay, operands.map(word), *staging),
+        Step::FinishRelay => feeder::finish(core),
         Step::Multiply(_) => unreachable!("it runs in the background"),
         Step::Lane(inst) => match *inst {
             Inst::Scalar { op, to, a, b } => {
@@ -131,8 +137,8 @@ fn other(core: &mut Core, step: &Step, word: &dyn Fn(S) -> Word, shapes: &[Shape
             Inst::Wait => noc::wait(core, traffic),
             Inst::AwaitInputs => core.await_release(),
             Inst::Fetch { slot, rows, address } => core.fetch(2 * u32::from(slot.0), rows.into(), word(address)),
-            Inst::Flush { slot, rows, address, bf16 } => {
-                core.flush(2 * u32::from(slot.0), rows.into(), word(address), bf16)
+            Inst::Flush { slot, rows, address, packing } => {
+                core.flush(2 * u32::from(slot.0), rows.into(), word(address), packing)
             }
             Inst::Vector { .. } | Inst::Transpose { .. } | Inst::Splat { .. } | Inst::Branch { .. } => {
                 unreachable!("these have items of their own")

@@ -10,8 +10,8 @@ use crate::asm::Alu;
 use crate::asm::tensix::*;
 
 /// The constant register that holds twice each lane's index.
-const LANE_INDEX: u32 = 15;
-const NEGATE_ADDEND: u32 = 2;
+pub const LANE_INDEX: u32 = 15;
+pub const NEGATE_ADDEND: u32 = 2;
 
 pub struct Vectors(Registers);
 

@@ -1,21 +1,25 @@
 //! The one product kernel for every block format. An item is a band of 32 rows, which comes through the ring.
 //!
 //! The matrix unit gives the exact integer sum S of each span's weights times activations, and the sum B of its
-//! activations alone. Each half of a tile then adds up `S * scale`, and `B * minimum`, span by span, in f32. The host's
-//! twin in the runtime follows the same order, so one token or eight, card or host, the bits agree.
+//! activations alone. A tile then adds up `S * scale`, and `B * minimum`, span by span, in f32. The relay and the host's
+//! twin follow the same order, so for one token or many, on card or host, the bits agree.
 
 mod digits;
 mod logic;
+mod rows;
 pub mod scales;
 mod stage;
 
 use vttc_ir::Encoding;
-use vttc_plan::tile::{self, DIGIT_BYTES, Format, TILE_COLUMNS};
+use vttc_plan::activations::OCTET;
+use vttc_plan::tile::{Format, TILE_COLUMNS};
 use vttc_plan::{Addend, Product};
 
 use self::digits::PrePass;
+use self::rows::Rows;
 use self::stage::Stage;
 use crate::builder::{Builder, IntoScalar, Scalar, Step};
+use crate::lower::relay::Relay;
 
 const X: u8 = 2;
 const RESULT: u8 = 3;
@@ -27,6 +31,10 @@ fn format(product: &Product) -> &'static Format {
 
 fn tail(product: &Product) -> usize {
     product.columns as usize % TILE_COLUMNS
+}
+
+fn relay(product: &Product, safe: bool) -> Option<Relay> {
+    Relay::of(product, format(product)).filter(|_| !safe)
 }
 
 /// Tells apart the products that need routines of their own.
@@ -45,55 +53,115 @@ pub fn arguments(product: &Product, items: u32) -> Vec<u32> {
     [tiles, product.row_records].into_iter().chain(product.by_tile.then(|| items / tiles)).collect()
 }
 
-pub fn record(b: &Builder, product: &Product, safe: bool) {
-    let (format, tokens) = (format(product), product.tokens as usize);
+/// The tiles of an item.
+struct Band<'b> {
+    b: &'b Builder,
+    product: &'b Product,
+    /// The whole ones.
+    tiles: Scalar<'b>,
+    /// The next one's record.
+    activations: Scalar<'b>,
+}
+
+pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
     let argument = |index: u8| b.yielding(|to| Step::Argument { to, index });
     let first_argument = if product.addend == Addend::None { ADDEND } else { ADDEND + 1 };
-    let stage = Stage::new(b, format, product);
-    let pre_pass = PrePass { builder: b, slots: stage.work, scratch: b.scratch(digits::SCRATCH_BYTES), safe };
-    // Each token has two slots, of which only the first two rows count.
-    let (results, addends) = (b.scratch(256 * tokens), b.scratch(256 * tokens));
-
     b.await_inputs();
-    let record_bytes = tile::activation_record_bytes(product.tokens, product.digits);
     let (place, activations, tiles) = if product.by_tile {
         let (band, tile) = b.item().split(argument(first_argument));
-        (tile * argument(first_argument + 2) + band, tile * record_bytes + argument(X), 1u32.scalar(b))
+        let activations = tile * product.activations().record_bytes() + argument(X);
+        (tile * argument(first_argument + 2) + band, activations, 1u32.scalar(b))
     } else {
         (b.item(), argument(X), argument(first_argument))
     };
-    let (record, offset) = (place / 8u32, place % 8u32 * 128u32);
-    let row_records = argument(first_argument + 1);
-    let rows = if tokens == 1 { 1u32.scalar(b) } else { b.row_count(product.samples) };
-    if product.addend != Addend::None {
-        let stride = row_records * u32::from(product.addend == Addend::Plane);
-        b.each(rows, |row| b.read(ADDEND, row * stride + record, offset, 128u32, row * 256u32 + addends));
+    let band = Band { b, product, tiles, activations };
+    let rows = Rows::new(b, product, place, argument(first_argument + 1));
+    rows.read_addends();
+    if product.tokens == 1 {
+        return band.for_one_token(safe, &rows);
+    }
+    b.step(Step::ReadAs(Some(product.activations())));
+    match relay(product, safe) {
+        Some(relay) => band.by_relay(relay, &rows),
+        None => band.by_octet(safe, &rows),
+    }
+    b.step(Step::ReadAs(None));
+}
+
+impl<'b> Band<'b> {
+    /// Gives `body` each tile's address and columns.
+    fn each_tile(&self, body: impl Fn(Scalar<'b>, usize)) {
+        let Band { b, product, .. } = *self;
+        let one_tile = |columns: usize| {
+            let bytes = format(product).tile_bytes(columns) as u32;
+            body(b.yielding(|to| Step::TakeTile { to, bytes }), columns);
+            b.step(Step::ReleaseTile { bytes });
+        };
+        b.each(self.tiles, |_| {
+            one_tile(TILE_COLUMNS);
+            self.activations.increase(product.activations().record_bytes());
+        });
+        if tail(product) > 0 {
+            one_tile(tail(product));
+        }
     }
 
-    stage.totals.fill(0.0);
-    let one_tile = |columns: usize| {
-        let bytes = format.tile_bytes(columns) as u32;
-        let tile: Scalar = b.yielding(|to| Step::TakeTile { to, bytes });
-        let digits = pre_pass.record(format, tile, columns);
-        stage.record(&digits, tile, activations, activations + DIGIT_BYTES * product.digits, columns);
-        b.step(Step::ReleaseTile { bytes });
-    };
-    b.each(tiles, |_| {
-        one_tile(TILE_COLUMNS);
-        activations.increase(record_bytes);
-    });
-    if tail(product) > 0 {
-        one_tile(tail(product));
+    fn stage(&self, safe: bool) -> (Stage<'b>, PrePass<'b>) {
+        let stage = Stage::new(self.b, format(self.product), self.product);
+        let pre_pass = PrePass { builder: self.b, slots: stage.work, scratch: self.b.scratch(digits::SCRATCH_BYTES), safe };
+        (stage, pre_pass)
     }
 
-    // This also frees the results of the band before.
-    b.wait();
-    let (out, extra) = (stage.work.part(0, 2 * tokens), stage.work.part(16, 2 * tokens));
-    stage.arrange_by_token(out);
-    if product.addend != Addend::None {
-        extra.fetch(addends);
-        out.iter().zip(extra.iter()).for_each(|(out, extra)| out.set(out + extra));
+    fn for_one_token(&self, safe: bool, rows: &Rows<'b>) {
+        let (stage, pre_pass) = self.stage(safe);
+        stage.totals.fill(0.0);
+        self.each_tile(|tile, columns| {
+            let digits = pre_pass.record(format(self.product), tile, columns);
+            stage.one_token(&digits, tile, self.activations, columns);
+        });
+        rows.write_one(stage.totals.at(0), stage.work);
     }
-    out.flush(results);
-    b.each(rows, |row| b.write(RESULT, row * row_records + record, offset, 128u32, row * 256u32 + results));
+
+    /// On one thread, for any format. The totals wait in scratch memory between tiles.
+    fn by_octet(&self, safe: bool, rows: &Rows<'b>) {
+        let (b, (stage, pre_pass)) = (self.b, self.stage(safe));
+        let (all, bytes) = (self.product.activations().octets() as usize, stage.totals.bytes());
+        let (kept, octets) = (b.scratch(all * bytes), (rows.count + (OCTET - 1)) / OCTET);
+        stage.totals.fill(0.0);
+        b.each(octets, |octet| stage.totals.flush(octet * bytes + kept));
+        self.each_tile(|tile, columns| {
+            let digits = pre_pass.record(format(self.product), tile, columns);
+            b.each(octets, |octet| {
+                stage.totals.fetch(octet * bytes + kept);
+                stage.octet(&digits, tile, [self.activations, octet], columns);
+                stage.totals.flush(octet * bytes + kept);
+            });
+        });
+        let totals = stage.work.part(0, 8 * all);
+        totals.fetch(kept);
+        rows.write_many(&|group, quad, parity| totals.at(4 * quad + 2 * parity + group), stage.work.part(32, 64));
+    }
+
+    fn by_relay(&self, relay: Relay, rows: &Rows<'b>) {
+        let b = self.b;
+        let (dst, staging) = (b.slots(Relay::totals_slot(1) + 16), b.scratch(512));
+        let totals = [0, 1].map(|group| dst.part(Relay::totals_slot(group), 4 * relay.octets as usize));
+        totals.iter().for_each(|totals| totals.fill(0.0));
+        let run = |relay: Relay| {
+            b.step(Step::StartRelay { relay, tiles: self.tiles.operand(b) });
+            self.each_tile(|tile, _| {
+                let operands = [tile, self.activations].map(|address| address.operand(b));
+                b.step(Step::RelayTile { relay, operands, staging });
+            });
+        };
+        let few = Relay::LEAST_OCTETS * OCTET;
+        if relay.octets > Relay::LEAST_OCTETS {
+            b.when(rows.count.less(few + 1), || run(Relay { octets: Relay::LEAST_OCTETS, ..relay }));
+            b.when(rows.count.at_least(few + 1), || run(relay));
+        } else {
+            run(relay);
+        }
+        b.step(Step::FinishRelay);
+        rows.write_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64));
+    }
 }

@@ -11,11 +11,15 @@ pub struct ScaleReader<'f, 'b> {
 }
 
 impl<'b> ScaleReader<'_, 'b> {
-    fn bits(&self, Field { start, bits }: Field) -> Vector<'b> {
-        let (index, shift) = (start / 16, start % 16);
-        let here = bits.min(16 - shift);
-        let low = (self.half_word)(index) >> shift & ((1u32 << here) - 1);
-        if here == bits { low } else { (self.half_word)(index + 1) << (32 - bits + here) >> (32 - bits) | low }
+    fn bits(&self, field: Field) -> Vector<'b> {
+        let (Field { start, bits, rest }, here) = (field, field.low_bits());
+        let low = (self.half_word)(start / 16) >> (start % 16) & ((1u32 << here) - 1);
+        if here == bits {
+            return low;
+        }
+        let top = (self.half_word)(rest / 16) << (32 - (bits - here) - rest % 16);
+        // Below a field that starts a half-word, the first shift has left zeros.
+        low | if rest % 16 == 0 { top >> (32 - bits) } else { top >> (32 - (bits - here)) << here }
     }
 
     fn half(&self, index: usize) -> Vector<'b> {

@@ -1,4 +1,4 @@
-//! One tile of the product: its integer sums, and the scale stage that adds them to the band's totals.
+//! One tile of the product on one thread: its integer sums, and the scale stage that adds them to the band's totals.
 //!
 //! A vector of Dst has only 8 of a band's 32 outputs to a row, so the outputs come in four *quarters*: the even ones of
 //! group 0, the even ones of group 1, then the odd ones likewise. With one token, the four rows of a vector of sums are
@@ -8,12 +8,12 @@
 use std::array::from_fn;
 
 use vttc_plan::Product;
-use vttc_plan::tile::{Format, Scales, TILE_COLUMNS};
+use vttc_plan::activations::OCTET_UNITS_BYTES;
+use vttc_plan::tile::{Format, TILE_COLUMNS};
 
 use super::digits::{self, Digits};
 use super::scales::ScaleReader;
 use crate::builder::{Builder, IntoScalar, Multiply, Pass, Scalar, Slots, Source, Step, Vector};
-use crate::programs::quantise::largest_activation;
 
 pub struct Stage<'b> {
     b: &'b Builder,
@@ -26,7 +26,7 @@ pub struct Stage<'b> {
     half_words: Slots<'b>,
     /// One vector, or one for each quarter of each four tokens.
     pub totals: Slots<'b>,
-    /// Like the totals: the first half's sums of terms, and of minima.
+    /// Like the totals: the sums of terms, and of minima, after the first half.
     first_half: Slots<'b>,
     units: Slots<'b>,
 }
@@ -70,39 +70,41 @@ impl<'b> Stage<'b> {
             half_words: b.slots(format.half_words(TILE_COLUMNS)),
             totals: b.slots(vectors),
             first_half: b.slots(vectors * kinds),
-            units: b.slots(4),
+            units: b.slots(2),
         }
     }
 
-    pub fn record(
-        &self,
-        digits: &Digits,
-        tile: Scalar<'b>,
-        activations: Scalar<'b>,
-        units: Scalar<'b>,
-        columns: usize,
-    ) {
+    /// Returns the slots that take the tile's scales.
+    fn fetch_scales(&self, tile: Scalar<'b>, columns: usize) -> Slots<'b> {
         let count = self.format.half_words(columns);
         let stored = self.factors.part(0, 2 * count.div_ceil(4));
         stored.fetch_rows(tile + self.format.scales_offset(columns), count);
-        let half_word = |index: usize| self.half_words.at(index);
-        let scales = ScaleReader { format: self.format, half_word: &half_word };
+        stored
+    }
+
+    pub fn one_token(&self, digits: &Digits, tile: Scalar<'b>, activations: Scalar<'b>, columns: usize) {
+        let stored = self.fetch_scales(tile, columns);
+        let unit = self.b.load(activations + self.product.activations().unit_offset(0));
         // What follows a multiplication and needs no sums runs beside it.
-        let multiply = |slices: std::ops::Range<usize>| self.multiply(digits, tile, activations, slices);
-        if self.product.tokens == 1 {
-            let unit = self.b.load(units);
-            let sums = multiply(0..columns / 16);
-            self.split_half_words(stored, count);
-            return self.one_token(digits, &sums, &scales, unit, columns);
-        }
-        self.units.fetch(units);
+        let sums = self.multiply(digits, [tile, activations, 0u32.scalar(self.b)], 0..columns / 16);
+        self.split_half_words(stored, self.format.half_words(columns));
+        self.scale_one(digits, &sums, unit, columns);
+    }
+
+    pub fn octet(&self, digits: &Digits, tile: Scalar<'b>, [activations, octet]: [Scalar<'b>; 2], columns: usize) {
+        let stored = self.fetch_scales(tile, columns);
+        self.units.fetch(octet * OCTET_UNITS_BYTES + activations + self.product.activations().unit_offset(0));
         for half in 0..columns.div_ceil(128) {
-            let sums = multiply(8 * half..(columns / 16).min(8 * half + 8));
+            let sums = self.multiply(digits, [tile, activations, octet], 8 * half..(columns / 16).min(8 * half + 8));
             if half == 0 {
-                self.split_half_words(stored, count);
+                self.split_half_words(stored, self.format.half_words(columns));
             }
-            self.eight_tokens(digits, &sums, &scales, half, columns);
+            self.scale_octet(digits, &sums, half, columns);
         }
+    }
+
+    fn spans_in_half(&self, half: usize, columns: usize) -> Vec<usize> {
+        (128 * half / self.format.span..columns.min(128 * half + 128) / self.format.span).collect()
     }
 
     /// Gives each half-word of the scales a vector with a quarter in each row.
@@ -130,8 +132,7 @@ impl<'b> Stage<'b> {
     fn multiply(
         &self,
         digits: &Digits,
-        tile: Scalar<'b>,
-        activations: Scalar<'b>,
+        operands: [Scalar<'b>; 3],
         slices: std::ops::Range<usize>,
     ) -> Vec<Sums<'b>> {
         let ones = (digits.offset != 0 || self.format.has_minimum()).then(|| (vec![Source::Ones], 1));
@@ -146,8 +147,8 @@ impl<'b> Stage<'b> {
             all.push(Sums { slots, groups });
         }
         let Product { tokens, digits, .. } = self.product;
-        let (tile, activations) = (tile.operand(self.b), activations.operand(self.b));
-        self.b.step(Step::Multiply(Multiply { tile, activations, slices, tokens, digits, passes }));
+        let [tile, activations, octet] = operands.map(|scalar| scalar.operand(self.b));
+        self.b.step(Step::Multiply(Multiply { tile, activations, octet, slices, tokens, digits, passes }));
         all
     }
 
@@ -186,48 +187,35 @@ impl<'b> Stage<'b> {
         joined.expect("a format has a digit")
     }
 
-    /// Adds `sums * scale` to partial sums, in one instruction each if weights up to `weight` keep the product exact.
+    /// Adds `sums * scale` to partial sums.
     fn accumulate<const N: usize>(
         &self,
         partial: Option<[Vector<'b>; N]>,
         sums: [Vector<'b>; N],
         scale: Vector<'b>,
-        weight: i64,
     ) -> Option<[Vector<'b>; N]> {
-        let largest_sum = weight * self.format.span as i64 * i64::from(largest_activation(self.product.digits));
-        let exact = match self.format.scales {
-            Scales::Nested { bits, step, .. } => (largest_sum * i64::from(step)) << bits <= 1 << 24,
-            _ => false,
-        };
-        if let Some(partial) = partial.filter(|_| exact) {
+        if let Some(partial) = partial.filter(|_| self.format.fuses(self.product.digits)) {
             return Some(from_fn(|index| sums[index].exact_mul_add(scale, partial[index])));
         }
         let terms = sums.map(|sum| sum * scale);
         Some(partial.map_or(terms, |partial| add(terms, partial)))
     }
 
-    fn largest_weight(&self) -> i64 {
-        let largest = |values: &[i8]| values.iter().map(|value| i64::from(*value).abs()).max().unwrap_or(0);
-        self.format.planes.iter().map(|plane| largest(&plane.values)).sum()
-    }
-
-    /// Adds a tile's halves to the totals. `outer` has a nested format's d and dmin.
+    /// Adds a tile's sums to the totals. `outer` has a nested format's d and dmin.
     fn finish<const N: usize>(
         &self,
         totals: [Vector<'b>; N],
-        halves: &[Partial<'b, N>],
+        Partial(terms, minima): Partial<'b, N>,
         units: [Vector<'b>; N],
         outer: &[Vector<'b>],
     ) {
-        let terms = halves.iter().filter_map(|half| half.0).reduce(add).expect("a tile has a span");
-        let minima = halves.iter().filter_map(|half| half.1).reduce(add);
-        let scaled = |sums, outer: &Vector<'b>| multiply(units.map(|unit| *outer * unit), sums);
+        let terms = terms.expect("a tile has a span");
         let terms = match (outer, minima) {
             ([scale, minimum], Some(minima)) => {
-                let (terms, minima) = (scaled(terms, scale), scaled(minima, minimum));
-                from_fn(|index| terms[index] - minima[index])
+                let (terms, minima) = (multiply(terms, [*scale; N]), multiply(minima, [*minimum; N]));
+                multiply(from_fn(|index| terms[index] - minima[index]), units)
             }
-            ([scale, ..], _) => scaled(terms, scale),
+            ([scale, ..], _) => multiply(multiply([*scale; N], units), terms),
             ([], minima) => multiply(minima.map_or(terms, |minima| add(terms, minima)), units),
         };
         totals.into_iter().zip(terms).for_each(|(total, term)| total.set(total + term));
@@ -251,89 +239,60 @@ impl<'b> Stage<'b> {
         scales.is_nested().then(|| scales.outer_scale()).into_iter().chain(minimum).collect()
     }
 
-    fn one_token(
-        &self,
-        digits: &Digits,
-        sums: &[Sums<'b>],
-        scales: &ScaleReader<'_, 'b>,
-        unit: Scalar<'b>,
-        columns: usize,
-    ) {
+    fn scale_one(&self, digits: &Digits, sums: &[Sums<'b>], unit: Scalar<'b>, columns: usize) {
+        let scales = ScaleReader { format: self.format, half_word: &|index| self.half_words.at(index) };
         let all: Vec<usize> = (0..columns / self.format.span).collect();
-        self.decode(scales, &all);
-        let outer = self.outer(scales);
-        let mut halves = Vec::new();
+        self.decode(&scales, &all);
+        let outer = self.outer(&scales);
+        let (mut partial, per_32) = (Partial::default(), 32 / self.format.span);
         for half in 0..columns.div_ceil(128) {
-            let mut partial = Partial::default();
-            let spans: Vec<usize> = self.format.spans_in_half(half, columns).collect();
-            for spans in spans.chunks(spans.len() * self.format.span / 32) {
-                let slice = spans[0] * self.format.span / 16;
-                let by_span = self.b.transpose(from_fn(|quarter| self.join(digits, sums, slice, quarter, 0)));
-                let ones = self.format.has_minimum().then(|| self.vector(sums[sums.len() - 1], slice, 0, 0).spread());
-                for (row, &span) in spans.iter().enumerate() {
-                    partial.0 =
-                        self.accumulate(partial.0, [by_span[row]], self.factors.at(span), self.largest_weight());
-                    if let Some(ones) = ones {
-                        partial.1 = self.accumulate(partial.1, [ones[row]], self.factors.at(all.len() + span), 1);
-                    }
+            let first_slices = 8 * half..8 * half + per_32;
+            let joined = |slice: usize| from_fn(|quarter| self.join(digits, sums, slice, quarter, 0));
+            let by_span: Vec<_> = first_slices.clone().map(|slice| self.b.transpose(joined(slice))).collect();
+            let spans = self.spans_in_half(half, columns);
+            let row = |vectors: &[[Vector<'b>; 4]], span: usize| [vectors[span % per_32][span / per_32 % 4]];
+            for &span in &spans {
+                partial.0 = self.accumulate(partial.0, row(&by_span, span), self.factors.at(span));
+            }
+            if self.format.has_minimum() {
+                let ones: Vec<_> = first_slices.map(|slice| self.vector(sums[sums.len() - 1], slice, 0, 0).spread()).collect();
+                for &span in &spans {
+                    partial.1 = self.accumulate(partial.1, row(&ones, span), self.factors.at(all.len() + span));
                 }
             }
-            halves.push(partial);
         }
-        self.finish([self.totals.at(0)], &halves, [self.b.splat(unit)], &outer);
+        self.finish([self.totals.at(0)], partial, [self.b.splat(unit)], &outer);
     }
 
-    fn eight_tokens(
-        &self,
-        digits: &Digits,
-        sums: &[Sums<'b>],
-        scales: &ScaleReader<'_, 'b>,
-        half: usize,
-        columns: usize,
-    ) {
-        let spans: Vec<usize> = self.format.spans_in_half(half, columns).collect();
-        self.decode(scales, &spans);
+    fn scale_octet(&self, digits: &Digits, sums: &[Sums<'b>], half: usize, columns: usize) {
+        let scales = ScaleReader { format: self.format, half_word: &|index| self.half_words.at(index) };
+        let spans = self.spans_in_half(half, columns);
+        self.decode(&scales, &spans);
         let is_last = 128 * (half + 1) >= columns;
         let outer: Vec<[Vector; 4]> =
-            if is_last { self.outer(scales).into_iter().map(Vector::spread).collect() } else { Vec::new() };
+            if is_last { self.outer(&scales).into_iter().map(Vector::spread).collect() } else { Vec::new() };
         for quarter in 0..4 {
-            let mut partial = Partial::default();
+            let of_quarter = |slots: Slots<'b>, first: usize| [0, 4].map(|tokens| slots.at(first + tokens + quarter));
+            let minima = self.format.has_minimum().then(|| of_quarter(self.first_half, 8));
+            let kept = Partial(Some(of_quarter(self.first_half, 0)), minima);
+            let mut partial = if half == 0 { Partial::default() } else { kept };
             for (index, &span) in spans.iter().enumerate() {
                 let slice = span * self.format.span / 16;
                 let factor = |index: usize| self.factors.at(4 * index + quarter);
                 // In this order, eight registers are enough.
                 if self.format.has_minimum() {
                     let ones = from_fn(|tokens| self.vector(sums[sums.len() - 1], slice, 0, tokens));
-                    partial.1 = self.accumulate(partial.1, ones, factor(spans.len() + index), 1);
+                    partial.1 = self.accumulate(partial.1, ones, factor(spans.len() + index));
                 }
                 let joined = from_fn(|tokens| self.join(digits, sums, slice, quarter, tokens));
-                partial.0 = self.accumulate(partial.0, joined, factor(index), self.largest_weight());
+                partial.0 = self.accumulate(partial.0, joined, factor(index));
             }
-            let of_quarter = |slots: Slots<'b>, first: usize| [0, 4].map(|tokens| slots.at(first + tokens + quarter));
-            let kept = Partial(Some(of_quarter(self.first_half, 0)), partial.1.map(|_| of_quarter(self.first_half, 8)));
             if is_last {
                 let outer: Vec<Vector> = outer.iter().map(|quarters| quarters[quarter]).collect();
-                let units = [self.units.at(0), self.units.at(2)];
-                self.finish(of_quarter(self.totals, 0), &[kept, partial][1 - half..], units, &outer);
+                self.finish(of_quarter(self.totals, 0), partial, [self.units.at(0), self.units.at(1)], &outer);
             } else {
                 let flat = |partial: Partial<'b, 2>| partial.0.into_iter().chain(partial.1).flatten();
                 flat(kept).zip(flat(partial)).for_each(|(slot, sum)| slot.set(sum));
-            }
-        }
-    }
-
-    /// Gives each token two slots, whose first two rows are its 32 outputs in order.
-    pub fn arrange_by_token(&self, out: Slots<'b>) {
-        if self.product.tokens == 1 {
-            let [.., third, fourth] = self.totals.at(0).spread();
-            out.at(1).set(self.b.stack([third, fourth, third, fourth]));
-            return out.at(0).set(self.totals.at(0));
-        }
-        for tokens in 0..2 {
-            let quarter = |index: usize| self.totals.at(4 * tokens + index);
-            let by_token = [0, 2].map(|even| self.b.transpose([0, 1, 0, 1].map(|group| quarter(even + group))));
-            for (parity, vectors) in by_token.into_iter().enumerate() {
-                (0..4).for_each(|token| out.at(2 * (4 * tokens + token) + parity).set(vectors[token]));
             }
         }
     }

@@ -1,13 +1,14 @@
-//! The product with F32, F16 or BF16 weights, on the SFPU. An item is eight outputs of every row.
+//! The product with F32, F16 or BF16 weights, on the SFPU. An item is eight outputs of up to eight rows.
 //!
 //! Operands: the step, the result, x, the weights, and the addend if any.
 
 use vttc_ir::Encoding;
 use vttc_plan::Addend;
+use vttc_plan::activations::OCTET;
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::plane::{self, Plane};
-use crate::builder::{Builder, Scalar, Slots, Vector};
+use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
 use crate::layout::GROUP_ROWS;
 
 const WEIGHTS: u8 = 3;
@@ -33,22 +34,33 @@ pub(super) fn widen(encoding: Encoding, words: Vector<'_>, high: bool) -> Vector
 }
 
 impl Dense {
+    pub fn items(&self) -> usize {
+        self.rows.div_ceil(GROUP_ROWS) * self.tokens.div_ceil(OCTET as usize)
+    }
+
     pub(crate) fn record(&self, b: &Builder) {
-        let x = Plane { operand: 2, width: self.columns };
-        let (weights, values, sums) = (b.slots(8 * GROUP_ROWS), b.slots(8), b.slots(GROUP_ROWS * self.tokens));
-        let (weights_at, values_at) = (b.scratch(1024 * GROUP_ROWS), b.scratch(1024 * self.tokens));
-        let rows = b.row_count(self.samples);
+        let (octet, group) =
+            if self.tokens > OCTET as usize { b.item().split(self.rows.div_ceil(GROUP_ROWS)) } else { (0u32.scalar(b), b.item()) };
+        let first_row = octet * OCTET;
+        let rows = (b.row_count(self.samples) - first_row).min(OCTET);
+        b.await_inputs();
+        b.when(rows.at_least(1u32), || self.group(b, group, [first_row, rows]));
+    }
+
+    fn group<'b>(&self, b: &'b Builder, group: Scalar<'b>, [first_row, rows]: [Scalar<'b>; 2]) {
+        let (x, tokens) = (Plane { operand: 2, width: self.columns }, self.tokens.min(OCTET as usize));
+        let (weights, values, sums) = (b.slots(8 * GROUP_ROWS), b.slots(8), b.slots(GROUP_ROWS * tokens));
+        let (weights_at, values_at) = (b.scratch(1024 * GROUP_ROWS), b.scratch(1024 * tokens));
         let each_token = |body: &dyn Fn(usize)| {
             body(0);
-            (1..self.tokens).for_each(|token| b.when(rows.at_least(token + 1), || body(token)));
+            (1..tokens).for_each(|token| b.when(rows.at_least(token + 1), || body(token)));
         };
-        b.await_inputs();
         sums.fill(0.0);
 
         let one_run = |run: Scalar, width: usize| {
             let bytes = |width: usize| GROUP_ROWS * self.encoding.row_bytes(width);
-            b.read(WEIGHTS, b.item(), run * bytes(TILE_COLUMNS), bytes(width), weights_at);
-            b.each(rows, |row| x.read(b, row, run * TILE_COLUMNS, TILE_COLUMNS, row * 1024u32 + values_at));
+            b.read(WEIGHTS, group, run * bytes(TILE_COLUMNS), bytes(width), weights_at);
+            b.each(rows, |row| x.read(b, first_row + row, run * TILE_COLUMNS, TILE_COLUMNS, row * 1024u32 + values_at));
             b.wait();
             self.fetch_weights(weights, weights_at, width);
             each_token(&|token| {
@@ -67,7 +79,7 @@ impl Dense {
             one_run(b.variable(self.columns / TILE_COLUMNS), self.columns % TILE_COLUMNS);
         }
 
-        let totals = b.slots(2 * self.tokens);
+        let totals = b.slots(2 * tokens);
         each_token(&|token| {
             let turned =
                 [0, 4].map(|first| b.transpose(std::array::from_fn(|row| sums.at(GROUP_ROWS * token + first + row))));
@@ -76,7 +88,7 @@ impl Dense {
             }
         });
         totals.flush(values_at);
-        b.each(rows, |row| self.output(b, row, row * 256u32 + values_at, values));
+        b.each(rows, |row| self.output(b, [group, first_row + row], row * 256u32 + values_at, values));
     }
 
     /// Where a row's weights start. The odd rows of 16-bit weights move out of the words that they came in.
@@ -100,9 +112,9 @@ impl Dense {
     }
 
     /// Lines up a row's eight totals, which are one to a row of two vectors, and writes them.
-    fn output<'b>(&self, b: &'b Builder, row: Scalar<'b>, totals_at: Scalar<'b>, work: Slots<'b>) {
+    fn output<'b>(&self, b: &'b Builder, [group, row]: [Scalar<'b>; 2], totals_at: Scalar<'b>, work: Slots<'b>) {
         let [result, addend] = [1, 4].map(|operand| Plane { operand, width: self.rows });
-        let (staged, start) = (b.scratch(256), b.item() * GROUP_ROWS);
+        let (staged, start) = (b.scratch(256), group * GROUP_ROWS);
         // DRAM is read 16 values at a time, so the totals take their own half of such a row.
         let own = start % 16u32 * 4u32 + staged;
         (0..8u32).for_each(|index| b.store(own + 4 * index, b.load(totals_at + (64 * (index % 4) + 4 * (index / 4)))));

@@ -72,6 +72,11 @@ impl Scheduler {
         self.trace_rows.last().copied().unwrap_or(1)
     }
 
+    /// The most rows that can want logits.
+    pub fn samples(&self) -> u32 {
+        self.rows().min(self.slots)
+    }
+
     pub fn state_bytes(&self) -> u32 {
         (SLOTS + self.slots * size_of::<Slot>() as u32).next_multiple_of(64)
     }
@@ -82,7 +87,7 @@ impl Scheduler {
 
     pub(crate) fn record(&self, b: &Builder) {
         let (state, step) = (b.scratch(self.state_bytes() as usize), b.scratch(self.step_bytes() as usize));
-        let results = b.scratch((self.rows() * RECORD_BYTES) as usize);
+        let results = b.scratch((self.samples() * RECORD_BYTES) as usize);
         b.await_inputs();
         b.read(STATE, 0u32, 0u32, self.state_bytes(), state);
         b.each(b.row_count(true), |sample| {
@@ -140,7 +145,7 @@ impl<'b> Program<'b> {
         let (own, token) = (self.slot(slot), event.get(offset_of!(Event, chosen) + offset_of!(Candidate, token)));
         let length = own.get(offset_of!(Slot, length));
         let (record, offset) = self.history(slot, length);
-        let staged = sample * 16u32 + offset % 16u32 + b.scratch(16 * self.scheduler.rows() as usize);
+        let staged = sample * 16u32 + offset % 16u32 + b.scratch(16 * self.scheduler.samples() as usize);
         b.store(staged, token);
         b.write(HISTORY, record, offset, 4u32, staged);
         own.set(offset_of!(Slot, length), length + 1u32);

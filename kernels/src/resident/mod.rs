@@ -1,5 +1,6 @@
 //! The program that stays on every core for a whole generation, linked with its kernels and its commands.
 
+mod scaler;
 mod streamer;
 mod walker;
 
@@ -33,17 +34,14 @@ mod field {
 pub struct Layout {
     pub cores: u32,
     pub step: u32,
-    pub ring: u32,
 }
 
 impl Layout {
     /// Scratch memory, whatever the unpacker reads, and the ring lie below this, and the code from it on.
     pub const CODE: u32 = LOW_MEMORY_END;
     pub const MAX_CODE_BYTES: u32 = Target::L1_BYTES - Layout::CODE;
-
-    fn ring_bytes(self) -> u32 {
-        Layout::CODE - RING_SLACK - self.ring
-    }
+    /// Every trace's ring ends here, but for its slack.
+    const RING_END: u32 = Layout::CODE - RING_SLACK;
 }
 
 /// A command as a core needs it.
@@ -64,13 +62,17 @@ pub struct Call {
 pub struct TraceCalls {
     pub calls: Vec<Call>,
     pub body: usize,
+    /// Where its ring starts.
+    pub ring: u32,
 }
 
+#[derive(Default)]
 pub struct Code {
     /// To be loaded at [`Layout::CODE`].
     pub words: Vec<u32>,
     pub compute_entry: u32,
     pub streamer_entry: u32,
+    pub scaler_entry: Option<u32>,
     /// Each routine's name and its range of `words`.
     pub routines: Vec<(String, std::ops::Range<usize>)>,
 }
@@ -110,12 +112,13 @@ impl Code {
     }
 }
 
-/// The image starts with four words for each trace: its first record, its body's end, its end, and a spare one.
+/// The image starts with four words for each trace: its first record, its body's end, its end, and its ring.
 pub fn link(kernels: &[Built], traces: &[TraceCalls], layout: Layout) -> Code {
-    let mut code = Code { words: vec![0; 4 * traces.len()], compute_entry: 0, streamer_entry: 0, routines: Vec::new() };
+    let mut code = Code { words: vec![0; 4 * traces.len()], ..Code::default() };
     let mut arena = Bump::new();
     code.compute_entry = code.add("command walker", walker::assemble(layout, &arena));
-    code.streamer_entry = code.add("streamer", streamer::assemble(layout, &arena));
+    code.streamer_entry = code.add("streamer", streamer::assemble(&arena));
+    code.scaler_entry = kernels.iter().any(Built::relays).then(|| code.add("scaler", scaler::assemble(&arena)));
     let entries: Vec<u32> = (kernels.iter())
         .map(|kernel| {
             arena.reset();
@@ -133,7 +136,7 @@ pub fn link(kernels: &[Built], traces: &[TraceCalls], layout: Layout) -> Code {
             index += 1;
         }
         starts.push(address(code.words.len()));
-        code.words[4 * number..][..3].copy_from_slice(&[starts[0], starts[trace.body], starts[trace.calls.len()]]);
+        code.words[4 * number..][..4].copy_from_slice(&[starts[0], starts[trace.body], starts[trace.calls.len()], trace.ring]);
     }
     code
 }

@@ -8,7 +8,7 @@ use vttc_plan::abi;
 
 use super::{Layout, RING_SLACK, STREAM_CHUNK};
 use crate::asm::{Alu, Asm, Condition, Reg};
-use crate::lower::core::{Core, DRAINED, FILLED, NOC0, T0, T1, WANTED};
+use crate::lower::core::{self, Core, DRAINED, FILLED, NOC0, T0, T1, WANTED};
 use crate::lower::noc::{self, DESTINATION, LENGTH, OUTSTANDING, SOURCE, Slot, TAG, TILE};
 
 const SLOT: Slot = Slot { base: NOC0, offset: -0x800 };
@@ -23,7 +23,7 @@ const CHUNK: Reg = Reg(14);
 const RING_BYTES: Reg = Reg(15);
 const RING_END: Reg = Reg(16);
 
-pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
+pub fn assemble(arena: &Bump) -> Vec<u32> {
     let mut core = Core::new(Asm::new(arena));
     let asm = &mut core.asm;
     asm.constant(NOC0, noc::NOC0_SLOT_1);
@@ -33,8 +33,7 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     SLOT.set(asm, SOURCE + TILE, T0);
     asm.load(BASE, Reg::ZERO, abi::STREAM as i32 + 4);
     asm.constant(CHUNK, STREAM_CHUNK);
-    asm.constant(RING_BYTES, layout.ring_bytes());
-    asm.constant(RING_END, layout.ring + layout.ring_bytes());
+    asm.constant(RING_END, Layout::RING_END);
     asm.constant(ID, 0);
 
     let idle = asm.here();
@@ -43,7 +42,9 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     asm.add(TOTAL, T0, 0);
     asm.store(Reg::ZERO, Reg::ZERO, WANTED);
     asm.constant(ASKED, 0);
-    asm.constant(CURSOR, layout.ring);
+    asm.fence();
+    asm.load(RING_BYTES, Reg::ZERO, core::RING_BYTES);
+    asm.alu(Alu::Sub, CURSOR, RING_END, RING_BYTES);
 
     let next = asm.here();
     asm.alu(Alu::Sub, BYTES, TOTAL, ASKED);
@@ -64,7 +65,7 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
         asm.constant(T0, RING_SLACK);
         asm.alu(Alu::Minu, T1, T1, T0);
         request(asm, T1);
-        asm.constant(CURSOR, layout.ring);
+        asm.alu(Alu::Sub, CURSOR, RING_END, RING_BYTES);
     });
     request(asm, BYTES);
     publish_other(asm);

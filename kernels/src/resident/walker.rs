@@ -85,8 +85,6 @@ fn start(core: &mut Core, layout: Layout) {
     noc::prepare(asm);
     // The count goes on from where the last run halted.
     asm.load(BARRIERS, ZERO, abi::RELEASED as i32);
-    asm.constant(T0, layout.ring_bytes());
-    asm.store(T0, ZERO, RING_BYTES);
     first_command(asm);
 
     let (hub, done) = (asm.label(), asm.label());
@@ -218,12 +216,15 @@ fn next_command(core: &mut Core, layout: Layout) {
     asm.alu_with(Alu::Sll, A, COMMAND, 4, T1);
     asm.alu_with(Alu::Add, A, A, Layout::CODE, T1);
     asm.load(COMMAND, A, 0);
+    asm.load(CURSOR, A, 12);
     asm.alu(Alu::Add, A, A, B);
     asm.load(T0, A, 4);
     asm.store(T0, ZERO, TRACE_END);
 
     asm.constant(TAKEN, 0);
-    asm.constant(CURSOR, layout.ring);
+    asm.constant(T0, Layout::RING_END);
+    asm.alu(Alu::Sub, T0, T0, CURSOR);
+    asm.store(T0, ZERO, RING_BYTES);
     asm.store(ZERO, ZERO, FILLED);
     asm.store(ZERO, ZERO, DRAINED);
     core.load_and_use(ZERO, DRAINED);

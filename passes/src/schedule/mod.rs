@@ -15,15 +15,14 @@ use vttc_plan::{Access, Buffer, BufferId, Home, Kind, Lifetime, Per, Ports, Targ
 
 use self::buffers::Buffers;
 
-/// The token dimension of each trace: one for a lone sequence's decoding, and one for prompts and batches.
-const TRACES: [(&str, u32); 2] = [("decode", 1), ("prefill", 8)];
-
 #[derive(Clone, Copy, Debug)]
 pub struct ScheduleOptions {
     pub target: Target,
     pub cores: u32,
     pub context: u32,
     pub slots: u32,
+    /// The token dimension of the trace for prompts and batches.
+    pub rows: u32,
     /// Do without the minus-zero codes.
     pub safe_codes: bool,
 }
@@ -84,7 +83,8 @@ pub fn schedule(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, Sc
         return Err(ScheduleError(offenders));
     }
     let ScheduleOptions { context, slots, .. } = *options;
-    let scheduler = Scheduler { slots, context, trace_rows: TRACES.map(|(_, rows)| rows).into() };
+    let shapes = [("decode", 1), ("prefill", options.rows)];
+    let scheduler = Scheduler { slots, context, trace_rows: shapes.map(|(_, rows)| rows).into() };
     let mut buffers = Buffers::new(options);
     let history_records = slots * mailbox::history_records(context);
     let ports = Ports {
@@ -94,7 +94,7 @@ pub fn schedule(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, Sc
         history: buffers.add("history", Kind::State, Home::Banks, 4 * HISTORY_TOKENS, history_records),
     };
     let state = buffers.add("slots", Kind::Control, Home::Hub, scheduler.state_bytes(), 1);
-    let results = buffers.add("results", Kind::Control, Home::Hub, RECORD_BYTES, TRACES[TRACES.len() - 1].1);
+    let results = buffers.add("results", Kind::Control, Home::Hub, RECORD_BYTES, scheduler.samples());
     let operands = [
         (ports.step, true),
         (state, true),
@@ -115,7 +115,7 @@ pub fn schedule(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, Sc
     };
 
     let mut traces = vec![PlannedTrace { name: "schedule", rows: 0, commands: vec![command], body: 1 }];
-    for (name, rows) in TRACES {
+    for (name, rows) in shapes {
         let mut trace = ops::trace(graph, &mut buffers, options, (name, rows), ports, results);
         add_barriers(&mut trace.commands, &buffers.all);
         record_lifetimes(&trace.commands, traces.len() as u32, &mut buffers.all);

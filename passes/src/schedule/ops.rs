@@ -3,7 +3,8 @@
 use vttc_ir::{Graph, Op, Type, ValueId};
 use vttc_kernels::layout::Role;
 use vttc_kernels::{CacheLayout, Kernel, attention, delta, heads, rowwise};
-use vttc_plan::tile::{self, PLANE_RECORD_BYTES, TILE_COLUMNS};
+use vttc_plan::activations::{Activations, head_tokens};
+use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
 use vttc_plan::{Access, BufferId, Home, Kind, Per, Ports};
 
 use super::buffers::Buffers;
@@ -13,6 +14,7 @@ pub(super) struct Lowering<'a> {
     pub graph: &'a Graph,
     pub buffers: &'a mut Buffers,
     pub options: &'a ScheduleOptions,
+    /// The token dimension of the ops now.
     pub rows: u32,
     pub ports: Ports,
     /// The buffer of each value so far.
@@ -36,6 +38,9 @@ pub(super) fn trace(
     for value in graph.values() {
         // The limits have made sure that the graph ends in a norm and a product.
         lowering.in_head = value.index() + 2 >= graph.value_count();
+        if lowering.in_head {
+            lowering.rows = head_tokens(rows, options.slots);
+        }
         lowering.op(value);
         if !lowering.in_head {
             body = lowering.commands.len();
@@ -81,7 +86,7 @@ impl Lowering<'_> {
                 cache.pages * cache.records_in_page(),
             ),
             (Type::Quantised { width, precision }, _) => {
-                let bytes = tile::activation_record_bytes(self.rows, rowwise::digits(precision));
+                let bytes = Activations { tokens: self.rows, digits: rowwise::digits(precision) }.record_bytes();
                 self.buffers.add(&node.name, Kind::Activation, Home::Everywhere, bytes, records(width))
             }
             (ty, _) => self.buffers.spread(&node.name, PLANE_RECORD_BYTES, self.rows * records(ty.width())),
@@ -139,11 +144,16 @@ impl Lowering<'_> {
                 let vector = operands.get(1).is_some_and(|second| self.holds[second.index()].is_none());
                 let kernel =
                     rowwise::Rowwise { kind, width, quantise, tokens: self.rows, vector, samples: self.in_head };
-                (
-                    Kernel::Rowwise(kernel),
-                    self.all_operands(value, &operands),
-                    (kernel.items() as usize, self.per_row()),
-                )
+                let mut accesses = self.all_operands(value, &operands);
+                if kernel.needs_factors() {
+                    let name = format!("{}.factors", node.name);
+                    let factors = self.buffers.spread(&name, rowwise::FACTOR_BYTES, self.rows);
+                    let own = vec![self.buffers.whole(factors, true), accesses[1]];
+                    self.push(name, Kernel::NormFactor(kernel), own, (1, self.per_row()), None);
+                    accesses.push(self.buffers.whole(factors, false));
+                }
+                let per = if kernel.goes_by_octets() { Per::Step } else { self.per_row() };
+                (Kernel::Rowwise(kernel), accesses, (kernel.items() as usize, per))
             }
             Op::Heads(op) => {
                 let mut accesses = self.all_operands(value, &operands[..1 + usize::from(op.norm.is_some())]);

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use vttc_ir::{Type, ValueId};
-use vttc_kernels::layout::GROUP_ROWS;
 use vttc_kernels::registry::{Method, method};
 use vttc_kernels::{Kernel, dense, rowwise, terms};
 use vttc_plan::tile::{BAND_ROWS, PLANE_RECORD_BYTES, TILE_COLUMNS};
@@ -34,7 +33,7 @@ impl Lowering<'_> {
                 name,
                 Kernel::DenseProduct(kernel),
                 accesses,
-                (rows.div_ceil(GROUP_ROWS), Per::Step),
+                (kernel.items(), Per::Step),
                 Some(value),
             );
         };

@@ -11,7 +11,7 @@ use super::ops::Lowering;
 impl Lowering<'_> {
     pub(super) fn sampler(&mut self, logits: ValueId, results: BufferId) {
         let sampler = Sampler { vocabulary: self.graph[logits].ty.width(), context: self.options.context };
-        let (rows, ports) = (self.rows, self.ports);
+        let (rows, ports) = (self.rows.min(self.options.slots), self.ports);
         let summaries = self.buffers.spread("summaries", sampler.summary_bytes() as u32, rows);
         // Greedy rows use neither of these, so they take no L1 from the weights.
         let mut in_dram = |name, bytes, records| self.buffers.add(name, Kind::Activation, Home::Banks, bytes, records);

@@ -1,7 +1,8 @@
 //! Rules about single commands and the weight streams.
 
 use super::{MAX_VIOLATIONS, program, require};
-use crate::tile::{self, Format, PLANE_RECORD_BYTES, TILE_COLUMNS};
+use crate::activations::head_tokens;
+use crate::tile::{Format, PLANE_RECORD_BYTES, TILE_COLUMNS};
 use crate::{Addend, Command, Home, Manifest, Per, Product, Trace, Work};
 
 const MAX_OPERANDS: usize = 16;
@@ -58,7 +59,8 @@ fn product(manifest: &Manifest, trace: &Trace, command: &Command, product: Produ
     let (name, columns) = (&command.name, product.columns as usize);
     let format =
         Format::by_id(product.format).filter(|format| columns > 0 && columns.is_multiple_of(format.column_step()));
-    let known = matches!((product.tokens, product.digits), (1 | 8, 1 | 2)) && product.tokens == trace.rows;
+    let tokens = if product.samples { head_tokens(trace.rows, manifest.slots) } else { trace.rows };
+    let known = product.activations().is_known() && product.tokens == tokens;
     let Some(format) = format.filter(|_| known && command.per == Per::Step) else {
         return found.push(format!("command {name} is a product of an unknown kind"));
     };
@@ -68,11 +70,10 @@ fn product(manifest: &Manifest, trace: &Trace, command: &Command, product: Produ
         return found.push(format!("the items of {name} do not match the shape of its product"));
     }
     let plane = |rows: u32, writes: bool| (u64::from(PLANE_RECORD_BYTES), rows * row_records, writes);
-    let activation_bytes = tile::activation_record_bytes(product.tokens, product.digits);
     let mut wanted = vec![
         (manifest.buffer(manifest.ports.step).record_bytes.into(), 1, false),
         (format.band_bytes(if product.by_tile { TILE_COLUMNS } else { columns }) as u64, command.items, false),
-        (activation_bytes.into(), tiles, false),
+        (product.activations().record_bytes().into(), tiles, false),
         plane(product.tokens, true),
     ];
     match product.addend {

@@ -107,11 +107,21 @@ pub(super) fn placement(manifest: &Manifest, code_bytes: u64, found: &mut Vec<St
     let l1 = |start: u32, bytes: u64| Extent { space: Space::L1, start: start.into(), end: u64::from(start) + bytes };
     let mut all = vec![
         (l1(0, image.scratch_end.max(abi::SCRATCH).into()), "scratch memory", false),
-        (l1(image.ring, image.ring_bytes.into()), "the weight ring", false),
         (l1(image.base, code_bytes), "the code", false),
     ];
-    for entry in [image.compute_entry, image.streamer_entry] {
-        require!(found, all[2].0.overlaps(&l1(entry, 1)), "the entry point {entry:#x} lies outside the code");
+    for trace in &manifest.traces[1..] {
+        let ring = l1(trace.ring, image.base.saturating_sub(trace.ring).into());
+        require!(found, ring.start < ring.end, "trace {} has no weight ring", trace.name);
+        // It may take the place of other traces' activations.
+        all.push((ring, "the weight ring", true));
+        for buffer in trace.commands.iter().flat_map(|command| &command.operands).map(|access| access.buffer.0) {
+            let Some(buffer) = manifest.buffers.get(buffer as usize) else { continue };
+            let is_clear = buffer.kind != Kind::Activation || !extents(manifest, buffer)[0].overlaps(&ring);
+            require!(found, is_clear, "{} overlaps the weight ring", buffer.name);
+        }
+    }
+    for entry in [image.compute_entry, image.streamer_entry].into_iter().chain(image.scaler_entry) {
+        require!(found, all[1].0.overlaps(&l1(entry, 1)), "the entry point {entry:#x} lies outside the code");
     }
     for buffer in &manifest.buffers {
         let shared = buffer.kind == Kind::Activation;

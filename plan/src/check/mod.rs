@@ -3,7 +3,7 @@
 //! A plan that passes has these properties:
 //! - its names are short and printable, and it has no more parts than can be checked quickly;
 //! - every buffer lies inside its memory, and every constant inside the file;
-//! - buffers that outlive a step overlap nothing, and no buffer overlaps code, scratch memory or the weight ring;
+//! - buffers that outlive a step overlap nothing, and no buffer overlaps code, scratch memory or its trace's weight ring;
 //! - each access lies inside its buffer, and no command writes a constant;
 //! - each read of an activation finds what that activation's producer wrote in an earlier stage;
 //! - the commands of a stage do not write what another of them reads or writes;

@@ -2,7 +2,7 @@
 
 use super::require;
 use crate::lane::{
-    Attend, FIRST_CONSTANT, Inst, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Transfer, V, VECTORS, VectorOp,
+    Attend, FIRST_CONSTANT, Inst, Packing, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Transfer, V, VECTORS, VectorOp,
 };
 use crate::{Command, Home, Manifest};
 
@@ -62,8 +62,9 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
             Inst::Read(t) | Inst::Write(t) => transfer(&t),
             Inst::Wait | Inst::AwaitInputs => true,
             Inst::Fetch { slot, rows, address } => in_slots(slot, rows) && scalars_exist(&[address]),
-            Inst::Flush { slot, rows, address, .. } => {
-                in_slots(slot, rows) && rows.is_multiple_of(4) && scalars_exist(&[address])
+            Inst::Flush { slot, rows, address, packing } => {
+                let step = if packing == Packing::Bfp8 { 16 } else { 4 };
+                in_slots(slot, rows) && rows.is_multiple_of(step) && scalars_exist(&[address])
             }
         };
         require!(found, valid, "instruction {index} of program {name} is out of range");

@@ -143,13 +143,32 @@ pub enum Inst {
         rows: u16,
         address: S,
     },
-    /// The reverse, for a multiple of four rows. `bf16` stores the upper half of each word, whose lower half is 0.
+    /// The reverse, for a multiple of four rows.
     Flush {
         slot: V,
         rows: u16,
         address: S,
-        bf16: bool,
+        packing: Packing,
     },
+}
+
+/// How values are stored. The narrow forms are only for values that they hold exactly.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Packing {
+    Words,
+    Bf16,
+    /// For a multiple of 16 rows: each row's largest exponent, then each value's sign and 7 bits below that exponent.
+    Bfp8,
+}
+
+impl Packing {
+    pub fn row_bytes(self) -> usize {
+        match self {
+            Packing::Words => 64,
+            Packing::Bf16 => 32,
+            Packing::Bfp8 => 17,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use super::wash::wash;
 use super::{Card, NOT_STARTED, try_minus_zero};
 use crate::Error;
 use crate::chip::Chip;
-use crate::chip::reset::{ALL_HELD, COMPUTE_ENTRY, SOFT_RESET, STREAMER_ENTRY};
+use crate::chip::reset::{ALL_HELD, COMPUTE_ENTRY, SCALER_ENTRY, SOFT_RESET, STREAMER_ENTRY};
 use crate::machine::{Machine, Spot};
 
 /// Reading from a card is a hundred times slower than writing, so only a line in this many bytes is read back.
@@ -46,11 +46,15 @@ impl Card {
             card.chip.write(card.map.cores[core], 0, words.as_bytes())?;
         }
         card.set_everywhere(manifest.image.base, &plan.sections.code)?;
-        for ((address, enable), entry) in
-            [(COMPUTE_ENTRY, manifest.image.compute_entry), (STREAMER_ENTRY, manifest.image.streamer_entry)]
-        {
-            card.set_everywhere(address, entry.as_bytes())?;
-            card.set_everywhere(enable, 1u32.as_bytes())?;
+        let image = &manifest.image;
+        for (address, value) in [
+            (COMPUTE_ENTRY.0, image.compute_entry),
+            (SCALER_ENTRY, image.scaler_entry.unwrap_or(image.base)),
+            (COMPUTE_ENTRY.1, 0b11),
+            (STREAMER_ENTRY.0, image.streamer_entry),
+            (STREAMER_ENTRY.1, 1),
+        ] {
+            card.set_everywhere(address, value.as_bytes())?;
         }
 
         for (id, buffer) in (0..).map(BufferId).zip(&manifest.buffers) {

@@ -21,6 +21,8 @@ use crate::machine::{Machine, Spot, Status, stage_name};
 
 /// TRISC0 and NCRISC.
 const OURS_RUNNING: u32 = ALL_HELD & !(1 << 12 | 1 << 18);
+/// TRISC1.
+const SCALER_HELD: u32 = 1 << 13;
 /// The command of a core that has not run since the plan was loaded.
 const NOT_STARTED: u32 = u32::MAX;
 
@@ -176,7 +178,8 @@ impl Machine for Card {
         self.chip.write(self.map.hub(), abi::HALTED.into(), &[0; 4])?;
         self.chip.write_host(abi::HOST_STAGE as usize, &[0; 4])?;
         self.progress = (released, None, Instant::now());
-        Ok(self.set_everywhere(SOFT_RESET, OURS_RUNNING.as_bytes())?)
+        let held = OURS_RUNNING & !self.plan.manifest().image.scaler_entry.map_or(0, |_| SCALER_HELD);
+        Ok(self.set_everywhere(SOFT_RESET, held.as_bytes())?)
     }
 
     fn advance(&mut self) -> Result<Status, Error> {

@@ -1,6 +1,6 @@
 //! Evaluates lane programs. Every address that a program computes is checked here.
 
-use vttc_plan::lane::{FIRST_CONSTANT, Inst, Program, REGISTERS, S, SCALARS, Transfer, V, VECTORS};
+use vttc_plan::lane::{FIRST_CONSTANT, Inst, Packing, Program, REGISTERS, S, SCALARS, Transfer, V, VECTORS};
 use vttc_plan::{Access, Manifest};
 use zerocopy::transmute;
 
@@ -124,8 +124,14 @@ impl Lanes {
                 };
                 let (slots, address, rows) = (&mut file[v(slot)..], scalars[s(address)], usize::from(rows));
                 match inst {
-                    Inst::Flush { bf16: true, .. } => flush_halves(slots, range(scratch, address, 32 * rows)?),
-                    Inst::Flush { .. } => flush(backend, slots, range(scratch, address, 64 * rows)?),
+                    Inst::Flush { packing, .. } => {
+                        let bytes = range(scratch, address, packing.row_bytes() * rows)?;
+                        match packing {
+                            Packing::Words => flush(backend, slots, bytes),
+                            Packing::Bf16 => flush_halves(slots, bytes),
+                            Packing::Bfp8 => flush_bytes(backend, slots, bytes.split_at_mut(rows)),
+                        }
+                    }
                     _ => fetch(backend, slots, range(scratch, address, 64 * rows)?),
                 }
             } else if group & WORD != 0 {
@@ -181,5 +187,20 @@ fn flush(backend: impl Backend, slots: &[Vector], bytes: &mut [u8]) {
 fn flush_halves(slots: &[Vector], bytes: &mut [u8]) {
     for ([even, odd], rows) in slots.as_chunks().0.iter().zip(bytes.as_chunks_mut::<128>().0) {
         *rows = transmute!(lanes!(32, |i| even[i] >> 16 | odd[i] & 0xFFFF_0000) as Vector);
+    }
+}
+
+#[inline(always)]
+fn flush_bytes(backend: impl Backend, slots: &[Vector], (exponents, codes): (&mut [u8], &mut [u8])) {
+    for (row, (shared, codes)) in exponents.iter_mut().zip(codes.as_chunks_mut::<16>().0).enumerate() {
+        let [even, odd] = [0, 1].map(|parity| slots[row / 4 * 2 + parity].as_chunks().0[row % 4]);
+        let words = backend.interleave(even, odd);
+        let top = words.iter().fold(0, |top, word| top.max(word >> 23 & 0xFF));
+        *shared = top as u8;
+        *codes = lanes!(16, |i| {
+            let exponent = words[i] >> 23 & 0xFF;
+            let code = if exponent == 0 { 0 } else { (words[i] >> 17 & 0x3F | 0x40) >> (top - exponent).min(7) };
+            (code | if code == 0 { 0 } else { words[i] >> 31 << 7 }) as u8
+        });
     }
 }

@@ -1,12 +1,11 @@
 //! Quantised activations as bytes.
 
-use vttc_plan::tile::{DIGIT_BYTES, TILE_COLUMNS};
-use vttc_plan::{Access, Product};
-use zerocopy::IntoBytes;
+use vttc_plan::activations::Activations;
+use vttc_plan::tile::TILE_COLUMNS;
+use zerocopy::transmute;
 
-use super::MAX_TOKENS;
 use crate::host::backend::Backend;
-use crate::host::memory::Memory;
+use crate::host::vectors::lanes;
 
 /// One digit of 256 activations of one token.
 #[derive(Clone, Copy)]
@@ -40,37 +39,41 @@ impl Slice {
         let shift = u32::from((largest >> 7).clamp(8, 15) - 8);
         (shift, f32::from_bits((127 + 125 - shift) << 23))
     }
+
+    /// From a row of BFP8. Below an exponent of 8, its codes end in zeros.
+    #[inline(always)]
+    fn of_codes(exponent: u8, codes: &[u8; 16]) -> Slice {
+        let (shift, spare) = (exponent.clamp(8, 15) - 8, 8 - exponent.clamp(1, 8));
+        let bytes: [i8; 16] = lanes!(16, |i| {
+            let magnitude = ((codes[i] & 0x7F) >> spare) as i8;
+            if codes[i] < 0x80 { magnitude } else { -magnitude }
+        });
+        Slice { bytes, shift: shift.into(), sum: bytes.into_iter().map(i32::from).sum() }
+    }
 }
 
-/// Reads a record into a block for each digit and token. `span` is the columns that a sum takes.
+/// Turns a record into a block for each digit and token. `span` is the columns that a sum takes.
 #[inline(always)]
-pub fn read(
-    backend: impl Backend,
-    memory: &Memory,
-    (access, record): (&Access, u32),
-    (product, span): (&Product, usize),
-    blocks: &mut [Block],
-) -> Result<(), String> {
-    let (tokens, mut rows) = (blocks.len() / product.digits as usize, [[0u16; 16]; MAX_TOKENS]);
-    for (digit, blocks) in blocks.chunks_exact_mut(tokens).enumerate() {
-        for slice in 0..16 {
-            let start = digit * DIGIT_BYTES as usize + 256 * slice;
-            match product.tokens {
-                1 => memory.read(access, record, start + 32 * (slice / 2 % 4), rows[0].as_mut_bytes())?,
-                _ => memory.read(access, record, start, rows.as_mut_bytes())?,
-            }
-            for (block, row) in blocks.iter_mut().zip(&rows) {
-                let Slice { bytes, shift, sum } = backend.slice(row);
+pub fn read(backend: impl Backend, record: &[u8], layout: Activations, span: usize, blocks: &mut [Block]) {
+    let tokens = blocks.len() / layout.digits as usize;
+    let rows = record[layout.rows() as usize..].as_chunks::<16>().0;
+    for (digit, blocks) in (0..).zip(blocks.chunks_exact_mut(tokens)) {
+        for (token, block) in (0..).zip(blocks) {
+            for slice in 0..16 {
+                let Slice { bytes, shift, sum } = if layout.tokens == 1 {
+                    let halves = record[Activations::lone_slice(digit, slice as u32) as usize..].as_chunks::<32>().0[0];
+                    backend.slice(&transmute!(halves))
+                } else {
+                    let row = layout.row(digit, slice as u32, token) as usize;
+                    Slice::of_codes(record[row], &rows[row])
+                };
                 (block.bytes.as_chunks_mut().0[slice], block.steps[slice]) = (bytes, 1 << shift);
                 match span {
                     16 => block.sums[slice] = sum << shift,
                     _ => block.sums[slice / 2] = (sum << shift) + block.sums[slice / 2] * (slice as i32 % 2),
                 }
             }
+            block.unit = f32::from_le_bytes(record[layout.unit_offset(token) as usize..].as_chunks().0[0]);
         }
     }
-    for (token, block) in blocks[..tokens].iter_mut().enumerate() {
-        memory.read(access, record, (DIGIT_BYTES * product.digits) as usize + 64 * token, block.unit.as_mut_bytes())?;
-    }
-    Ok(())
 }

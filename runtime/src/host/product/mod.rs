@@ -15,12 +15,12 @@ use vttc_plan::{Access, Addend, Command, Product};
 use zerocopy::IntoBytes;
 
 pub use self::activations::{Block, Slice};
-use self::scales::{Order, TileScales};
+use self::scales::TileScales;
 use super::backend::Backend;
 use super::memory::Memory;
 use super::vectors::{add, lanes};
 
-const MAX_TOKENS: usize = 8;
+const MAX_TOKENS: usize = vttc_plan::activations::MAX_TOKENS as usize;
 const MAX_DIGITS: usize = 2;
 
 /// For each block and span, each output's sum of weights times activations.
@@ -46,8 +46,7 @@ pub struct Multiplier {
     blocks: Vec<Block>,
     tokens: usize,
     digits: usize,
-    /// For each half of a whole tile, and of a band's last.
-    orders: [[Order; 2]; 2],
+    record: Vec<u8>,
     sums: Box<SpanSums>,
     scales: Box<TileScales>,
     widened: Box<[u8; 4096]>,
@@ -60,7 +59,7 @@ impl Default for Multiplier {
             blocks: Vec::new(),
             tokens: 0,
             digits: 0,
-            orders: Default::default(),
+            record: Vec::new(),
             sums: Box::new(SpanSums([[[0; 32]; 16]; MAX_TOKENS * MAX_DIGITS])),
             scales: Box::default(),
             widened: Box::new([0; 4096]),
@@ -94,13 +93,13 @@ impl Multiplier {
         let count = if product.samples { offset_of!(Step, samples) } else { offset_of!(Step, rows) };
         self.tokens = memory.peek(&operands[0], count as u32)?.clamp(1, product.tokens) as usize;
         self.digits = product.digits as usize;
-        let (format, tail) = (format_of(product)?, (product.columns as usize - 1) % TILE_COLUMNS + 1);
-        self.orders =
-            [TILE_COLUMNS, tail].map(|columns| [0, 1].map(|half| Order::new(format.spans_in_half(half, columns))));
+        let (format, layout) = (format_of(product)?, product.activations());
+        self.record.resize(layout.record_bytes() as usize, 0);
         let per_tile = self.tokens * self.digits;
         self.blocks.resize(operands[2].records as usize * per_tile, Block::ZERO);
         for (record, blocks) in (0..).zip(self.blocks.chunks_exact_mut(per_tile)) {
-            activations::read(backend, memory, (&operands[2], record), (product, format.span), blocks)?;
+            memory.read(&operands[2], record, 0, &mut self.record)?;
+            activations::read(backend, &self.record, layout, format.span, blocks);
         }
         Ok(())
     }
@@ -145,7 +144,7 @@ impl Multiplier {
         band: &Band,
         sum: impl Fn(&Tile, &[Block], &mut SpanSums),
     ) {
-        let tokens = self.tokens;
+        let (tokens, fuses) = (self.tokens, format.fuses(self.digits as u32));
         self.totals[..tokens].fill([0.0; 32]);
         let blocks = self.blocks.chunks_exact(tokens * self.digits).skip(band.first_tile);
         for (index, (stored, blocks)) in band.stored.chunks(format.tile_bytes(TILE_COLUMNS)).zip(blocks).enumerate() {
@@ -164,7 +163,6 @@ impl Multiplier {
             sum(&Tile { stored, codes, columns }, blocks, &mut self.sums);
             self.scales.decode(backend, format, rest, columns);
 
-            let order = &self.orders[usize::from(columns < TILE_COLUMNS)];
             let (sums, low_sums) = self.sums.0.split_at_mut(tokens);
             for (token, (total, sums)) in self.totals.iter_mut().zip(sums).enumerate() {
                 let mut ones = blocks[token].sums;
@@ -174,7 +172,7 @@ impl Multiplier {
                         *sum = sum.wrapping_add(*low);
                     }
                 }
-                let term = self.scales.term::<B>(format, sums, &ones, blocks[token].unit, order);
+                let term = self.scales.term::<B>(format, sums, &ones, blocks[token].unit, (columns / format.span, fuses));
                 *total = lanes!(32, |i| add::<B>(total[i], term[i]));
             }
         }

@@ -16,32 +16,15 @@ pub struct TileScales {
     half_words: [[u16; 32]; 17],
 }
 
-/// The spans of half a tile, in the order of their terms.
-#[derive(Clone, Copy, Default)]
-pub struct Order {
-    spans: [u8; 8],
-    count: usize,
-}
-
-impl Order {
-    pub fn new(spans: impl Iterator<Item = usize>) -> Order {
-        let mut order = Order::default();
-        for (entry, span) in order.spans.iter_mut().zip(spans) {
-            (*entry, order.count) = (span as u8, order.count + 1);
-        }
-        order
-    }
-}
-
 impl TileScales {
     #[inline(always)]
-    fn bits(&self, Field { start, bits }: Field) -> Vector {
-        let (low, high, shift) = (&self.half_words[start / 16], &self.half_words[start / 16 + 1], start % 16);
+    fn bits(&self, Field { start, bits, rest }: Field) -> Vector {
+        let (low, high, shift) = (&self.half_words[start / 16], &self.half_words[rest / 16], start % 16);
         let mask = (1 << bits) - 1;
         if shift + bits <= 16 {
             lanes!(32, |i| u32::from(low[i]) >> shift & mask)
         } else {
-            lanes!(32, |i| (u32::from(high[i]) << 16 | u32::from(low[i])) >> shift & mask)
+            lanes!(32, |i| (u32::from(high[i]) >> (rest % 16) << 16 | u32::from(low[i])) >> shift & mask)
         }
     }
 
@@ -90,30 +73,26 @@ impl TileScales {
         sums: &[[i32; 32]; 16],
         ones: &[i32; 16],
         unit: f32,
-        halves: &[Order; 2],
+        (spans, fuses): (usize, bool),
     ) -> [f32; 32] {
         let ones: [f32; 16] = lanes!(16, |i| ones[i] as f32);
         // Adding to -0 changes nothing, so these start as if with their first term.
         let (mut terms, mut minima) = ([-0f32; 32], [-0f32; 32]);
-        for half in halves {
-            let (mut partial, mut least) = ([-0f32; 32], [-0f32; 32]);
-            for span in half.spans.iter().take(half.count).map(|span| usize::from(*span) % 16) {
-                let (sums, scale, minimum) = (&sums[span], &self.spans[span], &self.minima[span]);
-                partial = lanes!(32, |i| add::<B>(mul::<B>(sums[i] as f32, scale[i]), partial[i]));
-                if format.has_minimum() {
-                    least = lanes!(32, |i| add::<B>(mul::<B>(ones[span], minimum[i]), least[i]));
-                }
+        for span in 0..spans.min(16) {
+            let (sums, scale, minimum) = (&sums[span], &self.spans[span], &self.minima[span]);
+            let step = |sum: f32, scale: f32, so_far: f32| if fuses { sum.mul_add(scale, so_far) } else { add::<B>(mul::<B>(sum, scale), so_far) };
+            terms = lanes!(32, |i| step(sums[i] as f32, scale[i], terms[i]));
+            if format.has_minimum() {
+                minima = lanes!(32, |i| step(ones[span], minimum[i], minima[i]));
             }
-            terms = lanes!(32, |i| add::<B>(terms[i], partial[i]));
-            minima = lanes!(32, |i| add::<B>(minima[i], least[i]));
         }
-        let Scales::Nested { minimum, .. } = format.scales else {
-            return lanes!(32, |i| mul::<B>(add::<B>(terms[i], minima[i]), unit));
-        };
-        let terms: [f32; 32] = lanes!(32, |i| mul::<B>(mul::<B>(self.outer[0][i], unit), terms[i]));
-        if !minimum {
-            return terms;
+        let [scale, minimum] = &self.outer;
+        match format.scales {
+            Scales::Nested { minimum: false, .. } => lanes!(32, |i| mul::<B>(mul::<B>(scale[i], unit), terms[i])),
+            Scales::Nested { .. } => {
+                lanes!(32, |i| mul::<B>(add::<B>(mul::<B>(terms[i], scale[i]), -mul::<B>(minima[i], minimum[i])), unit))
+            }
+            _ => lanes!(32, |i| mul::<B>(add::<B>(terms[i], minima[i]), unit)),
         }
-        lanes!(32, |i| add::<B>(terms[i], -mul::<B>(mul::<B>(self.outer[1][i], unit), minima[i])))
     }
 }

@@ -37,7 +37,7 @@ fn flushing<T>(work: impl FnOnce() -> T) -> T {
 
 impl Avx2 {
     pub fn detect() -> Option<Avx2> {
-        let avx2 = (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")).then_some(Avx2(()))?;
+        let avx2 = (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") && is_x86_feature_detected!("fma")).then_some(Avx2(()))?;
         // A processor widens a subnormal f16 in any float mode. QEMU 7.2 flushes it, and so would lose small scales.
         let least = flushing(|| black_box(avx2.floats(black_box(&[1; 32]))));
         (least[0] != 0.0).then_some(avx2)
@@ -49,13 +49,13 @@ impl Avx2 {
     }
 
     #[inline(never)]
-    #[target_feature(enable = "avx2,f16c")]
+    #[target_feature(enable = "avx2,f16c,fma")]
     fn run_flushing(self, worker: &mut Worker, command: usize, serial: u64, items: Range<u32>) -> Result<(), String> {
         worker.run_with(self, command, serial, items)
     }
 
     #[inline(never)]
-    #[target_feature(enable = "avx2,f16c")]
+    #[target_feature(enable = "avx2,f16c,fma")]
     fn band_of<const F: usize>(self, multiplier: &mut Multiplier, band: &Band) {
         multiplier.band(self, const { &FORMATS[F] }, band, |tile, blocks, sums| tile::sums::<F>(tile, blocks, sums));
     }
