@@ -77,6 +77,7 @@ fn call(command: &Planned, kernel: usize, buffers: &[Buffer], cores: u32) -> Cal
         first_core: command.first_core,
         barrier: command.barrier,
         broadcast: sent.map_or((0, 0), |(buffer, _)| (buffer.offset as u32, buffer.bytes() as u32)),
+        is_pumped: matches!(command.kernel, Kernel::Rowwise(rowwise) if rowwise.goes_by_octets()),
         words: operands()
             .map(|(buffer, _)| buffer.offset as u32)
             .chain(command.kernel.arguments(command.items))

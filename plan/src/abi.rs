@@ -2,7 +2,7 @@
 //!
 //! Each word that is polled or sent has 16 bytes to itself, the NoC's unit of alignment.
 
-/// How many barriers the hub has released.
+/// How many barriers the hub has released. The machine code has the word after it.
 pub const RELEASED: u32 = 0x10;
 /// On the hub: how many times a core has arrived at a barrier.
 pub const ARRIVED: u32 = 0x20;

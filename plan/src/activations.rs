@@ -7,10 +7,11 @@
 //! the first four rows are zero. Then comes the f32 unit, 16 times over.
 //!
 //! More tokens come in *octets*, as rows of BFP8: first an exponent for each row, then each row's 16 bytes. The rows are
-//! in *runs* of two slices, eight runs to a digit, and a run has 16 rows for each octet: `8s + t` is slice s of token t.
+//! in *runs* of two slices, eight runs to a digit, and a run has 16 rows for each octet: `8s + 4 * (t % 2) + t / 2` is slice s of
+//! token t, an order that a product's last transposition undoes.
 //! A lone digit is followed by a run of sums. Where `a + 64b + c` is the sum of a token's 32 columns, its first slice
 //! has the eight a, then the eight b, and its second the eight c; these are not scaled. After the rows, each octet has 64
-//! f32, and word `16 * (t % 4) + 2n + t / 4` is token t's unit for every n.
+//! f32, and word `16 * (t / 2) + 2n + t % 2` is token t's unit for every n.
 
 use crate::tile::TILE_COLUMNS;
 
@@ -67,7 +68,7 @@ impl Activations {
     /// The row of BFP8 that holds a slice of a token.
     #[inline]
     pub fn row(self, digit: u32, slice: u32, token: u32) -> u32 {
-        ((8 * digit + slice / 2) * self.octets() + token / OCTET) * RUN_ROWS + slice % 2 * OCTET + token % OCTET
+        ((8 * digit + slice / 2) * self.octets() + token / OCTET) * RUN_ROWS + slice % 2 * OCTET + token % 2 * 4 + token % OCTET / 2
     }
 
     /// Where the bf16 of a lone token's slice are.
@@ -80,7 +81,7 @@ impl Activations {
     pub fn unit_offset(self, token: u32) -> u32 {
         match self.tokens {
             1 => DIGIT_BYTES * self.digits,
-            _ => 17 * self.rows() + token / OCTET * OCTET_UNITS_BYTES + token % 4 * 64 + token % OCTET / 4 * 4,
+            _ => 17 * self.rows() + token / OCTET * OCTET_UNITS_BYTES + token % OCTET / 2 * 64 + token % 2 * 4,
         }
     }
 

@@ -45,6 +45,7 @@ pub enum Alu {
     Or,
     And,
     Mul,
+    Mulhu,
     Divu,
     Remu,
     Min,
@@ -53,7 +54,7 @@ pub enum Alu {
 }
 
 /// Each operation with its funct7, its funct3, its name, and the name of its form with an immediate.
-pub(super) const ALU: [(Alu, u32, u32, &str, Option<&str>); 14] = [
+pub(super) const ALU: [(Alu, u32, u32, &str, Option<&str>); 15] = [
     (Alu::Add, 0x00, 0, "add", Some("addi")),
     (Alu::Sub, 0x20, 0, "sub", None),
     (Alu::Sll, 0x00, 1, "sll", Some("slli")),
@@ -63,6 +64,7 @@ pub(super) const ALU: [(Alu, u32, u32, &str, Option<&str>); 14] = [
     (Alu::Or, 0x00, 6, "or", Some("ori")),
     (Alu::And, 0x00, 7, "and", Some("andi")),
     (Alu::Mul, 0x01, 0, "mul", None),
+    (Alu::Mulhu, 0x01, 3, "mulhu", None),
     (Alu::Divu, 0x01, 5, "divu", None),
     (Alu::Remu, 0x01, 7, "remu", None),
     (Alu::Min, 0x05, 4, "min", None),

@@ -11,9 +11,9 @@ impl Step {
         match self {
             Step::Argument { to, .. } | Step::TakeTile { to, .. } => vec![to],
             Step::Multiply(multiply) => vec![&mut multiply.tile, &mut multiply.activations, &mut multiply.octet],
-            Step::StartRelay { tiles, .. } => vec![tiles],
+            Step::StartRelay { tiles: a, .. } | Step::AwaitBroadcast { end: a } => vec![a],
             Step::RelayTile { operands, .. } => operands.iter_mut().collect(),
-            Step::ReleaseTile { .. } | Step::ReadAs(_) | Step::FinishRelay => vec![],
+            Step::ReleaseTile { .. } | Step::ReadAs(_) | Step::Pump | Step::FinishRelay => vec![],
             Step::Lane(inst) => match inst {
                 Inst::Scalar { to, a, b, .. } => vec![a, b, to],
                 Inst::Branch { a, b, .. } | Inst::Store { value: a, address: b } => vec![a, b],

@@ -43,6 +43,12 @@ pub enum Step {
     Multiply(Multiply),
     /// Prepares for the activations of many tokens, or for those of one again.
     ReadAs(Option<Activations>),
+    /// Waits for the activations of many tokens, which may still be on their way, up to this address.
+    AwaitBroadcast {
+        end: S,
+    },
+    /// Lets the hub send more of them.
+    Pump,
     /// From here to [`Step::FinishRelay`], TRISC1 has the SFPU.
     StartRelay {
         relay: Relay,

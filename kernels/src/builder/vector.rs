@@ -132,6 +132,11 @@ impl<'b> Vector<'b> {
         self.unary(VectorOp::ShiftRightSigned(bits))
     }
 
+    /// Lane c of each row moves to lane `(c + 1) % 8`.
+    pub fn rotate(self) -> Vector<'b> {
+        self.unary(VectorOp::Rotate)
+    }
+
     pub fn to_float(self) -> Vector<'b> {
         self.unary(VectorOp::ToFloat)
     }

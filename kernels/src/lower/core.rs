@@ -47,6 +47,14 @@ pub const ITEMS: i32 = FILLED + 88;
 /// What TRISC1 is to do, and what it took up last.
 pub const ERRAND: i32 = FILLED + 96;
 pub const LAST_ERRAND: i32 = FILLED + 112;
+/// On the hub: the subroutine that goes on with a broadcast, or 0, and the bytes that it has yet to send.
+pub const PUMP: i32 = FILLED + 92;
+pub const UNSENT: i32 = FILLED + 100;
+pub const UNSENT_END: i32 = FILLED + 104;
+/// Three words in which that subroutine keeps registers.
+pub const SAVED: i32 = FILLED + 116;
+/// Below this address, such a broadcast has landed. It is sent with the release, and so must share its line of L1.
+pub const READABLE: i32 = abi::RELEASED as i32 + 4;
 /// A plane whose codes are all 1, and a face of bf16 that are what a code of 8 would be.
 pub const ONES: u32 = 0x800;
 pub const EIGHTS: u32 = ONES + 512;
@@ -200,6 +208,23 @@ impl<'a> Core<'a> {
         self.spin_while(abi::RELEASED as i32, Condition::NotEqual, BARRIERS);
         // What was broadcast before the release may be in the cache in its old state.
         self.asm.fence();
+    }
+
+    /// Lets the hub go on with a broadcast.
+    pub fn pump(&mut self) {
+        self.asm.load(T0, Reg::ZERO, PUMP);
+        self.asm.when(Condition::NotEqual, T0, Reg::ZERO, |asm| asm.jump_to(T2, T0));
+    }
+
+    /// Waits until a broadcast has got beyond this address.
+    pub fn await_broadcast(&mut self, end: Reg) {
+        let (top, done) = (self.asm.here(), self.asm.label());
+        self.asm.fence();
+        self.asm.load(T0, Reg::ZERO, READABLE);
+        self.asm.branch(Condition::NotBelow, T0, end, done);
+        self.pump();
+        self.asm.jump(top);
+        self.asm.place(done);
     }
 
     pub fn take_tile(&mut self, to: Reg, bytes: u32) {

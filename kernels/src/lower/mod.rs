@@ -105,6 +105,8 @@ fn other(core: &mut Core, step: &Step, word: &dyn Fn(S) -> Word, shapes: &[Shape
         Step::TakeTile { to, bytes } => core.take_tile(register(*to), *bytes),
         Step::ReleaseTile { bytes } => core.release_tile(*bytes),
         Step::ReadAs(activations) => core.read_as(*activations),
+        Step::AwaitBroadcast { end } => core.await_broadcast(register(*end)),
+        Step::Pump => core.pump(),
         Step::StartRelay { relay, tiles } => feeder::start(core, *relay, word(*tiles)),
         Step::RelayTile { relay, operands, staging } => feeder::tile(core, *relay, operands.map(word), *staging),
         Step::FinishRelay => feeder::finish(core),

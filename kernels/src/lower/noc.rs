@@ -27,7 +27,7 @@ pub const DATA: i32 = 0x28;
 const SEND: i32 = 0x40;
 const CLEAR_OUTSTANDING: i32 = -0x800 + 0x60;
 const OWN_TILE: i32 = -0x800 + 0x148;
-const ACKNOWLEDGED: i32 = -0x800 + 0x204;
+pub const ACKNOWLEDGED: i32 = -0x800 + 0x204;
 pub const OUTSTANDING: i32 = -0x800 + 0x240;
 
 pub const READ: u32 = 0x2090;
@@ -180,52 +180,69 @@ pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [recor
         (false, true) => BANK_READS,
         (false, false) => CORE_READS,
     };
-    if shape.reach != Reach::Host {
-        slot.await_free(&mut core.asm);
-    }
+    let is_dealt_out = shape.reach != Reach::Host && shape.reach != Reach::Hub;
 
-    // T2 becomes the record's index within its bank or core, and T0 four times the index of that bank or core.
-    let record = core.in_register(record, T0);
-    core.asm.alu_with(Alu::Divu, T2, record, shape.spread, T1);
-    if shape.reach != Reach::Host && shape.reach != Reach::Hub {
-        core.asm.constant(T1, shape.spread);
-        core.asm.alu(Alu::Mul, T1, T1, T2);
-        core.asm.alu(Alu::Sub, T0, record, T1);
-        core.asm.alu_with(Alu::Sll, T0, T0, 2, T1);
+    // The slot's answer takes long, so the division goes between asking whether it is free and looking at that.
+    let ask = core.asm.here();
+    if shape.reach != Reach::Host {
+        core.asm.load(T0, slot.base, slot.offset + SEND);
     }
-    core.asm.alu_with(Alu::Mul, T2, T2, shape.record_bytes, T1);
+    divide(&mut core.asm, record, shape.spread, is_dealt_out);
+    let asm = &mut core.asm;
+    if shape.reach != Reach::Host {
+        asm.branch(Condition::NotEqual, T0, Reg::ZERO, ask);
+    }
+    match shape.reach {
+        Reach::Banks => asm.load(T0, T1, if writes { abi::BANK_WRITE_TILES } else { abi::BANK_READ_TILES } as i32),
+        Reach::Cores => asm.load(T0, T1, abi::CORE_TILES as i32),
+        Reach::Hub => asm.load(T0, Reg::ZERO, abi::HUB_TILE as i32),
+        Reach::Streams => asm.alu(Alu::Add, T0, T1, T1),
+        Reach::Host => {}
+    }
+    asm.alu_with(Alu::Mul, T2, T2, shape.record_bytes, T1);
     core.alu(Alu::Add, T2, T2, offset);
     let asm = &mut core.asm;
     asm.load(T1, COMMAND, OPERANDS + 4 * i32::from(operand));
     if shape.reach == Reach::Streams {
         // The command points to a table with each turn's address, and four times its core's index.
         asm.alu(Alu::Add, T1, T1, T0);
-        asm.alu(Alu::Add, T1, T1, T0);
         asm.load(T0, T1, 4);
         asm.load(T1, T1, 0);
+        asm.load(T0, T0, abi::STREAM_TILES as i32);
     }
     asm.alu(Alu::Add, T2, T2, T1);
-    let tile = match shape.reach {
-        Reach::Banks => Some((T0, if writes { abi::BANK_WRITE_TILES } else { abi::BANK_READ_TILES })),
-        Reach::Cores => Some((T0, abi::CORE_TILES)),
-        Reach::Streams => Some((T0, abi::STREAM_TILES)),
-        Reach::Hub => Some((Reg::ZERO, abi::HUB_TILE)),
-        Reach::Host => None,
-    };
-    match tile {
-        Some((index, table)) => {
-            asm.load(T0, index, table as i32);
-            slot.set(asm, remote, T2);
-            slot.set(asm, remote + TILE, T0);
-        }
-        None => slot = aim_at_host(asm),
+    match shape.reach {
+        Reach::Host => slot = aim_at_host(asm),
+        _ => slot.set(asm, remote, T2),
     }
     for (register, value) in [(local, scratch), (LENGTH, bytes)] {
-        let value = core.in_register(value, T0);
+        let value = core.in_register(value, T2);
         slot.set(&mut core.asm, register, value);
+    }
+    if shape.reach != Reach::Host {
+        slot.set(&mut core.asm, remote + TILE, T0);
     }
     slot.send(&mut core.asm);
     if writes {
         core.asm.add(ACKS, ACKS, 1);
+    }
+}
+
+/// T2 becomes a record's index within its bank or core, and T1, if wanted, four times the index of that bank or core.
+fn divide(asm: &mut Asm, record: Word, spread: u32, wants_turn: bool) {
+    let record = match record {
+        Word::In(record) => record,
+        Word::Known(record) => return [(T2, record / spread), (T1, record % spread * 4)].into_iter().for_each(|(to, value)| asm.constant(to, value)),
+    };
+    if spread.is_power_of_two() {
+        asm.alu_with(Alu::Srl, T2, record, spread.ilog2(), T1);
+    } else {
+        // This is exact below 2^32 / spread, and no memory has room for more records.
+        asm.alu_with(Alu::Mulhu, T2, record, u32::MAX / spread + 1, T1);
+    }
+    if wants_turn {
+        asm.alu_with(Alu::Mul, T1, T2, spread, T1);
+        asm.alu(Alu::Sub, T1, record, T1);
+        asm.alu_with(Alu::Sll, T1, T1, 2, T0);
     }
 }

@@ -76,7 +76,6 @@ pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
     };
     let band = Band { b, product, tiles, activations };
     let rows = Rows::new(b, product, place, argument(first_argument + 1));
-    rows.read_addends();
     if product.tokens == 1 {
         return band.for_one_token(safe, &rows);
     }
@@ -92,14 +91,18 @@ impl<'b> Band<'b> {
     /// Gives `body` each tile's address and columns.
     fn each_tile(&self, body: impl Fn(Scalar<'b>, usize)) {
         let Band { b, product, .. } = *self;
+        let record_bytes = product.activations().record_bytes();
         let one_tile = |columns: usize| {
             let bytes = format(product).tile_bytes(columns) as u32;
+            if product.tokens > 1 {
+                b.step(Step::AwaitBroadcast { end: (self.activations + record_bytes).operand(b) });
+            }
             body(b.yielding(|to| Step::TakeTile { to, bytes }), columns);
             b.step(Step::ReleaseTile { bytes });
         };
         b.each(self.tiles, |_| {
             one_tile(TILE_COLUMNS);
-            self.activations.increase(product.activations().record_bytes());
+            self.activations.increase(record_bytes);
         });
         if tail(product) > 0 {
             one_tile(tail(product));
@@ -114,6 +117,7 @@ impl<'b> Band<'b> {
 
     fn for_one_token(&self, safe: bool, rows: &Rows<'b>) {
         let (stage, pre_pass) = self.stage(safe);
+        rows.read_addends();
         stage.totals.fill(0.0);
         self.each_tile(|tile, columns| {
             let digits = pre_pass.record(format(self.product), tile, columns);
@@ -127,11 +131,13 @@ impl<'b> Band<'b> {
         let (b, (stage, pre_pass)) = (self.b, self.stage(safe));
         let (all, bytes) = (self.product.activations().octets() as usize, stage.totals.bytes());
         let (kept, octets) = (b.scratch(all * bytes), (rows.count + (OCTET - 1)) / OCTET);
+        rows.read_addends();
         stage.totals.fill(0.0);
         b.each(octets, |octet| stage.totals.flush(octet * bytes + kept));
         self.each_tile(|tile, columns| {
             let digits = pre_pass.record(format(self.product), tile, columns);
             b.each(octets, |octet| {
+                b.step(Step::Pump);
                 stage.totals.fetch(octet * bytes + kept);
                 stage.octet(&digits, tile, [self.activations, octet], columns);
                 stage.totals.flush(octet * bytes + kept);
@@ -161,6 +167,8 @@ impl<'b> Band<'b> {
         } else {
             run(relay);
         }
+        // The scaler still has two legs to go.
+        rows.read_addends();
         b.step(Step::FinishRelay);
         rows.write_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64));
     }

@@ -22,11 +22,6 @@ pub struct Rows<'b> {
     addends: u32,
 }
 
-/// Two tokens that are four apart share a pair of slots.
-fn place(row: Scalar<'_>) -> Scalar<'_> {
-    (row & !7u32 | (row & 3u32) << 1 | row >> 2 & 1u32) * BYTES
-}
-
 impl<'b> Rows<'b> {
     /// `band` counts bands from the start of a row.
     pub fn new(b: &'b Builder, product: &'b Product, band: Scalar<'b>, row_records: Scalar<'b>) -> Rows<'b> {
@@ -38,9 +33,7 @@ impl<'b> Rows<'b> {
     pub fn read_addends(&self) {
         if self.product.addend != Addend::None {
             let stride = self.row_records * u32::from(self.product.addend == Addend::Plane);
-            self.b.each(self.count, |row| {
-                self.b.read(ADDEND, row * stride + self.record, self.offset, BYTES, place(row) + self.addends)
-            });
+            self.each_row(stride, self.addends, |record, at| self.b.read(ADDEND, record, self.offset, BYTES, at));
         }
     }
 
@@ -76,8 +69,20 @@ impl<'b> Rows<'b> {
             out.iter().zip(extra.iter()).for_each(|(out, extra)| out.set(out + extra));
         }
         out.flush(self.results);
-        b.each(self.count, |row| {
-            b.write(RESULT, row * self.row_records + self.record, self.offset, BYTES, place(row) + self.results)
+        self.each_row(self.row_records, self.results, |record, at| b.write(RESULT, record, self.offset, BYTES, at));
+    }
+
+    /// Gives `copy` each row's record, and its place in scratch memory from `first` on.
+    fn each_row(&self, stride: Scalar<'b>, first: u32, copy: impl FnOnce(Scalar<'b>, Scalar<'b>)) {
+        if self.product.tokens == 1 {
+            return copy(self.record, first.scalar(self.b));
+        }
+        let (record, at, end) = (self.b.variable(self.record), self.b.variable(first), self.count * BYTES + first);
+        self.b.repeat(|| {
+            copy(record, at);
+            record.increase(stride);
+            at.increase(BYTES);
+            at.less(end)
         });
     }
 }

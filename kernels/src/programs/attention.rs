@@ -15,6 +15,7 @@ use vttc_plan::lane::{self, Shortcut};
 use vttc_plan::mailbox::Row;
 
 use super::cache::{Block, CacheLayout};
+use super::packed::Packed;
 use super::plane::{self, Plane};
 use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
 
@@ -40,11 +41,43 @@ pub struct Attend {
 #[derive(Clone, Copy)]
 struct Head<'b> {
     all: Slots<'b>,
-    sums: Slots<'b>,
+    query: Slots<'b>,
     /// The largest score, the total weight, and what the last block shrank the earlier weights by.
     state: Slots<'b>,
     weights: Slots<'b>,
-    query: Slots<'b>,
+    sums: Slots<'b>,
+}
+
+impl<'b> Head<'b> {
+    /// The slots from the start of one part to the end of another, and their distance into the record.
+    fn parts(self, first: Slots<'b>, last: Slots<'b>) -> (Slots<'b>, usize) {
+        let start = |slots: Slots| usize::from(slots.row() - self.all.row()) / 2;
+        (self.all.part(start(first), start(last) + last.iter().count() - start(first)), 128 * start(first))
+    }
+
+    fn fetch(self, first: Slots<'b>, last: Slots<'b>, at: Scalar<'b>) {
+        let (slots, offset) = self.parts(first, last);
+        slots.fetch(at + offset);
+    }
+
+    fn flush(self, first: Slots<'b>, last: Slots<'b>, at: Scalar<'b>) {
+        let (slots, offset) = self.parts(first, last);
+        slots.flush(at + offset);
+    }
+}
+
+/// What the heads of a group share while they take a block.
+struct Shared<'b> {
+    b: &'b Builder,
+    cached: Block<'b>,
+    packed: Packed<'b>,
+    /// Which positions are there: for each four, and packed.
+    masks: Slots<'b>,
+    present: Vector<'b>,
+    /// For a query's spread rows, and for a partial.
+    work: Slots<'b>,
+    /// How many blocks the way has taken before this one.
+    taken: Scalar<'b>,
 }
 
 impl Attend {
@@ -101,17 +134,10 @@ impl Attend {
     ) {
         let Attention { heads, kv_heads, head_dim, .. } = self.op;
         let (group, vectors, quads) = (heads / kv_heads, head_dim / 8, self.cache.block() / 4);
-        let all = b.slots(2 * vectors + 4 + quads);
-        let (sums, state) = (all.part(0, vectors), all.part(vectors, 4));
-        let head = Head {
-            all,
-            sums,
-            state,
-            weights: all.part(vectors + 4, quads),
-            query: all.part(vectors + 4 + quads, vectors),
-        };
-        let (cached, masks, biases) = (Block::new(b, self.cache), b.slots(quads), b.slots(quads));
-        let natural = b.slots(2 + plane::slots_for(head_dim));
+        let natural = plane::slots_for(head_dim);
+        let all = b.slots(natural + 4 + quads + vectors);
+        let (query, state, weights) = (all.part(0, natural), all.part(natural, 4), all.part(natural + 4, quads));
+        let head = Head { all, query, state, weights, sums: all.part(natural + 4 + quads, vectors) };
         let record_bytes = self.cache.record_bytes();
         let (heads_at, buffers) = (b.scratch(group * all.bytes()), b.scratch(4 * record_bytes));
         let each_head =
@@ -126,108 +152,110 @@ impl Attend {
         };
         let queries = Plane { operand: QUERIES, width: heads * head_dim };
         each_head(&|index, at| queries.read(b, row, (first_head + index) * head_dim, head_dim, at));
-        b.wait();
         let buffer = b.variable(buffers);
         start_reading(block, buffer);
-        each_head(&|_, at| {
-            let query = natural.part(0, plane::slots_for(head_dim));
-            plane::fetch_values(query, at, head_dim);
-            query.iter().for_each(|values| values.set(values * self.query_factor()));
-            plane::spread_rows(query, head.query);
-            head.sums.fill(0.0);
-            head.state.at(0).set(ABSENT);
-            head.state.at(1).set(0.0);
-            head.all.flush(at);
-        });
+        let shared = Shared {
+            b,
+            cached: Block::new(b, self.cache),
+            packed: Packed::new(b, quads),
+            masks: b.slots(quads),
+            present: b.slots(1).at(0),
+            work: b.slots(vectors.max(2 + natural)),
+            taken: b.variable(0u32),
+        };
 
         b.repeat(|| {
             b.wait();
             let (next, other) = (block + self.ways(), b.variable(2 * buffers + 2 * record_bytes as u32) - buffer);
             b.when(next.less(end), || start_reading(next, other));
-            self.mask(b, block, positions, masks, biases);
-            cached.fetch(b, buffer, masks);
-            each_head(&|_, at| self.score(head, at, &cached, masks, biases));
-            cached.fetch(b, buffer + record_bytes, masks);
-            each_head(&|_, at| self.weigh(head, at, &cached));
+            self.mask(&shared, block, positions);
+            shared.cached.fetch(b, buffer, shared.masks);
+            each_head(&|_, at| self.score(&shared, head, at));
+            shared.cached.fetch(b, buffer + record_bytes, shared.masks);
+            each_head(&|index, at| {
+                self.weigh(&shared, head, at);
+                b.when(next.less(end), || head.flush(head.sums, head.sums, at));
+                b.when(next.at_least(end), || {
+                    let partial = shared.work.part(0, 2 + natural);
+                    self.join_rows(b, head, partial);
+                    partial.flush(at);
+                    b.write(RESULT, (row * heads + first_head + index) * self.ways() + way, 0u32, partial.bytes(), at);
+                });
+            });
             block.set(next);
             buffer.set(other);
+            shared.taken.increase(1u32);
             block.less(end)
-        });
-
-        each_head(&|index, at| {
-            self.join_rows(b, head, at, natural);
-            natural.flush(at);
-            b.write(RESULT, (row * heads + first_head + index) * self.ways() + way, 0u32, natural.bytes(), at);
         });
         b.wait();
     }
 
-    fn mask<'b>(
-        &self,
-        b: &'b Builder,
-        block: Scalar<'b>,
-        [start, end]: [Scalar<'b>; 2],
-        masks: Slots<'b>,
-        biases: Slots<'b>,
-    ) {
-        let first = block * self.cache.block();
+    fn mask<'b>(&self, shared: &Shared<'b>, block: Scalar<'b>, [start, end]: [Scalar<'b>; 2]) {
+        let (b, first) = (shared.b, block * self.cache.block());
         let (end, start) = (b.splat(end - first), self.op.window.map(|_| b.splat((start - first).max(0u32))));
+        let is_there = |position: Vector<'b>| {
+            start.map_or_else(|| end.greater(position), |start| !start.greater(position) & end.greater(position))
+        };
         let lane_row = b.word_index() >> 4;
-        for (quad, (mask, bias)) in masks.iter().zip(biases.iter()).enumerate() {
-            let position = lane_row.int_add(4 * quad as u32);
-            mask.set(
-                start.map_or_else(|| end.greater(position), |start| !start.greater(position) & end.greater(position)),
-            );
-            bias.set(!mask & ABSENT);
-        }
+        shared.masks.iter().zip(0u32..).for_each(|(mask, quad)| mask.set(is_there(lane_row.int_add(4 * quad))));
+        shared.present.set(is_there(b.word_index() << 1 & (self.cache.block() as u32 - 4) | lane_row));
     }
 
     /// Scores a block's keys, and turns the scores into weights.
-    fn score<'b>(&self, head: Head<'b>, at: Scalar<'b>, keys: &Block<'b>, masks: Slots<'b>, biases: Slots<'b>) {
-        let (vectors, quads) = (self.op.head_dim / 8, self.cache.block() / 4);
-        let at = at + head.sums.bytes();
-        head.all.part(vectors, 4 + quads + vectors).fetch(at);
-        for first in (0..quads).step_by(4) {
+    fn score<'b>(&self, shared: &Shared<'b>, head: Head<'b>, at: Scalar<'b>) {
+        let Shared { b, cached: keys, packed, present, taken, .. } = shared;
+        let [largest, total, shrink] = [0, 1, 2].map(|index| head.state.at(index));
+        head.fetch(head.query, head.state, at);
+        b.when(taken.equals(0u32), || {
+            largest.set(ABSENT);
+            total.set(0.0);
+        });
+        let query = shared.work.part(0, self.op.head_dim / 8);
+        head.query.iter().for_each(|values| values.set(values * self.query_factor()));
+        plane::spread_rows(head.query, query);
+        for first in (0..self.cache.block() / 4).step_by(4) {
             let mut dots = [None; 4];
-            for (index, query) in head.query.iter().enumerate() {
+            for (index, query) in query.iter().enumerate() {
                 (0..4).for_each(|quad| dots[quad] = keys.vector(first + quad, index).times_onto(query, dots[quad]));
             }
-            for (quad, dot) in (first..).zip(dots.into_iter().flatten()) {
-                head.weights.at(quad).set(dot.row_sum() + biases.at(quad));
-            }
+            (first..).zip(dots.into_iter().flatten()).for_each(|(quad, dot)| head.weights.at(quad).set(dot));
         }
-        let [largest, total, shrink] = [0, 1, 2].map(|index| head.state.at(index));
-        let new_largest = head.weights.iter().fold(largest, Vector::max);
-        shrink.set((largest - new_largest).exp());
-        let mut new_total = total * shrink;
-        for (weight, mask) in head.weights.iter().zip(masks.iter()) {
-            let value = (weight - new_largest).exp() & mask;
-            new_total = new_total + value;
-            weight.set(value * self.cache.factor());
-        }
+        let scores = packed.row_sums(head.weights) + (!*present & ABSENT);
+        let new_largest = scores.row_max().max(largest);
+        shrink.set(largest - new_largest);
         largest.set(new_largest);
-        total.set(new_total);
-        head.all.part(vectors, 4 + quads).flush(at);
+        packed.unpack((scores - largest).exp() & *present, head.weights);
+        b.when(taken.differs(0u32), || {
+            shrink.set(shrink.exp());
+            total.set(total * shrink);
+        });
+        total.set(head.weights.iter().fold(total, |total, weight| total + weight));
+        head.weights.iter().for_each(|weight| weight.set(weight * self.cache.factor()));
+        head.flush(head.state, head.weights, at);
     }
 
     /// Adds a block's weighted values.
-    fn weigh<'b>(&self, head: Head<'b>, at: Scalar<'b>, values: &Block<'b>) {
-        let (vectors, quads) = (self.op.head_dim / 8, self.cache.block() / 4);
-        head.all.part(0, vectors + 4 + quads).fetch(at);
-        for first in (0..vectors).step_by(4) {
-            let mut sums: [Vector; 4] = std::array::from_fn(|index| head.sums.at(first + index) * head.state.at(2));
+    fn weigh<'b>(&self, Shared { b, cached: values, taken, .. }: &Shared<'b>, head: Head<'b>, at: Scalar<'b>) {
+        b.when(taken.equals(0u32), || {
+            head.fetch(head.state, head.weights, at);
+            head.sums.fill(0.0);
+        });
+        b.when(taken.differs(0u32), || {
+            head.fetch(head.state, head.sums, at);
+            head.sums.iter().for_each(|sum| sum.set(sum * head.state.at(2)));
+        });
+        for first in (0..self.op.head_dim / 8).step_by(4) {
+            let mut sums: [Vector; 4] = std::array::from_fn(|index| head.sums.at(first + index));
             for (quad, weight) in head.weights.iter().enumerate() {
                 (0..4).for_each(|index| sums[index] = values.vector(quad, first + index).mul_add(weight, sums[index]));
             }
             (0..4).for_each(|index| head.sums.at(first + index).set(sums[index]));
         }
-        head.sums.flush(at);
     }
 
     /// Joins the four softmaxes of a vector's rows into a partial.
-    fn join_rows<'b>(&self, b: &'b Builder, head: Head<'b>, at: Scalar<'b>, partial: Slots<'b>) {
+    fn join_rows<'b>(&self, b: &'b Builder, head: Head<'b>, partial: Slots<'b>) {
         let vectors = self.op.head_dim / 8;
-        head.all.part(0, vectors + 2).fetch(at);
         partial.at(0).set(head.state.at(0).column_max());
         let share = head.state.at(2);
         share.set((head.state.at(0) - partial.at(0)).exp());

@@ -7,6 +7,7 @@ pub mod delta;
 pub mod dense;
 pub mod gather;
 pub mod heads;
+mod packed;
 mod plane;
 pub mod quantise;
 mod recurrence;

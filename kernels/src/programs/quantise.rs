@@ -76,7 +76,7 @@ pub fn octet<'b>(
     let (vectors, runs) = (8 * layout.digits as usize, layout.runs());
     let quad = b.slots(4 * (vectors + 2));
     let tokens_at = b.scratch(2 * quad.bytes());
-    b.each(rows, |row| quantise(b, values(row), layout.digits).flush(row * (quad.bytes() / 4) + tokens_at));
+    b.each(rows, |row| quantise(b, values(row), layout.digits).flush((row % 2u32 * 4u32 + row / 2u32) * (quad.bytes() / 4) + tokens_at));
 
     // In the image, each slice has a pair of slots for each four tokens.
     let (image, units) = (b.slots(8 * runs as usize), b.slots(2));

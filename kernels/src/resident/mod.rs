@@ -1,5 +1,6 @@
 //! The program that stays on every core for a whole generation, linked with its kernels and its commands.
 
+mod pump;
 mod scaler;
 mod streamer;
 mod walker;
@@ -27,6 +28,7 @@ mod field {
     /// The record's size, negated if no barrier follows.
     pub const SIZE: i32 = 20;
     pub const BROADCAST: i32 = 24;
+    /// Negated if they follow the release.
     pub const BROADCAST_BYTES: i32 = 28;
 }
 
@@ -53,6 +55,8 @@ pub struct Call {
     pub barrier: bool,
     /// The address and the length of what the hub sends to every core afterwards.
     pub broadcast: (u32, u32),
+    /// Whether the next stage may start before all that has arrived.
+    pub is_pumped: bool,
     /// Each operand's address, then the kernel's arguments.
     pub words: Vec<u32>,
     /// For an operand that lies in the streams: its index, and the address and the core of each turn.
@@ -100,6 +104,7 @@ impl Code {
         };
         let signed_size = if call.barrier { size } else { size.wrapping_neg() };
         let (broadcast, broadcast_bytes) = call.broadcast;
+        let broadcast_bytes = if call.is_pumped { broadcast_bytes.wrapping_neg() } else { broadcast_bytes };
         let rotation = layout.cores - call.first_core;
         self.words.extend([index, kernel, call.items, factor, rotation, signed_size, broadcast, broadcast_bytes]);
         let operands = self.words.len();

@@ -1,7 +1,8 @@
 //! TRISC0's main loop: run this core's items of each command, then meet the others at a barrier.
 //!
 //! At a barrier each core awaits its writes' acknowledgements and adds one to a counter on the hub. The hub then
-//! multicasts what the stage wrote for everyone, awaits that, and multicasts the barrier's number.
+//! multicasts what the stage wrote for everyone, awaits that, and multicasts the barrier's number. The activations of
+//! many tokens follow the number instead, by the [`pump`].
 
 use std::mem::offset_of;
 
@@ -9,16 +10,16 @@ use bumpalo::Bump;
 use vttc_plan::abi;
 use vttc_plan::mailbox::Step;
 
-use super::{Layout, field};
+use super::{Layout, field, pump};
 use crate::asm::{Alu, Asm, Condition, Label, Reg};
 use crate::lower::FIRST_LANE_REGISTER;
 use crate::lower::core::*;
 use crate::lower::noc::{self, DATA, DESTINATION, LENGTH, SOURCE, Slot, TILE, Traffic};
 
 /// Between kernels the lane registers are free.
-const A: Reg = Reg(FIRST_LANE_REGISTER);
-const B: Reg = Reg(FIRST_LANE_REGISTER + 1);
-const SLOT: Reg = Reg(FIRST_LANE_REGISTER + 2);
+pub(super) const A: Reg = Reg(FIRST_LANE_REGISTER);
+pub(super) const B: Reg = Reg(FIRST_LANE_REGISTER + 1);
+pub(super) const SLOT: Reg = Reg(FIRST_LANE_REGISTER + 2);
 const ZERO: Reg = Reg::ZERO;
 
 /// Adds to a word, wrapping at 32 bits.
@@ -85,6 +86,10 @@ fn start(core: &mut Core, layout: Layout) {
     noc::prepare(asm);
     // The count goes on from where the last run halted.
     asm.load(BARRIERS, ZERO, abi::RELEASED as i32);
+    if layout.cores == 1 {
+        asm.constant(T0, u32::MAX);
+        asm.store(T0, ZERO, READABLE);
+    }
     first_command(asm);
 
     let (hub, done) = (asm.label(), asm.label());
@@ -136,7 +141,7 @@ fn run_items(asm: &mut Asm, layout: Layout) {
 }
 
 /// Multicasts `bytes` from the address in A to the same address.
-fn multicast(asm: &mut Asm, bytes: Reg) {
+pub(super) fn multicast(asm: &mut Asm, bytes: Reg) {
     let slot = Slot::far(asm, 2, SLOT);
     slot.await_free(asm);
     slot.set(asm, SOURCE, A);
@@ -151,12 +156,13 @@ fn multicast(asm: &mut Asm, bytes: Reg) {
 fn release(core: &mut Core, layout: Layout, advance: Label) {
     let alone = layout.cores == 1;
     if !alone {
+        pump::drain(core);
         core.asm.alu_with(Alu::Mul, A, BARRIERS, layout.cores - 1, T1);
         core.spin_while(abi::ARRIVED as i32, Condition::NotEqual, A);
         let asm = &mut core.asm;
         asm.load(A, COMMAND, field::BROADCAST);
         asm.load(B, COMMAND, field::BROADCAST_BYTES);
-        asm.when(Condition::NotEqual, B, ZERO, |asm| {
+        asm.when(Condition::Less, ZERO, B, |asm| {
             let top = asm.here();
             asm.alu_with(Alu::Minu, T2, B, noc::MAX_BYTES, T1);
             multicast(asm, T2);
@@ -165,6 +171,16 @@ fn release(core: &mut Core, layout: Layout, advance: Label) {
             asm.branch(Condition::NotEqual, B, ZERO, top);
         });
         noc::wait(core, Traffic::WRITES);
+        let sent = core.asm.label();
+        core.asm.branch(Condition::AtLeast, B, ZERO, sent);
+        core.asm.alu(Alu::Sub, B, ZERO, B);
+        pump::prime(core);
+        // The host may look at any core's copy while the barrier is held.
+        core.asm.load(T0, ZERO, abi::STEPPING as i32);
+        core.asm.branch(Condition::Equal, T0, ZERO, sent);
+        pump::drain(core);
+        noc::wait(core, Traffic::WRITES);
+        core.asm.place(sent);
     }
 
     let free = core.asm.label();
@@ -187,7 +203,7 @@ fn release(core: &mut Core, layout: Layout, advance: Label) {
     if !alone {
         core.load_and_use(ZERO, abi::RELEASED as i32);
         core.asm.constant(A, abi::RELEASED);
-        core.asm.constant(B, 4);
+        core.asm.constant(B, 8);
         multicast(&mut core.asm, B);
     }
 }

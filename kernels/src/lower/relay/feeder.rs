@@ -132,6 +132,7 @@ impl Feeder<'_, '_> {
         }
         self.core.settle(UNPACKERS | MATRIX);
         self.core.asm.tensix(SEMPOST.with([semaphore::of(group)]));
+        self.core.pump();
     }
 
     fn fetch_scales(&mut self, half: u32) {

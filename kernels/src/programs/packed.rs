@@ -1,0 +1,61 @@
+//! Gives each of several values that fill a row of their own one lane of the same vector, so that one op serves them all.
+
+use crate::builder::{Builder, Slots, Vector};
+
+/// For four or eight values. Value n has lane n of each row, and with four values lane `n + 4` too.
+#[derive(Clone, Copy)]
+pub struct Packed<'b> {
+    /// For each distance d and each `last` below it, at `d - 1 + last`: the runs of d lanes that end at `last` modulo 2d.
+    masks: Slots<'b>,
+}
+
+fn rotate(vector: Vector<'_>, distance: usize) -> Vector<'_> {
+    (0..distance).fold(vector, |vector, _| vector.rotate())
+}
+
+impl<'b> Packed<'b> {
+    pub fn new(b: &'b Builder, count: usize) -> Packed<'b> {
+        let masks = b.slots(count - 1);
+        for (index, mask) in masks.iter().enumerate() {
+            let distance = 1 << (index + 1).ilog2();
+            let last = index + 1 - distance;
+            let past = (b.word_index() >> 1).int_add((2 * distance - 1 - last) as u32);
+            mask.set((past << (31 - distance.ilog2() as usize)).shift_right_signed(31));
+        }
+        Packed { masks }
+    }
+
+    /// In the mask's lanes these stay as they are, and elsewhere they change places.
+    fn exchange(self, [a, b]: [Vector<'b>; 2], distance: usize, last: usize) -> [Vector<'b>; 2] {
+        let differing = (a ^ b) & self.masks.at(distance - 1 + last);
+        [b ^ differing, a ^ differing]
+    }
+
+    /// Each vector's [`Vector::row_sum`], to the bit, in its own lane.
+    pub fn row_sums(self, vectors: Slots<'b>) -> Vector<'b> {
+        self.partial_sums(vectors, 1, 0)
+    }
+
+    /// Of the vectors that are `last` modulo `distance`, each in the `distance` lanes that end at its own.
+    fn partial_sums(self, vectors: Slots<'b>, distance: usize, last: usize) -> Vector<'b> {
+        match vectors.iter().count() {
+            8 if distance == 8 => vectors.at(last),
+            4 if distance == 4 => vectors.at(last) + rotate(vectors.at(last), 4),
+            _ => {
+                let halves = [last, last + distance].map(|last| self.partial_sums(vectors, 2 * distance, last));
+                let [own, others] = self.exchange(halves, distance, last);
+                own + rotate(others, distance)
+            }
+        }
+    }
+
+    /// Gives each value all the lanes of its rows again.
+    pub fn unpack(self, packed: Vector<'b>, values: Slots<'b>) {
+        let (count, distance) = (values.iter().count(), values.iter().count() / 2);
+        if count == 1 {
+            return values.at(0).set(packed);
+        }
+        let halves = self.exchange([packed, rotate(packed, distance)], distance, distance - 1);
+        (0..2).for_each(|half| self.unpack(halves[half], values.part(half * distance, distance)));
+    }
+}

@@ -1,0 +1,77 @@
+//! Broadcasts the activations of many tokens while the products that take them are already running.
+//!
+//! It is a subroutine that the hub calls between pieces of its own work. Each call sends one packet if the last has
+//! landed, and now and then tells the cores how far they may read.
+
+use vttc_plan::abi;
+
+use super::walker::{A, B, SLOT, multicast};
+use crate::asm::{Alu, Condition, Reg};
+use crate::lower::core::{ACKS, Core, NOC1, PUMP, READABLE, SAVED, T0, T1, T2, UNSENT, UNSENT_END};
+use crate::lower::noc::{ACKNOWLEDGED, MAX_BYTES};
+
+const ZERO: Reg = Reg::ZERO;
+/// Saying how far costs almost as much as a packet, so it is done once in this many bytes.
+const ANNOUNCED_BYTES: u32 = 2 * MAX_BYTES;
+
+/// Makes the B bytes at A the ones to send.
+pub fn prime(core: &mut Core) {
+    let after = core.asm.label();
+    core.asm.jump_and_link(T0, after);
+    subroutine(core);
+    let asm = &mut core.asm;
+    asm.place(after);
+    asm.alu(Alu::Add, B, A, B);
+    [(T0, PUMP), (A, UNSENT), (B, UNSENT_END), (A, READABLE)].into_iter().for_each(|(value, word)| asm.store(value, ZERO, word));
+}
+
+/// Sends whatever is left.
+pub fn drain(core: &mut Core) {
+    let (top, done) = (core.asm.here(), core.asm.label());
+    core.asm.load(T0, ZERO, PUMP);
+    core.asm.branch(Condition::Equal, T0, ZERO, done);
+    core.asm.jump_to(T2, T0);
+    core.asm.jump(top);
+    core.asm.place(done);
+}
+
+/// Returns by T2, and changes no register but T0 and T1.
+fn subroutine(core: &mut Core) {
+    let asm = &mut core.asm;
+    asm.load(T0, NOC1, ACKNOWLEDGED);
+    asm.when(Condition::NotEqual, T0, ACKS, |asm| asm.jump_to(ZERO, T2));
+    let saved = || [A, B, SLOT].into_iter().zip((SAVED..).step_by(4));
+    saved().for_each(|(register, word)| asm.store(register, ZERO, word));
+
+    let (announce, send, done) = (asm.label(), asm.label(), asm.label());
+    asm.load(A, ZERO, UNSENT);
+    asm.load(B, ZERO, UNSENT_END);
+    asm.load(T0, ZERO, READABLE);
+    asm.when(Condition::Equal, A, B, |asm| {
+        asm.store(ZERO, ZERO, PUMP);
+        asm.constant(A, u32::MAX);
+        asm.jump(announce);
+    });
+    asm.alu_with(Alu::Add, T0, T0, ANNOUNCED_BYTES, T1);
+    asm.branch(Condition::Below, A, T0, send);
+    asm.place(announce);
+    asm.store(A, ZERO, READABLE);
+    core.load_and_use(ZERO, READABLE);
+    let asm = &mut core.asm;
+    asm.constant(A, abi::RELEASED);
+    asm.constant(B, 8);
+    multicast(asm, B);
+
+    asm.place(send);
+    asm.load(A, ZERO, UNSENT);
+    asm.load(B, ZERO, UNSENT_END);
+    asm.branch(Condition::Equal, A, B, done);
+    asm.alu(Alu::Sub, B, B, A);
+    asm.alu_with(Alu::Minu, B, B, MAX_BYTES, T1);
+    multicast(asm, B);
+    asm.alu(Alu::Add, A, A, B);
+    asm.store(A, ZERO, UNSENT);
+    asm.place(done);
+    saved().for_each(|(register, word)| asm.load(register, ZERO, word));
+    asm.jump_to(ZERO, T2);
+}
