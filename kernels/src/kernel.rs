@@ -27,7 +27,8 @@ pub enum Kernel {
     NormFactor(rowwise::Rowwise),
     Heads(heads::Heads),
     Attend(attention::Attend),
-    Merge(attention::Attend),
+    /// With the heads of an item.
+    Merge(attention::Attend, usize),
     Conv {
         channels: usize,
         taps: usize,
@@ -86,7 +87,7 @@ impl Kernel {
             Kernel::NormFactor(rowwise) => record("norm factor", &|b| rowwise.record_factor(b)),
             Kernel::Heads(heads) => record("heads", &|b| heads.record(b)),
             Kernel::Attend(attend) => record("attend", &|b| attend.record(b)),
-            Kernel::Merge(attend) => record("merge", &|b| attend.record_merge(b)),
+            Kernel::Merge(attend, run) => record("merge", &|b| attend.record_merge(b, *run)),
             Kernel::Conv { channels, taps } => record("conv", &|b| conv::record(b, *channels, *taps)),
             Kernel::Delta(delta) => record("delta rule", &|b| delta.record(b)),
             Kernel::Survey(sampler) => record("survey", &|b| sampler.record_survey(b)),

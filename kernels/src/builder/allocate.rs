@@ -9,11 +9,11 @@ use super::{Step, VIRTUAL};
 impl Step {
     fn scalars(&mut self) -> Vec<&mut S> {
         match self {
-            Step::Argument { to, .. } | Step::TakeTile { to, .. } => vec![to],
+            Step::Argument { to, .. } | Step::TakeTile { to, .. } | Step::NextItem { to } => vec![to],
             Step::Multiply(multiply) => vec![&mut multiply.tile, &mut multiply.activations, &mut multiply.octet],
             Step::StartRelay { tiles: a, .. } | Step::AwaitBroadcast { end: a } => vec![a],
             Step::RelayTile { operands, .. } => operands.iter_mut().collect(),
-            Step::ReleaseTile { .. } | Step::ReadAs(_) | Step::Pump | Step::FinishRelay => vec![],
+            Step::ReleaseTile { .. } | Step::ReadAs(_) | Step::Pump | Step::PrepareRelay | Step::FinishRelay => vec![],
             Step::Lane(inst) => match inst {
                 Inst::Scalar { to, a, b, .. } => vec![a, b, to],
                 Inst::Branch { a, b, .. } | Inst::Store { value: a, address: b } => vec![a, b],

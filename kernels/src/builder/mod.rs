@@ -49,6 +49,11 @@ pub enum Step {
     },
     /// Lets the hub send more of them.
     Pump,
+    /// Takes the core's next item away from the walker, or gives -1.
+    NextItem {
+        to: S,
+    },
+    PrepareRelay,
     /// From here to [`Step::FinishRelay`], TRISC1 has the SFPU.
     StartRelay {
         relay: Relay,

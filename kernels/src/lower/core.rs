@@ -210,6 +210,13 @@ impl<'a> Core<'a> {
         self.asm.fence();
     }
 
+    pub fn next_item(&mut self, to: Reg, cores: u32) {
+        self.asm.load(T0, Reg::ZERO, ITEMS);
+        self.asm.add(ITEM, ITEM, cores as i32);
+        self.asm.add(to, ITEM, 0);
+        self.asm.when(Condition::AtLeast, ITEM, T0, |asm| asm.constant(to, u32::MAX));
+    }
+
     /// Lets the hub go on with a broadcast.
     pub fn pump(&mut self) {
         self.asm.load(T0, Reg::ZERO, PUMP);

@@ -53,41 +53,71 @@ pub fn arguments(product: &Product, items: u32) -> Vec<u32> {
     [tiles, product.row_records].into_iter().chain(product.by_tile.then(|| items / tiles)).collect()
 }
 
+fn argument(b: &Builder, index: u8) -> Scalar<'_> {
+    b.yielding(|to| Step::Argument { to, index })
+}
+
+/// One of those that [`arguments`] gives.
+fn own_argument<'b>(b: &'b Builder, product: &Product, index: u8) -> Scalar<'b> {
+    argument(b, ADDEND + u8::from(product.addend != Addend::None) + index)
+}
+
+pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
+    b.await_inputs();
+    let rows = Rows::new(b, product, own_argument(b, product, 1));
+    if product.tokens == 1 {
+        return Band::new(b, product, b.item()).for_one_token(safe, &rows);
+    }
+
+    // It takes all the core's items, and writes each band's results while it would wait for the next one's.
+    let relay = relay(product, safe);
+    b.step(Step::ReadAs(Some(product.activations())));
+    relay.inspect(|_| b.step(Step::PrepareRelay));
+    let buffers = [(); 2].map(|()| Rows::scratch(b, product));
+    let (item, unwritten, staged) = (b.variable(b.item()), b.variable(-1), b.variable(buffers[0]));
+    b.repeat(|| {
+        let band = Band::new(b, product, item);
+        let meanwhile = || {
+            b.wait();
+            b.when(unwritten.at_least(0u32), || rows.write(unwritten, staged));
+            rows.read_addends(band.place);
+            unwritten.set(band.place);
+            staged.set(staged ^ (buffers[0] ^ buffers[1]));
+        };
+        match relay {
+            Some(relay) => band.by_relay(relay, &rows, &meanwhile, staged),
+            None => band.by_octet(safe, &rows, &meanwhile, staged),
+        }
+        item.set(b.yielding(|to| Step::NextItem { to }));
+        item.at_least(0u32)
+    });
+    rows.write(unwritten, staged);
+    b.step(Step::ReadAs(None));
+}
+
 /// The tiles of an item.
 struct Band<'b> {
     b: &'b Builder,
     product: &'b Product,
+    /// Its index within a row of the result.
+    place: Scalar<'b>,
     /// The whole ones.
     tiles: Scalar<'b>,
     /// The next one's record.
     activations: Scalar<'b>,
 }
 
-pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
-    let argument = |index: u8| b.yielding(|to| Step::Argument { to, index });
-    let first_argument = if product.addend == Addend::None { ADDEND } else { ADDEND + 1 };
-    b.await_inputs();
-    let (place, activations, tiles) = if product.by_tile {
-        let (band, tile) = b.item().split(argument(first_argument));
-        let activations = tile * product.activations().record_bytes() + argument(X);
-        (tile * argument(first_argument + 2) + band, activations, 1u32.scalar(b))
-    } else {
-        (b.item(), argument(X), argument(first_argument))
-    };
-    let band = Band { b, product, tiles, activations };
-    let rows = Rows::new(b, product, place, argument(first_argument + 1));
-    if product.tokens == 1 {
-        return band.for_one_token(safe, &rows);
-    }
-    b.step(Step::ReadAs(Some(product.activations())));
-    match relay(product, safe) {
-        Some(relay) => band.by_relay(relay, &rows),
-        None => band.by_octet(safe, &rows),
-    }
-    b.step(Step::ReadAs(None));
-}
-
 impl<'b> Band<'b> {
+    fn new(b: &'b Builder, product: &'b Product, item: Scalar<'b>) -> Band<'b> {
+        let (tiles, activations) = (own_argument(b, product, 0), argument(b, X));
+        if !product.by_tile {
+            return Band { b, product, place: item, tiles, activations };
+        }
+        let (band, tile) = item.split(tiles);
+        let activations = tile * product.activations().record_bytes() + activations;
+        Band { b, product, place: tile * own_argument(b, product, 2) + band, tiles: 1u32.scalar(b), activations }
+    }
+
     /// Gives `body` each tile's address and columns.
     fn each_tile(&self, body: impl Fn(Scalar<'b>, usize)) {
         let Band { b, product, .. } = *self;
@@ -117,21 +147,25 @@ impl<'b> Band<'b> {
 
     fn for_one_token(&self, safe: bool, rows: &Rows<'b>) {
         let (stage, pre_pass) = self.stage(safe);
-        rows.read_addends();
+        rows.read_addends(self.place);
         stage.totals.fill(0.0);
         self.each_tile(|tile, columns| {
             let digits = pre_pass.record(format(self.product), tile, columns);
             stage.one_token(&digits, tile, self.activations, columns);
         });
-        rows.write_one(stage.totals.at(0), stage.work);
+        // This also frees the results of the band before.
+        self.b.wait();
+        let staged = Rows::scratch(self.b, self.product).scalar(self.b);
+        rows.stage_one(stage.totals.at(0), stage.work, staged);
+        rows.write(self.place, staged);
     }
 
     /// On one thread, for any format. The totals wait in scratch memory between tiles.
-    fn by_octet(&self, safe: bool, rows: &Rows<'b>) {
+    fn by_octet(&self, safe: bool, rows: &Rows<'b>, meanwhile: &dyn Fn(), to: Scalar<'b>) {
         let (b, (stage, pre_pass)) = (self.b, self.stage(safe));
         let (all, bytes) = (self.product.activations().octets() as usize, stage.totals.bytes());
         let (kept, octets) = (b.scratch(all * bytes), (rows.count + (OCTET - 1)) / OCTET);
-        rows.read_addends();
+        meanwhile();
         stage.totals.fill(0.0);
         b.each(octets, |octet| stage.totals.flush(octet * bytes + kept));
         self.each_tile(|tile, columns| {
@@ -145,10 +179,10 @@ impl<'b> Band<'b> {
         });
         let totals = stage.work.part(0, 8 * all);
         totals.fetch(kept);
-        rows.write_many(&|group, quad, parity| totals.at(4 * quad + 2 * parity + group), stage.work.part(32, 64));
+        rows.stage_many(&|group, quad, parity| totals.at(4 * quad + 2 * parity + group), stage.work.part(32, 64), to);
     }
 
-    fn by_relay(&self, relay: Relay, rows: &Rows<'b>) {
+    fn by_relay(&self, relay: Relay, rows: &Rows<'b>, meanwhile: &dyn Fn(), to: Scalar<'b>) {
         let b = self.b;
         let (dst, staging) = (b.slots(Relay::totals_slot(1) + 16), b.scratch(512));
         let totals = [0, 1].map(|group| dst.part(Relay::totals_slot(group), 4 * relay.octets as usize));
@@ -168,8 +202,8 @@ impl<'b> Band<'b> {
             run(relay);
         }
         // The scaler still has two legs to go.
-        rows.read_addends();
+        meanwhile();
         b.step(Step::FinishRelay);
-        rows.write_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64));
+        rows.stage_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64), to);
     }
 }

@@ -9,77 +9,80 @@ use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
 /// Of a band's outputs for one token.
 const BYTES: u32 = 128;
 
+/// A band is named by its index within a row of the result.
 pub struct Rows<'b> {
     b: &'b Builder,
     product: &'b Product,
     /// Those in use.
     pub count: Scalar<'b>,
-    /// Of the first row.
-    record: Scalar<'b>,
-    offset: Scalar<'b>,
     row_records: Scalar<'b>,
-    results: u32,
     addends: u32,
 }
 
 impl<'b> Rows<'b> {
-    /// `band` counts bands from the start of a row.
-    pub fn new(b: &'b Builder, product: &'b Product, band: Scalar<'b>, row_records: Scalar<'b>) -> Rows<'b> {
+    pub fn new(b: &'b Builder, product: &'b Product, row_records: Scalar<'b>) -> Rows<'b> {
         let count = if product.tokens == 1 { 1u32.scalar(b) } else { b.row_count(product.samples) };
-        let [results, addends] = [(); 2].map(|()| b.scratch((BYTES * product.tokens.max(2)) as usize));
-        Rows { b, product, count, record: band / 8u32, offset: band % 8u32 * BYTES, row_records, results, addends }
+        Rows { b, product, count, row_records, addends: Self::scratch(b, product) }
     }
 
-    pub fn read_addends(&self) {
+    /// Room for one band.
+    pub fn scratch(b: &Builder, product: &Product) -> u32 {
+        b.scratch((BYTES * product.tokens.max(2)) as usize)
+    }
+
+    pub fn read_addends(&self, band: Scalar<'b>) {
         if self.product.addend != Addend::None {
             let stride = self.row_records * u32::from(self.product.addend == Addend::Plane);
-            self.each_row(stride, self.addends, |record, at| self.b.read(ADDEND, record, self.offset, BYTES, at));
+            self.each_row(band, stride, self.addends.scalar(self.b), |[record, offset, at]| {
+                self.b.read(ADDEND, record, offset, BYTES, at)
+            });
         }
     }
 
+    pub fn write(&self, band: Scalar<'b>, from: Scalar<'b>) {
+        self.each_row(band, self.row_records, from, |[record, offset, at]| self.b.write(RESULT, record, offset, BYTES, at));
+    }
+
     /// `totals` has a quarter in each row.
-    pub fn write_one(&self, totals: Vector<'b>, work: Slots<'b>) {
-        self.write(work.part(0, 2), work.part(2, 2), |out| {
-            let [.., third, fourth] = totals.spread();
-            out.at(1).set(self.b.stack([third, fourth, third, fourth]));
-            out.at(0).set(totals);
-        });
+    pub fn stage_one(&self, totals: Vector<'b>, work: Slots<'b>, to: Scalar<'b>) {
+        let [.., third, fourth] = totals.spread();
+        work.at(1).set(self.b.stack([third, fourth, third, fourth]));
+        work.at(0).set(totals);
+        self.stage(work.part(0, 2), work.part(2, 2), to);
     }
 
     /// `totals` gives the even or the odd outputs of a group, for four tokens.
-    pub fn write_many(&self, totals: &dyn Fn(usize, usize, usize) -> Vector<'b>, work: Slots<'b>) {
+    pub fn stage_many(&self, totals: &dyn Fn(usize, usize, usize) -> Vector<'b>, work: Slots<'b>, to: Scalar<'b>) {
         let tokens = self.product.tokens as usize;
-        self.write(work.part(0, tokens), work.part(tokens, tokens), |out| {
-            for octet in 0..tokens / OCTET as usize {
-                let turn = |parity| self.b.transpose([0, 1, 2, 3].map(|row| totals(row % 2, 2 * octet + row / 2, parity)));
-                for (parity, pairs) in [0, 1].map(turn).into_iter().enumerate() {
-                    (0..4).for_each(|token| out.at(8 * octet + 2 * token + parity).set(pairs[token]));
-                }
+        for octet in 0..tokens / OCTET as usize {
+            let turn = |parity| self.b.transpose([0, 1, 2, 3].map(|row| totals(row % 2, 2 * octet + row / 2, parity)));
+            for (parity, pairs) in [0, 1].map(turn).into_iter().enumerate() {
+                (0..4).for_each(|pair| work.at(8 * octet + 2 * pair + parity).set(pairs[pair]));
             }
-        });
+        }
+        if self.product.addend != Addend::None {
+            self.b.wait();
+        }
+        self.stage(work.part(0, tokens), work.part(tokens, tokens), to);
     }
 
-    fn write(&self, out: Slots<'b>, extra: Slots<'b>, arrange: impl FnOnce(Slots<'b>)) {
-        let b = self.b;
-        // This also frees the results of the band before.
-        b.wait();
-        arrange(out);
+    fn stage(&self, out: Slots<'b>, extra: Slots<'b>, to: Scalar<'b>) {
         if self.product.addend != Addend::None {
             extra.fetch(self.addends);
             out.iter().zip(extra.iter()).for_each(|(out, extra)| out.set(out + extra));
         }
-        out.flush(self.results);
-        self.each_row(self.row_records, self.results, |record, at| b.write(RESULT, record, self.offset, BYTES, at));
+        out.flush(to);
     }
 
-    /// Gives `copy` each row's record, and its place in scratch memory from `first` on.
-    fn each_row(&self, stride: Scalar<'b>, first: u32, copy: impl FnOnce(Scalar<'b>, Scalar<'b>)) {
+    /// Gives `copy` each row's record, its offset, and its place in scratch memory from `first` on.
+    fn each_row(&self, band: Scalar<'b>, stride: Scalar<'b>, first: Scalar<'b>, copy: impl FnOnce([Scalar<'b>; 3])) {
+        let (record, offset) = (band / 8u32, band % 8u32 * BYTES);
         if self.product.tokens == 1 {
-            return copy(self.record, first.scalar(self.b));
+            return copy([record, offset, first]);
         }
-        let (record, at, end) = (self.b.variable(self.record), self.b.variable(first), self.count * BYTES + first);
+        let (at, end) = (self.b.variable(first), self.count * BYTES + first);
         self.b.repeat(|| {
-            copy(record, at);
+            copy([record, offset, at]);
             record.increase(stride);
             at.increase(BYTES);
             at.less(end)

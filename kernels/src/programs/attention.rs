@@ -2,7 +2,7 @@
 //!
 //! A KV head's blocks are dealt out to a fixed number of *ways*. In `attend`, an item is one way of one KV head of one
 //! row: it keeps an online softmax for each query head of the group, and writes it out as a *partial*. In `merge`, an
-//! item is one query head of one row, and joins its partials in order. Which core does what changes no bit.
+//! item is a run of query heads of one row, and joins each one's partials in order. Which core does what changes no bit.
 //!
 //! Operands of `attend`: the step, the partials, the queries, the keys, the values, the page table.
 //! Operands of `merge`: the step, the result, the partials.
@@ -220,7 +220,7 @@ impl Attend {
             }
             (first..).zip(dots.into_iter().flatten()).for_each(|(quad, dot)| head.weights.at(quad).set(dot));
         }
-        let scores = packed.row_sums(head.weights) + (!*present & ABSENT);
+        let scores = packed.row_sums(&|quad| head.weights.at(quad)) + (!*present & ABSENT);
         let new_largest = scores.row_max().max(largest);
         shrink.set(largest - new_largest);
         largest.set(new_largest);
@@ -269,38 +269,42 @@ impl Attend {
         }
     }
 
-    pub(crate) fn record_merge(&self, b: &Builder) {
+    /// The most heads whose partials an item of `merge` has room for.
+    pub fn most_merged(&self) -> usize {
+        (48 << 10) / (self.ways() * self.partial_bytes())
+    }
+
+    pub(crate) fn record_merge(&self, b: &Builder, run: usize) {
         let Attention { heads, head_dim, .. } = self.op;
-        let (row, head) = b.item().split(heads);
+        let (row, place) = b.item().split(heads / run);
         let (_, [first_block, end_block]) = self.visible(b, row);
         let ways = (end_block - first_block).min(self.ways());
-        let count = plane::slots_for(head_dim);
+        let (count, head_bytes) = (plane::slots_for(head_dim), self.ways() * self.partial_bytes());
         let (merged, partial) = (b.slots(2 + count), b.slots(2 + count));
-        let partials_at = b.scratch(self.ways() * self.partial_bytes());
+        let (partials_at, results_at) = (b.scratch(run * head_bytes), b.scratch(4 * run * head_dim + 128));
 
         b.await_inputs();
-        b.each(ways, |way| {
-            b.read(
-                PARTIALS,
-                b.item() * self.ways() + way,
-                0u32,
-                self.partial_bytes(),
-                way * self.partial_bytes() + partials_at,
-            )
+        b.each(run, |head| {
+            let (first, to) = ((b.item() * run + head) * self.ways(), head * head_bytes + partials_at);
+            b.each(ways, |way| b.read(PARTIALS, first + way, 0u32, self.partial_bytes(), way * self.partial_bytes() + to));
         });
         b.wait();
-        merged.fetch(partials_at);
-        b.each(ways - 1u32, |way| {
-            partial.fetch((way + 1u32) * self.partial_bytes() + partials_at);
-            let largest = merged.at(0).max(partial.at(0));
-            let [old, new] = [merged, partial].map(|slots| (slots.at(0) - largest).exp());
-            merged.at(0).set(largest);
-            merged.iter().zip(partial.iter()).skip(1).for_each(|(sum, more)| sum.set(more.mul_add(new, sum * old)));
+        b.each(run, |head| {
+            let at = head * head_bytes + partials_at;
+            merged.fetch(at);
+            b.each(ways - 1u32, |way| {
+                partial.fetch((way + 1u32) * self.partial_bytes() + at);
+                let largest = merged.at(0).max(partial.at(0));
+                let [old, new] = [merged, partial].map(|slots| (slots.at(0) - largest).exp());
+                merged.at(0).set(largest);
+                merged.iter().zip(partial.iter()).skip(1).for_each(|(sum, more)| sum.set(more.mul_add(new, sum * old)));
+            });
+            let (values, inverse) = (merged.part(2, count), merged.at(1).reciprocal());
+            values.iter().for_each(|value| value.set(value * inverse));
+            values.flush(head * (4 * head_dim) + results_at);
         });
-        let (values, inverse) = (merged.part(2, count), merged.at(1).reciprocal());
-        values.iter().for_each(|value| value.set(value * inverse));
-        values.flush(partials_at);
-        Plane { operand: RESULT, width: heads * head_dim }.write(b, row, head * head_dim, head_dim, partials_at);
+        let result = Plane { operand: RESULT, width: heads * head_dim };
+        result.write(b, row, place * (run * head_dim), run * head_dim, results_at);
         b.wait();
     }
 }

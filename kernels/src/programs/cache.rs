@@ -96,18 +96,22 @@ impl CacheLayout {
         (page * Self::PAGE + within) / self.block() * self.heads + head
     }
 
+    /// The scratch memory that storing a head takes: for its words, and then for its scales.
+    pub(super) fn staging_bytes(&self) -> usize {
+        256 * (self.word_rows().div_ceil(4) + 1)
+    }
+
     /// Writes a head, given as spread rows, to its place in a record.
     pub(super) fn store<'b>(
         &self,
         b: &'b Builder,
         head: Slots<'b>,
         operand: u8,
-        record: Scalar<'b>,
-        position: Scalar<'b>,
+        [record, position, staged]: [Scalar<'b>; 3],
     ) {
         let within = position % self.block();
         if self.stored == CacheType::Q8_0 {
-            let (scales, staged) = (b.slots(2), b.scratch(256));
+            let (scales, staged) = (b.slots(2), staged + (self.staging_bytes() - 256));
             quantise(b, head, scales);
             scales.flush(staged);
             let (side, row) = within.split(self.block() / 2);
@@ -123,7 +127,6 @@ impl CacheLayout {
                 }
             }
         }
-        let staged = b.scratch(words.bytes());
         words.flush(staged);
         b.each(self.word_rows(), |row| {
             b.write(operand, record, (row * self.block() + within) * 64u32, 64u32, row * 64u32 + staged)

@@ -1,4 +1,4 @@
-//! What happens to a head before attention: splitting, a norm, RoPE and storing. An item is one head of one row.
+//! What happens to a head before attention: splitting, a norm, RoPE and storing. An item is a run of heads of one row.
 //!
 //! Operands: the step, the result, x, then whichever are needed of the norm's vector, the angles and the page table.
 
@@ -18,6 +18,8 @@ const X: u8 = 2;
 pub struct Heads {
     pub op: vttc_ir::Heads,
     pub heads: usize,
+    /// The heads of an item.
+    pub run: usize,
     pub cache: Option<CacheLayout>,
 }
 
@@ -29,16 +31,24 @@ pub fn angles(rope: &Rope, position: usize, divisors: Option<&[f32]>, record: &m
     }
 }
 
+/// How many heads an item takes. Many rows make enough items anyway, and then it pays to share an item's waits.
+pub fn run_of(heads: usize, tokens: u32, most: usize) -> usize {
+    let most = most.min(heads * tokens as usize / 32);
+    (1..=most).rev().find(|run| tokens > 1 && heads.is_multiple_of(*run)).unwrap_or(1)
+}
+
 impl Heads {
     pub(crate) fn record(&self, b: &Builder) {
         let vttc_ir::Heads { head_dim, split, norm, rope, .. } = self.op;
         let mut operands = X + 1..;
         let [vector, table, pages] =
             [norm.is_some(), rope.is_some(), true].map(|used| if used { operands.next() } else { None });
-        let (row, head) = b.item().split(self.heads);
-        let position = b.row_field(row, offset_of!(Row, position));
-        let (values, others) = (b.slots(plane::slots_for(head_dim)), b.slots(plane::slots_for(head_dim)));
-        let [values_at, vector_at, angles_at] = [(); 3].map(|()| b.scratch(values.bytes()));
+        let (row, run) = b.item().split(self.heads / self.run);
+        let (position, first_head) = (b.row_field(row, offset_of!(Row, position)), run * self.run);
+        let stride = head_dim * if split.is_some() { 2 } else { 1 };
+        let [values, others, weights] = [(); 3].map(|()| b.slots(plane::slots_for(head_dim)));
+        let [vector_at, angles_at] = [(); 2].map(|()| b.scratch(values.bytes()));
+        let [values_at, results_at] = [stride, head_dim].map(|length| b.scratch(4 * length * self.run + 128));
 
         if let Some(operand) = vector {
             Plane { operand, width: head_dim }.read(b, 0u32, 0u32, head_dim, vector_at);
@@ -47,38 +57,45 @@ impl Heads {
             b.read(operand, position, 0u32, 4 * rope.rotary, angles_at);
         }
         b.await_inputs();
-        let stride = head_dim * if split.is_some() { 2 } else { 1 };
-        let start = head * stride + if split == Some(Part::Second) { head_dim } else { 0 };
-        Plane { operand: X, width: self.heads * stride }.read(b, row, start, head_dim, values_at);
+        // A lone head needs only its own part.
+        let part = if split == Some(Part::Second) { head_dim } else { 0 };
+        let (skipped, length) = if self.run == 1 { (part, head_dim) } else { (0, stride * self.run) };
+        Plane { operand: X, width: self.heads * stride }.read(b, row, first_head * stride + skipped, length, values_at);
         b.wait();
 
-        plane::fetch_values(values, values_at, head_dim);
-        if let Some(epsilon) = norm {
-            plane::fetch_values(others, vector_at, head_dim);
-            let factor = plane::norm_factor(plane::sum_of_squares(values), head_dim, epsilon);
-            values.iter().zip(others.iter()).for_each(|(value, weight)| value.set(value * factor * weight));
+        if norm.is_some() {
+            plane::fetch_values(weights, vector_at, head_dim);
         }
-        let rows = b.slots(head_dim / 8);
-        if rope.is_some() || self.cache.is_some() {
-            plane::spread_rows(values, rows);
-        }
+        let (rows, angles) = (b.slots(head_dim / 8), b.slots(rope.map_or(0, |rope| rope.rotary / 8)));
         if let Some(rope) = rope {
-            let angles = b.slots(rope.rotary / 8);
             plane::fetch_values(others, angles_at, rope.rotary);
             plane::spread_rows(others, angles);
-            turn(&rope, rows, angles);
         }
-
-        if let Some((cache, pages)) = self.cache.zip(pages) {
-            let slot = b.row_field(row, offset_of!(Row, slot));
-            cache.store(b, rows, RESULT, cache.locate(b, pages, [slot, head, position]), position);
-        } else {
+        b.each(self.run, |index| {
+            plane::fetch_values(values, index * (4 * stride) + (values_at as usize + 4 * (part - skipped)), head_dim);
+            if let Some(epsilon) = norm {
+                let factor = plane::norm_factor(plane::sum_of_squares(values), head_dim, epsilon);
+                values.iter().zip(weights.iter()).for_each(|(value, weight)| value.set(value * factor * weight));
+            }
+            if rope.is_some() || self.cache.is_some() {
+                plane::spread_rows(values, rows);
+            }
+            rope.inspect(|rope| turn(rope, rows, angles));
+            if let Some((cache, pages)) = self.cache.zip(pages) {
+                let slot = b.row_field(row, offset_of!(Row, slot));
+                let record = cache.locate(b, pages, [slot, first_head + index, position]);
+                let staged = index * cache.staging_bytes() + b.scratch(self.run * cache.staging_bytes());
+                return cache.store(b, rows, RESULT, [record, position, staged]);
+            }
             for run in (0..head_dim.div_ceil(64)).filter(|_| rope.is_some()) {
                 let stacked = plane::stack_rows(b, rows, std::array::from_fn(|row| 4 * run + row));
                 (0..2).for_each(|parity| values.at(2 * run + parity).set(stacked[parity]));
             }
-            values.flush(values_at);
-            Plane { operand: RESULT, width: self.heads * head_dim }.write(b, row, head * head_dim, head_dim, values_at);
+            values.flush(index * (4 * head_dim) + results_at);
+        });
+        if self.cache.is_none() {
+            let result = Plane { operand: RESULT, width: self.heads * head_dim };
+            result.write(b, row, first_head * head_dim, self.run * head_dim, results_at);
         }
         b.wait();
     }

@@ -25,6 +25,10 @@ impl<'b> Packed<'b> {
         Packed { masks }
     }
 
+    pub fn of_four(self) -> Packed<'b> {
+        Packed { masks: self.masks.part(0, 3) }
+    }
+
     /// In the mask's lanes these stay as they are, and elsewhere they change places.
     fn exchange(self, [a, b]: [Vector<'b>; 2], distance: usize, last: usize) -> [Vector<'b>; 2] {
         let differing = (a ^ b) & self.masks.at(distance - 1 + last);
@@ -32,21 +36,29 @@ impl<'b> Packed<'b> {
     }
 
     /// Each vector's [`Vector::row_sum`], to the bit, in its own lane.
-    pub fn row_sums(self, vectors: Slots<'b>) -> Vector<'b> {
-        self.partial_sums(vectors, 1, 0)
+    pub fn row_sums(self, vector: &dyn Fn(usize) -> Vector<'b>) -> Vector<'b> {
+        self.reduce(vector, |a, b| a + b, 1, 0)
+    }
+
+    pub fn row_maxima(self, vector: &dyn Fn(usize) -> Vector<'b>) -> Vector<'b> {
+        self.reduce(vector, Vector::max, 1, 0)
     }
 
     /// Of the vectors that are `last` modulo `distance`, each in the `distance` lanes that end at its own.
-    fn partial_sums(self, vectors: Slots<'b>, distance: usize, last: usize) -> Vector<'b> {
-        match vectors.iter().count() {
-            8 if distance == 8 => vectors.at(last),
-            4 if distance == 4 => vectors.at(last) + rotate(vectors.at(last), 4),
-            _ => {
-                let halves = [last, last + distance].map(|last| self.partial_sums(vectors, 2 * distance, last));
-                let [own, others] = self.exchange(halves, distance, last);
-                own + rotate(others, distance)
-            }
+    fn reduce(
+        self,
+        vector: &dyn Fn(usize) -> Vector<'b>,
+        op: fn(Vector<'b>, Vector<'b>) -> Vector<'b>,
+        distance: usize,
+        last: usize,
+    ) -> Vector<'b> {
+        if distance > self.masks.iter().count() {
+            let whole = vector(last);
+            return if distance == 4 { op(whole, rotate(whole, 4)) } else { whole };
         }
+        let halves = [last, last + distance].map(|last| self.reduce(vector, op, 2 * distance, last));
+        let [own, others] = self.exchange(halves, distance, last);
+        op(own, rotate(others, distance))
     }
 
     /// Gives each value all the lanes of its rows again.

@@ -12,8 +12,8 @@ use vttc_plan::mailbox::Row;
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::plane::{self, Plane};
-use super::quantise;
-use crate::builder::{Builder, Scalar, Slots, Vector};
+use super::quantise::{self, Octet};
+use crate::builder::{Builder, IntoScalar, Scalar, Vector};
 
 pub use super::quantise::digits;
 
@@ -101,7 +101,10 @@ impl Rowwise {
         if self.kind != Kind::Copy {
             others.fetch(second_at);
         }
-        self.apply(b, [values, others], start, || self.factor(b, first_at));
+        let factor = self.is_norm().then(|| self.factor(b, first_at));
+        for (index, value) in values.iter().enumerate().filter(|_| self.kind != Kind::Copy || !self.width.is_multiple_of(TILE_COLUMNS)) {
+            value.set(self.without_padding(b, self.apply(value, others.at(index), factor), start, index));
+        }
         match self.quantise {
             Some(precision) => quantise::lone_token(b, values, precision, RESULT, block),
             None => {
@@ -117,30 +120,45 @@ impl Rowwise {
         let ([_, first, second], start, first_row) = (self.planes(), block * TILE_COLUMNS, octet * OCTET);
         let rows = (b.row_count(self.samples) - first_row).min(OCTET);
         let has_rows = !self.vector && self.kind != Kind::Copy;
-        // Each row has its values, then those of the second operand or its factor.
-        let inputs = b.slots(if self.is_norm() { 10 } else { 8 + 8 * usize::from(has_rows) });
-        let (values, others) = (inputs.part(0, 8), if has_rows { inputs.part(8, 8) } else { b.slots(8) });
-        let inputs_at = b.scratch(OCTET as usize * inputs.bytes());
+        // Each token has its values, then its factor. The even tokens come first.
+        let each = 8 + 2 * usize::from(self.is_norm());
+        let (half, others) = (b.slots(4 * each), b.slots(8));
+        let (halves_at, others_at) = (b.scratch(2 * half.bytes()), b.scratch(1024 * OCTET as usize));
+        let values_at = |row: Scalar<'b>| (row % 2u32 * 4u32 + row / 2u32) * (128 * each) + halves_at;
         b.when(rows.at_least(1u32), || {
             b.each(rows, |row| {
-                let (source, to) = (self.source(b, first_row + row), row * inputs.bytes() + inputs_at);
+                let (source, to) = (self.source(b, first_row + row), values_at(row));
                 first.read(b, source, start, TILE_COLUMNS, to);
                 if has_rows {
-                    second.read(b, source, start, TILE_COLUMNS, to + 1024u32);
+                    second.read(b, source, start, TILE_COLUMNS, row * 1024u32 + others_at);
                 } else if self.is_norm() {
                     b.read(FACTORS, first_row + row, 0u32, FACTOR_BYTES, to + 1024u32);
                 }
             });
+            let result = Octet::new(b, Activations { tokens: self.tokens, digits: digits(precision) });
             b.wait();
             if self.vector {
                 others.fetch(vector_at);
             }
-            let layout = Activations { tokens: self.tokens, digits: digits(precision) };
-            quantise::octet(b, layout, RESULT, [block, octet, rows], |row| {
-                inputs.fetch(row * inputs.bytes() + inputs_at);
-                self.apply(b, [values, others], start, || inputs.at(8));
-                values
+            // Gates take too much code to have a copy for each token.
+            let is_short = matches!(self.kind, Kind::Copy | Kind::RmsNorm { .. });
+            b.each(if is_short { 0u32.scalar(b) } else { rows }, |row| {
+                let values = half.part(0, 8);
+                values.fetch(values_at(row));
+                if has_rows {
+                    others.fetch(row * 1024u32 + others_at);
+                }
+                (0..8).for_each(|index| values.at(index).set(self.apply(values.at(index), others.at(index), None)));
+                values.flush(values_at(row));
             });
+            for index in 0..2 {
+                half.fetch(halves_at + (index * half.bytes()) as u32);
+                result.quantise(index, &|token, at| {
+                    let (value, factor) = (half.at(each * token + at), self.is_norm().then(|| half.at(each * token + 8)));
+                    self.without_padding(b, if is_short { self.apply(value, others.at(at), factor) } else { value }, start, at)
+                });
+            }
+            result.write(RESULT, block, octet);
         });
     }
 
@@ -155,24 +173,23 @@ impl Rowwise {
         b.wait();
     }
 
-    /// Replaces the values, which start at column `start`, by the op's results.
-    fn apply<'b>(&self, b: &'b Builder, [values, others]: [Slots<'b>; 2], start: Scalar<'b>, factor: impl Fn() -> Vector<'b>) {
-        let each = |op: &dyn Fn(usize) -> Vector<'b>| (0..8).for_each(|index| values.at(index).set(op(index)));
+    fn apply<'b>(&self, value: Vector<'b>, other: Vector<'b>, factor: Option<Vector<'b>>) -> Vector<'b> {
         match self.kind {
-            Kind::Copy => {}
-            Kind::Add => each(&|i| values.at(i) + others.at(i)),
-            Kind::SiluGate => each(&|i| values.at(i).silu() * others.at(i)),
-            Kind::SigmoidGate => each(&|i| values.at(i).sigmoid() * others.at(i)),
-            Kind::RmsNorm { .. } => {
-                let factor = factor();
-                each(&|i| values.at(i) * factor * others.at(i));
-            }
+            Kind::Copy => value,
+            Kind::Add => value + other,
+            Kind::SiluGate => value.silu() * other,
+            Kind::SigmoidGate => value.sigmoid() * other,
+            Kind::RmsNorm { .. } => value * factor.expect("a norm has a factor") * other,
         }
-        if !self.width.is_multiple_of(TILE_COLUMNS) {
-            // The last record's padding may hold anything.
-            let remaining = b.splat(b.variable(self.width) - start);
-            each(&|i| remaining.greater(b.word_index().int_add(64 * (i as u32 / 2))) & values.at(i));
+    }
+
+    /// For one of the eight vectors from column `start` on. The last record's padding may hold anything.
+    fn without_padding<'b>(&self, b: &'b Builder, value: Vector<'b>, start: Scalar<'b>, index: usize) -> Vector<'b> {
+        let (tail, first) = (self.width % TILE_COLUMNS, 64 * (index / 2));
+        if tail == 0 || first + 64 <= tail {
+            return value;
         }
+        b.splat(b.variable(self.width) - start).greater(b.word_index().int_add(first as u32)) & value
     }
 
     /// What a norm multiplies the row at this address by.

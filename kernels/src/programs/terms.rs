@@ -1,16 +1,19 @@
 //! Finishes a product whose tiles were shared out: adds each output's terms in the order of the tiles, as one core
-//! would have, and adds the total to the residual. An item is 64 outputs of one row.
+//! would have, and adds the total to the residual. An item is some outputs of one row.
 //!
 //! Operands: the step, the residual, the terms.
+
+use vttc_plan::Target;
+use vttc_plan::tile::TILE_COLUMNS;
 
 use super::plane::Plane;
 use crate::builder::Builder;
 
 /// Each is a read, as is the residual, and the count of outstanding reads has 8 bits.
 pub const MAX_TILES: usize = 254;
-const OUTPUTS: usize = 64;
-/// Terms that Dst holds at a time.
-const RUN: usize = 96;
+/// Values that Dst holds at a time.
+const RUN: usize = 96 * 64;
+const SCRATCH_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Terms {
@@ -18,35 +21,53 @@ pub struct Terms {
     pub first: usize,
     pub width: usize,
     pub tiles: usize,
+    pub tokens: u32,
 }
 
 impl Terms {
+    /// Of an item. Its time goes mostly into asking for the terms, so with many rows it asks for longer pieces.
+    fn outputs(&self) -> usize {
+        let fits = |outputs: &usize| 4 * outputs * self.tiles <= SCRATCH_BYTES;
+        let is_many = |outputs: &usize| self.tokens as usize * (self.width - self.first) / (outputs / 2) > Target::CORES as usize;
+        [256, 128].into_iter().filter(fits).find(is_many).unwrap_or(64)
+    }
+
     pub fn items(&self) -> usize {
-        (self.width - self.first) / OUTPUTS
+        (self.width - self.first) / self.outputs()
     }
 
     pub(crate) fn record(&self, b: &Builder) {
-        let shared = self.width - self.first;
+        let (shared, outputs) = (self.width - self.first, self.outputs());
         let (residual, terms) =
             (Plane { operand: 1, width: self.width }, Plane { operand: 2, width: self.tiles * shared });
         let (row, piece) = b.item().split(self.items());
-        let start = piece * OUTPUTS;
-        let (total, run) = (b.slots(2), b.slots(2 * self.tiles.min(RUN)));
-        let (total_at, terms_at) = (b.scratch(4 * OUTPUTS), b.scratch(4 * OUTPUTS * self.tiles));
+        let (start, vectors, held) = (piece * outputs, outputs / 32, RUN / outputs);
+        let (total, run) = (b.slots(vectors), b.slots(vectors * self.tiles.min(held)));
+        let (total_at, terms_at) = (b.scratch(4 * outputs), b.scratch(4 * outputs * self.tiles));
         b.await_inputs();
-        residual.read(b, row, start + self.first, OUTPUTS, total_at);
-        b.each(self.tiles, |tile| terms.read(b, row, tile * shared + start, OUTPUTS, tile * (4 * OUTPUTS) + terms_at));
+        residual.read(b, row, start + self.first, outputs, total_at);
+        let (record, column) = start.split(TILE_COLUMNS);
+        let (record, offset, to) = (row * terms.records() + record, column * 4u32, b.variable(terms_at));
+        b.repeat(|| {
+            b.read(terms.operand, record, offset, 4 * outputs, to);
+            record.increase(shared / TILE_COLUMNS);
+            to.increase(4 * outputs);
+            to.less(terms_at as usize + 4 * outputs * self.tiles)
+        });
         b.wait();
-        let mut sums = [b.constant(0.0); 2];
-        for done in (0..self.tiles).step_by(RUN) {
-            let run = run.part(0, 2 * (self.tiles - done).min(RUN));
-            run.fetch(terms_at + (4 * OUTPUTS * done) as u32);
-            run.iter().enumerate().for_each(|(index, term)| sums[index % 2] = sums[index % 2] + term);
+        let mut sums = vec![b.constant(0.0); vectors];
+        for done in (0..self.tiles).step_by(held) {
+            let run = run.part(0, vectors * (self.tiles - done).min(held));
+            run.fetch(terms_at + (4 * outputs * done) as u32);
+            for first in (0..vectors).step_by(4) {
+                let own = run.iter().enumerate().filter(|(index, _)| index % vectors / 4 == first / 4);
+                own.for_each(|(index, term)| sums[index % vectors] = sums[index % vectors] + term);
+            }
         }
         total.fetch(total_at);
         total.iter().zip(sums).for_each(|(residual, sum)| residual.set(sum + residual));
         total.flush(total_at);
-        residual.write(b, row, start + self.first, OUTPUTS, total_at);
+        residual.write(b, row, start + self.first, outputs, total_at);
         b.wait();
     }
 }

@@ -1,7 +1,7 @@
 //! Broadcasts the activations of many tokens while the products that take them are already running.
 //!
-//! It is a subroutine that the hub calls between pieces of its own work. Each call sends one packet if the last has
-//! landed, and now and then tells the cores how far they may read.
+//! It is a subroutine that the hub calls between pieces of its own work. If the last packet has landed, it sends
+//! another, or now and then tells the cores how far they may read.
 
 use vttc_plan::abi;
 
@@ -12,7 +12,7 @@ use crate::lower::noc::{ACKNOWLEDGED, MAX_BYTES};
 
 const ZERO: Reg = Reg::ZERO;
 /// Saying how far costs almost as much as a packet, so it is done once in this many bytes.
-const ANNOUNCED_BYTES: u32 = 2 * MAX_BYTES;
+const ANNOUNCED_BYTES: u32 = 3 * MAX_BYTES;
 
 /// Makes the B bytes at A the ones to send.
 pub fn prime(core: &mut Core) {
@@ -22,7 +22,10 @@ pub fn prime(core: &mut Core) {
     let asm = &mut core.asm;
     asm.place(after);
     asm.alu(Alu::Add, B, A, B);
-    [(T0, PUMP), (A, UNSENT), (B, UNSENT_END), (A, READABLE)].into_iter().for_each(|(value, word)| asm.store(value, ZERO, word));
+    // The cores hear of the first bytes a little sooner.
+    asm.alu_with(Alu::Sub, T2, A, MAX_BYTES, T1);
+    asm.alu(Alu::Max, T2, T2, ZERO);
+    [(T0, PUMP), (A, UNSENT), (B, UNSENT_END), (T2, READABLE)].into_iter().for_each(|(value, word)| asm.store(value, ZERO, word));
 }
 
 /// Sends whatever is left.
@@ -60,18 +63,15 @@ fn subroutine(core: &mut Core) {
     let asm = &mut core.asm;
     asm.constant(A, abi::RELEASED);
     asm.constant(B, 8);
-    multicast(asm, B);
+    asm.jump(done);
 
     asm.place(send);
-    asm.load(A, ZERO, UNSENT);
-    asm.load(B, ZERO, UNSENT_END);
-    asm.branch(Condition::Equal, A, B, done);
     asm.alu(Alu::Sub, B, B, A);
     asm.alu_with(Alu::Minu, B, B, MAX_BYTES, T1);
-    multicast(asm, B);
-    asm.alu(Alu::Add, A, A, B);
-    asm.store(A, ZERO, UNSENT);
+    asm.alu(Alu::Add, T0, A, B);
+    asm.store(T0, ZERO, UNSENT);
     asm.place(done);
+    multicast(asm, B);
     saved().for_each(|(register, word)| asm.load(register, ZERO, word));
     asm.jump_to(ZERO, T2);
 }

@@ -166,7 +166,8 @@ impl Lowering<'_> {
                 }
                 let (cache, count) = (self.cache_layout(value), width / op.head_dim);
                 accesses.extend(cache.map(|_| self.page_table()));
-                (Kernel::Heads(heads::Heads { op, heads: count, cache }), accesses, (count, Per::Row))
+                let run = heads::run_of(count, self.rows, 1024 / op.head_dim);
+                (Kernel::Heads(heads::Heads { op, heads: count, run, cache }), accesses, (count / run, Per::Row))
             }
             Op::Attention(op) => {
                 let kernel =
@@ -181,10 +182,11 @@ impl Lowering<'_> {
                 accesses.extend(operands.iter().map(|&operand| self.input(operand)));
                 accesses.push(self.page_table());
                 self.push(name, Kernel::Attend(kernel), accesses, (op.kv_heads * kernel.ways(), Per::Row), None);
+                let run = heads::run_of(op.heads, self.rows, kernel.most_merged());
                 (
-                    Kernel::Merge(kernel),
+                    Kernel::Merge(kernel, run),
                     vec![self.output(value), self.buffers.whole(partials, false)],
-                    (op.heads, Per::Row),
+                    (op.heads / run, Per::Row),
                 )
             }
             Op::ConvSilu => {

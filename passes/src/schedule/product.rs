@@ -89,7 +89,7 @@ impl Lowering<'_> {
         let kernel = Kernel::Product { product, safe: self.options.safe_codes };
         self.push(format!("{name}.terms"), kernel, accesses, (tiles * rows.len() / BAND_ROWS, Per::Step), None);
 
-        let kernel = terms::Terms { first: rows.start, width: rows.end, tiles };
+        let kernel = terms::Terms { first: rows.start, width: rows.end, tiles, tokens: self.rows };
         let accesses = vec![result, self.buffers.whole(terms, false)];
         self.push(format!("{name}.sum"), Kernel::Terms(kernel), accesses, (kernel.items(), Per::Row), Some(value));
     }

@@ -39,7 +39,11 @@ pub fn start(core: &mut Core, relay: Relay, tiles: Word) {
     core.asm.alu_with(Alu::Xor, T0, T0, 1, T1);
     core.asm.alu(Alu::Or, T2, T2, T0);
     core.asm.store(T2, Reg::ZERO, ERRAND);
+    core.asm.tensix(SETADCXX.with([UNPACKER_B, 0, 16 * RUN_ROWS * relay.octets - 1]));
+}
 
+/// Leaves the face of eights in both banks of SrcA.
+pub fn prepare(core: &mut Core) {
     core.select_numbers();
     let eights = [(A_ADDRESS, Setting::Address(Word::Known(EIGHTS), 0)), (A_DESTINATION, Setting::Value(64 + 16 * EIGHTS_FACE))];
     core.configure(UNPACKERS, &[&eights[..], &plane_format(BF16)].concat());
@@ -48,7 +52,6 @@ pub fn start(core: &mut Core, relay: Relay, tiles: Word) {
     core.busy |= UNPACKERS;
     core.configure(UNPACKERS, &[&[(A_DESTINATION, Setting::Value(64))][..], &plane_format(BFP4)].concat());
     (0..2).for_each(|_| core.asm.tensix(CLEARDVALID.with([RELEASE_A])));
-    core.asm.tensix(SETADCXX.with([UNPACKER_B, 0, 16 * RUN_ROWS * relay.octets - 1]));
     core.select_words();
 }
 
