@@ -56,7 +56,7 @@ impl Comparison<'_> {
         Some(self.test.holds(self.a.known()?, self.b.known()?))
     }
 
-    pub(super) fn opposite(self) -> Self {
+    pub fn opposite(self) -> Self {
         Comparison { test: self.test.opposite(), ..self }
     }
 }

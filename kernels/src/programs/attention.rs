@@ -1,8 +1,9 @@
 //! Attention over the paged cache, in two commands.
 //!
-//! A KV head's blocks are dealt out to a fixed number of *ways*. In `attend`, an item is one way of one KV head of one
-//! row: it keeps an online softmax for each query head of the group, and writes it out as a *partial*. In `merge`, an
-//! item is a run of query heads of one row, and joins each one's partials in order. Which core does what changes no bit.
+//! A KV head's blocks are dealt out to a fixed number of *ways*. In `attend`, an item is one way of one KV head for
+//! a run of *queries*, which are the heads of its group, row after row. It keeps an online softmax for each, and writes
+//! it out as a *partial*. The rows of a prompt share the work of reading a block. In `merge`, an item is a run of query
+//! heads of one row, and joins each one's partials in order. Which core does what changes no bit.
 //!
 //! Operands of `attend`: the step, the partials, the queries, the keys, the values, the page table.
 //! Operands of `merge`: the step, the result, the partials.
@@ -29,11 +30,14 @@ const PAGES: u8 = 5;
 const ABSENT: f32 = lane::Attend::ABSENT;
 /// More ways cost more in merging than they save.
 const MAX_WAYS: usize = 32;
+/// What an item may keep of its queries or partials.
+const SCRATCH_BYTES: usize = 40 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attend {
     pub op: Attention,
     pub cache: CacheLayout,
+    pub tokens: usize,
 }
 
 /// One query head's slots, in the order of its record in scratch memory. Each row of a vector has a softmax of its own,
@@ -66,14 +70,11 @@ impl<'b> Head<'b> {
     }
 }
 
-/// What the heads of a group share while they take a block.
+/// What the queries of an item share while they take a block.
 struct Shared<'b> {
     b: &'b Builder,
     cached: Block<'b>,
     packed: Packed<'b>,
-    /// Which positions are there: for each four, and packed.
-    masks: Slots<'b>,
-    present: Vector<'b>,
     /// For a query's spread rows, and for a partial.
     work: Slots<'b>,
     /// How many blocks the way has taken before this one.
@@ -99,6 +100,34 @@ impl Attend {
         ([start, end], [start / block, (end + (block - 1)) / block])
     }
 
+    fn group(&self) -> usize {
+        self.op.heads / self.op.kv_heads
+    }
+
+    /// The lengths of a [`Head`]'s query, state, weights and sums.
+    fn head_slots(&self) -> [usize; 4] {
+        [plane::slots_for(self.op.head_dim), 4, self.cache.block() / 4, self.op.head_dim / 8]
+    }
+
+    /// The most queries of an item: enough that one way's runs are about one for each core.
+    fn longest_run(&self) -> usize {
+        let room = SCRATCH_BYTES / (128 * self.head_slots().iter().sum::<usize>());
+        (self.tokens * self.group()).div_ceil(self.ways()).min(room).max(self.group())
+    }
+
+    fn most_runs(&self) -> usize {
+        (self.tokens * self.group()).div_ceil(self.longest_run())
+    }
+
+    /// Of `attend`, for a whole step.
+    pub fn items(&self) -> usize {
+        self.op.kv_heads * self.ways() * self.most_runs()
+    }
+
+    fn row_of<'b>(&self, b: &'b Builder, query: Scalar<'b>) -> Scalar<'b> {
+        if self.tokens == 1 { 0u32.scalar(b) } else { query / self.group() }
+    }
+
     fn query_factor(&self) -> f32 {
         self.op.scale * self.cache.factor()
     }
@@ -107,7 +136,7 @@ impl Attend {
         if self.cache.stored == CacheType::F16 && self.op.window.is_none() {
             b.offer(Shortcut::Attend(lane::Attend {
                 kv_heads: self.op.kv_heads as u16,
-                group: (self.op.heads / self.op.kv_heads) as u16,
+                group: self.group() as u16,
                 head_dim: self.op.head_dim as u16,
                 block: self.cache.block() as u16,
                 page: CacheLayout::PAGE as u16,
@@ -117,93 +146,144 @@ impl Attend {
             }));
         }
         let (rest, kv_head) = b.item().split(self.op.kv_heads);
+        let group = self.group();
+        if self.tokens == 1 {
+            b.await_inputs();
+            return self.one_way(b, [kv_head, rest], [0, group].map(|query| query.scalar(b)));
+        }
         // Short contexts use only the first ways, so those come first and land on different cores.
-        let (way, row) = rest.split(b.row_count(false));
-        let (positions, [first_block, end_block]) = self.visible(b, row);
-        let block = b.variable(first_block + way);
+        let queries = b.row_count(false) * group;
+        let length = ((queries + (self.most_runs() - 1)) / self.most_runs()).max(group);
+        let (way, run) = rest.split((queries + length - 1u32) / length);
+        let first = b.variable(run * length);
+        let end = (first + length).min(queries);
         b.await_inputs();
-        b.when(block.less(end_block), || self.one_way(b, [row, kv_head, way], positions, [block, end_block]));
+        b.when(way.less(self.ways()), || {
+            b.repeat(|| {
+                let after = self.sharing_blocks(b, first, end);
+                self.one_way(b, [kv_head, way], [first, after]);
+                first.set(after);
+                first.less(end)
+            })
+        });
     }
 
-    fn one_way<'b>(
+    /// The end of the queries from `first` on whose ways have the same blocks. A sequence's rows follow one another.
+    fn sharing_blocks<'b>(&self, b: &'b Builder, first: Scalar<'b>, end: Scalar<'b>) -> Scalar<'b> {
+        let rows = b.variable(self.row_of(b, first) + 1u32);
+        if self.op.window.is_none() {
+            let slot = |row: Scalar<'b>| b.row_field(row, offset_of!(Row, slot));
+            let (own, row) = (slot(rows - 1u32), b.variable(rows));
+            b.each(self.row_of(b, end - 1u32) + 1u32 - rows, |_| {
+                b.when(slot(row).equals(own), || rows.increase(1u32));
+                row.increase(1u32);
+            });
+        }
+        (rows * self.group()).min(end)
+    }
+
+    fn one_way<'b>(&self, b: &'b Builder, [kv_head, way]: [Scalar<'b>; 2], [first, after]: [Scalar<'b>; 2]) {
+        // The last row sees the most.
+        let last_row = self.row_of(b, after - 1u32);
+        let (_, [first_block, end]) = self.visible(b, last_row);
+        let block = b.variable(first_block + way);
+        b.when(block.less(end), || self.blocks(b, [kv_head, way, last_row], [first, after], [block, end]));
+    }
+
+    fn blocks<'b>(
         &self,
         b: &'b Builder,
-        [row, kv_head, way]: [Scalar<'b>; 3],
-        positions: [Scalar<'b>; 2],
+        [kv_head, way, last_row]: [Scalar<'b>; 3],
+        [first, after]: [Scalar<'b>; 2],
         [block, end]: [Scalar<'b>; 2],
     ) {
-        let Attention { heads, kv_heads, head_dim, .. } = self.op;
-        let (group, vectors, quads) = (heads / kv_heads, head_dim / 8, self.cache.block() / 4);
-        let natural = plane::slots_for(head_dim);
-        let all = b.slots(natural + 4 + quads + vectors);
+        let Attention { heads, head_dim, .. } = self.op;
+        let (group, [natural, _, quads, vectors]) = (self.group(), self.head_slots());
+        let all = b.slots(self.head_slots().iter().sum());
         let (query, state, weights) = (all.part(0, natural), all.part(natural, 4), all.part(natural + 4, quads));
         let head = Head { all, query, state, weights, sums: all.part(natural + 4 + quads, vectors) };
         let record_bytes = self.cache.record_bytes();
-        let (heads_at, buffers) = (b.scratch(group * all.bytes()), b.scratch(4 * record_bytes));
-        let each_head =
-            |body: &dyn Fn(Scalar<'b>, Scalar<'b>)| b.each(group, |index| body(index, index * all.bytes() + heads_at));
-        let first_head = kv_head * group;
-
-        let slot = b.row_field(row, offset_of!(Row, slot));
-        let start_reading = |block: Scalar<'b>, to: Scalar<'b>| {
-            let record = self.cache.locate(b, PAGES, [slot, kv_head, block * self.cache.block()]);
-            b.read(KEYS, record, 0u32, record_bytes, to);
-            b.read(VALUES, record, 0u32, record_bytes, to + record_bytes);
+        let (heads_at, buffers) = (b.scratch(self.longest_run() * all.bytes()), b.scratch(4 * record_bytes));
+        // The body gets each query whose row sees the block, and the address of its record.
+        let each_query = |body: &dyn Fn(Scalar<'b>, Scalar<'b>)| {
+            b.each(after - first, |index| {
+                let run = || body(first + index, index * all.bytes() + heads_at);
+                if self.tokens == 1 { run() } else { b.when(block.less(self.visible(b, self.row_of(b, first + index)).1[1]), run) }
+            })
         };
-        let queries = Plane { operand: QUERIES, width: heads * head_dim };
-        each_head(&|index, at| queries.read(b, row, (first_head + index) * head_dim, head_dim, at));
+        let place = |query: Scalar<'b>| {
+            let row = self.row_of(b, query);
+            (row, kv_head * group + query - row * group)
+        };
+        let start_reading = |operands: &[u8], block: Scalar<'b>, to: Scalar<'b>| {
+            let slot = b.row_field(last_row, offset_of!(Row, slot));
+            let record = self.cache.locate(b, PAGES, [slot, kv_head, block * self.cache.block()]);
+            for &operand in operands {
+                b.read(operand, record, 0u32, record_bytes, to + record_bytes * usize::from(operand == VALUES));
+            }
+        };
         let buffer = b.variable(buffers);
-        start_reading(block, buffer);
+        let other = || b.variable(2 * buffers + 2 * record_bytes as u32) - buffer;
+        let read_next = || b.when((block + self.ways()).less(end), || start_reading(&[KEYS, VALUES], block + self.ways(), other()));
+
+        start_reading(&[KEYS], block, buffer);
+        each_query(&|query, at| {
+            let (row, head) = place(query);
+            Plane { operand: QUERIES, width: heads * head_dim }.read(b, row, head * head_dim, head_dim, at);
+        });
+        let (masks, taken) = (b.slots(quads), b.variable(0u32));
         let shared = Shared {
             b,
             cached: Block::new(b, self.cache),
             packed: Packed::new(b, quads),
-            masks: b.slots(quads),
-            present: b.slots(1).at(0),
             work: b.slots(vectors.max(2 + natural)),
-            taken: b.variable(0u32),
+            taken,
         };
 
         b.repeat(|| {
+            // The first values arrive while the first keys are scored.
             b.wait();
-            let (next, other) = (block + self.ways(), b.variable(2 * buffers + 2 * record_bytes as u32) - buffer);
-            b.when(next.less(end), || start_reading(next, other));
-            self.mask(&shared, block, positions);
-            shared.cached.fetch(b, buffer, shared.masks);
-            each_head(&|_, at| self.score(&shared, head, at));
-            shared.cached.fetch(b, buffer + record_bytes, shared.masks);
-            each_head(&|index, at| {
+            b.when(taken.equals(0u32), || start_reading(&[VALUES], block, buffer));
+            b.when(taken.differs(0u32), read_next);
+            let (is_there, lane_row) = (self.presence(b, last_row, block), b.word_index() >> 4);
+            masks.iter().zip(0u32..).for_each(|(mask, quad)| mask.set(is_there(lane_row.int_add(4 * quad))));
+            shared.cached.fetch(b, buffer, masks);
+            each_query(&|query, at| self.score(&shared, head, at, [self.row_of(b, query), block]));
+            b.when(taken.equals(0u32), || {
+                b.wait();
+                read_next();
+            });
+            shared.cached.fetch(b, buffer + record_bytes, masks);
+            each_query(&|query, at| {
                 self.weigh(&shared, head, at);
-                b.when(next.less(end), || head.flush(head.sums, head.sums, at));
-                b.when(next.at_least(end), || {
+                let (row, index) = place(query);
+                let goes_on = (block + self.ways()).less(self.visible(b, row).1[1]);
+                b.when(goes_on, || head.flush(head.sums, head.sums, at));
+                b.when(goes_on.opposite(), || {
                     let partial = shared.work.part(0, 2 + natural);
                     self.join_rows(b, head, partial);
                     partial.flush(at);
-                    b.write(RESULT, (row * heads + first_head + index) * self.ways() + way, 0u32, partial.bytes(), at);
+                    b.write(RESULT, (row * heads + index) * self.ways() + way, 0u32, partial.bytes(), at);
                 });
             });
-            block.set(next);
-            buffer.set(other);
-            shared.taken.increase(1u32);
+            block.increase(self.ways());
+            buffer.set(other());
+            taken.increase(1u32);
             block.less(end)
         });
         b.wait();
     }
 
-    fn mask<'b>(&self, shared: &Shared<'b>, block: Scalar<'b>, [start, end]: [Scalar<'b>; 2]) {
-        let (b, first) = (shared.b, block * self.cache.block());
+    /// Tells which of a block's positions a row sees.
+    fn presence<'b>(&self, b: &'b Builder, row: Scalar<'b>, block: Scalar<'b>) -> impl Fn(Vector<'b>) -> Vector<'b> {
+        let (([start, end], _), first) = (self.visible(b, row), block * self.cache.block());
         let (end, start) = (b.splat(end - first), self.op.window.map(|_| b.splat((start - first).max(0u32))));
-        let is_there = |position: Vector<'b>| {
-            start.map_or_else(|| end.greater(position), |start| !start.greater(position) & end.greater(position))
-        };
-        let lane_row = b.word_index() >> 4;
-        shared.masks.iter().zip(0u32..).for_each(|(mask, quad)| mask.set(is_there(lane_row.int_add(4 * quad))));
-        shared.present.set(is_there(b.word_index() << 1 & (self.cache.block() as u32 - 4) | lane_row));
+        move |position| start.map_or_else(|| end.greater(position), |start| !start.greater(position) & end.greater(position))
     }
 
     /// Scores a block's keys, and turns the scores into weights.
-    fn score<'b>(&self, shared: &Shared<'b>, head: Head<'b>, at: Scalar<'b>) {
-        let Shared { b, cached: keys, packed, present, taken, .. } = shared;
+    fn score<'b>(&self, shared: &Shared<'b>, head: Head<'b>, at: Scalar<'b>, [row, block]: [Scalar<'b>; 2]) {
+        let Shared { b, cached: keys, packed, taken, .. } = shared;
         let [largest, total, shrink] = [0, 1, 2].map(|index| head.state.at(index));
         head.fetch(head.query, head.state, at);
         b.when(taken.equals(0u32), || {
@@ -220,11 +300,13 @@ impl Attend {
             }
             (first..).zip(dots.into_iter().flatten()).for_each(|(quad, dot)| head.weights.at(quad).set(dot));
         }
-        let scores = packed.row_sums(&|quad| head.weights.at(quad)) + (!*present & ABSENT);
+        let sums = packed.row_sums(&|quad| head.weights.at(quad));
+        let present = self.presence(b, row, block)(b.word_index() << 1 & (self.cache.block() as u32 - 4) | b.word_index() >> 4);
+        let scores = (sums & present) + (!present & ABSENT);
         let new_largest = scores.row_max().max(largest);
         shrink.set(largest - new_largest);
         largest.set(new_largest);
-        packed.unpack((scores - largest).exp() & *present, head.weights);
+        packed.unpack((scores - largest).exp() & present, head.weights);
         b.when(taken.differs(0u32), || {
             shrink.set(shrink.exp());
             total.set(total * shrink);

@@ -12,20 +12,16 @@ use crate::lower::noc::{ACKNOWLEDGED, MAX_BYTES};
 
 const ZERO: Reg = Reg::ZERO;
 /// Saying how far costs almost as much as a packet, so it is done once in this many bytes.
-const ANNOUNCED_BYTES: u32 = 3 * MAX_BYTES;
+pub const ANNOUNCED_BYTES: u32 = 2 * MAX_BYTES;
 
-/// Makes the B bytes at A the ones to send.
+/// Makes the bytes from A to B the ones to send. Those before A have landed.
 pub fn prime(core: &mut Core) {
     let after = core.asm.label();
     core.asm.jump_and_link(T0, after);
     subroutine(core);
     let asm = &mut core.asm;
     asm.place(after);
-    asm.alu(Alu::Add, B, A, B);
-    // The cores hear of the first bytes a little sooner.
-    asm.alu_with(Alu::Sub, T2, A, MAX_BYTES, T1);
-    asm.alu(Alu::Max, T2, T2, ZERO);
-    [(T0, PUMP), (A, UNSENT), (B, UNSENT_END), (T2, READABLE)].into_iter().for_each(|(value, word)| asm.store(value, ZERO, word));
+    [(T0, PUMP), (A, UNSENT), (B, UNSENT_END), (A, READABLE)].into_iter().for_each(|(value, word)| asm.store(value, ZERO, word));
 }
 
 /// Sends whatever is left.

@@ -1,8 +1,8 @@
 //! TRISC0's main loop: run this core's items of each command, then meet the others at a barrier.
 //!
 //! At a barrier each core awaits its writes' acknowledgements and adds one to a counter on the hub. The hub then
-//! multicasts what the stage wrote for everyone, awaits that, and multicasts the barrier's number. The activations of
-//! many tokens follow the number instead, by the [`pump`].
+//! multicasts what the stage wrote for everyone, awaits that, and multicasts the barrier's number. Of the activations
+//! of many tokens it sends only the first, and leaves the rest to the [`pump`].
 
 use std::mem::offset_of;
 
@@ -162,7 +162,11 @@ fn release(core: &mut Core, layout: Layout, advance: Label) {
         let asm = &mut core.asm;
         asm.load(A, COMMAND, field::BROADCAST);
         asm.load(B, COMMAND, field::BROADCAST_BYTES);
-        asm.when(Condition::Less, ZERO, B, |asm| {
+        asm.when(Condition::Less, B, ZERO, |asm| {
+            asm.alu(Alu::Sub, B, ZERO, B);
+            asm.alu_with(Alu::Minu, B, B, pump::ANNOUNCED_BYTES, T1);
+        });
+        asm.when(Condition::NotEqual, B, ZERO, |asm| {
             let top = asm.here();
             asm.alu_with(Alu::Minu, T2, B, noc::MAX_BYTES, T1);
             multicast(asm, T2);
@@ -170,10 +174,12 @@ fn release(core: &mut Core, layout: Layout, advance: Label) {
             asm.alu(Alu::Sub, B, B, T2);
             asm.branch(Condition::NotEqual, B, ZERO, top);
         });
+        asm.load(B, COMMAND, field::BROADCAST_BYTES);
         noc::wait(core, Traffic::WRITES);
         let sent = core.asm.label();
         core.asm.branch(Condition::AtLeast, B, ZERO, sent);
-        core.asm.alu(Alu::Sub, B, ZERO, B);
+        core.asm.load(T0, COMMAND, field::BROADCAST);
+        core.asm.alu(Alu::Sub, B, T0, B);
         pump::prime(core);
         // The host may look at any core's copy while the barrier is held.
         core.asm.load(T0, ZERO, abi::STEPPING as i32);

@@ -170,8 +170,8 @@ impl Lowering<'_> {
                 (Kernel::Heads(heads::Heads { op, heads: count, run, cache }), accesses, (count / run, Per::Row))
             }
             Op::Attention(op) => {
-                let kernel =
-                    attention::Attend { op, cache: self.cache_layout(operands[1]).expect("the verifier saw a cache") };
+                let cache = self.cache_layout(operands[1]).expect("the verifier saw a cache");
+                let kernel = attention::Attend { op, cache, tokens: self.rows as usize };
                 let name = format!("{}.partials", node.name);
                 let partials = self.buffers.spread(
                     &name,
@@ -181,7 +181,7 @@ impl Lowering<'_> {
                 let mut accesses = vec![self.buffers.whole(partials, true)];
                 accesses.extend(operands.iter().map(|&operand| self.input(operand)));
                 accesses.push(self.page_table());
-                self.push(name, Kernel::Attend(kernel), accesses, (op.kv_heads * kernel.ways(), Per::Row), None);
+                self.push(name, Kernel::Attend(kernel), accesses, (kernel.items(), Per::Step), None);
                 let run = heads::run_of(op.heads, self.rows, kernel.most_merged());
                 (
                     Kernel::Merge(kernel, run),

@@ -64,11 +64,11 @@ fn row_end(memory: &Memory, step: &Access, row: u32) -> Result<u32, String> {
     Ok(row_field(memory, step, row, offset_of!(Row, position))?.saturating_add(1))
 }
 
-/// The items after these have no block to attend to.
+/// The shortcut has items of its own: one for each way that has a block, each row and each KV head.
 pub fn live_items(op: &Attend, step: &Access, memory: &Memory) -> Result<u32, String> {
     let rows = row_count(memory, step)?;
     let end = (0..rows).try_fold(0, |end, row| row_end(memory, step, row).map(|next| next.max(end)))?;
-    Ok(end.div_ceil(op.block.into()).saturating_mul(rows).saturating_mul(op.kv_heads.into()))
+    Ok(end.div_ceil(op.block.into()).min(op.ways.into()).saturating_mul(rows).saturating_mul(op.kv_heads.into()))
 }
 
 impl Attention {

@@ -62,7 +62,7 @@ impl Worker {
         let Work::Lanes(index) = command.work else { return Ok((items, items < 2)) };
         let program = &self.memory.manifest().programs[index as usize];
         let items = match self.shortcut(program) {
-            Some(Shortcut::Attend(op)) => attention::live_items(op, &command.operands[0], &self.memory)?.min(items),
+            Some(Shortcut::Attend(op)) => attention::live_items(op, &command.operands[0], &self.memory)?,
             None => items,
         };
         Ok((items, items < 2 || items as usize * program.code.len() < BRIEF))

@@ -62,7 +62,7 @@ pub fn finish(core: &mut Core) {
 
 /// Feeds one tile. `staging` is scratch memory for a face of bf16.
 pub fn tile(core: &mut Core, relay: Relay, [tile, activations]: [Word; 2], staging: u32) {
-    let mut feeder = Feeder { core, relay, tile, activations, staging, modes: Vec::new(), source: None, format: BFP4 };
+    let mut feeder = Feeder { core, relay, tile, activations, staging, modes: Vec::new(), source: None, format: BFP4, in_numbers: false };
     for (leg, group) in (0..relay.legs()).flat_map(|leg| [(leg, 0), (leg, 1)]) {
         feeder.leg(leg, group);
     }
@@ -100,6 +100,8 @@ struct Feeder<'c, 'a> {
     /// What unpacker A is set up for.
     source: Option<Source>,
     format: u32,
+    /// Whether the configuration for the matrix unit is in force.
+    in_numbers: bool,
 }
 
 impl Feeder<'_, '_> {
@@ -107,16 +109,21 @@ impl Feeder<'_, '_> {
         let (format, half) = (self.relay.format, HALF_ROWS * group);
         let is_last = leg + 1 == self.relay.legs();
         let with_minima = is_last && format.has_minimum();
-        self.core.select_numbers();
-        self.pass(Source::Plane(0), group, &self.turns(leg, half, 0), |feeder| {
+        if !std::mem::replace(&mut self.in_numbers, true) {
+            self.core.select_numbers();
+        }
+        // It starts with the plane that the unpacker is still set up for.
+        let mut planes: Vec<usize> = (0..format.planes.len()).collect();
+        planes.sort_by_key(|&plane| self.source != Some(Source::Plane(plane)));
+        self.pass(Source::Plane(planes[0]), group, &self.turns(leg, half, planes[0]), |feeder| {
             feeder.core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::of(group), WHILE_RAISED]));
             (0..LEG_SPANS as u32).for_each(|span| feeder.clear(half + row::SUMS + PART_ROWS * span));
             if with_minima {
                 feeder.core.pack(half + row::MINIMA, 16, Word::Known(feeder.staging), PACKER);
             }
         });
-        if format.planes.len() > 1 {
-            self.pass(Source::Plane(1), group, &self.turns(leg, half, 1), |_| {});
+        for &plane in &planes[1..] {
+            self.pass(Source::Plane(plane), group, &self.turns(leg, half, plane), |_| {});
         }
         if with_minima {
             // A minimum has one bit more than a phase takes.
@@ -124,8 +131,11 @@ impl Feeder<'_, '_> {
             let turn = Turn { run: 8, products: places.map(|place| (place, half + row::MINIMA)).collect() };
             self.pass(Source::Minima, group, &[turn], |feeder| feeder.clear(half + row::MINIMA));
         }
-        self.core.asm.tensix(SETADCZW.with([UNPACKER_A, 0, 15]));
-        self.core.select_words();
+        if leg == 0 || is_last {
+            self.core.asm.tensix(SETADCZW.with([UNPACKER_A, 0, 15]));
+            self.core.select_words();
+            self.in_numbers = false;
+        }
         if leg == 0 {
             self.fetch_scales(half);
         }

@@ -13,14 +13,14 @@ use vttc_plan::tile::{Format, Scales, TILE_COLUMNS};
 /// Where the parts of a half start. Each has a row for each of 32 tokens.
 mod row {
     pub const TOTALS: u32 = 0;
-    /// One part for each span of a leg.
-    pub const SUMS: u32 = 32;
-    /// The scaled sums of the legs so far.
-    pub const PARTIAL: u32 = 160;
-    /// The scaler leaves a face of minima here, and the feeder replaces it by their sums.
-    pub const MINIMA: u32 = 192;
     /// In the first four rows of each octet.
-    pub const UNITS: u32 = 224;
+    pub const UNITS: u32 = 32;
+    /// One part for each span of a leg.
+    pub const SUMS: u32 = 64;
+    /// The scaled sums of the legs so far.
+    pub const PARTIAL: u32 = 192;
+    /// The scaler leaves a face of minima here, and the feeder replaces it by their sums.
+    pub const MINIMA: u32 = 224;
     /// The rows between the units take four half-words of the scales each.
     pub const fn words(index: usize) -> u32 {
         UNITS + 4 + 8 * index as u32

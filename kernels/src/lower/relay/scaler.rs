@@ -1,5 +1,6 @@
 //! TRISC1's part of a relay. It touches nothing but the SFPU and Dst, and goes in the order of the one-token kernel.
 
+use vttc_plan::activations::OCTET;
 use vttc_plan::tile::{Field, Scales};
 
 use super::semaphore::{self, BLOCK_ALL, WHILE_LOWERED};
@@ -75,6 +76,11 @@ impl Scaler<'_, '_> {
         SFPLOAD.with([to, BITS, self.address(row)])
     }
 
+    /// The units of an octet's first or second four tokens, or of the next octet's first four.
+    fn load_units(&self, to: u32, quad: u32) -> Tensix {
+        SFPLOAD.with([to, BITS, HALF_ROWS * self.group + row::UNITS + quad / 2 * OCTET + quad % 2 * 2])
+    }
+
     fn shift(&mut self, to: u32, from: u32, left: i32) {
         if left != 0 || to != from {
             self.core.hasty(SFPSHFT.with([to, from, left as u32 & 0xFFF, 5]), &[from, to]);
@@ -147,6 +153,9 @@ impl Scaler<'_, '_> {
     /// Applies the scales to each octet. Dst's counter steps, so the first octet's instructions serve them all.
     fn sweep(&mut self, is_first: bool, is_last: bool) {
         self.core.sfpu(self.load(TERM, row::SUMS));
+        if is_last && !self.relay.format.has_minimum() {
+            self.core.sfpu(self.load_units(OUTER_MINIMUM, 0));
+        }
         let octet: Vec<Tensix> = (0..2).flat_map(|quad| self.quad(quad, is_first, is_last)).collect();
         let (recorded, rest) = octet.split_at(octet.len().min(REPLAY_ENTRIES));
         self.core.asm.tensix(REPLAY.with([recorded.len() as u32, 3]));
@@ -165,16 +174,15 @@ impl Scaler<'_, '_> {
         let add_term = |span: u32| SFPMAD.with([SUM, TERM, span, SUM, 0]);
         let mut code = if is_first { vec![multiply(SUM, TERM, 0)] } else { vec![load(SUM, row::PARTIAL), add_term(0)] };
         code.extend((1..LEG_SPANS as u32).flat_map(|span| [load(TERM, row::SUMS + PART_ROWS * span), add_term(span)]));
-        let load_units = |to: u32| SFPLOAD.with([to, BITS, HALF_ROWS * self.group + row::UNITS + 2 * quad]);
         if is_last && self.relay.format.has_minimum() {
             code.extend([load(TERM, row::MINIMA), multiply(SUM, SUM, OUTER_SCALE), multiply(TERM, TERM, OUTER_MINIMUM)]);
-            code.extend([SFPMAD.with([SUM, SUM, ONE, TERM, NEGATE_ADDEND]), load_units(TERM)]);
+            code.extend([SFPMAD.with([SUM, SUM, ONE, TERM, NEGATE_ADDEND]), self.load_units(TERM, quad)]);
             code.extend([multiply(SUM, SUM, TERM), load(TERM, row::TOTALS), SFPMAD.with([SUM, TERM, ONE, SUM, 0])]);
         } else if is_last {
-            let (scale, total) = (OUTER_MINIMUM, TERM);
-            let early = code.len() - 2;
-            code.splice(early..early, [load_units(scale), multiply(scale, OUTER_SCALE, scale)]);
-            code.extend([load(total, row::TOTALS), multiply(SUM, scale, SUM), SFPMAD.with([SUM, total, ONE, SUM, 0])]);
+            // With no dmin, its register takes the units, and those of the next four tokens in turn.
+            code.insert(code.len() - 1, multiply(OUTER_MINIMUM, OUTER_SCALE, OUTER_MINIMUM));
+            code.extend([load(TERM, row::TOTALS), multiply(SUM, OUTER_MINIMUM, SUM), self.load_units(OUTER_MINIMUM, quad + 1)]);
+            code.push(SFPMAD.with([SUM, TERM, ONE, SUM, 0]));
         }
         let result = self.address(4 * quad + if is_last { row::TOTALS } else { row::PARTIAL });
         code.extend([load(TERM, row::SUMS + 4), SFPSTORE_AND_STEP.with([SUM, BITS, quad * NEXT_OCTET, result])]);
