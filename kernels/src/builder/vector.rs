@@ -181,13 +181,15 @@ impl<'b> Vector<'b> {
         a.max(b).max(c.max(d))
     }
 
-    pub fn sigmoid(self) -> Vector<'b> {
+    /// Several at once share their constants, and fill each other's waits.
+    pub fn sigmoids<const N: usize>(values: [Vector<'b>; N]) -> [Vector<'b>; N] {
         // The limit keeps the divisor inside the range of `reciprocal`.
-        ((-self).min(86.0).exp() + 1.0).reciprocal()
+        values.map(|value| (-value).min(86.0)).map(Vector::exp).map(|power| power + 1.0).map(Vector::reciprocal)
     }
 
-    pub fn silu(self) -> Vector<'b> {
-        self * self.sigmoid()
+    pub fn silus<const N: usize>(values: [Vector<'b>; N]) -> [Vector<'b>; N] {
+        let sigmoids = Vector::sigmoids(values);
+        std::array::from_fn(|index| values[index] * sigmoids[index])
     }
 
     /// The natural logarithm of a positive number, by the series of artanh on a mantissa between √½ and √2.

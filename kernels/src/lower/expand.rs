@@ -1,8 +1,11 @@
 //! Rewrites a routine in terms of ops that are one SFPU instruction each, and of labels.
 
+use std::ops::Range;
+
 use vttc_plan::lane::functions::{self, Lanes};
 use vttc_plan::lane::{FIRST_CONSTANT, Inst, S, SLOTS, Test, V, VECTORS, VectorOp};
 
+use super::reorder::must_precede;
 use crate::asm::{Asm, Label};
 use crate::builder::{Routine, Step, intern};
 
@@ -60,6 +63,8 @@ struct Expander<'r> {
     /// The name that each of the routine's temporaries has now. Each value gets a new one, so that ops can be reordered.
     names: Vec<V>,
     named: u16,
+    /// The last op, and the items that it became, unless it already runs beside the one before.
+    latest: Option<(VectorOp, Range<usize>)>,
 }
 
 impl Lanes for Expander<'_> {
@@ -100,6 +105,7 @@ impl Expander<'_> {
 
     fn vector(&mut self, op: VectorOp, result: V, from: [V; 3]) {
         let [a, b, c] = from.map(|vector| self.read(vector));
+        let start = self.items.len();
         match op {
             VectorOp::Exp => functions::exp(self, a),
             VectorOp::Reciprocal => functions::reciprocal(self, a),
@@ -113,6 +119,21 @@ impl Expander<'_> {
         if let Some(Item::Vector { to, .. }) = self.items.last_mut() {
             *to = result;
         }
+        match self.latest.take() {
+            Some((twin, items)) if twin == op && items.end == start => self.interleave(items),
+            _ if matches!(op, VectorOp::Exp | VectorOp::Reciprocal) => self.latest = Some((op, start..self.items.len())),
+            _ => {}
+        }
+    }
+
+    /// Deals the items of an op out between those of its twin before it, unless one needs the other to be done.
+    fn interleave(&mut self, first: Range<usize>) {
+        let (earlier, later) = self.items[first.start..].split_at(first.len());
+        if earlier.iter().any(|earlier| later.iter().any(|later| must_precede(earlier, later))) {
+            return;
+        }
+        let (later, earlier) = (self.items.split_off(first.end), self.items.split_off(first.start));
+        self.items.extend(earlier.into_iter().zip(later).flat_map(<[Item; 2]>::from));
     }
 
     fn transpose(&mut self, to: [V; 4], from: [V; 4]) {
@@ -136,7 +157,7 @@ pub fn expand<'r>(routine: &'r Routine, asm: &mut Asm) -> (Vec<Item<'r>>, Vec<u3
         labels[target].get_or_insert_with(|| asm.label());
     }
     let names = (0..VECTORS as u16).map(V).collect();
-    let mut expander = Expander { items: Vec::new(), constants: routine.program.vectors.clone(), names, named: 0 };
+    let mut expander = Expander { items: Vec::new(), constants: routine.program.vectors.clone(), names, named: 0, latest: None };
     for (step, label) in routine.steps.iter().zip(&labels) {
         expander.items.extend(label.map(Item::Label));
         match *step {

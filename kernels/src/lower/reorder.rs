@@ -16,7 +16,7 @@ fn feeds(earlier: &Item, later: &Item) -> bool {
     earlier.writes().iter().any(|written| later.reads().contains(written))
 }
 
-fn must_precede(earlier: &Item, later: &Item) -> bool {
+pub fn must_precede(earlier: &Item, later: &Item) -> bool {
     feeds(earlier, later)
         || feeds(later, earlier)
         || earlier.writes().iter().any(|written| later.writes().contains(written))

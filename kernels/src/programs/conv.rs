@@ -6,7 +6,7 @@ use vttc_plan::tile::TILE_COLUMNS;
 
 use super::plane::Plane;
 use super::recurrence::Recurrence;
-use crate::builder::Builder;
+use crate::builder::{Builder, Vector};
 
 const STATE: u8 = 4;
 
@@ -31,10 +31,12 @@ pub fn record(b: &Builder, channels: usize, taps: usize) {
             x.read(b, row, start, TILE_COLUMNS, inputs_at + past_bytes as u32);
             b.wait();
             inputs.fetch(inputs_at);
-            for index in 0..8 {
-                let sum = (0..taps)
-                    .fold(None, |sum, tap| inputs.at(8 * tap + index).times_onto(weights.at(8 * tap + index), sum));
-                out.at(index).set(sum.expect("a tap").silu());
+            let convolved = |index: usize| {
+                let terms = (0..taps).map(|tap| (inputs.at(8 * tap + index), weights.at(8 * tap + index)));
+                terms.fold(None, |sum, (input, weight)| input.times_onto(weight, sum)).expect("a tap")
+            };
+            for pair in [0, 2, 4, 6].map(|first| [first, first + 1]) {
+                pair.into_iter().zip(Vector::silus(pair.map(convolved))).for_each(|(index, value)| out.at(index).set(value));
             }
             inputs.part(8, past).flush(inputs_at);
             out.flush(out_at);

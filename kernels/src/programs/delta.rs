@@ -78,7 +78,7 @@ impl Delta {
                 self.normalise(query_at, (head_dim as f32).sqrt().recip(), natural, query);
                 self.normalise(key_at, 1.0, natural, key);
                 gates.at(0).set((softplus(gate(0) + gate(3)) * gate(2)).exp());
-                gates.at(1).set(gate(1).sigmoid());
+                gates.at(1).set(Vector::sigmoids([gate(1)])[0]);
                 b.each(self.values() / 16, |run| {
                     let (at, values_at) = (run * state.bytes() + state_at, run * 64u32 + values_at);
                     state.fetch(at);

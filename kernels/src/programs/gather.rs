@@ -10,7 +10,7 @@ use vttc_plan::tile::{self, BAND_ROWS, Format, TILE_COLUMNS};
 
 use super::dense;
 use super::plane::{self, Plane};
-use crate::builder::{Builder, Scalar, Slots};
+use crate::builder::{Builder, IntoScalar, Scalar, Slots};
 use crate::layout::GROUP_ROWS;
 use crate::product::scales::ScaleReader;
 use crate::registry::{Method, method};
@@ -109,34 +109,50 @@ impl<'b> Packed<'b> {
             }
         }
         let first_code = (row & 16u32) * 16u32 + row % 16u32;
-        b.each(width, |column| {
-            let number = column / 16u32 * 512u32 + column % 16u32 * 16u32 + first_code;
-            let values = format.planes.iter().enumerate().map(|(index, plane)| {
-                let code = self.code(plane.bits, tile_at + format.plane_offset(index, width) as u32, number);
-                b.load(code * 4u32 + (tables + 64 * index as u32))
-            });
-            b.store(column * 4u32 + values_at, values.reduce(|a, b| a + b).expect("a plane"));
+        b.each(width / 16, |slice| {
+            // A slice's codes are in one run, and each column's lie a whole number of words after the last one's.
+            let number = slice * 512u32 + first_code;
+            let places: Vec<[Scalar; 3]> = (format.planes.iter().enumerate())
+                .map(|(index, plane)| Self::place(plane.bits, tile_at + format.plane_offset(index, width) as u32, number))
+                .collect();
+            let to = slice * 64u32 + values_at;
+            for column in 0..16 {
+                let values = format.planes.iter().zip(&places).enumerate().map(|(index, (plane, &place))| {
+                    b.load(self.code(plane.bits, place, column) * 4u32 + (tables + 64 * index as u32))
+                });
+                b.store(to + 4 * column, values.reduce(|a, b| a + b).expect("a plane"));
+            }
         });
     }
 
-    /// The code with this number in a plane; see [`tile::widen`].
-    fn code(&self, bits: usize, plane_at: u32, number: Scalar<'b>) -> Scalar<'b> {
-        let b = self.b;
+    /// For the code with this number in a plane: the address of its word, its shift, and which of the runs that share
+    /// that word it is in. See [`tile::widen`].
+    fn place(bits: usize, plane_at: u32, number: Scalar<'b>) -> [Scalar<'b>; 3] {
         let (word, shift) = (number * tile::widened_bits(bits)).split(32u32);
         let (run, offset) = (word / 64u32, word % 64u32 * 4u32 + plane_at);
-        let load = |run: Scalar<'b>| b.load(run * tile::RUN_BYTES + offset) >> shift;
+        let (stored, nth) = match bits {
+            1 => (run / 2u32, run % 2u32),
+            3 => (run / 4u32 * 3u32, run % 4u32),
+            _ => (run, run * 0u32),
+        };
+        [stored * tile::RUN_BYTES + offset, shift, nth]
+    }
+
+    /// The code of a column of the slice that starts at this place.
+    fn code(&self, bits: usize, [address, shift, nth]: [Scalar<'b>; 3], column: usize) -> Scalar<'b> {
+        let b = self.b;
+        let load = |run: Scalar<'b>| b.load(run * tile::RUN_BYTES + address + 2 * column * tile::widened_bits(bits)) >> shift;
         match bits {
-            1 => load(run / 2u32) >> (run % 2u32) & 1u32,
+            1 => load(0u32.scalar(b)) >> nth & 1u32,
             3 => {
-                let (first, place) = (run / 4u32 * 3u32, run % 4u32);
-                let code = b.variable(load(first + place.min(2u32)) & 7u32);
-                b.when(place.equals(3u32), || {
-                    let tops = (0..3u32).map(|bit| (load(first + bit) & 8u32) >> (3 - bit));
+                let code = b.variable(load(nth.min(2u32)) & 7u32);
+                b.when(nth.equals(3u32), || {
+                    let tops = (0..3u32).map(|bit| (load(bit.scalar(b)) & 8u32) >> (3 - bit));
                     code.set(tops.reduce(|a, b| a | b).expect("three bits"));
                 });
                 code
             }
-            _ => load(run) & ((1u32 << bits) - 1),
+            _ => load(0u32.scalar(b)) & ((1u32 << bits) - 1),
         }
     }
 }

@@ -13,7 +13,7 @@ use vttc_plan::tile::TILE_COLUMNS;
 
 use super::plane::{self, Plane};
 use super::quantise::{self, Octet};
-use crate::builder::{Builder, IntoScalar, Scalar, Vector};
+use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
 
 pub use super::quantise::digits;
 
@@ -102,8 +102,9 @@ impl Rowwise {
             others.fetch(second_at);
         }
         let factor = self.is_norm().then(|| self.factor(b, first_at));
-        for (index, value) in values.iter().enumerate().filter(|_| self.kind != Kind::Copy || !self.width.is_multiple_of(TILE_COLUMNS)) {
-            value.set(self.without_padding(b, self.apply(value, others.at(index), factor), start, index));
+        self.apply_to_all(values, others, factor);
+        for (index, value) in values.iter().enumerate().filter(|&(index, _)| self.may_be_padding(index)) {
+            value.set(self.without_padding(b, value, start, index));
         }
         match self.quantise {
             Some(precision) => quantise::lone_token(b, values, precision, RESULT, block),
@@ -140,22 +141,23 @@ impl Rowwise {
             if self.vector {
                 others.fetch(vector_at);
             }
-            // Gates take too much code to have a copy for each token.
-            let is_short = matches!(self.kind, Kind::Copy | Kind::RmsNorm { .. });
-            b.each(if is_short { 0u32.scalar(b) } else { rows }, |row| {
+            // Gates take too much code to have a copy for each token, as norms do below.
+            let has_loop = self.kind != Kind::Copy && !self.is_norm();
+            b.each(if has_loop { rows } else { 0u32.scalar(b) }, |row| {
                 let values = half.part(0, 8);
                 values.fetch(values_at(row));
                 if has_rows {
                     others.fetch(row * 1024u32 + others_at);
                 }
-                (0..8).for_each(|index| values.at(index).set(self.apply(values.at(index), others.at(index), None)));
+                self.apply_to_all(values, others, None);
                 values.flush(values_at(row));
             });
             for index in 0..2 {
                 half.fetch(halves_at + (index * half.bytes()) as u32);
                 result.quantise(index, &|token, at| {
-                    let (value, factor) = (half.at(each * token + at), self.is_norm().then(|| half.at(each * token + 8)));
-                    self.without_padding(b, if is_short { self.apply(value, others.at(at), factor) } else { value }, start, at)
+                    let value = half.at(each * token + at);
+                    let value = if self.is_norm() { value * half.at(each * token + 8) * others.at(at) } else { value };
+                    if self.may_be_padding(at) { self.without_padding(b, value, start, at) } else { value }
                 });
             }
             result.write(RESULT, block, octet);
@@ -173,22 +175,30 @@ impl Rowwise {
         b.wait();
     }
 
-    fn apply<'b>(&self, value: Vector<'b>, other: Vector<'b>, factor: Option<Vector<'b>>) -> Vector<'b> {
-        match self.kind {
-            Kind::Copy => value,
-            Kind::Add => value + other,
-            Kind::SiluGate => value.silu() * other,
-            Kind::SigmoidGate => value.sigmoid() * other,
-            Kind::RmsNorm { .. } => value * factor.expect("a norm has a factor") * other,
+    fn apply_to_all<'b>(&self, values: Slots<'b>, others: Slots<'b>, factor: Option<Vector<'b>>) {
+        for first in (0..8).step_by(2) {
+            let [values, others] = [values, others].map(|slots| [slots.at(first), slots.at(first + 1)]);
+            let firsts = match self.kind {
+                Kind::Copy => return,
+                Kind::Add => values,
+                Kind::SiluGate => Vector::silus(values),
+                Kind::SigmoidGate => Vector::sigmoids(values),
+                Kind::RmsNorm { .. } => values.map(|value| value * factor.expect("a norm has a factor")),
+            };
+            for ((value, first), other) in values.into_iter().zip(firsts).zip(others) {
+                value.set(if self.kind == Kind::Add { first + other } else { first * other });
+            }
         }
+    }
+
+    /// Whether this one of a record's eight vectors reaches beyond the width in the last record.
+    fn may_be_padding(&self, index: usize) -> bool {
+        (1..64 * (index / 2 + 1)).contains(&(self.width % TILE_COLUMNS))
     }
 
     /// For one of the eight vectors from column `start` on. The last record's padding may hold anything.
     fn without_padding<'b>(&self, b: &'b Builder, value: Vector<'b>, start: Scalar<'b>, index: usize) -> Vector<'b> {
-        let (tail, first) = (self.width % TILE_COLUMNS, 64 * (index / 2));
-        if tail == 0 || first + 64 <= tail {
-            return value;
-        }
+        let first = 64 * (index / 2);
         b.splat(b.variable(self.width) - start).greater(b.word_index().int_add(first as u32)) & value
     }
 

@@ -8,10 +8,11 @@ use vttc_plan::activations::OCTET;
 use crate::asm::tensix::SETRWC;
 use crate::asm::{Alu, Asm, Condition, Reg};
 use crate::lower::core::{Core, ERRAND, LAST_ERRAND, T0, T1};
-use crate::lower::relay::scaler::{NEXT_OCTET, TILES};
+use crate::lower::relay::scaler::{FIRST_OCTET, NEXT_OCTET, TILES};
 use crate::lower::units::{CONFIGURATION_SET, DST_OFFSET, WORDS};
 
 const LAST: Reg = Reg(8);
+const CLEAR_COUNTER: u32 = 1 << 11;
 
 pub fn assemble(arena: &Bump) -> Vec<u32> {
     let mut core = Core::new(Asm::new(arena));
@@ -20,6 +21,7 @@ pub fn assemble(arena: &Bump) -> Vec<u32> {
     core.set_thread(DST_OFFSET, 0);
     core.set_mode(0, 0, 0);
     core.set_mode(NEXT_OCTET, 0, OCTET);
+    core.set_mode(FIRST_OCTET, 0, CLEAR_COUNTER);
     core.asm.tensix(SETRWC.with([15]));
     // The word outlasts a halt.
     core.asm.load(LAST, Reg::ZERO, LAST_ERRAND);

@@ -89,6 +89,7 @@ impl Lowering<'_> {
                 let bytes = Activations { tokens: self.rows, digits: rowwise::digits(precision) }.record_bytes();
                 self.buffers.add(&node.name, Kind::Activation, Home::Everywhere, bytes, records(width))
             }
+            (ty, _) if self.in_head => self.buffers.spread_lone(&node.name, PLANE_RECORD_BYTES, self.rows * records(ty.width())),
             (ty, _) => self.buffers.spread(&node.name, PLANE_RECORD_BYTES, self.rows * records(ty.width())),
         };
         self.holds[value.index()] = Some(buffer);
@@ -173,7 +174,7 @@ impl Lowering<'_> {
                 let cache = self.cache_layout(operands[1]).expect("the verifier saw a cache");
                 let kernel = attention::Attend { op, cache, tokens: self.rows as usize };
                 let name = format!("{}.partials", node.name);
-                let partials = self.buffers.spread(
+                let partials = self.buffers.spread_lone(
                     &name,
                     kernel.partial_bytes() as u32,
                     self.rows * (op.heads * kernel.ways()) as u32,

@@ -9,13 +9,16 @@ use crate::asm::tensix::*;
 use crate::asm::{Alu, Reg};
 use crate::lower::Word;
 use crate::lower::core::{Core, EIGHTS, ERRAND, MATRIX, PACKER, SFPU, T0, T1, T2, UNPACKERS};
+use crate::lower::registers::{BITS, load_constant};
 use crate::lower::units::*;
+use crate::lower::vectors::LANE_INDEX;
 
 /// A bank of SrcA has a face of each of two slices, the other group's between them, and then the face of eights.
 const FACES: [u32; 2] = [0, 32];
 const EIGHTS_FACE: u32 = 48;
 /// The sums of a plane of 2 bits come out four times too large, and must count 16 times.
-const HIGH_PLANE_TURNS: usize = 4;
+const HIGH_PLANE_REPEATS: usize = 4;
+const SUBTRACT_FROM: u32 = 6;
 /// The address modes that no other code relies on.
 const FREE_MODES: std::ops::Range<u32> = 4..8;
 
@@ -42,8 +45,18 @@ pub fn start(core: &mut Core, relay: Relay, tiles: Word) {
     core.asm.tensix(SETADCXX.with([UNPACKER_B, 0, 16 * RUN_ROWS * relay.octets - 1]));
 }
 
-/// Leaves the face of eights in both banks of SrcA.
+/// Fills in [`row::BYTE_SHIFTS`], and leaves the face of eights in both banks of SrcA.
 pub fn prepare(core: &mut Core) {
+    // The first two rows have their byte in the lower half of a half-word, and the last two in the upper.
+    for (from, left) in [(LANE_INDEX, -5i32), (0, 3)] {
+        core.sfpu(SFPSHFT.with([0, from, left as u32 & 0xFFF, 5]));
+    }
+    for group in 0..2 {
+        load_constant(core, 1, 24 - 16 * group);
+        core.sfpu(SFPMOV.with([2, 0]));
+        core.sfpu(SFPIADD.with([2, 1, SUBTRACT_FROM]));
+        core.sfpu(SFPSTORE.with([2, BITS, HALF_ROWS * group + row::BYTE_SHIFTS]));
+    }
     core.select_numbers();
     let eights = [(A_ADDRESS, Setting::Address(Word::Known(EIGHTS), 0)), (A_DESTINATION, Setting::Value(64 + 16 * EIGHTS_FACE))];
     core.configure(UNPACKERS, &[&eights[..], &plane_format(BF16)].concat());
@@ -62,14 +75,23 @@ pub fn finish(core: &mut Core) {
 
 /// Feeds one tile. `staging` is scratch memory for a face of bf16.
 pub fn tile(core: &mut Core, relay: Relay, [tile, activations]: [Word; 2], staging: u32) {
-    let mut feeder = Feeder { core, relay, tile, activations, staging, modes: Vec::new(), source: None, format: BFP4, in_numbers: false };
-    for (leg, group) in (0..relay.legs()).flat_map(|leg| [(leg, 0), (leg, 1)]) {
-        feeder.leg(leg, group);
-    }
-    if feeder.format != BFP4 {
-        core.select_numbers();
-        core.configure(UNPACKERS, &plane_format(BFP4));
-        core.select_words();
+    let mut feeder = Feeder { core, relay, tile, activations, staging, modes: Vec::new(), aim: None, format: BFP4 };
+    // Each half starts with its scales. Unpacking to Dst cannot overlap with the matrix unit, so that ends a stretch.
+    let legs: Vec<(usize, u32)> = (0..relay.legs()).flat_map(|leg| [(leg, 0), (leg, 1)]).collect();
+    for (group, stretch) in (0..).zip([&legs[..1], &legs[1..]]) {
+        // With minima the scaler sets the pace, and would wait for the second half's units if they came now.
+        let has_late_units = group == 1 && relay.format.has_minimum();
+        feeder.await_half(group);
+        feeder.fetch_scales(group);
+        if !has_late_units {
+            feeder.fetch_units(group);
+        }
+        feeder.stretch(stretch);
+        if has_late_units {
+            feeder.fetch_units(group);
+            feeder.core.settle(UNPACKERS);
+        }
+        feeder.hand_over(group);
     }
     core.asm.tensix(SETADCZW.with([UNPACKER_B, 0, 15]));
 }
@@ -79,8 +101,18 @@ type Place = [u32; 3];
 
 /// What the matrix unit does with one bank of each source: for each octet, these places and rows of Dst.
 struct Turn {
-    run: u32,
+    leg: usize,
+    aim: Aim,
     products: Vec<(Place, u32)>,
+    repeats: usize,
+}
+
+/// What the unpackers read next.
+#[derive(Clone, Copy, PartialEq)]
+struct Aim {
+    source: Source,
+    group: u32,
+    run: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -97,109 +129,129 @@ struct Feeder<'c, 'a> {
     staging: u32,
     /// The steps that the free address modes take, and when each was last used.
     modes: Vec<(Place, usize)>,
+    aim: Option<Aim>,
     /// What unpacker A is set up for.
-    source: Option<Source>,
     format: u32,
-    /// Whether the configuration for the matrix unit is in force.
-    in_numbers: bool,
 }
 
 impl Feeder<'_, '_> {
-    fn leg(&mut self, leg: usize, group: u32) {
-        let (format, half) = (self.relay.format, HALF_ROWS * group);
-        let is_last = leg + 1 == self.relay.legs();
-        let with_minima = is_last && format.has_minimum();
-        if !std::mem::replace(&mut self.in_numbers, true) {
-            self.core.select_numbers();
-        }
-        // It starts with the plane that the unpacker is still set up for.
-        let mut planes: Vec<usize> = (0..format.planes.len()).collect();
-        planes.sort_by_key(|&plane| self.source != Some(Source::Plane(plane)));
-        self.pass(Source::Plane(planes[0]), group, &self.turns(leg, half, planes[0]), |feeder| {
-            feeder.core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::of(group), WHILE_RAISED]));
-            (0..LEG_SPANS as u32).for_each(|span| feeder.clear(half + row::SUMS + PART_ROWS * span));
-            if with_minima {
-                feeder.core.pack(half + row::MINIMA, 16, Word::Known(feeder.staging), PACKER);
-            }
-        });
-        for &plane in &planes[1..] {
-            self.pass(Source::Plane(plane), group, &self.turns(leg, half, plane), |_| {});
-        }
-        if with_minima {
-            // A minimum has one bit more than a phase takes.
-            let places = [0, 1].into_iter().flat_map(|phase| [[0, 0, phase], [0, OCTET, phase]]);
-            let turn = Turn { run: 8, products: places.map(|place| (place, half + row::MINIMA)).collect() };
-            self.pass(Source::Minima, group, &[turn], |feeder| feeder.clear(half + row::MINIMA));
-        }
-        if leg == 0 || is_last {
-            self.core.asm.tensix(SETADCZW.with([UNPACKER_A, 0, 15]));
-            self.core.select_words();
-            self.in_numbers = false;
-        }
-        if leg == 0 {
-            self.fetch_scales(half);
-        }
-        if is_last {
-            let pieces = (0..self.relay.octets).map(|octet| (octet * OCTET_UNITS_BYTES / 64, 4, half + row::UNITS + OCTET * octet));
-            self.core.scatter(self.activations, self.relay.activations.unit_offset(0), pieces);
-        }
-        self.core.settle(UNPACKERS | MATRIX);
-        self.core.asm.tensix(SEMPOST.with([semaphore::of(group)]));
-        self.core.pump();
+    fn await_half(&mut self, group: u32) {
+        self.core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::of(group), WHILE_RAISED]));
     }
 
-    fn fetch_scales(&mut self, half: u32) {
+    fn hand_over(&mut self, group: u32) {
+        self.core.settle(MATRIX);
+        self.core.asm.tensix(SEMPOST.with([semaphore::of(group)]));
+        // With many legs the RISC-V has no time to do this after each.
+        if group == 1 || self.relay.legs() <= 2 {
+            self.core.pump();
+        }
+    }
+
+    fn fetch_scales(&mut self, group: u32) {
         let pieces = self.relay.word_runs().into_iter().enumerate().flat_map(|(index, runs)| {
-            (0..).zip(runs).map(move |(nth, &(first, count))| (first, count, half + row::words(index) + nth * count))
+            let first_row = HALF_ROWS * group + row::words(index);
+            (0..).zip(runs).map(move |(nth, &(first, count))| (first, count, first_row + nth * count))
         });
         self.core.scatter(self.tile, self.relay.format.scales_offset(TILE_COLUMNS) as u32, pieces);
+    }
+
+    fn fetch_units(&mut self, group: u32) {
+        let piece = |octet: u32| (octet * OCTET_UNITS_BYTES / 64, 4, HALF_ROWS * group + row::UNITS + OCTET * octet);
+        self.core.scatter(self.activations, self.relay.activations.unit_offset(0), (0..self.relay.octets).map(piece));
+    }
+
+    /// Multiplies legs, with each unpacker a bank ahead. The caller awaits the first's half and hands over the last's.
+    fn stretch(&mut self, legs: &[(usize, u32)]) {
+        let mut turns: Vec<Turn> = Vec::new();
+        for &(leg, group) in legs {
+            let latest = turns.last().map(|turn| turn.aim).or(self.aim);
+            turns.extend(self.turns(leg, group, latest.map(|aim| aim.source)));
+        }
+        self.core.select_numbers();
+        turns.iter().take(2).for_each(|turn| self.unpack(turn.aim));
+        self.open(&turns[0]);
+        for (index, turn) in turns.iter().enumerate() {
+            if turn.aim.source == Source::Minima {
+                self.clear(HALF_ROWS * turn.aim.group + row::MINIMA);
+            }
+            self.multiply(turn);
+            turns.get(index + 2).inspect(|later| self.unpack(later.aim));
+            if let Some(next) = turns.get(index + 1).filter(|next| next.aim.group != turn.aim.group) {
+                self.hand_over(turn.aim.group);
+                self.await_half(next.aim.group);
+                self.open(next);
+            }
+        }
+        if legs.last() == Some(&(self.relay.legs() - 1, 1)) && self.format != BFP4 {
+            self.core.configure(UNPACKERS, &plane_format(BFP4));
+        }
+        self.core.asm.tensix(SETADCZW.with([UNPACKER_A, 0, 15]));
+        self.core.select_words();
+    }
+
+    /// Makes a half ready for the leg that starts with this turn.
+    fn open(&mut self, turn: &Turn) {
+        let half = HALF_ROWS * turn.aim.group;
+        (0..LEG_SPANS as u32).for_each(|span| self.clear(half + row::SUMS + PART_ROWS * span));
+        if self.has_minima(turn.leg) {
+            self.core.pack(half + row::MINIMA, 16, Word::Known(self.staging), PACKER);
+        }
+    }
+
+    fn has_minima(&self, leg: usize) -> bool {
+        leg + 1 == self.relay.legs() && self.relay.format.has_minimum()
     }
 
     fn clear(&mut self, part: u32) {
         (0..self.relay.octets / 2).for_each(|pair| self.core.asm.tensix(ZEROACC.with([1, 1, part / 16 + pair])));
     }
 
-    fn turns(&self, leg: usize, half: u32, plane: usize) -> Vec<Turn> {
-        let span = self.relay.format.span as u32;
-        let runs = LEG_SPANS as u32 * span / 32;
-        let turn = |index: u32| {
-            let slices = |faces: [u32; 2]| {
-                let sums = move |slice: u32| half + row::SUMS + (32 * index + 16 * slice) / span * PART_ROWS;
-                [0, 1].map(|slice| ([faces[slice as usize], OCTET * slice, 0], sums(slice)))
+    /// A leg starts with the plane that the unpacker is set up for from the `latest` turn.
+    fn turns(&self, leg: usize, group: u32, latest: Option<Source>) -> Vec<Turn> {
+        let (format, half) = (self.relay.format, HALF_ROWS * group);
+        let runs = (LEG_SPANS * format.span / 32) as u32;
+        let mut planes: Vec<usize> = (0..format.planes.len()).collect();
+        planes.sort_by_key(|&plane| latest != Some(Source::Plane(plane)));
+        let turn = |plane: usize, index: u32| {
+            let sums = |slice: u32| half + row::SUMS + (32 * index + 16 * slice) / format.span as u32 * PART_ROWS;
+            let slices = |faces: [u32; 2]| [0, 1].map(|slice| ([faces[slice as usize], OCTET * slice, 0], sums(slice)));
+            let (products, repeats) = match plane {
+                0 => ([slices(FACES), slices([EIGHTS_FACE; 2])].concat(), 1),
+                _ => (slices(FACES).into(), HIGH_PLANE_REPEATS),
             };
-            let products = match plane {
-                0 => [slices(FACES), slices([EIGHTS_FACE; 2])].concat(),
-                _ => slices(FACES).repeat(HIGH_PLANE_TURNS),
-            };
-            Turn { run: runs * leg as u32 + index, products }
+            Turn { leg, aim: Aim { source: Source::Plane(plane), group, run: runs * leg as u32 + index }, products, repeats }
         };
-        (0..runs).map(turn).collect()
+        let mut turns: Vec<Turn> = planes.iter().flat_map(|&plane| (0..runs).map(move |index| turn(plane, index))).collect();
+        if self.has_minima(leg) {
+            // A minimum has one bit more than a phase takes.
+            let places = [0, 1].into_iter().flat_map(|phase| [[0, 0, phase], [0, OCTET, phase]]);
+            let products = places.map(|place| (place, half + row::MINIMA)).collect();
+            turns.push(Turn { leg, aim: Aim { source: Source::Minima, group, run: 8 }, products, repeats: 1 });
+        }
+        turns
     }
 
-    /// Each unpacker runs a bank ahead. `ready` goes after the first unpacking, which needs nothing of Dst.
-    fn pass(&mut self, source: Source, group: u32, turns: &[Turn], ready: impl FnOnce(&mut Self)) {
-        self.aim(source);
-        let (first, last) = if source == Source::Minima { (0, 255) } else { (256 * group, 256 * group + 767) };
-        self.core.asm.tensix(SETADCXX.with([UNPACKER_A, first, last]));
-        let units = if source == Source::Minima { UNPACKER_B } else { UNPACKER_A | UNPACKER_B };
+    fn unpack(&mut self, aim: Aim) {
+        let Aim { source, group, run } = aim;
+        if self.aim.is_none_or(|known| known.source != source) {
+            self.set_source(source);
+        }
+        if self.aim != Some(aim) {
+            let (first, last) = if source == Source::Minima { (0, 255) } else { (256 * group, 256 * group + 767) };
+            self.core.asm.tensix(SETADCXX.with([UNPACKER_A, first, last]));
+            self.core.asm.tensix(SETADC.with([UNPACKER_A | UNPACKER_B, 0, Z, run]));
+        }
         if source == Source::Minima {
             self.core.asm.tensix(SETADCZW.with([UNPACKER_A, 0, 15]));
         }
-        self.core.asm.tensix(SETADC.with([units, 0, Z, turns[0].run]));
-        turns.iter().take(2).for_each(|_| self.unpack());
-        ready(self);
-        for (index, turn) in turns.iter().enumerate() {
-            self.multiply(turn);
-            if index + 2 < turns.len() {
-                self.unpack();
-            }
-        }
+        (0..2).for_each(|unit| self.core.asm.tensix(UNPACR.with([unit, 0, 1, 1, 1, 1])));
+        self.core.busy |= UNPACKERS;
+        self.core.in_l1 |= UNPACKERS;
+        self.aim = Some(Aim { run: run + 1, ..aim });
     }
 
-    fn aim(&mut self, source: Source) {
-        if self.source == Some(source) {
-            return;
-        }
+    fn set_source(&mut self, source: Source) {
         let (address, format) = match source {
             Source::Plane(index) => (
                 Setting::Address(self.tile, self.relay.format.plane_offset(index, TILE_COLUMNS) as u32),
@@ -208,16 +260,10 @@ impl Feeder<'_, '_> {
             Source::Minima => (Setting::Address(Word::Known(self.staging), 0), BF16),
         };
         let mut settings = vec![(A_ADDRESS, address)];
-        settings.extend(self.source.is_none().then_some((B_ADDRESS, Setting::Address(self.activations, 0))));
+        settings.extend(self.aim.is_none().then_some((B_ADDRESS, Setting::Address(self.activations, 0))));
         settings.extend(plane_format(format).into_iter().filter(|_| format != self.format));
         self.core.configure(UNPACKERS | PACKER, &settings);
-        (self.source, self.format) = (Some(source), format);
-    }
-
-    fn unpack(&mut self) {
-        (0..2).for_each(|unit| self.core.asm.tensix(UNPACR.with([unit, 0, 1, 1, 1, 1])));
-        self.core.busy |= UNPACKERS;
-        self.core.in_l1 |= UNPACKERS;
+        self.format = format;
     }
 
     /// Starts and ends with all counters at zero.
@@ -226,12 +272,20 @@ impl Feeder<'_, '_> {
             (0..self.relay.octets).map(move |octet| ([a, b + RUN_ROWS * octet, phase], row + OCTET * octet))
         };
         let products: Vec<(Place, u32)> = turn.products.iter().flat_map(each).collect();
-        for (index, &(place, row)) in products.iter().enumerate() {
-            let next = products.get(index + 1).map(|(next, _)| *next);
-            let step = std::array::from_fn(|at| next.map_or(0, |next| next[at]).wrapping_sub(place[at]) % [64, 64, 4][at]);
-            let mode = self.mode(step);
-            self.core.asm.tensix(MVMUL.with([if next.is_none() { RELEASE_A | RELEASE_B } else { 0 }, mode, row]));
+        let fields = products.iter().enumerate().map(|(index, &(place, row))| {
+            let next = products[(index + 1) % products.len()].0;
+            (self.mode(std::array::from_fn(|at| next[at].wrapping_sub(place[at]) % [64, 64, 4][at])), row)
+        });
+        let fields: Vec<(u32, u32)> = fields.collect();
+        let (count, (last_mode, last_row)) = (fields.len(), fields[fields.len() - 1]);
+        let asm = &mut self.core.asm;
+        if turn.repeats > 1 {
+            asm.tensix(REPLAY.with([count as u32, 3]));
         }
+        let spelled_out = if turn.repeats > 1 { count } else { count - 1 };
+        fields[..spelled_out].iter().for_each(|&(mode, row)| asm.tensix(MVMUL.with([0, mode, row])));
+        (2..=turn.repeats).for_each(|nth| asm.tensix(REPLAY.with([(count - usize::from(nth == turn.repeats)) as u32, 0])));
+        asm.tensix(MVMUL.with([RELEASE_A | RELEASE_B, last_mode, last_row]));
         self.core.busy |= MATRIX;
     }
 

@@ -25,6 +25,8 @@ mod row {
     pub const fn words(index: usize) -> u32 {
         UNITS + 4 + 8 * index as u32
     }
+    /// The last of those say how far each row must shift to have its byte of minima on top.
+    pub const BYTE_SHIFTS: u32 = words(3);
 }
 
 const HALF_ROWS: u32 = 256;

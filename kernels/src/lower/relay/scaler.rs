@@ -9,12 +9,13 @@ use crate::asm::tensix::*;
 use crate::asm::{Condition, Reg};
 use crate::lower::core::{Core, SFPU};
 use crate::lower::registers::{BITS, ONE, ZERO, load_constant};
-use crate::lower::vectors::{LANE_INDEX, NEGATE_ADDEND};
+use crate::lower::vectors::NEGATE_ADDEND;
 
 /// The routine takes the number of tiles in this register.
 pub const TILES: Reg = Reg(14);
-/// The address mode that moves on by an octet.
+/// The address modes that move on by an octet, and back to the first.
 pub const NEXT_OCTET: u32 = 1;
+pub const FIRST_OCTET: u32 = 2;
 const REPLAY_ENTRIES: usize = 32;
 
 /// A leg's scales are in registers 0 to 3, and these follow.
@@ -27,10 +28,10 @@ const TERM: u32 = 7;
 const HALF_BIAS: (u32, u32) = (11, 112 << 23);
 const TWO: (u32, u32) = (12, 2f32.to_bits());
 const LEAST_HALF: (u32, u32) = (13, (-1f32 / 16384.0).to_bits());
-const SIGN: (u32, u32) = (14, 1 << 31);
+const TOP_OF_MINIMUM: (u32, u32) = (14, 0x30);
 
 pub fn assemble(core: &mut Core, relay: Relay) {
-    for (register, bits) in [HALF_BIAS, TWO, LEAST_HALF, SIGN] {
+    for (register, bits) in [HALF_BIAS, TWO, LEAST_HALF, TOP_OF_MINIMUM] {
         load_constant(core, 0, bits);
         core.sfpu(SFPCONFIG.with([register, 0]));
     }
@@ -110,44 +111,44 @@ impl Scaler<'_, '_> {
 
     /// Leaves d and dmin in the first rows of each of registers 4 to 7, by the steps of `half_to_float`.
     fn outer_scales(&mut self) {
-        let [magnitude, normal, sign] = [4, 5, 7];
+        let [sign, normal, magnitude] = [4, 5, 6];
         self.core.sfpu(self.load(sign, row::words(0)));
-        self.cut(normal, sign, 0, 15);
-        self.shift(normal, normal, 13);
-        self.shift(sign, sign, 16 - 16 * self.group as i32);
+        let low_half = if self.group == 0 { sign } else { normal };
+        self.shift(low_half, sign, -16 * self.group as i32);
+        self.shift(normal, low_half, 17);
+        self.shift(normal, normal, -4);
         self.core.sfpu(SFPIADD.with([normal, HALF_BIAS.0, 4]));
-        self.core.sfpu(SFPMAD.with([magnitude, normal, TWO.0, LEAST_HALF.0, 0]));
-        self.core.sfpu(SFPAND.with([sign, sign, SIGN.0, 1]));
-        self.core.sfpu(SFPSWAP.with([magnitude, normal, 1]));
+        self.core.slow(SFPMAD.with([magnitude, normal, TWO.0, LEAST_HALF.0, 0]), magnitude, [normal; 3]);
+        self.shift(sign, sign, 16 - 16 * self.group as i32);
+        self.core.hasty(SFPSWAP.with([magnitude, normal, 1]), &[magnitude, normal]);
         self.core.sfpu(SFPNOP.with([]));
-        [5, 6, 4].into_iter().for_each(|to| self.core.sfpu(SFPOR.with([to, magnitude, sign, 1])));
-        self.core.sfpu(SFPMOV.with([7, 4]));
+        self.core.sfpu(SFPSETSGN.with([sign, magnitude]));
+        (5..8).for_each(|to| self.core.sfpu(SFPMOV.with([to, sign])));
     }
 
-    /// The eight minima, then each times 64, to meet the digits of the activations' sums.
+    /// The eight minima, then each times 64, to meet the digits of the activations' sums. A byte has one of the last
+    /// four minima on top, and below that the two upper bits of one of the first four.
     fn face_of_minima(&mut self) {
-        let [(_, first), (_, second)] = [0, LEG_SPANS].map(|span| self.relay.format.span_fields(span));
-        let [low, high, bytes, factor] = [0, 1, 2, 3];
-        // The last two rows have their bits in the upper byte.
-        self.shift(factor, LANE_INDEX, -5);
-        self.core.sfpu(SFPIADD.with([factor, ZERO, 6]));
-        self.shift(factor, factor, 3);
-        self.core.sfpu(self.load(bytes, self.relay.row_of_bit(first.rest)));
-        self.core.sfpu(SFPSHFT.with([bytes, factor, 0, 0]));
-        self.core.sfpu(self.load(low, self.relay.row_of_bit(first.start)));
-        self.cut(low, low, first.start, first.low_bits());
-        self.cut(high, bytes, first.rest, first.bits - first.low_bits());
-        self.shift(high, high, first.low_bits() as i32);
-        self.core.sfpu(SFPOR.with([low, low, high, 1]));
-        self.cut(high, bytes, second.start, second.bits);
-        load_constant(self.core, factor, 64f32.to_bits());
-        for (register, larger) in [(low, SUM), (high, TERM)] {
+        let (_, field) = self.relay.format.span_fields(0);
+        let [first, last, top] = [0, 1, 2];
+        self.core.sfpu(SFPLOAD.with([top, BITS, HALF_ROWS * self.group + row::BYTE_SHIFTS]));
+        self.core.sfpu(self.load(last, self.relay.row_of_bit(field.rest)));
+        self.core.sfpu(SFPSHFT.with([last, top, 0, 0]));
+        self.shift(top, last, -20);
+        self.core.sfpu(SFPAND.with([top, top, TOP_OF_MINIMUM.0, 1]));
+        self.shift(last, last, -26);
+        self.core.sfpu(self.load(first, self.relay.row_of_bit(field.start)));
+        self.cut(first, first, field.start, field.low_bits());
+        self.core.sfpu(SFPOR.with([first, first, top, 1]));
+        let store = |scaler: &mut Self, register: u32, rows: u32| {
+            scaler.core.sfpu(SFPSTORE.with([register, BITS, scaler.address(row::MINIMA + rows + 4 * register)]));
+        };
+        for register in [first, last] {
             self.core.sfpu(SFPCAST.with([register, register]));
-            self.core.sfpu(SFPMAD.with([larger, register, factor, ZERO, 0]));
+            store(self, register, 0);
+            self.core.sfpu(SFPMULI.with([register, 64f32.to_bits() >> 16]));
         }
-        for (register, rows) in [low, high, SUM, TERM].into_iter().zip((row::MINIMA..).step_by(4)) {
-            self.core.sfpu(SFPSTORE.with([register, BITS, self.address(rows)]));
-        }
+        [first, last].into_iter().for_each(|register| store(self, register, 8));
     }
 
     /// Applies the scales to each octet. Dst's counter steps, so the first octet's instructions serve them all.
@@ -156,18 +157,18 @@ impl Scaler<'_, '_> {
         if is_last && !self.relay.format.has_minimum() {
             self.core.sfpu(self.load_units(OUTER_MINIMUM, 0));
         }
-        let octet: Vec<Tensix> = (0..2).flat_map(|quad| self.quad(quad, is_first, is_last)).collect();
-        let (recorded, rest) = octet.split_at(octet.len().min(REPLAY_ENTRIES));
-        self.core.asm.tensix(REPLAY.with([recorded.len() as u32, 3]));
-        octet.iter().for_each(|&instruction| self.core.sfpu(instruction));
-        for _ in 1..self.relay.octets {
-            self.core.asm.tensix(REPLAY.with([recorded.len() as u32, 0]));
-            rest.iter().for_each(|&instruction| self.core.sfpu(instruction));
+        let result = self.address(if is_last { row::TOTALS } else { row::PARTIAL });
+        let store = |quad: u32, mode: u32| SFPSTORE_AND_STEP.with([SUM, BITS, mode, result + 4 * quad]);
+        let octet = [self.quad(0, is_first, is_last), vec![store(0, 0)], self.quad(1, is_first, is_last)].concat();
+        let recorded = octet.len().min(REPLAY_ENTRIES);
+        for index in 0..self.relay.octets {
+            self.core.asm.tensix(REPLAY.with([recorded as u32, if index == 0 { 3 } else { 0 }]));
+            octet[if index == 0 { 0 } else { recorded }..].iter().for_each(|&instruction| self.core.sfpu(instruction));
+            self.core.sfpu(store(1, if index + 1 == self.relay.octets { FIRST_OCTET } else { NEXT_OCTET }));
         }
-        self.core.asm.tensix(SETRWC.with([4]));
     }
 
-    /// Four tokens. A load stands between each result and its use, so the next four's first sums are loaded here.
+    /// Four tokens, up to their store. A load stands between each result and its use, so the next four's first sums are loaded here.
     fn quad(&self, quad: u32, is_first: bool, is_last: bool) -> Vec<Tensix> {
         let load = |to: u32, row: u32| self.load(to, row + 4 * quad);
         let multiply = |to: u32, a: u32, b: u32| SFPMAD.with([to, a, b, ZERO, NEGATE_ADDEND]);
@@ -184,8 +185,7 @@ impl Scaler<'_, '_> {
             code.extend([load(TERM, row::TOTALS), multiply(SUM, OUTER_MINIMUM, SUM), self.load_units(OUTER_MINIMUM, quad + 1)]);
             code.push(SFPMAD.with([SUM, TERM, ONE, SUM, 0]));
         }
-        let result = self.address(4 * quad + if is_last { row::TOTALS } else { row::PARTIAL });
-        code.extend([load(TERM, row::SUMS + 4), SFPSTORE_AND_STEP.with([SUM, BITS, quad * NEXT_OCTET, result])]);
+        code.push(load(TERM, row::SUMS + 4));
         code
     }
 }
