@@ -24,6 +24,8 @@ use crate::lower::relay::Relay;
 const X: u8 = 2;
 const RESULT: u8 = 3;
 const ADDEND: u8 = 4;
+/// Copying so many takes about as long as the feeder waits for the scaler in a tile.
+const ROWS_AFTER_A_TILE: u32 = 3;
 
 fn format(product: &Product) -> &'static Format {
     Format::by_id(product.format).expect("a registered format")
@@ -69,7 +71,7 @@ pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
         return Band::new(b, product, b.item()).for_one_token(safe, &rows);
     }
 
-    // It takes all the core's items, and writes each band's results while it would wait for the next one's.
+    // It takes all the core's items, and writes each band's results and reads the next one's addends while it would wait.
     let relay = relay(product, safe);
     b.step(Step::ReadAs(Some(product.activations())));
     relay.inspect(|_| b.step(Step::PrepareRelay));
@@ -77,21 +79,35 @@ pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
     let (item, unwritten, staged) = (b.variable(b.item()), b.variable(-1), b.variable(buffers[0]));
     b.repeat(|| {
         let band = Band::new(b, product, item);
-        let meanwhile = || {
+        let copied = b.variable(0u32);
+        let copy_rows = |end: Scalar<'b>| {
+            b.when(copied.less(end), || {
+                b.when(unwritten.at_least(0u32), || rows.write(unwritten, [copied, end], staged ^ (buffers[0] ^ buffers[1])));
+                rows.read_addends(band.place, [copied, end]);
+                copied.set(end);
+            })
+        };
+        let copy_rest = || {
+            // This frees the buffer of the band before the last.
             b.wait();
-            b.when(unwritten.at_least(0u32), || rows.write(unwritten, staged));
-            rows.read_addends(band.place);
-            unwritten.set(band.place);
-            staged.set(staged ^ (buffers[0] ^ buffers[1]));
+            copy_rows(rows.count);
         };
         match relay {
-            Some(relay) => band.by_relay(relay, &rows, &meanwhile, staged),
-            None => band.by_octet(safe, &rows, &meanwhile, staged),
+            Some(relay) => {
+                let copy_few = || copy_rows((copied + ROWS_AFTER_A_TILE).min(rows.count));
+                band.by_relay(relay, &rows, [&copy_few, &copy_rest], staged)
+            }
+            None => {
+                copy_rest();
+                band.by_octet(safe, &rows, staged)
+            }
         }
+        unwritten.set(band.place);
+        staged.set(staged ^ (buffers[0] ^ buffers[1]));
         item.set(b.yielding(|to| Step::NextItem { to }));
         item.at_least(0u32)
     });
-    rows.write(unwritten, staged);
+    rows.write(unwritten, rows.all(), staged ^ (buffers[0] ^ buffers[1]));
     b.step(Step::ReadAs(None));
 }
 
@@ -118,8 +134,8 @@ impl<'b> Band<'b> {
         Band { b, product, place: tile * own_argument(b, product, 2) + band, tiles: 1u32.scalar(b), activations }
     }
 
-    /// Gives `body` each tile's address and columns.
-    fn each_tile(&self, body: impl Fn(Scalar<'b>, usize)) {
+    /// Gives `body` each tile's address and columns, and calls `after` once the tile is given back.
+    fn each_tile(&self, body: impl Fn(Scalar<'b>, usize), after: &dyn Fn()) {
         let Band { b, product, .. } = *self;
         let record_bytes = product.activations().record_bytes();
         let one_tile = |columns: usize| {
@@ -129,6 +145,7 @@ impl<'b> Band<'b> {
             }
             body(b.yielding(|to| Step::TakeTile { to, bytes }), columns);
             b.step(Step::ReleaseTile { bytes });
+            after();
         };
         b.each(self.tiles, |_| {
             one_tile(TILE_COLUMNS);
@@ -147,28 +164,28 @@ impl<'b> Band<'b> {
 
     fn for_one_token(&self, safe: bool, rows: &Rows<'b>) {
         let (stage, pre_pass) = self.stage(safe);
-        rows.read_addends(self.place);
+        rows.read_addends(self.place, rows.all());
         stage.totals.fill(0.0);
-        self.each_tile(|tile, columns| {
+        let multiply = |tile: Scalar<'b>, columns: usize| {
             let digits = pre_pass.record(format(self.product), tile, columns);
             stage.one_token(&digits, tile, self.activations, columns);
-        });
+        };
+        self.each_tile(multiply, &|| {});
         // This also frees the results of the band before.
         self.b.wait();
         let staged = Rows::scratch(self.b, self.product).scalar(self.b);
         rows.stage_one(stage.totals.at(0), stage.work, staged);
-        rows.write(self.place, staged);
+        rows.write(self.place, rows.all(), staged);
     }
 
     /// On one thread, for any format. The totals wait in scratch memory between tiles.
-    fn by_octet(&self, safe: bool, rows: &Rows<'b>, meanwhile: &dyn Fn(), to: Scalar<'b>) {
+    fn by_octet(&self, safe: bool, rows: &Rows<'b>, to: Scalar<'b>) {
         let (b, (stage, pre_pass)) = (self.b, self.stage(safe));
         let (all, bytes) = (self.product.activations().octets() as usize, stage.totals.bytes());
         let (kept, octets) = (b.scratch(all * bytes), (rows.count + (OCTET - 1)) / OCTET);
-        meanwhile();
         stage.totals.fill(0.0);
         b.each(octets, |octet| stage.totals.flush(octet * bytes + kept));
-        self.each_tile(|tile, columns| {
+        let multiply = |tile: Scalar<'b>, columns: usize| {
             let digits = pre_pass.record(format(self.product), tile, columns);
             b.each(octets, |octet| {
                 b.step(Step::Pump);
@@ -176,23 +193,25 @@ impl<'b> Band<'b> {
                 stage.octet(&digits, tile, [self.activations, octet], columns);
                 stage.totals.flush(octet * bytes + kept);
             });
-        });
+        };
+        self.each_tile(multiply, &|| {});
         let totals = stage.work.part(0, 8 * all);
         totals.fetch(kept);
         rows.stage_many(&|group, quad, parity| totals.at(4 * quad + 2 * parity + group), stage.work.part(32, 64), to);
     }
 
-    fn by_relay(&self, relay: Relay, rows: &Rows<'b>, meanwhile: &dyn Fn(), to: Scalar<'b>) {
+    fn by_relay(&self, relay: Relay, rows: &Rows<'b>, [copy_few, copy_rest]: [&dyn Fn(); 2], to: Scalar<'b>) {
         let b = self.b;
         let (dst, staging) = (b.slots(Relay::totals_slot(1) + 16), b.scratch(512));
         let totals = [0, 1].map(|group| dst.part(Relay::totals_slot(group), 4 * relay.octets as usize));
         totals.iter().for_each(|totals| totals.fill(0.0));
         let run = |relay: Relay| {
             b.step(Step::StartRelay { relay, tiles: self.tiles.operand(b) });
-            self.each_tile(|tile, _| {
+            let feed = |tile: Scalar<'b>, _| {
                 let operands = [tile, self.activations].map(|address| address.operand(b));
                 b.step(Step::RelayTile { relay, operands, staging });
-            });
+            };
+            self.each_tile(feed, if self.product.by_tile { &|| {} } else { copy_few });
         };
         let few = Relay::LEAST_OCTETS * OCTET;
         if relay.octets > Relay::LEAST_OCTETS {
@@ -202,7 +221,7 @@ impl<'b> Band<'b> {
             run(relay);
         }
         // The scaler still has two legs to go.
-        meanwhile();
+        copy_rest();
         b.step(Step::FinishRelay);
         rows.stage_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64), to);
     }

@@ -30,17 +30,22 @@ impl<'b> Rows<'b> {
         b.scratch((BYTES * product.tokens.max(2)) as usize)
     }
 
-    pub fn read_addends(&self, band: Scalar<'b>) {
+    pub fn all(&self) -> [Scalar<'b>; 2] {
+        [0u32.scalar(self.b), self.count]
+    }
+
+    /// `rows` are the first and the end, as below. There is at least one.
+    pub fn read_addends(&self, band: Scalar<'b>, rows: [Scalar<'b>; 2]) {
         if self.product.addend != Addend::None {
             let stride = self.row_records * u32::from(self.product.addend == Addend::Plane);
-            self.each_row(band, stride, self.addends.scalar(self.b), |[record, offset, at]| {
+            self.each_row(band, rows, stride, self.addends.scalar(self.b), |[record, offset, at]| {
                 self.b.read(ADDEND, record, offset, BYTES, at)
             });
         }
     }
 
-    pub fn write(&self, band: Scalar<'b>, from: Scalar<'b>) {
-        self.each_row(band, self.row_records, from, |[record, offset, at]| self.b.write(RESULT, record, offset, BYTES, at));
+    pub fn write(&self, band: Scalar<'b>, rows: [Scalar<'b>; 2], from: Scalar<'b>) {
+        self.each_row(band, rows, self.row_records, from, |[record, offset, at]| self.b.write(RESULT, record, offset, BYTES, at));
     }
 
     /// `totals` has a quarter in each row.
@@ -74,13 +79,20 @@ impl<'b> Rows<'b> {
         out.flush(to);
     }
 
-    /// Gives `copy` each row's record, its offset, and its place in scratch memory from `first` on.
-    fn each_row(&self, band: Scalar<'b>, stride: Scalar<'b>, first: Scalar<'b>, copy: impl FnOnce([Scalar<'b>; 3])) {
-        let (record, offset) = (band / 8u32, band % 8u32 * BYTES);
+    /// Gives `copy` each row's record, its offset, and its place in a `buffer` of scratch memory.
+    fn each_row(
+        &self,
+        band: Scalar<'b>,
+        [first, end]: [Scalar<'b>; 2],
+        stride: Scalar<'b>,
+        buffer: Scalar<'b>,
+        copy: impl FnOnce([Scalar<'b>; 3]),
+    ) {
+        let (record, offset) = (band / 8u32 + first * stride, band % 8u32 * BYTES);
         if self.product.tokens == 1 {
-            return copy([record, offset, first]);
+            return copy([record, offset, buffer]);
         }
-        let (at, end) = (self.b.variable(first), self.count * BYTES + first);
+        let (at, end) = (self.b.variable(first * BYTES + buffer), end * BYTES + buffer);
         self.b.repeat(|| {
             copy([record, offset, at]);
             record.increase(stride);
