@@ -106,9 +106,10 @@ fn step_clocks(
                 }
             }
             let (clocks, items) = item_cost(command, *words, reads_dram);
-            for turn in 0..cores.min(items) {
+            let spread = command.cores(&schedule.buffers, cores);
+            for turn in 0..spread.min(items) {
                 by_core[((command.first_core + turn) % cores) as usize] +=
-                    clocks * f64::from((items - turn).div_ceil(cores));
+                    clocks * f64::from((items - turn).div_ceil(spread));
             }
         }
         let clocks = by_core.into_iter().fold((bytes - in_rings) / rate, f64::max) + fixed;

@@ -16,9 +16,9 @@ pub struct Kernels {
 }
 
 fn shape(buffer: &Buffer, options: &ScheduleOptions) -> Shape {
-    let (reach, spread) = match buffer.home {
+    let (reach, spread) = match &buffer.home {
         Home::Banks => (Reach::Banks, options.target.banks()),
-        Home::Streams { .. } => (Reach::Streams, options.cores),
+        Home::Streams { offsets, .. } => (Reach::Streams, offsets.len() as u32),
         Home::Cores => (Reach::Cores, options.cores),
         Home::Everywhere | Home::Hub => (Reach::Hub, 1),
         Home::Host => (Reach::Host, 1),
@@ -36,8 +36,8 @@ impl Kernels {
                 let buffers = command.operands.iter().map(|access| &schedule.buffers[access.buffer.0 as usize]);
                 let mut shapes: Vec<Shape> = buffers.map(|buffer| shape(buffer, options)).collect();
                 if let Kernel::Product { .. } = command.kernel {
-                    // Its weights come through the ring, so their length does not shape its code.
-                    shapes[1].record_bytes = 0;
+                    // Its weights come through the ring, so their layout does not shape its code.
+                    (shapes[1].record_bytes, shapes[1].spread) = (0, 0);
                 }
                 *known.entry((command.kernel.routine_key(), shapes.clone())).or_insert_with(|| {
                     wanted.push((&command.kernel, shapes));
@@ -75,6 +75,7 @@ fn call(command: &Planned, kernel: usize, buffers: &[Buffer], cores: u32) -> Cal
         items: command.items,
         per: command.per,
         first_core: command.first_core,
+        cores: command.cores(buffers, cores),
         barrier: command.barrier,
         broadcast: sent.map_or((0, 0), |(buffer, _)| (buffer.offset as u32, buffer.bytes() as u32)),
         is_pumped: matches!(command.kernel, Kernel::Rowwise(rowwise) if rowwise.goes_by_octets()),

@@ -105,6 +105,12 @@ impl Kernel {
         }
     }
 
+    /// Of a product: a number that grows with the time of an item, to compare with another product's.
+    pub fn band_cost(&self) -> Option<u64> {
+        let Kernel::Product { product, safe } = self else { return None };
+        Some(product::band_cost(product, *safe))
+    }
+
     /// The same for all kernels that one routine serves.
     pub fn routine_key(&self) -> String {
         match self {

@@ -102,16 +102,16 @@ fn place_streams(schedule: &mut Schedule, options: &ScheduleOptions, bank_height
     for (index, command) in trace.commands.iter().enumerate() {
         let Kernel::Product { .. } = command.kernel else { continue };
         let weights = &mut schedule.buffers[command.operands[1].buffer.0 as usize];
-        let offsets = (0..cores.min(weights.records)).map(|turn| {
+        let Home::Streams { offsets, .. } = &mut weights.home else { unreachable!("its items were dealt out") };
+        let spread = offsets.len() as u32;
+        for (turn, offset) in (0..).zip(offsets) {
             let stream = &mut streams[((command.first_core + turn) % cores) as usize];
-            let offset = stream.bytes;
-            stream.bytes += u64::from((weights.records - turn).div_ceil(cores)) * u64::from(weights.record_bytes);
+            *offset = stream.bytes;
+            stream.bytes += u64::from((weights.records - turn).div_ceil(spread)) * u64::from(weights.record_bytes);
             if index < trace.body {
                 stream.body_bytes = stream.bytes;
             }
-            offset
-        });
-        weights.home = Home::Streams { first_core: command.first_core, offsets: offsets.collect() };
+        }
     }
     for stream in &mut streams {
         stream.offset = bank_heights[stream.bank as usize];

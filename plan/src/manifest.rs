@@ -51,7 +51,8 @@ impl Manifest {
     pub fn spread(&self, home: &Home) -> u32 {
         match home {
             Home::Banks => self.target.banks(),
-            Home::Cores | Home::Streams { .. } => self.cores(),
+            Home::Cores => self.cores(),
+            Home::Streams { offsets, .. } => offsets.len() as u32,
             Home::Everywhere | Home::Hub | Home::Host => 1,
         }
     }
@@ -68,7 +69,7 @@ impl Manifest {
             Home::Hub => (Place::Core(self.hub()), buffer.offset),
             Home::Host => (Place::Host, buffer.offset),
             Home::Streams { first_core, offsets } => {
-                let core = ((first_core + turn) % spread) as usize;
+                let core = ((first_core + turn) % self.cores()) as usize;
                 (Place::Bank(self.streams[core].bank), offsets[turn as usize])
             }
         };
@@ -153,7 +154,7 @@ pub enum Home {
     Hub,
     /// Host memory.
     Host,
-    /// Records are dealt out to the cores' streams from `first_core` on; `offsets` is in that order too.
+    /// Records are dealt out to the streams of as many cores as there are `offsets`, from `first_core` on.
     Streams { first_core: u32, offsets: Vec<u64> },
 }
 
@@ -177,7 +178,7 @@ pub struct Trace {
     pub ring: u32,
 }
 
-/// One op, as independent items that are dealt out to the cores in turn.
+/// One op, as independent items that are dealt out to the cores in turn. Those of a product go where its weights are.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Command {
     pub name: String,

@@ -42,13 +42,14 @@ const ECHO: i32 = FILLED + 64;
 pub const TRACE_END: i32 = FILLED + 80;
 /// The length of this step's ring in bytes, less its slack.
 pub const RING_BYTES: i32 = FILLED + 84;
-/// How many items the current command has.
+/// How many items the current command has, and how far apart those of a core are.
 pub const ITEMS: i32 = FILLED + 88;
+pub const ITEM_STEP: i32 = FILLED + 92;
 /// What TRISC1 is to do, and what it took up last.
 pub const ERRAND: i32 = FILLED + 96;
 pub const LAST_ERRAND: i32 = FILLED + 112;
 /// On the hub: the subroutine that goes on with a broadcast, or 0, and the bytes that it has yet to send.
-pub const PUMP: i32 = FILLED + 92;
+pub const PUMP: i32 = FILLED + 108;
 pub const UNSENT: i32 = FILLED + 100;
 pub const UNSENT_END: i32 = FILLED + 104;
 /// Three words in which that subroutine keeps registers.
@@ -210,9 +211,10 @@ impl<'a> Core<'a> {
         self.asm.fence();
     }
 
-    pub fn next_item(&mut self, to: Reg, cores: u32) {
+    pub fn next_item(&mut self, to: Reg) {
+        self.asm.load(T1, Reg::ZERO, ITEM_STEP);
         self.asm.load(T0, Reg::ZERO, ITEMS);
-        self.asm.add(ITEM, ITEM, cores as i32);
+        self.asm.alu(Alu::Add, ITEM, ITEM, T1);
         self.asm.add(to, ITEM, 0);
         self.asm.when(Condition::AtLeast, ITEM, T0, |asm| asm.constant(to, u32::MAX));
     }

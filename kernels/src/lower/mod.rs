@@ -107,8 +107,7 @@ fn other(core: &mut Core, step: &Step, word: &dyn Fn(S) -> Word, shapes: &[Shape
         Step::ReadAs(activations) => core.read_as(*activations),
         Step::AwaitBroadcast { end } => core.await_broadcast(register(*end)),
         Step::Pump => core.pump(),
-        // The weights are dealt out to all the cores.
-        Step::NextItem { to } => core.next_item(register(*to), shapes[1].spread),
+        Step::NextItem { to } => core.next_item(register(*to)),
         Step::PrepareRelay => feeder::prepare(core),
         Step::StartRelay { relay, tiles } => feeder::start(core, *relay, word(*tiles)),
         Step::RelayTile { relay, operands, staging } => feeder::tile(core, *relay, operands.map(word), *staging),

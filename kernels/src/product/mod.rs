@@ -39,6 +39,12 @@ fn relay(product: &Product, safe: bool) -> Option<Relay> {
     Relay::of(product, format(product)).filter(|_| !safe)
 }
 
+/// The time goes roughly by the bytes, and is about four times as long on one thread (emulated).
+pub fn band_cost(product: &Product, safe: bool) -> u64 {
+    let bytes = format(product).band_bytes(if product.by_tile { TILE_COLUMNS } else { product.columns as usize });
+    bytes as u64 * if relay(product, safe).is_some() { 1 } else { 4 }
+}
+
 /// Tells apart the products that need routines of their own.
 pub fn name(product: &Product) -> String {
     let encoding = Encoding::from_id(product.format).map_or("?", Encoding::name);

@@ -23,8 +23,9 @@ mod field {
     pub const ITEMS: i32 = 8;
     /// The address of the word that multiplies the items, or 0.
     pub const FACTOR: i32 = 12;
-    /// Added to a core's index, this is its first item, modulo the cores.
-    pub const ROTATION: i32 = 16;
+    /// Added to a core's index, the lower half is its first item, modulo all the cores. The upper half is how many
+    /// cores take part.
+    pub const DEAL: i32 = 16;
     /// The record's size, negated if no barrier follows.
     pub const SIZE: i32 = 20;
     pub const BROADCAST: i32 = 24;
@@ -52,6 +53,8 @@ pub struct Call {
     pub items: u32,
     pub per: Per,
     pub first_core: u32,
+    /// How many take part.
+    pub cores: u32,
     pub barrier: bool,
     /// The address and the length of what the hub sends to every core afterwards.
     pub broadcast: (u32, u32),
@@ -105,8 +108,8 @@ impl Code {
         let signed_size = if call.barrier { size } else { size.wrapping_neg() };
         let (broadcast, broadcast_bytes) = call.broadcast;
         let broadcast_bytes = if call.is_pumped { broadcast_bytes.wrapping_neg() } else { broadcast_bytes };
-        let rotation = layout.cores - call.first_core;
-        self.words.extend([index, kernel, call.items, factor, rotation, signed_size, broadcast, broadcast_bytes]);
+        let deal = (layout.cores - call.first_core) | call.cores << 16;
+        self.words.extend([index, kernel, call.items, factor, deal, signed_size, broadcast, broadcast_bytes]);
         let operands = self.words.len();
         self.words.extend(&call.words);
         if let Some((operand, turns)) = &call.streamed {

@@ -118,24 +118,29 @@ fn run_items(asm: &mut Asm, layout: Layout) {
     asm.load(T0, COMMAND, field::INDEX);
     asm.load(B, COMMAND, field::ITEMS);
     asm.load(A, COMMAND, field::FACTOR);
-    asm.load(ITEM, COMMAND, field::ROTATION);
+    asm.load(ITEM, COMMAND, field::DEAL);
     asm.load(T1, ZERO, abi::CORE_INDEX as i32);
     asm.store(T0, ZERO, abi::COMMAND as i32);
     asm.when(Condition::NotEqual, A, ZERO, |asm| {
         asm.load(A, A, 0);
         asm.alu(Alu::Mul, B, B, A);
     });
+    asm.alu_with(Alu::Srl, A, ITEM, 16, T0);
+    asm.alu_with(Alu::And, ITEM, ITEM, 0x7FF, T0);
     asm.alu(Alu::Add, ITEM, ITEM, T1);
     asm.add(T0, ITEM, -(layout.cores as i32));
     asm.alu(Alu::Minu, ITEM, ITEM, T0);
-    asm.when(Condition::Less, ITEM, B, |asm| {
+    asm.alu(Alu::Minu, T0, A, B);
+    asm.when(Condition::Less, ITEM, T0, |asm| {
         asm.store(B, ZERO, ITEMS);
+        asm.store(A, ZERO, ITEM_STEP);
         let top = asm.here();
         asm.load(T0, COMMAND, field::KERNEL);
         asm.add(A, ITEM, 0);
         asm.jump_to(Reg::RETURN, T0);
+        asm.load(T0, ZERO, ITEM_STEP);
         asm.load(B, ZERO, ITEMS);
-        asm.add(ITEM, ITEM, layout.cores as i32);
+        asm.alu(Alu::Add, ITEM, ITEM, T0);
         asm.branch(Condition::Less, ITEM, B, top);
     });
 }

@@ -77,6 +77,16 @@ pub struct Planned {
     pub value: Option<ValueId>,
 }
 
+impl Planned {
+    /// How many of all the cores its items are dealt out to.
+    pub fn cores(&self, buffers: &[Buffer], all: u32) -> u32 {
+        match (&self.kernel, &buffers[self.operands[1].buffer.0 as usize].home) {
+            (Kernel::Product { .. }, Home::Streams { offsets, .. }) => offsets.len() as u32,
+            _ => all,
+        }
+    }
+}
+
 pub fn schedule(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, ScheduleError> {
     let offenders = limits::offenders(graph);
     if !offenders.is_empty() {

@@ -76,23 +76,27 @@ pub fn finish(core: &mut Core) {
 /// Feeds one tile. `staging` is scratch memory for a face of bf16.
 pub fn tile(core: &mut Core, relay: Relay, [tile, activations]: [Word; 2], staging: u32) {
     let mut feeder = Feeder { core, relay, tile, activations, staging, modes: Vec::new(), aim: None, format: BFP4 };
-    // Each half starts with its scales. Unpacking to Dst cannot overlap with the matrix unit, so that ends a stretch.
     let legs: Vec<(usize, u32)> = (0..relay.legs()).flat_map(|leg| [(leg, 0), (leg, 1)]).collect();
-    for (group, stretch) in (0..).zip([&legs[..1], &legs[1..]]) {
-        // With minima the scaler sets the pace, and would wait for the second half's units if they came now.
-        let has_late_units = group == 1 && relay.format.has_minimum();
-        feeder.await_half(group);
-        feeder.fetch_scales(group);
-        if !has_late_units {
-            feeder.fetch_units(group);
-        }
-        feeder.stretch(stretch);
-        if has_late_units {
-            feeder.fetch_units(group);
-            feeder.core.settle(UNPACKERS);
-        }
-        feeder.hand_over(group);
+    // Unpacking to Dst cannot overlap with the matrix unit, so it goes at the ends of the tile, while the scaler is in
+    // a last leg, which is long. That leg must not read what the second half gets early, and with minima it would.
+    feeder.await_half(0);
+    if relay.format.has_minimum() {
+        feeder.fetch_scales(&[(0, 0), (0, 1), (0, 2)]);
+        feeder.fetch_units(0);
+        feeder.stretch(&legs[..1]);
+        feeder.hand_over(0);
+        feeder.await_half(1);
+        feeder.fetch_scales(&[(1, 0), (1, 1), (1, 2)]);
+        feeder.stretch(&legs[1..]);
+    } else {
+        feeder.fetch_scales(&[(0, 0), (0, 1), (0, 2), (1, 1), (1, 2)]);
+        feeder.fetch_units(0);
+        feeder.stretch(&legs);
+        feeder.fetch_scales(&[(1, 0), (1, row::LATE_WORDS)]);
     }
+    feeder.fetch_units(1);
+    feeder.core.settle(UNPACKERS);
+    feeder.hand_over(1);
     core.asm.tensix(SETADCZW.with([UNPACKER_B, 0, 15]));
 }
 
@@ -148,9 +152,10 @@ impl Feeder<'_, '_> {
         }
     }
 
-    fn fetch_scales(&mut self, group: u32) {
-        let pieces = self.relay.word_runs().into_iter().enumerate().flat_map(|(index, runs)| {
-            let first_row = HALF_ROWS * group + row::words(index);
+    /// Each of `words` is a group and an index of [`row::words`].
+    fn fetch_scales(&mut self, words: &[(u32, usize)]) {
+        let pieces = words.iter().flat_map(|&(group, index)| {
+            let (first_row, runs) = (HALF_ROWS * group + row::words(index), self.relay.word_runs()[index.min(2)]);
             (0..).zip(runs).map(move |(nth, &(first, count))| (first, count, first_row + nth * count))
         });
         self.core.scatter(self.tile, self.relay.format.scales_offset(TILE_COLUMNS) as u32, pieces);

@@ -25,8 +25,10 @@ mod row {
     pub const fn words(index: usize) -> u32 {
         UNITS + 4 + 8 * index as u32
     }
-    /// The last of those say how far each row must shift to have its byte of minima on top.
+    /// With minima, the last of those say how far each row must shift to have its byte of minima on top.
     pub const BYTE_SHIFTS: u32 = words(3);
+    /// Without, they are a copy of the ones before, for the second half's last leg.
+    pub const LATE_WORDS: usize = 3;
 }
 
 const HALF_ROWS: u32 = 256;

@@ -98,7 +98,8 @@ impl Scaler<'_, '_> {
     /// Leaves the leg's four scales in the rows of each of registers 0 to 3.
     fn scales(&mut self, leg: usize) {
         let (Field { start, bits, .. }, _) = self.relay.format.span_fields(LEG_SPANS * leg);
-        self.core.sfpu(self.load(TERM, self.relay.row_of_bit(start)));
+        let is_late = !self.relay.format.has_minimum() && (leg + 1, self.group) == (self.relay.legs(), 1);
+        self.core.sfpu(self.load(TERM, if is_late { row::words(row::LATE_WORDS) } else { self.relay.row_of_bit(start) }));
         self.cut(TERM, TERM, start, bits);
         let bias = if let Scales::Nested { bias, .. } = self.relay.format.scales { bias } else { 0 };
         if bias == 0 {
