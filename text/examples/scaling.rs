@@ -6,7 +6,7 @@ mod common;
 use std::hint::black_box;
 use std::time::Instant;
 
-use vttc_text::{Tokenizer, Vocabulary};
+use vttc_text::Tokenizer;
 
 fn nanoseconds_per_byte(tokenizer: &Tokenizer, pattern: &[u8], bytes: usize) -> f64 {
     let text: Vec<u8> = pattern.iter().copied().cycle().take(bytes).collect();
@@ -19,9 +19,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let varied = common::texts(1200).concat();
     let kinds: [(&str, &[u8]); 5] =
         [("varied", &varied), ("one word", b"aaet"), ("spaces", b" "), ("digits", b"123"), ("near-specials", b"<|im_")];
-    let bytes = common::byte_level("");
-    let named = Vocabulary::pre_tokenizers().map(|pre| (pre, Vocabulary { pre: pre.into(), ..bytes.clone() }));
-    for (name, vocabulary) in named.chain([("sentencepiece", common::sentence_piece())]) {
+    for (name, vocabulary) in common::each_byte_level().chain([("sentencepiece", common::sentence_piece())]) {
         let tokenizer = Tokenizer::new(vocabulary)?;
         for (kind, pattern) in kinds {
             let [short, long] = [1_000_000, 10_000_000].map(|bytes| nanoseconds_per_byte(&tokenizer, pattern, bytes));

@@ -17,14 +17,13 @@ fn corpus() -> Vec<u8> {
 }
 
 fn cases() -> impl Iterator<Item = (&'static str, Vocabulary)> {
-    let (bytes, pieces) = (common::byte_level(""), common::sentence_piece());
+    let pieces = common::sentence_piece();
     let bare =
         Vocabulary { add_space_prefix: Some(false), add_bos: Some(false), add_eos: Some(true), ..pieces.clone() };
     // Real vocabularies lack some bytes, and merges can name what is no token.
-    let mut gaps = Vocabulary { pre: "gpt-2".into(), ..bytes.clone() };
+    let mut gaps = common::byte_level("gpt-2");
     gaps.tokens.iter_mut().enumerate().skip(20).step_by(7).for_each(|(id, token)| *token = format!("[gap{id}]"));
-    let named = Vocabulary::pre_tokenizers().map(move |pre| (pre, Vocabulary { pre: pre.into(), ..bytes.clone() }));
-    named.chain([("gaps", gaps), ("sentencepiece", pieces), ("sentencepiece-bare", bare)])
+    common::each_byte_level().chain([("gaps", gaps), ("sentencepiece", pieces), ("sentencepiece-bare", bare)])
 }
 
 fn summary(name: &str, ids: &[u32]) -> String {

@@ -113,6 +113,12 @@ pub fn byte_level(pre: &str) -> Vocabulary {
     Vocabulary { pre: pre.into(), merges, ..with_specials("gpt2", tokens.into_iter().map(|token| (token, 1))) }
 }
 
+/// [`byte_level`] with each pre-tokenizer, and that one's name.
+pub fn each_byte_level() -> impl Iterator<Item = (&'static str, Vocabulary)> {
+    let bytes = byte_level("");
+    Vocabulary::pre_tokenizers().map(move |pre| (pre, Vocabulary { pre: pre.into(), ..bytes.clone() }))
+}
+
 /// SentencePiece with many tied scores, and without some characters, which fall back to bytes.
 pub fn sentence_piece() -> Vocabulary {
     let spelled = |text: &Vec<u8>| String::from_utf8_lossy(text).replace(' ', "▁").replace('\0', "").chars().collect();
