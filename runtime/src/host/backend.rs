@@ -15,13 +15,23 @@ pub trait Backend: Copy {
     const FLUSH: bool;
 
     fn band(self, multiplier: &mut Multiplier, format: &Format, band: &Band) {
-        multiplier.band(self, format, band, |tile, blocks, sums| portable::sums(format, tile, blocks, sums));
+        multiplier.band(self, format, band, |tile, blocks, sums, totals| {
+            portable::sums(tile, blocks, sums);
+            tile.add_terms::<Self>(blocks, sums, totals);
+        });
     }
 
     /// The whole numbers in a row of SrcB.
     fn slice(self, row: &[u16; 16]) -> Slice {
         let (shift, factor) = Slice::scale(row.iter().fold(0, |largest, half| (half & 0x7FFF).max(largest)));
         let bytes = row.map(|half| (f32::from_bits(u32::from(half) << 16) * factor) as i8);
+        Slice { bytes, shift, sum: bytes.into_iter().map(i32::from).sum() }
+    }
+
+    /// The whole numbers in a row of BFP8.
+    fn slice_of_codes(self, exponent: u8, codes: &[u8; 16]) -> Slice {
+        let (shift, spare) = Slice::shift_and_spare(exponent);
+        let bytes = codes.map(|code| ((code & 0x7F) >> spare) as i8 * if code < 0x80 { 1 } else { -1 });
         Slice { bytes, shift, sum: bytes.into_iter().map(i32::from).sum() }
     }
 

@@ -21,6 +21,13 @@ pub struct Block {
 
 impl Block {
     pub const ZERO: Block = Block { bytes: [0; TILE_COLUMNS], steps: [0; 16], sums: [0; 16], unit: 0.0 };
+
+    /// The sum of each span, with that of the low digit if there is one.
+    #[inline(always)]
+    pub fn ones(&self, low: Option<&Block>) -> [f32; 16] {
+        let low = low.map_or(&[0; 16], |low| &low.sums);
+        lanes!(16, |i| self.sums[i].wrapping_add(low[i]) as f32)
+    }
 }
 
 /// 16 activations: these bytes times 2 to the power of `shift`.
@@ -40,15 +47,10 @@ impl Slice {
         (shift, f32::from_bits((127 + 125 - shift) << 23))
     }
 
-    /// From a row of BFP8. Below an exponent of 8, its codes end in zeros.
+    /// The shift for a row of BFP8, and how many zeros its codes end in, as they do below an exponent of 8.
     #[inline(always)]
-    fn of_codes(exponent: u8, codes: &[u8; 16]) -> Slice {
-        let (shift, spare) = (exponent.clamp(8, 15) - 8, 8 - exponent.clamp(1, 8));
-        let bytes: [i8; 16] = lanes!(16, |i| {
-            let magnitude = ((codes[i] & 0x7F) >> spare) as i8;
-            if codes[i] < 0x80 { magnitude } else { -magnitude }
-        });
-        Slice { bytes, shift: shift.into(), sum: bytes.into_iter().map(i32::from).sum() }
+    pub fn shift_and_spare(exponent: u8) -> (u32, u32) {
+        (u32::from(exponent.clamp(8, 15) - 8), u32::from(8 - exponent.clamp(1, 8)))
     }
 }
 
@@ -65,7 +67,7 @@ pub fn read(backend: impl Backend, record: &[u8], layout: Activations, span: usi
                     backend.slice(&transmute!(halves))
                 } else {
                     let row = layout.row(digit, slice as u32, token) as usize;
-                    Slice::of_codes(record[row], &rows[row])
+                    backend.slice_of_codes(record[row], &rows[row])
                 };
                 (block.bytes.as_chunks_mut().0[slice], block.steps[slice]) = (bytes, 1 << shift);
                 match span {

@@ -5,35 +5,25 @@
 mod activations;
 pub mod portable;
 mod scales;
+mod tile;
 
 use std::mem::offset_of;
 use std::ops::Range;
 
 use vttc_plan::mailbox::Step;
-use vttc_plan::tile::{self, Format, TILE_COLUMNS};
+use vttc_plan::tile::{Format, TILE_COLUMNS, plane_bytes, widen};
 use vttc_plan::{Access, Addend, Command, Product};
 use zerocopy::IntoBytes;
 
 pub use self::activations::{Block, Slice};
 use self::scales::TileScales;
+pub use self::tile::{SpanSums, Tile};
 use super::backend::Backend;
 use super::memory::Memory;
 use super::vectors::{add, lanes};
 
 const MAX_TOKENS: usize = vttc_plan::activations::MAX_TOKENS as usize;
 const MAX_DIGITS: usize = 2;
-
-/// For each block and span, each output's sum of weights times activations.
-#[repr(align(64))]
-pub struct SpanSums(pub [[[i32; 32]; 16]; MAX_TOKENS * MAX_DIGITS]);
-
-pub struct Tile<'a> {
-    #[allow(dead_code, reason = "only a backend that prefetches reads it")]
-    pub stored: &'a [u8],
-    /// Its planes, widened to 2 or 4 bits.
-    pub codes: [&'a [u8]; 2],
-    pub columns: usize,
-}
 
 /// The row of a band that a lane holds.
 pub const fn output_of(lane: usize) -> usize {
@@ -72,8 +62,8 @@ impl Default for Multiplier {
 pub struct Band<'a> {
     pub stored: &'a [u8],
     /// Of the whole band.
-    columns: usize,
-    first_tile: usize,
+    pub columns: usize,
+    pub first_tile: usize,
 }
 
 fn format_of(product: &Product) -> Result<&'static Format, &'static str> {
@@ -135,14 +125,14 @@ impl Multiplier {
         Ok(())
     }
 
-    /// Sets each token's totals. `sum` forms a tile's integer sums.
+    /// Sets each token's totals. `add` adds a tile's terms to them, and is lent room for its sums.
     #[inline(always)]
     pub fn band<B: Backend>(
         &mut self,
         backend: B,
         format: &Format,
         band: &Band,
-        sum: impl Fn(&Tile, &[Block], &mut SpanSums),
+        add: impl Fn(&Tile, &[Block], &mut SpanSums, &mut [[f32; 32]]),
     ) {
         let (tokens, fuses) = (self.tokens, format.fuses(self.digits as u32));
         self.totals[..tokens].fill([0.0; 32]);
@@ -152,29 +142,29 @@ impl Multiplier {
             let mut codes: [&[u8]; 2] = [&[], &[]];
             let mut rest = stored;
             for (codes, plane) in codes.iter_mut().zip(format.planes) {
-                (*codes, rest) = rest.split_at(tile::plane_bytes(plane.bits, columns));
+                (*codes, rest) = rest.split_at(plane_bytes(plane.bits, columns));
             }
             // No format has two planes to widen.
             let last = format.planes.len() - 1;
             if format.planes[last].bits % 2 == 1 {
-                tile::widen(format.planes[last].bits, codes[last], &mut *self.widened);
+                widen(format.planes[last].bits, codes[last], &mut *self.widened);
                 codes[last] = &*self.widened;
             }
-            sum(&Tile { stored, codes, columns }, blocks, &mut self.sums);
             self.scales.decode(backend, format, rest, columns);
-
-            let (sums, low_sums) = self.sums.0.split_at_mut(tokens);
-            for (token, (total, sums)) in self.totals.iter_mut().zip(sums).enumerate() {
-                let mut ones = blocks[token].sums;
-                if let Some(low) = blocks.get(tokens + token) {
-                    ones = lanes!(16, |i| ones[i].wrapping_add(low.sums[i]));
-                    for (sum, low) in sums.as_flattened_mut().iter_mut().zip(low_sums[token].as_flattened()) {
-                        *sum = sum.wrapping_add(*low);
-                    }
-                }
-                let term = self.scales.term::<B>(format, sums, &ones, blocks[token].unit, (columns / format.span, fuses));
-                *total = lanes!(32, |i| add::<B>(total[i], term[i]));
-            }
+            let tile =
+                Tile { format, stored, codes, scales: &self.scales, columns, spans: columns / format.span, fuses };
+            add(&tile, blocks, &mut self.sums, &mut self.totals[..tokens]);
         }
+    }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+impl Multiplier {
+    pub fn with_blocks(blocks: Vec<Block>, tokens: usize, digits: usize) -> Multiplier {
+        Multiplier { blocks, tokens, digits, ..Multiplier::default() }
+    }
+
+    pub fn total_bits(&self) -> Vec<u32> {
+        self.totals[..self.tokens].as_flattened().iter().map(|total| total.to_bits()).collect()
     }
 }

@@ -1,14 +1,14 @@
 //! A tile's integer sums, straight from the definition of its layout.
 
-use vttc_plan::tile::{Format, widened_bits};
+use vttc_plan::tile::widened_bits;
 
 use super::{Block, SpanSums, Tile, output_of};
 
-pub fn sums(format: &Format, tile: &Tile, blocks: &[Block], sums: &mut SpanSums) {
+pub fn sums(tile: &Tile, blocks: &[Block], sums: &mut SpanSums) {
     sums.0[..blocks.len()].fill([[0; 32]; 16]);
     for column in 0..tile.columns {
         let mut by_row = [0i8; 32];
-        for (plane, codes) in format.planes.iter().zip(tile.codes) {
+        for (plane, codes) in tile.format.planes.iter().zip(tile.codes) {
             let bits = widened_bits(plane.bits);
             for (group, weights) in by_row.as_chunks_mut::<16>().0.iter_mut().enumerate() {
                 let mut word = [0; 8];
@@ -23,7 +23,7 @@ pub fn sums(format: &Format, tile: &Tile, blocks: &[Block], sums: &mut SpanSums)
         let weights: [i16; 32] = std::array::from_fn(|lane| by_row[output_of(lane)].into());
         for (block, sums) in blocks.iter().zip(&mut sums.0) {
             let value = i16::from(block.bytes[column]) * block.steps[column / 16];
-            for (sum, weight) in sums[column / format.span].iter_mut().zip(weights) {
+            for (sum, weight) in sums[column / tile.format.span].iter_mut().zip(weights) {
                 *sum += i32::from(weight) * i32::from(value);
             }
         }

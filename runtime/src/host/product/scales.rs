@@ -1,17 +1,17 @@
-//! A tile's scales as f32, and what they make of its integer sums.
+//! A tile's scales as f32.
 
 use vttc_plan::tile::{Field, Format, Scales};
 
 use crate::host::backend::Backend;
-use crate::host::vectors::{Vector, add, lanes, mul};
+use crate::host::vectors::{Vector, lanes};
 
 #[derive(Default)]
 #[repr(C, align(64))]
 pub struct TileScales {
-    spans: [[f32; 32]; 16],
-    minima: [[f32; 32]; 16],
+    pub spans: [[f32; 32]; 16],
+    pub minima: [[f32; 32]; 16],
     /// A nested format's d, with its unit, and its dmin.
-    outer: [[f32; 32]; 2],
+    pub outer: [[f32; 32]; 2],
     /// One more than any format has, for a field that seems to run on.
     half_words: [[u16; 32]; 17],
 }
@@ -62,37 +62,6 @@ impl TileScales {
             if minimum {
                 self.outer[1] = backend.floats(&self.half_words[1]);
             }
-        }
-    }
-
-    /// What the tile adds to one token's totals. `ones` are the sums of the activations alone.
-    #[inline(always)]
-    pub fn term<B: Backend>(
-        &self,
-        format: &Format,
-        sums: &[[i32; 32]; 16],
-        ones: &[i32; 16],
-        unit: f32,
-        (spans, fuses): (usize, bool),
-    ) -> [f32; 32] {
-        let ones: [f32; 16] = lanes!(16, |i| ones[i] as f32);
-        // Adding to -0 changes nothing, so these start as if with their first term.
-        let (mut terms, mut minima) = ([-0f32; 32], [-0f32; 32]);
-        for span in 0..spans.min(16) {
-            let (sums, scale, minimum) = (&sums[span], &self.spans[span], &self.minima[span]);
-            let step = |sum: f32, scale: f32, so_far: f32| if fuses { sum.mul_add(scale, so_far) } else { add::<B>(mul::<B>(sum, scale), so_far) };
-            terms = lanes!(32, |i| step(sums[i] as f32, scale[i], terms[i]));
-            if format.has_minimum() {
-                minima = lanes!(32, |i| step(ones[span], minimum[i], minima[i]));
-            }
-        }
-        let [scale, minimum] = &self.outer;
-        match format.scales {
-            Scales::Nested { minimum: false, .. } => lanes!(32, |i| mul::<B>(mul::<B>(scale[i], unit), terms[i])),
-            Scales::Nested { .. } => {
-                lanes!(32, |i| mul::<B>(add::<B>(mul::<B>(terms[i], scale[i]), -mul::<B>(minima[i], minimum[i])), unit))
-            }
-            _ => lanes!(32, |i| mul::<B>(add::<B>(terms[i], minima[i]), unit)),
         }
     }
 }

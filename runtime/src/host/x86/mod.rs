@@ -1,6 +1,11 @@
-//! The AVX2 path: the same code compiled for wider registers, and a tile's integer sums by hand.
+//! The AVX2 path: the same code compiled for wider registers, and a tile's integer sums by hand. Where there
+//! is AVX-512, it takes over the products of several tokens.
 
+mod avx512;
+#[cfg(test)]
+mod tests;
 mod tile;
+mod unsigned;
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -10,6 +15,8 @@ use std::ops::Range;
 use vttc_plan::tile::{FORMATS, Format};
 use zerocopy::transmute;
 
+use self::avx512::Avx512;
+use self::unsigned::Unsigned;
 use super::backend::{Backend, Row};
 use super::product::{Band, Multiplier, Slice};
 use super::worker::Worker;
@@ -17,9 +24,11 @@ use super::worker::Worker;
 /// MXCSR's bits that flush subnormal results and operands, as the chip does.
 const FLUSH_SUBNORMALS: u32 = 0x8040;
 
-/// Proof that the processor has AVX2, and F16C with it.
+/// Proof that the processor has AVX2, F16C and FMA.
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2 {
+    avx512: Option<Avx512>,
+}
 
 /// `work` must do its arithmetic where the compiler can neither fold it nor move it out: in a call that is never
 /// inlined, or between two `black_box`es.
@@ -35,16 +44,26 @@ fn flushing<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
+/// Whether `floats` widens a subnormal f16 while subnormals are flushed, as every processor does. QEMU 7.2 flushes it,
+/// and so would lose small scales.
+fn keeps_subnormal_halves(floats: impl FnOnce(&[u16; 32]) -> [f32; 32]) -> bool {
+    flushing(|| black_box(floats(black_box(&[1; 32]))))[0] != 0.0
+}
+
 impl Avx2 {
+    /// If the processor has the features, and they give the portable path's bits.
     pub fn detect() -> Option<Avx2> {
-        let avx2 = (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") && is_x86_feature_detected!("fma")).then_some(Avx2(()))?;
-        // A processor widens a subnormal f16 in any float mode. QEMU 7.2 flushes it, and so would lose small scales.
-        let least = flushing(|| black_box(avx2.floats(black_box(&[1; 32]))));
-        (least[0] != 0.0).then_some(avx2)
+        Avx2::by_features().filter(|avx2| keeps_subnormal_halves(|halves| avx2.floats(halves)))
+    }
+
+    fn by_features() -> Option<Avx2> {
+        let has_all =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") && is_x86_feature_detected!("fma");
+        has_all.then(|| Avx2 { avx512: Avx512::detect() })
     }
 
     pub fn run(self, worker: &mut Worker, command: usize, serial: u64, items: Range<u32>) -> Result<(), String> {
-        // SAFETY: `self` proves both features.
+        // SAFETY: `self` proves all three features.
         flushing(|| unsafe { self.run_flushing(worker, command, serial, items) })
     }
 
@@ -57,8 +76,23 @@ impl Avx2 {
     #[inline(never)]
     #[target_feature(enable = "avx2,f16c,fma")]
     fn band_of<const F: usize>(self, multiplier: &mut Multiplier, band: &Band) {
-        multiplier.band(self, const { &FORMATS[F] }, band, |tile, blocks, sums| tile::sums::<F>(tile, blocks, sums));
+        multiplier.band(self, const { &FORMATS[F] }, band, |tile, blocks, sums, totals| match self.avx512 {
+            Some(avx512) if totals.len() >= Avx512::LEAST_TOKENS => {
+                avx512.add(&{ *tile }, const { &Unsigned::of(&FORMATS[F]) }, blocks, sums, totals)
+            }
+            _ => {
+                tile::sums::<F>(&{ *tile }, blocks, sums);
+                tile.add_terms::<Self>(blocks, sums, totals);
+            }
+        });
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn summed(bytes: __m128i, shift: u32) -> Slice {
+    let [a, b]: [u64; 2] = transmute!(_mm_sad_epu8(_mm_xor_si128(bytes, _mm_set1_epi8(-128)), _mm_setzero_si128()));
+    Slice { bytes: transmute!(bytes), shift, sum: (a + b) as i32 - 16 * 128 }
 }
 
 impl Backend for Avx2 {
@@ -70,7 +104,7 @@ impl Backend for Avx2 {
             ($($index:literal)*) => {{
                 const _: [usize; FORMATS.len()] = [$($index),*];
                 $(if format.id == FORMATS[$index].id {
-                    // SAFETY: `self` proves both features.
+                    // SAFETY: `self` proves all three features.
                     unsafe { self.band_of::<$index>(multiplier, band) }
                 })*
             }};
@@ -91,10 +125,17 @@ impl Backend for Avx2 {
             let low = _mm256_cvttps_epi32(_mm256_mul_ps(_mm256_castsi256_ps(low), _mm256_set1_ps(factor)));
             let high = _mm256_cvttps_epi32(_mm256_mul_ps(_mm256_castsi256_ps(high), _mm256_set1_ps(factor)));
             let [first, second]: [__m128i; 2] = transmute!(_mm256_packs_epi32(low, high));
-            let bytes = _mm_packs_epi16(first, second);
-            let [a, b]: [u64; 2] =
-                transmute!(_mm_sad_epu8(_mm_xor_si128(bytes, _mm_set1_epi8(-128)), _mm_setzero_si128()));
-            Slice { bytes: transmute!(bytes), shift, sum: (a + b) as i32 - 16 * 128 }
+            summed(_mm_packs_epi16(first, second), shift)
+        }
+    }
+
+    #[inline(always)]
+    fn slice_of_codes(self, exponent: u8, codes: &[u8; 16]) -> Slice {
+        let ((shift, spare), codes) = (Slice::shift_and_spare(exponent), transmute!(*codes));
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let shifted = _mm_srl_epi16(codes, _mm_cvtsi32_si128(spare as i32));
+            summed(_mm_sign_epi8(_mm_and_si128(shifted, _mm_set1_epi8(0x7F >> spare)), codes), shift)
         }
     }
 
@@ -177,21 +218,5 @@ impl Backend for Avx2 {
             let (low, high) = (_mm256_unpacklo_epi32(even, odd), _mm256_unpackhi_epi32(even, odd));
             [_mm256_permute2x128_si256::<0x20>(low, high), _mm256_permute2x128_si256::<0x31>(low, high)]
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::host::backend::Portable;
-
-    #[test]
-    fn every_finite_f16_widens_as_on_the_portable_path() {
-        let Some(avx2) = Avx2::detect() else { return eprintln!("NOT RUN: this processor has no AVX2") };
-        let finite: Vec<u16> = (0..=u16::MAX).filter(|half| half & 0x7C00 != 0x7C00).collect();
-        for halves in finite.as_chunks().0 {
-            let found = flushing(|| black_box(avx2.floats(black_box(halves))));
-            assert_eq!(found.map(f32::to_bits), Portable.floats(halves).map(f32::to_bits));
-        }
     }
 }

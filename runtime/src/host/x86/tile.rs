@@ -10,6 +10,7 @@ use std::hint::black_box;
 use vttc_plan::tile::{FORMATS, Format, TILE_COLUMNS, widened_bits};
 use zerocopy::transmute;
 
+use super::unsigned::{ROOM, Unsigned};
 use crate::host::product::{Block, SpanSums, Tile};
 use crate::host::vectors::lanes;
 
@@ -18,8 +19,6 @@ type Pair = [__m256i; 2];
 
 /// How far ahead of their use weights are asked for.
 const PREFETCH_BYTES: usize = 4096;
-/// A 16-bit sum holds two products of an activation and a weight up to this.
-const ROOM: usize = i16::MAX as usize / (2 * i8::MAX as usize);
 
 /// How a format's weights become bytes.
 struct Recipe {
@@ -35,22 +34,7 @@ struct Recipe {
 
 impl Recipe {
     const fn of(format: &Format) -> Recipe {
-        let (mut lowest, mut range, mut tables) = (0, 0, [[0; 16]; 2]);
-        let mut index = 0;
-        while index < format.planes.len() {
-            let (values, codes) = (&format.planes[index].values, 1 << format.planes[index].bits);
-            let (mut least, mut most, mut code) = (i8::MAX, i8::MIN, 0);
-            while code < codes {
-                least = if values[code] < least { values[code] } else { least };
-                most = if values[code] > most { values[code] } else { most };
-                code += 1;
-            }
-            while code > 0 {
-                code -= 1;
-                tables[index][code] = values[code].abs_diff(least);
-            }
-            (lowest, range, index) = (lowest + least as i32, range + most.abs_diff(least) as usize, index + 1);
-        }
+        let Unsigned { lowest, mut range, mut tables } = Unsigned::of(format);
         let digits = if range > ROOM { 2 } else { 1 };
         let mut code = 0;
         while digits == 2 && code < 16 {

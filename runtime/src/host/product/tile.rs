@@ -1,0 +1,82 @@
+//! A tile, and what its scales make of its integer sums.
+
+use vttc_plan::tile::{Format, Scales};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::activations::Block;
+use super::scales::TileScales;
+use super::{MAX_DIGITS, MAX_TOKENS};
+use crate::host::backend::Backend;
+use crate::host::vectors::{add, lanes, mul};
+
+/// For each block and span, each output's sum of weights times activations.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C, align(64))]
+pub struct SpanSums(pub [[[i32; 32]; 16]; MAX_TOKENS * MAX_DIGITS]);
+
+#[derive(Clone, Copy)]
+pub struct Tile<'a> {
+    pub format: &'a Format,
+    #[allow(dead_code, reason = "only a backend that prefetches reads it")]
+    pub stored: &'a [u8],
+    /// Its planes, widened to 2 or 4 bits.
+    pub codes: [&'a [u8]; 2],
+    pub scales: &'a TileScales,
+    pub columns: usize,
+    pub spans: usize,
+    /// See [`Format::fuses`].
+    pub fuses: bool,
+}
+
+/// The sum over a tile's spans of a value for each lane times its scale.
+macro_rules! chain {
+    ($tile:expr, $scales:expr, |$span:ident, $lane:ident| $value:expr) => {{
+        // Adding to -0 changes nothing, so this starts as if with its first term.
+        let (mut chain, spans) = ([-0f32; 32], $scales.iter().enumerate().take($tile.spans));
+        if $tile.fuses {
+            for ($span, scale) in spans {
+                chain = lanes!(32, |$lane| f32::mul_add($value, scale[$lane], chain[$lane]));
+            }
+        } else {
+            for ($span, scale) in spans {
+                chain = lanes!(32, |$lane| add::<B>(mul::<B>($value, scale[$lane]), chain[$lane]));
+            }
+        }
+        chain
+    }};
+}
+
+impl Tile<'_> {
+    /// Adds the tile's term to each token's totals.
+    #[inline(always)]
+    pub fn add_terms<B: Backend>(&self, blocks: &[Block], sums: &mut SpanSums, totals: &mut [[f32; 32]]) {
+        let ((blocks, low), (sums, low_sums)) = (blocks.split_at(totals.len()), sums.0.split_at_mut(totals.len()));
+        for (token, ((total, block), sums)) in totals.iter_mut().zip(blocks).zip(sums).enumerate() {
+            if !low.is_empty() {
+                for (sum, low) in sums[..self.spans].as_flattened_mut().iter_mut().zip(low_sums[token].as_flattened()) {
+                    *sum = sum.wrapping_add(*low);
+                }
+            }
+            let chain = chain!(self, self.scales.spans, |span, i| sums[span][i] as f32);
+            self.add_term::<B>(&chain, &block.ones(low.get(token)), block.unit, total);
+        }
+    }
+
+    /// Adds one token's term, given the chain of its sums times their scales, and the sums of its activations alone.
+    #[inline(always)]
+    pub fn add_term<B: Backend>(&self, chain: &[f32; 32], ones: &[f32; 16], unit: f32, total: &mut [f32; 32]) {
+        let minima = match self.format.has_minimum() {
+            true => chain!(self, self.scales.minima, |span, i| ones[span]),
+            false => [-0.0; 32],
+        };
+        let [scale, minimum] = &self.scales.outer;
+        let term: [f32; 32] = match self.format.scales {
+            Scales::Nested { minimum: false, .. } => lanes!(32, |i| mul::<B>(mul::<B>(scale[i], unit), chain[i])),
+            Scales::Nested { .. } => {
+                lanes!(32, |i| mul::<B>(add::<B>(mul::<B>(chain[i], scale[i]), -mul::<B>(minima[i], minimum[i])), unit))
+            }
+            _ => lanes!(32, |i| mul::<B>(add::<B>(chain[i], minima[i]), unit)),
+        };
+        *total = lanes!(32, |i| add::<B>(total[i], term[i]));
+    }
+}
