@@ -2,6 +2,7 @@
 
 mod constants;
 mod estimate;
+mod fit;
 mod link;
 mod notes;
 mod stored;
@@ -10,10 +11,12 @@ use std::io::{Seek, Write};
 use std::ops::Range;
 
 use vttc_ir::{CacheType, Graph, Precision};
-use vttc_kernels::{CacheLayout, L1Layout, registry};
+use vttc_kernels::registry;
 use vttc_passes::{Constant, FuseOptions, PlaneOptions, ScheduleOptions};
-use vttc_plan::activations::{MAX_TOKENS, OCTET};
+use vttc_plan::activations::MAX_TOKENS;
 use vttc_plan::{BufferId, PlanWriter, Sections, Target};
+
+use self::fit::Fitted;
 
 pub use notes::{Decision, Memory, Notes, Routine, Skipped, Speed, Tap, Tensor};
 pub use stored::StoredWeights;
@@ -122,28 +125,9 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
     let (typed, decisions) = vttc_passes::select_plane_types(&fused, &PlaneOptions { precision, cache });
     let typed = verified(typed, "plane-types")?;
 
-    let mut schedule_options = ScheduleOptions { target, cores, context: asked, slots, rows: MAX_TOKENS, safe_codes };
-    let mut schedule = vttc_passes::schedule(&typed, &schedule_options)?;
-    let mut kernels = link::Kernels::build(&schedule, &schedule_options);
-    while schedule_options.rows > OCTET && crowds_the_ring(&typed, &schedule_options, kernels.scratch_end())? {
-        schedule_options.rows /= 2;
-        schedule = vttc_passes::schedule(&typed, &schedule_options)?;
-        kernels = link::Kernels::build(&schedule, &schedule_options);
-    }
-    let largest_context = largest_context(&typed, schedule_options, kernels.scratch_end(), limit)?;
-    if options.context == Context::Largest && largest_context > 0 {
-        schedule_options.context = largest_context;
-        schedule = vttc_passes::schedule(&typed, &schedule_options)?;
-        kernels = link::Kernels::build(&schedule, &schedule_options);
-    }
-    let placement = vttc_passes::place(&mut schedule, &schedule_options, kernels.scratch_end());
-    let linked = link::link(
-        &mut schedule,
-        &schedule_options,
-        &placement,
-        &kernels,
-        typed[typed.output().expect("logits")].ty.width(),
-    );
+    let schedule_options = ScheduleOptions { target, cores, context: asked, slots, rows: MAX_TOKENS, safe_codes };
+    let Fitted { options: schedule_options, schedule, placement, kernels, linked, largest_context } =
+        fit::fit(&typed, schedule_options, options.context == Context::Largest, limit)?;
 
     let estimate = estimate::tokens_per_s(&schedule, &schedule_options, &placement, &kernels, &linked.routines);
     let notes = Notes {
@@ -169,32 +153,6 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         vttc_plan::violations(&sections, None)?;
     }
     Ok(Compiled { sections, notes, constants: schedule.constants })
-}
-
-/// Whether the activations of so many rows leave the weights too little L1 to be read ahead.
-fn crowds_the_ring(graph: &Graph, options: &ScheduleOptions, scratch_end: u32) -> Result<bool, Error> {
-    const LEAST_USEFUL_RING: u32 = 128 << 10;
-    let placement = vttc_passes::place(&mut vttc_passes::schedule(graph, options)?, options, scratch_end);
-    Ok(placement.rings.iter().any(|ring| L1Layout::CODE - ring < LEAST_USEFUL_RING))
-}
-
-/// The longest context with which the plan fits, in whole pages unless it is the model's limit. 0 if there is none.
-fn largest_context(graph: &Graph, options: ScheduleOptions, scratch_end: u32, limit: u32) -> Result<u32, Error> {
-    let positions = |pages: u32| (pages * CacheLayout::PAGE as u32).min(limit);
-    let fits = |pages: u32| -> Result<bool, Error> {
-        let options = ScheduleOptions { context: positions(pages), ..options };
-        let placement = vttc_passes::place(&mut vttc_passes::schedule(graph, &options)?, &options, scratch_end);
-        Ok(Memory::of(&placement, 0, 0).fits())
-    };
-    let (mut fitting, mut failing) = (0, limit.div_ceil(CacheLayout::PAGE as u32));
-    if fits(failing)? {
-        return Ok(limit);
-    }
-    while failing - fitting > 1 {
-        let middle = fitting.midpoint(failing);
-        if fits(middle)? { fitting = middle } else { failing = middle }
-    }
-    Ok(positions(fitting))
 }
 
 impl Compiled {

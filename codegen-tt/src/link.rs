@@ -136,8 +136,7 @@ pub fn link(
     }
 
     let step = schedule.buffers[schedule.ports.step.0 as usize].offset as u32;
-    let code =
-        vttc_kernels::link(&kernels.built, &calls, L1Layout { cores: options.cores, step });
+    let code = vttc_kernels::link(&kernels.built, &calls, L1Layout { cores: options.cores, step });
     let image = Image {
         base: L1Layout::CODE,
         compute_entry: code.compute_entry,

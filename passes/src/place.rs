@@ -65,7 +65,12 @@ pub fn place(schedule: &mut Schedule, options: &ScheduleOptions, scratch_end: u3
 
 /// Places, from `start` on, the buffers for which `share` gives the records in one bank or core. Returns their end
 /// in each trace.
-fn fill(buffers: &mut [Buffer], traces: u32, start: u64, share: &dyn Fn(&Buffer) -> Option<u32>) -> (Vec<u64>, Workspace) {
+fn fill(
+    buffers: &mut [Buffer],
+    traces: u32,
+    start: u64,
+    share: &dyn Fn(&Buffer) -> Option<u32>,
+) -> (Vec<u64>, Workspace) {
     let mut end = start;
     let mut by_trace: Vec<(Vec<&mut Buffer>, Vec<Interval>)> = (0..traces).map(|_| Default::default()).collect();
     for buffer in buffers {

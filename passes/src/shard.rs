@@ -50,7 +50,8 @@ fn cores_of_their_own(stage: &[Planned], cores: u32) -> Vec<(BufferId, u32)> {
 
     let within = |limit: u64| {
         let needed = |&(command, cost): &(&Planned, u64)| {
-            (cost <= limit).then(|| (command.operands[1].buffer, u64::from(command.items).div_ceil(limit / cost) as u32))
+            (cost <= limit)
+                .then(|| (command.operands[1].buffer, u64::from(command.items).div_ceil(limit / cost) as u32))
         };
         let own: Vec<(BufferId, u32)> = products.iter().map(needed).collect::<Option<_>>()?;
         (own.iter().map(|(_, count)| count).sum::<u32>() <= cores).then_some(own)

@@ -68,7 +68,10 @@ impl Activations {
     /// The row of BFP8 that holds a slice of a token.
     #[inline]
     pub fn row(self, digit: u32, slice: u32, token: u32) -> u32 {
-        ((8 * digit + slice / 2) * self.octets() + token / OCTET) * RUN_ROWS + slice % 2 * OCTET + token % 2 * 4 + token % OCTET / 2
+        ((8 * digit + slice / 2) * self.octets() + token / OCTET) * RUN_ROWS
+            + slice % 2 * OCTET
+            + token % 2 * 4
+            + token % OCTET / 2
     }
 
     /// Where the bf16 of a lone token's slice are.

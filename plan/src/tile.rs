@@ -99,7 +99,8 @@ impl Format {
             Scales::Exponents => (span * 8, 8, 0),
             Scales::Nested { bits: 6, minimum: true, .. } => {
                 let (own, byte) = (16 * (2 + place), 16 * (6 + place % 2) + 8 * (place / 2));
-                let minimum = if quad == 0 { Field { start: own + 12, bits: 6, rest: byte } } else { Field::at(byte + 2, 6) };
+                let minimum =
+                    if quad == 0 { Field { start: own + 12, bits: 6, rest: byte } } else { Field::at(byte + 2, 6) };
                 return (Field::at(own + 6 * quad, 6), minimum);
             }
             Scales::Nested { bits: 8, .. } => (16 * (1 + place + quad / 2 * 4) + 8 * (quad % 2), 8, 0),

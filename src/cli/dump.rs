@@ -92,7 +92,9 @@ fn commands(out: &mut impl Write, manifest: &Manifest) -> Result<()> {
 fn buffers(out: &mut impl Write, manifest: &Manifest) -> Result<()> {
     for buffer in &manifest.buffers {
         let place = match &buffer.home {
-            Home::Streams { first_core, offsets } => format!("Streams of {} cores from core {first_core}", offsets.len()),
+            Home::Streams { first_core, offsets } => {
+                format!("Streams of {} cores from core {first_core}", offsets.len())
+            }
             home => format!("{home:?} at {:#x}", buffer.offset),
         };
         write!(out, "{}: {:?}, {} x {} bytes, {place}", buffer.name, buffer.kind, buffer.records, buffer.record_bytes)?;

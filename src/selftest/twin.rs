@@ -14,9 +14,9 @@ use crate::check::probe::Probe;
 use crate::check::reference;
 use crate::interrupt;
 
-/// One step of 8 tokens and two of one. The second token is drawn at random, to take in the whole sampler.
+/// A step of 32 tokens, one of three, and one of one. The second token is drawn at random, to take in the whole sampler.
 fn job() -> Job {
-    let mut job = Job::new((1..=9).map(|index| index * 13 % VOCABULARY as u32).collect(), 2);
+    let mut job = Job::new((1..=35).map(|index| index * 13 % VOCABULARY as u32).collect(), 2);
     (job.sampling.temperature, job.sampling.top_logprobs, job.sampling.seed) = (0.8, 4, [1, 2]);
     job
 }

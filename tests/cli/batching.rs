@@ -18,6 +18,10 @@ fn compile(preset: &str, options: &str) -> Arc<CheckedPlan> {
     Arc::new(vttc_runtime::check(Plan::open(&sandbox.path("plan")).unwrap()).unwrap())
 }
 
+fn widest(plan: &CheckedPlan) -> usize {
+    plan.manifest().traces.iter().map(|trace| trace.rows as usize).max().unwrap()
+}
+
 fn host() -> Device {
     let mut options = HostOptions::default();
     options.threads = 1;
@@ -109,7 +113,7 @@ fn serve(engine: &mut Engine, alone: &mut Engine, guests: &[Guest]) -> Vec<usize
     order
 }
 
-/// Guests trickle in until there are more than a step has rows, and leave by their limit or by being cancelled.
+/// Guests trickle in, and leave by their limit or by being cancelled.
 fn crowd(count: u32, longest_prompt: usize, longest_reply: usize) -> Vec<Guest> {
     let mut random = Random::new(count.into());
     let guest = |number: u32| {
@@ -129,10 +133,10 @@ fn crowd(count: u32, longest_prompt: usize, longest_reply: usize) -> Vec<Guest> 
 fn batches_of_any_size_give_each_sequence_its_own_bits() {
     for preset in [ATTENTION, HYBRID] {
         let mut alone = load(&compile(preset, ""), host());
-        for slots in [1, 2, 3, 4, 5, 6, 7, 8, 12] {
-            let mut engine = load(&compile(preset, &format!("--batch {slots} --cores {}", 10 * slots)), host());
+        for slots in [1, 2, 3, 4, 5, 6, 7, 8, 12, 20] {
+            let mut engine = load(&compile(preset, &format!("--batch {slots} --cores {}", 6 * slots)), host());
             engine.scramble(0x7FC0_0001).unwrap();
-            serve(&mut engine, &mut alone, &crowd(slots + 5, 20, 10));
+            serve(&mut engine, &mut alone, &crowd(slots + 5, 45, 10));
         }
     }
 }
@@ -143,6 +147,9 @@ fn assert_chip_serves_a_crowd(device: impl Fn() -> Device) {
         let (mut engine, mut alone) = (load(&plan, device()), load(&plan, host()));
         serve(&mut engine, &mut alone, &crowd(11, 4, 3));
         assert_rewritten_turn_is_reused(&mut engine, &mut alone, 5);
+        // The prompts share steps, and an item of attention then has queries of several sequences.
+        let guests = [23, 3, 20].map(|length| Guest::new(job(length as u32, prompt(7, length), 2), 0));
+        serve(&mut engine, &mut alone, &guests);
     }
 }
 
@@ -161,13 +168,13 @@ fn the_simulator_serves_a_crowd_with_the_hosts_bits() {
 #[test]
 fn a_prompt_may_be_fed_in_pieces_of_any_size() {
     for preset in [ATTENTION, HYBRID] {
-        let plan = compile(preset, "--batch 8");
+        let plan = compile(preset, "--batch 32");
         let (mut engine, mut alone) = (load(&plan, host()), load(&plan, host()));
         // Each neighbour takes one row of every step, and the prompt gets the rest.
-        for neighbours in 1..8 {
-            let mut guests: Vec<_> =
-                (0..neighbours).map(|n| Guest::new(job(0, vec![n], 21 / (8 - neighbours as usize)), 0)).collect();
-            guests.push(Guest::new(job(1, prompt(1, 19), 2), 0));
+        for piece in [1, 2, 3, 7, 8, 9, 16, 17, 31] {
+            let neighbours = 0..widest(&plan) as u32 - piece as u32;
+            let mut guests: Vec<_> = neighbours.map(|n| Guest::new(job(0, vec![n], 1 + 35 / piece), 0)).collect();
+            guests.push(Guest::new(job(1, prompt(1, 35), 2), 0));
             serve(&mut engine, &mut alone, &guests);
         }
     }
@@ -200,7 +207,7 @@ fn reusing_the_cache_changes_no_bit() {
     for preset in [ATTENTION, HYBRID] {
         let plan = compile(preset, "--batch 2");
         let (engine, alone) = (&mut load(&plan, host()), &mut load(&plan, host()));
-        for checkpoint in [1, 2, 3, 7, 8, 9, 63, 64] {
+        for checkpoint in [1, 2, 3, 8, 31, 32, 33, 63, 64] {
             assert_rewritten_turn_is_reused(engine, alone, checkpoint);
         }
 
@@ -241,23 +248,24 @@ fn what_a_cancelled_prompt_fed_is_reused() {
 #[test]
 fn a_long_prompt_stalls_nobody() {
     let plan = compile(ATTENTION, "--batch 16");
-    let rows = plan.manifest().traces.iter().map(|trace| trace.rows as usize).max().unwrap();
+    let rows = widest(&plan);
     let (mut engine, mut alone) = (load(&plan, host()), load(&plan, host()));
-    let guests = [(240, 1), (1, 60), (24, 1)].map(|(length, tokens)| Guest::new(job(0, prompt(1, length), tokens), 0));
+    let guests = [(240, 1), (1, 60), (40, 1)].map(|(length, tokens)| Guest::new(job(0, prompt(1, length), tokens), 0));
     let order = serve(&mut engine, &mut alone, &guests);
     // Guest 1 gets a token at every step, so it is the clock. The prompts take turns at the spare rows.
     let steps_until =
         |guest: usize| order.iter().take_while(|&&other| other != guest).filter(|&&other| other == 1).count();
     assert!(steps_until(0) >= 240 / rows, "{order:?}");
-    assert!(steps_until(2) <= 2 * 24usize.div_ceil(rows - 2), "{order:?}");
+    assert!(steps_until(2) <= 2 * 40usize.div_ceil(rows - 2), "{order:?}");
 }
 
 #[test]
 fn more_sequences_than_rows_take_turns() {
-    let plan = compile(ATTENTION, "--batch 32");
+    let plan = compile(ATTENTION, "--batch 40");
+    assert!(widest(&plan) < 36);
     let (mut engine, mut alone) = (load(&plan, host()), load(&plan, host()));
-    let guests: Vec<_> = (0..10).map(|number| Guest::new(job(number, vec![number], 12), 0)).collect();
-    let (order, mut counts) = (serve(&mut engine, &mut alone, &guests), [0; 10]);
+    let guests: Vec<_> = (0..36).map(|number| Guest::new(job(number, vec![number], 12), 0)).collect();
+    let (order, mut counts) = (serve(&mut engine, &mut alone, &guests), [0; 36]);
     for &guest in &order {
         counts[guest] += 1;
         // A step reports in the order of the slots, which may put one a second token ahead for a moment.

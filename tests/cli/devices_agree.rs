@@ -23,8 +23,10 @@ fn assert_agree(config: &Config, lengths: [u32; 2], options: &str, variants: &[&
     }
 }
 
-/// A step of 8 tokens, and two of one.
+/// A step that ends inside its second octet of rows, and a step of one.
 const SHORT: [u32; 2] = [9, 2];
+/// A full step, one that ends inside its third octet, and a step of one.
+const LONG: [u32; 2] = [51, 2];
 
 fn one_block(preset: &str) -> Config {
     Config { blocks: 1, feed_forward: 256, ..Config::preset(preset) }
@@ -52,6 +54,15 @@ fn every_type_in_one_model_agrees_with_and_without_minus_zero() {
     let variants = ["--device host:portable", "--device emu:1 --cores 13", "--device sim --cores 7 --no-minus-zero"];
     assert_agree(&Config::preset("all-types"), SHORT, "", &variants);
     assert_agree(&Config::preset("columns-576"), SHORT, "", &["--device sim --cores 7 --no-minus-zero"]);
+}
+
+#[test]
+fn long_prompts_agree() {
+    let variants = ["--device sim", "--device emu:3", "--device host:portable", "--device sim --no-minus-zero"];
+    assert_agree(&one_block("llama-q4_k_m"), LONG, "--cores 3", &variants);
+    for preset in ["qwen35-q4_k_m", "columns-576"] {
+        assert_agree(&Config { blocks: 2, ..one_block(preset) }, LONG, "--cores 3", &["--device sim"]);
+    }
 }
 
 #[test]

@@ -50,6 +50,21 @@ fn sharing_tiles_changes_no_bit() {
     sandbox.ok("check plan -n 2 --bisect");
 }
 
+/// Going round 20 cores, a band of `attn_v`, which is Q6_K, would land on top of two bands of `attn_q`.
+#[test]
+fn giving_products_cores_of_their_own_changes_no_bit() {
+    let config = Config { blocks: 1, heads: 20, ..Config::preset("llama-q4_k_m") };
+    let sandbox = Sandbox::with_model(&config);
+    let buffers = sandbox.ok("dump model.gguf --after memory --cores 20");
+    let queries = buffers.lines().find(|line| line.starts_with("blk.0.attn_q.weight")).unwrap();
+    assert!(queries.contains("Streams of 14 cores"), "{queries}");
+    let run = |options: &str| sandbox.json(&format!("run model.gguf --ids {} -n 2 {options}", ids(3)))["runs"].take();
+    let expected = run("--cores 1");
+    for device in ["host", "emu:1"].into_iter().chain((!simulator_missing()).then_some("sim")) {
+        assert_eq!(run(&format!("--cores 20 --device {device}")), expected, "{device}");
+    }
+}
+
 /// A change to these counts is a change of speed, for review to see.
 #[test]
 fn clocks_of_small_plans() {

@@ -131,7 +131,7 @@ fn junk_in_scratch_memory_and_padding_changes_nothing(simulated: bool) {
 }
 
 fn a_copy_moves_its_size_and_not_its_capacity(simulated: bool) {
-    // A few of a step's 8 rows, and 32 of a record's 256 values, go to a cache with room for 256 positions.
+    // A few of a step's 32 rows, and 32 of a record's 256 values, go to a cache with room for 256 positions.
     let run = Vouched::new(&small().gguf(), "--cores 7 --ctx 32 --kv f32", "abc", "-n 1");
     let mut engine = run.load(simulated);
     let plan = engine.plan().clone();

@@ -46,8 +46,8 @@ fn a_plan_of_each_version_gives_its_tokens() {
 #[test]
 #[ignore = "rewrites the stored plan of the current version"]
 fn pin_the_current_version() {
-    // One matrix has nested scales and two planes, and the rest are as narrow as can be.
-    let encoding = Arc::new(|name: &str, _| if name.contains("ffn_down") { Encoding::Q5_K } else { Encoding::Q4_0 });
+    // One matrix has nested scales and two planes, and takes the second thread, and the rest are as narrow as can be.
+    let encoding = Arc::new(|name: &str, _| if name.contains("ffn_down") { Encoding::Q6_K } else { Encoding::Q4_0 });
     let sandbox = Sandbox::with_model(&Config {
         name: "pinned".into(),
         blocks: 1,

@@ -8,7 +8,7 @@ use crate::support::{Sandbox, ids};
 const NOTHING: u32 = 0x13;
 
 /// Runs of instructions, by how each starts. Those marked with `-` are taken out.
-const WAITS: [(&str, &[&str]); 17] = [
+const WAITS: [(&str, &[&str]); 20] = [
     ("the barrier's release", &["-lw x2, 16(x0)", "-bne"]),
     ("the arrivals at the barrier", &["-lw x2, 32(x0)", "-bne"]),
     ("weights in the ring", &["-lw x2, 128(x0)", "-bltu"]),
@@ -24,6 +24,9 @@ const WAITS: [(&str, &[&str]); 17] = [
     ("the fence after a barrier", &["lw x2, 16(x0)", "bne", "-fence"]),
     ("the fence after transfers", &["lw x2, -1532(x6)", "bne", "-fence"]),
     ("the fence after the packer", &["lw x2, 4(x2)", "andi", "-fence"]),
+    ("a broadcast that follows the release", &["-lw x2, 20(x0)", "-bgeu", "lw", "beq", "jalr", "-jal"]),
+    ("sums to scale", &["-semwait block=511 semaphores=2 condition=1"]),
+    ("a free half of Dst", &["-semwait block=511 semaphores=2 condition=2"]),
     ("new configuration", &["wrcfg", "-nop"]),
     ("a slow SFPU result", &["sfpmad", "-sfpnop"]),
 ];
@@ -66,7 +69,9 @@ fn every_kind_of_wait_is_missed_when_it_is_gone() {
         });
         let report = String::from_utf8(run("changed.bin").stderr).unwrap();
         println!("{what}: {report}");
-        if !(["race", "stale", "fence", "deadlock", "send register"].iter().any(|word| report.contains(word))
+        if !(["race", "stale", "fence", "deadlock", "send register", "semaphore"]
+            .iter()
+            .any(|word| report.contains(word))
             && report.contains("command"))
         {
             unnoticed.push(what);

@@ -6,13 +6,13 @@ use vttc_codegen_tt::{Options, Source};
 use vttc_emulator::Emulator;
 use vttc_ir::blocks::{Fields, decode_row, random_blocks, unpack};
 use vttc_ir::{Encoding, Graph, Op};
-use vttc_plan::tile::{DIGIT_BYTES, activation_record_bytes};
+use vttc_plan::activations::Activations;
 use vttc_plan::{CheckedPlan, Plan, Work};
 use vttc_runtime::{Device, Engine, HostOptions, Job, Pause, chip};
 
 use crate::support::{Sandbox, simulator_missing};
 
-/// The self-test uses each type as a table and as a matrix, for 8 tokens and for one, and compares every op's output.
+/// The self-test uses each type as a table and as a matrix, for many tokens and for one, and compares every op's output.
 /// The types with blocks of 32 have 576 and 96 columns.
 #[test]
 fn every_type_passes_the_self_test_on_the_simulator() {
@@ -32,7 +32,7 @@ fn every_type_passes_the_self_test_on_the_simulator() {
     assert!(barrier["emulated"].as_f64().unwrap() > 0.0);
 }
 
-/// A plan whose logits are one product with `matrix`.
+/// A plan whose logits are one product with `matrix`. With a second slot, a prompt's head takes many tokens.
 fn one_product(encoding: Encoding, rows: usize, columns: usize, matrix: &[u8]) -> Arc<CheckedPlan> {
     let mut graph = Graph::default();
     let mut add = |op: Op, name: &str, operands: &[_]| graph.add(op, name, operands).unwrap();
@@ -46,8 +46,8 @@ fn one_product(encoding: Encoding, rows: usize, columns: usize, matrix: &[u8]) -
 
     let (name, graph) = ("one product", &graph);
     let source = Source { name, architecture: name, graph, context_limit: 16, vocabulary: vec![], skipped: vec![] };
-    let compiled = vttc_codegen_tt::compile(source, &Options { cores: 2, ..Options::default() }).unwrap();
-    let (vector, row_bytes) = (random_blocks(Encoding::F32, 1, columns, 1.0), encoding.row_bytes(columns));
+    let compiled = vttc_codegen_tt::compile(source, &Options { cores: 2, slots: 2, ..Options::default() }).unwrap();
+    let (vector, row_bytes) = (1f32.to_le_bytes().repeat(columns), encoding.row_bytes(columns));
     let rows = |name: &str, rows: std::ops::Range<usize>| {
         if name == "vector" { &vector[..] } else { &matrix[rows.start * row_bytes..rows.end * row_bytes] }
     };
@@ -79,13 +79,13 @@ fn q4_k_takes_at_most_a_twentieth_of_an_instruction_per_weight() {
 const BLOCK_BYTES: usize = 98;
 
 /// ggml's `block_q8_K`, less its sums.
-struct Activations {
+struct Block {
     scale: f32,
     values: [i8; 256],
 }
 
 /// Rows of IQ3_XXS with scales below 2, then activations, from a linear congruential generator.
-fn operands(rows: usize, blocks: usize) -> (Vec<u8>, Vec<Activations>) {
+fn operands(rows: usize, blocks: usize) -> (Vec<u8>, Vec<Block>) {
     let mut state = blocks as u32;
     let mut next = || {
         state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
@@ -93,7 +93,7 @@ fn operands(rows: usize, blocks: usize) -> (Vec<u8>, Vec<Activations>) {
     };
     let matrix = (0..rows * blocks * BLOCK_BYTES).map(|at| next() & if at % BLOCK_BYTES == 1 { 0xBF } else { 0xFF });
     let matrix = matrix.collect();
-    let block = |_| Activations {
+    let block = |_| Block {
         scale: (1.0 + f32::from(next())) / 3000.0,
         values: std::array::from_fn(|_| next().cast_signed().max(-127)),
     };
@@ -101,7 +101,7 @@ fn operands(rows: usize, blocks: usize) -> (Vec<u8>, Vec<Activations>) {
 }
 
 /// The arithmetic of ggml's scalar dot product: an exact integer for each block, scaled and added up in order.
-fn ggml_dot(row: &[u8], x: &[Activations]) -> f32 {
+fn ggml_dot(row: &[u8], x: &[Block]) -> f32 {
     let (mut sum, mut fields, mut scale) = (0.0, Fields::default(), [0.0]);
     for (block, x) in row.chunks(BLOCK_BYTES).zip(x) {
         unpack(Encoding::IQ3_XXS, block, &mut fields);
@@ -122,28 +122,32 @@ fn our_account_of_ggmls_dot_product_gives_its_answers() {
     }
 }
 
-/// A record as [`DIGIT_BYTES`] describes it, with the block as its first token and the same shift throughout.
-fn record(block: &Activations, tokens: u32, shift: i32) -> Vec<u8> {
-    let mut bytes = vec![0; activation_record_bytes(tokens, 1) as usize];
-    let (digits, units) = bytes.split_at_mut(DIGIT_BYTES as usize);
-    for (column, &value) in block.values.iter().enumerate() {
-        let slice = column / 16;
-        let row = if tokens == 1 { slice / 2 % 4 } else { 0 };
-        let bits = (f32::from(value) * 2f32.powi(shift - 125)).to_bits() >> 16;
-        digits.as_chunks_mut().0[128 * slice + 16 * row + column % 16] = (bits as u16).to_le_bytes();
+/// A record with the block as its first token, and the same shift throughout. IQ3_XXS has no use for the sums.
+fn record(block: &Block, layout: Activations, shift: i32) -> Vec<u8> {
+    let mut bytes = vec![0; layout.record_bytes() as usize];
+    for (column, &value) in (0..).zip(&block.values) {
+        let (slice, within) = (column / 16, column as usize % 16);
+        if layout.tokens == 1 {
+            let bits = (f32::from(value) * 2f32.powi(shift - 125)).to_bits() >> 16;
+            bytes[Activations::lone_slice(0, slice) as usize..].as_chunks_mut().0[within] = (bits as u16).to_le_bytes();
+        } else {
+            let row = layout.row(0, slice, 0) as usize;
+            bytes[row] = 8 + shift as u8;
+            bytes[layout.rows() as usize + 16 * row + within] = value.unsigned_abs() | value as u8 & 0x80;
+        }
     }
-    units.as_chunks_mut().0.fill((block.scale / 2f32.powi(shift)).to_le_bytes());
+    bytes[layout.unit_offset(0) as usize..].as_chunks_mut().0.fill((block.scale / 2f32.powi(shift)).to_le_bytes());
     bytes
 }
 
-/// Steps through a prompt, puts `x` in place of the product's input, and returns the bits of its result.
-fn planted_product(plan: &Arc<CheckedPlan>, device: Device, prompt: usize, x: &[Activations], shift: i32) -> Vec<u32> {
+/// Steps through a prompt, puts `x` in place of the start of the product's input, and returns the bits of its result.
+fn planted_product(plan: &Arc<CheckedPlan>, device: Device, prompt: usize, x: &[Block], shift: i32) -> Vec<u32> {
     let commands: Vec<_> = plan.manifest().commands().collect();
     let (rows, mut result) = (plan.manifest().vocabulary_size, Vec::new());
     let mut inspect = |pause: &mut Pause| {
         if let Some((next, Work::Product(product))) = commands.get(pause.command + 1).map(|next| (next, next.work)) {
             for (index, block) in (0..).zip(x) {
-                pause.write(next.operands[2].buffer, index, &record(block, product.tokens, shift))?;
+                pause.write(next.operands[2].buffer, index, &record(block, product.activations(), shift))?;
             }
         }
         if let Work::Product(_) = commands[pause.command].work {
@@ -172,13 +176,50 @@ fn iq3_xxs_equals_ggmls_dot_product_given_its_activations() {
         let (matrix, x) = operands(rows, blocks);
         let expected: Vec<u32> = matrix.chunks(blocks * BLOCK_BYTES).map(|row| ggml_dot(row, &x).to_bits()).collect();
         let plan = one_product(Encoding::IQ3_XXS, rows, 256 * blocks, &matrix);
-        // The kernels for one token and for eight take turns, and so do the shifts.
+        // The kernels for one token and for many take turns, and so do the shifts.
         let (prompt, shift) = (if index % 2 == 0 { 1 } else { 8 }, index as i32 / 2 % 4);
         let host = planted_product(&plan, Device::Host(HostOptions::default()), prompt, &x, shift);
         assert_eq!(host, expected, "host, {rows} rows of {blocks} blocks");
         if simulated {
             let simulator = Device::Chip(chip::open_simulator(8).unwrap());
             assert_eq!(planted_product(&plan, simulator, prompt, &x, shift), expected, "{rows} rows, {blocks} blocks");
+        }
+    }
+}
+
+/// A span's sum times its scale comes closest to what the chip's multiply-add holds exactly when every field is at its
+/// limit. The first row is such a one, and makes the activations, which are then all at their limit too.
+#[test]
+fn the_largest_sums_and_the_least_scales_agree() {
+    let simulated = !simulator_missing();
+    let (rows, columns) = (64, 512);
+    for (encoding, floats) in [(Encoding::Q4_K, 0..4), (Encoding::Q5_K, 0..4), (Encoding::Q6_K, 208..210)] {
+        let mut matrix = random_blocks(encoding, 3, rows * columns, 0.05);
+        for (index, block) in matrix.chunks_mut(encoding.block_bytes()).enumerate().take(72) {
+            let row = index / 2;
+            let (codes, scales) = [(0xFF, 0xFF), (0x00, 0x80), (0xFF, 0x7F), (0x00, 0xFF)][row % 4];
+            let scale_bytes = if encoding == Encoding::Q6_K { 192..208 } else { 4..16 };
+            block.fill(codes);
+            block[scale_bytes].fill(scales);
+            let halves: [u16; 9] = [0x1C01, 0x9555, 0x0001, 0x83FF, 0x0400, 0x0000, 0x8000, 0x7BFF, 0x3BFF];
+            let pair = [halves[row % 9], halves[(row / 4 + 1) % 9]];
+            block[floats.clone()]
+                .as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(pair)
+                .for_each(|(to, half)| *to = half.to_le_bytes());
+        }
+        let plan = one_product(encoding, rows, columns, &matrix);
+        let expected = planted_product(&plan, Device::Host(HostOptions::default()), 1, &[], 0);
+        assert_eq!(expected.len(), rows);
+        for prompt in [1, 2] {
+            let mut devices = vec![Device::Host(HostOptions::default())];
+            devices.push(Device::Chip(Box::new(Emulator::new(vttc_emulator::Options::default()))));
+            devices.extend(simulated.then(|| Device::Chip(chip::open_simulator(8).unwrap())));
+            for (index, device) in devices.into_iter().enumerate() {
+                assert_eq!(planted_product(&plan, device, prompt, &[], 0), expected, "{encoding}, {prompt}, {index}");
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use vttc_plan::lane::{Inst, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Test, Transfer, V};
+use vttc_plan::lane::{Inst, Packing, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Test, Transfer, V};
 use vttc_plan::{Access, Buffer, BufferId, Command, Home, Kind, Manifest, Product, Sections, Target, Violations, Work};
 
 static GOOD: LazyLock<(Sections, u64)> = LazyLock::new(|| {
@@ -99,7 +99,9 @@ fn shapes() {
     refused("only if it is a constant", |m| first(m, Kind::KvCache).data = Some(0));
     refused("only if it is a constant", |m| first(m, Kind::Weight).data = None);
     refused("outside the file", |m| first(m, Kind::Weight).data = Some(u64::MAX - 8));
-    refused("does not match the cores' streams", |m| offsets(operand(m, 1)).pop());
+    refused("does not match the cores' streams", |m| offsets(operand(m, 1)).clear());
+    refused("does not match the cores' streams", |m| offsets(operand(m, 1)).push(0));
+    refused("overlaps", |m| offsets(operand(m, 1)).pop());
     refused("may not lie in host memory", |m| first(m, Kind::KvCache).home = Home::Host);
     refused("the history buffer", |m| m.context *= 1000);
     refused("the requests buffer", |m| m.ports.requests = BufferId(u32::MAX));
@@ -110,6 +112,7 @@ fn shapes() {
 #[test]
 fn placement() {
     refused("entry point", |m| m.image.compute_entry = m.image.base - 4);
+    refused("entry point", |m| m.image.scaler_entry = Some(0));
     refused("entry point", |m| m.image.streamer_entry = Target::L1_BYTES);
     refused("outside its memory", |m| first(m, Kind::KvCache).offset = Target::BANK_BYTES - 64);
     refused("outside its memory", |m| operand(m, 3).offset = u64::MAX - 63);
@@ -117,7 +120,8 @@ fn placement() {
     refused("overlaps", |m| first(m, Kind::KvCache).offset = first(m, Kind::Weight).offset);
     refused("overlaps", |m| offsets(operand(m, 1))[1] -= 64);
     refused("overlaps scratch memory", |m| operand(m, 3).offset = 64);
-    refused("overlaps the weight ring", |m| operand(m, 3).offset = u64::from(m.image.ring) + 64);
+    refused("overlaps the weight ring", |m| operand(m, 3).offset = u64::from(m.traces[1].ring) + 64);
+    refused("has no weight ring", |m| m.traces[2].ring = m.image.base);
     refused("overlaps the code", |m| operand(m, 3).offset = u64::from(m.image.base) + 64);
 }
 
@@ -161,7 +165,8 @@ fn lane_programs() {
         Inst::Transpose { to: [V(0); 4], from: [V(u16::MAX); 4] },
         Inst::Branch { test: Test::Equal, a: S(0), b: S(0), target: u32::MAX },
         Inst::Fetch { slot: V(SLOTS - 2), rows: 8, address: S(0) },
-        Inst::Flush { slot: V(0), rows: 3, address: S(0), bf16: false },
+        Inst::Flush { slot: V(0), rows: 3, address: S(0), packing: Packing::Words },
+        Inst::Flush { slot: V(0), rows: 8, address: S(0), packing: Packing::Bfp8 },
         Inst::Read(Transfer { bytes: S(u16::MAX), ..transfer(0) }),
     ] {
         refused("is out of range", |m| program(m).code.push(inst));

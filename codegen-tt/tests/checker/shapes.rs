@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use vttc_codegen_tt::{Context, Options};
+use vttc_codegen_tt::{Context, Memory, Options};
 use vttc_ir::Encoding::{self, *};
 use vttc_ir::{CacheType, Precision};
 use vttc_plan::Target;
@@ -84,4 +84,29 @@ fn a_plan_passes_the_checker_exactly_if_the_planner_says_that_it_fits() {
         fitting += u64::from(memory.fits());
     }
     assert!(2 * fitting > CASES, "only {fitting} fit");
+}
+
+fn rows_of(config: &Config, options: &Options) -> (u32, Memory) {
+    let compiled = crate::compile(&config.gguf(), options).1.unwrap();
+    (compiled.sections.manifest.traces[2].rows, compiled.notes.memory)
+}
+
+/// Each command has a record in the code, and each row of a step its share of every core's copy of the activations.
+#[test]
+fn a_model_that_crowds_l1_gets_fewer_rows() {
+    let narrow =
+        Config { hidden: 32, feed_forward: 32, heads: 1, kv_heads: 1, head_dim: 32, ..Config::preset("llama-f32") };
+    let narrow = narrow.with_encoding(Q4_0);
+    let wide = |feed_forward| rows_of(&Config { blocks: 1, feed_forward, ..narrow.clone() }, &Options::default());
+    for (feed_forward, expected) in [(16384, 32), (32768, 16), (49152, 8)] {
+        let (rows, memory) = wide(feed_forward);
+        assert_eq!((rows, memory.fits()), (expected, true), "{feed_forward}");
+    }
+
+    let deep = |blocks| rows_of(&Config { blocks, ..narrow.clone() }, &Options::default());
+    let depths: Vec<usize> = (1..=400).collect();
+    let (rows, memory) = deep(depths[depths.partition_point(|&blocks| deep(blocks).0 == 32)]);
+    assert!(rows < 32 && memory.fits(), "{rows} rows, {memory:?}");
+    let (_, memory) = deep(400);
+    assert!(!memory.fits() && memory.largest_context == 0, "{memory:?}");
 }

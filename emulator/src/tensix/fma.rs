@@ -128,7 +128,8 @@ mod tests {
     #[test]
     fn whole_numbers_with_a_product_up_to_2_to_the_26_round_once() {
         let mut junk = Junk(2);
-        let mut whole = |bits: u32| (junk.word() as i32 >> (31 - bits + junk.word() % 16 / 12 * (junk.word() % bits))) as f32;
+        let mut whole =
+            |bits: u32| (junk.word() as i32 >> (31 - bits + junk.word() % 16 / 12 * (junk.word() % bits))) as f32;
         let mut differing_from_two_roundings = 0;
         for round in 0..4_000_000 {
             let scale_bits = 4 + round % 4;

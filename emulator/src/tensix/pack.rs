@@ -40,10 +40,10 @@ fn value_bytes(state: State) -> Result<usize, Refusal> {
     let reads = field(state.expect(28, 1 << 23, 0)?, 8, 8);
     require!((1..=16).contains(&reads), "the packer's reads per plane, in register 28, must be 1 to 16");
     Ok(match format {
- BFP8 => 1,
- BF16 => 2,
- _ => 4,
-})
+        BFP8 => 1,
+        BF16 => 2,
+        _ => 4,
+    })
 }
 
 impl Tensix {
@@ -99,7 +99,9 @@ impl Tensix {
         let words = rows.clone().flat_map(|row| &self.dst.row(row)[..columns]);
         match (self.arithmetic, size) {
             (false, _) => target.fill(0),
-            (true, 1) => target.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(to, row)| *to = to_bfp8(self.dst.row(row)).1),
+            (true, 1) => {
+                target.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(to, row)| *to = to_bfp8(self.dst.row(row)).1)
+            }
             (true, 4) => target.as_chunks_mut().0.iter_mut().zip(words).for_each(|(to, word)| *to = word.to_le_bytes()),
             _ => {
                 target.as_chunks_mut().0.iter_mut().zip(words).for_each(|(to, &word)| *to = to_bf16(word).to_le_bytes())

@@ -157,7 +157,12 @@ impl Tensix {
             _ => parameters.unpack_bf16_rate,
         };
         let start = self.enter(index, unit, 0).max(self.sources[unpacker].handed_over[bank]);
-        let end = start + parameters.unpack_setup + u64::from(((job.bytes.len() + job.exponents.as_ref().map_or(0, ExactSizeIterator::len)) as u32).div_ceil(rate as u32));
+        let end = start
+            + parameters.unpack_setup
+            + u64::from(
+                ((job.bytes.len() + job.exponents.as_ref().map_or(0, ExactSizeIterator::len)) as u32)
+                    .div_ceil(rate as u32),
+            );
         self.occupy(index, unit, end, end + parameters.unpack_latency);
         if hands_over {
             let source = &mut self.sources[unpacker];

@@ -174,3 +174,26 @@ fn matrix_instructions() {
     }
     compare(&asm, &input, 48 * 1024, 2_819_829_886);
 }
+
+/// Packs random rows, each with an exponent of its own, and multiplies by them.
+#[test]
+fn rows_of_bfp8() {
+    let (mut random, mut asm) = (Random(4), Asm::default());
+    let near_one = |random: &mut Random| random.word() & 0x807F_FFFF | (120 + random.below(8)) << 23;
+    let mut input: Vec<u32> =
+        (0..512).map(|_| near_one(&mut random) >> 16 | near_one(&mut random) & 0xFFFF_0000).collect();
+    asm.prepare_tensix().setting(13, 8 << 8).setting(29, 0);
+    for round in 0..16 {
+        let (address, packed) = (DATA + 4 * input.len() as u32, OUTPUT + 8192 * round);
+        input.extend((0..1024).map(|_| if round % 2 == 0 { random.float() } else { near_one(&mut random) }));
+        asm.aim_at_dst(address, 0, 1024).unpack(0, false).stall(UNPACKERS);
+        asm.aim_packer(6, 0, packed).configure_all(&[(12, 16 << 16), (68, 4 << 16)]).pack(64).stall(PACKER);
+        asm.configure_all(&[(68, 0), (112, 1024 << 16 | 0x16), (113, 0x1_0001), (120, 0x26)]);
+        asm.aim_at_sources(5, DATA, packed).unpack(0, true).unpack(1, true).tensix(0x37, 15);
+        for octet in 0..8 {
+            asm.tensix(0x26, if octet == 7 { 3 << 22 } else { 0 } | 1 << 14 | (8 * octet));
+        }
+        asm.stall(MATRIX).aim_packer(8, 0, packed + 4096).pack(64).stall(PACKER).sync();
+    }
+    compare(&asm, &input, 16 * 2048, 3_542_696_127);
+}

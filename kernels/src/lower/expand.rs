@@ -53,7 +53,12 @@ impl Item<'_> {
 
     /// Whether another unit reads or writes Dst here.
     pub fn touches_slots(&self) -> bool {
-        matches!(self, Item::Other(Step::Multiply(_) | Step::StartRelay { .. } | Step::Lane(Inst::Fetch { .. } | Inst::Flush { .. })))
+        matches!(
+            self,
+            Item::Other(
+                Step::Multiply(_) | Step::StartRelay { .. } | Step::Lane(Inst::Fetch { .. } | Inst::Flush { .. })
+            )
+        )
     }
 }
 
@@ -121,7 +126,9 @@ impl Expander<'_> {
         }
         match self.latest.take() {
             Some((twin, items)) if twin == op && items.end == start => self.interleave(items),
-            _ if matches!(op, VectorOp::Exp | VectorOp::Reciprocal) => self.latest = Some((op, start..self.items.len())),
+            _ if matches!(op, VectorOp::Exp | VectorOp::Reciprocal) => {
+                self.latest = Some((op, start..self.items.len()))
+            }
             _ => {}
         }
     }
@@ -157,7 +164,8 @@ pub fn expand<'r>(routine: &'r Routine, asm: &mut Asm) -> (Vec<Item<'r>>, Vec<u3
         labels[target].get_or_insert_with(|| asm.label());
     }
     let names = (0..VECTORS as u16).map(V).collect();
-    let mut expander = Expander { items: Vec::new(), constants: routine.program.vectors.clone(), names, named: 0, latest: None };
+    let mut expander =
+        Expander { items: Vec::new(), constants: routine.program.vectors.clone(), names, named: 0, latest: None };
     for (step, label) in routine.steps.iter().zip(&labels) {
         expander.items.extend(label.map(Item::Label));
         match *step {

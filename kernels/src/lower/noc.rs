@@ -232,7 +232,11 @@ pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [recor
 fn divide(asm: &mut Asm, record: Word, spread: u32, wants_turn: bool) {
     let record = match record {
         Word::In(record) => record,
-        Word::Known(record) => return [(T2, record / spread), (T1, record % spread * 4)].into_iter().for_each(|(to, value)| asm.constant(to, value)),
+        Word::Known(record) => {
+            return [(T2, record / spread), (T1, record % spread * 4)]
+                .into_iter()
+                .for_each(|(to, value)| asm.constant(to, value));
+        }
     };
     if spread.is_power_of_two() {
         asm.alu_with(Alu::Srl, T2, record, spread.ilog2(), T1);

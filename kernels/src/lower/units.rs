@@ -119,9 +119,14 @@ impl Core<'_> {
 
     /// Has unpacker B read a run of these activations at a time, or those of a lone token again.
     pub fn read_as(&mut self, activations: Option<Activations>) {
-        let (width, depth, format) = activations.map_or((1024, 1, BF16), |all| (16 * RUN_ROWS * all.octets(), all.runs(), BFP8));
+        let (width, depth, format) =
+            activations.map_or((1024, 1, BF16), |all| (16 * RUN_ROWS * all.octets(), all.runs(), BFP8));
         self.select_numbers();
-        let settings = [(B_DESCRIPTOR, width << 16 | UNCOMPRESSED | format), (B_DEPTH, depth << 16 | 1), (B_FORMAT, FULL_SPEED | format)];
+        let settings = [
+            (B_DESCRIPTOR, width << 16 | UNCOMPRESSED | format),
+            (B_DEPTH, depth << 16 | 1),
+            (B_FORMAT, FULL_SPEED | format),
+        ];
         self.configure(UNPACKERS, &settings.map(|(register, value)| (register, Setting::Value(value))));
         self.asm.tensix(SETADCXX.with([UNPACKER_B, 0, width - 1]));
         self.select_words();
@@ -212,7 +217,12 @@ impl Core<'_> {
             return self.pack(first_row, rows, address, ALL);
         }
         let pack_as = |core: &mut Core, format: u32, row_bytes: u32, exponent_lines: u32| {
-            let settings = [(1, 0x60AA_0000 | format << 25), (12, row_bytes << 16), (68, exponent_lines << 16), (70, format << 8 | format << 4 | 1)];
+            let settings = [
+                (1, 0x60AA_0000 | format << 25),
+                (12, row_bytes << 16),
+                (68, exponent_lines << 16),
+                (70, format << 8 | format << 4 | 1),
+            ];
             core.configure(ALL, &settings.map(|(register, value)| (register, Setting::Value(value))));
         };
         self.settle(UNPACKERS | PACKER);
@@ -239,8 +249,9 @@ impl Core<'_> {
         (0..).zip([0, 16, 16 | 8 << 8, 8 << 8]).for_each(|(mode, step)| self.set_mode(mode, step, 0));
         let modes = (0..8).map(|mode| (47 + mode, 0));
         // SrcA counts as bf16 whatever it was unpacked from, and the packer steps four rows at a time.
-        for (register, value) in
-            [(DST_OFFSET, 0), (2, 1), (3, 0), (SRC_A_FROM_ADDRESS, 0), (7, 0), (37, 4), (41, 0)].into_iter().chain(modes)
+        for (register, value) in [(DST_OFFSET, 0), (2, 1), (3, 0), (SRC_A_FROM_ADDRESS, 0), (7, 0), (37, 4), (41, 0)]
+            .into_iter()
+            .chain(modes)
         {
             self.set_thread(register, value);
         }

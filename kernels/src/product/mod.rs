@@ -88,7 +88,9 @@ pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
         let copied = b.variable(0u32);
         let copy_rows = |end: Scalar<'b>| {
             b.when(copied.less(end), || {
-                b.when(unwritten.at_least(0u32), || rows.write(unwritten, [copied, end], staged ^ (buffers[0] ^ buffers[1])));
+                b.when(unwritten.at_least(0u32), || {
+                    rows.write(unwritten, [copied, end], staged ^ (buffers[0] ^ buffers[1]))
+                });
                 rows.read_addends(band.place, [copied, end]);
                 copied.set(end);
             })
@@ -164,7 +166,8 @@ impl<'b> Band<'b> {
 
     fn stage(&self, safe: bool) -> (Stage<'b>, PrePass<'b>) {
         let stage = Stage::new(self.b, format(self.product), self.product);
-        let pre_pass = PrePass { builder: self.b, slots: stage.work, scratch: self.b.scratch(digits::SCRATCH_BYTES), safe };
+        let pre_pass =
+            PrePass { builder: self.b, slots: stage.work, scratch: self.b.scratch(digits::SCRATCH_BYTES), safe };
         (stage, pre_pass)
     }
 

@@ -45,7 +45,9 @@ impl<'b> Rows<'b> {
     }
 
     pub fn write(&self, band: Scalar<'b>, rows: [Scalar<'b>; 2], from: Scalar<'b>) {
-        self.each_row(band, rows, self.row_records, from, |[record, offset, at]| self.b.write(RESULT, record, offset, BYTES, at));
+        self.each_row(band, rows, self.row_records, from, |[record, offset, at]| {
+            self.b.write(RESULT, record, offset, BYTES, at)
+        });
     }
 
     /// `totals` has a quarter in each row.

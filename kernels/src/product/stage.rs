@@ -129,12 +129,7 @@ impl<'b> Stage<'b> {
     }
 
     /// Returns the sums of each digit, then those of the ones if they are needed.
-    fn multiply(
-        &self,
-        digits: &Digits,
-        operands: [Scalar<'b>; 3],
-        slices: std::ops::Range<usize>,
-    ) -> Vec<Sums<'b>> {
+    fn multiply(&self, digits: &Digits, operands: [Scalar<'b>; 3], slices: std::ops::Range<usize>) -> Vec<Sums<'b>> {
         let ones = (digits.offset != 0 || self.format.has_minimum()).then(|| (vec![Source::Ones], 1));
         let per_group = 32 / self.format.span * if self.product.tokens == 1 { 4 } else { 16 };
         let (mut passes, mut all) = (Vec::new(), Vec::new());
@@ -255,7 +250,8 @@ impl<'b> Stage<'b> {
                 partial.0 = self.accumulate(partial.0, row(&by_span, span), self.factors.at(span));
             }
             if self.format.has_minimum() {
-                let ones: Vec<_> = first_slices.map(|slice| self.vector(sums[sums.len() - 1], slice, 0, 0).spread()).collect();
+                let ones: Vec<_> =
+                    first_slices.map(|slice| self.vector(sums[sums.len() - 1], slice, 0, 0).spread()).collect();
                 for &span in &spans {
                     partial.1 = self.accumulate(partial.1, row(&ones, span), self.factors.at(all.len() + span));
                 }

@@ -208,7 +208,11 @@ impl Attend {
         let each_query = |body: &dyn Fn(Scalar<'b>, Scalar<'b>)| {
             b.each(after - first, |index| {
                 let run = || body(first + index, index * all.bytes() + heads_at);
-                if self.tokens == 1 { run() } else { b.when(block.less(self.visible(b, self.row_of(b, first + index)).1[1]), run) }
+                if self.tokens == 1 {
+                    run()
+                } else {
+                    b.when(block.less(self.visible(b, self.row_of(b, first + index)).1[1]), run)
+                }
             })
         };
         let place = |query: Scalar<'b>| {
@@ -224,7 +228,8 @@ impl Attend {
         };
         let buffer = b.variable(buffers);
         let other = || b.variable(2 * buffers + 2 * record_bytes as u32) - buffer;
-        let read_next = || b.when((block + self.ways()).less(end), || start_reading(&[KEYS, VALUES], block + self.ways(), other()));
+        let read_next =
+            || b.when((block + self.ways()).less(end), || start_reading(&[KEYS, VALUES], block + self.ways(), other()));
 
         start_reading(&[KEYS], block, buffer);
         each_query(&|query, at| {
@@ -278,7 +283,9 @@ impl Attend {
     fn presence<'b>(&self, b: &'b Builder, row: Scalar<'b>, block: Scalar<'b>) -> impl Fn(Vector<'b>) -> Vector<'b> {
         let (([start, end], _), first) = (self.visible(b, row), block * self.cache.block());
         let (end, start) = (b.splat(end - first), self.op.window.map(|_| b.splat((start - first).max(0u32))));
-        move |position| start.map_or_else(|| end.greater(position), |start| !start.greater(position) & end.greater(position))
+        move |position| {
+            start.map_or_else(|| end.greater(position), |start| !start.greater(position) & end.greater(position))
+        }
     }
 
     /// Scores a block's keys, and turns the scores into weights.
@@ -301,7 +308,8 @@ impl Attend {
             (first..).zip(dots.into_iter().flatten()).for_each(|(quad, dot)| head.weights.at(quad).set(dot));
         }
         let sums = packed.row_sums(&|quad| head.weights.at(quad));
-        let present = self.presence(b, row, block)(b.word_index() << 1 & (self.cache.block() as u32 - 4) | b.word_index() >> 4);
+        let present =
+            self.presence(b, row, block)(b.word_index() << 1 & (self.cache.block() as u32 - 4) | b.word_index() >> 4);
         let scores = (sums & present) + (!present & ABSENT);
         let new_largest = scores.row_max().max(largest);
         shrink.set(largest - new_largest);
@@ -368,7 +376,9 @@ impl Attend {
         b.await_inputs();
         b.each(run, |head| {
             let (first, to) = ((b.item() * run + head) * self.ways(), head * head_bytes + partials_at);
-            b.each(ways, |way| b.read(PARTIALS, first + way, 0u32, self.partial_bytes(), way * self.partial_bytes() + to));
+            b.each(ways, |way| {
+                b.read(PARTIALS, first + way, 0u32, self.partial_bytes(), way * self.partial_bytes() + to)
+            });
         });
         b.wait();
         b.each(run, |head| {

@@ -36,7 +36,9 @@ pub fn record(b: &Builder, channels: usize, taps: usize) {
                 terms.fold(None, |sum, (input, weight)| input.times_onto(weight, sum)).expect("a tap")
             };
             for pair in [0, 2, 4, 6].map(|first| [first, first + 1]) {
-                pair.into_iter().zip(Vector::silus(pair.map(convolved))).for_each(|(index, value)| out.at(index).set(value));
+                pair.into_iter()
+                    .zip(Vector::silus(pair.map(convolved)))
+                    .for_each(|(index, value)| out.at(index).set(value));
             }
             inputs.part(8, past).flush(inputs_at);
             out.flush(out_at);

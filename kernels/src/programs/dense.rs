@@ -39,8 +39,11 @@ impl Dense {
     }
 
     pub(crate) fn record(&self, b: &Builder) {
-        let (octet, group) =
-            if self.tokens > OCTET as usize { b.item().split(self.rows.div_ceil(GROUP_ROWS)) } else { (0u32.scalar(b), b.item()) };
+        let (octet, group) = if self.tokens > OCTET as usize {
+            b.item().split(self.rows.div_ceil(GROUP_ROWS))
+        } else {
+            (0u32.scalar(b), b.item())
+        };
         let first_row = octet * OCTET;
         let rows = (b.row_count(self.samples) - first_row).min(OCTET);
         b.await_inputs();

@@ -113,7 +113,9 @@ impl<'b> Packed<'b> {
             // A slice's codes are in one run, and each column's lie a whole number of words after the last one's.
             let number = slice * 512u32 + first_code;
             let places: Vec<[Scalar; 3]> = (format.planes.iter().enumerate())
-                .map(|(index, plane)| Self::place(plane.bits, tile_at + format.plane_offset(index, width) as u32, number))
+                .map(|(index, plane)| {
+                    Self::place(plane.bits, tile_at + format.plane_offset(index, width) as u32, number)
+                })
                 .collect();
             let to = slice * 64u32 + values_at;
             for column in 0..16 {
@@ -141,7 +143,8 @@ impl<'b> Packed<'b> {
     /// The code of a column of the slice that starts at this place.
     fn code(&self, bits: usize, [address, shift, nth]: [Scalar<'b>; 3], column: usize) -> Scalar<'b> {
         let b = self.b;
-        let load = |run: Scalar<'b>| b.load(run * tile::RUN_BYTES + address + 2 * column * tile::widened_bits(bits)) >> shift;
+        let load =
+            |run: Scalar<'b>| b.load(run * tile::RUN_BYTES + address + 2 * column * tile::widened_bits(bits)) >> shift;
         match bits {
             1 => load(0u32.scalar(b)) >> nth & 1u32,
             3 => {

@@ -101,7 +101,8 @@ impl<'b> Octet<'b> {
                 (0..4).for_each(|slice| slot(4 * run + slice, parity).set(slices[slice]));
             }
         }
-        let maxima = [0, 8].map(|first| self.packed.row_maxima(&|at| slot(first + at, 0).abs().max(slot(first + at, 1).abs())));
+        let maxima =
+            [0, 8].map(|first| self.packed.row_maxima(&|at| slot(first + at, 0).abs().max(slot(first + at, 1).abs())));
         let maximum = maxima[0].max(maxima[1]).row_max().max(LEAST_MAXIMUM);
         let (unit, inverse) = unit_and_inverse(maximum, self.layout.digits);
         self.units.at(half).set(unit);

@@ -28,7 +28,8 @@ impl Terms {
     /// Of an item. Its time goes mostly into asking for the terms, so with many rows it asks for longer pieces.
     fn outputs(&self) -> usize {
         let fits = |outputs: &usize| 4 * outputs * self.tiles <= SCRATCH_BYTES;
-        let is_many = |outputs: &usize| self.tokens as usize * (self.width - self.first) / (outputs / 2) > Target::CORES as usize;
+        let is_many =
+            |outputs: &usize| self.tokens as usize * (self.width - self.first) / (outputs / 2) > Target::CORES as usize;
         [256, 128].into_iter().filter(fits).find(is_many).unwrap_or(64)
     }
 

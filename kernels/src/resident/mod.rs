@@ -144,7 +144,12 @@ pub fn link(kernels: &[Built], traces: &[TraceCalls], layout: Layout) -> Code {
             index += 1;
         }
         starts.push(address(code.words.len()));
-        code.words[4 * number..][..4].copy_from_slice(&[starts[0], starts[trace.body], starts[trace.calls.len()], trace.ring]);
+        code.words[4 * number..][..4].copy_from_slice(&[
+            starts[0],
+            starts[trace.body],
+            starts[trace.calls.len()],
+            trace.ring,
+        ]);
     }
     code
 }

@@ -21,7 +21,9 @@ pub fn prime(core: &mut Core) {
     subroutine(core);
     let asm = &mut core.asm;
     asm.place(after);
-    [(T0, PUMP), (A, UNSENT), (B, UNSENT_END), (A, READABLE)].into_iter().for_each(|(value, word)| asm.store(value, ZERO, word));
+    [(T0, PUMP), (A, UNSENT), (B, UNSENT_END), (A, READABLE)]
+        .into_iter()
+        .for_each(|(value, word)| asm.store(value, ZERO, word));
 }
 
 /// Sends whatever is left.

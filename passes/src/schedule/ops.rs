@@ -89,7 +89,9 @@ impl Lowering<'_> {
                 let bytes = Activations { tokens: self.rows, digits: rowwise::digits(precision) }.record_bytes();
                 self.buffers.add(&node.name, Kind::Activation, Home::Everywhere, bytes, records(width))
             }
-            (ty, _) if self.in_head => self.buffers.spread_lone(&node.name, PLANE_RECORD_BYTES, self.rows * records(ty.width())),
+            (ty, _) if self.in_head => {
+                self.buffers.spread_lone(&node.name, PLANE_RECORD_BYTES, self.rows * records(ty.width()))
+            }
             (ty, _) => self.buffers.spread(&node.name, PLANE_RECORD_BYTES, self.rows * records(ty.width())),
         };
         self.holds[value.index()] = Some(buffer);

@@ -29,13 +29,7 @@ impl Lowering<'_> {
         else {
             let kernel = dense::Dense { encoding, rows, columns, tokens: self.rows as usize, samples, addend };
             let accesses = [self.output(value), x, self.matrix(operands[1])].into_iter().chain(extra_access).collect();
-            return self.push(
-                name,
-                Kernel::DenseProduct(kernel),
-                accesses,
-                (kernel.items(), Per::Step),
-                Some(value),
-            );
+            return self.push(name, Kernel::DenseProduct(kernel), accesses, (kernel.items(), Per::Step), Some(value));
         };
         // The last user of a residual adds to it in place.
         let spent = extra.filter(|&extra| addend == Addend::Plane && graph.users(extra).all(|user| user <= value));

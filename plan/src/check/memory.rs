@@ -41,7 +41,8 @@ fn shape(buffer: &Buffer, cores: u32, data_bytes: Option<u64>, found: &mut Vec<S
         require!(found, start.saturating_add(buffer.bytes()) <= limit, "the contents of {name} lie outside the file");
     }
     if let Home::Streams { first_core, offsets } = &buffer.home {
-        let whole = constant && *first_core < cores && (1..=cores.min(buffer.records) as usize).contains(&offsets.len());
+        let whole =
+            constant && *first_core < cores && (1..=cores.min(buffer.records) as usize).contains(&offsets.len());
         require!(found, whole, "buffer {name} does not match the cores' streams");
         let aligned = offsets.iter().all(|offset| offset.is_multiple_of(64));
         require!(found, aligned, "buffer {name} is not aligned to 64 bytes in the streams");

@@ -2,7 +2,8 @@
 
 use super::require;
 use crate::lane::{
-    Attend, FIRST_CONSTANT, Inst, Packing, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Transfer, V, VECTORS, VectorOp,
+    Attend, FIRST_CONSTANT, Inst, Packing, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Transfer, V, VECTORS,
+    VectorOp,
 };
 use crate::{Command, Home, Manifest};
 

@@ -2,7 +2,7 @@
 
 use vttc_ir::reference::{Inputs, evaluate};
 use vttc_ir::{CacheType, Precision, ValueId, Weights, rounding};
-use vttc_plan::tile::DIGIT_BYTES;
+use vttc_plan::activations::DIGIT_BYTES;
 
 use super::*;
 use crate::check::bisect::Verdict;
@@ -91,7 +91,7 @@ fn a_kv_row_that_is_overwritten_later() {
 fn a_skipped_causal_mask() {
     let (mut rig, name) = (rig("llama-q4_k_m"), "blk.1.attention");
     let [queries, keys, values] = [0, 1, 2].map(|operand| rig.operand(name, operand));
-    // Position 2 sees all eight rows of its step, as position 7 does.
+    // Position 2 sees the first eight rows of its step, as position 7 does.
     let planes = [&queries[2 * 256..3 * 256], &keys[..8 * 128], &values[..8 * 128]];
     let inputs = Inputs { spans: std::slice::from_ref(&(7..8)), tokens: &[], planes: &planes };
     let unmasked = evaluate(&rig.graph, rig.value(name), inputs, &rig.model).unwrap();

@@ -58,7 +58,8 @@ pub fn prepare(core: &mut Core) {
         core.sfpu(SFPSTORE.with([2, BITS, HALF_ROWS * group + row::BYTE_SHIFTS]));
     }
     core.select_numbers();
-    let eights = [(A_ADDRESS, Setting::Address(Word::Known(EIGHTS), 0)), (A_DESTINATION, Setting::Value(64 + 16 * EIGHTS_FACE))];
+    let eights =
+        [(A_ADDRESS, Setting::Address(Word::Known(EIGHTS), 0)), (A_DESTINATION, Setting::Value(64 + 16 * EIGHTS_FACE))];
     core.configure(UNPACKERS, &[&eights[..], &plane_format(BF16)].concat());
     core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, 255]));
     (0..2).for_each(|_| core.asm.tensix(UNPACR.with([0, 0, 0, 1, 1, 1])));
@@ -225,9 +226,15 @@ impl Feeder<'_, '_> {
                 0 => ([slices(FACES), slices([EIGHTS_FACE; 2])].concat(), 1),
                 _ => (slices(FACES).into(), HIGH_PLANE_REPEATS),
             };
-            Turn { leg, aim: Aim { source: Source::Plane(plane), group, run: runs * leg as u32 + index }, products, repeats }
+            Turn {
+                leg,
+                aim: Aim { source: Source::Plane(plane), group, run: runs * leg as u32 + index },
+                products,
+                repeats,
+            }
         };
-        let mut turns: Vec<Turn> = planes.iter().flat_map(|&plane| (0..runs).map(move |index| turn(plane, index))).collect();
+        let mut turns: Vec<Turn> =
+            planes.iter().flat_map(|&plane| (0..runs).map(move |index| turn(plane, index))).collect();
         if self.has_minima(leg) {
             // A minimum has one bit more than a phase takes.
             let places = [0, 1].into_iter().flat_map(|phase| [[0, 0, phase], [0, OCTET, phase]]);
@@ -289,7 +296,8 @@ impl Feeder<'_, '_> {
         }
         let spelled_out = if turn.repeats > 1 { count } else { count - 1 };
         fields[..spelled_out].iter().for_each(|&(mode, row)| asm.tensix(MVMUL.with([0, mode, row])));
-        (2..=turn.repeats).for_each(|nth| asm.tensix(REPLAY.with([(count - usize::from(nth == turn.repeats)) as u32, 0])));
+        (2..=turn.repeats)
+            .for_each(|nth| asm.tensix(REPLAY.with([(count - usize::from(nth == turn.repeats)) as u32, 0])));
         asm.tensix(MVMUL.with([RELEASE_A | RELEASE_B, last_mode, last_row]));
         self.core.busy |= MATRIX;
     }
@@ -302,7 +310,8 @@ impl Feeder<'_, '_> {
                 self.modes.push((step, now));
             }
             let is_new = |index: &usize| self.modes[*index].0 == step;
-            let index = (0..self.modes.len()).min_by_key(|index| (!is_new(index), self.modes[*index].1)).expect("a mode");
+            let index =
+                (0..self.modes.len()).min_by_key(|index| (!is_new(index), self.modes[*index].1)).expect("a mode");
             self.core.set_mode(FREE_MODES.start + index as u32, step[0] | step[1] << 8, step[2] << 13);
             index
         });

@@ -58,7 +58,8 @@ impl Relay {
             [low, high] => low.values[..2] == [OFFSET, OFFSET + 1] && high.bits == 2 && high.values[..2] == [0, 16],
             _ => false,
         };
-        let in_quads = matches!(format.scales, Scales::Nested { bits: 6, minimum: true, .. } | Scales::Nested { bits: 8, .. });
+        let in_quads =
+            matches!(format.scales, Scales::Nested { bits: 6, minimum: true, .. } | Scales::Nested { bits: 8, .. });
         let fits = product.tokens >= Self::LEAST_OCTETS * OCTET && product.columns < MAX_TILES * TILE_COLUMNS as u32;
         let (activations, fuses) = (product.activations(), product.digits == 1 && format.fuses(1));
         (is_direct && in_quads && fits && fuses).then(|| Relay { format, activations, octets: activations.octets() })
@@ -76,7 +77,11 @@ impl Relay {
     /// The half-words that the scaler finds at each of [`row::words`], as runs of a start and a length. The first has
     /// d and dmin.
     fn word_runs(self) -> [&'static [(u32, u32)]; 3] {
-        if self.format.has_minimum() { [&[(0, 2)], &[(2, 4)], &[(6, 2), (6, 2)]] } else { [&[(0, 1)], &[(1, 4)], &[(5, 4)]] }
+        if self.format.has_minimum() {
+            [&[(0, 2)], &[(2, 4)], &[(6, 2), (6, 2)]]
+        } else {
+            [&[(0, 1)], &[(1, 4)], &[(5, 4)]]
+        }
     }
 
     /// The row from which four rows start with the half-word that holds this bit of the scales.

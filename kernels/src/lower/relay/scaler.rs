@@ -99,7 +99,8 @@ impl Scaler<'_, '_> {
     fn scales(&mut self, leg: usize) {
         let (Field { start, bits, .. }, _) = self.relay.format.span_fields(LEG_SPANS * leg);
         let is_late = !self.relay.format.has_minimum() && (leg + 1, self.group) == (self.relay.legs(), 1);
-        self.core.sfpu(self.load(TERM, if is_late { row::words(row::LATE_WORDS) } else { self.relay.row_of_bit(start) }));
+        self.core
+            .sfpu(self.load(TERM, if is_late { row::words(row::LATE_WORDS) } else { self.relay.row_of_bit(start) }));
         self.cut(TERM, TERM, start, bits);
         let bias = if let Scales::Nested { bias, .. } = self.relay.format.scales { bias } else { 0 };
         if bias == 0 {
@@ -177,13 +178,21 @@ impl Scaler<'_, '_> {
         let mut code = if is_first { vec![multiply(SUM, TERM, 0)] } else { vec![load(SUM, row::PARTIAL), add_term(0)] };
         code.extend((1..LEG_SPANS as u32).flat_map(|span| [load(TERM, row::SUMS + PART_ROWS * span), add_term(span)]));
         if is_last && self.relay.format.has_minimum() {
-            code.extend([load(TERM, row::MINIMA), multiply(SUM, SUM, OUTER_SCALE), multiply(TERM, TERM, OUTER_MINIMUM)]);
+            code.extend([
+                load(TERM, row::MINIMA),
+                multiply(SUM, SUM, OUTER_SCALE),
+                multiply(TERM, TERM, OUTER_MINIMUM),
+            ]);
             code.extend([SFPMAD.with([SUM, SUM, ONE, TERM, NEGATE_ADDEND]), self.load_units(TERM, quad)]);
             code.extend([multiply(SUM, SUM, TERM), load(TERM, row::TOTALS), SFPMAD.with([SUM, TERM, ONE, SUM, 0])]);
         } else if is_last {
             // With no dmin, its register takes the units, and those of the next four tokens in turn.
             code.insert(code.len() - 1, multiply(OUTER_MINIMUM, OUTER_SCALE, OUTER_MINIMUM));
-            code.extend([load(TERM, row::TOTALS), multiply(SUM, OUTER_MINIMUM, SUM), self.load_units(OUTER_MINIMUM, quad + 1)]);
+            code.extend([
+                load(TERM, row::TOTALS),
+                multiply(SUM, OUTER_MINIMUM, SUM),
+                self.load_units(OUTER_MINIMUM, quad + 1),
+            ]);
             code.push(SFPMAD.with([SUM, TERM, ONE, SUM, 0]));
         }
         code.push(load(TERM, row::SUMS + 4));
