@@ -125,7 +125,7 @@ impl Format {
         weight * scale * self.span as i64 * crate::activations::largest(digits) as i64 <= 1 << 26
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn half_words(&self, columns: usize) -> usize {
         let (scale, minimum) = self.span_fields(columns / self.span - 1);
         let last = if self.has_minimum() { minimum } else { scale };
@@ -133,17 +133,17 @@ impl Format {
     }
 
     /// Where a plane starts in a tile of this width. The scales follow the last plane.
-    #[inline]
+    #[inline(always)]
     pub fn plane_offset(&self, plane: usize, columns: usize) -> usize {
         self.planes[..plane].iter().map(|plane| plane_bytes(plane.bits, columns)).sum()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn scales_offset(&self, columns: usize) -> usize {
         self.plane_offset(self.planes.len(), columns)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn tile_bytes(&self, columns: usize) -> usize {
         self.scales_offset(columns) + 64 * self.half_words(columns)
     }

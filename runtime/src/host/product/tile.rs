@@ -64,7 +64,7 @@ impl Tile<'_> {
 
     /// Adds one token's term, given the chain of its sums times their scales, and the sums of its activations alone.
     #[inline(always)]
-    pub fn add_term<B: Backend>(&self, chain: &[f32; 32], ones: &[f32; 16], unit: f32, total: &mut [f32; 32]) {
+    fn add_term<B: Backend>(&self, chain: &[f32; 32], ones: &[f32; 16], unit: f32, total: &mut [f32; 32]) {
         let minima = match self.format.has_minimum() {
             true => chain!(self, self.scales.minima, |span, i| ones[span]),
             false => [-0.0; 32],

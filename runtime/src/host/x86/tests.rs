@@ -53,7 +53,7 @@ fn every_path_gives_the_portable_products() {
     if widest.avx512.is_none() {
         eprintln!("NOT RUN in AVX-512: this processor lacks it");
     }
-    let paths = [None].into_iter().chain(widest.avx512.into_iter().flat_map(Avx512::variants).map(Some));
+    let paths = [None].into_iter().chain(widest.avx512.into_iter().flat_map(Avx512::with_and_without_vnni).map(Some));
     let paths: Vec<Avx2> = paths.map(|avx512| Avx2 { avx512 }).collect();
     let random = &mut Random(1);
     for format in FORMATS {

@@ -3,6 +3,7 @@
 //! The weights are expanded once, and stay in the first cache while the tokens pass four at a time. A span's sums never
 //! leave the registers: its scale is applied as soon as they are complete.
 
+mod terms;
 mod weights;
 
 use std::arch::asm;
@@ -10,7 +11,7 @@ use std::arch::x86_64::*;
 
 use zerocopy::{transmute, transmute_mut};
 
-use super::Avx2;
+use self::terms::{Chains, finish};
 use super::unsigned::{ROOM, Unsigned};
 use crate::host::product::{Block, SpanSums, Tile};
 use crate::host::vectors::lanes;
@@ -23,19 +24,23 @@ const QUAD: usize = 4;
 
 /// Proof that the processor has AVX-512 F and BW.
 #[derive(Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512 {
+    /// Whether it also has the instruction that adds four products of bytes to a 32-bit sum.
+    vnni: bool,
+}
 
 impl Avx512 {
     /// Fewer tokens would leave too much of a quad unused.
     pub const LEAST_TOKENS: usize = 3;
 
     pub fn detect() -> Option<Avx512> {
-        (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")).then_some(Avx512(()))
+        let vnni = is_x86_feature_detected!("avx512vnni");
+        (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")).then_some(Avx512 { vnni })
     }
 
     #[cfg(test)]
-    pub fn variants(self) -> Vec<Avx512> {
-        vec![self]
+    pub fn with_and_without_vnni(self) -> [Avx512; 2] {
+        [self, Avx512 { vnni: false }]
     }
 
     /// Adds a tile's terms to each token's totals. What `room` holds is lost.
@@ -51,11 +56,12 @@ impl Avx512 {
         let room: &mut [Pair; size_of::<SpanSums>() / size_of::<Pair>()] = transmute_mut!(room);
         let add = match ROOM / unsigned.range {
             _ if blocks.len() > totals.len() => add::<WORDS>,
+            _ if self.vnni => add::<VNNI>,
             0..2 => add::<WORDS>,
             2..4 => add::<2>,
             4.. => add::<4>,
         };
-        // SAFETY: `self` proves both features.
+        // SAFETY: `self` proves both features, and VNNI where that is chosen.
         unsafe { add(tile, unsigned, blocks, room, totals) }
     }
 }
@@ -63,6 +69,8 @@ impl Avx512 {
 /// In place of a run's length: weights and activations are 16-bit words. That takes twice the multiplications, but holds
 /// any weight and both digits.
 const WORDS: usize = 0;
+/// Also in its place: the sums of bytes have 32 bits from the start.
+const VNNI: usize = 1;
 
 /// A token's activations, in 32-bit pieces, since only those are spread over a vector by a mere load.
 #[derive(Clone, Copy)]
@@ -70,7 +78,7 @@ const WORDS: usize = 0;
 struct Token {
     /// Four bytes or two words in each.
     values: [i32; 128],
-    /// Each slice's step, twice.
+    /// Each slice's step, twice. For VNNI, its logarithm.
     steps: [i32; 16],
     /// What each span's sum lacks, because the bytes count from the lowest weight.
     offsets: [i32; 16],
@@ -101,7 +109,10 @@ impl Token {
         self.ones = block.ones(low);
         if RUN != WORDS {
             self.values.as_chunks_mut::<64>().0[0] = transmute!(block.bytes);
-            self.steps = transmute!(doubled_steps(block));
+            // A step is a power of two, so as a float it has its logarithm in the exponent.
+            let exponents = _mm512_castps_si512(_mm512_cvtepi32_ps(_mm512_cvtepu16_epi32(transmute!(block.steps))));
+            let logarithms = _mm512_sub_epi32(_mm512_srli_epi32::<23>(exponents), _mm512_set1_epi32(127));
+            self.steps = transmute!(if RUN == VNNI { logarithms } else { doubled_steps(block) });
             self.offsets = lanes!(16, |span| block.sums[span].wrapping_mul(lowest));
             return;
         }
@@ -116,12 +127,32 @@ impl Token {
     }
 }
 
-/// Makes the compiler finish a sum here. Left alone, it reorders them until they no longer fit the registers.
+/// Makes the compiler finish a vector here. Left alone, it reorders sums until they no longer fit the registers, and
+/// picks slower shifts.
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn now(mut sum: __m512i) -> __m512i {
     // SAFETY: there is no instruction.
     unsafe { asm!("/* {} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
+/// Adds the products of four unsigned and four signed bytes to each lane. The intrinsic would need a second copy of
+/// every caller, with its feature.
+///
+/// # Safety
+/// The processor must have VNNI.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn add_products(mut sum: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
+    // SAFETY: the caller vouches for the instruction, which touches only these registers.
+    unsafe {
+        asm!(
+            "vpdpbusd {}, {}, {}",
+            inout(zmm_reg) sum, in(zmm_reg) unsigned, in(zmm_reg) signed,
+            options(pure, nomem, nostack, preserves_flags),
+        )
+    };
     sum
 }
 
@@ -142,10 +173,18 @@ fn add_slice<const RUN: usize>(weights: &[Pair], quad: &[Token; QUAD], slice: us
     }
     let weights = weights.as_chunks::<4>().0[slice];
     for (token, sums) in quad.iter().zip(sums) {
-        let (steps, mut runs) = (_mm512_set1_epi32(token.steps[slice]), [_mm512_setzero_si512(); 2]);
+        let (steps, mut runs) = (now(_mm512_set1_epi32(token.steps[slice])), [_mm512_setzero_si512(); 2]);
         for (index, weights) in weights.iter().enumerate() {
             let values = _mm512_set1_epi32(token.values[4 * slice + index]);
             for ((sum, run), weights) in sums.iter_mut().zip(&mut runs).zip(weights) {
+                if RUN == VNNI {
+                    // SAFETY: `Avx512::add` chooses this only if the processor has it.
+                    *run = unsafe { add_products(*run, *weights, values) };
+                    if index == 3 {
+                        *sum = now(_mm512_add_epi32(*sum, _mm512_sllv_epi32(*run, steps)));
+                    }
+                    continue;
+                }
                 let products = _mm512_maddubs_epi16(*weights, values);
                 *run = if index.is_multiple_of(RUN) { products } else { _mm512_add_epi16(*run, products) };
                 if (index + 1).is_multiple_of(RUN) {
@@ -156,11 +195,10 @@ fn add_slice<const RUN: usize>(weights: &[Pair], quad: &[Token; QUAD], slice: us
     }
 }
 
-/// Each token's chain of the spans' sums times their scales.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw")]
-fn chains<const RUN: usize>(tile: &Tile, weights: &[Pair], quad: &[Token; QUAD]) -> [[f32; 32]; QUAD] {
-    let (mut chains, slices) = ([[_mm512_set1_ps(-0.0); 2]; QUAD], tile.format.span / 16);
+fn scaled_sums<const RUN: usize>(tile: &Tile, weights: &[Pair], quad: &[Token; QUAD]) -> Chains {
+    let (mut chains, slices) = (Chains::new(), tile.format.span / 16);
     for (span, scales) in tile.scales.spans.iter().enumerate().take(tile.spans) {
         let mut sums = [[_mm512_setzero_si512(); 2]; QUAD];
         if RUN != WORDS {
@@ -171,19 +209,13 @@ fn chains<const RUN: usize>(tile: &Tile, weights: &[Pair], quad: &[Token; QUAD])
         for slice in span * slices..(span + 1) * slices {
             add_slice::<RUN>(weights, quad, slice % 16, &mut sums);
         }
-        let scales: [__m512; 2] = transmute!(*scales);
-        let links = chains.as_flattened_mut().iter_mut().zip(sums.as_flattened()).enumerate();
-        if tile.fuses {
-            for (index, (chain, sum)) in links {
-                *chain = _mm512_fmadd_ps(_mm512_cvtepi32_ps(*sum), scales[index % 2], *chain);
-            }
-        } else {
-            for (index, (chain, sum)) in links {
-                *chain = _mm512_add_ps(_mm512_mul_ps(_mm512_cvtepi32_ps(*sum), scales[index % 2]), *chain);
-            }
+        let mut values = [[_mm512_setzero_ps(); 2]; QUAD];
+        for (value, sum) in values.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
+            *value = _mm512_cvtepi32_ps(*sum);
         }
+        chains.link(values, scales, tile.fuses);
     }
-    transmute!(chains)
+    chains
 }
 
 #[target_feature(enable = "avx512f,avx512bw")]
@@ -207,9 +239,6 @@ fn add<const RUN: usize>(
         for (place, (token, block)) in quad.iter_mut().zip(blocks).enumerate() {
             token.set::<RUN>(block, low.get(QUAD * index + place), unsigned.lowest);
         }
-        let chains = chains::<RUN>(tile, weights, &quad);
-        for (((total, chain), token), block) in totals.iter_mut().zip(&chains).zip(&quad).zip(blocks) {
-            tile.add_term::<Avx2>(chain, &token.ones, block.unit, total);
-        }
+        finish(tile, scaled_sums::<RUN>(tile, weights, &quad), &quad, blocks, totals);
     }
 }
