@@ -9,7 +9,7 @@ use crate::link::{self, Kernels, Linked};
 use crate::{Error, Memory};
 
 /// With less, the weights cannot be read far enough ahead.
-const LEAST_USEFUL_RING: u32 = 128 << 10;
+const LEAST_USEFUL_RING: u32 = 64 << 10;
 
 /// It may still be too large; see [`Memory::fits`].
 pub struct Fitted {
