@@ -132,7 +132,7 @@ pub fn schedule(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, Sc
         traces.push(trace);
     }
     let mut schedule = Schedule { buffers: buffers.all, constants: buffers.constants, traces, ports };
-    crate::shard::deal_items(&mut schedule, options.cores);
+    crate::shard::deal_items(&mut schedule, options.target, options.cores);
     Ok(schedule)
 }
 
