@@ -60,6 +60,8 @@ struct Summary {
     largest_context: u32,
     context_limit: u32,
     slots: u32,
+    /// The most tokens of a step, of prompts and of sequences together.
+    rows: u32,
     per_slot: Slot,
     dram: Dram,
     banks: Vec<Bank>,
@@ -129,6 +131,7 @@ impl<'a> Report<'a> {
             largest_context: notes.memory.largest_context,
             context_limit: notes.context_limit,
             slots: manifest.slots,
+            rows: manifest.traces.iter().map(|trace| trace.rows).max().unwrap_or(1),
             per_slot: Slot::of(&dram, manifest.slots, speed.bytes_per_position),
             dram,
             banks,

@@ -18,9 +18,11 @@ impl Display for Report<'_> {
 
 impl Summary {
     pub(super) fn title(&self) -> String {
-        let Summary { target, cores, context, slots, .. } = self;
+        let Summary { target, cores, context, slots, rows, .. } = self;
         let [model, architecture, precision] = [&self.model, &self.architecture, &self.precision].map(|s| printable(s));
-        format!("{model} ({architecture}) on a {target}: context {context}, batch {slots}, {cores} cores, {precision}")
+        format!(
+            "{model} ({architecture}) on a {target}: context {context}, batch {slots}, {rows} tokens a step, {cores} cores, {precision}"
+        )
     }
 
     pub(super) fn verdict(&self) -> String {

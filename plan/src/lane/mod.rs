@@ -57,7 +57,7 @@ pub struct Attend {
     pub page: u16,
     /// Pages of one slot.
     pub pages: u32,
-    /// How many items share a KV head's blocks.
+    /// How many softmaxes a KV head's blocks are dealt out to.
     pub ways: u16,
     /// The bits of the f32 that queries are multiplied by.
     pub query_factor: u32,
