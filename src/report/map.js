@@ -79,7 +79,7 @@ class MemoryMap {
     // Weights go first, so that a small buffer of another kind keeps its pixel.
     for (const weights of [true, false]) {
       for (const range of visible.filter(range => (range.kind === "weight") === weights)) {
-        pen.fillStyle = range.trace === null ? KINDS[range.kind][1] : ACTIVATION_SHADES[range.id % 3];
+        pen.fillStyle = range.kind === "activation" ? ACTIVATION_SHADES[range.id % 3] : KINDS[range.kind][1];
         fill(range, range.first, range.last);
       }
     }
