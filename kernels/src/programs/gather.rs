@@ -114,7 +114,7 @@ impl<'b> Packed<'b> {
             let number = slice * 512u32 + first_code;
             let places: Vec<[Scalar; 3]> = (format.planes.iter().enumerate())
                 .map(|(index, plane)| {
-                    Self::place(plane.bits, tile_at + format.plane_offset(index, width) as u32, number)
+                    self.place(plane.bits, tile_at + format.plane_offset(index, width) as u32, number)
                 })
                 .collect();
             let to = slice * 64u32 + values_at;
@@ -129,13 +129,13 @@ impl<'b> Packed<'b> {
 
     /// For the code with this number in a plane: the address of its word, its shift, and which of the runs that share
     /// that word it is in. See [`tile::widen`].
-    fn place(bits: usize, plane_at: u32, number: Scalar<'b>) -> [Scalar<'b>; 3] {
+    fn place(&self, bits: usize, plane_at: u32, number: Scalar<'b>) -> [Scalar<'b>; 3] {
         let (word, shift) = (number * tile::widened_bits(bits)).split(32u32);
         let (run, offset) = (word / 64u32, word % 64u32 * 4u32 + plane_at);
         let (stored, nth) = match bits {
             1 => (run / 2u32, run % 2u32),
             3 => (run / 4u32 * 3u32, run % 4u32),
-            _ => (run, run * 0u32),
+            _ => (run, 0u32.scalar(self.b)),
         };
         [stored * tile::RUN_BYTES + offset, shift, nth]
     }
