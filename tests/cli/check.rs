@@ -197,7 +197,8 @@ fn two_slots_that_share_a_page_are_found_by_replaying_the_batch() {
     let sandbox = sandbox(&Config::preset("llama-q4_k_m"));
     sandbox.ok("compile model.gguf -o model.plan --batch 2 --ctx 64");
     rewrite(&sandbox, |sections, data| constant(sections, data, "page table").0.copy_within(0..4, 4));
-    let findings = failed_json(&sandbox, &format!("check faulty.plan {SHORT}"));
+    // Two rows of a step now write one address, and threads would race for it.
+    let findings = failed_json(&sandbox, &format!("check faulty.plan {SHORT} --threads 1"));
     // Whether a row is overwritten in its own step or later depends on how the rows are dealt out.
     let verdict = &findings["bisection"]["verdict"];
     assert!([broken("attn_k_cache", 0), broken("attention", 0)].contains(verdict), "{verdict}");
