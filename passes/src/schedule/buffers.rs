@@ -13,10 +13,9 @@ use super::{Constant, ScheduleOptions};
 
 /// An activation goes to DRAM if it would take more than this of each core's L1.
 const L1_SHARE: u32 = 48 << 10;
-/// The same for a product's terms, whose many short writes DRAM is slow to take.
-pub const TERMS_SHARE: u32 = 96 << 10;
-/// The same for attention's partials and for the logits, beside which nothing of any size is alive.
-pub const LONE_SHARE: u32 = 272 << 10;
+/// The same for those that DRAM is too slow for, and beside which little is alive: a product's terms, attention's
+/// partials and the logits.
+const LONE_SHARE: u32 = 272 << 10;
 
 pub(super) struct Buffers {
     pub all: Vec<Buffer>,
@@ -54,7 +53,11 @@ impl Buffers {
         self.spread_within(L1_SHARE, name, record_bytes, records)
     }
 
-    pub fn spread_within(&mut self, most: u32, name: &str, record_bytes: u32, records: u32) -> BufferId {
+    pub fn spread_lone(&mut self, name: &str, record_bytes: u32, records: u32) -> BufferId {
+        self.spread_within(LONE_SHARE, name, record_bytes, records)
+    }
+
+    fn spread_within(&mut self, most: u32, name: &str, record_bytes: u32, records: u32) -> BufferId {
         let share = u64::from(records.div_ceil(self.options.cores)) * u64::from(record_bytes);
         let home = if share <= most.into() { Home::Cores } else { Home::Banks };
         self.add(name, Kind::Activation, home, record_bytes, records)

@@ -7,7 +7,7 @@ use vttc_plan::activations::{Activations, head_tokens};
 use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
 use vttc_plan::{Access, BufferId, Home, Kind, Per, Ports};
 
-use super::buffers::{Buffers, LONE_SHARE};
+use super::buffers::Buffers;
 use super::{Planned, PlannedTrace, ScheduleOptions};
 
 pub(super) struct Lowering<'a> {
@@ -90,7 +90,7 @@ impl Lowering<'_> {
                 self.buffers.add(&node.name, Kind::Activation, Home::Everywhere, bytes, records(width))
             }
             (ty, _) if self.in_head => {
-                self.buffers.spread_within(LONE_SHARE, &node.name, PLANE_RECORD_BYTES, self.rows * records(ty.width()))
+                self.buffers.spread_lone(&node.name, PLANE_RECORD_BYTES, self.rows * records(ty.width()))
             }
             (ty, _) => self.buffers.spread(&node.name, PLANE_RECORD_BYTES, self.rows * records(ty.width())),
         };
@@ -176,8 +176,7 @@ impl Lowering<'_> {
                 let cache = self.cache_layout(operands[1]).expect("the verifier saw a cache");
                 let kernel = attention::Attend { op, cache, tokens: self.rows as usize };
                 let name = format!("{}.partials", node.name);
-                let partials = self.buffers.spread_within(
-                    LONE_SHARE,
+                let partials = self.buffers.spread_lone(
                     &name,
                     kernel.partial_bytes() as u32,
                     self.rows * (op.heads * kernel.ways()) as u32,

@@ -8,7 +8,6 @@ use vttc_kernels::{Kernel, dense, rowwise, terms};
 use vttc_plan::tile::{BAND_ROWS, PLANE_RECORD_BYTES, TILE_COLUMNS};
 use vttc_plan::{Access, Addend, Per, Product};
 
-use super::buffers::TERMS_SHARE;
 use super::ops::{Lowering, records};
 
 /// Sharing out a matrix's last bands costs a stage, which takes about as long as this many tiles.
@@ -79,12 +78,8 @@ impl Lowering<'_> {
         let product =
             Product { addend: Addend::None, row_records: records(tiles * rows.len()), by_tile: true, ..product };
         let weights = self.buffers.rows_of(self.graph, matrix, rows.clone(), true);
-        let terms = self.buffers.spread_within(
-            TERMS_SHARE,
-            &format!("{name}.terms"),
-            PLANE_RECORD_BYTES,
-            self.rows * product.row_records,
-        );
+        let terms =
+            self.buffers.spread_lone(&format!("{name}.terms"), PLANE_RECORD_BYTES, self.rows * product.row_records);
         let accesses = vec![self.buffers.whole(weights, false), x, self.buffers.whole(terms, true)];
         let kernel = Kernel::Product { product, safe: self.options.safe_codes };
         self.push(format!("{name}.terms"), kernel, accesses, (tiles * rows.len() / BAND_ROWS, Per::Step), None);
