@@ -29,7 +29,8 @@ pub struct Job {
     pub sampling: Sampling,
     /// Whether to take up from an earlier job's cache where the prompts agree. The tokens are the same either way.
     pub reuse: bool,
-    /// For a recurrent model: how much of this prompt the next one is likely to start with.
+    /// How much of this prompt the next one is likely to start with, or 0 if that is not known. A recurrent model keeps
+    /// a copy of its state from there.
     pub checkpoint: usize,
     /// For benchmarks: treat this many tokens as fed, whatever the cache holds.
     #[doc(hidden)]
@@ -119,6 +120,7 @@ pub struct Engine {
     eager: bool,
     events_read: u32,
     events_acknowledged: u32,
+    updates: u64,
     round_trips: u64,
 }
 
@@ -142,6 +144,7 @@ impl Engine {
             eager: false,
             events_read: 0,
             events_acknowledged: 0,
+            updates: 0,
             round_trips: 0,
         })
     }
@@ -210,10 +213,9 @@ impl Engine {
         Engine::validate(manifest, job)?;
         let free = self.slots.iter().enumerate().filter(|(_, slot)| !slot.busy).map(|(index, slot)| {
             let resume = if job.reuse { slot.resume(&job.prompt, manifest.recurrent) } else { Resume::default() };
-            (index, resume, slot.fed - resume.position)
+            (index, resume, slot.rank(resume))
         });
-        // Of the slots that save equally much, take the one that loses least of another conversation.
-        let best = free.min_by_key(|&(_, resume, lost)| (std::cmp::Reverse(resume.position), lost));
+        let best = free.rev().max_by_key(|&(_, _, rank)| rank);
         let (index, resume, _) = best.ok_or(Error::NoFreeSlot(self.slots.len()))?;
         let start = resume.position.max(job.skip);
 
@@ -244,6 +246,8 @@ impl Engine {
             fed: start,
             checkpoint,
             kept_copy: resume.copy,
+            recurring: if job.checkpoint > 0 || manifest.recurrent { checkpoint } else { job.prompt.len() },
+            last_used: self.updates,
             reused: resume.position,
             limited_by_context: job.max_tokens > room,
         };
@@ -331,6 +335,8 @@ impl Engine {
         let token = has_token.then(|| Token { id: event.chosen.token, logprob: event.chosen.logprob, top: top() });
         slot.tokens.extend(token.as_ref().map(|token| token.id));
         (slot.fed, slot.busy) = (slot.tokens.len().min(event.fed as usize), finish.is_none());
+        self.updates += 1;
+        slot.last_used = self.updates;
         Ok(Update { slot: index, token, finish })
     }
 

@@ -1,5 +1,7 @@
 //! What the host remembers of each slot, so that a prompt which extends an earlier one can reuse its cache.
 
+use std::cmp::Reverse;
+
 #[derive(Clone, Debug, Default)]
 pub struct Slot {
     pub serial: u32,
@@ -11,6 +13,10 @@ pub struct Slot {
     /// The last request's checkpoint, and the copy of the recurrent state that holds it.
     pub checkpoint: usize,
     pub kept_copy: u32,
+    /// How much of the last prompt its next turn would start with.
+    pub recurring: usize,
+    /// When it last had an update, by a count of all slots' updates.
+    pub last_used: u64,
     /// How much of the last prompt was in the cache already.
     pub reused: usize,
     /// Whether the last job asked for more tokens than the context has room for.
@@ -35,5 +41,12 @@ impl Slot {
         let latest = Resume { position: self.fed, copy: self.kept_copy ^ u32::from(self.fed > self.checkpoint) };
         let kept = Resume { position: self.checkpoint.min(self.fed), copy: self.kept_copy };
         [latest, kept].into_iter().find(|resume| resume.position <= shared).unwrap_or_default()
+    }
+
+    /// The free slot that ranks highest gets a prompt. Unrelated chats share their template's opening, which is not worth
+    /// another's history. So sharing counts only where the prompt goes on from this slot's, or from nearly all of it.
+    pub fn rank(&self, resume: Resume) -> (usize, Reverse<u64>) {
+        let goes_on = 8 * resume.position >= 7 * self.recurring.min(self.fed);
+        (if goes_on { resume.position } else { 0 }, Reverse(self.last_used))
     }
 }

@@ -218,11 +218,13 @@ fn reusing_the_cache_changes_no_bit() {
             assert_eq!(reused, if round == 0 { 0 } else { history.len() - 3 });
             history.extend([reply, vec![5, 6]].concat());
         }
-        // The same prompt again, twice, and then one that differs before the checkpoint.
+        // The same prompt again, twice.
         history.truncate(history.len() - 5);
         for _ in 0..2 {
             assert_eq!(turn(engine, alone, &history, history.len() - 1).1, history.len() - 1);
         }
+        // One that differs before the checkpoint gets this slot once the other has been used since.
+        turn(engine, alone, &prompt(2, 10), 0);
         history[4] ^= 1;
         assert_eq!(turn(engine, alone, &history, 0).1, if preset == HYBRID { 0 } else { 4 });
     }

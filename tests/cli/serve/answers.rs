@@ -110,3 +110,31 @@ fn a_recurrent_model_takes_up_from_before_a_rewritten_turn() {
     assert_eq!(warm["choices"], cold["choices"]);
     assert_eq!([&cold, &warm].map(|body| &body["usage"]["prompt_tokens_details"]["cached_tokens"]), [0, shared]);
 }
+
+#[test]
+fn conversations_that_take_turns_keep_their_caches() {
+    for preset in ["qwen2-f32", "qwen35-q4_k_m"] {
+        let server = Server::start(&Sandbox::with_preset(preset), "model.gguf --ctx 512 --batch 3");
+        let ask = |messages: &[Value]| {
+            let usage = json_of(server.post(CHAT, json!({"messages": messages, "max_tokens": 2})))["usage"].take();
+            [&usage["prompt_tokens"], &usage["prompt_tokens_details"]["cached_tokens"]].map(|n| n.as_u64().unwrap())
+        };
+        let message = |role: &str, text: &str| json!({"role": role, "content": text});
+        // Longer conversations, which nobody comes back to, fill every slot first.
+        for word in ["one ", "two ", "three "] {
+            ask(&[message("user", &word.repeat(40))]);
+        }
+        let mut conversations = ["why is the sky blue", "a river"].map(|text| (vec![message("user", text)], None));
+        for round in 0..3 {
+            for (messages, earlier) in &mut conversations {
+                let [prompt, cached] = ask(messages);
+                // At most the opening of the assistant's turn is fed again.
+                let opening = 1 + "assistant\n".len() as u64;
+                assert!(earlier.is_none_or(|earlier| cached + opening >= earlier), "{preset}: {cached} of {earlier:?}");
+                *earlier = Some(prompt);
+                messages.extend([message("assistant", "water"), message("user", "and what else is there")]);
+            }
+            ask(&[message("user", &format!("{round}: give this a title"))]);
+        }
+    }
+}
