@@ -40,7 +40,17 @@ pub struct Arguments {
 
 fn switch(text: &str) -> Result<(String, Value), &'static str> {
     let (name, value) = text.split_once('=').ok_or("give NAME=VALUE, such as enable_thinking=false")?;
-    Ok((name.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+    if Conversation::RESERVED.contains(&name) {
+        return Err("vttc sets this variable itself; leave it out");
+    }
+    // Model cards spell these as Python does.
+    let json = match value {
+        "True" => "true",
+        "False" => "false",
+        "None" => "null",
+        other => other,
+    };
+    Ok((name.into(), serde_json::from_str(json).unwrap_or_else(|_| value.into())))
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -102,7 +112,8 @@ impl Chat {
     /// Streams the reply, and adds the turn to the conversation.
     fn answer(&mut self, question: &str, job: &Job) -> Result<()> {
         let slot = self.engine.submit(job)?;
-        let (mut reply, mut text, mut out) = (Reply::new(Vec::new(), false), String::new(), std::io::stdout());
+        let mut reply = Reply::new(Vec::new(), false).after(&self.model.tokenizer, &job.prompt);
+        let (mut text, mut out) = (String::new(), std::io::stdout());
         while !self.engine.is_idle() {
             if interrupt::check().is_err() || reply.ending().is_some() {
                 self.engine.cancel(slot)?;

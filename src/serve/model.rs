@@ -57,6 +57,7 @@ impl Model {
             Prompt::Chat { conversation, parallel_calls } => {
                 let job = self.chat_job(&conversation, request.max_tokens);
                 let job = job.map_err(|why| ApiError::invalid(Some("messages"), why))?;
+                reply = reply.after(&self.tokenizer, &job.prompt);
                 if !conversation.tools.is_empty() {
                     let syntax = self.template.as_ref().ok().and_then(ChatTemplate::tool_syntax);
                     let why = "the model's chat template has tool calls in neither the Qwen nor the Llama 3 form";

@@ -1,7 +1,7 @@
 //! A job's tokens to text and tool calls.
 
 use vttc_runtime::{Finish, Token, Update};
-use vttc_text::{Decoder, ReplyPart, StopFilter, Tokenizer, ToolCallParser};
+use vttc_text::{Decoder, ReplyPart, StopFilter, Tokenizer, ToolCallParser, opened_reasoning};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -24,6 +24,8 @@ pub struct Piece {
 }
 
 pub struct Reply {
+    /// Text that the template wrote for the model, until it is sent.
+    opening: String,
     decoder: Decoder,
     stops: StopFilter,
     calls: Option<ToolCallParser>,
@@ -38,6 +40,7 @@ pub struct Reply {
 impl Reply {
     pub fn new(stops: Vec<String>, ignore_eos: bool) -> Reply {
         Reply {
+            opening: String::new(),
             decoder: Decoder::new(false),
             stops: StopFilter::new(stops),
             calls: None,
@@ -48,6 +51,11 @@ impl Reply {
             tokens: 0,
             ending: None,
         }
+    }
+
+    /// For a chat: starts the reply with `<think>` if its prompt ends so.
+    pub fn after(self, tokenizer: &Tokenizer, prompt: &[u32]) -> Reply {
+        Reply { opening: opened_reasoning(tokenizer, prompt), ..self }
     }
 
     /// Unless `parallel`, the first call ends the reply.
@@ -82,7 +90,7 @@ impl Reply {
         }
         let offset = self.characters;
         self.characters += text.chars().count();
-        let mut text = self.stops.push(&text);
+        let mut text = std::mem::take(&mut self.opening) + &self.stops.push(&text);
         if last {
             text += &self.stops.finish();
         }

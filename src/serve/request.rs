@@ -221,7 +221,9 @@ impl Fields {
         self.require("messages");
         let messages = self.take_if("messages", "a list of at least one message", |list: &Vec<Value>| !list.is_empty());
         let tools = self.tools();
-        let switches = self.take("chat_template_kwargs", "an object").unwrap_or_default();
+        let is_free = |given: &Map<_, _>| Conversation::RESERVED.iter().all(|&name| !given.contains_key(name));
+        let expected = format!("an object that sets none of {}", Conversation::RESERVED.join(", "));
+        let switches = self.take_if("chat_template_kwargs", &expected, is_free).unwrap_or_default();
         let parallel_calls = self.flag("parallel_tool_calls").unwrap_or(true);
         let conversation = Conversation::from_openai(messages?);
         let conversation = conversation.map_err(|error| self.faults.push(("messages".into(), error.to_string())));

@@ -180,8 +180,10 @@ impl Answer {
         }
         let likeliest = |token: &Token| {
             let mut by_spelling = Map::new();
-            for top in &token.top {
-                by_spelling.entry(self.spelling(top.token)).or_insert(top.logprob.max(LOWEST_LOGPROB).into());
+            // On this route OpenAI lists the chosen token even where it is not among the likeliest.
+            for (id, logprob) in token.top.iter().map(|top| (top.token, top.logprob)).chain([(token.id, token.logprob)])
+            {
+                by_spelling.entry(self.spelling(id)).or_insert(logprob.max(LOWEST_LOGPROB).into());
             }
             by_spelling
         };

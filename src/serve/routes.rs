@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::body::{Body, HttpBody};
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::{Uri, header};
 use axum::middleware::{self, Next};
@@ -112,7 +113,8 @@ async fn models(State(server): Shared) -> Response {
     response::json(&json!({"object": "list", "data": [server.describe_model()]}))
 }
 
-async fn model(State(server): Shared, Path(name): Path<String>) -> Result<Response, ApiError> {
+async fn model(State(server): Shared, name: Result<Path<String>, PathRejection>) -> Result<Response, ApiError> {
+    let Path(name) = name.map_err(|error| ApiError::invalid(None, error))?;
     let found = (name == server.model.name).then(|| response::json(&server.describe_model()));
     found.ok_or_else(|| ApiError::NotFound(format!("model {name:?}; this server has {:?}", server.model.name)))
 }

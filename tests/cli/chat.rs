@@ -61,8 +61,19 @@ fn a_template_that_is_missing_or_fails_is_reported() {
     assert!(status == 1 && notes.contains("no chat template"), "{notes}");
     let sandbox = reciting(&[b"Hmm."], Some("{% if think is false %}{{ raise_exception('it must') }}{% endif %}hi"));
     assert_eq!(chat(&sandbox, "--switch think=true", "hi").1, "Hmm.\n");
-    let (status, _, notes) = chat(&sandbox, "--switch think=false", "hi");
-    assert!(status == 1 && notes.contains("it must"), "{notes}");
+    for off in ["false", "False"] {
+        let (status, _, notes) = chat(&sandbox, &format!("--switch think={off}"), "hi");
+        assert!(status == 1 && notes.contains("it must"), "{notes}");
+    }
+    assert!(chat(&sandbox, "--switch tools=[]", "hi").2.contains("sets this variable itself"));
+}
+
+#[test]
+fn reasoning_that_the_template_opens_is_shown_and_kept_apart() {
+    let template = "{% for m in messages[1:2] if m.reasoning_content != 'Hmm.' %}{{ raise_exception('lost') }}\
+        {% endfor %}<think>";
+    let (status, out, notes) = chat(&reciting(&[b"Hmm.</think>Yes."], Some(template)), "", "hi\nwhy\n");
+    assert_eq!((status, out), (0, "<think>Hmm.</think>Yes.\n".repeat(2)), "{notes}");
 }
 
 #[test]

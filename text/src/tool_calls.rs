@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use crate::reasoning;
 use crate::stop::possible_start;
 
 const OPEN: &str = "<tool_call>";
@@ -12,7 +13,7 @@ const PYTHON_TAG: &str = "<|python_tag|>";
 /// How a model writes a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ToolSyntax {
-    /// Anywhere in the reply, between `<tool_call>` tags: `{"name": …, "arguments": …}`, or `<function=NAME>` with a
+    /// Anywhere after the reasoning, between `<tool_call>` tags: `{"name": …, "arguments": …}`, or `<function=NAME>` with a
     /// `<parameter=NAME>` element per argument.
     Qwen,
     /// At the start of the reply: `{"name": …, "parameters": …}`, perhaps after `<|python_tag|>`.
@@ -54,6 +55,14 @@ enum Step {
     Undecided,
 }
 
+/// Where a reply is with its `<think>` block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reasoning {
+    MayStart,
+    Open,
+    Over,
+}
+
 /// Splits a reply into text and calls. White space before a call, and after the last, is dropped.
 #[derive(Clone, Debug)]
 pub struct ToolCallParser {
@@ -63,6 +72,7 @@ pub struct ToolCallParser {
     unread: String,
     /// White space that is text unless a call follows.
     space: String,
+    reasoning: Reasoning,
     seen_text: bool,
     after_call: bool,
 }
@@ -72,7 +82,15 @@ impl ToolCallParser {
     /// an answer that happens to be JSON.
     pub fn new(syntax: ToolSyntax, tools: &[Value]) -> Self {
         let functions = tools.iter().map(|tool| tool.get("function").unwrap_or(tool).clone()).collect();
-        Self { syntax, functions, unread: String::new(), space: String::new(), seen_text: false, after_call: false }
+        Self {
+            syntax,
+            functions,
+            unread: String::new(),
+            space: String::new(),
+            reasoning: Reasoning::MayStart,
+            seen_text: false,
+            after_call: false,
+        }
     }
 
     /// The parts that this text decides.
@@ -90,11 +108,11 @@ impl ToolCallParser {
     }
 
     fn read(&mut self, ended: bool) -> Vec<ReplyPart> {
-        let (mut parts, mut at) = (Vec::new(), 0);
-        while at < self.unread.len() {
-            let rest = &self.unread[at..];
+        let (mut parts, mut at, unread) = (Vec::new(), 0, std::mem::take(&mut self.unread));
+        while at < unread.len() {
+            let rest = &unread[at..];
             let step = match self.syntax {
-                ToolSyntax::Qwen => self.qwen(rest, ended),
+                ToolSyntax::Qwen => self.think(rest, ended).unwrap_or_else(|| self.qwen(rest, ended)),
                 ToolSyntax::Llama3 => self.llama3(rest),
             };
             let text = match step {
@@ -117,13 +135,52 @@ impl ToolCallParser {
             self.space += space;
             at += text.len();
         }
-        self.unread.drain(..at);
+        self.unread = unread[at..].into();
         parts
+    }
+
+    /// Passes the reasoning on as text, with any call that the model only considers. `None` once it is over.
+    fn think(&mut self, text: &str, ended: bool) -> Option<Step> {
+        if self.reasoning == Reasoning::MayStart {
+            self.reasoning = match expect(text.trim_start(), reasoning::OPEN) {
+                Ok(_) => Reasoning::Open,
+                Err(Miss::NoCall) => Reasoning::Over,
+                Err(Miss::CutShort) => return Some(Step::Undecided),
+            };
+        }
+        if self.reasoning == Reasoning::Over {
+            return None;
+        }
+        match before(text, OPEN).min(before(text, reasoning::CLOSE)) {
+            0 if text.starts_with(reasoning::CLOSE) => {}
+            // A model that ends its turn with calls means them, even if it forgot to close the block.
+            0 if text.starts_with(OPEN) => match self.only_calls(text, ended) {
+                Ok(()) => {}
+                Err(Miss::NoCall) => return Some(Step::Text(OPEN.len())),
+                Err(Miss::CutShort) => return Some(Step::Undecided),
+            },
+            0 => return Some(Step::Undecided),
+            length => return Some(Step::Text(length)),
+        }
+        self.reasoning = Reasoning::Over;
+        None
+    }
+
+    /// Whether the reply has nothing but calls from here to its end.
+    fn only_calls(&self, mut text: &str, ended: bool) -> Result<(), Miss> {
+        while !text.is_empty() {
+            match self.qwen(text, ended) {
+                Step::Call(_, length) => text = text[length..].trim_start(),
+                Step::Text(_) => return Err(Miss::NoCall),
+                Step::Undecided => return Err(Miss::CutShort),
+            }
+        }
+        if ended { Ok(()) } else { Err(Miss::CutShort) }
     }
 
     fn qwen(&self, text: &str, ended: bool) -> Step {
         let Some(body) = text.strip_prefix(OPEN).map(str::trim_start) else {
-            let length = text.find(OPEN).unwrap_or_else(|| possible_start(text, OPEN));
+            let length = before(text, OPEN);
             return if length == 0 { Step::Undecided } else { Step::Text(length) };
         };
         let parsed = if body.starts_with('{') { json_call(body) } else { self.element_call(body) };
@@ -187,6 +244,11 @@ enum Miss {
 /// A call and the text after it.
 type Parsed<'a> = Result<(ToolCall, &'a str), Miss>;
 
+/// The length of the text before a tag, or before what may become one.
+fn before(text: &str, tag: &str) -> usize {
+    text.find(tag).unwrap_or_else(|| possible_start(text, tag))
+}
+
 fn expect<'a>(text: &'a str, start: &str) -> Result<&'a str, Miss> {
     text.strip_prefix(start).ok_or(if start.starts_with(text) { Miss::CutShort } else { Miss::NoCall })
 }
@@ -212,11 +274,14 @@ fn typed(text: &str, schema: &Value) -> Value {
         Value::Array(types) => types.iter().any(|name| name == "string"),
         name => name == "string",
     };
-    let choices = ["anyOf", "oneOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten();
+    let lists_text = |schema: &Value| {
+        schema["enum"].as_array().into_iter().flatten().chain([&schema["const"]]).any(|listed| listed == text)
+    };
+    let mut choices = ["anyOf", "oneOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten().chain([schema]);
     match text.trim() {
-        _ if schema["type"] == "string" => text.into(),
+        _ if schema["type"] == "string" || choices.clone().any(lists_text) => text.into(),
         "None" | "null" => Value::Null,
-        _ if choices.chain([schema]).any(allows_string) => text.into(),
+        _ if choices.any(allows_string) => text.into(),
         // Templates show earlier calls as Python prints them, and models follow.
         "True" => true.into(),
         "False" => false.into(),

@@ -138,10 +138,29 @@ fn openai_messages_take_the_form_that_templates_expect() {
     assert_eq!(conversation.unwrap().messages, expected);
 
     let bad = vec![json!(3), json!({"role": "im_end"}), json!({"role": "user", "content": [{"type": "image_url"}]})];
+    let old_call = json!({"role": "assistant", "function_call": {"name": "f"}});
+    assert!(Conversation::from_openai(vec![old_call]).unwrap_err().to_string().contains("give it in tool_calls"));
     let message = Conversation::from_openai(bad).unwrap_err().to_string();
     for reason in ["messages[0] is not an object", "messages[1] has a role other", "messages[2] has a content part"] {
         assert!(message.contains(reason), "{message}");
     }
+}
+
+#[test]
+fn a_message_goes_where_the_template_looks_for_it() {
+    let (plain, knowing) = ("{{ messages[0].role }}", "{# developer #}{{ messages[0].role }}");
+    assert_eq!(
+        [plain, knowing].map(|template| render(template, &said("developer", "")).unwrap()),
+        ["system", "developer"]
+    );
+
+    let (plain, knowing) =
+        ("{{ messages[0].content }}", "{{ messages[0].reasoning_content }}|{{ messages[0].content }}");
+    let reply = "<think>\nHmm.\n</think>\n\nYes.";
+    assert_eq!(render(plain, &said("assistant", reply)).unwrap(), reply);
+    assert_eq!(render(knowing, &said("assistant", reply)).unwrap(), "Hmm.|Yes.");
+    assert_eq!(render(knowing, &said("assistant", "<think>\nHm")).unwrap(), "Hm|");
+    assert_eq!(render(knowing, &said("user", reply)).unwrap(), format!("|{reply}"));
 }
 
 #[test]

@@ -41,7 +41,9 @@ fn only_a_possible_start_is_held_back() {
 
 /// The reply, with each call written as `«name arguments»`.
 fn parse(syntax: ToolSyntax, stream: &[&str]) -> String {
-    let properties = json!({"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": ["string", "null"]}});
+    let properties = json!({
+        "s": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": ["string", "null"]}, "e": {"enum": ["1", 2]},
+    });
     let tool = json!({"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}});
     let mut parser = ToolCallParser::new(syntax, &[tool]);
     let mut parts: Vec<_> = stream.iter().flat_map(|text| parser.push(text)).collect();
@@ -67,6 +69,19 @@ const CALLS: &[(ToolSyntax, &str, &str)] = &[
         r#"«f {"s":"7\n","n":7,"o":"8","b":true}» done"#,
     ),
     (Qwen, r#"A <tool_call> tag: <tool_call>{"name": "f", "arguments": "{}"}"#, "A <tool_call> tag:«f {}»"),
+    (Qwen, "<tool_call><function=f><parameter=e>1</parameter></function></tool_call>", r#"«f {"e":"1"}»"#),
+    (Qwen, "<tool_call><function=f><parameter=e>2</parameter></function></tool_call>", r#"«f {"e":2}»"#),
+    (
+        Qwen,
+        r#"<think>Or <tool_call>{"name": "g"}</tool_call></think> <tool_call>{"name": "f"}</tool_call>"#,
+        r#"<think>Or <tool_call>{"name": "g"}</tool_call></think>«f {}»"#,
+    ),
+    (
+        Qwen,
+        r#"<think>Go. <tool_call>{"name": "f"}</tool_call> <tool_call>{"name": "g"}</tool_call> "#,
+        "<think>Go.«f {}»«g {}»",
+    ),
+    (Qwen, r#"A <think> tag <tool_call>{"name": "f"}</tool_call>."#, "A <think> tag«f {}»."),
     (Llama3, r#" {"name": "f", "parameters": {"n": -1.5e3}}"#, r#"«f {"n":-1500.0}»"#),
     (Llama3, r#"<|python_tag|>{"name": "f", "parameters": {}}; {"name": "f", "parameters": {}} "#, "«f {}»«f {}»"),
 ];
@@ -76,6 +91,7 @@ const NOT_CALLS: &[(ToolSyntax, &str)] = &[
     (Qwen, "<tool_call>{\"name\": oops}</tool_call>"),
     (Qwen, "<tool_call>\n{\"name\": \"f\", \"argu"),
     (Qwen, "<tool_call><function=f><parameter=s>cut"),
+    (Qwen, r#" <think>Not <tool_call>{"name": "f"}</tool_call>, since"#),
     (Llama3, r#"{"name": "Ada", "age": 36}"#),
     (Llama3, r#"Write {"name": "f", "parameters": {}}"#),
 ];

@@ -93,6 +93,30 @@ fn switches_reach_the_template_and_its_failure_is_reported() {
 }
 
 #[test]
+fn reasoning_that_the_template_opens_comes_back_whole_and_calls_nothing() {
+    let script = ["Or <tool_call>{\"name\": \"now\"}</tool_call>", "\n</think>\n\n", "No."];
+    let template = "<tool_call>{% for m in messages[1:2] if m.content != 'No.' or m.reasoning_content[:3] != 'Or ' %}\
+        {{ raise_exception('the history is malformed') }}{% endfor %}<think>\n{{ '</think>' if off }}";
+    let server = Server::start(&reciting(&script.map(str::as_bytes), Some(template)), "model.gguf");
+    let mut request = with(&said("hi"), json!({"tools": [{"type": "function", "function": {"name": "now"}}]}));
+    for _ in 0..2 {
+        let answer = server.both(CHAT, &with(&request, json!({"temperature": 0})));
+        assert_eq!((&answer.text, &*answer.finish), (&format!("<think>\n{}", script.concat()), "stop"));
+        let turn = [json!({"role": "assistant", "content": answer.text}), json!({"role": "user", "content": "why"})];
+        request["messages"].as_array_mut().unwrap().extend(turn);
+    }
+    let off = with(&said("hi"), json!({"chat_template_kwargs": {"off": true}, "temperature": 0}));
+    assert_eq!(server.both(CHAT, &off).text, script.concat());
+}
+
+#[test]
+fn a_completions_top_logprobs_include_the_chosen_token() {
+    let server = Server::start(&reciting(&[b"Yes"], None), "model.gguf");
+    let answer = server.both(COMPLETIONS, &json!({"prompt": "hi", "logprobs": 0, "temperature": 0}));
+    assert_eq!(answer.logprobs[0][2], json!({"Yes": answer.logprobs[0][1]}));
+}
+
+#[test]
 fn a_recurrent_model_takes_up_from_before_a_rewritten_turn() {
     let sandbox = Sandbox::with_preset("qwen35-q4_k_m");
     let server = Server::start(&sandbox, "model.gguf --ctx 256");

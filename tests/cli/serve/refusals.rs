@@ -33,6 +33,7 @@ fn bad_requests_get_openais_errors() {
     refusal(server.agent.post(server.url(COMPLETIONS)).send(in_chunks).unwrap(), 413);
     refusal(server.get("/v1/embeddings"), 404);
     refusal(server.get("/v1/models/another"), 404);
+    refusal(server.get("/v1/models/%ff"), 400);
     refusal(server.get(CHAT), 405);
 
     for (prompt, cause) in [
@@ -49,6 +50,7 @@ fn bad_requests_get_openais_errors() {
     let faults = json!({
         "n": 2, "logit_bias": {"5": 1}, "response_format": {"type": "json_object"}, "tool_choice": "required",
         "temperature": 3, "max_tokens": 0, "top_logprobs": 2, "stop": 5, "seed": 0.5, "mirostat": 1,
+        "chat_template_kwargs": {"add_generation_prompt": false},
     });
     let message = refusal(server.post(CHAT, with(&request, faults.clone())), 400);
     for name in faults.as_object().unwrap().keys() {

@@ -2,12 +2,15 @@
 
 use serde_json::{Map, Value};
 
-use crate::Error;
+use crate::{Error, reasoning};
+
+const REASONING: &str = "reasoning_content";
 
 /// The arguments of `apply_chat_template`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conversation {
-    /// Objects with a `role` and a `content`, which reach the template as they are.
+    /// Objects with a `role` and a `content`. A template that has no `developer` role gets `system` for it, and one that
+    /// reads `reasoning_content` gets an earlier reply's `<think>` block there.
     pub messages: Vec<Value>,
     /// Function definitions in OpenAI's form.
     pub tools: Vec<Value>,
@@ -18,6 +21,9 @@ pub struct Conversation {
 }
 
 impl Conversation {
+    /// The variables that no switch can set.
+    pub const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+
     /// Asks for the assistant's next turn, with no tools or switches.
     pub fn new(messages: Vec<Value>) -> Self {
         Self { messages, tools: Vec::new(), add_generation_prompt: true, switches: Map::new() }
@@ -32,14 +38,30 @@ impl Conversation {
         if faults.is_empty() { Ok(Self::new(messages)) } else { Err(Error::Messages(faults)) }
     }
 
-    pub(super) fn context(&self) -> Map<String, Value> {
+    pub(super) fn context(&self, template: &str) -> Map<String, Value> {
         let mut context = self.switches.clone();
-        context.insert("messages".into(), self.messages.clone().into());
+        context.insert("messages".into(), self.messages.iter().map(|message| fit(message, template)).collect());
         context.insert("tools".into(), (!self.tools.is_empty()).then(|| self.tools.clone()).into());
         context.insert("add_generation_prompt".into(), self.add_generation_prompt.into());
         context.entry("documents").or_insert(Value::Null);
         context
     }
+}
+
+/// Puts a message where this template will look for it.
+fn fit(message: &Value, template: &str) -> Value {
+    let mut fitted = message.clone();
+    if message["role"] == "developer" && !template.contains("developer") {
+        fitted["role"] = "system".into();
+    }
+    if message["role"] == "assistant"
+        && message[REASONING].is_null()
+        && let Some((reasoning, answer)) = message["content"].as_str().and_then(reasoning::split)
+        && template.contains(REASONING)
+    {
+        (fitted[REASONING], fitted["content"]) = (reasoning.into(), answer.into());
+    }
+    fitted
 }
 
 fn adapt(message: &mut Value) -> Result<(), &'static str> {
@@ -52,6 +74,9 @@ fn adapt(message: &mut Value) -> Result<(), &'static str> {
     let role = fields.get("role").and_then(Value::as_str).ok_or("has no role")?;
     if !["system", "developer", "user", "assistant", "tool"].contains(&role) {
         return Err("has a role other than system, developer, user, assistant or tool");
+    }
+    if fields.contains_key("function_call") {
+        return Err("has a function_call, which is not supported; give it in tool_calls");
     }
     let content = fields.entry("content").or_insert("".into());
     if let Value::Array(parts) = content {

@@ -46,14 +46,14 @@ impl ChatTemplate {
 
     /// The prompt as text. Use [`ChatTemplate::encode`] for ids: this text no longer shows who wrote what.
     pub fn render(&self, conversation: &Conversation) -> Result<String, Error> {
-        self.run(Some(conversation.context()))
+        self.run(Some(conversation.context(&self.source)))
     }
 
     /// The prompt as ids, with exactly one start token if the model wants one.
     ///
     /// Special-token text stays text in every message but the system's, the developer's and the assistant's.
     pub fn encode(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Vec<u32>, Error> {
-        let mut context = conversation.context();
+        let mut context = conversation.context(&self.source);
         guard::mark(&mut context, &tokenizer.specials);
         let (text, literal) = guard::unmark(&self.run(Some(context))?);
         let mut ids = tokenizer.encode_bare(text.as_bytes(), &literal);
