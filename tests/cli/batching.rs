@@ -166,6 +166,22 @@ fn the_simulator_serves_a_crowd_with_the_hosts_bits() {
 }
 
 #[test]
+#[ignore = "takes several minutes"]
+fn chips_give_the_hosts_bits_at_each_batch_size() {
+    let has_simulator = !simulator_missing();
+    for preset in [ATTENTION, HYBRID] {
+        let mut alone = load(&compile(preset, ""), host());
+        for slots in 1..=8 {
+            let (plan, guests) = (compile(preset, &format!("--batch {slots} --cores 5")), crowd(slots + 3, 12, 6));
+            serve(&mut load(&plan, hostile(slots.into())), &mut alone, &guests);
+            if has_simulator {
+                serve(&mut load(&plan, Device::Chip(chip::open_simulator(8).unwrap())), &mut alone, &guests);
+            }
+        }
+    }
+}
+
+#[test]
 fn a_prompt_may_be_fed_in_pieces_of_any_size() {
     for preset in [ATTENTION, HYBRID] {
         let plan = compile(preset, "--batch 32");
