@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::{Command, Output};
 
 use serde_json::Value;
+use vttc_runtime::{Device, chip};
 use vttc_testkit::Config;
 
 pub struct Sandbox(tempfile::TempDir);
@@ -59,10 +60,15 @@ pub fn ids(count: u32) -> String {
 
 /// Says so past the test harness's capture, since a test that cannot run is no evidence.
 pub fn simulator_missing() -> bool {
-    let missing = vttc_runtime::chip::simulator_path().is_none_or(|path| !path.exists());
+    let missing = chip::simulator_path().is_none_or(|path| !path.exists());
     if missing {
         let test = std::thread::current().name().unwrap_or("a test").to_owned();
         _ = writeln!(std::io::stderr(), "NOT RUN on ttsim: {test}; put libttsim_bh.so in ~/.cache/vttc");
     }
     missing
+}
+
+/// ttsim with all eight banks.
+pub fn simulator() -> Device {
+    Device::Chip(chip::open_simulator(8).unwrap())
 }

@@ -8,9 +8,9 @@ use vttc_ir::blocks::{Fields, decode_row, random_blocks, unpack};
 use vttc_ir::{Encoding, Graph, Op};
 use vttc_plan::activations::Activations;
 use vttc_plan::{CheckedPlan, Plan, Work};
-use vttc_runtime::{Device, Engine, HostOptions, Job, Pause, chip};
+use vttc_runtime::{Device, Engine, HostOptions, Job, Pause};
 
-use crate::support::{Sandbox, simulator_missing};
+use crate::support::{Sandbox, simulator, simulator_missing};
 
 /// The self-test uses each type as a table and as a matrix, for many tokens and for one, and compares every op's output.
 /// The types with blocks of 32 have 576 and 96 columns.
@@ -181,8 +181,11 @@ fn iq3_xxs_equals_ggmls_dot_product_given_its_activations() {
         let host = planted_product(&plan, Device::Host(HostOptions::default()), prompt, &x, shift);
         assert_eq!(host, expected, "host, {rows} rows of {blocks} blocks");
         if simulated {
-            let simulator = Device::Chip(chip::open_simulator(8).unwrap());
-            assert_eq!(planted_product(&plan, simulator, prompt, &x, shift), expected, "{rows} rows, {blocks} blocks");
+            assert_eq!(
+                planted_product(&plan, simulator(), prompt, &x, shift),
+                expected,
+                "{rows} rows, {blocks} blocks"
+            );
         }
     }
 }
@@ -216,7 +219,7 @@ fn the_largest_sums_and_the_least_scales_agree() {
         for prompt in [1, 2] {
             let mut devices = vec![Device::Host(HostOptions::default())];
             devices.push(Device::Chip(Box::new(Emulator::new(vttc_emulator::Options::default()))));
-            devices.extend(simulated.then(|| Device::Chip(chip::open_simulator(8).unwrap())));
+            devices.extend(simulated.then(simulator));
             for (index, device) in devices.into_iter().enumerate() {
                 assert_eq!(planted_product(&plan, device, prompt, &[], 0), expected, "{encoding}, {prompt}, {index}");
             }
