@@ -3,15 +3,19 @@
 use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use vttc_codegen_tt::{Compiled, Context, Options, Skipped, Source};
+use vttc_engine::{Amount, Monitor};
 use vttc_frontend::Model;
 use vttc_ir::{CacheType, Precision};
 use vttc_plan::{Plan, Target};
 
-use crate::progress::{self, note};
 use crate::units::{gigabytes, printable};
-use crate::{hub, interrupt, output};
+use crate::{download, output};
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DoesNotFit(String);
 
 pub struct Compilation {
     pub model: Model,
@@ -43,9 +47,9 @@ pub fn way_out(remedies: &[String]) -> String {
 
 impl Compilation {
     /// Reads only the model's header. The result need not fit its card.
-    pub fn new(model: &Path, options: Options) -> Result<Compilation> {
+    pub fn new(model: &Path, options: Options, monitor: &dyn Monitor) -> Result<Compilation> {
         let path = match model.to_str().filter(|name| name.starts_with("hf:")) {
-            Some(name) => hub::resolve(name)?,
+            Some(name) => download::fetch(name, monitor)?,
             None => model.into(),
         };
         ensure!(
@@ -98,13 +102,14 @@ impl Compilation {
                 gigabytes(Target::BANK_BYTES * u64::from(target.banks()))
             ),
         };
-        bail!("the model does not fit a {}: {shortfall}. {}", target.name(), way_out(&self.remedies()))
+        let way_out = way_out(&self.remedies());
+        Err(DoesNotFit(format!("the model does not fit a {}: {shortfall}. {way_out}", target.name())).into())
     }
 
-    fn warn(&self) {
+    fn warn(&self, monitor: &dyn Monitor) {
         let (context, limit) = (self.compiled.sections.manifest.context as usize, self.model.context_limit);
         if context > limit {
-            note(format_args!(
+            monitor.note(format_args!(
                 "warning: the context of {context} is longer than the {limit} that the model was trained for"
             ));
         }
@@ -116,38 +121,37 @@ impl Compilation {
             .collect();
         match skipped.as_slice() {
             [] => {}
-            [first, _, _, _, ..] => {
-                note(format_args!("left out {} tensors, such as {first}; `vttc report` lists them", skipped.len()))
-            }
-            few => note(format_args!("left out {}", few.join(", "))),
+            [first, _, _, _, ..] => monitor
+                .note(format_args!("left out {} tensors, such as {first}; `vttc report` lists them", skipped.len())),
+            few => monitor.note(format_args!("left out {}", few.join(", "))),
         }
     }
 
-    fn write(&self, file: &File) -> Result<()> {
-        self.warn();
-        let bar = progress::bytes("compiling", self.compiled.data_bytes());
+    fn write(&self, file: &File, monitor: &dyn Monitor) -> Result<()> {
+        self.warn(monitor);
+        let advance = monitor.progress("compiling", Amount::Bytes(self.compiled.data_bytes()));
         let progress = |bytes: u64| {
-            bar.inc(bytes);
-            interrupt::check().map_err(std::io::Error::other)
+            advance(bytes);
+            monitor.check().map_err(std::io::Error::other)
         };
         self.compiled.write(file, &|name, rows| self.model.rows(name, rows), &progress)?;
         Ok(())
     }
 
     /// Whatever was at `path` stays until the plan is whole.
-    pub fn save(&self, path: &Path) -> Result<()> {
+    pub fn save(&self, path: &Path, monitor: &dyn Monitor) -> Result<()> {
         self.ensure_fits()?;
-        output::replace(path, self.model.files(), |file| self.write(file))
+        output::replace(path, self.model.files(), monitor, |file| self.write(file, monitor))
     }
 
     /// The whole plan, in a file that has no name and goes when the process does.
-    pub fn to_plan(&self) -> Result<Plan> {
+    pub fn to_plan(&self, monitor: &dyn Monitor) -> Result<Plan> {
         self.ensure_fits()?;
-        interrupt::watch();
+        monitor.defer_interrupts();
         let advice =
             || format!("cannot keep the plan in {}; set TMPDIR, or use `vttc compile`", std::env::temp_dir().display());
         let file = tempfile::tempfile().with_context(advice)?;
-        self.write(&file).map_err(|error| match error.downcast_ref() {
+        self.write(&file, monitor).map_err(|error| match error.downcast_ref() {
             Some(vttc_codegen_tt::Error::Io(io)) if io.raw_os_error().is_some() => error.context(advice()),
             _ => error,
         })?;

@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use vttc_emulator::{Emulator, Options};
+use vttc_engine::{Amount, Monitor};
 use vttc_plan::CheckedPlan;
 use vttc_runtime::chip::{self, Chip};
 use vttc_runtime::{Device, Engine, HostOptions};
-
-use crate::{interrupt, progress};
 
 pub const MAX_THREADS: u16 = 1024;
 
@@ -67,9 +66,9 @@ pub fn open_chip(name: DeviceName, banks: usize) -> Result<Option<Box<dyn Chip>>
 }
 
 /// `threads` is for the host, and 0 means one for each CPU core.
-pub fn load(plan: Arc<CheckedPlan>, name: DeviceName, threads: usize) -> Result<Engine> {
+pub fn load(plan: Arc<CheckedPlan>, name: DeviceName, threads: usize, monitor: &dyn Monitor) -> Result<Engine> {
     ensure!(threads <= MAX_THREADS.into(), "the host device takes at most {MAX_THREADS} threads");
-    interrupt::watch();
+    monitor.defer_interrupts();
     let device = match open_chip(name, plan.manifest().target.banks() as usize)? {
         Some(chip) => Device::Chip(chip),
         None => {
@@ -78,10 +77,10 @@ pub fn load(plan: Arc<CheckedPlan>, name: DeviceName, threads: usize) -> Result<
             Device::Host(options)
         }
     };
-    let bar = progress::bytes("loading", plan.data().map_or(0, |data| data.len() as u64));
+    let advance = monitor.progress("loading", Amount::Bytes(plan.data().map_or(0, |data| data.len() as u64)));
     let mut progress = |bytes: u64| {
-        bar.inc(bytes);
-        interrupt::check().map_err(|_| vttc_runtime::Error::Interrupted)
+        advance(bytes);
+        monitor.check().map_err(|_| vttc_runtime::Error::Interrupted)
     };
     Ok(Engine::load(plan, device, &mut progress)?)
 }

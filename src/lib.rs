@@ -22,38 +22,35 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! The default feature, `cli`, builds the command. A program that only uses the library can turn it off, and then builds
+//! no HTTP stack or terminal code. The feature `hub`, which `cli` includes, adds `hf:` names.
+//!
 //! The library prints nothing and takes no signal. The crates that it is built from are internal, and may change in any
 //! release. The exception is replaying a plan with `vttc-runtime` alone, as that crate's `replay` example does.
 
 #![warn(missing_docs)]
 
 mod api;
+#[cfg(feature = "cli")]
 mod bench;
-mod check;
+#[cfg(feature = "cli")]
 mod cli;
 mod compile;
 mod device;
-mod hub;
-mod interrupt;
-mod jobs;
+mod download;
 mod open;
 mod output;
-mod progress;
-mod prompts;
 mod report;
+#[cfg(feature = "cli")]
 mod selftest;
-mod serve;
-mod template;
 mod units;
 
 pub use api::{
-    Alternative, CompileOptions, Completion, Context, Device, Error, Finish, KvType, Plan, Precision, Prompt, Request,
-    Sampling, Session, Target, Token,
+    Alternative, CompileOptions, Completion, Context, Device, Error, ErrorKind, Finish, KvType, Plan, Precision,
+    Prompt, Request, Sampling, Session, Target, Token,
 };
-pub use report::Report;
-
-// For the command and the fuzzers, and no part of the API.
+// For `main`, and no part of the API.
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::run_command_line;
-#[doc(hidden)]
-pub use serve::accepts_request;
+pub use report::Report;

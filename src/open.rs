@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use vttc_codegen_tt::{Notes, Options};
+use vttc_engine::Monitor;
 use vttc_plan::{CheckedPlan, Plan, Sections};
 use vttc_text::{Tokenizer, Vocabulary};
 
@@ -18,8 +19,8 @@ pub enum Input {
 }
 
 impl Input {
-    pub fn of_model(path: &Path, options: Options) -> Result<Input> {
-        Ok(Input::Model(Box::new(Compilation::new(path, options)?)))
+    pub fn of_model(path: &Path, options: Options, monitor: &dyn Monitor) -> Result<Input> {
+        Ok(Input::Model(Box::new(Compilation::new(path, options, monitor)?)))
     }
 
     pub fn of_plan(path: &Path) -> Result<Input> {
@@ -45,23 +46,23 @@ impl Input {
         }
     }
 
-    pub fn into_plan(self) -> Result<Arc<CheckedPlan>> {
+    pub fn into_plan(self, monitor: &dyn Monitor) -> Result<Arc<CheckedPlan>> {
         let plan = match self {
             Input::Plan(plan) => *plan,
-            Input::Model(compilation) => compilation.to_plan()?,
+            Input::Model(compilation) => compilation.to_plan(monitor)?,
         };
         Ok(Arc::new(vttc_plan::check(plan)?))
     }
 
     /// Builds the tokenizer while the weights are written and checked.
-    pub fn into_plan_and_tokenizer(self) -> Result<(Arc<CheckedPlan>, Tokenizer)> {
+    pub fn into_plan_and_tokenizer(self, monitor: &dyn Monitor) -> Result<(Arc<CheckedPlan>, Tokenizer)> {
         let json = self.sections().vocabulary.clone();
         let builder = std::thread::spawn(move || -> Result<Tokenizer> {
             Ok(Tokenizer::new(
                 serde_json::from_slice::<Vocabulary>(&json).context("the plan's vocabulary is malformed")?,
             )?)
         });
-        let plan = self.into_plan()?;
+        let plan = self.into_plan(monitor)?;
         Ok((plan, builder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))
     }
 }

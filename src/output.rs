@@ -1,29 +1,33 @@
 //! Writes a file whole or not at all.
 
 use std::fs::File;
-use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
-
-use crate::interrupt;
+use vttc_engine::Monitor;
 
 /// Whatever was at `path` stays until `write` has succeeded. Refuses to replace one of the `inputs`.
-pub fn replace(path: &Path, inputs: &[PathBuf], write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+pub fn replace(
+    path: &Path,
+    inputs: &[PathBuf],
+    monitor: &dyn Monitor,
+    write: impl FnOnce(&File) -> Result<()>,
+) -> Result<()> {
     let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
     let is_input = identity(path).is_some_and(|own| inputs.iter().any(|input| identity(input) == Some(own)));
     ensure!(!is_input, "{} is the input itself; give the output another name", path.display());
     ensure!(!path.exists() || path.is_file(), "{} is not a regular file; give the output a file name", path.display());
-    interrupt::watch();
+    monitor.defer_interrupts();
     write_and_rename(path, write).with_context(|| format!("{} was not written", path.display()))
 }
 
 /// [`replace`] for contents that are at hand.
-pub fn replace_with(path: &Path, inputs: &[PathBuf], contents: impl AsRef<[u8]>) -> Result<()> {
-    replace(path, inputs, |mut file| Ok(file.write_all(contents.as_ref())?))
+#[cfg(feature = "cli")]
+pub fn replace_with(path: &Path, inputs: &[PathBuf], monitor: &dyn Monitor, contents: impl AsRef<[u8]>) -> Result<()> {
+    replace(path, inputs, monitor, |mut file| Ok(std::io::Write::write_all(&mut file, contents.as_ref())?))
 }
 
 pub fn folder_of(path: &Path) -> &Path {

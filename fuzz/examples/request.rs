@@ -12,9 +12,9 @@ const SEEDS: [&str; 5] = [
 ];
 
 fn seeds() -> impl Iterator<Item = Vec<u8>> {
-    SEEDS.into_iter().map(Vec::from).inspect(|body| assert!(vttc::accepts_request(body).contains(&true)))
+    SEEDS.into_iter().map(Vec::from).inspect(|body| assert!(vttc_serve::accepts_request(body).contains(&true)))
 }
 
 libfuzzer_sys::fuzz_target!(init: vttc_fuzz::seed("request", seeds()), |body: &[u8]| {
-    assert_ne!(vttc::accepts_request(body), [true; 2], "each route refuses the other's prompt");
+    assert_ne!(vttc_serve::accepts_request(body), [true; 2], "each route refuses the other's prompt");
 });

@@ -1,4 +1,4 @@
-use super::Error;
+use super::{Error, ErrorKind};
 use crate::device::DeviceName;
 
 /// Where a plan runs. The default is the host, and the others are parsed from the names that `--device` takes.
@@ -33,6 +33,7 @@ impl std::str::FromStr for Device {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Device, Error> {
-        Ok(Device { name: name.parse().map_err(|why: String| Error(anyhow::anyhow!(why)))?, threads: 0 })
+        let name = name.parse().map_err(|why: String| Error::new(ErrorKind::InvalidInput, anyhow::anyhow!(why)))?;
+        Ok(Device { name, threads: 0 })
     }
 }

@@ -8,7 +8,7 @@ mod request;
 mod session;
 
 pub use device::Device;
-pub use error::Error;
+pub use error::{Error, ErrorKind};
 pub use options::{CompileOptions, Context, KvType, Precision, Target};
 pub use plan::Plan;
 pub use request::{Prompt, Request, Sampling};

@@ -1,9 +1,7 @@
 use anyhow::Context;
 use vttc_plan::Manifest;
-use vttc_runtime::{Engine, Job};
+use vttc_runtime::Job;
 use vttc_text::Tokenizer;
-
-use crate::jobs;
 
 /// What to generate.
 #[derive(Clone, Debug)]
@@ -68,11 +66,11 @@ impl Request {
         Request { prompt, max_tokens, ignore_eos: false, top_logprobs: 0, sampling: Sampling::default() }
     }
 
-    /// Jobs that the engine will accept. Making them needs no device.
+    /// Jobs that the dispatcher will accept. Making them needs no device.
     pub(crate) fn jobs(requests: &[Request], manifest: &Manifest, tokenizer: &Tokenizer) -> anyhow::Result<Vec<Job>> {
         let checked = |(number, request): (usize, &Request)| {
             let job = request.job(tokenizer);
-            Engine::validate(manifest, &job).with_context(|| format!("prompt {number}")).map(|()| job)
+            vttc_engine::validate(manifest, &job).with_context(|| format!("prompt {number}")).map(|()| job)
         };
         (1..).zip(requests).map(checked).collect()
     }
@@ -85,7 +83,7 @@ impl Request {
         let mut job = Job::new(prompt, self.max_tokens);
         job.sampling = vttc_runtime::Sampling { top_logprobs: self.top_logprobs, ..self.sampling.for_engine() };
         if !self.ignore_eos {
-            job.stop_tokens = jobs::stop_tokens(tokenizer);
+            job.stop_tokens = tokenizer.end_tokens().to_vec();
         }
         job
     }
@@ -104,7 +102,7 @@ impl Sampling {
             repetition_penalty: self.repetition_penalty.unwrap_or(off.repetition_penalty),
             presence_penalty: self.presence_penalty.unwrap_or(off.presence_penalty),
             frequency_penalty: self.frequency_penalty.unwrap_or(off.frequency_penalty),
-            seed: jobs::seed(self.seed),
+            seed: vttc_engine::seed(self.seed),
             ..off
         }
     }

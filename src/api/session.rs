@@ -1,19 +1,17 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use vttc_runtime::{CheckedPlan, Engine, Job, Update};
+use vttc_engine::{Dispatcher, Event, Monitor, Silent, Update};
+use vttc_runtime::{CheckedPlan, Job};
 use vttc_text::{Decoder, Tokenizer};
 
-use super::{Device, Error, Request};
-use crate::{device, interrupt};
+use super::{Device, Error, ErrorKind, Request};
+use crate::device;
 
 /// A plan on a device, with its tokenizer. Dropping it frees the device.
 pub struct Session {
-    pub(crate) engine: Engine,
+    pub(crate) dispatcher: Dispatcher,
     tokenizer: Tokenizer,
-    pub(crate) prefill: Rate,
-    pub(crate) decode: Rate,
 }
 
 /// What has been generated for a request.
@@ -64,20 +62,15 @@ pub enum Finish {
     Context,
 }
 
-/// Tokens, and the time that they took by the wall clock.
-#[derive(Default)]
-pub(crate) struct Rate(usize, Duration);
-
-impl Rate {
-    pub fn per_second(&self) -> f64 {
-        if self.1.is_zero() { 0.0 } else { self.0 as f64 / self.1.as_secs_f64() }
-    }
-}
-
 impl Session {
-    pub(crate) fn new(plan: Arc<CheckedPlan>, tokenizer: Tokenizer, device: &Device) -> anyhow::Result<Session> {
-        let engine = device::load(plan, device.name, device.threads)?;
-        Ok(Session { engine, tokenizer, prefill: Rate::default(), decode: Rate::default() })
+    pub(crate) fn new(
+        plan: Arc<CheckedPlan>,
+        tokenizer: Tokenizer,
+        device: &Device,
+        monitor: &dyn Monitor,
+    ) -> anyhow::Result<Session> {
+        let engine = device::load(plan, device.name, device.threads, monitor)?;
+        Ok(Session { dispatcher: Dispatcher::new(engine), tokenizer })
     }
 
     /// Runs one request to its end.
@@ -116,52 +109,27 @@ impl Session {
         requests: &[Request],
         mut watch: impl FnMut(usize, &Completion) -> ControlFlow<()>,
     ) -> Result<Vec<Completion>, Error> {
-        let jobs = Request::jobs(requests, self.engine.plan().manifest(), &self.tokenizer).map_err(Error)?;
-        self.run(&jobs, |index, all| Ok(watch(index, &all[index]))).map_err(Error)
+        let jobs = Request::jobs(requests, self.dispatcher.engine().plan().manifest(), &self.tokenizer);
+        let jobs = jobs.map_err(|cause| Error::new(ErrorKind::InvalidInput, cause))?;
+        let completions = self.run(&jobs, &Silent, |index, all| Ok(watch(index, &all[index])));
+        completions.map_err(|cause| Error::new(ErrorKind::Device, cause))
     }
 
-    /// Keeps every slot busy. `watch` gets the index of the completion that has changed, and all of them.
+    /// `watch` gets the index of the completion that has changed, and all of them.
     pub(crate) fn run(
         &mut self,
         jobs: &[Job],
+        monitor: &dyn Monitor,
         mut watch: impl FnMut(usize, &[Completion]) -> anyhow::Result<ControlFlow<()>>,
     ) -> anyhow::Result<Vec<Completion>> {
-        // An earlier `watch` may have panicked.
-        self.cancel_all()?;
         let mut completions: Vec<Completion> = jobs.iter().map(Completion::of).collect();
-        let mut in_slot = vec![(0, Decoder::new(false)); self.engine.free_slots()];
-        let (mut next, mut in_prefill) = (0, 0);
-        while next < jobs.len() || !self.engine.is_idle() {
-            interrupt::check()?;
-            while next < jobs.len() && self.engine.free_slots() > 0 {
-                in_slot[self.engine.submit(&jobs[next])?] = (next, Decoder::new(false));
-                self.prefill.0 += jobs[next].prompt.len();
-                (next, in_prefill) = (next + 1, in_prefill + 1);
-            }
-            let (prefilling, start) = (in_prefill > 0, Instant::now());
-            let updates = self.engine.poll()?;
-            *(if prefilling { &mut self.prefill.1 } else { &mut self.decode.1 }) += start.elapsed();
-            for update in updates {
-                let (index, decoder) = &mut in_slot[update.slot];
-                self.decode.0 += usize::from(!prefilling);
-                in_prefill -= usize::from(completions[*index].tokens.is_empty());
-                completions[*index].push(update, decoder, &self.tokenizer);
-                if watch(*index, &completions)?.is_break() {
-                    return self.cancel_all().map(|()| completions);
-                }
-            }
-        }
+        let mut decoders = vec![Decoder::new(false); jobs.len()];
+        self.dispatcher.run(jobs, monitor, None, |index, event| {
+            let Event::Update(update) = event else { return Ok(ControlFlow::Continue(())) };
+            completions[index].push(update, &mut decoders[index], &self.tokenizer);
+            watch(index, &completions)
+        })?;
         Ok(completions)
-    }
-
-    fn cancel_all(&mut self) -> anyhow::Result<()> {
-        if !self.engine.is_idle() {
-            (0..self.engine.plan().manifest().slots as usize).try_for_each(|slot| self.engine.cancel(slot))?;
-        }
-        while !self.engine.is_idle() {
-            self.engine.poll()?;
-        }
-        Ok(())
     }
 }
 

@@ -4,19 +4,24 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use vttc_emulator::{CLOCKS_PER_SECOND, Emulator, Mode, Options, Parameters};
+use vttc_engine::Monitor;
 use vttc_plan::{CheckedPlan, Plan, abi};
 use vttc_runtime::{Device, Engine};
 
 use super::timeline::Timeline;
 use super::{Figures, Phase, Settings};
-use crate::interrupt;
 use crate::open::Input;
 
 /// What an eager run waits for the host at each command: a read and a write over PCIe. A guess.
 const ROUND_TRIP_SECONDS: f64 = 2e-6;
 
 /// Also returns the timeline of the first phase.
-pub fn emulate(input: &Input, settings: &Settings, pessimistic: bool) -> Result<(Figures, Timeline)> {
+pub fn emulate(
+    input: &Input,
+    settings: &Settings,
+    pessimistic: bool,
+    monitor: &dyn Monitor,
+) -> Result<(Figures, Timeline)> {
     if let Input::Model(compilation) = input {
         compilation.ensure_fits()?;
     }
@@ -31,9 +36,9 @@ pub fn emulate(input: &Input, settings: &Settings, pessimistic: bool) -> Result<
     };
     let widest = manifest.traces.iter().map(|trace| trace.rows).max().unwrap_or(1);
     let mut timelines = Vec::new();
-    interrupt::watch();
+    monitor.defer_interrupts();
     for &phase in &settings.phases {
-        let (timeline, round_trips) = one_step(&plan, settings, phase, pessimistic)?;
+        let (timeline, round_trips) = one_step(&plan, settings, phase, pessimistic, monitor)?;
         let step = timeline.summary(phase, manifest);
         let rows = match phase {
             Phase::Decode => 1,
@@ -49,7 +54,13 @@ pub fn emulate(input: &Input, settings: &Settings, pessimistic: bool) -> Result<
 }
 
 /// Also returns how often the step waited for the host.
-fn one_step(plan: &Arc<CheckedPlan>, settings: &Settings, phase: Phase, pessimistic: bool) -> Result<(Timeline, u64)> {
+fn one_step(
+    plan: &Arc<CheckedPlan>,
+    settings: &Settings,
+    phase: Phase,
+    pessimistic: bool,
+    monitor: &dyn Monitor,
+) -> Result<(Timeline, u64)> {
     let parameters = if pessimistic { Parameters::pessimistic() } else { Parameters::default() };
     let banks = plan.manifest().target.banks() as usize;
     let mut emulator = Emulator::new(Options { banks, mode: Mode::TimingOnly, hostile_seed: None, parameters });
@@ -62,7 +73,7 @@ fn one_step(plan: &Arc<CheckedPlan>, settings: &Settings, phase: Phase, pessimis
     let mut timeline = Timeline::new(plan.manifest().cores() as usize);
     while !timeline.is_complete() {
         ensure!(!engine.is_idle(), "the plan halted before its second step");
-        interrupt::check()?;
+        monitor.check()?;
         engine.poll()?;
         timeline.extend(probe.take_records());
     }

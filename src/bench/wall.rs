@@ -3,22 +3,22 @@
 use std::time::Instant;
 
 use anyhow::Result;
+use vttc_engine::Monitor;
 use vttc_runtime::{Engine, Job};
 
 use super::{DECODE_TOKENS, Figures, PREFILL_TOKENS, Phase, Settings};
 use crate::device::DeviceName;
-use crate::interrupt;
 
 /// The median of this many runs counts. The simulator gets one, since its speed says nothing about a card's.
 const REPEATS: usize = 5;
 
-pub fn measure(mut engine: Engine, device: DeviceName, settings: &Settings) -> Result<Figures> {
+pub fn measure(mut engine: Engine, device: DeviceName, settings: &Settings, monitor: &dyn Monitor) -> Result<Figures> {
     let (basis, repeats) = if device == DeviceName::Simulator { ("simulated", 1) } else { ("measured", REPEATS) };
     let mut figures = Figures { device: device.to_string(), basis, ..Figures::default() };
     engine.set_eager(settings.eager);
     for &phase in &settings.phases {
         let jobs = settings.jobs(phase, engine.plan().manifest());
-        let mut times = (0..repeats).map(|_| seconds(&mut engine, &jobs)).collect::<Result<Vec<f64>>>()?;
+        let mut times = (0..repeats).map(|_| seconds(&mut engine, &jobs, monitor)).collect::<Result<Vec<f64>>>()?;
         times.sort_by(f64::total_cmp);
         let tokens = if phase == Phase::Prefill { PREFILL_TOKENS } else { DECODE_TOKENS * jobs.len() };
         *figures.rate(phase) = Some(tokens as f64 / times[repeats / 2]);
@@ -26,13 +26,13 @@ pub fn measure(mut engine: Engine, device: DeviceName, settings: &Settings) -> R
     Ok(figures)
 }
 
-fn seconds(engine: &mut Engine, jobs: &[Job]) -> Result<f64> {
+fn seconds(engine: &mut Engine, jobs: &[Job], monitor: &dyn Monitor) -> Result<f64> {
     let start = Instant::now();
     for job in jobs {
         engine.submit(job)?;
     }
     while !engine.is_idle() {
-        interrupt::check()?;
+        monitor.check()?;
         engine.poll()?;
     }
     Ok(start.elapsed().as_secs_f64())

@@ -6,6 +6,7 @@ use anyhow::ensure;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use vttc_codegen_tt::{MAX_CONTEXT, MAX_SLOTS};
+use vttc_engine::Monitor;
 
 use crate::device::{DeviceName, MAX_THREADS};
 use crate::open::Input;
@@ -96,9 +97,9 @@ impl CompileArguments {
 }
 
 impl PlanArguments {
-    pub fn open(&self) -> anyhow::Result<Input> {
+    pub fn open(&self, monitor: &dyn Monitor) -> anyhow::Result<Input> {
         if !vttc_plan::is_plan(&self.path) {
-            return Input::of_model(&self.path, self.options.options().for_compiler());
+            return Input::of_model(&self.path, self.options.options().for_compiler(), monitor);
         }
         let untouched = self.options == CompileArguments::default();
         ensure!(untouched, "{} is compiled already; compile options apply only to a model", self.path.display());
@@ -120,7 +121,11 @@ impl DeviceArguments {
     }
 
     /// Puts a plan on the device.
-    pub fn load(&self, plan: std::sync::Arc<vttc_plan::CheckedPlan>) -> anyhow::Result<vttc_runtime::Engine> {
-        crate::device::load(plan, self.device, self.chosen().threads)
+    pub fn load(
+        &self,
+        plan: std::sync::Arc<vttc_plan::CheckedPlan>,
+        monitor: &dyn Monitor,
+    ) -> anyhow::Result<vttc_runtime::Engine> {
+        crate::device::load(plan, self.device, self.chosen().threads, monitor)
     }
 }

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use vttc_engine::Monitor;
 
 use super::arguments::{DeviceArguments, PlanArguments};
 use crate::bench::{self, Phase, Settings};
@@ -36,8 +37,8 @@ pub struct Arguments {
     plan: PlanArguments,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    let (input, device) = (arguments.plan.open()?, arguments.device.device);
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+    let (input, device) = (arguments.plan.open(monitor)?, arguments.device.device);
     let manifest = &input.sections().manifest;
     let (context, needed) = (manifest.context as usize, arguments.depth as usize + bench::PREFILL_TOKENS);
     ensure!(
@@ -50,14 +51,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let settings = Settings { depth: arguments.depth as usize, eager: arguments.eager, phases };
 
     let figures = if matches!(device, DeviceName::Emulator(_)) {
-        let (figures, timeline) = bench::emulate(&input, &settings, arguments.pessimistic)?;
+        let (figures, timeline) = bench::emulate(&input, &settings, arguments.pessimistic, monitor)?;
         if let Some(path) = &arguments.profile {
-            output::replace_with(path, &arguments.plan.files(&input), timeline.to_trace_events(manifest))?;
+            output::replace_with(path, &arguments.plan.files(&input), monitor, timeline.to_trace_events(manifest))?;
         }
         figures
     } else {
         ensure!(arguments.profile.is_none() && !arguments.pessimistic, "--profile and --pessimistic need --device emu");
-        bench::measure(arguments.device.load(input.into_plan()?)?, device, &settings)?
+        bench::measure(arguments.device.load(input.into_plan(monitor)?, monitor)?, device, &settings, monitor)?
     };
     let text = if arguments.json { serde_json::to_string(&figures)? + "\n" } else { figures.to_string() };
     Ok(std::io::stdout().write_all(text.as_bytes())?)

@@ -4,15 +4,15 @@ use std::io::Write;
 
 use anyhow::{Result, anyhow, bail};
 use serde_json::{Value, json};
-use vttc_runtime::{Engine, Job};
+use vttc_engine::{Dispatcher, Ending, Event, Model, Monitor, Reply};
+use vttc_runtime::Job;
 use vttc_text::{Conversation, ReplyPart};
 
 use super::arguments::{DeviceArguments, PlanArguments};
 use super::keyboard::Keyboard;
 use super::sampling::SamplingArguments;
-use crate::interrupt;
-use crate::progress::note;
-use crate::serve::{Ending, Model, Reply};
+use super::template;
+use super::terminal::Terminal;
 
 const HINT: &str = "Ctrl-C ends a reply, /clear forgets the conversation, and /exit or Ctrl-D leaves.";
 
@@ -53,29 +53,29 @@ fn switch(text: &str) -> Result<(String, Value), &'static str> {
     Ok((name.into(), serde_json::from_str(json).unwrap_or_else(|_| value.into())))
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    let model = Model::new(arguments.plan.open()?)?;
+pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
+    let model = template::model(arguments.plan.open(terminal)?, terminal)?;
     if let Err(error) = &model.template {
         bail!("{error}");
     }
-    let engine = arguments.device.load(model.plan.clone())?;
+    let dispatcher = Dispatcher::new(arguments.device.load(model.plan.clone(), terminal)?);
     let mut keyboard = Keyboard::new()?;
     let opening = Vec::from_iter(arguments.system.iter().map(|text| json!({"role": "system", "content": text})));
     let switches = arguments.switch.iter().cloned().collect();
     let conversation = Conversation { switches, ..Conversation::new(opening.clone()) };
-    let mut chat = Chat { arguments, model, engine, conversation };
+    let mut chat = Chat { arguments, model, dispatcher, conversation, terminal };
     if keyboard.is_terminal {
-        note(format_args!("{} on {}. {HINT}", chat.model.name, chat.arguments.device.device));
+        terminal.note(format_args!("{} on {}. {HINT}", chat.model.name, chat.arguments.device.device));
     }
-    while let Some(line) = keyboard.read()? {
+    while let Some(line) = keyboard.read(terminal)? {
         match line.trim() {
             "" => {}
             "/exit" => break,
-            "/help" => note(format_args!("{HINT}")),
+            "/help" => terminal.note(format_args!("{HINT}")),
             "/clear" => chat.conversation.messages = opening.clone(),
             text => match chat.job(text) {
-                Ok(job) => chat.answer(text, &job)?,
-                Err(error) if keyboard.is_terminal => note(format_args!("error: {error}")),
+                Ok(job) => chat.answer(text, job)?,
+                Err(error) if keyboard.is_terminal => terminal.note(format_args!("error: {error}")),
                 // The lines that follow were written for a conversation that has this one in it.
                 Err(error) => return Err(error),
             },
@@ -84,14 +84,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-struct Chat {
+struct Chat<'a> {
     arguments: Arguments,
     model: Model,
-    engine: Engine,
+    dispatcher: Dispatcher,
+    terminal: &'a Terminal,
     conversation: Conversation,
 }
 
-impl Chat {
+impl Chat<'_> {
     fn job(&self, text: &str) -> Result<Job> {
         let mut conversation = self.conversation.clone();
         conversation.messages.push(json!({"role": "user", "content": text}));
@@ -110,35 +111,45 @@ impl Chat {
     }
 
     /// Streams the reply, and adds the turn to the conversation.
-    fn answer(&mut self, question: &str, job: &Job) -> Result<()> {
-        let slot = self.engine.submit(job)?;
-        let mut reply = Reply::new(Vec::new(), false).after(&self.model.tokenizer, &job.prompt);
-        let (mut text, mut out) = (String::new(), std::io::stdout());
-        while !self.engine.is_idle() {
-            if interrupt::check().is_err() || reply.ending().is_some() {
-                self.engine.cancel(slot)?;
+    fn answer(&mut self, question: &str, job: Job) -> Result<()> {
+        let (tokenizer, prompt_tokens) = (&self.model.tokenizer, job.prompt.len());
+        let mut reply = Reply::new(Vec::new(), false).after(tokenizer, &job.prompt);
+        let (mut text, mut cached_tokens, mut out) = (String::new(), 0, std::io::stdout());
+        // An interrupt ends the reply and not the chat, so `Dispatcher::run`, which fails at one, will not do.
+        self.dispatcher.add(0, job);
+        while !self.dispatcher.is_idle() {
+            if self.terminal.check().is_err() {
+                self.dispatcher.cancel(0)?;
             }
-            let pieces = self.engine.poll()?.into_iter().filter_map(|update| reply.push(&self.model.tokenizer, update));
-            for part in pieces.flat_map(|piece| piece.parts) {
-                if let ReplyPart::Text(more) = part {
-                    write!(out, "{more}")?;
-                    out.flush()?;
-                    text += &more;
+            for (_, event) in self.dispatcher.poll()? {
+                match event {
+                    Event::Started { cached } => cached_tokens = cached,
+                    Event::Update(update) => {
+                        for part in reply.push(tokenizer, update).into_iter().flat_map(|piece| piece.parts) {
+                            if let ReplyPart::Text(more) = part {
+                                write!(out, "{more}")?;
+                                out.flush()?;
+                                text += &more;
+                            }
+                        }
+                    }
                 }
             }
         }
         writeln!(out)?;
         if reply.ending() == Some(Ending::ContextFull) {
-            note(format_args!("{}", self.full_context()));
+            self.terminal.note(format_args!("{}", self.full_context()));
         }
         if self.arguments.stats {
-            let (prompt, cached) = (job.prompt.len(), self.engine.reused(slot));
-            note(format_args!("{prompt} tokens in, {cached} of them cached; {} out", reply.tokens()));
+            self.terminal.note(format_args!(
+                "{prompt_tokens} tokens in, {cached_tokens} of them cached; {} out",
+                reply.tokens()
+            ));
         }
         if reply.tokens() > 0 {
             let turn = [("user", question), ("assistant", &text)];
             self.conversation.messages.extend(turn.map(|(role, text)| json!({"role": role, "content": text})));
         }
-        Ok(self.engine.park()?)
+        Ok(self.dispatcher.park()?)
     }
 }

@@ -5,19 +5,20 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use vttc_check::probe::Probe;
+use vttc_check::reference::{self, Reference};
+use vttc_check::{Bisected, Findings, PROMPTS, arms, bisect, dump, gate, html, record, run_file, text};
 use vttc_codegen_tt::{Notes, StoredWeights};
+use vttc_engine::{Dispatcher, Monitor};
 use vttc_frontend::Model;
 use vttc_ir::{Graph, Weights};
 use vttc_plan::Plan;
-use vttc_runtime::{Engine, Job};
+use vttc_runtime::Job;
 
 use super::arguments::{DeviceArguments, PlanArguments};
-use crate::check::probe::Probe;
-use crate::check::reference::{self, Reference};
-use crate::check::{Bisected, Findings, PROMPTS, arms, bisect, dump, gate, html, record, run_file, text};
+use super::prompts;
 use crate::open::Input;
-use crate::progress::note;
-use crate::{output, prompts};
+use crate::output;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -64,8 +65,8 @@ fn band(text: &str) -> Result<f64, &'static str> {
         .ok_or("give a number of 0 or more, such as 500")
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    let input = arguments.plan.open()?;
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+    let input = arguments.plan.open(monitor)?;
     let notes = input.notes()?.into_owned();
     let model = arguments.reference.as_deref().map(|path| open_reference(path, &notes)).transpose()?;
     let inputs = input_files(&arguments, &input, model.as_ref());
@@ -73,14 +74,14 @@ pub fn run(arguments: Arguments) -> Result<()> {
         ensure!(output::folder_of(path).is_dir(), "{} cannot be written; make its folder first", path.display());
     }
     let findings = match &arguments.against {
-        Some(path) => score_other(&arguments, path, input, &notes, model.as_ref())?,
-        None => check_device(&arguments, input, &notes, model.as_ref())?,
+        Some(path) => score_other(&arguments, path, input, &notes, model.as_ref(), monitor)?,
+        None => check_device(&arguments, input, &notes, model.as_ref(), monitor)?,
     };
     let words = if arguments.json { serde_json::to_string(&findings)? + "\n" } else { text::findings(&findings) };
     // A closed pipe must not turn a failure into a success.
     let printed = std::io::stdout().write_all(words.as_bytes());
     if let Some((path, bisected)) = arguments.html.as_ref().zip(findings.bisection.as_ref()) {
-        output::replace_with(path, &inputs, html::page(&notes.name, &findings, bisected))?;
+        output::replace_with(path, &inputs, monitor, html::page(&notes.name, &findings, bisected))?;
     }
     ensure!(findings.passed, "the check failed");
     Ok(printed?)
@@ -107,14 +108,20 @@ fn stored_weights<'p>(plan: &'p Plan, notes: &Notes, graph: &Graph) -> Result<St
 }
 
 /// Says on standard error when a stage is done, since a large model takes minutes for each.
-fn timed<T>(what: &str, stage: impl FnOnce() -> Result<T>) -> Result<T> {
+fn timed<T>(what: &str, monitor: &dyn Monitor, stage: impl FnOnce() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     let result = stage()?;
-    note(format_args!("{what} took {:.1} s", start.elapsed().as_secs_f64()));
+    monitor.note(format_args!("{what} took {:.1} s", start.elapsed().as_secs_f64()));
     Ok(result)
 }
 
-fn check_device(arguments: &Arguments, input: Input, notes: &Notes, model: Option<&Model>) -> Result<Findings> {
+fn check_device(
+    arguments: &Arguments,
+    input: Input,
+    notes: &Notes,
+    model: Option<&Model>,
+    monitor: &dyn Monitor,
+) -> Result<Findings> {
     let texts = arguments.prompts.as_deref().map_or_else(|| Ok(prompts::parse(PROMPTS)), prompts::read)?;
     let manifest = &input.sections().manifest;
     let tokens = arguments.tokens.min(manifest.context) as usize;
@@ -125,34 +132,37 @@ fn check_device(arguments: &Arguments, input: Input, notes: &Notes, model: Optio
         std::fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
     }
 
-    let (plan, tokenizer) = input.into_plan_and_tokenizer()?;
+    let (plan, tokenizer) = input.into_plan_and_tokenizer(monitor)?;
     let jobs: Vec<Job> = texts.iter().map(|text| Job::new(tokenizer.encode(text), tokens)).collect();
     for (index, job) in jobs.iter().enumerate() {
-        Engine::validate(plan.manifest(), job).with_context(|| format!("prompt {}", index + 1))?;
+        vttc_engine::validate(plan.manifest(), job).with_context(|| format!("prompt {}", index + 1))?;
     }
     let stored = stored_weights(&plan, notes, &traced)?;
     let weights = model.map_or(&stored as &dyn Weights, |model| model);
 
-    let load = || arguments.device.load(plan.clone());
-    let mut engine = load()?;
-    let captured = timed("the captured arm", || arms::generate(&mut engine, &jobs, None))?;
-    let eager = timed("the eager arm", || arms::eager(&mut engine, &jobs, &probe))?;
-    engine.park()?;
-    let reference = Reference { graph: &traced, weights };
-    let gate = timed("the reference", || gate::score(reference, captured, Some(eager), arguments.band))?;
+    let load = || arguments.device.load(plan.clone(), monitor).map(Dispatcher::new);
+    let mut dispatcher = load()?;
+    let captured = timed("the captured arm", monitor, || arms::generate(&mut dispatcher, &jobs, None, monitor))?;
+    let eager = timed("the eager arm", monitor, || arms::eager(&mut dispatcher, &jobs, &probe, monitor))?;
+    dispatcher.park()?;
+    let reference = Reference { graph: &traced, weights, monitor };
+    let gate = timed("the reference", monitor, || gate::score(reference, captured, Some(eager), arguments.band))?;
 
     let device = Some(arguments.device.device.to_string());
     let asked = arguments.bisect || arguments.html.is_some() || arguments.dump.is_some();
     if !asked && (gate.passed() || arguments.no_bisect) {
         return Ok(Findings::new(device, gate, None));
     }
-    let bisected = timed("the bisection", || {
+    let bisected = timed("the bisection", monitor, || {
         let (run, index) = record::choose(&gate);
-        let (recording, repeated) = record::replay(engine, load, &jobs, (&scheduled, &probe), (run, index))?;
+        let (recording, repeated) =
+            record::replay(dispatcher, load, &jobs, (&scheduled, &probe), (run, index), monitor)?;
         let bisection =
-            bisect::bisect(Reference { graph: &scheduled, weights }, &notes.decisions, &recording, repeated)?;
+            bisect::bisect(Reference { graph: &scheduled, weights, monitor }, &notes.decisions, &recording, repeated)?;
         if let Some(folder) = &arguments.dump {
-            dump::write(folder, &recording, &bisection)?;
+            dump::write(&recording, &bisection, |name, bytes| {
+                output::replace_with(&folder.join(name), &[], monitor, bytes)
+            })?;
         }
         Ok(Bisected { prompt: run.prompt, token: index + 1, bisection })
     })?;
@@ -165,15 +175,17 @@ fn score_other(
     input: Input,
     notes: &Notes,
     model: Option<&Model>,
+    monitor: &dyn Monitor,
 ) -> Result<Findings> {
     let [graph, _] = reference::graphs(notes)?;
     let runs = run_file::read(path, input.sections().manifest.vocabulary_size)
         .with_context(|| format!("cannot score the runs in {}", path.display()))?;
-    let score = |weights: &dyn Weights| gate::score(Reference { graph: &graph, weights }, runs, None, arguments.band);
+    let score =
+        |weights: &dyn Weights| gate::score(Reference { graph: &graph, weights, monitor }, runs, None, arguments.band);
     let gate = match (model, input) {
         (Some(model), _) => score(model)?,
         (None, Input::Model(compilation)) => score(&compilation.model)?,
-        (None, plan) => score(&stored_weights(&*plan.into_plan()?, notes, &graph)?)?,
+        (None, plan) => score(&stored_weights(&*plan.into_plan(monitor)?, notes, &graph)?)?,
     };
     Ok(Findings::new(None, gate, None))
 }

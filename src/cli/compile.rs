@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use vttc_engine::Monitor;
 
 use super::arguments::CompileArguments;
-use crate::Plan;
-use crate::progress::note;
+use crate::Report;
+use crate::compile::Compilation;
+use crate::open::Input;
 use crate::units::gigabytes;
 
 #[derive(clap::Args)]
@@ -20,11 +22,12 @@ pub struct Arguments {
     options: CompileArguments,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    let plan = Plan::compile(&arguments.model, &arguments.options.options())?;
-    plan.save(&arguments.output)?;
-    let report = plan.report()?;
-    note(format_args!(
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+    let compilation = Compilation::new(&arguments.model, arguments.options.options().for_compiler(), monitor)?;
+    compilation.save(&arguments.output, monitor)?;
+    let input = Input::Model(Box::new(compilation));
+    let report = Report::new(&input)?;
+    monitor.note(format_args!(
         "wrote {}: {} of a {}'s DRAM, with a context of {}",
         arguments.output.display(),
         gigabytes(report.dram_bytes()),

@@ -7,10 +7,10 @@ use std::io::Write;
 
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
+use vttc_engine::Monitor;
 use vttc_runtime::chip::{self, CardInfo, Chip, ChipError, Topology};
 
 use crate::device::{DeviceName, open_chip};
-use crate::interrupt;
 use crate::selftest::{self, Check, Measurement, Outcome, Report};
 
 #[derive(clap::Args)]
@@ -106,10 +106,10 @@ fn list(cards: Vec<(usize, Result<CardInfo, ChipError>)>) -> Vec<Listing> {
     all
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let cards = chip::list_cards();
     let first_card = cards.first().map(|&(index, _)| DeviceName::Card(index));
-    answer(&arguments, &list(cards), first_card, &|device| open_chip(device, 8), &mut std::io::stdout())
+    answer(&arguments, &list(cards), first_card, &|device| open_chip(device, 8), &mut std::io::stdout(), monitor)
 }
 
 type Opener<'a> = dyn Fn(DeviceName) -> Result<Option<Box<dyn Chip>>> + 'a;
@@ -120,11 +120,12 @@ fn answer(
     first_card: Option<DeviceName>,
     open: &Opener,
     out: &mut dyn Write,
+    monitor: &dyn Monitor,
 ) -> Result<()> {
     let report = match arguments.device.or(first_card) {
         _ if !arguments.selftest => None,
-        Some(device) if arguments.json => Some(test(device, open, &mut std::io::sink())?),
-        Some(device) => Some(test(device, open, out)?),
+        Some(device) if arguments.json => Some(test(device, open, &mut std::io::sink(), monitor)?),
+        Some(device) => Some(test(device, open, out, monitor)?),
         None => {
             bail!("there is no card to test; docs/card.md has the set-up. To test a model of one, add --device emu")
         }
@@ -146,8 +147,8 @@ fn answer(
     Ok(())
 }
 
-fn test(device: DeviceName, open: &Opener, out: &mut dyn Write) -> Result<Report> {
-    interrupt::watch();
+fn test(device: DeviceName, open: &Opener, out: &mut dyn Write, monitor: &dyn Monitor) -> Result<Report> {
+    monitor.defer_interrupts();
     let open = || match open(device)? {
         Some(chip) => Ok(chip),
         None => bail!("the self-test compares a chip with the host; give --device sim, emu or tt:N"),
@@ -161,7 +162,7 @@ fn test(device: DeviceName, open: &Opener, out: &mut dyn Write) -> Result<Report
         let why = check.why.as_ref().map_or(String::new(), |why| format!(": {why}"));
         writeln!(out, "{word:<8}{}{why}", check.name)
     };
-    selftest::run(device.to_string(), &open, &mut tell)
+    selftest::run(device.to_string(), &open, &mut tell, monitor)
 }
 
 fn measurement_line(Measurement { name, unit, measured, emulated }: &Measurement) -> String {

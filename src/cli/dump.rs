@@ -5,6 +5,7 @@ use std::io::Write;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use vttc_codegen_tt::Notes;
+use vttc_engine::Monitor;
 use vttc_plan::{Home, Manifest, Per, Sections, Work};
 
 use super::arguments::PlanArguments;
@@ -35,8 +36,8 @@ enum Pass {
     Code,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    let input = arguments.plan.open()?;
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+    let input = arguments.plan.open(monitor)?;
     let (sections, notes) = (input.sections(), input.notes()?);
     let out = &mut std::io::BufWriter::new(std::io::stdout().lock());
     match arguments.after {

@@ -9,8 +9,9 @@ use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
+use vttc_engine::Interrupted;
 
-use crate::interrupt::{self, Interrupted};
+use super::terminal::Terminal;
 
 /// Lines from a terminal or a pipe, and what signals mean between them.
 pub struct Keyboard {
@@ -36,12 +37,12 @@ impl Keyboard {
     }
 
     /// `None` at the end of the input.
-    pub fn read(&mut self) -> Result<Option<String>> {
+    pub fn read(&mut self, terminal: &Terminal) -> Result<Option<String>> {
         self.reading.store(true, Ordering::SeqCst);
         if self.terminated.load(Ordering::SeqCst) {
             return Err(Interrupted.into());
         }
-        interrupt::forget();
+        terminal.forget_interrupt();
         let line = self.editor.readline(if self.is_terminal { "> " } else { "" });
         self.reading.store(false, Ordering::SeqCst);
         match line {

@@ -9,16 +9,21 @@ mod completions;
 mod devices;
 mod dump;
 mod keyboard;
+mod prompts;
 mod report;
 mod run;
 mod sampling;
 mod serve;
+mod template;
+mod terminal;
 
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::Parser;
+use vttc_engine::Monitor;
 
-use crate::{interrupt, progress, template};
+use self::terminal::Terminal;
 
 /// Compiles a language model into one plan that a Tenstorrent Blackhole card replays.
 #[derive(Parser)]
@@ -51,18 +56,17 @@ pub fn run_command_line() -> ExitCode {
     if std::env::args_os().skip(1).eq([template::CHILD_ARGUMENT]) {
         return template::answer_parent();
     }
-    interrupt::allow();
-    progress::allow();
+    let terminal = Arc::new(Terminal::new());
     let result = match Command::parse() {
-        Command::Compile(arguments) => compile::run(arguments),
-        Command::Report(arguments) => report::run(arguments),
-        Command::Run(arguments) => run::run(arguments),
-        Command::Chat(arguments) => chat::run(arguments),
-        Command::Serve(arguments) => serve::run(arguments),
-        Command::Check(arguments) => check::run(arguments),
-        Command::Dump(arguments) => dump::run(arguments),
-        Command::Bench(arguments) => bench::run(arguments),
-        Command::Devices(arguments) => devices::run(arguments),
+        Command::Compile(arguments) => compile::run(arguments, &*terminal),
+        Command::Report(arguments) => report::run(arguments, &*terminal),
+        Command::Run(arguments) => run::run(arguments, &*terminal),
+        Command::Chat(arguments) => chat::run(arguments, &terminal),
+        Command::Serve(arguments) => serve::run(arguments, terminal.clone()),
+        Command::Check(arguments) => check::run(arguments, &*terminal),
+        Command::Dump(arguments) => dump::run(arguments, &*terminal),
+        Command::Bench(arguments) => bench::run(arguments, &*terminal),
+        Command::Devices(arguments) => devices::run(arguments, &*terminal),
         Command::Completions(arguments) => completions::run(arguments),
     };
     match result {
@@ -74,7 +78,7 @@ pub fn run_command_line() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            progress::note(format_args!("error: {error:#}"));
+            terminal.note(format_args!("error: {error:#}"));
             ExitCode::FAILURE
         }
     }

@@ -4,10 +4,10 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use vttc_engine::Monitor;
 
 use super::arguments::PlanArguments;
 use crate::output;
-use crate::progress::note;
 use crate::report::Report;
 
 #[derive(clap::Args)]
@@ -22,12 +22,12 @@ pub struct Arguments {
     plan: PlanArguments,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
-    let input = arguments.plan.open()?;
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+    let input = arguments.plan.open(monitor)?;
     let report = Report::new(&input)?;
     if let Some(path) = &arguments.html {
-        output::replace_with(path, &arguments.plan.files(&input), report.to_html())?;
-        note(format_args!("wrote {}", path.display()));
+        output::replace_with(path, &arguments.plan.files(&input), monitor, report.to_html())?;
+        monitor.note(format_args!("wrote {}", path.display()));
         return Ok(());
     }
     let mut out = std::io::BufWriter::new(std::io::stdout().lock());

@@ -7,13 +7,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+use vttc_engine::Monitor;
 use vttc_runtime::MAX_TOP_LOGPROBS;
 use vttc_text::{Conversation, Tokenizer};
 
 use super::arguments::{DeviceArguments, PlanArguments};
 use super::sampling::SamplingArguments;
-use crate::progress::note;
-use crate::{Completion, Finish, Prompt, Request, Session, Token, prompts, template};
+use super::{prompts, template};
+use crate::{Completion, Finish, Prompt, Request, Session, Token};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true).args(["prompt", "prompts", "ids"]))]
@@ -86,13 +87,13 @@ struct Stats {
     host_round_trips: u64,
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let texts = match (&arguments.prompt, &arguments.prompts) {
         (Some(text), _) => vec![text.as_encoded_bytes().to_vec()],
         (_, Some(path)) => prompts::read(path)?,
         _ => Vec::new(),
     };
-    let (plan, tokenizer) = arguments.plan.open()?.into_plan_and_tokenizer()?;
+    let (plan, tokenizer) = arguments.plan.open(monitor)?.into_plan_and_tokenizer(monitor)?;
     let prompts =
         if arguments.chat { as_messages(&tokenizer, &texts)? } else { texts.into_iter().map(Prompt::Text).collect() };
     let prompts = prompts.into_iter().chain(arguments.ids.clone().map(Prompt::Ids));
@@ -101,15 +102,16 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let jobs = Request::jobs(&requests, plan.manifest(), &tokenizer)?;
 
     let mut printer = Printer { shows_text: !arguments.json, context: plan.manifest().context, index: 0, bytes: 0 };
-    let mut session = Session::new(plan, tokenizer, &arguments.device.chosen())?;
-    session.engine.set_eager(arguments.eager);
-    let completions = session.run(&jobs, |_, completions| printer.catch_up(completions).map(ControlFlow::Continue))?;
+    let mut session = Session::new(plan, tokenizer, &arguments.device.chosen(), monitor)?;
+    session.dispatcher.set_eager(arguments.eager);
+    let completions = session
+        .run(&jobs, monitor, |_, completions| printer.catch_up(completions, monitor).map(ControlFlow::Continue))?;
     if arguments.json {
         let stats = Stats {
             device: arguments.device.device.to_string(),
-            decode_tokens_per_s: session.decode.per_second(),
-            prefill_tokens_per_s: session.prefill.per_second(),
-            host_round_trips: session.engine.round_trips(),
+            decode_tokens_per_s: session.dispatcher.decode_rate().per_second(),
+            prefill_tokens_per_s: session.dispatcher.prefill_rate().per_second(),
+            host_round_trips: session.dispatcher.engine().round_trips(),
         };
         let runs = completions.into_iter().map(Run::of).collect();
         writeln!(std::io::stdout(), "{}", serde_json::to_string(&Output { runs, stats })?)?;
@@ -147,7 +149,7 @@ struct Printer {
 }
 
 impl Printer {
-    fn catch_up(&mut self, completions: &[Completion]) -> Result<()> {
+    fn catch_up(&mut self, completions: &[Completion], monitor: &dyn Monitor) -> Result<()> {
         let mut out = std::io::stdout().lock();
         while let Some(Completion { text, finish, .. }) = completions.get(self.index) {
             if self.shows_text {
@@ -160,7 +162,7 @@ impl Printer {
             }
             if *finish == Some(Finish::Context) {
                 let context = self.context;
-                note(format_args!(
+                monitor.note(format_args!(
                     "the context of {context} tokens is full; compile with a larger --ctx to go further"
                 ));
             }

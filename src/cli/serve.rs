@@ -2,12 +2,14 @@
 
 use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use vttc_engine::{Dispatcher, Monitor};
+use vttc_serve::{Options, serve};
 
 use super::arguments::{DeviceArguments, PlanArguments};
-use crate::progress::note;
-use crate::serve::{Model, Options, serve};
+use super::template;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -41,22 +43,22 @@ fn key(text: &str) -> Result<String, &'static str> {
     fits_a_header.then(|| text.into()).ok_or("give one or more visible ASCII characters")
 }
 
-pub fn run(arguments: Arguments) -> Result<()> {
+pub fn run(arguments: Arguments, monitor: Arc<dyn Monitor>) -> Result<()> {
     let Arguments { port, host, api_key, queue, device, plan } = arguments;
     ensure!(
         host.to_canonical().is_loopback() || api_key.is_some(),
         "other machines can reach {host}; add --api-key KEY, or leave --host out"
     );
-    let input = plan.open()?;
+    let input = plan.open(&*monitor)?;
     // Before the slow work, so that a port in use is reported at once.
     let address = SocketAddr::new(host, port);
     let listener =
         TcpListener::bind(address).with_context(|| format!("cannot listen on {address}; try another --port"))?;
-    let model = Model::new(input)?;
+    let model = template::model(input, &*monitor)?;
     if let Err(error) = &model.template {
-        note(format_args!("only /v1/completions will work: {error}"));
+        monitor.note(format_args!("only /v1/completions will work: {error}"));
     }
-    let engine = device.load(model.plan.clone())?;
+    let dispatcher = Dispatcher::new(device.load(model.plan.clone(), &*monitor)?);
     writeln!(std::io::stdout(), "listening on http://{}", listener.local_addr()?)?;
-    serve(listener, engine, model, Options { api_key, queue: queue.into() })
+    serve(listener, dispatcher, model, Options { api_key, queue: queue.into() }, monitor)
 }

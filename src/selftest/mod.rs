@@ -9,6 +9,7 @@ mod twin;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use vttc_codegen_tt::{Context, Options};
+use vttc_engine::Monitor;
 use vttc_ir::{CacheType, Encoding, Precision};
 use vttc_plan::Target;
 use vttc_runtime::chip::{Chip, Tile};
@@ -17,7 +18,6 @@ use vttc_runtime::{Error, try_minus_zero};
 use self::shared::Shared;
 use self::sketch::Sketch;
 pub use self::speed::Measurement;
-use crate::interrupt;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -51,6 +51,7 @@ type Listener<'a> = dyn FnMut(&Check) -> std::io::Result<()> + 'a;
 struct Session<'a> {
     open: &'a Opener<'a>,
     tell: &'a mut Listener<'a>,
+    monitor: &'a dyn Monitor,
     /// Absent after a failure, since opening it again stops whatever is left running.
     chip: Option<Shared>,
     hangs: usize,
@@ -66,7 +67,7 @@ impl Session<'_> {
             self.chip = Some(chip);
             anyhow::Ok(())
         });
-        interrupt::check()?;
+        self.monitor.check()?;
         let (outcome, why) = match &result {
             Some(Ok(())) => (Outcome::Passed, None),
             Some(Err(error)) => (Outcome::Failed, Some(format!("{error:#}"))),
@@ -82,16 +83,22 @@ impl Session<'_> {
     }
 
     fn against_host(&mut self, name: &str, sketch: Sketch, options: Options) -> Result<()> {
-        self.check(name, |chip| twin::op_by_op(&sketch, &options, chip)).map(drop)
+        let monitor = self.monitor;
+        self.check(name, |chip| twin::op_by_op(&sketch, &options, chip, monitor)).map(drop)
     }
 }
 
 /// `tell` hears of each check as it ends. A failed check is no error; a chip that cannot be opened is.
-pub fn run<'a>(device: String, open: &'a Opener<'a>, tell: &'a mut Listener<'a>) -> Result<Report> {
+pub fn run<'a>(
+    device: String,
+    open: &'a Opener<'a>,
+    tell: &'a mut Listener<'a>,
+    monitor: &'a dyn Monitor,
+) -> Result<Report> {
     let chip = Shared::new(open()?);
     let target = if chip.topology().banks.len() < Target::P150.banks() as usize { Target::P100 } else { Target::P150 };
     let cores = Target::CORES.min(chip.topology().cores() as u32);
-    let mut session = Session { open, tell, chip: Some(chip), hangs: 0, checks: Vec::new() };
+    let mut session = Session { open, tell, monitor, chip: Some(chip), hangs: 0, checks: Vec::new() };
 
     let failure = session.check("the minus-zero codes of BFP4 and BFP2", |mut chip| Ok(try_minus_zero(&mut chip)?))?;
     // The rest then shows whether `--no-minus-zero` is a way out.
@@ -102,7 +109,7 @@ pub fn run<'a>(device: String, open: &'a Opener<'a>, tell: &'a mut Listener<'a>)
     assumptions(&mut session, few, all)?;
     kernels(&mut session, few)?;
     let mut measurements = Vec::new();
-    session.check("timing", |chip| speed::measure(&all, chip).map(|all| measurements = all))?;
+    session.check("timing", |chip| speed::measure(&all, chip, monitor).map(|all| measurements = all))?;
 
     let passed = session.checks.iter().all(|check| check.outcome == Outcome::Passed);
     Ok(Report { device, passed, checks: session.checks, measurements })

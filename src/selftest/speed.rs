@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde::Serialize;
 use vttc_codegen_tt::Options;
 use vttc_emulator::{CLOCKS_PER_SECOND, Emulator, Mode};
+use vttc_engine::Monitor;
 use vttc_plan::{CheckedPlan, Home, Place, Plan};
 use vttc_runtime::chip::Chip;
 use vttc_runtime::{Device, Engine, Job};
@@ -14,7 +15,6 @@ use vttc_runtime::{Device, Engine, Job};
 use super::graphs;
 use super::shared::Shared;
 use super::sketch::Sketch;
-use crate::interrupt;
 
 #[derive(Serialize)]
 pub struct Measurement {
@@ -50,25 +50,25 @@ fn load(plan: &Arc<CheckedPlan>, mut chip: Shared) -> Result<Engine> {
 }
 
 /// The mean time from one token to the next, by a clock that gives seconds.
-fn step_seconds(engine: &mut Engine, steps: usize, clock: &dyn Fn() -> f64) -> Result<f64> {
+fn step_seconds(engine: &mut Engine, steps: usize, clock: &dyn Fn() -> f64, monitor: &dyn Monitor) -> Result<f64> {
     engine.submit(&Job::new(vec![0], steps + 1))?;
     let mut arrivals = Vec::new();
     while !engine.is_idle() {
-        interrupt::check()?;
+        monitor.check()?;
         let tokens = engine.poll()?.len();
         arrivals.extend(std::iter::repeat_n(clock(), tokens));
     }
     Ok((arrivals[arrivals.len() - 1] - arrivals[0]) / steps as f64)
 }
 
-fn emulated(plan: &Arc<CheckedPlan>) -> Result<f64> {
+fn emulated(plan: &Arc<CheckedPlan>, monitor: &dyn Monitor) -> Result<f64> {
     let banks = plan.manifest().target.banks() as usize;
     let options = vttc_emulator::Options { banks, mode: Mode::TimingOnly, ..Default::default() };
     let chip = Shared::new(Box::new(Emulator::new(options)));
-    step_seconds(&mut load(plan, chip.clone())?, 1, &|| chip.clocks() as f64 / CLOCKS_PER_SECOND)
+    step_seconds(&mut load(plan, chip.clone())?, 1, &|| chip.clocks() as f64 / CLOCKS_PER_SECOND, monitor)
 }
 
-pub fn measure(options: &Options, chip: Shared) -> Result<Vec<Measurement>> {
+pub fn measure(options: &Options, chip: Shared, monitor: &dyn Monitor) -> Result<Vec<Measurement>> {
     let start = Instant::now();
     let wall = || start.elapsed().as_secs_f64();
 
@@ -78,15 +78,16 @@ pub fn measure(options: &Options, chip: Shared) -> Result<Vec<Measurement>> {
     let (mut chain_seconds, mut is_slow) = (None, false);
     if chip.is_card() {
         let mut engine = load(&chain, chip.clone())?;
-        let trial = step_seconds(&mut engine, 1, &wall)?;
+        let trial = step_seconds(&mut engine, 1, &wall, monitor)?;
         is_slow = trial > SLOWEST_BARRIER_SECONDS * stages;
-        chain_seconds = Some(if is_slow { trial } else { step_seconds(&mut engine, MANY_STEPS, &wall)? });
+        chain_seconds = Some(if is_slow { trial } else { step_seconds(&mut engine, MANY_STEPS, &wall, monitor)? });
     }
 
     let ((rows, columns), steps) = if is_slow { (SMALL, 1) } else { (LARGE, MANY_STEPS) };
     let stream = plan(graphs::stream(rows, columns), options)?;
     let bytes: u64 = stream.manifest().streams.iter().map(|stream| stream.bytes).sum();
-    let stream_seconds = chip.is_card().then(|| step_seconds(&mut load(&stream, chip)?, steps, &wall)).transpose()?;
+    let stream_seconds =
+        chip.is_card().then(|| step_seconds(&mut load(&stream, chip)?, steps, &wall, monitor)).transpose()?;
 
     let (rate, each) = (|seconds: f64| bytes as f64 / seconds / 1e9, |seconds: f64| seconds / stages * 1e6);
     Ok(vec![
@@ -94,13 +95,13 @@ pub fn measure(options: &Options, chip: Shared) -> Result<Vec<Measurement>> {
             name: format!("DRAM bandwidth, in a step that streams {}", crate::units::gigabytes(bytes)),
             unit: "GB/s",
             measured: stream_seconds.map(rate),
-            emulated: rate(emulated(&stream)?),
+            emulated: rate(emulated(&stream, monitor)?),
         },
         Measurement {
             name: format!("barrier of {} cores, with a small op", options.cores),
             unit: "µs",
             measured: chain_seconds.map(each),
-            emulated: each(emulated(&chain)?),
+            emulated: each(emulated(&chain, monitor)?),
         },
     ])
 }

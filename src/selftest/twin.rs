@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use vttc_check::probe::Probe;
+use vttc_check::reference;
 use vttc_codegen_tt::Options;
+use vttc_engine::Monitor;
 use vttc_plan::CheckedPlan;
 use vttc_runtime::{Device, Engine, HostOptions, Job, Pause, Token};
 
 use super::graphs::VOCABULARY;
 use super::shared::Shared;
 use super::sketch::Sketch;
-use crate::check::probe::Probe;
-use crate::check::reference;
-use crate::interrupt;
 
 /// A step of 32 tokens, one of three, and one of one. The second token is drawn at random, to take in the whole sampler.
 fn job() -> Job {
@@ -55,7 +55,7 @@ struct Written {
     values: Vec<f32>,
 }
 
-fn stepped(engine: &mut Engine, probe: &Probe) -> Result<(Vec<Written>, Vec<Token>)> {
+fn stepped(engine: &mut Engine, probe: &Probe, monitor: &dyn Monitor) -> Result<(Vec<Written>, Vec<Token>)> {
     let (mut written, mut tokens) = (Vec::new(), Vec::new());
     let mut inspect = |pause: &mut Pause| {
         let Some(output) = probe.output(pause) else { return Ok(()) };
@@ -68,7 +68,7 @@ fn stepped(engine: &mut Engine, probe: &Probe) -> Result<(Vec<Written>, Vec<Toke
     engine.set_eager(true);
     engine.submit(&job())?;
     while !engine.is_idle() {
-        interrupt::check()?;
+        monitor.check()?;
         tokens.extend(engine.poll_inspecting(&mut inspect)?.into_iter().filter_map(|update| update.token));
     }
     Ok((written, tokens))
@@ -76,13 +76,14 @@ fn stepped(engine: &mut Engine, probe: &Probe) -> Result<(Vec<Written>, Vec<Toke
 
 /// Compares what every op writes, since a later rounding can hide a wrong bit. Then runs the chip again at full
 /// speed, since stepping hides races.
-pub fn op_by_op(sketch: &Sketch, options: &Options, chip: Shared) -> Result<()> {
+pub fn op_by_op(sketch: &Sketch, options: &Options, chip: Shared, monitor: &dyn Monitor) -> Result<()> {
     let compiled = sketch.compile(options)?;
     let plan = sketch.plan(&compiled)?;
     let [_, graph] = reference::graphs(&compiled.notes)?;
     let probe = Probe::new(plan.manifest(), &compiled.notes, &graph)?;
     let [mut host, mut chip] = engines(&plan, chip)?;
-    let ((expected, tokens), (found, found_tokens)) = (stepped(&mut host, &probe)?, stepped(&mut chip, &probe)?);
+    let ((expected, tokens), (found, found_tokens)) =
+        (stepped(&mut host, &probe, monitor)?, stepped(&mut chip, &probe, monitor)?);
     for (Written { command, position, values }, found) in expected.iter().zip(&found) {
         let pairs = || values.iter().zip(&found.values).enumerate().filter(|(_, (a, b))| a.to_bits() != b.to_bits());
         if let Some((index, (expected, found))) = pairs().next() {

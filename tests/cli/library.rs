@@ -3,9 +3,10 @@
 use std::fs;
 use std::ops::ControlFlow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::Command;
 
 use serde_json::{Value, json};
-use vttc::{CompileOptions, Context, Device, Finish, KvType, Plan, Precision, Request, Session, Target};
+use vttc::{CompileOptions, Context, Device, ErrorKind, Finish, KvType, Plan, Precision, Request, Session, Target};
 
 use crate::files::small;
 use crate::support::Sandbox;
@@ -84,16 +85,46 @@ fn wrong_calls_are_errors() {
     let plan = Plan::compile(&model, &options).unwrap();
     plan.save(sandbox.path("plan.bin")).unwrap();
     options.cores = 0;
-    for (error, words) in [
-        (Plan::compile(&model, &options).err(), "the cores must be from 1 to 120"),
-        (Plan::compile(sandbox.path("plan.bin"), &options).err(), "is a plan already"),
-        (Plan::open(&model).err(), "not a vttc plan"),
-        (Plan::open(sandbox.path("")).err(), "not a vttc plan"),
-        (plan.save(&model).err(), "is the input itself"),
-        (Plan::open(sandbox.path("plan.bin")).unwrap().save(sandbox.path("copy")).err(), "copy that file"),
-        (plan.load(Device::default().with_threads(usize::MAX)).err(), "at most 1024 threads"),
+    let mut huge = CompileOptions::default();
+    (huge.context, huge.batch) = (Context::Positions(1 << 20), 64);
+    let (huge, mut session) = (Plan::compile(&model, &huge).unwrap(), session(&sandbox));
+    let (stored, absent) = (sandbox.path("plan.bin"), sandbox.path("absent/file"));
+    let open = || Plan::open(&stored).unwrap();
+    for (error, kind, words) in [
+        (Plan::compile(&model, &options).err(), ErrorKind::InvalidInput, "the cores must be from 1 to 120"),
+        (Plan::compile(&stored, &options).err(), ErrorKind::BadModel, "is a plan already"),
+        (Plan::compile(&absent, &options).err(), ErrorKind::Io, "No such file"),
+        (Plan::compile("hf:no-repository", &options).err(), ErrorKind::Download, "is not of the form"),
+        (Plan::open(&model).err(), ErrorKind::BadPlan, "not a vttc plan"),
+        (Plan::open(sandbox.path("")).err(), ErrorKind::BadPlan, "not a vttc plan"),
+        (plan.save(&model).err(), ErrorKind::InvalidInput, "is the input itself"),
+        (plan.save(&absent).err(), ErrorKind::Io, "was not written"),
+        (huge.save(sandbox.path("huge")).err(), ErrorKind::DoesNotFit, "does not fit"),
+        (open().save(sandbox.path("copy")).err(), ErrorKind::InvalidInput, "copy that file"),
+        (open().load("tt:999".parse().unwrap()).err(), ErrorKind::Device, "999"),
+        (plan.load(Device::default().with_threads(usize::MAX)).err(), ErrorKind::InvalidInput, "at most 1024 threads"),
+        (session.generate(&Request::ids([1; 65], 1)).err(), ErrorKind::PromptTooLong, "has 65 tokens"),
+        (session.generate(&Request::ids([1], 0)).err(), ErrorKind::InvalidInput, "at least one token"),
     ] {
-        let message = error.expect(words).to_string();
-        assert!(message.contains(words), "{message}");
+        let error = error.expect(words);
+        assert!(error.to_string().contains(words), "{error}");
+        assert_eq!(error.kind(), kind, "{error}");
     }
+}
+
+#[test]
+fn without_default_features_it_builds_no_server_terminal_or_http_client() {
+    let heavy_crates = |features: &str| {
+        let arguments = format!("tree --offline --package vttc --edges normal --prefix none {features}");
+        let mut cargo = Command::new(env!("CARGO"));
+        let output = cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args(arguments.split_whitespace()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let tree = String::from_utf8(output.stdout).unwrap();
+        let is_built = |name: &&str| tree.lines().any(|line| line.split(' ').next() == Some(name));
+        let heavy = ["axum", "clap", "hyper", "indicatif", "rustls", "rustyline", "signal-hook", "tokio", "ureq"];
+        heavy.into_iter().filter(is_built).collect::<Vec<_>>()
+    };
+    assert_eq!(heavy_crates("--no-default-features"), [""; 0]);
+    assert_eq!(heavy_crates("--no-default-features --features hub"), ["rustls", "ureq"]);
+    assert_eq!(heavy_crates("").len(), 9);
 }

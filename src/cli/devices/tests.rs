@@ -80,7 +80,7 @@ fn failure(faults: &[Fault], json: bool) -> String {
         Ok(Some(Box::new(Faulty(Emulator::new(Options::default()), fault, 0)) as Box<dyn Chip>))
     };
     let arguments = Arguments { selftest: true, device: None, json };
-    let error = answer(&arguments, &[], Some(DeviceName::Card(0)), &open, &mut out).unwrap_err();
+    let error = answer(&arguments, &[], Some(DeviceName::Card(0)), &open, &mut out, &vttc_engine::Silent).unwrap_err();
     assert_eq!(error.to_string(), "the self-test failed; please report its output with --json");
     String::from_utf8(out).unwrap()
 }

@@ -116,7 +116,7 @@ fn no_body_makes_the_parser_panic() {
             1 => bytes[at] = random.bits() as u8,
             _ => {}
         }
-        for (count, accepts) in accepted.iter_mut().zip(vttc::accepts_request(&bytes)) {
+        for (count, accepts) in accepted.iter_mut().zip(vttc_serve::accepts_request(&bytes)) {
             *count += usize::from(accepts);
         }
     }

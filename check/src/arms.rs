@@ -1,0 +1,69 @@
+//! The two ways in which a device generates: captured, on its own, and eager, pausing after each command.
+
+use std::ops::ControlFlow;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use vttc_engine::{Amount, Dispatcher, Event, Inspector, Monitor, Update};
+use vttc_runtime::{Job, Pause};
+
+use crate::probe::Probe;
+
+/// A prompt and what followed it, as in a RUN.json.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Run {
+    pub prompt_ids: Vec<u32>,
+    pub ids: Vec<u32>,
+    #[serde(default)]
+    pub logprobs: Vec<f32>,
+    /// For each token, if they were read.
+    #[serde(skip)]
+    pub logits: Vec<Vec<f32>>,
+}
+
+impl Run {
+    /// Whether token `index` is the same in both, down to the bits of its logprob.
+    pub fn agrees_at(&self, other: &Run, index: usize) -> bool {
+        let token = |run: &Run| (run.ids.get(index).copied(), run.logprobs.get(index).map(|x| x.to_bits()));
+        token(self) == token(other)
+    }
+}
+
+/// With an inspector the run is eager. It knows each job by its index.
+pub fn generate(
+    dispatcher: &mut Dispatcher,
+    jobs: &[Job],
+    inspector: Option<&mut Inspector>,
+    monitor: &dyn Monitor,
+) -> Result<Vec<Run>> {
+    dispatcher.set_eager(inspector.is_some());
+    let total = Amount::Work(jobs.iter().map(|job| job.max_tokens as u64).sum());
+    let advance = monitor.progress(if inspector.is_some() { "eager" } else { "captured" }, total);
+    let mut runs: Vec<Run> = jobs.iter().map(|job| Run { prompt_ids: job.prompt.clone(), ..Run::default() }).collect();
+    dispatcher.run(jobs, monitor, inspector, |index, event| {
+        if let Event::Update(Update { token: Some(token), .. }) = event {
+            runs[index].ids.push(token.id);
+            runs[index].logprobs.push(token.logprob);
+            advance(1);
+        }
+        anyhow::Ok(ControlFlow::Continue(()))
+    })?;
+    Ok(runs)
+}
+
+/// The eager arm, with the logits of each token.
+pub fn eager(dispatcher: &mut Dispatcher, jobs: &[Job], probe: &Probe, monitor: &dyn Monitor) -> Result<Vec<Run>> {
+    let mut logits = vec![Vec::new(); jobs.len()];
+    let mut inspector = |pause: &mut Pause, in_slot: &[Option<usize>]| {
+        if let Some(output) = probe.output(pause).filter(|output| output.value == probe.logits) {
+            for place in probe.places(pause, &output)? {
+                if let Some(&Some(job)) = in_slot.get(place.slot) {
+                    logits[job].push(output.read(pause, place)?);
+                }
+            }
+        }
+        Ok(())
+    };
+    let runs = generate(dispatcher, jobs, Some(&mut inspector), monitor)?;
+    Ok(runs.into_iter().zip(logits).map(|(run, logits)| Run { logits, ..run }).collect())
+}

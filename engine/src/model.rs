@@ -1,0 +1,39 @@
+//! Turns a prompt or a conversation into a job.
+
+use std::sync::Arc;
+
+use vttc_runtime::{CheckedPlan, Job};
+use vttc_text::{ChatTemplate, Conversation, Tokenizer};
+
+/// A plan with what it takes to talk to it.
+pub struct Model {
+    pub name: String,
+    pub plan: Arc<CheckedPlan>,
+    pub tokenizer: Tokenizer,
+    /// A model without a usable template can still complete text.
+    pub template: Result<ChatTemplate, vttc_text::Error>,
+}
+
+impl Model {
+    /// A greedy job that ends at an end token, and takes up what the cache holds of its prompt.
+    pub fn job(&self, prompt: Vec<u32>, max_tokens: usize) -> Job {
+        let mut job = Job::new(prompt, max_tokens);
+        job.stop_tokens = self.tokenizer.end_tokens().to_vec();
+        job.reuse = true;
+        job
+    }
+
+    /// A greedy job for the assistant's next turn, which leaves a cache that the turn after can take up.
+    pub fn chat_job(&self, conversation: &Conversation, max_tokens: usize) -> Result<Job, String> {
+        let template = self.template.as_ref().map_err(ToString::to_string)?;
+        let prompt = template.encode(&self.tokenizer, conversation).map_err(|error| error.to_string())?;
+        let mut job = self.job(prompt, max_tokens);
+        if self.plan.manifest().recurrent || self.plan.manifest().slots > 1 {
+            // Templates rewrite the assistant's turn once it is history, so only what precedes it is sure to recur.
+            let history = Conversation { add_generation_prompt: false, ..conversation.clone() };
+            let history = template.encode(&self.tokenizer, &history).unwrap_or_default();
+            job.checkpoint = history.iter().zip(&job.prompt).take_while(|(a, b)| a == b).count();
+        }
+        Ok(job)
+    }
+}
