@@ -44,6 +44,7 @@ mod report;
 #[cfg(feature = "cli")]
 mod selftest;
 mod units;
+mod upgrade;
 
 pub use api::{
     Alternative, CompileOptions, Completion, Context, Device, Error, ErrorKind, Finish, KvType, Plan, Precision,

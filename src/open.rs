@@ -11,6 +11,8 @@ use vttc_plan::{CheckedPlan, Plan, Sections};
 use vttc_text::{Tokenizer, Vocabulary};
 
 use crate::compile::Compilation;
+use crate::device::DeviceName;
+use crate::upgrade;
 
 pub enum Input {
     /// Its manifest has passed the checker's rules.
@@ -28,6 +30,16 @@ impl Input {
         let plan = Plan::open(path).with_context(name)?;
         vttc_plan::violations(&plan.sections, plan.data().map(|data| data.len() as u64)).with_context(name)?;
         Ok(Input::Plan(Box::new(plan)))
+    }
+
+    /// Upgrades a plan that could hang this device.
+    pub fn for_device(self, device: DeviceName, monitor: &dyn Monitor) -> Result<Input> {
+        match self {
+            Input::Plan(plan) if matches!(device, DeviceName::Card(_)) && !plan.is_safe_on_cards() => {
+                Ok(Input::Plan(Box::new(upgrade::in_passing(&vttc_plan::check(*plan)?, monitor)?)))
+            }
+            other => Ok(other),
+        }
     }
 
     pub fn sections(&self) -> &Sections {

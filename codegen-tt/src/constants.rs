@@ -1,19 +1,27 @@
 //! The data section: repacked tensors and the compiler's tables.
 
 use rayon::prelude::*;
-use vttc_ir::Rope;
 use vttc_ir::blocks::decode_row;
+use vttc_ir::{Rope, Weights};
 use vttc_kernels::layout::Layout;
 use vttc_passes::Constant;
 
-use crate::{Compiled, Error, Rows};
+use crate::{Compiled, Error, Rows, StoredWeights};
 
 /// Two batches are in memory at a time: one being made, and one being written.
 const BATCH_BYTES: usize = 4 << 20;
 
 type Sink<'a> = dyn FnMut(&[u8]) -> std::io::Result<()> + Send + 'a;
 
-pub fn write(compiled: &Compiled, rows: &Rows, sink: &mut Sink) -> Result<(), Error> {
+/// Where a model's tensors come from.
+#[derive(Clone, Copy)]
+pub enum Tensors<'a, 'w> {
+    Model(&'a Rows<'w>),
+    /// An earlier plan of the same model.
+    Plan(&'a StoredWeights<'w>),
+}
+
+pub fn write(compiled: &Compiled, tensors: Tensors, sink: &mut Sink) -> Result<(), Error> {
     let (mut making, mut made) = (Vec::new(), Vec::new());
     let mut offenders = Vec::new();
     for (buffer, constant) in &compiled.constants {
@@ -24,9 +32,9 @@ pub fn write(compiled: &Compiled, rows: &Rows, sink: &mut Sink) -> Result<(), Er
             buffer.record_bytes as usize
         };
         let (pieces, batch) = (buffer.bytes() as usize / piece_bytes, BATCH_BYTES.div_ceil(piece_bytes));
-        let divisors = divisors(compiled, constant, rows);
+        let divisors = divisors(compiled, constant, tensors);
         let fill = |index: usize, piece: &mut [u8]| match constant {
-            Constant::Tensor { layout, first_row } => tensor(layout, (&buffer.name, *first_row), index, piece, rows),
+            Constant::Tensor { layout, first_row } => tensor(layout, (&buffer.name, *first_row), index, piece, tensors),
             Constant::Angles { rope, .. } => angles(rope, divisors.as_deref(), index, piece),
             Constant::Pages { slots, pages } => page_table(*slots, *pages, piece),
         };
@@ -59,9 +67,16 @@ fn tensor(
     (name, first_row): (&str, usize),
     index: usize,
     piece: &mut [u8],
-    rows: &Rows,
+    tensors: Tensors,
 ) -> Option<usize> {
     let first = first_row + index * layout.piece_rows();
+    let rows = match tensors {
+        Tensors::Model(rows) => rows,
+        Tensors::Plan(stored) => {
+            piece.copy_from_slice(stored.piece(name, layout, first).expect("the upgrade has looked for each piece"));
+            return None;
+        }
+    };
     let source = rows(name, first..(first_row + layout.rows).min(first + layout.piece_rows()));
     layout.repack(source, piece).err().map(|bad| first + bad.row)
 }
@@ -80,13 +95,16 @@ fn page_table(slots: u32, pages: u32, piece: &mut [u8]) -> Option<usize> {
     None
 }
 
-fn divisors(compiled: &Compiled, constant: &Constant, rows: &Rows) -> Option<Vec<f32>> {
+fn divisors(compiled: &Compiled, constant: &Constant, tensors: Tensors) -> Option<Vec<f32>> {
     let Constant::Angles { divisors: Some(name), .. } = constant else { return None };
     let layout = compiled.constants.iter().find_map(|(buffer, constant)| match constant {
         Constant::Tensor { layout, .. } if compiled.sections.manifest.buffer(*buffer).name == *name => Some(layout),
         _ => None,
     })?;
     let mut values = vec![0.0; layout.columns];
-    decode_row(layout.encoding, rows(name, 0..1), &mut values);
+    match tensors {
+        Tensors::Model(rows) => decode_row(layout.encoding, rows(name, 0..1), &mut values),
+        Tensors::Plan(stored) => stored.decode_rows(name, 0..1, &mut values),
+    }
     Some(values)
 }

@@ -6,6 +6,7 @@ mod fit;
 mod link;
 mod notes;
 mod stored;
+mod upgrade;
 
 use std::io::{Seek, Write};
 use std::ops::Range;
@@ -16,10 +17,12 @@ use vttc_passes::{Constant, FuseOptions, PlaneOptions, ScheduleOptions};
 use vttc_plan::activations::MAX_TOKENS;
 use vttc_plan::{BufferId, PlanWriter, Sections, Target};
 
+use self::constants::Tensors;
 use self::fit::Fitted;
 
 pub use notes::{Decision, Memory, Notes, Routine, Skipped, Speed, Tap, Tensor};
 pub use stored::StoredWeights;
+pub use upgrade::Upgrade;
 
 pub const DEFAULT_CONTEXT: u32 = 4096;
 pub const MAX_CONTEXT: u32 = 1 << 22;
@@ -89,6 +92,8 @@ pub enum Error {
     Unsound(#[from] vttc_plan::Violations),
     #[error("these tensors have NaN or infinite scales or values; download or convert the model again:\n  {}", .0.join("\n  "))]
     NotFinite(Vec<String>),
+    #[error("the plan's notes {0}, so it cannot be upgraded; compile the model again")]
+    Notes(String),
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }
@@ -168,8 +173,19 @@ impl Compiled {
         rows: &Rows,
         progress: &(dyn Fn(u64) -> std::io::Result<()> + Sync),
     ) -> Result<W, Error> {
+        self.write_from(out, Tensors::Model(rows), progress)
+    }
+
+    fn write_from<W: Write + Seek + Send>(
+        &self,
+        out: W,
+        tensors: Tensors,
+        progress: &(dyn Fn(u64) -> std::io::Result<()> + Sync),
+    ) -> Result<W, Error> {
         let mut writer = PlanWriter::new(out, &self.sections)?;
-        constants::write(self, rows, &mut |bytes| writer.write_all(bytes).and_then(|()| progress(bytes.len() as u64)))?;
+        constants::write(self, tensors, &mut |bytes| {
+            writer.write_all(bytes).and_then(|()| progress(bytes.len() as u64))
+        })?;
         Ok(writer.finish()?)
     }
 }

@@ -143,6 +143,7 @@ pub fn link(
         streamer_entry: code.streamer_entry,
         scratch_end: kernels.scratch_end(),
         scaler_entry: code.scaler_entry,
+        released: vttc_plan::abi::RELEASED,
     };
     let is_recurrent =
         |(index, buffer): (u32, &Buffer)| buffer.kind == Kind::State && index != schedule.ports.history.0;

@@ -1,4 +1,4 @@
-//! A plan's weights as the reference interpreter reads them.
+//! A plan's weights, read back for the reference interpreter and for an upgrade.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -43,6 +43,19 @@ impl<'p> StoredWeights<'p> {
             }
         }
         Ok(StoredWeights(stored))
+    }
+
+    /// The piece that starts at this row of a tensor, if it is stored as `wanted` would store it.
+    pub(crate) fn piece(&self, name: &str, wanted: &Layout, mut row: usize) -> Option<&'p [u8]> {
+        for (layout, stored) in self.0.get(name)? {
+            if row < layout.rows {
+                let form = |layout: &Layout| (layout.encoding, layout.columns, layout.role(), layout.piece_bytes());
+                let is_same = form(layout) == form(wanted) && row.is_multiple_of(layout.piece_rows());
+                return stored.chunks_exact(layout.piece_bytes()).nth(row / layout.piece_rows()).filter(|_| is_same);
+            }
+            row -= layout.rows;
+        }
+        None
     }
 }
 

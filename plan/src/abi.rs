@@ -2,8 +2,11 @@
 //!
 //! Each word that is polled or sent has 16 bytes to itself, the NoC's unit of alignment.
 
+/// A card's firmware writes here, on every core, whenever the power state or the throttling changes. tt-metal calls it
+/// `MEM_L1_ARC_FW_SCRATCH`.
+pub const FIRMWARE: std::ops::Range<u32> = 0x10..0x20;
 /// How many barriers the hub has released. The machine code has the word after it.
-pub const RELEASED: u32 = 0x10;
+pub const RELEASED: u32 = 0x00;
 /// On the hub: how many times a core has arrived at a barrier.
 pub const ARRIVED: u32 = 0x20;
 /// The index in [`crate::Manifest::commands`] of the command that this core is in.

@@ -9,9 +9,9 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use crate::{Buffer, Manifest};
+use crate::{Buffer, Manifest, v1};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const MAGIC: [u8; 8] = *b"VTTCPLAN";
 const PAGE: u64 = 4096;
 const HUGE_PAGE: usize = 2 << 20;
@@ -51,7 +51,7 @@ pub enum Error {
     Io(#[from] io::Error),
     #[error("this is not a vttc plan; make one with `vttc compile`")]
     NotAPlan,
-    #[error("the plan has format version {0}, and this vttc reads version {VERSION}; install a newer vttc")]
+    #[error("the plan has format version {0}, and this vttc reads versions up to {VERSION}; install a newer vttc")]
     Newer(u32),
     #[error("the plan is cut off: it has {found} bytes of {expected}; copy or compile it again")]
     CutOff { found: u64, expected: u64 },
@@ -75,6 +75,7 @@ pub struct Sections {
 
 pub struct Plan {
     pub sections: Sections,
+    version: u32,
     data: Option<(Mmap, Section)>,
 }
 
@@ -105,13 +106,23 @@ impl Plan {
         let map = unsafe { Mmap::map(file)? };
         // Only a wish: a kernel without huge pages refuses it.
         _ = map.advise(Advice::HugePage);
-        let (sections, data) = parse(&map)?;
-        Ok(Plan { sections, data: Some((map, data)) })
+        let (sections, version, data) = parse(&map)?;
+        Ok(Plan { sections, version, data: Some((map, data)) })
     }
 
     /// A plan that can be reported on and timed, but has no constants to compute with.
     pub fn without_data(sections: Sections) -> Plan {
-        Plan { sections, data: None }
+        Plan { sections, version: VERSION, data: None }
+    }
+
+    /// The format that it was stored in.
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+
+    /// The machine code of format 1 can hang a card, though it runs on the simulator and the emulator.
+    pub fn is_safe_on_cards(&self) -> bool {
+        self.version > 1
     }
 
     pub fn manifest(&self) -> &Manifest {
@@ -138,7 +149,8 @@ impl Plan {
     }
 }
 
-fn parse(bytes: &[u8]) -> Result<(Sections, Section), Error> {
+/// Also returns the format's version, and where the constants are.
+fn parse(bytes: &[u8]) -> Result<(Sections, u32, Section), Error> {
     let found = bytes.len() as u64;
     if !starts_as_plan(bytes) {
         return Err(Error::NotAPlan);
@@ -168,9 +180,11 @@ fn parse(bytes: &[u8]) -> Result<(Sections, Section), Error> {
     if manifest.len() > MAX_MANIFEST_BYTES {
         return Err(Error::Malformed(format!("it has over {MAX_MANIFEST_BYTES} bytes")));
     }
-    let manifest = postcard::from_bytes(manifest).map_err(|error| Error::Malformed(error.to_string()))?;
+    let version = header.version.get();
+    let manifest = if version == 1 { v1::decode(manifest) } else { postcard::from_bytes(manifest) };
+    let manifest = manifest.map_err(|error| Error::Malformed(error.to_string()))?;
     let sections = Sections { manifest, code: code.to_vec(), vocabulary: vocabulary.to_vec(), notes: notes.to_vec() };
-    Ok((sections, header.sections[DATA]))
+    Ok((sections, version, header.sections[DATA]))
 }
 
 /// Writes a plan front to back. The constants go in through [`Write`], at the offsets that their buffers name.

@@ -1,7 +1,7 @@
 //! The contract between the compiler and the runtime: the file, its commands, lane programs and the checker.
 //!
-//! Stored plans depend on everything here. Enums are stored by the position of their variants, so add variants
-//! only at the end, and never change what an existing one means.
+//! The types here are the *model* of a plan, which the runtime and the checker use. The current format stores them as
+//! they are. Each earlier format has a frozen reader, such as [`v1`], which converts to them.
 
 pub mod abi;
 pub mod activations;
@@ -12,6 +12,7 @@ pub mod mailbox;
 mod manifest;
 mod target;
 pub mod tile;
+pub mod v1;
 
 pub use check::{CheckedPlan, Violations, check, violations};
 pub use file::{Error, Plan, PlanWriter, Sections, VERSION, is_plan};

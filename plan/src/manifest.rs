@@ -270,4 +270,6 @@ pub struct Image {
     pub scaler_entry: Option<u32>,
     /// The end of the scratch memory, which starts at [`crate::abi::SCRATCH`].
     pub scratch_end: u32,
+    /// Where the code counts the barriers released: [`crate::abi::RELEASED`], or [`crate::v1::RELEASED`].
+    pub released: u32,
 }

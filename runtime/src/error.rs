@@ -12,6 +12,8 @@ pub enum Error {
          recompile it with `vttc compile MODEL -o PLAN --target {target} --cores {usable_cores}`"
     )]
     CardTooSmall { cores: u32, banks: u32, card_cores: u32, card_banks: u32, target: &'static str, usable_cores: u32 },
+    #[error("the plan has format {0}, whose machine code can hang a card; run `vttc upgrade PLAN -o PLAN` first")]
+    OldFormat(u32),
     #[error("{buffer} did not arrive intact on the card; reset the card and run `vttc devices --selftest`")]
     Corrupted { buffer: String },
     #[error(

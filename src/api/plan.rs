@@ -40,12 +40,14 @@ impl Plan {
         saved.map_err(|cause| Error::new(ErrorKind::InvalidInput, cause))
     }
 
-    /// Puts the plan on a device. One from [`Plan::compile`] is first written to a nameless file under `TMPDIR`.
+    /// Puts the plan on a device. One from [`Plan::compile`] is first written to a nameless file under `TMPDIR`. So
+    /// is a plan of format 1 on its way to a card, since it must be upgraded.
     ///
     /// A plan's machine code is trusted: on a card, load only plans that you compiled or whose source you trust.
     pub fn load(self, device: Device) -> Result<Session, Error> {
         let at_fault = if matches!(self.0, Input::Plan(_)) { ErrorKind::BadPlan } else { ErrorKind::BadModel };
-        let (plan, tokenizer) = self.0.into_plan_and_tokenizer(&Silent).map_err(|cause| Error::new(at_fault, cause))?;
+        let opened = self.0.for_device(device.name, &Silent).and_then(|input| input.into_plan_and_tokenizer(&Silent));
+        let (plan, tokenizer) = opened.map_err(|cause| Error::new(at_fault, cause))?;
         Session::new(plan, tokenizer, &device, &Silent).map_err(|cause| Error::new(ErrorKind::InvalidInput, cause))
     }
 }

@@ -38,7 +38,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
-    let (input, device) = (arguments.plan.open(monitor)?, arguments.device.device);
+    let device = arguments.device.device;
+    let input = arguments.plan.open(monitor)?.for_device(device, monitor)?;
     let manifest = &input.sections().manifest;
     let (context, needed) = (manifest.context as usize, arguments.depth as usize + bench::PREFILL_TOKENS);
     ensure!(

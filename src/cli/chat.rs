@@ -54,7 +54,8 @@ fn switch(text: &str) -> Result<(String, Value), &'static str> {
 }
 
 pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
-    let model = template::model(arguments.plan.open(terminal)?, terminal)?;
+    let input = arguments.plan.open(terminal)?.for_device(arguments.device.device, terminal)?;
+    let model = template::model(input, terminal)?;
     if let Err(error) = &model.template {
         bail!("{error}");
     }

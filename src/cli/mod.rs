@@ -16,6 +16,7 @@ mod sampling;
 mod serve;
 mod template;
 mod terminal;
+mod upgrade;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -31,6 +32,8 @@ use self::terminal::Terminal;
 enum Command {
     /// Compile a model to a plan
     Compile(compile::Arguments),
+    /// Compile a plan of an earlier release anew, with no model file
+    Upgrade(upgrade::Arguments),
     /// Show what a model needs of a card, and whether it fits
     Report(report::Arguments),
     /// Generate text
@@ -59,6 +62,7 @@ pub fn run_command_line() -> ExitCode {
     let terminal = Arc::new(Terminal::new());
     let result = match Command::parse() {
         Command::Compile(arguments) => compile::run(arguments, &*terminal),
+        Command::Upgrade(arguments) => upgrade::run(arguments, &*terminal),
         Command::Report(arguments) => report::run(arguments, &*terminal),
         Command::Run(arguments) => run::run(arguments, &*terminal),
         Command::Chat(arguments) => chat::run(arguments, &terminal),

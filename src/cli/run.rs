@@ -93,7 +93,8 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
         (_, Some(path)) => prompts::read(path)?,
         _ => Vec::new(),
     };
-    let (plan, tokenizer) = arguments.plan.open(monitor)?.into_plan_and_tokenizer(monitor)?;
+    let (plan, tokenizer) =
+        arguments.plan.open(monitor)?.for_device(arguments.device.device, monitor)?.into_plan_and_tokenizer(monitor)?;
     let prompts =
         if arguments.chat { as_messages(&tokenizer, &texts)? } else { texts.into_iter().map(Prompt::Text).collect() };
     let prompts = prompts.into_iter().chain(arguments.ids.clone().map(Prompt::Ids));

@@ -49,7 +49,7 @@ pub fn run(arguments: Arguments, monitor: Arc<dyn Monitor>) -> Result<()> {
         host.to_canonical().is_loopback() || api_key.is_some(),
         "other machines can reach {host}; add --api-key KEY, or leave --host out"
     );
-    let input = plan.open(&*monitor)?;
+    let input = plan.open(&*monitor)?.for_device(device.device, &*monitor)?;
     // Before the slow work, so that a port in use is reported at once.
     let address = SocketAddr::new(host, port);
     let listener =

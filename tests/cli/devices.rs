@@ -359,3 +359,11 @@ fn the_runtime_needs_no_compiler_crate_and_no_http_stack() {
         assert!(!crates.contains(name), "the runtime depends on {name}");
     }
 }
+
+#[test]
+fn the_runtime_alone_keeps_a_plan_of_format_1_off_a_card() {
+    let plan = Plan::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/plans/v1.plan").as_ref()).unwrap();
+    let untouched = OddCard::spoiling(|tile, _, _| panic!("{tile:?} was written"));
+    let error = load(&Arc::new(vttc_plan::check(plan).unwrap()), untouched).err().expect("it is refused");
+    assert_says(&error.to_string(), &["format 1", "`vttc upgrade PLAN -o PLAN`"]);
+}

@@ -1,65 +1,222 @@
-//! A stored plan of each format version, which every later release must replay; see `docs/plan-format.md`.
+//! Plans that released builds stored, which every later release must replay; see `docs/plan-format.md`.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde_json::Value;
-use vttc_ir::Encoding;
-use vttc_plan::VERSION;
-use vttc_testkit::Config;
+use vttc_codegen_tt::Notes;
+use vttc_ir::Encoding::{self, *};
+use vttc_plan::{Plan, Target, VERSION, Work};
+use vttc_testkit::{Architecture, Config, DeltaNet};
 
 use crate::support::{Sandbox, simulator_missing};
 
-/// Between them they take both traces, the tokenizer, the template and all of the sampler.
-const RUNS: [&str; 2] = [
-    "-p Once -n 4 --ignore-eos",
-    "-p a --chat -n 2 --ignore-eos --top-k 9 --top-p 0.9 --repetition-penalty 1.5 --seed 7 --top-logprobs 2",
-];
-
-fn stored(version: u32, extension: &str) -> PathBuf {
-    format!("{}/tests/data/plans/v{version}.{extension}", env!("CARGO_MANIFEST_DIR")).into()
+/// How a stored plan was made, and the runs whose answers are stored beside it.
+struct Pin {
+    /// What follows the version in the files' names.
+    suffix: &'static str,
+    model: Config,
+    options: &'static str,
+    runs: Vec<String>,
 }
 
-fn replay(sandbox: &Sandbox, device: &str) -> Value {
-    RUNS.map(|options| sandbox.json(&format!("run plan.bin {options} --device {device}"))["runs"][0].take()).into()
+/// Gives the matrices these encodings in turn.
+fn in_turn(model: Config, encodings: &'static [Encoding]) -> Config {
+    Config { encoding: Arc::new(|_, place| encodings[place % encodings.len()]), ..model }
+}
+
+fn pins() -> [Pin; 5] {
+    let small = |preset: &str| Config {
+        name: "pinned".into(),
+        blocks: 1,
+        feed_forward: 256,
+        heads: 2,
+        kv_heads: 1,
+        head_dim: 32,
+        vocabulary: 320,
+        tied: true,
+        ..Config::preset(preset)
+    };
+    let long_prompt = || format!("--ids {} -n 3 --ignore-eos", ["5,91,200,17,33"; 7].join(","));
+    let side_by_side = || "--prompts prompts -n 3 --ignore-eos".to_owned();
+    let delta = DeltaNet { key_heads: 1, value_heads: 2, head_dim: 32, attention_interval: 2, draft_blocks: 0 };
+    let by_name = |down: Encoding, rest: Encoding| {
+        Arc::new(move |name: &str, _| if name.contains("ffn_down") { down } else { rest })
+    };
+    [
+        // Between them its runs take both traces, the tokenizer, the template and all of the sampler.
+        Pin {
+            suffix: "",
+            model: Config { hidden: 32, vocabulary: 288, encoding: by_name(Q6_K, Q4_0), ..small("llama3-f32") },
+            options: "--ctx 32 --cores 2",
+            runs: vec![
+                "-p Once -n 4 --ignore-eos".into(),
+                "-p a --chat -n 2 --ignore-eos --top-k 9 --top-p 0.9 --repetition-penalty 1.5 --seed 7 --top-logprobs 2"
+                    .into(),
+            ],
+        },
+        Pin {
+            suffix: "-wide-blocks",
+            model: in_turn(
+                Config { blocks: 2, heads: 8, ..small("llama-f32") },
+                &[IQ2_XXS, Q2_K, Q6_K, Q5_K, Q3_K, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_XS, Q4_K],
+            ),
+            options: "--ctx 64 --cores 7 --target p100 --kv q8_0 --batch 3",
+            runs: vec![side_by_side()],
+        },
+        // Its rows end in a partial tile, and its prompt passes the window.
+        Pin {
+            suffix: "-narrow-blocks",
+            model: in_turn(
+                Config { blocks: 2, hidden: 64, feed_forward: 288, window: Some(8), ..small("qwen3-f32") },
+                &[Q8_0, F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4],
+            ),
+            options: "--ctx 64 --cores 3 --precision exact",
+            runs: vec![long_prompt()],
+        },
+        Pin {
+            suffix: "-delta",
+            model: in_turn(
+                Config {
+                    architecture: Architecture::Qwen35(delta),
+                    blocks: 2,
+                    hidden: 64,
+                    head_dim: 128,
+                    ..small("qwen35-f32")
+                },
+                &[Q4_0, Q8_0],
+            ),
+            options: "--ctx 64 --cores 4 --kv bf16 --batch 2 --no-minus-zero",
+            runs: vec![side_by_side(), long_prompt()],
+        },
+        // Its down matrix has 8 bands of 12 tiles, which are shared out over the cores.
+        Pin {
+            suffix: "-by-tile",
+            model: Config { heads: 8, feed_forward: 3072, encoding: by_name(Q4_K, Q2_K), ..small("qwen2-f32") },
+            options: "--ctx 32 --cores 96",
+            runs: vec!["--ids 5,91,7 -n 2 --ignore-eos".into()],
+        },
+    ]
+}
+
+impl Pin {
+    fn stored(&self, version: u32, extension: &str) -> PathBuf {
+        format!("{}/tests/data/plans/v{version}{}.{extension}", env!("CARGO_MANIFEST_DIR"), self.suffix).into()
+    }
+
+    /// A folder with the model, and with the plan of format 1 as `plan.bin`.
+    fn sandbox(&self) -> Sandbox {
+        let sandbox = Sandbox::with_model(&self.model);
+        fs::copy(self.stored(1, "plan"), sandbox.path("plan.bin")).unwrap();
+        fs::write(sandbox.path("prompt"), "Once").unwrap();
+        sandbox
+    }
+
+    /// Each run's completions, from `plan.bin`.
+    fn replay(&self, sandbox: &Sandbox, device: &str) -> Value {
+        fs::write(sandbox.path("prompts"), "Once\na b\nThe\n").unwrap();
+        let runs = self.runs.iter().map(|options| sandbox.json(&format!("run plan.bin {options} --device {device}")));
+        runs.flat_map(|mut output| output["runs"].take().as_array().unwrap().clone()).collect()
+    }
+}
+
+fn version(sandbox: &Sandbox) -> u32 {
+    Plan::open(&sandbox.path("plan.bin")).unwrap().version()
 }
 
 #[test]
-fn a_plan_of_each_version_gives_its_tokens() {
-    for version in 1..=VERSION {
-        let (sandbox, plan) = (Sandbox::new(), fs::read(stored(version, "plan")).unwrap());
-        assert_eq!(plan[8..12], version.to_le_bytes());
-        fs::write(sandbox.path("plan.bin"), plan).unwrap();
-        let expected: Value = serde_json::from_slice(&fs::read(stored(version, "json")).unwrap()).unwrap();
+fn each_plan_of_format_1_gives_its_old_bits() {
+    for pin in pins() {
+        let sandbox = pin.sandbox();
+        assert_eq!(version(&sandbox), 1);
+        let expected: Value = serde_json::from_slice(&fs::read(pin.stored(1, "json")).unwrap()).unwrap();
         for device in ["host", "host:portable", "emu"].into_iter().chain((!simulator_missing()).then_some("sim")) {
-            assert_eq!(replay(&sandbox, device), expected, "version {version} on {device}");
+            assert_eq!(pin.replay(&sandbox, device), expected, "v1{} on {device}", pin.suffix);
         }
         // These read its notes.
         assert_eq!(sandbox.json("report plan.bin")["model"], "pinned");
         assert!(sandbox.ok("dump plan.bin --after code").contains("\nstreamer:\n"));
-        fs::write(sandbox.path("prompts"), "Once").unwrap();
-        assert_eq!(sandbox.json("check plan.bin --prompts prompts -n 2 --bisect")["passed"], true);
+        assert_eq!(sandbox.json("check plan.bin --prompts prompt -n 2 --bisect")["passed"], true);
     }
 }
 
 #[test]
-#[ignore = "rewrites the stored plan of the current version"]
+fn an_upgrade_in_place_gives_the_plan_that_the_model_would() {
+    let settings = |sandbox: &Sandbox| {
+        let sections = Plan::open(&sandbox.path("plan.bin")).unwrap().sections;
+        let (notes, manifest) = (serde_json::from_slice::<Notes>(&sections.notes).unwrap(), sections.manifest);
+        let reasons: BTreeSet<(String, String)> = notes.decisions.into_iter().map(|it| (it.dtype, it.reason)).collect();
+        (manifest.target, manifest.context, manifest.slots, manifest.cores(), manifest.minus_zero, reasons)
+    };
+    for pin in pins() {
+        let (upgraded, compiled) = (pin.sandbox(), pin.sandbox());
+        fs::remove_file(upgraded.path("model.gguf")).unwrap();
+        upgraded.ok("upgrade plan.bin -o plan.bin");
+        assert_eq!(version(&upgraded), VERSION);
+        compiled.ok(&format!("compile model.gguf -o plan.bin {}", pin.options));
+        assert_eq!(settings(&upgraded), settings(&compiled), "v1{}", pin.suffix);
+        assert_eq!(pin.replay(&upgraded, "emu"), pin.replay(&compiled, "host"), "v1{}", pin.suffix);
+        assert_eq!(upgraded.json("check plan.bin --prompts prompt -n 2 --bisect")["passed"], true);
+    }
+}
+
+#[test]
+fn a_failed_upgrade_says_why_and_leaves_the_old_plan() {
+    let sandbox = pins()[0].sandbox();
+    let mut damaged = fs::read(sandbox.path("plan.bin")).unwrap();
+    *damaged.last_mut().unwrap() ^= 1;
+    fs::write(sandbox.path("plan.bin"), &damaged).unwrap();
+    for (input, cause) in [("plan.bin", "damaged in its data section"), ("model.gguf", "not a vttc plan")] {
+        let output = sandbox.output(&format!("upgrade {input} -o plan.bin"));
+        assert!(
+            output.status.code() == Some(1) && String::from_utf8_lossy(&output.stderr).contains(cause),
+            "{output:?}"
+        );
+        assert!(fs::read(sandbox.path("plan.bin")).unwrap() == damaged);
+    }
+}
+
+#[test]
+fn a_plan_of_format_1_is_upgraded_on_its_way_to_a_card_and_to_nothing_else() {
+    let sandbox = pins()[0].sandbox();
+    let errors =
+        |device| String::from_utf8(sandbox.output(&format!("run plan.bin -p a -n 1 --device {device}")).stderr);
+    // No machine has this card.
+    assert!(errors("tt:9999").unwrap().contains("format 1, whose machine code can hang a card, so it is upgraded"));
+    assert!(!errors("emu").unwrap().contains("upgraded"));
+}
+
+#[test]
+fn the_pins_cover_what_format_1_can_hold() {
+    let (mut found, mut targets, mut most_slots) = (BTreeSet::new(), Vec::new(), 0);
+    for pin in pins() {
+        let sections = Plan::open(&pin.stored(1, "plan")).unwrap().sections;
+        let (notes, manifest) = (serde_json::from_slice::<Notes>(&sections.notes).unwrap(), sections.manifest);
+        found.extend(notes.tensors.into_iter().filter(|tensor| !tensor.plane).map(|tensor| tensor.encoding));
+        let caches = notes.decisions.into_iter().filter(|it| it.reason.contains("budget"));
+        found.extend(caches.map(|it| format!("{} cache", it.dtype)).chain([notes.precision]));
+        let by_tile = manifest.commands().any(|it| matches!(it.work, Work::Product(product) if product.by_tile));
+        let window = notes.graphs[0].1.contains("window=8");
+        let features = [("recurrent", manifest.recurrent), ("by_tile", by_tile), ("window", window)];
+        found.extend(features.into_iter().filter(|(_, has)| *has).map(|(name, _)| name.to_owned()));
+        targets.push(manifest.target);
+        most_slots = most_slots.max(manifest.slots);
+    }
+    let wanted = "F32,F16,BF16,Q4_0,Q4_1,Q5_0,Q5_1,Q8_0,Q2_K,Q3_K,Q4_K,Q5_K,Q6_K,IQ2_XXS,IQ2_XS,IQ2_S,IQ3_XXS,IQ3_S,\
+        IQ4_NL,IQ4_XS,MXFP4,f32 cache,f16 cache,bf16 cache,q8_0 cache,balanced,exact,recurrent,by_tile,window";
+    assert_eq!(found, wanted.split(',').map(String::from).collect());
+    assert!(targets.contains(&Target::P150) && targets.contains(&Target::P100) && most_slots > 1);
+}
+
+#[test]
+#[ignore = "writes the stored plans of the current version"]
 fn pin_the_current_version() {
-    // One matrix has nested scales and two planes, and takes the second thread, and the rest are as narrow as can be.
-    let encoding = Arc::new(|name: &str, _| if name.contains("ffn_down") { Encoding::Q6_K } else { Encoding::Q4_0 });
-    let sandbox = Sandbox::with_model(&Config {
-        name: "pinned".into(),
-        blocks: 1,
-        hidden: 32,
-        feed_forward: 256,
-        heads: 2,
-        kv_heads: 1,
-        vocabulary: 288,
-        encoding,
-        ..Config::preset("llama3-f32")
-    });
-    sandbox.ok("compile model.gguf -o plan.bin --ctx 32 --cores 2");
-    fs::copy(sandbox.path("plan.bin"), stored(VERSION, "plan")).unwrap();
-    fs::write(stored(VERSION, "json"), format!("{}\n", replay(&sandbox, "host"))).unwrap();
+    for pin in pins().into_iter().filter(|pin| !pin.stored(VERSION, "plan").exists()) {
+        let sandbox = Sandbox::with_model(&pin.model);
+        sandbox.ok(&format!("compile model.gguf -o plan.bin {}", pin.options));
+        fs::write(pin.stored(VERSION, "json"), format!("{}\n", pin.replay(&sandbox, "host"))).unwrap();
+        fs::copy(sandbox.path("plan.bin"), pin.stored(VERSION, "plan")).unwrap();
+    }
 }

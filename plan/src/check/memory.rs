@@ -124,6 +124,8 @@ pub(super) fn placement(manifest: &Manifest, code_bytes: u64, found: &mut Vec<St
     for entry in [image.compute_entry, image.streamer_entry].into_iter().chain(image.scaler_entry) {
         require!(found, all[1].0.overlaps(&l1(entry, 1)), "the entry point {entry:#x} lies outside the code");
     }
+    let is_known = [abi::RELEASED, crate::v1::RELEASED].contains(&image.released);
+    require!(found, is_known, "its barriers are counted at {:#x}", image.released);
     for buffer in &manifest.buffers {
         let shared = buffer.kind == Kind::Activation;
         all.extend(extents(manifest, buffer).into_iter().map(|extent| (extent, buffer.name.as_str(), shared)));

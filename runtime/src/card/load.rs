@@ -24,6 +24,9 @@ impl Card {
         chip: Box<dyn Chip>,
         progress: &mut dyn FnMut(u64) -> Result<(), Error>,
     ) -> Result<Card, Error> {
+        if chip.is_card() && !plan.is_safe_on_cards() {
+            return Err(Error::OldFormat(plan.version()));
+        }
         let manifest = plan.manifest();
         let map = Map::new(manifest, chip.topology())?;
         let progress_seen = (0, None, Instant::now());

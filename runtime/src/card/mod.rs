@@ -80,24 +80,25 @@ impl Card {
         let mut words = [0u32; abi::PRIVATE as usize / 4];
         self.chip.read(hub, 0, words.as_mut_bytes())?;
         let word = |address: u32| words[address as usize / 4];
+        let released = word(self.plan.manifest().image.released);
         if word(abi::HALTED) != 0 {
             self.set_everywhere(SOFT_RESET, ALL_HELD.as_bytes())?;
             return Ok(Some(Status::Halted));
         }
         if word(abi::HELD) != self.held {
             self.held = word(abi::HELD);
-            self.progress = (word(abi::RELEASED), None, Instant::now());
+            self.progress = (released, None, Instant::now());
             return Ok(Some(Status::Held(self.word(hub, abi::COMMAND)? as usize)));
         }
         match self.progress {
-            (barrier, Some(then), when) if barrier == word(abi::RELEASED) => {
+            (barrier, Some(then), when) if barrier == released => {
                 // With fewer cores a stage takes that much longer.
                 let clocks_allowed = PATIENCE.0 * u64::from(vttc_plan::Target::CORES) / self.map.cores.len() as u64;
                 Ok((clocks.saturating_sub(then) < clocks_allowed || when.elapsed() < PATIENCE.1)
                     .then_some(Status::Running))
             }
             _ => {
-                self.progress = (word(abi::RELEASED), Some(clocks), Instant::now());
+                self.progress = (released, Some(clocks), Instant::now());
                 Ok(Some(Status::Running))
             }
         }
@@ -173,8 +174,9 @@ impl Machine for Card {
             self.set_everywhere(abi::STEPPING, u32::from(stepping).as_bytes())?;
         }
         // A core may have been reset before it saw the last release.
-        let released = self.word(self.map.hub(), abi::RELEASED)?;
-        self.set_everywhere(abi::RELEASED, released.as_bytes())?;
+        let address = self.plan.manifest().image.released;
+        let released = self.word(self.map.hub(), address)?;
+        self.set_everywhere(address, released.as_bytes())?;
         self.chip.write(self.map.hub(), abi::HALTED.into(), &[0; 4])?;
         self.chip.write_host(abi::HOST_STAGE as usize, &[0; 4])?;
         self.progress = (released, None, Instant::now());
