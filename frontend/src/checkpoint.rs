@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use vttc_ir::Encoding;
 
+use crate::files::Buffer;
 use crate::metadata::Metadata;
 
 #[derive(Clone, Debug)]
@@ -27,6 +28,28 @@ impl Tensor {
         self.columns() == columns
             && self.shape.get(1).copied().unwrap_or(1) == rows
             && self.shape.iter().skip(2).all(|length| *length == 1)
+    }
+
+    /// Some rows of a matrix, in the same bytes. A block never spans two rows, so this holds for every encoding.
+    pub fn rows(&self, rows: Range<usize>) -> Tensor {
+        let byte = |row: usize| self.bytes.start + row * self.encoding.row_bytes(self.columns());
+        Tensor { shape: vec![self.columns(), rows.len()], bytes: byte(rows.start)..byte(rows.end), ..*self }
+    }
+
+    /// Some values of a vector, in the same bytes. `None` if that would cut a block.
+    pub fn values(&self, values: Range<usize>) -> Option<Tensor> {
+        let byte = |value: usize| {
+            let whole = value.is_multiple_of(self.encoding.block_weights());
+            whole.then(|| self.bytes.start + self.encoding.row_bytes(value))
+        };
+        Some(Tensor { shape: vec![values.len()], bytes: byte(values.start)?..byte(values.end)?, ..*self })
+    }
+
+    /// An F32 vector that no file holds, and the buffer for it, which must become the model's number `buffer`.
+    pub fn computed(name: &str, values: &[f32], buffer: usize) -> (Tensor, Buffer) {
+        let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        let tensor = Tensor { encoding: Encoding::F32, shape: vec![values.len()], buffer, bytes: 0..bytes.len() };
+        (tensor, Buffer::in_memory(name, bytes))
     }
 }
 

@@ -39,10 +39,11 @@ impl Model {
         traced: Traced,
         vocabulary: Vocabulary,
         files: Vec<PathBuf>,
-        tensors: Tensors,
+        mut tensors: Tensors,
         buffers: Vec<Buffer>,
     ) -> Model {
-        let Traced { architecture, graph, context_limit, skipped } = traced;
+        let Traced { architecture, graph, context_limit, skipped, parts } = traced;
+        tensors.extend(parts);
         Model { name, architecture, graph, vocabulary, context_limit, skipped, files, tensors, buffers }
     }
 

@@ -13,11 +13,13 @@ pub struct Settings<'a> {
     metadata: &'a Metadata<'a>,
     prefix: &'a str,
     problems: RefCell<BTreeSet<String>>,
+    /// The keys that are present and have been looked up, without the prefix.
+    read: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> Settings<'a> {
     pub fn new(metadata: &'a Metadata<'a>, prefix: &'a str) -> Settings<'a> {
-        Settings { metadata, prefix, problems: RefCell::default() }
+        Settings { metadata, prefix, problems: RefCell::default(), read: RefCell::default() }
     }
 
     pub fn problems(&self) -> Vec<String> {
@@ -25,7 +27,13 @@ impl<'a> Settings<'a> {
     }
 
     pub fn get(&self, key: &str) -> Option<&'a Value<'a>> {
-        self.metadata.get(&format!("{}.{key}", self.prefix))
+        self.metadata.get(&format!("{}.{key}", self.prefix)).inspect(|_| _ = self.read.borrow_mut().insert(key.into()))
+    }
+
+    /// The value of a key that nothing has looked up yet.
+    pub fn unread(&self, key: &str) -> Option<&'a Value<'a>> {
+        let was_read = self.read.borrow().contains(key);
+        if was_read { None } else { self.get(key) }
     }
 
     /// Notes a problem, as "`key` is VALUE, but `reason`".

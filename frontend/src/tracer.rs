@@ -3,10 +3,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use vttc_ir::{Attention, CacheType, DeltaRule, Graph, Op, Part, Rope, ValueId};
 
-use crate::checkpoint::Tensors;
+use crate::checkpoint::{Tensor, Tensors};
 
 pub struct Tracer<'a> {
     tensors: &'a Tensors,
@@ -20,6 +21,8 @@ pub struct Record {
     pub graph: Graph,
     /// Every tensor that was asked for.
     pub weights: BTreeMap<String, Option<ValueId>>,
+    /// The parts of joined tensors, under the names that they have in a file that keeps them apart.
+    pub parts: Tensors,
     pub problems: Vec<String>,
 }
 
@@ -47,7 +50,7 @@ impl<'a> Tracer<'a> {
     }
 
     pub fn has(&self, tensor: &str) -> bool {
-        self.tensors.contains_key(tensor)
+        self.tensors.contains_key(tensor) || self.record.borrow().parts.contains_key(tensor)
     }
 
     /// The embedding of each token.
@@ -72,18 +75,63 @@ impl<'a> Tracer<'a> {
         if let Some(id) = self.record.borrow().weights.get(&name) {
             return *id;
         }
-        let found = match self.tensors.get(&name) {
-            Some(tensor) if tensor.is_matrix(rows, columns) => Ok(tensor.encoding),
-            Some(tensor) => {
-                let expected = if rows == 1 { vec![columns] } else { vec![columns, rows] };
-                Err(format!("tensor `{name}` has the shape {:?}, but the settings imply {expected:?}", tensor.shape))
-            }
-            None => Err(format!("tensor `{name}` is missing")),
-        };
-        let encoding = found.map_err(|problem| self.record.borrow_mut().problems.push(problem)).ok();
+        let encoding = self.tensor(&name, rows, columns).map(|tensor| tensor.encoding);
         let id = encoding.and_then(|encoding| self.add(Op::Weight { encoding, rows, columns }, name.clone(), &[]));
         self.record.borrow_mut().weights.insert(name, id);
         id
+    }
+
+    fn refuse(&self, problem: String) {
+        self.record.borrow_mut().problems.push(problem);
+    }
+
+    fn tensor(&self, name: &str, rows: usize, columns: usize) -> Option<Tensor> {
+        let part = self.record.borrow().parts.get(name).cloned();
+        match part.or_else(|| self.tensors.get(name).cloned()) {
+            Some(tensor) if tensor.is_matrix(rows, columns) => return Some(tensor),
+            Some(Tensor { shape, .. }) => {
+                let expected = if rows == 1 { vec![columns] } else { vec![columns, rows] };
+                self.refuse(format!("tensor `{name}` has the shape {shape:?}, but the settings imply {expected:?}"));
+            }
+            None => self.refuse(format!("tensor `{name}` is missing")),
+        }
+        None
+    }
+
+    /// If the file has the tensor `joined.suffix`, makes each `part.suffix` stand for its share of it. `cut` gives
+    /// the share with some of the outputs.
+    fn separate(
+        &self,
+        joined: &str,
+        parts: &[(&str, usize)],
+        suffix: &str,
+        [rows, columns]: [usize; 2],
+        cut: impl Fn(&Tensor, Range<usize>) -> Option<Tensor>,
+    ) {
+        let joined = self.scoped(&format!("{joined}.{suffix}"));
+        if !self.has(&joined) {
+            return;
+        }
+        let whole = self.tensor(&joined, rows, columns);
+        let mut start = 0;
+        for (name, width) in parts {
+            let name = self.scoped(&format!("{name}.{suffix}"));
+            if self.has(&name) {
+                self.refuse(format!("tensor `{name}` is there twice: alone, and as a part of `{joined}`"));
+            }
+            let part = whole.as_ref().and_then(|whole| cut(whole, start..start + width));
+            if whole.is_some() && part.is_none() {
+                self.refuse(format!("tensor `{joined}` has a block that lies partly in `{name}`; store it as F32"));
+            }
+            let record = &mut *self.record.borrow_mut();
+            match part {
+                Some(part) => _ = record.parts.insert(name, part),
+                // Its fault has been named, so it is not reported as missing too.
+                None => _ = record.weights.insert(name, None),
+            }
+            start += width;
+        }
+        self.record.borrow_mut().weights.insert(joined, None);
     }
 
     fn vector(&self, name: &str, length: usize) -> Option<ValueId> {
@@ -119,6 +167,14 @@ impl<'a> Plane<'a> {
     /// Multiplies by `NAME.weight`, and adds `NAME.bias` if there is one.
     pub fn linear(self, name: &'static str, width: usize) -> Plane<'a> {
         self.project(self.tracer.scoped(&format!("{name}.weight")), name, width)
+    }
+
+    /// Declares that a file may hold the weights or the biases of several projections of this plane, given by name
+    /// and width, one after another in the tensor `joined`. [`Plane::linear`] then finds each under its own name.
+    pub fn may_join(self, joined: &str, parts: &[(&str, usize)]) {
+        let total = parts.iter().map(|(_, width)| width).sum();
+        self.tracer.separate(joined, parts, "weight", [total, self.width], |whole, rows| Some(whole.rows(rows)));
+        self.tracer.separate(joined, parts, "bias", [1, total], Tensor::values);
     }
 
     /// The output head. A model without one uses its embedding table.

@@ -40,10 +40,12 @@ pub enum Encoding {
     MXFP4 = 39,
     NVFP4 = 40,
     Q1_0 = 41,
+    Q2_0 = 42,
+    F8_E4M3 = 43,
 }
 
 /// Encoding, name, weights per block and bytes per block, as in ggml's `type_traits`.
-const TRAITS: [(Encoding, &str, usize, usize); 34] = [
+const TRAITS: [(Encoding, &str, usize, usize); 36] = [
     (Encoding::F32, "F32", 1, 4),
     (Encoding::F16, "F16", 1, 2),
     (Encoding::Q4_0, "Q4_0", 32, 18),
@@ -78,6 +80,8 @@ const TRAITS: [(Encoding, &str, usize, usize); 34] = [
     (Encoding::MXFP4, "MXFP4", 32, 17),
     (Encoding::NVFP4, "NVFP4", 64, 36),
     (Encoding::Q1_0, "Q1_0", 128, 18),
+    (Encoding::Q2_0, "Q2_0", 64, 18),
+    (Encoding::F8_E4M3, "F8_E4M3", 1, 1),
 ];
 
 impl Encoding {

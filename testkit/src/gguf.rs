@@ -167,6 +167,35 @@ impl Gguf {
         self.tensors.iter_mut().find(|tensor| tensor.name == name).unwrap_or_else(|| panic!("no tensor {name}"))
     }
 
+    /// The same model as llama.cpp's converter now writes it with `--fuse-qkv`: DeltaNet's projections, and q, k and
+    /// v, are joined by rows. Tensors of different types stay apart.
+    pub fn joined(mut self) -> Gguf {
+        self.join("attn_qkv_gate", &["attn_qkv", "attn_gate"]);
+        self.join("ssm_beta_alpha", &["ssm_beta", "ssm_alpha"]);
+        self.join("attn_qkv", &["attn_q", "attn_k", "attn_v"]);
+        self
+    }
+
+    fn join(&mut self, joined: &str, parts: &[&str]) {
+        let module = |name: &str| format!(".{name}.");
+        let first = module(parts[0]);
+        let names = self.tensors.iter().map(|tensor| tensor.name.clone()).filter(|name| name.contains(&first));
+        for name in names.collect::<Vec<_>>() {
+            let renamed = |to: &str| name.replace(&first, &module(to));
+            let mut whole = Tensor { name: renamed(joined), ..self.tensor_mut(&name).clone() };
+            let rest: Vec<Tensor> = parts[1..].iter().map(|part| self.tensor_mut(&renamed(part)).clone()).collect();
+            if rest.iter().all(|part| part.type_id == whole.type_id) {
+                let outputs = whole.shape.len() - 1;
+                for part in rest {
+                    self.remove(&part.name);
+                    whole.shape[outputs] += part.shape[outputs];
+                    whole.data.extend(part.data);
+                }
+                *self.tensor_mut(&name) = whole;
+            }
+        }
+    }
+
     pub fn alignment(&self) -> usize {
         match self.get("general.alignment") {
             Some(Value::U32(alignment @ 1..)) => *alignment as usize,

@@ -5,6 +5,7 @@ mod bad_input;
 mod batching;
 mod chat;
 mod check;
+mod converter;
 mod devices;
 mod devices_agree;
 mod emulated;

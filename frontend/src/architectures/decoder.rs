@@ -63,6 +63,10 @@ impl<'a> Decoder<'a> {
 
     /// SwiGLU.
     pub fn feed_forward(&self, h: Plane<'a>, block: usize) -> Plane<'a> {
+        let activation = self.settings.text("hidden_activation");
+        if activation.is_some_and(|name| !["silu", "swish", "swiglu"].contains(&name.as_str())) {
+            self.settings.refuse("hidden_activation", "only silu is supported");
+        }
         let width = self.settings.count_at("feed_forward_length", block, limits::WIDTH);
         let (gate, up) = (h.linear("ffn_gate", width), h.linear("ffn_up", width));
         gate.silu().times(up, "ffn_gated").linear("ffn_down", self.hidden)

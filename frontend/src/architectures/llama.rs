@@ -17,9 +17,11 @@ pub fn trace_with<'a>(model: &Decoder<'a>, pairing: Pairing) -> Plane<'a> {
     model.stack(|x, block| {
         let attention = model.attention(block);
         let h = x.rms_norm("attn_norm", epsilon);
-        let q = h.linear("attn_q", attention.heads * head_dim).rope(head_dim, rope);
-        let k = h.linear("attn_k", attention.kv_heads * head_dim).rope(head_dim, rope);
-        let v = h.linear("attn_v", attention.kv_heads * head_dim);
+        let (queries, keys) = (attention.heads * head_dim, attention.kv_heads * head_dim);
+        h.may_join("attn_qkv", &[("attn_q", queries), ("attn_k", keys), ("attn_v", keys)]);
+        let q = h.linear("attn_q", queries).rope(head_dim, rope);
+        let k = h.linear("attn_k", keys).rope(head_dim, rope);
+        let v = h.linear("attn_v", keys);
         let x = q.attend(k, v, attention).linear("attn_output", hidden).plus(x, "attn_residual");
         model.feed_forward(x.rms_norm("ffn_norm", epsilon), block).plus(x, "ffn_residual")
     })

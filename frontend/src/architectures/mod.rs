@@ -6,13 +6,13 @@ mod qwen2;
 mod qwen3;
 mod qwen35;
 mod rope;
-mod unsupported;
+mod unread;
 
 use std::path::Path;
 
 use vttc_ir::{Graph, split_layer};
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Tensors};
 use crate::metadata::Value;
 use crate::settings::Settings;
 use crate::tracer::{Plane, Record, Tracer};
@@ -30,6 +30,8 @@ pub struct Traced {
     pub graph: Graph,
     pub context_limit: usize,
     pub skipped: Vec<Skipped>,
+    /// The graph's weights that are parts of a tensor of the file.
+    pub parts: Tensors,
 }
 
 /// Fails if the checkpoint has any problem, or the reader has already found `problems`.
@@ -50,8 +52,8 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
     let settings = Settings::new(&checkpoint.metadata, architecture);
     let tracer = Tracer::new(&checkpoint.tensors);
     let decoder = Decoder::new(checkpoint, &settings, &tracer);
-    unsupported::refuse_settings(&settings);
     trace(&decoder);
+    unread::refuse_settings(&settings);
     let mut record = tracer.finish();
 
     // Shapes that were derived from wrong settings would only bury the cause.
@@ -60,7 +62,7 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
         problems.append(&mut record.problems);
     }
     problems.extend(wrong_settings);
-    problems.extend(unsupported::tensors(&checkpoint.tensors));
+    problems.extend(unread::weight_modifiers(checkpoint, &record));
     if !problems.is_empty() {
         return Err(unusable(problems));
     }
@@ -69,6 +71,7 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
         context_limit: decoder.context,
         skipped: skipped(checkpoint, &decoder, &record),
         graph: record.graph,
+        parts: record.parts,
     })
 }
 

@@ -11,11 +11,11 @@ pub fn trace<'a>(model: &Decoder<'a>) -> Plane<'a> {
     model.stack(|x, block| {
         let attention = model.attention(block);
         let h = x.rms_norm("attn_norm", epsilon);
-        let q = h.linear("attn_q", attention.heads * head_dim);
-        let q = q.head_norm("attn_q_norm", head_dim, epsilon).rope(head_dim, rope);
-        let k = h.linear("attn_k", attention.kv_heads * head_dim);
-        let k = k.head_norm("attn_k_norm", head_dim, epsilon).rope(head_dim, rope);
-        let v = h.linear("attn_v", attention.kv_heads * head_dim);
+        let (queries, keys) = (attention.heads * head_dim, attention.kv_heads * head_dim);
+        h.may_join("attn_qkv", &[("attn_q", queries), ("attn_k", keys), ("attn_v", keys)]);
+        let q = h.linear("attn_q", queries).head_norm("attn_q_norm", head_dim, epsilon).rope(head_dim, rope);
+        let k = h.linear("attn_k", keys).head_norm("attn_k_norm", head_dim, epsilon).rope(head_dim, rope);
+        let v = h.linear("attn_v", keys);
         let x = q.attend(k, v, attention).linear("attn_output", hidden).plus(x, "attn_residual");
         model.feed_forward(x.rms_norm("ffn_norm", epsilon), block).plus(x, "ffn_residual")
     })

@@ -2,12 +2,13 @@
 
 use vttc_ir::{DeltaRule, Pairing, Part, Rope};
 
-use super::Decoder;
+use super::{Decoder, rope};
 use crate::limits;
 use crate::tracer::Plane;
 
 pub fn trace<'a>(model: &Decoder<'a>) -> Plane<'a> {
     let rope = model.rope(Pairing::Halves);
+    rope::check_sections(model.settings);
     model.stack(|x, block| {
         let h = x.rms_norm("attn_norm", model.epsilon);
         let mixed = if is_recurrent(model, block) { delta_net(model, h) } else { attention(model, h, block, rope) };
@@ -25,11 +26,12 @@ fn is_recurrent(model: &Decoder, block: usize) -> bool {
 fn attention<'a>(model: &Decoder<'a>, h: Plane<'a>, block: usize, rope: Rope) -> Plane<'a> {
     let Decoder { hidden, head_dim, epsilon, .. } = *model;
     let attention = model.attention(block);
-    let q_and_gate = h.linear("attn_q", 2 * attention.heads * head_dim);
+    let (queries, keys) = (attention.heads * head_dim, attention.kv_heads * head_dim);
+    h.may_join("attn_qkv", &[("attn_q", 2 * queries), ("attn_k", keys), ("attn_v", keys)]);
+    let q_and_gate = h.linear("attn_q", 2 * queries);
     let q = q_and_gate.half(head_dim, Part::First).head_norm("attn_q_norm", head_dim, epsilon).rope(head_dim, rope);
-    let k = h.linear("attn_k", attention.kv_heads * head_dim);
-    let k = k.head_norm("attn_k_norm", head_dim, epsilon).rope(head_dim, rope);
-    let v = h.linear("attn_v", attention.kv_heads * head_dim);
+    let k = h.linear("attn_k", keys).head_norm("attn_k_norm", head_dim, epsilon).rope(head_dim, rope);
+    let v = h.linear("attn_v", keys);
     let attended = q.attend(k, v, attention);
     q_and_gate.half(head_dim, Part::Second).sigmoid().times(attended, "attn_gated").linear("attn_output", hidden)
 }
@@ -44,8 +46,10 @@ fn delta_net<'a>(model: &Decoder<'a>, h: Plane<'a>) -> Plane<'a> {
         settings.refuse("ssm.group_count", "must divide the number of value heads, `ssm.time_step_rank`");
     }
 
-    let qkv = h.linear("attn_qkv", (2 * key_heads + value_heads) * head_dim);
-    let gate = h.linear("attn_gate", value_heads * head_dim);
+    let (channels, values) = ((2 * key_heads + value_heads) * head_dim, value_heads * head_dim);
+    h.may_join("attn_qkv_gate", &[("attn_qkv", channels), ("attn_gate", values)]);
+    h.may_join("ssm_beta_alpha", &[("ssm_beta", value_heads), ("ssm_alpha", value_heads)]);
+    let (qkv, gate) = (h.linear("attn_qkv", channels), h.linear("attn_gate", values));
     let (alpha, beta) = (h.linear("ssm_alpha", value_heads), h.linear("ssm_beta", value_heads));
     let rule = DeltaRule { key_heads, value_heads, head_dim, epsilon };
     let o = qkv.conv_silu("ssm_conv1d", taps).delta_rule(alpha, beta, rule).head_norm("ssm_norm", head_dim, epsilon);

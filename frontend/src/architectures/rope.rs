@@ -11,7 +11,6 @@ pub fn read(settings: &Settings, head_dim: usize, context: usize, pairing: Pairi
     if settings.problems().is_empty() && (rotary > head_dim || !rotary.is_multiple_of(2)) {
         settings.refuse("rope.dimension_count", format_args!("must be even, and at most a head's {head_dim} values"));
     }
-    check_sections(settings);
     let base = settings.positive("rope.freq_base").unwrap_or(10_000.0);
     Rope { rotary, pairing, base, divided, scaling: scaling(settings, context) }
 }
@@ -24,6 +23,9 @@ fn scaling(settings: &Settings, context: usize) -> RopeScaling {
     let attention_factor = settings.positive("rope.scaling.attn_factor").unwrap_or(1.0);
     let scaling = match settings.text("rope.scaling.type").as_deref() {
         Some("yarn") => {
+            if settings.flag("rope.scaling.yarn_truncate") == Some(false) {
+                settings.refuse("rope.scaling.yarn_truncate", "YaRN without truncation is not supported");
+            }
             let original = settings.integer("rope.scaling.original_context_length", 0..=limits::CONTEXT);
             return RopeScaling::Yarn {
                 factor,
@@ -46,9 +48,13 @@ fn scaling(settings: &Settings, context: usize) -> RopeScaling {
     scaling
 }
 
-/// Sections deal the pairs out in turn to time, height and width, which for text are all the position. A pair that
-/// none of the three takes would not turn.
-fn check_sections(settings: &Settings) {
+/// For multimodal RoPE. Sections deal the pairs out in turn to time, height and width, which for text are all the
+/// position. A pair that none of the three takes would not turn.
+pub fn check_sections(settings: &Settings) {
+    // The order says which section takes which axis of an image, and leaves text as it is.
+    if settings.text("rope.section_order").is_some_and(|order| !["tyxz", "zyxt"].contains(&order.as_str())) {
+        settings.refuse("rope.section_order", "must be `tyxz` or `zyxt`");
+    }
     const KEY: &str = "rope.dimension_sections";
     let section = |value: Value| value.integer().filter(|pairs| *pairs <= limits::HEAD_DIM);
     let Some(sections) = settings.list::<usize>(KEY, "counts of pairs", 3..=4, section) else { return };

@@ -11,7 +11,9 @@ use crate::checkpoint::{Checkpoint, Format, Tensors};
 use crate::files::Buffer;
 use crate::metadata::{Metadata, Value};
 use crate::settings::Settings;
-use crate::{Error, Model, architectures, limits};
+use crate::{Error, Model, architectures, limits, suppression};
+
+const SUPPRESSED: &str = "ggml.suppress_tokens";
 
 pub fn open(path: &Path) -> Result<Model, Error> {
     let file = Buffer::map(path)?;
@@ -23,23 +25,27 @@ pub fn open(path: &Path) -> Result<Model, Error> {
     open_parts(split::siblings(path, index, count)?.iter().map(|part| Buffer::map(part)).collect::<Result<_, _>>()?)
 }
 
-pub fn open_parts(parts: Vec<Buffer>) -> Result<Model, Error> {
+pub fn open_parts(mut parts: Vec<Buffer>) -> Result<Model, Error> {
     let path = &parts[0].path;
-    let (metadata, tensors) = read_parts(&parts)?;
+    let (metadata, mut tensors) = read_parts(&parts)?;
     let name = metadata.get("general.name").and_then(Value::text).filter(|name| !name.is_empty());
     let name = name.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into_owned());
 
     let keys = Settings::new(&metadata, "tokenizer");
     let vocabulary = vocabulary::read(&keys);
+    let vocabulary_size = vocabulary.tokens.len();
+    let suppressed = keys.list(SUPPRESSED, "token ids", 0..=limits::TOKENS, |id| id.integer()).unwrap_or_default();
+    let bias = suppression::suppress(&suppressed, vocabulary_size, &mut tensors, &parts);
+    let bias = bias.inspect_err(|reason| keys.refuse(SUPPRESSED, reason)).unwrap_or_default();
     let mut problems = keys.problems();
     if problems.is_empty() {
         problems.extend(vocabulary.check().err().map(|error| error.to_string()));
     }
-    let vocabulary_size = vocabulary.tokens.len();
     let checkpoint = Checkpoint { format: Format::Gguf, metadata, tensors, vocabulary_size };
     let traced = architectures::trace(&checkpoint, path, problems)?;
     let Checkpoint { tensors, .. } = checkpoint;
     let files = parts.iter().map(|part| part.path.clone()).collect();
+    parts.extend(bias);
     Ok(Model::new(name, traced, vocabulary, files, tensors, parts))
 }
 

@@ -6,6 +6,15 @@ use crate::limits;
 use crate::metadata::Value;
 use crate::settings::Settings;
 
+/// llama.cpp also stops at the padding and the separators of fill-in-the-middle prompts.
+const END_KEYS: [&str; 5] = [
+    "ggml.eot_token_id",
+    "ggml.eom_token_id",
+    "ggml.fim_pad_token_id",
+    "ggml.fim_rep_token_id",
+    "ggml.fim_sep_token_id",
+];
+
 /// Reads the keys under `tokenizer.`, which is the prefix of `keys`.
 pub fn read(keys: &Settings) -> Vocabulary {
     keys.require("ggml.model");
@@ -22,8 +31,14 @@ pub fn read(keys: &Settings) -> Vocabulary {
         };
         keys.read(key, format_args!("one of the {} tokens", tokens.len()), token).flatten()
     };
+    // llama.cpp reads this key for byte-level BPE alone.
+    const SCHEME: &str = "ggml.metaspace.prepend_scheme";
+    let model = keys.text("ggml.model").unwrap_or_default();
+    if model == "gpt2" && keys.text(SCHEME).is_some_and(|scheme| scheme != "never") {
+        keys.refuse(SCHEME, "a space before the text is not supported with byte-level BPE");
+    }
     Vocabulary {
-        model: keys.text("ggml.model").unwrap_or_default(),
+        model,
         pre: keys.text("ggml.pre").unwrap_or_default(),
         token_types: token_types.unwrap_or_default(),
         scores: scores.unwrap_or_default(),
@@ -31,7 +46,7 @@ pub fn read(keys: &Settings) -> Vocabulary {
         bos: id("ggml.bos_token_id"),
         eos: id("ggml.eos_token_id"),
         unknown: id("ggml.unknown_token_id"),
-        end_of_turn: ["ggml.eot_token_id", "ggml.eom_token_id"].into_iter().filter_map(id).collect(),
+        end_of_turn: END_KEYS.into_iter().filter_map(id).collect(),
         add_bos: keys.flag("ggml.add_bos_token"),
         add_eos: keys.flag("ggml.add_eos_token"),
         add_space_prefix: keys.flag("ggml.add_space_prefix"),

@@ -7,13 +7,11 @@ mod shards;
 use std::path::Path;
 
 use serde::Deserialize;
-use vttc_ir::Encoding;
 use vttc_text::Vocabulary;
 
 use crate::checkpoint::{Checkpoint, Format, Tensor};
-use crate::files::Buffer;
 use crate::tracer::ROPE_DIVISORS;
-use crate::{Error, Model, architectures};
+use crate::{Error, Model, architectures, suppression};
 use config::{Config, Ids};
 use folder::Folder;
 
@@ -24,30 +22,41 @@ pub fn open(path: &Path) -> Result<Model, Error> {
     let translation = config.translate().map_err(unusable)?;
     let (mut tensors, mut buffers) = shards::read(&mut folder, config.tie_word_embeddings)?;
     if let Some(divisors) = translation.rope_divisors {
-        let bytes: Vec<u8> = divisors.iter().flat_map(|divisor| divisor.to_le_bytes()).collect();
-        let (shape, buffer) = (vec![divisors.len()], buffers.len());
-        tensors.insert(ROPE_DIVISORS.into(), Tensor { encoding: Encoding::F32, shape, buffer, bytes: 0..bytes.len() });
-        buffers.push(Buffer::in_memory(ROPE_DIVISORS, bytes));
+        let (tensor, buffer) = Tensor::computed(ROPE_DIVISORS, &divisors, buffers.len());
+        tensors.insert(ROPE_DIVISORS.into(), tensor);
+        buffers.push(buffer);
     }
 
     let mut problems = Vec::new();
     if !config.tie_word_embeddings && !tensors.contains_key("output.weight") {
         problems.push("tensor `lm_head.weight` is missing, and `tie_word_embeddings` is not set".into());
     }
-    let vocabulary = read_vocabulary(&mut folder, &config, &mut problems)?;
+    let generation: GenerationConfig = folder.json("generation_config.json")?.unwrap_or_default();
+    let suppressed = generation.suppress_tokens.as_deref().unwrap_or_default();
+    match suppression::suppress(suppressed, config.vocab_size, &mut tensors, &buffers) {
+        Ok(bias) => buffers.extend(bias),
+        Err(reason) => problems.push(format!("generation_config.json has `suppress_tokens`, but {reason}")),
+    }
+    let vocabulary = read_vocabulary(&mut folder, &config, &generation, &mut problems)?;
     let (metadata, vocabulary_size) = (translation.metadata, config.vocab_size);
     let checkpoint = Checkpoint { format: Format::Safetensors, metadata, tensors, vocabulary_size };
     let traced = architectures::trace(&checkpoint, path, problems)?;
     Ok(Model::new(folder.model_name(), traced, vocabulary, folder.files, checkpoint.tensors, buffers))
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct GenerationConfig {
-    #[serde(default)]
     eos_token_id: Ids,
+    suppress_tokens: Option<Vec<i64>>,
 }
 
-fn read_vocabulary(folder: &mut Folder, config: &Config, problems: &mut Vec<String>) -> Result<Vocabulary, Error> {
+fn read_vocabulary(
+    folder: &mut Folder,
+    config: &Config,
+    generation: &GenerationConfig,
+    problems: &mut Vec<String>,
+) -> Result<Vocabulary, Error> {
     let tokenizer = folder.large_json("tokenizer.json")?.ok_or_else(|| folder.lacks("tokenizer.json"))?;
     let options = folder.large_json("tokenizer_config.json")?;
     let mut vocabulary = match Vocabulary::from_hugging_face(&tokenizer, options.as_deref(), config.vocab_size) {
@@ -59,9 +68,7 @@ fn read_vocabulary(folder: &mut Folder, config: &Config, problems: &mut Vec<Stri
     };
     vocabulary.chat_template = folder.text("chat_template.jinja")?.or(vocabulary.chat_template);
 
-    let generation: Option<GenerationConfig> = folder.json("generation_config.json")?;
-    let ends = config.eos_token_id.below(config.vocab_size);
-    let ends = ends.chain(generation.iter().flat_map(|generation| generation.eos_token_id.below(config.vocab_size)));
+    let ends = config.eos_token_id.below(config.vocab_size).chain(generation.eos_token_id.below(config.vocab_size));
     for id in ends {
         if *vocabulary.eos.get_or_insert(id) != id && !vocabulary.end_of_turn.contains(&id) {
             vocabulary.end_of_turn.push(id);

@@ -8,7 +8,7 @@ use vttc_frontend::{Error, Model};
 use vttc_ir::Encoding;
 use vttc_testkit::Config;
 
-use crate::{assert_refused, open, open_path, small, weights};
+use crate::{assert_refused, head_bias, open, open_path, small, weights};
 
 struct Checkpoint(TempDir);
 
@@ -81,6 +81,13 @@ fn the_config_says_whether_the_head_is_tied() {
     assert_eq!(skipped.iter().map(|tensor| tensor.name.as_str()).collect::<Vec<_>>(), ["lm_head.weight"]);
     let tied = Checkpoint::new(&small("qwen3-f32"), 1);
     assert_refused(tied.configure(json!({"tie_word_embeddings": false})).open(), &["`lm_head.weight` is missing"]);
+}
+
+#[test]
+fn the_generation_config_suppresses_tokens() {
+    let checkpoint = Checkpoint::new(&small("qwen2-f32"), 1);
+    let model = checkpoint.write("generation_config.json", r#"{"suppress_tokens": [1]}"#).open().unwrap();
+    assert_eq!(head_bias(&model)[..3], [0.0, -1e20, 0.0]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod answers;
 mod checkpoints;
+mod joined;
 mod mutations;
 mod odd_files;
 mod settings;
@@ -10,7 +11,7 @@ mod wrong_files;
 use std::path::Path;
 
 use vttc_frontend::{Error, Model, open_gguf_bytes};
-use vttc_ir::{Encoding, Op};
+use vttc_ir::{Encoding, Op, Weights};
 use vttc_testkit::{Config, Gguf};
 
 /// A preset made so narrow that writing it costs nothing.
@@ -42,6 +43,13 @@ fn assert_refused(result: Result<Model, Error>, words: &[&str]) -> String {
 fn op<'a>(model: &'a Model, name: &str) -> &'a Op {
     let nodes = model.graph.values().map(|value| &model.graph[value]);
     nodes.filter(|node| node.name == name).map(|node| &node.op).next().unwrap_or_else(|| panic!("no node {name}"))
+}
+
+/// Of a [`small`] model.
+fn head_bias(model: &Model) -> [f32; 300] {
+    let mut bias = [0.0; 300];
+    model.decode_rows("output.bias", 0..1, &mut bias);
+    bias
 }
 
 /// Each weight's name and bytes.

@@ -2,9 +2,9 @@
 
 use vttc_frontend::Model;
 use vttc_ir::{Op, RopeScaling};
-use vttc_testkit::Value;
+use vttc_testkit::{Tensor, Value};
 
-use crate::{assert_refused, op, open, small};
+use crate::{assert_refused, assert_same, head_bias, op, open, small};
 
 fn open_with(preset: &str, settings: &[(&str, Value)]) -> Result<Model, vttc_frontend::Error> {
     let config = small(preset);
@@ -28,6 +28,9 @@ fn unsupported_settings_are_named_together() {
         ("attention.causal", false.into()),
         ("attention.value_length", 16.into()),
         ("final_logit_softcapping", 30.0.into()),
+        ("classifier_free_guidance", true.into()),
+        ("attention.rope_pattern", Value::array([true, false])),
+        ("rope.section_order", "zyxt".into()),
         ("hidden_activation", "gelu".into()),
         ("rope.scaling.type", "longrope".into()),
         ("rope.scaling.attn_factor", 1.2.into()),
@@ -35,6 +38,43 @@ fn unsupported_settings_are_named_together() {
     ];
     assert_each_refused("llama-f32", &settings);
     assert_each_refused("qwen35-f32", &[("rope.dimension_sections", Value::array([8, 4, 4, 0]))]);
+    assert_each_refused("qwen35-f32", &[("rope.section_order", "xyzt".into())]);
+    assert_each_refused("yarn", &[("rope.scaling.yarn_truncate", false.into())]);
+}
+
+#[test]
+fn rotated_weights_and_a_prepended_space_are_refused() {
+    let mut gguf = small("qwen3-f32").gguf();
+    gguf.set("prism.hadamard.version", 1);
+    gguf.set("tokenizer.ggml.metaspace.prepend_scheme", "first");
+    assert_refused(open(&gguf), &["`prism.hadamard.*`", "prepend_scheme` is `first`"]);
+}
+
+#[test]
+fn the_order_of_sections_leaves_text_alone() {
+    let plain = open_with("qwen35-f32", &[]).unwrap();
+    for order in ["tyxz", "zyxt"] {
+        assert_same(&open_with("qwen35-f32", &[("rope.section_order", order.into())]).unwrap(), &plain);
+    }
+}
+
+#[test]
+fn the_separators_of_infill_end_generation() {
+    let mut gguf = small("qwen3-f32").gguf();
+    for (key, id) in [("pad", 7), ("rep", 8), ("sep", 9), ("pre", 10)] {
+        gguf.set(&format!("tokenizer.ggml.fim_{key}_token_id"), id);
+    }
+    assert_eq!(open(&gguf).unwrap().vocabulary.end_of_turn, [7, 8, 9]);
+}
+
+#[test]
+fn suppressed_tokens_join_the_bias_of_the_head() {
+    let mut gguf = small("qwen2-f32").gguf();
+    gguf.tensors.push(Tensor::f32("output.bias", &[300], &[0.5; 300]));
+    gguf.set("tokenizer.ggml.suppress_tokens", Value::array([-1, 2, 299, 300].map(Value::I32)));
+    assert_eq!(head_bias(&open(&gguf).unwrap())[..4], [0.5, 0.5, -1e20, 0.5]);
+    gguf.set("tokenizer.ggml.suppress_tokens", Value::array(0..300));
+    assert_refused(open(&gguf), &["`tokenizer.ggml.suppress_tokens`", "no token to choose"]);
 }
 
 #[test]

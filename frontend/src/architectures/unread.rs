@@ -1,16 +1,22 @@
-//! What would change a model's result, and no tracer computes. Keys that are not listed here are ignored.
+//! Keys and tensors that change a model's result, and so must not be passed over.
+//!
+//! Each tracer decides what it supports by what it reads. What is listed here is refused if the tracer left it unread.
+//! Any other key is ignored, and any other tensor is skipped.
 
-use crate::checkpoint::Tensors;
+use crate::checkpoint::Checkpoint;
 use crate::error::quoted;
 use crate::limits;
 use crate::metadata::Value;
 use crate::settings::Settings;
+use crate::tracer::Record;
 
 /// The key, the values at which it does nothing, and what it asks for otherwise.
-const SETTINGS: [(&str, &[f32], &str); 22] = [
+const SETTINGS: [(&str, &[f32], &str); 24] = [
     ("expert_count", &[0.0], "a mixture of experts"),
     ("attention.causal", &[1.0], "attention to later tokens"),
     ("pooling_type", &[-1.0, 0.0], "an embedding or reranking model"),
+    ("classifier_free_guidance", &[0.0], "classifier-free guidance"),
+    ("attention.rope_pattern", &[1.0], "leaving RoPE out of some blocks"),
     ("attention.max_alibi_bias", &[0.0], "ALiBi"),
     ("attention.clamp_kqv", &[0.0], "clamping in attention"),
     ("attention.scale", &[0.0], "another attention scale"),
@@ -35,19 +41,24 @@ const SETTINGS: [(&str, &[f32], &str); 22] = [
 pub fn refuse_settings(settings: &Settings) {
     for (key, harmless, feature) in SETTINGS {
         let is_harmless = |value: &Value| value.number().is_some_and(|number| harmless.contains(&number));
-        let Some(value) = settings.get(key) else { continue };
+        let Some(value) = settings.unread(key) else { continue };
         let each_harmless = value.elements().is_some_and(|all| all.take(limits::BLOCKS).all(|one| is_harmless(&one)));
         if !is_harmless(value) && !each_harmless {
             settings.refuse(key, format_args!("{feature} is not supported"));
         }
     }
-    if settings.text("hidden_activation").is_some_and(|name| !["silu", "swish", "swiglu"].contains(&name.as_str())) {
-        settings.refuse("hidden_activation", "only silu is supported");
+    if settings.unread("rope.section_order").is_some_and(|order| *order != Value::Text(b"tyxz")) {
+        settings.refuse("rope.section_order", "this architecture's RoPE has no sections");
     }
 }
 
-/// Tensors that cannot be skipped, because they modify one that is used.
-pub fn tensors(tensors: &Tensors) -> impl Iterator<Item = String> {
-    let scales = tensors.keys().filter(|name| name.ends_with(".scale") || name.ends_with("norm.bias"));
-    scales.map(|name| format!("tensor {} would change the result, and is not supported", quoted(name)))
+/// Tensors and keys that modify a weight that is used.
+pub fn weight_modifiers(checkpoint: &Checkpoint, record: &Record) -> Vec<String> {
+    let unread = checkpoint.tensors.keys().filter(|name| !record.weights.contains_key(*name));
+    let scales = unread.filter(|name| name.ends_with(".scale") || name.ends_with("norm.bias"));
+    let scales = scales.map(|name| format!("tensor {} would change the result, and is not supported", quoted(name)));
+    let is_rotated = checkpoint.metadata.keys().any(|key| key.starts_with("prism.hadamard."));
+    let rotation = "the `prism.hadamard.*` keys say that its weights are rotated, which is not supported; \
+                    use a file of this model without them";
+    scales.chain(is_rotated.then(|| rotation.into())).collect()
 }
