@@ -69,7 +69,7 @@ impl Probe {
                     Type::Plane { .. } => (Form::Plane, PLANE_RECORD_BYTES as usize),
                     Type::Quantised { precision, .. } => {
                         let tokens = if sampled { head_tokens(trace.rows, manifest.slots) } else { trace.rows };
-                        let layout = Activations { tokens, digits: vttc_kernels::rowwise::digits(precision) };
+                        let layout = Activations { tokens, digits: vttc_kernels::digits(precision) };
                         (Form::Quantised(layout), layout.is_known().then(|| layout.record_bytes())? as usize)
                     }
                     Type::Cache { .. } => {

@@ -3,10 +3,10 @@
 use rayon::prelude::*;
 use vttc_ir::blocks::decode_row;
 use vttc_ir::{Rope, Weights};
-use vttc_kernels::layout::Layout;
-use vttc_passes::Constant;
+use vttc_passes::Schedule;
+use vttc_passes::schedule::{Contents, WeightPart};
 
-use crate::{Compiled, Error, Rows, StoredWeights};
+use crate::{Error, Rows, StoredWeights};
 
 /// Two batches are in memory at a time: one being made, and one being written.
 const BATCH_BYTES: usize = 4 << 20;
@@ -21,22 +21,23 @@ pub enum Tensors<'a, 'w> {
     Plan(&'a StoredWeights<'w>),
 }
 
-pub fn write(compiled: &Compiled, tensors: Tensors, sink: &mut Sink) -> Result<(), Error> {
+pub fn write(schedule: &Schedule, tensors: Tensors, sink: &mut Sink) -> Result<(), Error> {
     let (mut making, mut made) = (Vec::new(), Vec::new());
     let mut offenders = Vec::new();
-    for (buffer, constant) in &compiled.constants {
-        let buffer = compiled.sections.manifest.buffer(*buffer);
-        let piece_bytes = if let Constant::Tensor { layout, .. } = constant {
-            layout.piece_bytes()
-        } else {
-            buffer.record_bytes as usize
+    for buffer in schedule.buffers.iter().filter(|buffer| buffer.is_constant()) {
+        let (piece_bytes, divisors) = match &buffer.contents {
+            Contents::Weight(part) => (part.layout.piece_bytes(), None),
+            Contents::Angles { divisors: Some(part), .. } => {
+                (buffer.record_bytes as usize, Some(vector(part, tensors)))
+            }
+            _ => (buffer.record_bytes as usize, None),
         };
         let (pieces, batch) = (buffer.bytes() as usize / piece_bytes, BATCH_BYTES.div_ceil(piece_bytes));
-        let divisors = divisors(compiled, constant, tensors);
-        let fill = |index: usize, piece: &mut [u8]| match constant {
-            Constant::Tensor { layout, first_row } => tensor(layout, (&buffer.name, *first_row), index, piece, tensors),
-            Constant::Angles { rope, .. } => angles(rope, divisors.as_deref(), index, piece),
-            Constant::Pages { slots, pages } => page_table(*slots, *pages, piece),
+        let fill = |index: usize, piece: &mut [u8]| match &buffer.contents {
+            Contents::Weight(part) => weight(part, index, piece, tensors),
+            Contents::Angles { rope, .. } => angles(rope, divisors.as_deref(), index, piece),
+            Contents::PageTable => page_table(schedule.options.slots, schedule.options.pages(), piece),
+            _ => unreachable!("it is a constant"),
         };
         for first in (0..pieces).step_by(batch) {
             making.resize(batch.min(pieces - first) * piece_bytes, 0);
@@ -62,28 +63,23 @@ pub fn write(compiled: &Compiled, tensors: Tensors, sink: &mut Sink) -> Result<(
 }
 
 /// Like the others, it returns the first row that is not finite, if there is one.
-fn tensor(
-    layout: &Layout,
-    (name, first_row): (&str, usize),
-    index: usize,
-    piece: &mut [u8],
-    tensors: Tensors,
-) -> Option<usize> {
+fn weight(part: &WeightPart, index: usize, piece: &mut [u8], tensors: Tensors) -> Option<usize> {
+    let WeightPart { tensor, first_row, layout } = part;
     let first = first_row + index * layout.piece_rows();
     let rows = match tensors {
         Tensors::Model(rows) => rows,
         Tensors::Plan(stored) => {
-            piece.copy_from_slice(stored.piece(name, layout, first).expect("the upgrade has looked for each piece"));
+            piece.copy_from_slice(stored.piece(tensor, layout, first).expect("the upgrade has looked for each piece"));
             return None;
         }
     };
-    let source = rows(name, first..(first_row + layout.rows).min(first + layout.piece_rows()));
+    let source = rows(tensor, first..(first_row + layout.rows).min(first + layout.piece_rows()));
     layout.repack(source, piece).err().map(|bad| first + bad.row)
 }
 
 fn angles(rope: &Rope, divisors: Option<&[f32]>, position: usize, piece: &mut [u8]) -> Option<usize> {
     let mut values = vec![0.0; rope.rotary];
-    vttc_kernels::heads::angles(rope, position, divisors, &mut values);
+    vttc_kernels::ops::heads::angles(rope, position, divisors, &mut values);
     piece.as_chunks_mut().0.iter_mut().zip(&values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
     values.iter().any(|value| !value.is_finite()).then_some(position)
 }
@@ -95,16 +91,11 @@ fn page_table(slots: u32, pages: u32, piece: &mut [u8]) -> Option<usize> {
     None
 }
 
-fn divisors(compiled: &Compiled, constant: &Constant, tensors: Tensors) -> Option<Vec<f32>> {
-    let Constant::Angles { divisors: Some(name), .. } = constant else { return None };
-    let layout = compiled.constants.iter().find_map(|(buffer, constant)| match constant {
-        Constant::Tensor { layout, .. } if compiled.sections.manifest.buffer(*buffer).name == *name => Some(layout),
-        _ => None,
-    })?;
+fn vector(WeightPart { tensor, layout, .. }: &WeightPart, tensors: Tensors) -> Vec<f32> {
     let mut values = vec![0.0; layout.columns];
     match tensors {
-        Tensors::Model(rows) => decode_row(layout.encoding, rows(name, 0..1), &mut values),
-        Tensors::Plan(stored) => stored.decode_rows(name, 0..1, &mut values),
+        Tensors::Model(rows) => decode_row(layout.encoding, rows(tensor, 0..1), &mut values),
+        Tensors::Plan(stored) => stored.decode_rows(tensor, 0..1, &mut values),
     }
-    Some(values)
+    values
 }

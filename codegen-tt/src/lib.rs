@@ -4,6 +4,7 @@ mod constants;
 mod estimate;
 mod fit;
 mod link;
+mod manifest;
 mod notes;
 mod stored;
 mod upgrade;
@@ -13,13 +14,14 @@ use std::ops::Range;
 
 use vttc_ir::{CacheType, Graph, Precision};
 use vttc_kernels::registry;
-use vttc_passes::{Constant, FuseOptions, PlaneOptions, ScheduleOptions};
+use vttc_passes::{FuseOptions, PlaneOptions, ScheduleOptions};
 use vttc_plan::activations::MAX_TOKENS;
-use vttc_plan::{BufferId, PlanWriter, Sections, Target};
+use vttc_plan::{PlanWriter, Sections, Target};
 
 use self::constants::Tensors;
 use self::fit::Fitted;
 
+pub use fit::Placed;
 pub use notes::{Decision, Memory, Notes, Routine, Skipped, Speed, Tap, Tensor};
 pub use stored::StoredWeights;
 pub use upgrade::Upgrade;
@@ -87,7 +89,9 @@ pub enum Error {
     #[error("the graph is not valid after the pass `{pass}`: {violations}")]
     Invalid { pass: &'static str, violations: String },
     #[error(transparent)]
-    Schedule(#[from] vttc_passes::ScheduleError),
+    Shapes(#[from] vttc_passes::ShapeError),
+    #[error("the graph's schedule is not valid: {0}")]
+    Schedule(#[from] vttc_passes::schedule::Violations),
     #[error("the compiler made a plan that its checker refuses, which is a bug in vttc: {0}")]
     Unsound(#[from] vttc_plan::Violations),
     #[error("these tensors have NaN or infinite scales or values; download or convert the model again:\n  {}", .0.join("\n  "))]
@@ -102,7 +106,7 @@ pub enum Error {
 pub struct Compiled {
     pub sections: Sections,
     pub notes: Notes,
-    constants: Vec<(BufferId, Constant)>,
+    pub placed: Placed,
 }
 
 fn verified(graph: Graph, pass: &'static str) -> Result<Graph, Error> {
@@ -131,10 +135,10 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
     let typed = verified(typed, "plane-types")?;
 
     let schedule_options = ScheduleOptions { target, cores, context: asked, slots, rows: MAX_TOKENS, safe_codes };
-    let Fitted { options: schedule_options, schedule, placement, kernels, linked, largest_context } =
+    let Fitted { placed, routines, code, largest_context } =
         fit::fit(&typed, schedule_options, options.context == Context::Largest, limit)?;
 
-    let estimate = estimate::tokens_per_s(&schedule, &schedule_options, &placement, &kernels, &linked.routines);
+    let (schedule, estimate) = (&placed.schedule, estimate::tokens_per_s(&placed, &routines, &code));
     let notes = Notes {
         name: source.name.into(),
         architecture: source.architecture.into(),
@@ -145,24 +149,29 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
             .into(),
         decisions: decisions.into_iter().map(Decision::from).collect(),
         skipped: source.skipped,
-        tensors: notes::tensors(&schedule),
-        taps: notes::taps(&schedule),
-        memory: Memory::of(&placement, linked.code.len(), largest_context),
-        speed: Speed::of(&schedule, &schedule_options, estimate),
-        routines: linked.routines,
+        tensors: notes::tensors(schedule),
+        taps: notes::taps(schedule),
+        memory: Memory::of(&placed.placement, 4 * code.words.len(), largest_context),
+        speed: Speed::of(schedule, estimate),
+        routines: notes::routines(&code),
     };
     let json = serde_json::to_vec(&notes).map_err(std::io::Error::other)?;
-    let sections =
-        Sections { manifest: linked.manifest, code: linked.code, vocabulary: source.vocabulary, notes: json };
+    let logits = typed.output().expect("a verified graph has logits");
+    let sections = Sections {
+        manifest: manifest::manifest(&placed, &routines, &code, typed[logits].ty.width()),
+        code: code.words.iter().flat_map(|word| word.to_le_bytes()).collect(),
+        vocabulary: source.vocabulary,
+        notes: json,
+    };
     if notes.memory.fits() {
         vttc_plan::violations(&sections, None)?;
     }
-    Ok(Compiled { sections, notes, constants: schedule.constants })
+    Ok(Compiled { sections, notes, placed })
 }
 
 impl Compiled {
     pub fn data_bytes(&self) -> u64 {
-        self.constants.iter().map(|(buffer, _)| self.sections.manifest.buffer(*buffer).bytes()).sum()
+        self.placed.schedule.buffers.iter().filter(|buffer| buffer.is_constant()).map(|buffer| buffer.bytes()).sum()
     }
 
     /// Streams the plan out, repacking the weights on the way. `progress` gets each further run of bytes, and an error
@@ -183,7 +192,7 @@ impl Compiled {
         progress: &(dyn Fn(u64) -> std::io::Result<()> + Sync),
     ) -> Result<W, Error> {
         let mut writer = PlanWriter::new(out, &self.sections)?;
-        constants::write(self, tensors, &mut |bytes| {
+        constants::write(&self.placed.schedule, tensors, &mut |bytes| {
             writer.write_all(bytes).and_then(|()| progress(bytes.len() as u64))
         })?;
         Ok(writer.finish()?)

@@ -2,11 +2,16 @@
 //!
 //! Stored plans hold this as JSON, so a field that is added needs `#[serde(default)]`.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 use vttc_kernels::layout::Role;
-use vttc_kernels::{CacheLayout, Kernel, L1Layout};
-use vttc_passes::{Constant, Placement, PlaneDecision, Schedule, ScheduleOptions};
-use vttc_plan::{BufferId, Kind, Target};
+use vttc_kernels::{CacheLayout, Code, L1Layout, RESULT};
+use vttc_passes::schedule::{Command, Contents, STATE_VERSIONS, WeightPart};
+use vttc_passes::{Placement, PlaneDecision, Schedule};
+use vttc_plan::{BufferId, Target};
+
+use crate::manifest::buffer_id;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Notes {
@@ -96,7 +101,7 @@ pub struct Memory {
 impl Memory {
     pub(crate) fn of(placement: &Placement, code_bytes: usize, largest_context: u32) -> Memory {
         Memory {
-            bank_heights: placement.bank_heights.clone(),
+            bank_heights: placement.bank_heights.iter().map(|height| height.0).collect(),
             dram_workspace: placement.dram_workspace.bytes,
             dram_lower_bound: placement.dram_workspace.lower_bound,
             l1_workspace: placement.l1_workspace.bytes,
@@ -130,29 +135,22 @@ pub struct Speed {
 }
 
 impl Speed {
-    pub(crate) fn of(schedule: &Schedule, options: &ScheduleOptions, estimated_tokens_per_s: f64) -> Speed {
-        let commands = &schedule.traces[1].commands;
-        let mut is_read = vec![false; schedule.buffers.len()];
-        for command in commands.iter().filter(|command| !matches!(command.kernel, Kernel::Gather { .. })) {
-            command.operands.iter().for_each(|access| is_read[access.buffer.0 as usize] = true);
-        }
-        let tensors = tensors(schedule);
-        let per_slot = |kind: Kind| {
-            let buffers = (0..)
-                .map(BufferId)
-                .zip(&schedule.buffers)
-                .filter(|(id, buffer)| buffer.kind == kind && *id != schedule.ports.history);
-            buffers.map(|(_, buffer)| buffer.bytes()).sum::<u64>() / u64::from(options.slots)
+    pub(crate) fn of(schedule: &Schedule, estimated_tokens_per_s: f64) -> Speed {
+        let accesses = schedule.commands_of(schedule.decode()).flat_map(|id| &schedule.commands[id].accesses);
+        let read: HashSet<_> = accesses.filter(|it| !it.operand.is_looked_up).map(|access| access.buffer).collect();
+        let weights = read.into_iter().filter_map(|id| match &schedule.buffers[id].contents {
+            Contents::Weight(part) => Some(file_bytes(part)),
+            _ => None,
+        });
+        let per_slot = |contents: Contents| {
+            let buffers = schedule.buffers.iter().filter(|buffer| buffer.contents == contents);
+            buffers.map(|buffer| buffer.bytes()).sum::<u64>() / u64::from(schedule.options.slots)
         };
         Speed {
-            weight_bytes: tensors
-                .iter()
-                .filter(|tensor| is_read[tensor.buffer.0 as usize])
-                .map(|tensor| tensor.file_bytes)
-                .sum(),
-            state_bytes: per_slot(Kind::State) / 2,
-            bytes_per_position: per_slot(Kind::KvCache)
-                / u64::from(options.context.next_multiple_of(CacheLayout::PAGE as u32)),
+            weight_bytes: weights.sum(),
+            state_bytes: per_slot(Contents::State) / u64::from(STATE_VERSIONS),
+            bytes_per_position: per_slot(Contents::KvCache)
+                / (u64::from(schedule.options.pages()) * CacheLayout::PAGE as u64),
             estimated_tokens_per_s,
         }
     }
@@ -164,28 +162,34 @@ impl Speed {
     }
 }
 
+fn file_bytes(WeightPart { layout, .. }: &WeightPart) -> u64 {
+    (layout.rows * layout.encoding.row_bytes(layout.columns)) as u64
+}
+
 pub(crate) fn tensors(schedule: &Schedule) -> Vec<Tensor> {
-    let tensors = schedule.constants.iter().filter_map(|(buffer, constant)| {
-        let Constant::Tensor { layout, first_row } = constant else { return None };
+    let tensors = schedule.buffers.iter_enumerated().filter_map(|(id, buffer)| {
+        let Contents::Weight(part @ WeightPart { layout, first_row, .. }) = &buffer.contents else { return None };
         Some(Tensor {
-            buffer: *buffer,
+            buffer: buffer_id(id),
             encoding: layout.encoding.name().into(),
             first_row: *first_row,
             rows: layout.rows,
             columns: layout.columns,
             plane: layout.role() == Role::Plane,
-            file_bytes: (layout.rows * layout.encoding.row_bytes(layout.columns)) as u64,
+            file_bytes: file_bytes(part),
         })
     });
     tensors.collect()
 }
 
 pub(crate) fn taps(schedule: &Schedule) -> Vec<Vec<Option<Tap>>> {
-    let tap = |command: &vttc_passes::Planned| {
-        Some(Tap {
-            value: command.value?.index(),
-            buffer: command.operands.iter().find(|access| access.writes)?.buffer,
-        })
-    };
-    schedule.traces.iter().map(|trace| trace.commands.iter().map(tap).collect()).collect()
+    let tap =
+        |command: &Command| Some(Tap { value: command.completes?.index(), buffer: buffer_id(command.buffer(RESULT)?) });
+    let of_trace = |trace| schedule.commands_of(trace).map(|id| tap(&schedule.commands[id])).collect();
+    schedule.traces.keys().map(of_trace).collect()
+}
+
+pub(crate) fn routines(code: &Code) -> Vec<Routine> {
+    let routines = code.routines.iter().cloned();
+    routines.map(|(name, words)| Routine { name, first_word: words.start, words: words.len() }).collect()
 }

@@ -3,7 +3,7 @@
 use std::io::{Seek, Write};
 
 use vttc_ir::{Graph, Precision, Type};
-use vttc_passes::Constant;
+use vttc_passes::schedule::{Contents, WeightPart};
 use vttc_plan::CheckedPlan;
 
 use crate::constants::Tensors;
@@ -33,12 +33,11 @@ impl<'p> Upgrade<'p> {
             skipped: notes.skipped.clone(),
         };
         let compiled = compile(source, &options)?;
-        for (buffer, constant) in &compiled.constants {
-            let Constant::Tensor { layout, first_row } = constant else { continue };
-            let name = &compiled.sections.manifest.buffer(*buffer).name;
+        for buffer in &compiled.placed.schedule.buffers {
+            let Contents::Weight(WeightPart { tensor, first_row, layout }) = &buffer.contents else { continue };
             let mut first_rows = (*first_row..first_row + layout.rows).step_by(layout.piece_rows());
-            if first_rows.any(|row| weights.piece(name, layout, row).is_none()) {
-                return Err(lacking(name));
+            if first_rows.any(|row| weights.piece(tensor, layout, row).is_none()) {
+                return Err(lacking(tensor));
             }
         }
         Ok(Upgrade { compiled, weights })

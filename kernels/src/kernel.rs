@@ -1,42 +1,119 @@
-//! Every kind of work that a command can do.
+//! What a kernel declares about itself, and a kernel once it is built.
 
 use bumpalo::Bump;
-use vttc_plan::Product;
 use vttc_plan::lane::Program;
 
 use crate::builder::{Builder, Routine, Step};
-use crate::programs::{attention, conv, delta, dense, gather, heads, rowwise, sample, scheduler, terms};
-use crate::{lower, product};
+use crate::lower;
+use crate::operand::{Name, Operand, RowSet};
+use crate::ops::product::Product;
 
-/// The module of each kernel lists its operands. The step is always operand 0.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Kernel {
-    /// `safe` does without the minus-zero codes.
-    Product {
-        product: Product,
-        safe: bool,
-    },
-    Terms(terms::Terms),
-    DenseProduct(dense::Dense),
-    Gather {
-        encoding: vttc_ir::Encoding,
-        columns: usize,
-    },
-    Rowwise(rowwise::Rowwise),
-    /// The factor of each row, for a norm that goes by octets.
-    NormFactor(rowwise::Rowwise),
-    Heads(heads::Heads),
-    Attend(attention::Attend),
-    /// With the heads of an item.
-    Merge(attention::Attend, usize),
-    Conv {
-        channels: usize,
-        taps: usize,
-    },
-    Delta(delta::Delta),
-    Survey(sample::Sampler),
-    Choose(sample::Sampler),
-    Schedule(scheduler::Scheduler),
+/// The work of one command, for given sizes. The scheduler, its verifier, the estimate and the plan's accesses all go by
+/// this declaration, and so does the program, which names its operands.
+pub trait Kernel: std::fmt::Debug + Send + Sync {
+    /// Of its routine, in dumps.
+    fn name(&self) -> String;
+
+    /// In the order in which a command lists them.
+    fn operands(&self) -> Vec<Operand>;
+
+    fn items(&self) -> Items;
+
+    /// Says which size it cannot take. Such a kernel must not be built.
+    fn limits(&self) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// In a decoding step at a short context. The default suits a routine that runs straight through once.
+    fn cost(&self, timing: Timing) -> Cost {
+        Cost::each_item(timing.one_pass() + timing.dram_wait)
+    }
+
+    /// Records what one item does.
+    fn record(&self, b: &Builder);
+
+    /// Kernels with the same key share a routine, if their operands lie alike.
+    fn routine_key(&self) -> String {
+        format!("{self:?}")
+    }
+
+    /// The words that a command passes after its operands' addresses, so that one routine serves many sizes.
+    fn arguments(&self) -> Vec<u32> {
+        Vec::new()
+    }
+
+    /// Whether its readers wait for each part of its broadcast result themselves, so that the barrier need not.
+    fn is_pumped(&self) -> bool {
+        false
+    }
+
+    /// A product of block weights has no lane program: the host has code of its own for it.
+    fn as_product(&self) -> Option<&Product> {
+        None
+    }
+}
+
+/// A command is cut into items, which can run on any cores in any order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Items {
+    pub count: u32,
+    /// There are `count` for each row of this set, or else for the whole step.
+    pub per_row: Option<RowSet>,
+}
+
+impl Items {
+    pub(crate) fn per_step(count: usize) -> Items {
+        Items { count: count as u32, per_row: None }
+    }
+
+    pub(crate) fn per_row(rows: RowSet, count: usize) -> Items {
+        Items { count: count as u32, per_row: Some(rows) }
+    }
+}
+
+/// What the estimate knows of a command before its kernel is asked.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    /// The length of its routine.
+    pub words: f64,
+    pub clocks_per_word: f64,
+    /// The clocks of one read from DRAM, or 0 if no operand is there.
+    pub dram_wait: f64,
+}
+
+impl Timing {
+    /// The clocks of running each word once.
+    pub(crate) fn one_pass(self) -> f64 {
+        self.words * self.clocks_per_word
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Cost {
+    pub item_clocks: f64,
+    /// How many items have work, if not all do.
+    pub busy_items: Option<u32>,
+}
+
+impl Cost {
+    pub(crate) fn each_item(item_clocks: f64) -> Cost {
+        Cost { item_clocks, busy_items: None }
+    }
+}
+
+impl dyn Kernel + '_ {
+    /// Panics if the kernel has no such operand.
+    pub fn operand(&self, name: Name) -> Operand {
+        let operand = self.operands().into_iter().find(|operand| operand.name == name);
+        operand.unwrap_or_else(|| panic!("{} has no operand `{name}`", self.name()))
+    }
+
+    /// `shapes` has an entry for each operand.
+    pub fn build(&self, shapes: Vec<Shape>) -> Built {
+        let builder = Builder::new(&self.name(), self.operands());
+        self.record(&builder);
+        Built { routine: builder.finish(), shapes }
+    }
 }
 
 /// How a core gets at an operand's records.
@@ -67,57 +144,6 @@ impl Reach {
 pub struct Built {
     routine: Routine,
     shapes: Vec<Shape>,
-}
-
-impl Kernel {
-    pub fn build(&self, shapes: Vec<Shape>) -> Built {
-        let record = |name: &str, body: &dyn Fn(&Builder)| {
-            let builder = Builder::new(name);
-            body(&builder);
-            builder.finish()
-        };
-        let routine = match self {
-            Kernel::Product { product, safe } => {
-                record(&product::name(product), &|b| product::record(b, product, *safe))
-            }
-            Kernel::Terms(terms) => record("sum of terms", &|b| terms.record(b)),
-            Kernel::DenseProduct(dense) => record("dense product", &|b| dense.record(b)),
-            Kernel::Gather { encoding, columns } => record("gather", &|b| gather::record(b, *encoding, *columns)),
-            Kernel::Rowwise(rowwise) => record("rowwise", &|b| rowwise.record(b)),
-            Kernel::NormFactor(rowwise) => record("norm factor", &|b| rowwise.record_factor(b)),
-            Kernel::Heads(heads) => record("heads", &|b| heads.record(b)),
-            Kernel::Attend(attend) => record("attend", &|b| attend.record(b)),
-            Kernel::Merge(attend, run) => record("merge", &|b| attend.record_merge(b, *run)),
-            Kernel::Conv { channels, taps } => record("conv", &|b| conv::record(b, *channels, *taps)),
-            Kernel::Delta(delta) => record("delta rule", &|b| delta.record(b)),
-            Kernel::Survey(sampler) => record("survey", &|b| sampler.record_survey(b)),
-            Kernel::Choose(sampler) => record("choose", &|b| sampler.record_choice(b)),
-            Kernel::Schedule(scheduler) => record("schedule", &|b| scheduler.record(b)),
-        };
-        Built { routine, shapes }
-    }
-
-    /// The words that a command passes after its operands' addresses, so that one routine serves many shapes.
-    pub fn arguments(&self, items: u32) -> Vec<u32> {
-        match self {
-            Kernel::Product { product, .. } => product::arguments(product, items),
-            _ => Vec::new(),
-        }
-    }
-
-    /// Of a product: a number that grows with the time of an item, to compare with another product's.
-    pub fn band_cost(&self) -> Option<u64> {
-        let Kernel::Product { product, safe } = self else { return None };
-        Some(product::band_cost(product, *safe))
-    }
-
-    /// The same for all kernels that one routine serves.
-    pub fn routine_key(&self) -> String {
-        match self {
-            Kernel::Product { product, safe } => format!("{} {safe}", product::name(product)),
-            other => format!("{other:?}"),
-        }
-    }
 }
 
 impl Built {

@@ -1,14 +1,18 @@
-//! Graph to graph: fusion, plane types, scheduling and memory planning.
+//! The passes, in their order: [`fuse`] and [`select_plane_types`] rewrite the graph, [`lower`] turns it into a
+//! [`Schedule`], and [`shard`] and [`place`] return tables that say where the schedule's work and data go.
 
 mod fuse;
+mod lower;
 mod pack;
 mod place;
 mod plane_types;
-mod schedule;
+pub mod schedule;
 mod shard;
 
 pub use fuse::{FuseError, FuseOptions, fuse};
+pub use lower::{ShapeError, lower};
 pub use pack::{Interval, Packing, pack};
-pub use place::{Placement, Workspace, place};
+pub use place::{Address, Lifetime, Placement, Stream, Workspace, place};
 pub use plane_types::{PlaneDecision, PlaneOptions, select_plane_types};
-pub use schedule::{Constant, Planned, PlannedTrace, Schedule, ScheduleError, ScheduleOptions, schedule};
+pub use schedule::{Schedule, ScheduleOptions};
+pub use shard::{Deal, Sharding, shard};

@@ -1,16 +1,62 @@
 //! Gives every buffer its address.
 //!
-//! Each bank holds the buffers that are dealt out over the banks, at the same offsets in all, then the streams of its
-//! cores. L1 holds scratch memory, the lasting buffers, a trace's activations, and in all that is left its weight ring. In
-//! both, the activations of all traces share one workspace.
+//! A bank holds first the buffers that are spread over all banks, at the same offsets in each, and then the streams of
+//! its cores. L1 holds scratch memory, the buffers that outlive a step, the running trace's activations, and in all that
+//! is left that trace's weight ring. Only one trace runs at a time, so the traces' activations overlap.
 
-use vttc_kernels::{Kernel, L1Layout, RING_SLACK, STREAM_CHUNK};
-use vttc_plan::{Buffer, Home, Kind, Stream, abi};
+use typed_index_collections::{TiVec, ti_vec};
+use vttc_kernels::{L1Layout, RING_SLACK, STREAM_CHUNK};
+use vttc_plan::abi;
 
-use crate::{Interval, Schedule, ScheduleOptions, pack, shard};
+use crate::schedule::{
+    BankId, Buffer, BufferId, CommandId, Contents, CoreId, DramAddr, HostAddr, L1Addr, Memory, Schedule, TraceId,
+};
+use crate::{Interval, Sharding, pack};
 
 /// The ring must hold the widest tile beside the chunks in flight.
 const LEAST_RING: u64 = 2 * RING_SLACK as u64 + 4 * STREAM_CHUNK as u64;
+
+#[derive(Clone, Debug)]
+pub struct Placement {
+    pub addresses: TiVec<BufferId, Address>,
+    /// Of each activation.
+    pub lifetimes: TiVec<BufferId, Option<Lifetime>>,
+    pub streams: TiVec<CoreId, Stream>,
+    /// The end of what each bank holds.
+    pub bank_heights: TiVec<BankId, DramAddr>,
+    pub dram_workspace: Workspace,
+    pub l1_workspace: Workspace,
+    /// Where each trace's ring starts.
+    pub rings: TiVec<TraceId, L1Addr>,
+    /// How many more bytes of L1 the plan would need.
+    pub l1_shortfall: u64,
+}
+
+/// Where a buffer's first record is, in each bank or core that has some of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Address {
+    Banks(DramAddr),
+    L1(L1Addr),
+    Host(HostAddr),
+    /// One for each core of the buffer's [`crate::Deal`], in that core's bank.
+    Streams(Vec<DramAddr>),
+}
+
+/// The first and the last command during which an activation keeps its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lifetime {
+    pub trace: TraceId,
+    pub first: CommandId,
+    pub last: CommandId,
+}
+
+/// One core's weights, back to back in the order in which it multiplies them.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    pub start: DramAddr,
+    /// The bytes that each phase of a model's trace takes.
+    pub segments: Vec<u64>,
+}
 
 /// The bytes that activations take in each bank or core, and the least that any placement could.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,113 +65,172 @@ pub struct Workspace {
     pub lower_bound: u64,
 }
 
-pub struct Placement {
-    pub streams: Vec<Stream>,
-    /// The end of what each bank holds.
-    pub bank_heights: Vec<u64>,
-    pub dram_workspace: Workspace,
-    pub l1_workspace: Workspace,
-    /// Where each trace's ring starts.
-    pub rings: Vec<u32>,
-    /// How many more bytes of L1 the plan would need.
-    pub l1_shortfall: u64,
+impl Stream {
+    pub fn bytes(&self) -> u64 {
+        self.segments.iter().sum()
+    }
 }
 
-pub fn place(schedule: &mut Schedule, options: &ScheduleOptions, scratch_end: u32) -> Placement {
-    let banks = options.target.banks();
-    let traces = schedule.traces.len() as u32;
-    let mut fill =
-        |start: u64, share: &dyn Fn(&Buffer) -> Option<u32>| fill(&mut schedule.buffers, traces, start, share);
-    fill(abi::HOST_BUFFERS.start.into(), &|buffer| (buffer.home == Home::Host).then_some(buffer.records));
-    let (dram_ends, dram_workspace) =
-        fill(0, &|buffer| (buffer.home == Home::Banks).then(|| buffer.records.div_ceil(banks)));
-    let (l1_ends, l1_workspace) = fill(scratch_end.into(), &|buffer| match buffer.home {
-        Home::Cores => Some(buffer.records.div_ceil(options.cores)),
-        Home::Everywhere | Home::Hub => Some(buffer.records),
-        _ => None,
+/// L1 below `scratch_end` is the kernels' scratch memory.
+pub fn place(schedule: &Schedule, sharding: &Sharding, scratch_end: L1Addr) -> Placement {
+    let (banks, cores, lifetimes) = (schedule.options.target.banks(), schedule.options.cores, lifetimes(schedule));
+    let fill =
+        |start: u64, spread: &dyn Fn(BufferId, &Buffer) -> Option<u32>| fill(schedule, &lifetimes, start, spread);
+    let host = fill(abi::HOST_BUFFERS.start.into(), &|_, buffer| (buffer.memory == Memory::Host).then_some(1));
+    let dram =
+        fill(0, &|id, buffer| (buffer.memory == Memory::Dram && sharding.streamed[id].is_none()).then_some(banks));
+    let l1 = fill(scratch_end.0, &|_, buffer| match buffer.memory {
+        Memory::Cores => Some(cores),
+        Memory::Everywhere | Memory::Leader => Some(1),
+        Memory::Dram | Memory::Host => None,
+    });
+
+    let mut bank_heights = ti_vec![DramAddr(dram.end()); banks as usize];
+    let streams = streams(schedule, sharding, &mut bank_heights);
+    let in_streams = addresses_in_streams(schedule, sharding, &streams);
+    let addresses = in_streams.into_iter_enumerated().map(|(id, in_streams)| {
+        (in_streams.map(Address::Streams))
+            .or(dram.offsets[id].map(|offset| Address::Banks(DramAddr(offset))))
+            .or(l1.offsets[id].map(|offset| Address::L1(L1Addr(offset))))
+            .or(host.offsets[id].map(|offset| Address::Host(HostAddr(offset))))
+            .expect("every memory has been filled")
     });
 
     let ring_end = u64::from(L1Layout::CODE - RING_SLACK);
     let ring = |&end: &u64| {
         let bytes = ring_end.saturating_sub(end) / u64::from(STREAM_CHUNK) * u64::from(STREAM_CHUNK);
-        (ring_end - bytes.max(LEAST_RING)) as u32
+        L1Addr(ring_end - bytes.max(LEAST_RING))
     };
-    let [dram_end, l1_end] = [&dram_ends, &l1_ends].map(|ends| ends.iter().copied().max().unwrap_or(0));
-    let mut bank_heights = vec![dram_end; banks as usize];
-    let streams = place_streams(schedule, options, &mut bank_heights);
     Placement {
+        addresses: addresses.collect(),
         streams,
         bank_heights,
-        dram_workspace,
-        l1_workspace,
-        rings: l1_ends.iter().map(ring).collect(),
-        l1_shortfall: (l1_end + LEAST_RING).saturating_sub(ring_end),
+        dram_workspace: dram.workspace,
+        l1_workspace: l1.workspace,
+        rings: l1.ends.iter().map(ring).collect(),
+        l1_shortfall: (l1.end() + LEAST_RING).saturating_sub(ring_end),
+        lifetimes,
     }
 }
 
-/// Places, from `start` on, the buffers for which `share` gives the records in one bank or core. Returns their end
-/// in each trace.
-fn fill(
-    buffers: &mut [Buffer],
-    traces: u32,
-    start: u64,
-    share: &dyn Fn(&Buffer) -> Option<u32>,
-) -> (Vec<u64>, Workspace) {
-    let mut end = start;
-    let mut by_trace: Vec<(Vec<&mut Buffer>, Vec<Interval>)> = (0..traces).map(|_| Default::default()).collect();
-    for buffer in buffers {
-        let Some(size) = share(buffer).map(|records| u64::from(records) * u64::from(buffer.record_bytes)) else {
-            continue;
-        };
-        match buffer.lifetime.filter(|_| buffer.kind == Kind::Activation) {
-            Some(life) => {
-                let (members, intervals) = &mut by_trace[life.trace as usize];
-                intervals.push(Interval { first: life.first as usize, last: life.last as usize, size });
-                members.push(buffer);
+/// The commands of a stage run side by side, so an activation lives through the whole of each stage that uses it.
+fn lifetimes(schedule: &Schedule) -> TiVec<BufferId, Option<Lifetime>> {
+    let mut lifetimes = ti_vec![None; schedule.buffers.len()];
+    for trace in schedule.traces.keys() {
+        for stage in schedule.stages(trace) {
+            let (first, last) = (stage[0], stage[stage.len() - 1]);
+            for access in stage.iter().flat_map(|&id| &schedule.commands[id].accesses) {
+                if schedule.buffers[access.buffer].contents == Contents::Activation {
+                    let lifetime: &mut Option<Lifetime> = &mut lifetimes[access.buffer];
+                    lifetime.get_or_insert(Lifetime { trace, first, last }).last = last;
+                }
             }
-            None => (buffer.offset, end) = (end, end + size),
         }
     }
-    let (mut ends, mut workspace) = (Vec::new(), Workspace::default());
-    for (members, intervals) in by_trace {
+    lifetimes
+}
+
+/// The buffers of one memory.
+struct Filled {
+    offsets: TiVec<BufferId, Option<u64>>,
+    /// Where they end while each trace runs.
+    ends: TiVec<TraceId, u64>,
+    workspace: Workspace,
+}
+
+impl Filled {
+    fn end(&self) -> u64 {
+        self.ends.iter().copied().max().unwrap_or(0)
+    }
+}
+
+/// Fills a memory from `start` on. `spread` picks its buffers, and says over how many banks or cores each is spread.
+fn fill(
+    schedule: &Schedule,
+    lifetimes: &TiVec<BufferId, Option<Lifetime>>,
+    start: u64,
+    spread: &dyn Fn(BufferId, &Buffer) -> Option<u32>,
+) -> Filled {
+    let (mut offsets, mut end) = (ti_vec![None; schedule.buffers.len()], start);
+    let mut activations: TiVec<TraceId, (Vec<BufferId>, Vec<Interval>)> =
+        ti_vec![Default::default(); schedule.traces.len()];
+    for (id, buffer) in schedule.buffers.iter_enumerated() {
+        let Some(spread) = spread(id, buffer) else { continue };
+        let size = u64::from(buffer.records.div_ceil(spread)) * u64::from(buffer.record_bytes);
+        match lifetimes[id] {
+            Some(Lifetime { trace, first, last }) => {
+                activations[trace].0.push(id);
+                activations[trace].1.push(Interval { first: first.into(), last: last.into(), size });
+            }
+            None => (offsets[id], end) = (Some(end), end + size),
+        }
+    }
+    let (mut ends, mut workspace) = (TiVec::new(), Workspace::default());
+    for (members, intervals) in activations {
         let packing = pack(&intervals, None);
-        members.into_iter().zip(packing.offsets).for_each(|(buffer, offset)| buffer.offset = end + offset);
+        members.into_iter().zip(packing.offsets).for_each(|(id, offset)| offsets[id] = Some(end + offset));
         ends.push(end + packing.height);
         workspace = Workspace {
             bytes: workspace.bytes.max(packing.height),
             lower_bound: workspace.lower_bound.max(packing.lower_bound),
         };
     }
-    (ends, workspace)
+    Filled { offsets, ends, workspace }
 }
 
-/// Every trace multiplies the same matrices in the same order, so the first one gives the streams.
-fn place_streams(schedule: &mut Schedule, options: &ScheduleOptions, bank_heights: &mut [u64]) -> Vec<Stream> {
-    let (cores, trace) = (options.cores, &schedule.traces[1]);
-    let mut streams: Vec<Stream> =
-        shard::banks(options.target, cores).into_iter().map(|bank| Stream { bank, ..Stream::default() }).collect();
-    for (index, command) in trace.commands.iter().enumerate() {
-        let Kernel::Product { .. } = command.kernel else { continue };
-        let weights = &mut schedule.buffers[command.operands[1].buffer.0 as usize];
-        let Home::Streams { offsets, .. } = &mut weights.home else { unreachable!("its items were dealt out") };
-        let spread = offsets.len() as u32;
-        for (turn, offset) in (0..).zip(offsets) {
-            let stream = &mut streams[((command.first_core + turn) % cores) as usize];
-            *offset = stream.bytes;
-            stream.bytes += u64::from((weights.records - turn).div_ceil(spread)) * u64::from(weights.record_bytes);
-            if index < trace.body {
-                stream.body_bytes = stream.bytes;
-            }
+/// A weight that the streams hold.
+struct Streamed {
+    buffer: BufferId,
+    /// Which of a trace's phases takes it.
+    phase: usize,
+    /// The bytes that each of its cores has.
+    shares: Vec<(CoreId, u64)>,
+}
+
+/// Every trace takes the same weights in the same order, so any one of them gives that order.
+fn streamed(schedule: &Schedule, sharding: &Sharding) -> Vec<Streamed> {
+    let mut all = Vec::new();
+    for (phase, &id) in schedule.traces[schedule.decode()].phases.iter().enumerate() {
+        for command in schedule.phases[id].commands() {
+            let Some(buffer) = schedule.commands[command].streamed() else { continue };
+            let Buffer { records, record_bytes, .. } = schedule.buffers[buffer];
+            let shares = sharding.deals[command].shares(records, schedule.options.cores);
+            let shares = shares.map(|(core, records)| (core, u64::from(records) * u64::from(record_bytes))).collect();
+            all.push(Streamed { buffer, phase, shares });
         }
     }
-    for stream in &mut streams {
-        stream.offset = bank_heights[stream.bank as usize];
-        bank_heights[stream.bank as usize] += stream.bytes;
+    all
+}
+
+/// Stacks the streams on their banks.
+fn streams(
+    schedule: &Schedule,
+    sharding: &Sharding,
+    bank_heights: &mut TiVec<BankId, DramAddr>,
+) -> TiVec<CoreId, Stream> {
+    let phases = schedule.traces[schedule.decode()].phases.len();
+    let mut segments: TiVec<CoreId, Vec<u64>> = ti_vec![vec![0; phases]; sharding.banks.len()];
+    for Streamed { phase, shares, .. } in streamed(schedule, sharding) {
+        shares.into_iter().for_each(|(core, bytes)| segments[core][phase] += bytes);
     }
-    for buffer in &mut schedule.buffers {
-        if let Home::Streams { first_core, offsets } = &mut buffer.home {
-            (*first_core..).zip(offsets).for_each(|(core, offset)| *offset += streams[(core % cores) as usize].offset);
-        }
+    let stack = |(segments, &bank): (Vec<u64>, &BankId)| {
+        let stream = Stream { start: bank_heights[bank], segments };
+        bank_heights[bank].0 += stream.bytes();
+        stream
+    };
+    segments.into_iter().zip(&sharding.banks).map(stack).collect()
+}
+
+fn addresses_in_streams(
+    schedule: &Schedule,
+    sharding: &Sharding,
+    streams: &TiVec<CoreId, Stream>,
+) -> TiVec<BufferId, Option<Vec<DramAddr>>> {
+    let mut next: TiVec<CoreId, u64> = streams.iter().map(|stream| stream.start.0).collect();
+    let mut addresses = ti_vec![None; schedule.buffers.len()];
+    for Streamed { buffer, shares, .. } in streamed(schedule, sharding) {
+        addresses[buffer] = Some(shares.iter().map(|&(core, _)| DramAddr(next[core])).collect());
+        shares.into_iter().for_each(|(core, bytes)| next[core] += bytes);
     }
-    streams
+    addresses
 }

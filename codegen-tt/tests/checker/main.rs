@@ -2,6 +2,7 @@
 
 mod mutations;
 mod rules;
+mod schedule;
 mod shapes;
 
 use vttc_codegen_tt::{Compiled, Context, Error, Options, Source};

@@ -5,7 +5,6 @@ mod scalar;
 mod vector;
 
 use std::cell::RefCell;
-use std::mem::offset_of;
 
 use vttc_plan::abi::SCRATCH;
 use vttc_plan::activations::Activations;
@@ -13,15 +12,13 @@ use vttc_plan::lane::{Inst, Program, S, SLOTS, Shortcut, Test, Transfer, V};
 use vttc_plan::mailbox::{Row, Step as StepRecord};
 
 use crate::lower::relay::Relay;
+use crate::operand::{Name, Operand, RowSet, STEP};
 
 pub use scalar::{Comparison, IntoScalar, Scalar};
 pub use vector::{Slots, Vector};
 
 /// Registers and temporaries are numbered from here until they are allocated.
 const VIRTUAL: u16 = 0x1000;
-
-/// The operand that every command has first.
-pub const STEP: u8 = 0;
 
 #[derive(Clone, Debug)]
 pub enum Step {
@@ -113,6 +110,7 @@ pub struct Routine {
 struct State {
     steps: Vec<Step>,
     program: Program,
+    operands: Vec<Operand>,
     registers: u16,
     temporaries: u16,
     slots: u16,
@@ -130,9 +128,9 @@ pub fn intern(pool: &mut Vec<u32>, word: u32) -> u16 {
 }
 
 impl Builder {
-    pub fn new(name: &str) -> Builder {
+    pub fn new(name: &str, operands: Vec<Operand>) -> Builder {
         let program = Program { name: name.into(), scratch_end: SCRATCH, ..Program::default() };
-        Builder(RefCell::new(State { program, registers: 1, ..State::default() }))
+        Builder(RefCell::new(State { program, operands, registers: 1, ..State::default() }))
     }
 
     pub fn finish(self) -> Routine {
@@ -202,14 +200,21 @@ impl Builder {
         self.emit(Inst::Store { value: value.operand(self), address: address.operand(self) });
     }
 
-    pub fn peek<'b>(&'b self, operand: u8, offset: impl IntoScalar<'b>) -> Scalar<'b> {
-        let offset = offset.operand(self);
+    /// An operand's position in the kernel's declaration.
+    pub fn position_of(&self, name: Name) -> u8 {
+        let state = self.0.borrow();
+        let position = state.operands.iter().position(|operand| operand.name == name);
+        position.unwrap_or_else(|| panic!("{} declares no operand `{name}`", state.program.name)) as u8
+    }
+
+    pub fn peek<'b>(&'b self, operand: Name, offset: impl IntoScalar<'b>) -> Scalar<'b> {
+        let (operand, offset) = (self.position_of(operand), offset.operand(self));
         self.yielding(|to| Step::Lane(Inst::Peek { to, operand, offset }))
     }
 
-    /// How many rows this step has, or how many of them want logits.
-    pub fn row_count(&self, samples: bool) -> Scalar<'_> {
-        self.peek(STEP, if samples { offset_of!(StepRecord, samples) } else { offset_of!(StepRecord, rows) })
+    /// How many rows of this step are in a set.
+    pub fn row_count(&self, rows: RowSet) -> Scalar<'_> {
+        self.peek(STEP, rows.count_offset())
     }
 
     /// The word at `field` of a [`Row`] of this step.
@@ -217,14 +222,14 @@ impl Builder {
         self.peek(STEP, row * size_of::<Row>() + (size_of::<StepRecord>() + field))
     }
 
-    fn transfer<'b>(&'b self, operand: u8, [record, offset, bytes, scratch]: [Scalar<'b>; 4]) -> Transfer {
+    fn transfer<'b>(&'b self, operand: Name, [record, offset, bytes, scratch]: [Scalar<'b>; 4]) -> Transfer {
         let [record, offset, bytes, scratch] = [record, offset, bytes, scratch].map(|scalar| scalar.operand(self));
-        Transfer { operand, record, offset, bytes, scratch }
+        Transfer { operand: self.position_of(operand), record, offset, bytes, scratch }
     }
 
     pub fn read<'b>(
         &'b self,
-        operand: u8,
+        operand: Name,
         record: impl IntoScalar<'b>,
         offset: impl IntoScalar<'b>,
         bytes: impl IntoScalar<'b>,
@@ -236,7 +241,7 @@ impl Builder {
 
     pub fn write<'b>(
         &'b self,
-        operand: u8,
+        operand: Name,
         record: impl IntoScalar<'b>,
         offset: impl IntoScalar<'b>,
         bytes: impl IntoScalar<'b>,

@@ -1,5 +1,6 @@
-//! Tests of the layouts, the lane functions and the registry.
+//! Tests of the kernels' code, the layouts, the lane functions and the registry.
 
+mod assembly;
 mod functions;
 mod layout;
 

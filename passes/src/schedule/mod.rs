@@ -1,19 +1,28 @@
-//! A fused graph to traces of commands over buffers that have no addresses yet.
+//! The schedule: which kernels run in which order, on which buffers. It says nothing of cores or addresses; those are in
+//! the tables that [`crate::shard`] and [`crate::place`] return.
+//!
+//! A step runs one *trace*. A trace is a list of *phases*, a phase a list of *stages*, and a stage some *commands* that
+//! do not depend on each other. All cores meet at a barrier after each stage.
 
-mod buffers;
-mod limits;
-mod ops;
-mod product;
-mod sampler;
+mod ids;
+mod text;
+mod verify;
 
-use vttc_ir::{Graph, Rope, ValueId};
-use vttc_kernels::Kernel;
+use std::ops::Range;
+use std::sync::Arc;
+
+use typed_index_collections::TiVec;
+use vttc_ir::{Rope, ValueId};
 use vttc_kernels::layout::Layout;
-use vttc_kernels::scheduler::Scheduler;
-use vttc_plan::mailbox::{self, HISTORY_TOKENS, RECORD_BYTES, RING_EVENTS};
-use vttc_plan::{Access, Buffer, BufferId, Home, Kind, Lifetime, Per, Ports, Target};
+use vttc_kernels::{CacheLayout, Items, Kernel, Name, Operand, Records, Route, RowSet, Rows};
+use vttc_plan::Target;
 
-use self::buffers::Buffers;
+pub use self::ids::{BankId, BufferId, CommandId, CoreId, DramAddr, HostAddr, L1Addr, PhaseId, RoutineId, TraceId};
+pub use self::text::Text;
+pub use self::verify::{Violations, verify};
+
+/// Of each slot's recurrent state: the one in use, and a checkpoint.
+pub const STATE_VERSIONS: u32 = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ScheduleOptions {
@@ -21,152 +30,230 @@ pub struct ScheduleOptions {
     pub cores: u32,
     pub context: u32,
     pub slots: u32,
-    /// The token dimension of the trace for prompts and batches.
+    /// The most rows of the trace for prompts and batches.
     pub rows: u32,
     /// Do without the minus-zero codes.
     pub safe_codes: bool,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("the kernels cannot run these shapes:\n  {}", .0.join("\n  "))]
-pub struct ScheduleError(Vec<String>);
-
+#[derive(Clone, Debug)]
 pub struct Schedule {
-    pub buffers: Vec<Buffer>,
-    pub constants: Vec<(BufferId, Constant)>,
-    /// The scheduler's comes first.
-    pub traces: Vec<PlannedTrace>,
+    pub options: ScheduleOptions,
+    pub buffers: TiVec<BufferId, Buffer>,
+    pub commands: TiVec<CommandId, Command>,
+    pub phases: TiVec<PhaseId, Phase>,
+    /// The scheduler's comes first. The others are the model's, from the fewest rows to the most.
+    pub traces: TiVec<TraceId, Trace>,
     pub ports: Ports,
 }
 
-/// Where a constant buffer's contents come from.
+/// An array of equal records.
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    /// For people. Nothing finds a buffer by it.
+    pub name: String,
+    pub contents: Contents,
+    pub memory: Memory,
+    pub record_bytes: u32,
+    pub records: u32,
+}
+
 #[derive(Clone, Debug, PartialEq)]
-pub enum Constant {
-    /// The model's tensor of the buffer's name, from a row on.
-    Tensor {
-        layout: Layout,
-        first_row: usize,
-    },
+pub enum Contents {
+    Weight(WeightPart),
+    /// RoPE's cosines and sines for each position.
     Angles {
         rope: Rope,
-        divisors: Option<String>,
+        divisors: Option<WeightPart>,
     },
-    /// Each slot's pages, which are interleaved with those of the others.
-    Pages {
-        slots: u32,
-        pages: u32,
-    },
+    PageTable,
+    KvCache,
+    /// Recurrent state, in [`STATE_VERSIONS`] for each slot.
+    State,
+    /// Each slot's tokens.
+    History,
+    /// A value that one trace writes and reads within a step.
+    Activation,
+    /// Requests, events and the scheduler's own state.
+    Control,
 }
 
-pub struct PlannedTrace {
+/// A tensor of the model, or `layout.rows` of its rows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct WeightPart {
+    /// Its name in the model file.
+    pub tensor: String,
+    pub first_row: usize,
+    pub layout: Layout,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    /// The records are spread over the banks, or over the cores' streams if a product takes them.
+    Dram,
+    /// The records are spread over the cores' L1.
+    Cores,
+    /// Every core has a copy. Writes go to the leader, which broadcasts them at the barrier.
+    Everywhere,
+    /// The L1 of the leader, which is the last core.
+    Leader,
+    Host,
+}
+
+/// The buffers through which the host and the scheduler talk.
+#[derive(Clone, Copy, Debug)]
+pub struct Ports {
+    pub step: BufferId,
+    pub requests: BufferId,
+    pub events: BufferId,
+    pub history: BufferId,
+}
+
+#[derive(Clone, Debug)]
+pub struct Trace {
     pub name: &'static str,
+    /// The most that a step has.
     pub rows: u32,
-    pub commands: Vec<Planned>,
-    pub body: usize,
+    pub phases: Vec<PhaseId>,
 }
 
-pub struct Planned {
+#[derive(Clone, Debug)]
+pub struct Phase {
+    pub name: &'static str,
+    /// It is skipped if this set is empty.
+    pub needs: Option<RowSet>,
+    pub stages: Vec<Stage>,
+}
+
+pub type Stage = Vec<CommandId>;
+
+#[derive(Clone, Debug)]
+pub struct Command {
     pub name: String,
-    pub kernel: Kernel,
-    pub operands: Vec<Access>,
-    pub items: u32,
-    pub per: Per,
-    pub first_core: u32,
-    pub barrier: bool,
-    /// The value that it completes, which is in the operand that it writes first.
-    pub value: Option<ValueId>,
+    pub kernel: Arc<dyn Kernel>,
+    /// One for each operand that the kernel declares, in that order.
+    pub accesses: Vec<Access>,
+    /// The graph's value that is whole in its result once it has run.
+    pub completes: Option<ValueId>,
 }
 
-impl Planned {
-    /// How many of all the cores its items are dealt out to.
-    pub fn cores(&self, buffers: &[Buffer], all: u32) -> u32 {
-        match (&self.kernel, &buffers[self.operands[1].buffer.0 as usize].home) {
-            (Kernel::Product { .. }, Home::Streams { offsets, .. }) => offsets.len() as u32,
-            _ => all,
-        }
+#[derive(Clone, Debug)]
+pub struct Access {
+    pub operand: Operand,
+    pub buffer: BufferId,
+    pub extent: Extent,
+}
+
+/// The records that a command may touch: the same ones in each of a buffer's first `rows` rows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub rows: u32,
+    pub per_row: u32,
+    pub touched: Range<u32>,
+}
+
+impl ScheduleOptions {
+    /// Pages of the KV cache for each slot.
+    pub fn pages(&self) -> u32 {
+        self.context.div_ceil(CacheLayout::PAGE as u32)
+    }
+
+    /// What a kernel's declaration comes to in a trace of so many rows.
+    pub fn extent(&self, records: &Records, trace_rows: u32) -> Extent {
+        let rows = match records.rows {
+            Rows::Fixed(rows) => rows,
+            Rows::Of(RowSet::All) => trace_rows,
+            Rows::Of(RowSet::Sampled) => trace_rows.min(self.slots),
+            Rows::Positions => self.context,
+            Rows::Pages => self.slots * self.pages(),
+            Rows::Versions => self.slots * STATE_VERSIONS,
+        };
+        Extent { rows, per_row: records.per_row, touched: records.touched.clone() }
     }
 }
 
-pub fn schedule(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, ScheduleError> {
-    let offenders = limits::offenders(graph);
-    if !offenders.is_empty() {
-        return Err(ScheduleError(offenders));
+impl Schedule {
+    /// All but the scheduler's.
+    pub fn model_traces(&self) -> impl DoubleEndedIterator<Item = TraceId> + use<> {
+        (1..self.traces.len()).map(TraceId::from)
     }
-    let ScheduleOptions { context, slots, .. } = *options;
-    let shapes = [("decode", 1), ("prefill", options.rows)];
-    let scheduler = Scheduler { slots, context, trace_rows: shapes.map(|(_, rows)| rows).into() };
-    let mut buffers = Buffers::new(options);
-    let history_records = slots * mailbox::history_records(context);
-    let ports = Ports {
-        step: buffers.add("step", Kind::Control, Home::Everywhere, scheduler.step_bytes(), 1),
-        requests: buffers.add("requests", Kind::Control, Home::Hub, RECORD_BYTES, slots + 1),
-        events: buffers.add("events", Kind::Control, Home::Host, RECORD_BYTES, RING_EVENTS + 1),
-        history: buffers.add("history", Kind::State, Home::Banks, 4 * HISTORY_TOKENS, history_records),
-    };
-    let state = buffers.add("slots", Kind::Control, Home::Hub, scheduler.state_bytes(), 1);
-    let results = buffers.add("results", Kind::Control, Home::Hub, RECORD_BYTES, scheduler.samples());
-    let operands = [
-        (ports.step, true),
-        (state, true),
-        (ports.requests, false),
-        (results, false),
-        (ports.history, true),
-        (ports.events, true),
-    ];
-    let command = Planned {
-        name: "schedule".into(),
-        kernel: Kernel::Schedule(scheduler),
-        operands: operands.map(|(buffer, writes)| buffers.whole(buffer, writes)).into(),
-        items: 1,
-        per: Per::Step,
-        first_core: 0,
-        barrier: true,
-        value: None,
-    };
 
-    let mut traces = vec![PlannedTrace { name: "schedule", rows: 0, commands: vec![command], body: 1 }];
-    for (name, rows) in shapes {
-        let mut trace = ops::trace(graph, &mut buffers, options, (name, rows), ports, results);
-        add_barriers(&mut trace.commands, &buffers.all);
-        record_lifetimes(&trace.commands, traces.len() as u32, &mut buffers.all);
-        traces.push(trace);
+    /// The trace of one row.
+    pub fn decode(&self) -> TraceId {
+        self.model_traces().next().expect("a schedule has a model")
     }
-    let mut schedule = Schedule { buffers: buffers.all, constants: buffers.constants, traces, ports };
-    crate::shard::deal_items(&mut schedule, options.target, options.cores);
-    Ok(schedule)
-}
 
-/// A barrier goes before a command that touches what its stage has written or writes what its stage has read, and
-/// after one whose result is broadcast.
-fn add_barriers(commands: &mut [Planned], buffers: &[Buffer]) {
-    let mut stage: Vec<Access> = Vec::new();
-    for index in 0..commands.len() {
-        let operands = commands[index].operands.clone();
-        let depends = operands.iter().any(|a| stage.iter().any(|b| a.buffer == b.buffer && (a.writes || b.writes)));
-        if depends {
-            commands[index - 1].barrier = true;
-            stage.clear();
-        }
-        let broadcasts = operands.iter().any(|a| a.writes && buffers[a.buffer.0 as usize].home == Home::Everywhere);
-        stage.extend(operands);
-        if broadcasts || index + 1 == commands.len() {
-            commands[index].barrier = true;
-            stage.clear();
-        }
+    pub fn widest(&self) -> TraceId {
+        self.model_traces().next_back().expect("a schedule has a model")
+    }
+
+    pub fn stages(&self, trace: TraceId) -> impl Iterator<Item = &Stage> {
+        self.traces[trace].phases.iter().flat_map(|&phase| &self.phases[phase].stages)
+    }
+
+    pub fn commands_of(&self, trace: TraceId) -> impl Iterator<Item = CommandId> {
+        self.stages(trace).flatten().copied()
+    }
+
+    /// What a command writes for every core to have, if anything.
+    pub fn broadcast(&self, command: &Command) -> Option<BufferId> {
+        command.written().find(|&buffer| self.buffers[buffer].memory == Memory::Everywhere)
     }
 }
 
-/// The commands of a stage run side by side, so an activation lives through the whole of each stage that uses it.
-fn record_lifetimes(commands: &[Planned], trace: u32, buffers: &mut [Buffer]) {
-    let mut first = 0;
-    for stage in commands.split_inclusive(|command| command.barrier) {
-        let last = first + stage.len() as u32 - 1;
-        for access in stage.iter().flat_map(|command| &command.operands) {
-            let buffer = &mut buffers[access.buffer.0 as usize];
-            if buffer.kind == Kind::Activation {
-                buffer.lifetime.get_or_insert(Lifetime { trace, first, last }).last = last;
-            }
-        }
-        first = last + 1;
+impl Buffer {
+    pub fn bytes(&self) -> u64 {
+        u64::from(self.record_bytes) * u64::from(self.records)
+    }
+
+    /// Whether the plan's file holds its contents.
+    pub fn is_constant(&self) -> bool {
+        matches!(self.contents, Contents::Weight(_) | Contents::Angles { .. } | Contents::PageTable)
+    }
+}
+
+impl Phase {
+    pub fn commands(&self) -> impl Iterator<Item = CommandId> {
+        self.stages.iter().flatten().copied()
+    }
+}
+
+impl Command {
+    pub fn items(&self) -> Items {
+        self.kernel.items()
+    }
+
+    pub fn buffer(&self, operand: Name) -> Option<BufferId> {
+        self.accesses.iter().find(|access| access.operand.name == operand).map(|access| access.buffer)
+    }
+
+    /// The weights that it takes from the rings.
+    pub fn streamed(&self) -> Option<BufferId> {
+        self.accesses.iter().find(|access| access.operand.route == Route::Ring).map(|access| access.buffer)
+    }
+
+    pub fn written(&self) -> impl Iterator<Item = BufferId> {
+        self.accesses.iter().filter(|access| access.operand.writes()).map(|access| access.buffer)
+    }
+}
+
+impl Access {
+    /// Whether the order of the two matters.
+    pub fn conflicts_with(&self, other: &Access) -> bool {
+        self.buffer == other.buffer
+            && (self.operand.writes() || other.operand.writes())
+            && self.extent.may_overlap(&other.extent)
+    }
+}
+
+impl Extent {
+    /// The records of a buffer that has just these rows.
+    pub fn records(&self) -> u32 {
+        self.rows.saturating_mul(self.per_row)
+    }
+
+    fn may_overlap(&self, other: &Extent) -> bool {
+        self.per_row != other.per_row
+            || self.touched.start < other.touched.end && other.touched.start < self.touched.end
     }
 }

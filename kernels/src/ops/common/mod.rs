@@ -1,0 +1,8 @@
+//! The pieces that the programs of several ops share.
+
+pub mod cache;
+pub mod limits;
+pub mod packed;
+pub mod plane;
+pub mod quantise;
+pub mod recurrence;

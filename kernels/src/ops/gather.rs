@@ -1,0 +1,192 @@
+//! The embedding of each row's token, from a table that stays packed. An item is 256 values of one row.
+
+use std::mem::offset_of;
+
+use vttc_ir::Encoding;
+use vttc_plan::mailbox::Row;
+use vttc_plan::tile::{self, BAND_ROWS, Format, TILE_COLUMNS};
+
+use super::dense;
+use crate::builder::{Builder, IntoScalar, Scalar, Slots};
+use crate::layout::{GROUP_ROWS, Layout};
+use crate::ops::common::limits;
+use crate::ops::common::plane::{self, Plane};
+use crate::ops::product::scales::ScaleReader;
+use crate::registry::{Method, method};
+use crate::{Items, Kernel, Name, Operand, RESULT, Records, RowSet};
+
+pub const TABLE: Name = Name("table");
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gather {
+    pub table: Layout,
+}
+
+impl Kernel for Gather {
+    fn name(&self) -> String {
+        "gather".into()
+    }
+
+    fn operands(&self) -> Vec<Operand> {
+        vec![
+            Operand::step(),
+            RESULT.written(Records::plane(RowSet::All, self.table.columns)),
+            TABLE.read(Records::matrix(&self.table)).looked_up(),
+        ]
+    }
+
+    fn items(&self) -> Items {
+        Items::per_row(RowSet::All, self.table.columns.div_ceil(TILE_COLUMNS))
+    }
+
+    fn limits(&self) -> Result<(), String> {
+        limits::whole_vectors(self.table.columns)
+    }
+
+    fn record(&self, b: &Builder) {
+        record(b, self.table.encoding, self.table.columns);
+    }
+}
+
+fn record(b: &Builder, encoding: Encoding, columns: usize) {
+    let result = Plane { operand: RESULT, width: columns };
+    let (row, run) = b.item().split(result.records());
+    let token = b.row_field(row, offset_of!(Row, token));
+    let (values, values_at) = (b.slots(8), b.scratch(1024));
+    // The ring's slack holds the widest tile.
+    let stored_at = b.scratch(crate::RING_SLACK as usize);
+    b.await_inputs();
+    let one_run = |width: usize| match method(encoding).expect("a registered type") {
+        Method::Tiles(format) => Packed { b, format, width, tile_at: stored_at, values_at }.record(token, run, values),
+        Method::Dense => from_dense(b, encoding, [token, run], width, values, stored_at),
+    };
+    b.when(run.less(columns / TILE_COLUMNS), || one_run(TILE_COLUMNS));
+    if !columns.is_multiple_of(TILE_COLUMNS) {
+        b.when(run.equals(columns / TILE_COLUMNS), || one_run(columns % TILE_COLUMNS));
+    }
+    values.flush(values_at);
+    result.write(b, row, run * TILE_COLUMNS, TILE_COLUMNS, values_at);
+    b.wait();
+}
+
+fn from_dense<'b>(
+    b: &'b Builder,
+    encoding: Encoding,
+    [token, run]: [Scalar<'b>; 2],
+    width: usize,
+    values: Slots<'b>,
+    at: u32,
+) {
+    let (group, row) = token.split(GROUP_ROWS);
+    let (word_row, half) = row.split(4 / encoding.block_bytes());
+    let offset = run * (GROUP_ROWS * encoding.row_bytes(TILE_COLUMNS)) + word_row * (4 * width);
+    b.read(TABLE, group, offset, 4 * width, at);
+    b.wait();
+    plane::fetch_values(values, at, width);
+    for high in [false, true].into_iter().filter(|_| encoding != Encoding::F32) {
+        b.when(half.equals(u32::from(high)), || {
+            values.iter().for_each(|words| words.set(dense::widen(encoding, words, high)))
+        });
+    }
+}
+
+struct Packed<'b> {
+    b: &'b Builder,
+    format: &'static Format,
+    width: usize,
+    tile_at: u32,
+    values_at: u32,
+}
+
+impl<'b> Packed<'b> {
+    fn record(&self, token: Scalar<'b>, run: Scalar<'b>, values: Slots<'b>) {
+        let Packed { b, format, width, tile_at, .. } = *self;
+        let (band, row) = token.split(BAND_ROWS);
+        b.read(TABLE, band, run * format.tile_bytes(TILE_COLUMNS), format.tile_bytes(width), tile_at);
+        b.wait();
+        self.pick_weights(row);
+        plane::fetch_values(values, self.values_at, width);
+
+        let half_words = b.slots(format.half_words(width));
+        let scales_at = row % 16u32 * 4u32 + (tile_at as usize + format.scales_offset(width));
+        for (index, slot) in half_words.iter().enumerate() {
+            slot.set(b.splat(b.load(scales_at + 64 * index) >> (row & 16u32)));
+        }
+        let scales = ScaleReader { format, half_word: &|index| half_words.at(index) };
+        // The factors go in the order of ggml's, so that the result has its bits.
+        for run in 0..width.div_ceil(64) {
+            let spans: [usize; 4] = std::array::from_fn(|row| (64 * run + 16 * row).min(width - 16) / format.span);
+            let scale = b.stack(spans.map(|span| scales.scale(span)));
+            let scale = if scales.is_nested() { scales.outer_scale() * scale } else { scale };
+            let minimum = format.has_minimum().then(|| b.stack(spans.map(|span| scales.minimum(span))));
+            let offset =
+                minimum.map(|minimum| if scales.is_nested() { -(scales.outer_minimum() * minimum) } else { minimum });
+            for slot in values.part(2 * run, 2).iter() {
+                let scaled = (slot.to_float() - 256.0) * scale;
+                slot.set(offset.map_or(scaled, |offset| scaled + offset));
+            }
+        }
+    }
+
+    /// Picks one row's codes out of the planes, as words of the weight plus 256. Nothing but a RISC-V can move single
+    /// codes between lanes.
+    fn pick_weights(&self, row: Scalar<'b>) {
+        let Packed { b, format, width, tile_at, values_at } = *self;
+        let tables = b.scratch(2 * 64);
+        for (index, plane) in format.planes.iter().enumerate() {
+            for code in 0..1 << plane.bits {
+                let value = i32::from(plane.values[code]) + if index == 0 { 256 } else { 0 };
+                b.store(tables + (64 * index + 4 * code) as u32, value);
+            }
+        }
+        let first_code = (row & 16u32) * 16u32 + row % 16u32;
+        b.each(width / 16, |slice| {
+            // A slice's codes are in one run, and each column's lie a whole number of words after the last one's.
+            let number = slice * 512u32 + first_code;
+            let places: Vec<[Scalar; 3]> = (format.planes.iter().enumerate())
+                .map(|(index, plane)| {
+                    self.place(plane.bits, tile_at + format.plane_offset(index, width) as u32, number)
+                })
+                .collect();
+            let to = slice * 64u32 + values_at;
+            for column in 0..16 {
+                let values = format.planes.iter().zip(&places).enumerate().map(|(index, (plane, &place))| {
+                    b.load(self.code(plane.bits, place, column) * 4u32 + (tables + 64 * index as u32))
+                });
+                b.store(to + 4 * column, values.reduce(|a, b| a + b).expect("a plane"));
+            }
+        });
+    }
+
+    /// For the code with this number in a plane: the address of its word, its shift, and which of the runs that share
+    /// that word it is in. See [`tile::widen`].
+    fn place(&self, bits: usize, plane_at: u32, number: Scalar<'b>) -> [Scalar<'b>; 3] {
+        let (word, shift) = (number * tile::widened_bits(bits)).split(32u32);
+        let (run, offset) = (word / 64u32, word % 64u32 * 4u32 + plane_at);
+        let (stored, nth) = match bits {
+            1 => (run / 2u32, run % 2u32),
+            3 => (run / 4u32 * 3u32, run % 4u32),
+            _ => (run, 0u32.scalar(self.b)),
+        };
+        [stored * tile::RUN_BYTES + offset, shift, nth]
+    }
+
+    /// The code of a column of the slice that starts at this place.
+    fn code(&self, bits: usize, [address, shift, nth]: [Scalar<'b>; 3], column: usize) -> Scalar<'b> {
+        let b = self.b;
+        let load =
+            |run: Scalar<'b>| b.load(run * tile::RUN_BYTES + address + 2 * column * tile::widened_bits(bits)) >> shift;
+        match bits {
+            1 => load(0u32.scalar(b)) >> nth & 1u32,
+            3 => {
+                let code = b.variable(load(nth.min(2u32)) & 7u32);
+                b.when(nth.equals(3u32), || {
+                    let tops = (0..3u32).map(|bit| (load(bit.scalar(b)) & 8u32) >> (3 - bit));
+                    code.set(tops.reduce(|a, b| a | b).expect("three bits"));
+                });
+                code
+            }
+            _ => load(0u32.scalar(b)) & ((1u32 << bits) - 1),
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! What happens to a head before attention: splitting, a norm, RoPE and storing. An item is a run of heads of one row.
+
+use std::mem::offset_of;
+
+use vttc_ir::{Pairing, Part, Rope};
+use vttc_plan::mailbox::Row;
+
+use crate::builder::{Builder, Slots};
+use crate::ops::common::cache::CacheLayout;
+use crate::ops::common::limits;
+use crate::ops::common::plane::{self, Plane};
+use crate::{Items, Kernel, Name, Operand, RESULT, Records, RowSet, Rows, X};
+
+/// The vector that the norm multiplies by.
+pub const NORM: Name = Name("norm");
+/// A record for each position; see [`angles`].
+pub const ANGLES: Name = Name("angles");
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Heads {
+    op: vttc_ir::Heads,
+    heads: usize,
+    /// The heads of an item.
+    run: usize,
+    cache: Option<CacheLayout>,
+}
+
+/// A position's record of the table of angles: each pair's cosine and sine, where its two values are in a head.
+pub fn angles(rope: &Rope, position: usize, divisors: Option<&[f32]>, record: &mut [f32]) {
+    for (pair, (cosine, sine)) in rope.angles(position, divisors).into_iter().enumerate() {
+        let (first, second) = rope.places(pair);
+        (record[first], record[second]) = (cosine, sine);
+    }
+}
+
+/// How many heads an item takes. Many rows make enough items anyway, and then it pays to share an item's waits.
+pub(super) fn run_of(heads: usize, tokens: u32, most: usize) -> usize {
+    let most = most.min(heads * tokens as usize / 32);
+    (1..=most).rev().find(|run| tokens > 1 && heads.is_multiple_of(*run)).unwrap_or(1)
+}
+
+impl Heads {
+    /// `width` is the result's, and `tokens` the most rows of a step. With a `cache`, the result is that cache.
+    pub fn new(op: vttc_ir::Heads, width: usize, tokens: u32, cache: Option<CacheLayout>) -> Heads {
+        let heads = width / op.head_dim;
+        Heads { op, heads, run: run_of(heads, tokens, 1024 / op.head_dim), cache }
+    }
+
+    /// From one head of x to the next.
+    fn stride(&self) -> usize {
+        self.op.head_dim * if self.op.split.is_some() { 2 } else { 1 }
+    }
+}
+
+impl Kernel for Heads {
+    fn name(&self) -> String {
+        "heads".into()
+    }
+
+    fn operands(&self) -> Vec<Operand> {
+        let vttc_ir::Heads { head_dim, norm, rope, .. } = self.op;
+        let result = match self.cache {
+            Some(cache) => RESULT.written(cache.records()).looked_up(),
+            None => RESULT.written(Records::plane(RowSet::All, self.heads * head_dim)),
+        };
+        let mut operands =
+            vec![Operand::step(), result, X.read(Records::plane(RowSet::All, self.heads * self.stride()))];
+        operands.extend(norm.map(|_| NORM.read(Records::vector(head_dim))));
+        operands.extend(rope.map(|rope| ANGLES.read(Records::new(4 * rope.rotary, Rows::Positions, 1)).looked_up()));
+        operands.extend(self.cache.map(|_| CacheLayout::page_table()));
+        operands
+    }
+
+    fn items(&self) -> Items {
+        Items::per_row(RowSet::All, self.heads / self.run)
+    }
+
+    fn limits(&self) -> Result<(), String> {
+        limits::head_size(self.op.head_dim)?;
+        let Some(Rope { rotary, pairing, .. }) = self.op.rope else { return Ok(()) };
+        let unit = if pairing == Pairing::Adjacent { 16 } else { 32 };
+        limits::require(rotary.is_multiple_of(unit), || format!("RoPE turns {rotary} values, not a multiple of {unit}"))
+    }
+
+    fn record(&self, b: &Builder) {
+        let vttc_ir::Heads { head_dim, split, norm, rope, .. } = self.op;
+        let (row, run) = b.item().split(self.heads / self.run);
+        let (position, first_head) = (b.row_field(row, offset_of!(Row, position)), run * self.run);
+        let stride = self.stride();
+        let [values, others, weights] = [(); 3].map(|()| b.slots(plane::slots_for(head_dim)));
+        let [vector_at, angles_at] = [(); 2].map(|()| b.scratch(values.bytes()));
+        let [values_at, results_at] = [stride, head_dim].map(|length| b.scratch(4 * length * self.run + 128));
+
+        if norm.is_some() {
+            Plane { operand: NORM, width: head_dim }.read(b, 0u32, 0u32, head_dim, vector_at);
+        }
+        if let Some(rope) = rope {
+            b.read(ANGLES, position, 0u32, 4 * rope.rotary, angles_at);
+        }
+        b.await_inputs();
+        // A lone head needs only its own part.
+        let part = if split == Some(Part::Second) { head_dim } else { 0 };
+        let (skipped, length) = if self.run == 1 { (part, head_dim) } else { (0, stride * self.run) };
+        Plane { operand: X, width: self.heads * stride }.read(b, row, first_head * stride + skipped, length, values_at);
+        b.wait();
+
+        if norm.is_some() {
+            plane::fetch_values(weights, vector_at, head_dim);
+        }
+        let (rows, angles) = (b.slots(head_dim / 8), b.slots(rope.map_or(0, |rope| rope.rotary / 8)));
+        if let Some(rope) = rope {
+            plane::fetch_values(others, angles_at, rope.rotary);
+            plane::spread_rows(others, angles);
+        }
+        b.each(self.run, |index| {
+            plane::fetch_values(values, index * (4 * stride) + (values_at as usize + 4 * (part - skipped)), head_dim);
+            if let Some(epsilon) = norm {
+                let factor = plane::norm_factor(plane::sum_of_squares(values), head_dim, epsilon);
+                values.iter().zip(weights.iter()).for_each(|(value, weight)| value.set(value * factor * weight));
+            }
+            if rope.is_some() || self.cache.is_some() {
+                plane::spread_rows(values, rows);
+            }
+            rope.inspect(|rope| turn(rope, rows, angles));
+            if let Some(cache) = self.cache {
+                let slot = b.row_field(row, offset_of!(Row, slot));
+                let record = cache.locate(b, [slot, first_head + index, position]);
+                let staged = index * cache.staging_bytes() + b.scratch(self.run * cache.staging_bytes());
+                return cache.store(b, rows, RESULT, [record, position, staged]);
+            }
+            for run in (0..head_dim.div_ceil(64)).filter(|_| rope.is_some()) {
+                let stacked = plane::stack_rows(b, rows, std::array::from_fn(|row| 4 * run + row));
+                (0..2).for_each(|parity| values.at(2 * run + parity).set(stacked[parity]));
+            }
+            values.flush(index * (4 * head_dim) + results_at);
+        });
+        if self.cache.is_none() {
+            let result = Plane { operand: RESULT, width: self.heads * head_dim };
+            result.write(b, row, first_head * head_dim, self.run * head_dim, results_at);
+        }
+        b.wait();
+    }
+}
+
+/// In spread rows the two values of a pair are in the same lane of two slots.
+fn turn<'b>(rope: &Rope, rows: Slots<'b>, angles: Slots<'b>) {
+    let pairs = rope.rotary / 16;
+    for pair in 0..pairs {
+        let (first, second) = match rope.pairing {
+            Pairing::Adjacent => (2 * pair, 2 * pair + 1),
+            Pairing::Halves => (pair, pair + pairs),
+        };
+        let (x, y, cosine, sine) = (rows.at(first), rows.at(second), angles.at(first), angles.at(second));
+        let turned = (x * cosine - y * sine, x * sine + y * cosine);
+        x.set(turned.0);
+        y.set(turned.1);
+    }
+}

@@ -1,0 +1,14 @@
+//! One module for each op. Each declares its [`Kernel`](crate::Kernel)s and records their programs.
+
+pub mod attention;
+pub(crate) mod common;
+pub mod conv;
+pub mod delta;
+pub mod dense;
+pub mod gather;
+pub mod heads;
+pub mod product;
+pub mod rowwise;
+pub mod sample;
+pub mod scheduler;
+pub mod terms;

@@ -1,0 +1,204 @@
+//! The program of an item: takes a band's tiles from the ring, multiplies them, and writes the totals.
+
+use vttc_plan::activations::OCTET;
+use vttc_plan::tile::{Format, TILE_COLUMNS};
+use vttc_plan::{Addend, Product};
+
+use super::ADDEND;
+use super::digits::{self, PrePass};
+use super::rows::Rows;
+use super::stage::Stage;
+use crate::builder::{Builder, IntoScalar, Scalar, Step};
+use crate::lower::relay::Relay;
+use crate::{RESULT, X};
+
+/// Copying so many takes about as long as the feeder waits for the scaler in a tile.
+const ROWS_AFTER_A_TILE: u32 = 3;
+
+fn format(product: &Product) -> &'static Format {
+    Format::by_id(product.format).expect("a registered format")
+}
+
+fn tail(product: &Product) -> usize {
+    product.columns as usize % TILE_COLUMNS
+}
+
+pub fn relay(product: &Product, safe: bool) -> Option<Relay> {
+    Relay::of(product, format(product)).filter(|_| !safe)
+}
+
+fn argument(b: &Builder, index: u8) -> Scalar<'_> {
+    b.yielding(|to| Step::Argument { to, index })
+}
+
+/// One of the kernel's arguments, which follow its last operand.
+fn own_argument<'b>(b: &'b Builder, product: &Product, index: u8) -> Scalar<'b> {
+    let last = if product.addend == Addend::None { RESULT } else { ADDEND };
+    argument(b, b.position_of(last) + 1 + index)
+}
+
+pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
+    b.await_inputs();
+    let rows = Rows::new(b, product, own_argument(b, product, 1));
+    if product.tokens == 1 {
+        return Band::new(b, product, b.item()).for_one_token(safe, &rows);
+    }
+
+    // It takes all the core's items, and writes each band's results and reads the next one's addends while it would wait.
+    let relay = relay(product, safe);
+    b.step(Step::ReadAs(Some(product.activations())));
+    relay.inspect(|_| b.step(Step::PrepareRelay));
+    let buffers = [(); 2].map(|()| Rows::scratch(b, product));
+    let (item, unwritten, staged) = (b.variable(b.item()), b.variable(-1), b.variable(buffers[0]));
+    b.repeat(|| {
+        let band = Band::new(b, product, item);
+        let copied = b.variable(0u32);
+        let copy_rows = |end: Scalar<'b>| {
+            b.when(copied.less(end), || {
+                b.when(unwritten.at_least(0u32), || {
+                    rows.write(unwritten, [copied, end], staged ^ (buffers[0] ^ buffers[1]))
+                });
+                rows.read_addends(band.place, [copied, end]);
+                copied.set(end);
+            })
+        };
+        let copy_rest = || {
+            // This frees the buffer of the band before the last.
+            b.wait();
+            copy_rows(rows.count);
+        };
+        match relay {
+            Some(relay) => {
+                let copy_few = || copy_rows((copied + ROWS_AFTER_A_TILE).min(rows.count));
+                band.by_relay(relay, &rows, [&copy_few, &copy_rest], staged)
+            }
+            None => {
+                copy_rest();
+                band.by_octet(safe, &rows, staged)
+            }
+        }
+        unwritten.set(band.place);
+        staged.set(staged ^ (buffers[0] ^ buffers[1]));
+        item.set(b.yielding(|to| Step::NextItem { to }));
+        item.at_least(0u32)
+    });
+    rows.write(unwritten, rows.all(), staged ^ (buffers[0] ^ buffers[1]));
+    b.step(Step::ReadAs(None));
+}
+
+/// The tiles of an item.
+struct Band<'b> {
+    b: &'b Builder,
+    product: &'b Product,
+    /// Its index within a row of the result.
+    place: Scalar<'b>,
+    /// The whole ones.
+    tiles: Scalar<'b>,
+    /// The next one's record.
+    activations: Scalar<'b>,
+}
+
+impl<'b> Band<'b> {
+    fn new(b: &'b Builder, product: &'b Product, item: Scalar<'b>) -> Band<'b> {
+        let (tiles, activations) = (own_argument(b, product, 0), argument(b, b.position_of(X)));
+        if !product.by_tile {
+            return Band { b, product, place: item, tiles, activations };
+        }
+        let (band, tile) = item.split(tiles);
+        let activations = tile * product.activations().record_bytes() + activations;
+        Band { b, product, place: tile * own_argument(b, product, 2) + band, tiles: 1u32.scalar(b), activations }
+    }
+
+    /// Gives `body` each tile's address and columns, and calls `after` once the tile is given back.
+    fn each_tile(&self, body: impl Fn(Scalar<'b>, usize), after: &dyn Fn()) {
+        let Band { b, product, .. } = *self;
+        let record_bytes = product.activations().record_bytes();
+        let one_tile = |columns: usize| {
+            let bytes = format(product).tile_bytes(columns) as u32;
+            if product.tokens > 1 {
+                b.step(Step::AwaitBroadcast { end: (self.activations + record_bytes).operand(b) });
+            }
+            body(b.yielding(|to| Step::TakeTile { to, bytes }), columns);
+            b.step(Step::ReleaseTile { bytes });
+            after();
+        };
+        b.each(self.tiles, |_| {
+            one_tile(TILE_COLUMNS);
+            self.activations.increase(record_bytes);
+        });
+        if tail(product) > 0 {
+            one_tile(tail(product));
+        }
+    }
+
+    fn stage(&self, safe: bool) -> (Stage<'b>, PrePass<'b>) {
+        let stage = Stage::new(self.b, format(self.product), self.product);
+        let pre_pass =
+            PrePass { builder: self.b, slots: stage.work, scratch: self.b.scratch(digits::SCRATCH_BYTES), safe };
+        (stage, pre_pass)
+    }
+
+    fn for_one_token(&self, safe: bool, rows: &Rows<'b>) {
+        let (stage, pre_pass) = self.stage(safe);
+        rows.read_addends(self.place, rows.all());
+        stage.totals.fill(0.0);
+        let multiply = |tile: Scalar<'b>, columns: usize| {
+            let digits = pre_pass.record(format(self.product), tile, columns);
+            stage.one_token(&digits, tile, self.activations, columns);
+        };
+        self.each_tile(multiply, &|| {});
+        // This also frees the results of the band before.
+        self.b.wait();
+        let staged = Rows::scratch(self.b, self.product).scalar(self.b);
+        rows.stage_one(stage.totals.at(0), stage.work, staged);
+        rows.write(self.place, rows.all(), staged);
+    }
+
+    /// On one thread, for any format. The totals wait in scratch memory between tiles.
+    fn by_octet(&self, safe: bool, rows: &Rows<'b>, to: Scalar<'b>) {
+        let (b, (stage, pre_pass)) = (self.b, self.stage(safe));
+        let (all, bytes) = (self.product.activations().octets() as usize, stage.totals.bytes());
+        let (kept, octets) = (b.scratch(all * bytes), (rows.count + (OCTET - 1)) / OCTET);
+        stage.totals.fill(0.0);
+        b.each(octets, |octet| stage.totals.flush(octet * bytes + kept));
+        let multiply = |tile: Scalar<'b>, columns: usize| {
+            let digits = pre_pass.record(format(self.product), tile, columns);
+            b.each(octets, |octet| {
+                b.step(Step::Pump);
+                stage.totals.fetch(octet * bytes + kept);
+                stage.octet(&digits, tile, [self.activations, octet], columns);
+                stage.totals.flush(octet * bytes + kept);
+            });
+        };
+        self.each_tile(multiply, &|| {});
+        let totals = stage.work.part(0, 8 * all);
+        totals.fetch(kept);
+        rows.stage_many(&|group, quad, parity| totals.at(4 * quad + 2 * parity + group), stage.work.part(32, 64), to);
+    }
+
+    fn by_relay(&self, relay: Relay, rows: &Rows<'b>, [copy_few, copy_rest]: [&dyn Fn(); 2], to: Scalar<'b>) {
+        let b = self.b;
+        let (dst, staging) = (b.slots(Relay::totals_slot(1) + 16), b.scratch(512));
+        let totals = [0, 1].map(|group| dst.part(Relay::totals_slot(group), 4 * relay.octets as usize));
+        totals.iter().for_each(|totals| totals.fill(0.0));
+        let run = |relay: Relay| {
+            b.step(Step::StartRelay { relay, tiles: self.tiles.operand(b) });
+            let feed = |tile: Scalar<'b>, _| {
+                let operands = [tile, self.activations].map(|address| address.operand(b));
+                b.step(Step::RelayTile { relay, operands, staging });
+            };
+            self.each_tile(feed, if self.product.by_tile { &|| {} } else { copy_few });
+        };
+        let few = Relay::LEAST_OCTETS * OCTET;
+        if relay.octets > Relay::LEAST_OCTETS {
+            b.when(rows.count.less(few + 1), || run(Relay { octets: Relay::LEAST_OCTETS, ..relay }));
+            b.when(rows.count.at_least(few + 1), || run(relay));
+        } else {
+            run(relay);
+        }
+        // The scaler still has two legs to go.
+        copy_rest();
+        b.step(Step::FinishRelay);
+        rows.stage_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64), to);
+    }
+}

@@ -1,0 +1,156 @@
+//! The one product kernel for every block format. An item is a band of 32 rows, which comes through the ring.
+//!
+//! The matrix unit gives the exact integer sum S of each span's weights times activations, and the sum B of its
+//! activations alone. A tile then adds up `S * scale`, and `B * minimum`, span by span, in f32. The relay and the host's
+//! twin follow the same order, so for one token or many, on card or host, the bits agree.
+
+mod band;
+mod digits;
+mod logic;
+mod rows;
+pub(crate) mod scales;
+mod stage;
+
+use vttc_ir::{Encoding, Precision};
+pub use vttc_plan::Addend;
+use vttc_plan::tile::{BAND_ROWS, Format, TILE_COLUMNS};
+
+use crate::builder::Builder;
+use crate::ops::common::quantise;
+use crate::{Cost, Items, Kernel, Name, Operand, RESULT, Records, Route, RowSet, Rows, Timing, X};
+
+pub const WEIGHTS: Name = Name("weights");
+pub const ADDEND: Name = Name("addend");
+
+/// The words of the routine that are outside its loop over tiles.
+const FRAME_WORDS: f64 = 60.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Product {
+    pub format: &'static Format,
+    /// The rows of the matrix that it multiplies.
+    pub outputs: usize,
+    pub columns: usize,
+    /// The rows that x has room for.
+    pub tokens: u32,
+    pub row_set: RowSet,
+    pub precision: Precision,
+    pub addend: Addend,
+    pub split: Split,
+    /// Do without the minus-zero codes.
+    pub safe_codes: bool,
+}
+
+/// What an item is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Split {
+    /// A band. The outputs are the first of a result of this width.
+    Bands { width: usize },
+    /// One tile of a band. The result holds what each tile adds to each output, for [`super::terms`] to sum.
+    Tiles,
+}
+
+impl Product {
+    /// The form in which a plan stores it, and by which the host's twin goes.
+    pub fn stored(&self) -> vttc_plan::Product {
+        vttc_plan::Product {
+            format: self.format.id,
+            columns: self.columns as u32,
+            tokens: self.tokens,
+            digits: quantise::digits(self.precision),
+            samples: self.row_set == RowSet::Sampled,
+            addend: self.addend,
+            row_records: self.result().per_row,
+            by_tile: self.split == Split::Tiles,
+        }
+    }
+
+    /// A number that grows with the time of an item, to compare with another product's. The time goes roughly by the
+    /// bytes, and is about four times as long without the relay (emulated).
+    pub fn relative_cost(&self) -> u64 {
+        self.item_bytes() as u64 * if band::relay(&self.stored(), self.safe_codes).is_some() { 1 } else { 4 }
+    }
+
+    fn item_columns(&self) -> usize {
+        if self.split == Split::Tiles { TILE_COLUMNS } else { self.columns }
+    }
+
+    fn item_bytes(&self) -> usize {
+        self.format.band_bytes(self.item_columns())
+    }
+
+    fn bands(&self) -> usize {
+        self.outputs.div_ceil(BAND_ROWS)
+    }
+
+    fn result(&self) -> Records {
+        match self.split {
+            Split::Bands { width } => Records::plane(self.row_set, width).columns(0..self.outputs),
+            Split::Tiles => Records::plane(self.row_set, self.columns / TILE_COLUMNS * self.outputs),
+        }
+    }
+}
+
+/// The operand that is added to a product's `result`, if there is one.
+pub(super) fn addend_operand(addend: Addend, result: Records) -> Option<Operand> {
+    match addend {
+        Addend::None => None,
+        Addend::Plane => Some(ADDEND.read(result)),
+        Addend::Vector => Some(ADDEND.read(Records { rows: Rows::Fixed(1), ..result })),
+    }
+}
+
+impl Kernel for Product {
+    /// Tells apart the products that need routines of their own.
+    fn name(&self) -> String {
+        let encoding = Encoding::from_id(self.format.id).map_or("?", Encoding::name);
+        let vttc_plan::Product { tokens, digits, addend, by_tile, .. } = self.stored();
+        let (tail, samples) = (self.columns % TILE_COLUMNS, self.row_set == RowSet::Sampled);
+        format!(
+            "{encoding} product tokens={tokens} digits={digits} tail={tail} samples={samples} addend={addend:?} by_tile={by_tile}"
+        )
+    }
+
+    fn operands(&self) -> Vec<Operand> {
+        let mut operands = vec![
+            Operand::step(),
+            WEIGHTS.read(Records::list(self.item_bytes(), self.items().count as usize)).by(Route::Ring),
+            X.read(quantise::records(self.stored().activations(), self.columns)).by(Route::Local),
+            RESULT.written(self.result()),
+        ];
+        // Each band of the addend is read before that band of the result is written.
+        let may_be_overwritten = self.addend == Addend::Plane;
+        operands.extend(addend_operand(self.addend, self.result()).map(|it| Operand { may_be_overwritten, ..it }));
+        operands
+    }
+
+    fn items(&self) -> Items {
+        Items::per_step(self.bands() * (self.columns / self.item_columns()))
+    }
+
+    fn cost(&self, timing: Timing) -> Cost {
+        let tiles = self.item_columns().div_ceil(TILE_COLUMNS) as f64;
+        // A last tile that is not whole has its own copy of the code.
+        let copies = if self.columns > TILE_COLUMNS && !self.columns.is_multiple_of(TILE_COLUMNS) { 2.0 } else { 1.0 };
+        let Timing { words, clocks_per_word, .. } = timing;
+        Cost::each_item((words - FRAME_WORDS) / copies * clocks_per_word * tiles + FRAME_WORDS * clocks_per_word)
+    }
+
+    fn record(&self, b: &Builder) {
+        band::record(b, &self.stored(), self.safe_codes);
+    }
+
+    fn routine_key(&self) -> String {
+        format!("{} {}", self.name(), self.safe_codes)
+    }
+
+    /// The whole tiles in a band, the records in a row of the result, and if an item is a tile, the bands.
+    fn arguments(&self) -> Vec<u32> {
+        let bands = (self.split == Split::Tiles).then(|| self.bands() as u32);
+        [(self.columns / TILE_COLUMNS) as u32, self.result().per_row].into_iter().chain(bands).collect()
+    }
+
+    fn as_product(&self) -> Option<&Product> {
+        Some(self)
+    }
+}

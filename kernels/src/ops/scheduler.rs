@@ -1,0 +1,285 @@
+//! The scheduler, which runs on the hub between steps and keeps the host out of the token loop.
+//!
+//! It reports the last step's tokens, takes new requests, and deals the next step's rows out to the slots. Every
+//! running slot gets one row, in turn if there are more slots than rows; prompts share what is left.
+
+use std::mem::offset_of;
+
+use vttc_plan::mailbox::{
+    self, Candidate, Event, HISTORY_TOKENS, Header, RECORD_BYTES, RING_EVENTS, Request, Row, Step, finish,
+};
+
+use crate::builder::{Builder, IntoScalar, Scalar};
+use crate::{Items, Kernel, Name, Operand, Records, Route, RowSet, Rows, STEP};
+
+/// What the scheduler remembers from step to step.
+pub const STATE: Name = Name("state");
+pub const REQUESTS: Name = Name("requests");
+/// The sampler's event for each row that wanted logits.
+pub const CHOICES: Name = Name("choices");
+pub const HISTORY: Name = Name("history");
+pub const EVENTS: Name = Name("events");
+
+/// The state starts with these words, and has one [`Slot`] for each slot after them.
+const WRITTEN: u32 = 0;
+const FIRST_SLOT: u32 = 4;
+const SLOTS: u32 = 64;
+
+#[repr(C)]
+struct Slot {
+    serial: u32,
+    running: u32,
+    fed: u32,
+    /// Tokens in the history.
+    length: u32,
+    last_token: u32,
+    /// Its rows in the step being planned.
+    rows: u32,
+    unused: [u32; 2],
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scheduler {
+    pub slots: u32,
+    pub context: u32,
+    /// The rows of each trace from trace 1 on, ascending.
+    pub trace_rows: Vec<u32>,
+}
+
+/// A record in scratch memory.
+#[derive(Clone, Copy)]
+struct Record<'b>(&'b Builder, Scalar<'b>);
+
+impl<'b> Record<'b> {
+    fn get(self, field: usize) -> Scalar<'b> {
+        self.0.load(self.1 + field)
+    }
+
+    fn set(self, field: usize, value: impl IntoScalar<'b>) {
+        self.0.store(self.1 + field, value);
+    }
+}
+
+struct Program<'b> {
+    b: &'b Builder,
+    scheduler: &'b Scheduler,
+    state: u32,
+    step: u32,
+    written: Scalar<'b>,
+}
+
+impl Scheduler {
+    fn rows(&self) -> u32 {
+        self.trace_rows.last().copied().unwrap_or(1)
+    }
+
+    /// The most rows that can want logits.
+    fn samples(&self) -> u32 {
+        self.rows().min(self.slots)
+    }
+
+    fn state_bytes(&self) -> u32 {
+        (SLOTS + self.slots * size_of::<Slot>() as u32).next_multiple_of(64)
+    }
+
+    fn step_bytes(&self) -> u32 {
+        (size_of::<Step>() + self.rows() as usize * size_of::<Row>()).next_multiple_of(64) as u32
+    }
+}
+
+/// The host's requests, as an operand.
+pub(super) fn requests(slots: u32) -> Records {
+    Records::list(RECORD_BYTES as usize, 1 + slots as usize)
+}
+
+/// Each slot's tokens, as an operand.
+pub(super) fn history(slots: u32, context: u32) -> Records {
+    Records::new(4 * HISTORY_TOKENS as usize, Rows::Fixed(slots), mailbox::history_records(context) as usize)
+}
+
+impl Kernel for Scheduler {
+    fn name(&self) -> String {
+        "schedule".into()
+    }
+
+    fn operands(&self) -> Vec<Operand> {
+        vec![
+            STEP.updated(Records::list(self.step_bytes() as usize, 1)).by(Route::Local),
+            STATE.updated(Records::list(self.state_bytes() as usize, 1)),
+            REQUESTS.read(requests(self.slots)).by(Route::Local),
+            CHOICES.read(Records::new(RECORD_BYTES as usize, Rows::Fixed(self.samples()), 1)),
+            HISTORY.updated(history(self.slots, self.context)).looked_up(),
+            EVENTS.written(Records::list(RECORD_BYTES as usize, 1 + RING_EVENTS as usize)).looked_up(),
+        ]
+    }
+
+    fn items(&self) -> Items {
+        Items::per_step(1)
+    }
+
+    fn record(&self, b: &Builder) {
+        let (state, step) = (b.scratch(self.state_bytes() as usize), b.scratch(self.step_bytes() as usize));
+        let results = b.scratch((self.samples() * RECORD_BYTES) as usize);
+        b.await_inputs();
+        b.read(STATE, 0u32, 0u32, self.state_bytes(), state);
+        b.each(b.row_count(RowSet::Sampled), |sample| {
+            b.read(CHOICES, sample, 0u32, RECORD_BYTES, sample * RECORD_BYTES + results)
+        });
+        b.wait();
+        let program = Program { b, scheduler: self, state, step, written: b.load(state + WRITTEN) };
+        b.each(b.row_count(RowSet::Sampled), |sample| {
+            program.report(sample, Record(b, sample * RECORD_BYTES + results))
+        });
+        let cancellations = b.scratch((self.slots * 16) as usize);
+        b.each(self.slots, |slot| program.take_request(slot, Record(b, slot * 16u32 + cancellations)));
+        program.plan_step();
+        b.store(state + WRITTEN, program.written);
+        // The host may read an event as soon as it is counted, so the count goes last.
+        b.wait();
+        b.write(EVENTS, 0u32, 0u32, 4u32, state + WRITTEN);
+        b.write(STATE, 0u32, 0u32, self.state_bytes(), state);
+        b.write(STEP, 0u32, 0u32, self.step_bytes(), step);
+        b.wait();
+    }
+}
+
+impl<'b> Program<'b> {
+    fn slot(&self, slot: Scalar<'b>) -> Record<'b> {
+        Record(self.b, slot * size_of::<Slot>() + (self.state + SLOTS))
+    }
+
+    fn row(&self, row: Scalar<'b>) -> Record<'b> {
+        Record(self.b, row * size_of::<Row>() + (self.step as usize + size_of::<Step>()))
+    }
+
+    fn request(&self, slot: Scalar<'b>, field: impl IntoScalar<'b>) -> Scalar<'b> {
+        self.b.peek(REQUESTS, slot * RECORD_BYTES + (field.scalar(self.b) + RECORD_BYTES))
+    }
+
+    /// The record and the offset of a position's token.
+    fn history(&self, slot: Scalar<'b>, position: Scalar<'b>) -> (Scalar<'b>, Scalar<'b>) {
+        let (record, index) = position.split(HISTORY_TOKENS);
+        (slot * mailbox::history_records(self.scheduler.context) + record, index * 4u32)
+    }
+
+    fn send(&self, slot: Scalar<'b>, event: Record<'b>, reason: impl IntoScalar<'b>, bytes: u32) {
+        let (b, reason) = (self.b, reason.scalar(self.b));
+        event.set(offset_of!(Event, slot), slot);
+        event.set(offset_of!(Event, finish), reason);
+        event.set(offset_of!(Event, fed), self.slot(slot).get(offset_of!(Slot, fed)));
+        b.write(EVENTS, self.written % RING_EVENTS + 1u32, 0u32, bytes, event.1);
+        self.written.increase(1u32);
+        b.when(reason.differs(finish::NOT_YET), || self.slot(slot).set(offset_of!(Slot, running), 0u32));
+    }
+
+    /// Appends a sampled token to its slot's history, and tells the host.
+    fn report(&self, sample: Scalar<'b>, event: Record<'b>) {
+        let b = self.b;
+        let slot = b.row_field(b.row_field(sample, offset_of!(Row, sampled_row)), offset_of!(Row, slot));
+        let (own, token) = (self.slot(slot), event.get(offset_of!(Event, chosen) + offset_of!(Candidate, token)));
+        let length = own.get(offset_of!(Slot, length));
+        let (record, offset) = self.history(slot, length);
+        let staged = sample * 16u32 + offset % 16u32 + b.scratch(16 * self.scheduler.samples() as usize);
+        b.store(staged, token);
+        b.write(HISTORY, record, offset, 4u32, staged);
+        own.set(offset_of!(Slot, length), length + 1u32);
+        own.set(offset_of!(Slot, last_token), token);
+
+        let reason = b.variable(finish::NOT_YET);
+        b.when((length + 1u32).at_least(self.request(slot, offset_of!(Request, end))), || reason.set(finish::LENGTH));
+        b.each(self.request(slot, offset_of!(Request, stop_count)), |index| {
+            let stop = self.request(slot, index * 4u32 + offset_of!(Request, stop_tokens));
+            b.when(stop.equals(token), || reason.set(finish::STOP_TOKEN));
+        });
+        self.send(slot, event, reason, RECORD_BYTES);
+    }
+
+    fn take_request(&self, slot: Scalar<'b>, cancellation: Record<'b>) {
+        let (b, own) = (self.b, self.slot(slot));
+        let serial = self.request(slot, offset_of!(Request, serial));
+        b.when(serial.differs(own.get(offset_of!(Slot, serial))), || {
+            // The rest of the request was written before its serial, but may be in the cache from before that.
+            b.wait();
+            own.set(offset_of!(Slot, serial), serial);
+            own.set(offset_of!(Slot, running), 1u32);
+            own.set(offset_of!(Slot, fed), self.request(slot, offset_of!(Request, start)));
+            own.set(offset_of!(Slot, length), self.request(slot, offset_of!(Request, prompt_end)));
+        });
+        b.when(own.get(offset_of!(Slot, running)).differs(0u32), || {
+            let cancelled = self.request(slot, offset_of!(Request, cancelled));
+            b.when(cancelled.equals(serial), || self.send(slot, cancellation, finish::CANCELLED, 16));
+        });
+    }
+
+    /// Gives each running slot one row, then more for its prompt, while there are any. The next step starts
+    /// behind the slot that was served last.
+    fn deal_rows(&self, free: Scalar<'b>) {
+        let (b, slots) = (self.b, self.scheduler.slots);
+        let first = b.load(self.state + FIRST_SLOT);
+        b.each(slots, |slot| self.slot(slot).set(offset_of!(Slot, rows), 0u32));
+        for most in [1, self.scheduler.rows()] {
+            b.each(slots, |turn| {
+                let slot = (first + turn) % slots;
+                let own = self.slot(slot);
+                let waiting = own.get(offset_of!(Slot, length)) - own.get(offset_of!(Slot, fed));
+                let given = own.get(offset_of!(Slot, rows));
+                let more = ((waiting * own.get(offset_of!(Slot, running))).min(most) - given).min(free);
+                own.set(offset_of!(Slot, rows), given + more);
+                free.set(free - more);
+                b.when(more.differs(0u32), || b.store(self.state + FIRST_SLOT, slot + 1u32));
+            });
+        }
+    }
+
+    fn plan_step(&self) {
+        let (b, scheduler) = (self.b, self.scheduler);
+        let free = b.variable(scheduler.rows());
+        let unread = self.written - b.peek(REQUESTS, offset_of!(Header, consumed));
+        b.when(unread.at_least(RING_EVENTS - scheduler.rows() - 2 * scheduler.slots), || free.set(0u32));
+        self.deal_rows(free);
+
+        let (rows, samples) = (b.variable(0u32), b.variable(0u32));
+        b.each(scheduler.slots, |slot| {
+            b.each(self.slot(slot).get(offset_of!(Slot, rows)), |_| {
+                self.fill_row(slot, self.row(rows));
+                let own = self.slot(slot);
+                b.when(own.get(offset_of!(Slot, fed)).equals(own.get(offset_of!(Slot, length))), || {
+                    self.row(samples).set(offset_of!(Row, sampled_row), rows);
+                    self.row(samples).set(offset_of!(Row, needs), self.request(slot, offset_of!(Request, needs)));
+                    samples.increase(1u32);
+                });
+                rows.increase(1u32);
+            });
+        });
+        let trace = b.variable(0u32);
+        for (index, fewer) in [0].iter().chain(&scheduler.trace_rows).take(scheduler.trace_rows.len()).enumerate() {
+            b.when(rows.at_least(fewer + 1), || trace.set(index + 1));
+        }
+        for (field, value) in
+            [(offset_of!(Step, trace), trace), (offset_of!(Step, rows), rows), (offset_of!(Step, samples), samples)]
+        {
+            b.store(self.step + field as u32, value);
+        }
+    }
+
+    /// Describes a slot's next position, and counts it as fed.
+    fn fill_row(&self, slot: Scalar<'b>, row: Record<'b>) {
+        let (b, own) = (self.b, self.slot(slot));
+        let position = own.get(offset_of!(Slot, fed));
+        own.set(offset_of!(Slot, fed), position + 1u32);
+        row.set(offset_of!(Row, slot), slot);
+        row.set(offset_of!(Row, position), position);
+        row.set(offset_of!(Row, token), own.get(offset_of!(Slot, last_token)));
+        b.when(position.less(self.request(slot, offset_of!(Request, prompt_end))), || {
+            // The host wrote these tokens to DRAM. Sixteen of them come at a time.
+            let (tokens, (record, offset)) = (b.scratch(64), self.history(slot, position));
+            b.read(HISTORY, record, offset & !63u32, 64u32, tokens);
+            b.wait();
+            row.set(offset_of!(Row, token), b.load(offset % 64u32 + tokens));
+        });
+        let kept = slot * 2u32 + self.request(slot, offset_of!(Request, kept_copy));
+        let past = position - self.request(slot, offset_of!(Request, checkpoint));
+        row.set(offset_of!(Row, state_from), kept ^ past.max(0u32).min(1u32));
+        row.set(offset_of!(Row, state_to), kept ^ (past + 1u32).max(0u32).min(1u32));
+    }
+}

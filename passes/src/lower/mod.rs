@@ -1,0 +1,102 @@
+//! Turns a fused graph into a schedule: a trace for the scheduler, one for decoding, and one for prompts and batches.
+
+mod buffers;
+mod ops;
+mod product;
+mod sampler;
+mod trace;
+
+use typed_index_collections::TiVec;
+use vttc_ir::{Graph, Op};
+use vttc_kernels::ops::scheduler::{CHOICES, EVENTS, HISTORY, REQUESTS, STATE, Scheduler};
+use vttc_kernels::{Kernel, RowSet, STEP};
+use vttc_plan::activations::head_tokens;
+
+use self::buffers::Buffers;
+use self::trace::{Lowering, Program};
+use crate::schedule::{BufferId, Contents, Memory, PhaseId, Ports, Schedule, ScheduleOptions, Trace, TraceId};
+
+/// One line for each limit that is broken.
+#[derive(Debug, thiserror::Error)]
+#[error("the kernels cannot run these shapes:\n  {}", .0.join("\n  "))]
+pub struct ShapeError(Vec<String>);
+
+pub fn lower(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, ShapeError> {
+    ends_in_logits(graph)?;
+    let shapes = [("decode", 1), ("prefill", options.rows)];
+    let (mut buffers, mut program) = (Buffers::new(options), Program::default());
+    let mut traces: TiVec<TraceId, Trace> = TiVec::new();
+
+    let trace_rows = shapes.map(|(_, rows)| rows).into();
+    let scheduler = Scheduler { slots: options.slots, context: options.context, trace_rows };
+    let (ports, state, choices) = scheduler_buffers(&scheduler, &mut buffers);
+    let mut lowering = Lowering::new(graph, &mut buffers, &mut program, ports, "schedule", 0);
+    lowering.start_phase("schedule", None, 0);
+    let Ports { requests, events, history, .. } = ports;
+    let bound = [(STATE, state), (REQUESTS, requests), (CHOICES, choices), (HISTORY, history), (EVENTS, events)];
+    lowering.push("schedule".into(), scheduler, &bound, None);
+    traces.push(lowering.finish());
+
+    for (name, rows) in shapes {
+        let mut lowering = Lowering::new(graph, &mut buffers, &mut program, ports, name, rows);
+        model(&mut lowering, rows, choices);
+        let trace = traces.push_and_get_key(lowering.finish());
+        broken_limits(&program, &traces[trace].phases)?;
+    }
+    let Program { commands, phases } = program;
+    Ok(Schedule { options: *options, buffers: buffers.finish(), commands, phases, traces, ports })
+}
+
+/// The last norm and the product after it are the *head*, which runs only for the rows that want logits.
+const HEAD_VALUES: usize = 2;
+
+fn ends_in_logits(graph: &Graph) -> Result<(), ShapeError> {
+    let logits = graph.output().expect("a verified graph has logits");
+    let ends_well = graph[logits].op == Op::Product && {
+        let x = graph.operands(logits)[0];
+        matches!(graph[x].op, Op::Rowwise { .. }) && x.index() + HEAD_VALUES == graph.value_count()
+    };
+    let problem = || ShapeError(vec![format!("{}: the logits must be a product of the last norm", graph[logits].name)]);
+    ends_well.then_some(()).ok_or_else(problem)
+}
+
+/// The ports, the scheduler's own state, and the buffer in which the sampler leaves its choices.
+fn scheduler_buffers(scheduler: &dyn Kernel, buffers: &mut Buffers) -> (Ports, BufferId, BufferId) {
+    let mut add = |operand, name, contents, memory| buffers.lasting(name, contents, memory, scheduler, operand);
+    let ports = Ports {
+        step: add(STEP, "step", Contents::Control, Memory::Everywhere),
+        requests: add(REQUESTS, "requests", Contents::Control, Memory::Leader),
+        events: add(EVENTS, "events", Contents::Control, Memory::Host),
+        history: add(HISTORY, "history", Contents::History, Memory::Dram),
+    };
+    let state = add(STATE, "slots", Contents::Control, Memory::Leader);
+    (ports, state, add(CHOICES, "results", Contents::Control, Memory::Leader))
+}
+
+fn model(lowering: &mut Lowering, rows: u32, choices: BufferId) {
+    let graph = lowering.graph;
+    let body = graph.value_count() - HEAD_VALUES;
+    lowering.start_phase("body", None, rows);
+    graph.values().take(body).for_each(|value| lowering.op(value));
+    lowering.start_phase("head", Some(RowSet::Sampled), head_tokens(rows, lowering.options().slots));
+    graph.values().skip(body).for_each(|value| lowering.op(value));
+    lowering.sampler(graph.output().expect("a verified graph has logits"), choices);
+}
+
+/// A size that the kernels do not take comes up in every layer, and is reported once.
+fn broken_limits(program: &Program, phases: &[PhaseId]) -> Result<(), ShapeError> {
+    let mut problems: Vec<(String, Vec<&str>)> = Vec::new();
+    for command in phases.iter().flat_map(|&phase| program.phases[phase].commands()).map(|id| &program.commands[id]) {
+        let Err(problem) = command.kernel.limits() else { continue };
+        match problems.iter_mut().find(|(known, _)| *known == problem) {
+            Some((_, names)) => names.push(&command.name),
+            None => problems.push((problem, vec![&command.name])),
+        }
+    }
+    let lines = problems.iter().map(|(problem, names)| match names.len() {
+        1 => format!("{}: {problem}", names[0]),
+        2 => format!("{}: {problem} (likewise {})", names[0], names[1]),
+        count => format!("{}: {problem} (likewise {} more ops)", names[0], count - 1),
+    });
+    if problems.is_empty() { Ok(()) } else { Err(ShapeError(lines.collect())) }
+}

@@ -1,0 +1,155 @@
+//! The commands of each op.
+
+use vttc_ir::{Graph, Op, Precision, Type, ValueId};
+use vttc_kernels::layout::Role;
+use vttc_kernels::ops::{attention, conv, delta, gather, heads, rowwise};
+use vttc_kernels::{CacheLayout, Kernel, Name, RESULT, Records, RowSet, Rows, X};
+
+use super::buffers::{Wish, weight_part};
+use super::trace::Lowering;
+use crate::schedule::{BufferId, Contents};
+
+impl Lowering<'_> {
+    pub(super) fn op(&mut self, value: ValueId) {
+        let graph: &Graph = self.graph;
+        let operands = &graph.operands(value)[..];
+        match graph[value].op {
+            Op::Token | Op::Weight { .. } => {}
+            Op::Product => self.product(value, operands),
+            Op::PackedGather => self.gather(value, operands[1]),
+            Op::Rowwise { kind, quantise } => self.rowwise(value, operands, kind, quantise),
+            Op::Heads(op) => self.heads(value, operands, op),
+            Op::Attention(op) => self.attention(value, operands, op),
+            Op::ConvSilu => {
+                let kernel = conv::Conv { channels: self.width(value), taps: self.width(operands[1]) };
+                self.recurrent(value, kernel, &[X, conv::TAPS], conv::STATE);
+            }
+            Op::DeltaRule(op) => {
+                let inputs = [delta::JOINED, delta::ALPHA, delta::BETA, delta::A, delta::DT_BIAS];
+                self.recurrent(value, delta::Delta(op), &inputs, delta::STATE);
+            }
+            _ => unreachable!("fusion leaves only lowered ops"),
+        }
+    }
+
+    fn gather(&mut self, value: ValueId, table: ValueId) {
+        let part = weight_part(self.graph, table, Role::Matrix, None);
+        let kernel = gather::Gather { table: part.layout };
+        let bound = [(RESULT, self.result(value, &kernel)), (gather::TABLE, self.buffers.weight(table, part, 1))];
+        self.complete(value, kernel, &bound);
+    }
+
+    fn rowwise(&mut self, value: ValueId, operands: &[ValueId], kind: vttc_ir::Rowwise, quantise: Option<Precision>) {
+        let (width, vector) = (self.width(value), operands.get(1).is_some_and(|&second| self.is_weight(second)));
+        let kernel = rowwise::Rowwise { kind, width, quantise, tokens: self.tokens, vector, row_set: self.row_set };
+        let mut bound = vec![(RESULT, self.result(value, &kernel))];
+        bound.extend(self.inputs(&[X, rowwise::SECOND], operands));
+        if kernel.needs_factors() {
+            let (name, first) = (self.part_of(value, "factors"), rowwise::NormFactor(kernel));
+            let factors = (rowwise::FACTORS, self.padded(&name, Wish::Cores, &first, rowwise::FACTORS));
+            let x = self.input(operands[0]);
+            self.push(name, first, &[factors, (X, x)], None);
+            bound.push(factors);
+        }
+        self.complete(value, kernel, &bound);
+    }
+
+    fn heads(&mut self, value: ValueId, operands: &[ValueId], op: vttc_ir::Heads) {
+        let cache = self.cache_layout(value);
+        let kernel = heads::Heads::new(op, self.width(value), self.tokens, cache);
+        let mut bound = vec![(RESULT, self.result(value, &kernel))];
+        bound.extend(self.inputs(&[X, heads::NORM], &operands[..1 + usize::from(op.norm.is_some())]));
+        if let Some(rope) = op.rope {
+            let divisors = operands.last().filter(|_| rope.divided).map(|&divisors| {
+                // No command reads them. They are stored so that the reference can be run from the plan alone.
+                self.input(divisors);
+                weight_part(self.graph, divisors, Role::Plane, None)
+            });
+            bound.push((heads::ANGLES, self.buffers.angles(rope, divisors, &kernel)));
+        }
+        bound.extend(cache.map(|_| (CacheLayout::PAGES, self.buffers.page_table())));
+        self.complete(value, kernel, &bound);
+    }
+
+    fn attention(&mut self, value: ValueId, operands: &[ValueId], op: vttc_ir::Attention) {
+        let cache = self.cache_layout(operands[1]).expect("the verifier saw a cache");
+        let (name, attend) =
+            (self.part_of(value, "partials"), attention::Attend { op, cache, tokens: self.tokens as usize });
+        let partials = (attention::PARTIALS, self.temporary(&name, Wish::CoresIfAtAll, &attend, attention::PARTIALS));
+        let mut bound = self.inputs(&[attention::QUERIES, attention::KEYS, attention::VALUES], operands);
+        bound.extend([partials, (CacheLayout::PAGES, self.buffers.page_table())]);
+        self.push(name, attend, &bound, None);
+
+        let merge = attention::Merge(attend);
+        let result = self.result(value, &merge);
+        self.complete(value, merge, &[(RESULT, result), partials]);
+    }
+
+    /// `inputs` names the op's operands.
+    fn recurrent(&mut self, value: ValueId, kernel: impl Kernel + 'static, inputs: &[Name], state: Name) {
+        let mut bound = vec![(RESULT, self.result(value, &kernel))];
+        bound.extend(self.inputs(inputs, &self.graph.operands(value)));
+        let name = self.part_of(value, "state");
+        bound.push((state, self.buffers.kept(value, &name, Contents::State, &kernel, state)));
+        self.complete(value, kernel, &bound);
+    }
+}
+
+/// From values to their buffers.
+impl Lowering<'_> {
+    pub(super) fn width(&self, value: ValueId) -> usize {
+        self.graph[value].ty.width()
+    }
+
+    pub(super) fn is_weight(&self, value: ValueId) -> bool {
+        matches!(self.graph[value].ty, Type::Matrix { .. })
+    }
+
+    /// The name of something that an op has besides its value.
+    pub(super) fn part_of(&self, value: ValueId, part: &str) -> String {
+        format!("{}.{part}", self.graph[value].name)
+    }
+
+    fn cache_layout(&self, value: ValueId) -> Option<CacheLayout> {
+        CacheLayout::of(self.graph, value, self.options().context)
+    }
+
+    /// The buffer of a plane, a cache, or a weight that is used as a plane.
+    pub(super) fn input(&mut self, value: ValueId) -> BufferId {
+        self.holds[value.index()]
+            .unwrap_or_else(|| self.buffers.weight(value, weight_part(self.graph, value, Role::Plane, None), 1))
+    }
+
+    fn inputs(&mut self, names: &[Name], values: &[ValueId]) -> Vec<(Name, BufferId)> {
+        names.iter().zip(values).map(|(&name, &value)| (name, self.input(value))).collect()
+    }
+
+    /// A new activation, of the size that a kernel declares for this operand.
+    pub(super) fn temporary(&mut self, name: &str, wish: Wish, kernel: &dyn Kernel, operand: Name) -> BufferId {
+        self.buffers.activation(name, wish, &kernel.operand(operand).records, self.rows())
+    }
+
+    /// The same with a row for each token that the kernel is built for.
+    fn padded(&mut self, name: &str, wish: Wish, kernel: &dyn Kernel, operand: Name) -> BufferId {
+        let records = Records { rows: Rows::Fixed(self.tokens), ..kernel.operand(operand).records };
+        self.buffers.activation(name, wish, &records, self.rows())
+    }
+
+    /// The buffer in which a kernel is to leave a value.
+    pub(super) fn result(&mut self, value: ValueId, kernel: &dyn Kernel) -> BufferId {
+        let node = &self.graph[value];
+        let buffer = match node.ty {
+            Type::Cache { .. } => self.buffers.kept(value, &node.name, Contents::KvCache, kernel, RESULT),
+            Type::Quantised { .. } => self.temporary(&node.name, Wish::Everywhere, kernel, RESULT),
+            _ if self.row_set == RowSet::Sampled => self.padded(&node.name, Wish::CoresIfAtAll, kernel, RESULT),
+            _ => self.temporary(&node.name, Wish::Cores, kernel, RESULT),
+        };
+        self.holds[value.index()] = Some(buffer);
+        buffer
+    }
+
+    /// Adds the command after which a value is whole.
+    pub(super) fn complete(&mut self, value: ValueId, kernel: impl Kernel + 'static, bound: &[(Name, BufferId)]) {
+        self.push(self.graph[value].name.clone(), kernel, bound, Some(value));
+    }
+}

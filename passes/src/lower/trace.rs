@@ -1,0 +1,92 @@
+//! Builds one trace: binds each kernel's operands to buffers, and cuts the commands into stages.
+
+use std::sync::Arc;
+
+use typed_index_collections::TiVec;
+use vttc_ir::{Graph, ValueId};
+use vttc_kernels::{Kernel, Name, Operand, RowSet, STEP};
+
+use super::buffers::Buffers;
+use crate::schedule::{Access, BufferId, Command, CommandId, Memory, Phase, PhaseId, Ports, ScheduleOptions, Trace};
+
+/// The commands and phases of all traces so far.
+#[derive(Default)]
+pub(super) struct Program {
+    pub commands: TiVec<CommandId, Command>,
+    pub phases: TiVec<PhaseId, Phase>,
+}
+
+pub(super) struct Lowering<'a> {
+    pub graph: &'a Graph,
+    pub buffers: &'a mut Buffers,
+    pub ports: Ports,
+    /// The rows that this phase's ops work on, and how many their kernels are built for.
+    pub row_set: RowSet,
+    pub tokens: u32,
+    /// The buffer of each value so far. Weights have none here.
+    pub holds: Vec<Option<BufferId>>,
+    program: &'a mut Program,
+    trace: Trace,
+}
+
+impl<'a> Lowering<'a> {
+    pub fn new(
+        graph: &'a Graph,
+        buffers: &'a mut Buffers,
+        program: &'a mut Program,
+        ports: Ports,
+        name: &'static str,
+        rows: u32,
+    ) -> Lowering<'a> {
+        let (holds, trace) = (vec![None; graph.value_count()], Trace { name, rows, phases: Vec::new() });
+        Lowering { graph, buffers, ports, row_set: RowSet::All, tokens: rows, holds, program, trace }
+    }
+
+    pub fn options(&self) -> &ScheduleOptions {
+        &self.buffers.options
+    }
+
+    /// The most rows of a step.
+    pub fn rows(&self) -> u32 {
+        self.trace.rows
+    }
+
+    pub fn start_phase(&mut self, name: &'static str, needs: Option<RowSet>, tokens: u32) {
+        (self.row_set, self.tokens) = (needs.unwrap_or(RowSet::All), tokens);
+        self.trace.phases.push(self.program.phases.push_and_get_key(Phase { name, needs, stages: Vec::new() }));
+    }
+
+    /// Adds a command. `bound` has a buffer for each of the kernel's operands but the step, in any order.
+    pub fn push(
+        &mut self,
+        name: String,
+        kernel: impl Kernel + 'static,
+        bound: &[(Name, BufferId)],
+        completes: Option<ValueId>,
+    ) {
+        let access = |operand: Operand| {
+            let mut buffers = [(STEP, self.ports.step)].into_iter().chain(bound.iter().copied());
+            let (_, buffer) = (buffers.find(|(name, _)| *name == operand.name))
+                .unwrap_or_else(|| panic!("{name} has no buffer for its operand `{}`", operand.name));
+            Access { extent: self.options().extent(&operand.records, self.rows()), operand, buffer }
+        };
+        let accesses: Vec<Access> = kernel.operands().into_iter().map(access).collect();
+        assert_eq!(accesses.len(), 1 + bound.len(), "{name} has a buffer for an operand that its kernel lacks");
+
+        let Program { commands, phases } = &mut *self.program;
+        let stages = &mut phases.last_mut().expect("a phase has started").stages;
+        let must_finish_first = |earlier: &Command| {
+            earlier.written().any(|buffer| self.buffers[buffer].memory == Memory::Everywhere)
+                || earlier.accesses.iter().any(|other| accesses.iter().any(|access| access.conflicts_with(other)))
+        };
+        match stages.last_mut().filter(|stage| !stage.iter().any(|&id| must_finish_first(&commands[id]))) {
+            Some(stage) => stage.push(commands.next_key()),
+            None => stages.push(vec![commands.next_key()]),
+        }
+        commands.push(Command { name, kernel: Arc::new(kernel), accesses, completes });
+    }
+
+    pub fn finish(self) -> Trace {
+        self.trace
+    }
+}
