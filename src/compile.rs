@@ -10,8 +10,9 @@ use vttc_frontend::Model;
 use vttc_ir::{CacheType, Precision};
 use vttc_plan::{Plan, Target};
 
+use crate::download::{self, Download};
+use crate::output;
 use crate::units::{gigabytes, printable};
-use crate::{download, output};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -19,6 +20,8 @@ pub struct DoesNotFit(String);
 
 pub struct Compilation {
     pub model: Model,
+    /// While there is one, the model's weights are blank.
+    download: Option<Download>,
     pub options: Options,
     pub compiled: Compiled,
 }
@@ -46,20 +49,29 @@ pub fn way_out(remedies: &[String]) -> String {
 }
 
 impl Compilation {
-    /// Reads only the model's header. The result need not fit its card.
-    pub fn new(model: &Path, options: Options, monitor: &dyn Monitor) -> Result<Compilation> {
-        let path = match model.to_str().filter(|name| name.starts_with("hf:")) {
-            Some(name) => download::fetch(name, monitor)?,
-            None => model.into(),
-        };
+    /// Reads only the model's header, and downloads no more than that. The result need not fit its card.
+    pub fn new(path: &Path, options: Options, monitor: &dyn Monitor) -> Result<Compilation> {
+        if let Some(name) = download::hub_name(path) {
+            let (model, download) = download::open(name, monitor)?;
+            return Compilation::of(model, download, options);
+        }
         ensure!(
-            !vttc_plan::is_plan(&path),
+            !vttc_plan::is_plan(path),
             "{} is a plan already; give the model that it was compiled from",
             path.display()
         );
-        let model = vttc_frontend::open(&path)?;
+        Compilation::of(vttc_frontend::open(path)?, None, options)
+    }
+
+    pub fn of(model: Model, download: Option<Download>, options: Options) -> Result<Compilation> {
         let compiled = compile(&model, &options)?;
-        Ok(Compilation { model, options, compiled })
+        Ok(Compilation { model, download, options, compiled })
+    }
+
+    /// The same with real weights, if these are still on the hub.
+    pub fn downloaded(&self, monitor: &dyn Monitor) -> Result<Option<Compilation>> {
+        let finish = |download: &Download| Compilation::of(download.finish(monitor)?, None, self.options);
+        self.download.as_ref().map(finish).transpose()
     }
 
     /// The options with which a model that does not fit would.
@@ -141,12 +153,18 @@ impl Compilation {
     /// Whatever was at `path` stays until the plan is whole.
     pub fn save(&self, path: &Path, monitor: &dyn Monitor) -> Result<()> {
         self.ensure_fits()?;
+        if let Some(whole) = self.downloaded(monitor)? {
+            return whole.save(path, monitor);
+        }
         output::replace(path, self.model.files(), monitor, |file| self.write(file, monitor))
     }
 
     /// The whole plan, in a file that has no name and goes when the process does.
     pub fn to_plan(&self, monitor: &dyn Monitor) -> Result<Plan> {
         self.ensure_fits()?;
+        if let Some(whole) = self.downloaded(monitor)? {
+            return whole.to_plan(monitor);
+        }
         monitor.defer_interrupts();
         let advice =
             || format!("cannot keep the plan in {}; set TMPDIR, or use `vttc compile`", std::env::temp_dir().display());

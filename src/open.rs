@@ -32,6 +32,20 @@ impl Input {
         Ok(Input::Plan(Box::new(plan)))
     }
 
+    /// Downloads a model's weights, if they are still on the hub.
+    pub fn with_weights(self, monitor: &dyn Monitor) -> Result<Input> {
+        let whole = if let Input::Model(compilation) = &self { compilation.downloaded(monitor)? } else { None };
+        Ok(whole.map_or(self, |whole| Input::Model(Box::new(whole))))
+    }
+
+    /// The same, but a model that does not fit is refused first.
+    pub fn runnable(self, monitor: &dyn Monitor) -> Result<Input> {
+        if let Input::Model(compilation) = &self {
+            compilation.ensure_fits()?;
+        }
+        self.with_weights(monitor)
+    }
+
     /// Upgrades a plan that could hang this device.
     pub fn for_device(self, device: DeviceName, monitor: &dyn Monitor) -> Result<Input> {
         match self {
@@ -68,13 +82,14 @@ impl Input {
 
     /// Builds the tokenizer while the weights are written and checked.
     pub fn into_plan_and_tokenizer(self, monitor: &dyn Monitor) -> Result<(Arc<CheckedPlan>, Tokenizer)> {
-        let json = self.sections().vocabulary.clone();
+        let input = self.runnable(monitor)?;
+        let json = input.sections().vocabulary.clone();
         let builder = std::thread::spawn(move || -> Result<Tokenizer> {
             Ok(Tokenizer::new(
                 serde_json::from_slice::<Vocabulary>(&json).context("the plan's vocabulary is malformed")?,
             )?)
         });
-        let plan = self.into_plan(monitor)?;
+        let plan = input.into_plan(monitor)?;
         Ok((plan, builder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?))
     }
 }

@@ -11,10 +11,10 @@ use crate::open::Input;
 pub struct Plan(Input);
 
 impl Plan {
-    /// Compiles a GGUF file, a safetensors folder or `hf:OWNER/REPO[/FILE]`.
+    /// Compiles a GGUF file, a safetensors folder or `hf:OWNER/REPO[@REVISION][/FILE|:QUANTISATION]`.
     ///
-    /// This reads only the model's header, and the result need not fit its card. The weights are read by
-    /// [`Plan::save`] and [`Plan::load`], so the model's files must not change until then.
+    /// This reads only the model's header, and the result need not fit its card. The weights are downloaded and
+    /// read by [`Plan::save`] and [`Plan::load`], so the model's files must not change until then.
     pub fn compile(model: impl AsRef<Path>, options: &CompileOptions) -> Result<Plan, Error> {
         let input = Input::of_model(model.as_ref(), options.for_compiler(), &Silent);
         input.map(Plan).map_err(|cause| Error::new(ErrorKind::BadModel, cause))

@@ -15,7 +15,7 @@ use crate::{CompileOptions, Context, Device, KvType, Precision, Target};
 /// A plan, or a model with the options to compile it by.
 #[derive(Args)]
 pub struct PlanArguments {
-    /// A plan, a GGUF file, a safetensors folder or hf:OWNER/REPO[/FILE]
+    /// A plan, a GGUF file, a safetensors folder or hf:OWNER/REPO[/FILE|:QUANT]
     #[arg(value_name = "PLAN|MODEL", help_heading = None)]
     pub path: PathBuf,
     #[command(flatten)]
@@ -97,6 +97,7 @@ impl CompileArguments {
 }
 
 impl PlanArguments {
+    /// Of an `hf:` model it fetches only the headers. The weights come when the plan is made.
     pub fn open(&self, monitor: &dyn Monitor) -> anyhow::Result<Input> {
         if !vttc_plan::is_plan(&self.path) {
             return Input::of_model(&self.path, self.options.options().for_compiler(), monitor);

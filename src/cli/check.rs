@@ -67,6 +67,11 @@ fn band(text: &str) -> Result<f64, &'static str> {
 
 pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let input = arguments.plan.open(monitor)?.for_device(arguments.device.device, monitor)?;
+    let input = match (&arguments.against, &arguments.reference) {
+        (None, _) => input.runnable(monitor)?,
+        (Some(_), None) => input.with_weights(monitor)?,
+        (Some(_), Some(_)) => input,
+    };
     let notes = input.notes()?.into_owned();
     let model = arguments.reference.as_deref().map(|path| open_reference(path, &notes)).transpose()?;
     let inputs = input_files(&arguments, &input, model.as_ref());

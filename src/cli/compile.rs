@@ -13,7 +13,7 @@ use crate::units::gigabytes;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A GGUF file, a safetensors folder or hf:OWNER/REPO[/FILE]
+    /// A GGUF file, a safetensors folder or hf:OWNER/REPO[/FILE|:QUANT]
     model: PathBuf,
     /// Where to write the plan
     #[arg(short, long, value_name = "PLAN")]
@@ -24,6 +24,8 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let compilation = Compilation::new(&arguments.model, arguments.options.options().for_compiler(), monitor)?;
+    compilation.ensure_fits()?;
+    let compilation = compilation.downloaded(monitor)?.unwrap_or(compilation);
     compilation.save(&arguments.output, monitor)?;
     let input = Input::Model(Box::new(compilation));
     let report = Report::new(&input)?;

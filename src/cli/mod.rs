@@ -10,6 +10,7 @@ mod devices;
 mod dump;
 mod keyboard;
 mod prompts;
+mod quantisations;
 mod report;
 mod run;
 mod sampling;

@@ -7,6 +7,8 @@ use anyhow::Result;
 use vttc_engine::Monitor;
 
 use super::arguments::PlanArguments;
+use super::quantisations::Table;
+use crate::download::NoChoiceMade;
 use crate::output;
 use crate::report::Report;
 
@@ -23,7 +25,15 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
-    let input = arguments.plan.open(monitor)?;
+    let input = arguments.plan.open(monitor);
+    if let Some(NoChoiceMade(names)) = input.as_ref().err().and_then(anyhow::Error::downcast_ref)
+        && arguments.html.is_none()
+    {
+        let table = Table::new(names, arguments.plan.options.options().for_compiler(), monitor)?;
+        let text = if arguments.json { serde_json::to_string(&table)? + "\n" } else { table.to_string() };
+        return Ok(std::io::stdout().write_all(text.as_bytes())?);
+    }
+    let input = input?;
     let report = Report::new(&input)?;
     if let Some(path) = &arguments.html {
         output::replace_with(path, &arguments.plan.files(&input), monitor, report.to_html())?;

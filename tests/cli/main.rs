@@ -11,6 +11,7 @@ mod devices_agree;
 mod emulated;
 mod files;
 mod guards;
+mod hub;
 mod interfaces;
 mod library;
 mod odd_input;

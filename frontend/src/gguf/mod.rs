@@ -25,6 +25,10 @@ pub fn open(path: &Path) -> Result<Model, Error> {
     open_parts(split::siblings(path, index, count)?.iter().map(|part| Buffer::map(part)).collect::<Result<_, _>>()?)
 }
 
+pub fn ends_inside_header(file: &Buffer) -> bool {
+    matches!(header::read(file, limits::HEADER_BYTES), Err(Error::CutOff { .. }))
+}
+
 pub fn open_parts(mut parts: Vec<Buffer>) -> Result<Model, Error> {
     let path = &parts[0].path;
     let (metadata, mut tensors) = read_parts(&parts)?;
