@@ -98,7 +98,7 @@ pub fn bisect(
     drop(advance);
 
     let last = recording.tokens.len() - 1;
-    let logits = recording.since(graph, graph.output().context("the graph is empty")?, last)?;
+    let logits = recording.since(graph, graph.logits().context("the graph is empty")?, last)?;
     let misled = logits.get(recording.chosen as usize).is_none_or(|chosen| logits.iter().any(|other| other > chosen));
     let broken = ops.iter().find(|op| op.broken).map(|op| (op.name.clone(), op.layer));
     let broken = broken.or(misled.then(|| ("sampler".into(), None)));

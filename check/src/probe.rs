@@ -82,7 +82,7 @@ impl Probe {
                 outputs.push(Some(Output { value, buffer: tap.buffer, width, form, sampled }));
             }
         }
-        let logits = graph.output().filter(|&logits| graph[logits].ty.width() == manifest.vocabulary_size as usize)?;
+        let logits = graph.logits().filter(|&logits| graph[logits].ty.width() == manifest.vocabulary_size as usize)?;
         Some(Probe { step: manifest.ports.step, outputs, logits })
     }
 

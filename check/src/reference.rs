@@ -28,7 +28,7 @@ pub fn graphs(notes: &Notes) -> Result<[Graph; 2]> {
 
 impl Reference<'_> {
     pub fn vocabulary(&self) -> usize {
-        self.graph.output().map_or(0, |logits| self.graph[logits].ty.width())
+        self.graph.logits().map_or(0, |logits| self.graph[logits].ty.width())
     }
 
     /// The weights that a value's op multiplies by, which is where the time goes.

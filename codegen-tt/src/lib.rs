@@ -156,7 +156,7 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         routines: notes::routines(&code),
     };
     let json = serde_json::to_vec(&notes).map_err(std::io::Error::other)?;
-    let logits = typed.output().expect("a verified graph has logits");
+    let logits = typed.logits().expect("the logits are the only output");
     let sections = Sections {
         manifest: manifest::manifest(&placed, &routines, &code, typed[logits].ty.width()),
         code: code.words.iter().flat_map(|word| word.to_le_bytes()).collect(),

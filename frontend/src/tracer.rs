@@ -5,7 +5,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use vttc_ir::{Attention, CacheType, DeltaRule, Graph, Op, Part, Rope, ValueId};
+use vttc_ir::elementwise::{Function, X, Y};
+use vttc_ir::{Attention, CacheType, DeltaRule, Graph, Op, Rope, Slice, ValueId};
 
 use crate::checkpoint::{Tensor, Tensors};
 
@@ -33,7 +34,7 @@ pub struct Plane<'a> {
     /// `None` downstream of a problem.
     id: Option<ValueId>,
     width: usize,
-    /// The projection that it came from, after which later steps are labelled.
+    /// The projection that it came from, after which later ops are labelled.
     stem: &'static str,
 }
 
@@ -150,7 +151,7 @@ impl<'a> Plane<'a> {
         Plane { id: self.tracer.add(op, self.tracer.scoped(label), &operands), ..self }
     }
 
-    fn step(self, op: Op, suffix: &str, others: &[Option<ValueId>]) -> Plane<'a> {
+    fn then_suffixed(self, op: Op, suffix: &str, others: &[Option<ValueId>]) -> Plane<'a> {
         self.then(op, &format!("{}_{suffix}", self.stem), others)
     }
 
@@ -188,7 +189,7 @@ impl<'a> Plane<'a> {
         let product = Plane { width, stem, ..self.then(Op::MatMul, stem, &[matrix]) };
         let bias = format!("{stem}.bias");
         if self.tracer.has(&self.tracer.scoped(&bias)) {
-            product.step(Op::Add, "biased", &[self.tracer.vector(&bias, width)])
+            product.then_suffixed(Op::Elementwise(X + Y), "biased", &[self.tracer.vector(&bias, width)])
         } else {
             product
         }
@@ -205,18 +206,17 @@ impl<'a> Plane<'a> {
 
     pub fn rope(self, head_dim: usize, rope: Rope) -> Plane<'a> {
         let divisors = rope.divided.then(|| self.tracer.weight(ROPE_DIVISORS.into(), 1, rope.rotary / 2));
-        self.step(Op::Rope { head_dim, rope }, "rope", divisors.as_slice())
+        self.then_suffixed(Op::Rope { head_dim, rope }, "rope", divisors.as_slice())
     }
 
-    /// The first or the second `head_dim` values of each pair of heads.
-    pub fn half(self, head_dim: usize, part: Part) -> Plane<'a> {
-        let suffix = if part == Part::First { "first" } else { "second" };
-        Plane { width: self.width / 2, ..self.step(Op::Split { head_dim, part }, suffix, &[]) }
+    /// Some of the values, labelled with `suffix`.
+    pub fn slice(self, slice: Slice, suffix: &str) -> Plane<'a> {
+        Plane { width: self.width / slice.stride * slice.length, ..self.then_suffixed(Op::Slice(slice), suffix, &[]) }
     }
 
     /// Caches `keys` and `values`, and attends to them with these queries.
     pub fn attend(self, keys: Plane, values: Plane, attention: Attention) -> Plane<'a> {
-        let caches = [keys, values].map(|plane| plane.step(Op::Store(CacheType::F32), "cache", &[]).id);
+        let caches = [keys, values].map(|plane| plane.then_suffixed(Op::Store(CacheType::F32), "cache", &[]).id);
         self.then(Op::Attention(attention), "attention", &caches)
     }
 
@@ -232,19 +232,19 @@ impl<'a> Plane<'a> {
         Plane { width: rule.value_heads * rule.head_dim, ..output }
     }
 
-    pub fn silu(self) -> Plane<'a> {
-        self.step(Op::Silu, "silu", &[])
+    pub fn apply(self, function: Function) -> Plane<'a> {
+        self.then_suffixed(Op::Elementwise(X.then(function)), function.name(), &[])
     }
 
     pub fn sigmoid(self) -> Plane<'a> {
-        self.step(Op::Sigmoid, "sigmoid", &[])
+        self.then_suffixed(Op::Elementwise(X.sigmoid()), "sigmoid", &[])
     }
 
     pub fn times(self, other: Plane, label: &str) -> Plane<'a> {
-        self.then(Op::Mul, label, &[other.id])
+        self.then(Op::Elementwise(X * Y), label, &[other.id])
     }
 
     pub fn plus(self, other: Plane, label: &str) -> Plane<'a> {
-        self.then(Op::Add, label, &[other.id])
+        self.then(Op::Elementwise(X + Y), label, &[other.id])
     }
 }

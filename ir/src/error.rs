@@ -9,6 +9,8 @@ pub enum Error {
     Type(String),
     #[error("the graph is not valid:{}", .0.iter().map(|violation| format!("\n  {violation}")).collect::<String>())]
     Invalid(Vec<Violation>),
+    #[error("the module is not valid:{}", .0.iter().map(|problem| format!("\n  {problem}")).collect::<String>())]
+    InvalidModule(Vec<String>),
     #[error("the graph has no values")]
     Empty,
     #[error("line {line}: {problem}")]

@@ -51,9 +51,13 @@ pub fn split_layer(name: &str) -> (Option<usize>, &str) {
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     nodes: StableDiGraph<Node, usize>,
+    named: Vec<(String, ValueId)>,
 }
 
 impl Graph {
+    /// The name of the output that tokens are sampled from.
+    pub const LOGITS: &str = "logits";
+
     /// Adds a node without checking it; the verifier does that for a whole graph.
     pub fn push(&mut self, node: Node, operands: &[ValueId]) -> ValueId {
         let index = self.nodes.add_node(node);
@@ -83,9 +87,21 @@ impl Graph {
         self.nodes.node_count()
     }
 
-    /// The logits, which are the last value.
-    pub fn output(&self) -> Option<ValueId> {
-        self.values().next_back()
+    /// Makes a value a result of the graph, which passes must keep.
+    pub fn add_output(&mut self, name: impl Into<String>, value: ValueId) {
+        self.named.push((name.into(), value));
+    }
+
+    /// The results, with their names. A graph that names none has its last value as its logits.
+    pub fn outputs(&self) -> Vec<(&str, ValueId)> {
+        if self.named.is_empty() {
+            return Vec::from_iter(self.values().next_back().map(|last| (Graph::LOGITS, last)));
+        }
+        self.named.iter().map(|(name, value)| (name.as_str(), *value)).collect()
+    }
+
+    pub fn logits(&self) -> Option<ValueId> {
+        self.outputs().into_iter().find(|(name, _)| *name == Graph::LOGITS).map(|(_, value)| value)
     }
 
     pub fn operands(&self, value: ValueId) -> Vec<ValueId> {
@@ -112,6 +128,7 @@ impl std::ops::Index<ValueId> for Graph {
 impl PartialEq for Graph {
     fn eq(&self, other: &Graph) -> bool {
         self.value_count() == other.value_count()
+            && self.outputs() == other.outputs()
             && self.values().all(|value| self[value] == other[value] && self.operands(value) == other.operands(value))
     }
 }

@@ -1,6 +1,9 @@
 //! The type that each op gives, and what it asks of its operands.
 
-use crate::{Attention, CacheType, DeltaRule, Encoding, Error, Heads, Op, Rope, RopeScaling, Rowwise, Type};
+use crate::{
+    Attention, AttentionOptions, CacheType, DeltaRule, Encoding, Error, Expression, Heads, Op, Rope, RopeScaling,
+    Rowwise, Slice, Type,
+};
 
 /// No model comes near this, and a product of two such sizes cannot overflow.
 const MAX_SIZE: usize = 1 << 28;
@@ -32,6 +35,7 @@ fn result_type(op: &Op, operands: &[Type]) -> Checked<Type> {
     }
     Ok(match (op, operands) {
         (Op::Token, []) => Token,
+        (&Op::Input { width }, []) => size("the width", width).map(|()| Plane { width })?,
         (&Op::Weight { encoding, rows, columns }, []) => {
             size("rows", rows)?;
             size("columns", columns)?;
@@ -59,20 +63,16 @@ fn result_type(op: &Op, operands: &[Type]) -> Checked<Type> {
         | (Op::PackedGather, &[Token, Matrix { columns, .. }]) => Plane { width: columns },
         (Op::MatMul, &[x @ Plane { .. }, matrix @ Matrix { encoding: Encoding::F32, .. }]) => product(x, matrix, &[])?,
         (Op::Product, &[x, matrix, ref addends @ ..]) => product(x, matrix, addends)?,
-        (Op::Add, _) => Plane { width: rowwise(Rowwise::Add, operands)? },
-        (Op::Mul, &[Plane { width }, other]) => same_plane(other, width)?,
-        (Op::Silu | Op::Sigmoid, &[Plane { width }]) => Plane { width },
+        (Op::Elementwise(expression), _) => Plane { width: elementwise(expression, operands)? },
         (&Op::RmsNorm { epsilon }, &[Plane { width }, weights]) => {
             heads(&Heads { norm: Some(epsilon), ..Heads::identity(weights.width()) }, width, &[weights])?
         }
         (&Op::Rope { head_dim, rope }, &[Plane { width }, ref divisors @ ..]) => {
             heads(&Heads { rope: Some(rope), ..Heads::identity(head_dim) }, width, divisors)?
         }
-        (&Op::Split { head_dim, part }, &[Plane { width }]) => {
-            heads(&Heads { split: Some(part), ..Heads::identity(head_dim) }, width, &[])?
-        }
-        (Op::Heads(steps), &[Plane { width }, ref vectors @ ..]) => heads(steps, width, vectors)?,
-        (&Op::Rowwise { kind, quantise }, _) => {
+        (&Op::Slice(slice), &[Plane { width }]) => Plane { width: sliced(slice, width)? },
+        (Op::Heads(op), &[Plane { width }, ref vectors @ ..]) => heads(op, width, vectors)?,
+        (Op::Rowwise { kind, quantise }, _) => {
             let width = rowwise(kind, operands)?;
             quantise.map_or(Plane { width }, |precision| Type::Quantised { width, precision })
         }
@@ -103,7 +103,7 @@ fn vector(found: Type, length: usize) -> Checked {
     Ok(())
 }
 
-fn addend(found: Type, width: usize) -> Checked {
+fn plane_or_vector(found: Type, width: usize) -> Checked {
     match found {
         Type::Matrix { .. } => vector(found, width),
         _ => same_plane(found, width).map(drop),
@@ -125,41 +125,65 @@ fn product(x: Type, matrix: Type, addends: &[Type]) -> Checked<Type> {
         let fits = matches!(x, Type::Quantised { width, .. } if width == columns);
         require!(fits, "{encoding} weights need {columns} quantised values");
     }
-    addends.iter().try_for_each(|&found| addend(found, rows))?;
+    addends.iter().try_for_each(|&found| plane_or_vector(found, rows))?;
     Ok(Type::Plane { width: rows })
 }
 
-fn rowwise(kind: Rowwise, operands: &[Type]) -> Checked<usize> {
-    let [Type::Plane { width }, ref rest @ ..] = *operands else { return Err(WRONG_OPERANDS.into()) };
-    match (kind, rest) {
-        (Rowwise::Copy, []) => {}
-        (Rowwise::RmsNorm { epsilon }, &[weights]) => positive("epsilon", epsilon).and(vector(weights, width))?,
-        (Rowwise::SiluGate | Rowwise::SigmoidGate, &[other]) => same_plane(other, width).map(drop)?,
-        (Rowwise::Add, &[other]) => addend(other, width)?,
-        _ => return Err(WRONG_OPERANDS.into()),
+fn rowwise(kind: &Rowwise, operands: &[Type]) -> Checked<usize> {
+    match (kind, operands) {
+        (&Rowwise::RmsNorm { epsilon }, &[Type::Plane { width }, weights]) => {
+            positive("epsilon", epsilon).and(vector(weights, width)).map(|()| width)
+        }
+        (Rowwise::Elementwise(expression), _) => elementwise(expression, operands),
+        _ => Err(WRONG_OPERANDS.into()),
     }
-    Ok(width)
 }
 
-fn heads(steps: &Heads, width: usize, vectors: &[Type]) -> Checked<Type> {
-    size("head_dim", steps.head_dim)?;
-    let parts = if steps.split.is_some() { 2 } else { 1 };
-    let run = parts * steps.head_dim;
-    require!(width.is_multiple_of(run), "{width} values are not whole runs of {run}");
-    let mut lengths = Vec::new();
-    if let Some(epsilon) = steps.norm {
-        positive("epsilon", epsilon)?;
-        lengths.push(steps.head_dim);
+fn elementwise(expression: &Expression, operands: &[Type]) -> Checked<usize> {
+    let (&[Type::Plane { width }] | &[Type::Plane { width }, _]) = operands else { return Err(WRONG_OPERANDS.into()) };
+    let (primitives, most) = (expression.primitives(), Expression::MAX_PRIMITIVES);
+    require!(primitives <= most, "the expression has {primitives} primitives, and the limit is {most}");
+    for part in expression.parts() {
+        match *part {
+            Expression::Operand(index) if index >= operands.len() => return Err(format!("{part} is not given")),
+            Expression::Constant(bits) if !f32::from_bits(bits).is_finite() => {
+                return Err(format!("{part} is not finite"));
+            }
+            _ => {}
+        }
     }
-    if let Some(rope) = &steps.rope {
-        rotation(rope, steps.head_dim)?;
+    require!((0..operands.len()).all(|operand| expression.reads(operand)), "the expression must read each operand");
+    operands[1..].iter().try_for_each(|&second| plane_or_vector(second, width)).map(|()| width)
+}
+
+/// The width that is left.
+fn sliced(Slice { start, length, stride }: Slice, width: usize) -> Checked<usize> {
+    size("the slice's length", length)?;
+    size("the slice's stride", stride)?;
+    require!(start.saturating_add(length) <= stride, "{length} values from {start} do not lie in a run of {stride}");
+    require!(width.is_multiple_of(stride), "{width} values are not whole runs of {stride}");
+    Ok(width / stride * length)
+}
+
+fn heads(op: &Heads, width: usize, vectors: &[Type]) -> Checked<Type> {
+    size("head_dim", op.head_dim)?;
+    let run = op.slice.map_or(width, |slice| slice.length);
+    require!(run.is_multiple_of(op.head_dim), "{run} values are not whole heads of {}", op.head_dim);
+    let width = op.slice.map_or(Ok(width), |slice| sliced(slice, width))?;
+    let mut lengths = Vec::new();
+    if let Some(epsilon) = op.norm {
+        positive("epsilon", epsilon)?;
+        lengths.push(op.head_dim);
+    }
+    if let Some(rope) = &op.rope {
+        rotation(rope, op.head_dim)?;
         lengths.extend(rope.divided.then_some(rope.rotary / 2));
     }
     require!(vectors.len() == lengths.len(), "{WRONG_OPERANDS}");
     vectors.iter().zip(lengths).try_for_each(|(&found, length)| vector(found, length))?;
-    match steps.store {
-        Some(stored) => cache(width / parts, steps.head_dim, stored),
-        None => Ok(Type::Plane { width: width / parts }),
+    match op.store {
+        Some(stored) => cache(width, op.head_dim, stored),
+        None => Ok(Type::Plane { width }),
     }
 }
 
@@ -181,7 +205,7 @@ fn rotation(rope: &Rope, head_dim: usize) -> Checked {
 }
 
 fn attention(shape: &Attention, width: usize, caches: [usize; 2]) -> Checked<Type> {
-    let Attention { heads, kv_heads, head_dim, scale, window } = *shape;
+    let Attention { heads, kv_heads, head_dim, options: AttentionOptions { scale, window } } = *shape;
     size("heads", heads)?;
     size("kv_heads", kv_heads)?;
     size("head_dim", head_dim)?;

@@ -2,9 +2,11 @@
 
 pub mod blocks;
 pub mod bounds;
+pub mod elementwise;
 mod error;
 mod graph;
 mod infer;
+mod module;
 mod op;
 pub mod reference;
 mod rope;
@@ -14,9 +16,14 @@ mod types;
 mod verify;
 mod weights;
 
+pub use elementwise::Expression;
 pub use error::{Error, Violation};
 pub use graph::{Graph, Node, ValueId, split_layer};
-pub use op::{Attention, DeltaRule, Heads, Op, Pairing, Part, Precision, Rope, RopeScaling, Rowwise};
+pub use infer::infer;
+pub use module::Module;
+pub use op::{
+    Attention, AttentionOptions, DeltaRule, Heads, Op, Pairing, Precision, Rope, RopeScaling, Rowwise, Slice,
+};
 pub use types::{CacheType, Encoding, Type};
-pub use verify::verify;
+pub use verify::{verify, verify_module};
 pub use weights::Weights;

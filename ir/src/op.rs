@@ -1,12 +1,14 @@
 //! The ops. Tracers emit the plain ones; fusion leaves only those for which [`Op::is_lowered`] holds.
 
-use crate::{CacheType, Encoding};
+use crate::{CacheType, Encoding, Expression};
 
 /// Each variant's comment starts with its operands. `vector` is a one-row `Weight`, used with no `Dequant`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
     /// The id of the token at each position.
     Token,
+    /// A plane that a graph of the module has as its output of this node's name.
+    Input { width: usize },
     /// A tensor of the model file, named by its node.
     Weight { encoding: Encoding, rows: usize, columns: usize },
     /// (x): appends x to this node's own cache.
@@ -24,20 +26,14 @@ pub enum Op {
     Gather,
     /// (x, dequantised matrix): one output for each row of the matrix.
     MatMul,
-    /// (x, plane or vector)
-    Add,
-    /// (x, plane)
-    Mul,
-    /// (x)
-    Silu,
-    /// (x)
-    Sigmoid,
+    /// (x, and a plane or a vector if the expression has a second operand)
+    Elementwise(Expression),
     /// (x, vector): normalises each run of values as long as the vector, then multiplies by it.
     RmsNorm { epsilon: f32 },
     /// (x, and the vector of frequency divisors if `divided`)
     Rope { head_dim: usize, rope: Rope },
-    /// (x): one half of each run of `2 * head_dim` values.
-    Split { head_dim: usize, part: Part },
+    /// (x)
+    Slice(Slice),
 
     /// (token, weight): a row of a table that stays packed.
     PackedGather,
@@ -59,35 +55,32 @@ pub enum Precision {
     Exact,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Rowwise {
-    /// (x)
-    Copy,
     /// (x, vector as long as x)
     RmsNorm { epsilon: f32 },
-    /// (gate, x): `silu(gate) * x`
-    SiluGate,
-    /// (gate, x): `sigmoid(gate) * x`
-    SigmoidGate,
-    /// (x, plane or vector)
-    Add,
+    /// As [`Op::Elementwise`].
+    Elementwise(Expression),
 }
 
 /// What happens to each head, in the order of the fields.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Heads {
     pub head_dim: usize,
-    pub split: Option<Part>,
+    /// Its length is a whole number of heads.
+    pub slice: Option<Slice>,
     /// The epsilon of an RMS norm over the head.
     pub norm: Option<f32>,
     pub rope: Option<Rope>,
     pub store: Option<CacheType>,
 }
 
+/// Of each run of `stride` values, the `length` from `start` on. A `stride` of the whole row gives one range of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
-    First,
-    Second,
+pub struct Slice {
+    pub start: usize,
+    pub length: usize,
+    pub stride: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -131,6 +124,13 @@ pub struct Attention {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    pub options: AttentionOptions,
+}
+
+/// How attention varies between models. Start from [`AttentionOptions::usual`] and name what differs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AttentionOptions {
+    /// Multiplies each product of a query and a key.
     pub scale: f32,
     /// How many positions a query sees, its own included.
     pub window: Option<usize>,
@@ -145,10 +145,24 @@ pub struct DeltaRule {
     pub epsilon: f32,
 }
 
+impl AttentionOptions {
+    /// Scores are divided by √head_dim, and a query sees all positions so far.
+    pub fn usual(head_dim: usize) -> AttentionOptions {
+        AttentionOptions { scale: 1.0 / (head_dim as f32).sqrt(), window: None }
+    }
+}
+
+impl Slice {
+    /// The first (0) or the second (1) of each two runs of `length` values.
+    pub fn of_pairs(which: usize, length: usize) -> Slice {
+        Slice { start: which * length, length, stride: length.saturating_mul(2) }
+    }
+}
+
 impl Heads {
-    /// No step at all.
+    /// Leaves each head as it is.
     pub fn identity(head_dim: usize) -> Heads {
-        Heads { head_dim, split: None, norm: None, rope: None, store: None }
+        Heads { head_dim, slice: None, norm: None, rope: None, store: None }
     }
 }
 
@@ -157,6 +171,7 @@ impl Op {
     pub fn mnemonic(&self) -> &'static str {
         match self {
             Op::Token => "token",
+            Op::Input { .. } => "input",
             Op::Weight { .. } => "weight",
             Op::Store(_) => "store",
             Op::Attention(_) => "attention",
@@ -165,13 +180,10 @@ impl Op {
             Op::Dequant => "dequant",
             Op::Gather => "gather",
             Op::MatMul => "matmul",
-            Op::Add => "add",
-            Op::Mul => "mul",
-            Op::Silu => "silu",
-            Op::Sigmoid => "sigmoid",
+            Op::Elementwise(_) => "elementwise",
             Op::RmsNorm { .. } => "rms_norm",
             Op::Rope { .. } => "rope",
-            Op::Split { .. } => "split",
+            Op::Slice(_) => "slice",
             Op::PackedGather => "packed_gather",
             Op::Product => "product",
             Op::Rowwise { .. } => "rowwise",
@@ -184,6 +196,7 @@ impl Op {
         matches!(
             self,
             Op::Token
+                | Op::Input { .. }
                 | Op::Weight { .. }
                 | Op::Attention(_)
                 | Op::ConvSilu

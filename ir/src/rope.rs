@@ -1,4 +1,4 @@
-//! The angles of RoPE, in the f32 steps of ggml's `ggml_rope_cache_init`. `libm` gives every machine the same bits.
+//! The angles of RoPE, with the f32 arithmetic of ggml's `ggml_rope_cache_init`. `libm` gives every machine the same bits.
 
 use std::f32::consts::TAU;
 

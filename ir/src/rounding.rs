@@ -26,7 +26,7 @@ pub fn quantise(precision: Precision, row: &mut [f32]) {
     for run in row.chunks_mut(UNIT_RUN) {
         let unit = largest(run) / precision.units();
         for group in run.chunks_mut(SHIFT_RUN) {
-            round_to_step(group, unit * precision.units_per_step(largest(group) / unit));
+            round_to_multiples(group, unit * precision.spacing_in_units(largest(group) / unit));
         }
     }
 }
@@ -38,7 +38,7 @@ pub fn store(stored: CacheType, row: &mut [f32]) {
         CacheType::F32 => {}
         CacheType::F16 => row.iter_mut().for_each(|x| *x = to_f16(*x)),
         CacheType::Bf16 => row.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
-        CacheType::Q8_0 => row.chunks_mut(Q8_0_RUN).for_each(|run| round_to_step(run, largest(run) / 127.0)),
+        CacheType::Q8_0 => row.chunks_mut(Q8_0_RUN).for_each(|run| round_to_multiples(run, largest(run) / 127.0)),
     }
 }
 
@@ -46,16 +46,16 @@ pub(crate) fn largest(values: &[f32]) -> f32 {
     values.iter().fold(0.0, |largest, value| largest.max(value.abs()))
 }
 
-fn round_to_step(values: &mut [f32], step: f32) {
+fn round_to_multiples(values: &mut [f32], spacing: f32) {
     for value in values {
-        *value = if step > 0.0 { (*value / step).round_ties_even() * step } else { 0.0 };
+        *value = if spacing > 0.0 { (*value / spacing).round_ties_even() * spacing } else { 0.0 };
     }
 }
 
 impl Precision {
     /// The most that quantising moves a value, as a share of the largest of its 256.
     pub fn relative_error(self) -> f32 {
-        0.5 * self.units_per_step(self.units()) / self.units()
+        0.5 * self.spacing_in_units(self.units()) / self.units()
     }
 
     /// How many units the largest of 256 values is.
@@ -67,9 +67,9 @@ impl Precision {
     }
 
     /// For 16 values whose largest is `units` units.
-    fn units_per_step(self, units: f32) -> f32 {
+    fn spacing_in_units(self, units: f32) -> f32 {
         match self {
-            Precision::Balanced => [1.0, 2.0, 4.0].into_iter().find(|step| units <= 127.0 * step).unwrap_or(8.0),
+            Precision::Balanced => [1.0, 2.0, 4.0].into_iter().find(|spacing| units <= 127.0 * spacing).unwrap_or(8.0),
             Precision::Exact => 1.0,
         }
     }
@@ -95,8 +95,8 @@ pub(crate) fn worst_errors(ty: Type, low: &[f32], high: &[f32]) -> Vec<f32> {
             for (low, high) in low.chunks(UNIT_RUN).zip(high.chunks(UNIT_RUN)) {
                 let [least_unit, unit] = [low, high].map(|run| largest(run) / precision.units());
                 for group in high.chunks(SHIFT_RUN) {
-                    let step = unit * precision.units_per_step(largest(group) / least_unit);
-                    errors.extend(group.iter().map(|_| 0.5 * step));
+                    let spacing = unit * precision.spacing_in_units(largest(group) / least_unit);
+                    errors.extend(group.iter().map(|_| 0.5 * spacing));
                 }
             }
         }

@@ -1,5 +1,6 @@
 //! Plane-type selection: how each value of a fused graph is held, and why. It never looks at a weight's numbers.
 
+use vttc_ir::elementwise::{X, Y};
 use vttc_ir::{CacheType, Graph, Heads, Op, Precision, Rowwise, Type, ValueId};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -57,6 +58,7 @@ pub fn select_plane_types(graph: &Graph, options: &PlaneOptions) -> (Graph, Vec<
         }
         selected.push(node, &graph.operands(value));
     }
+    graph.outputs().into_iter().for_each(|(name, value)| selected.add_output(name, value));
     (selected, decisions)
 }
 
@@ -80,22 +82,24 @@ fn choose_cache(options: &PlaneOptions) -> (CacheType, String) {
     }
 }
 
-/// The weightiest of the reasons that the value's users give.
+/// The strongest of the reasons that the value's users give; a lower number is stronger.
 fn why_f32(graph: &Graph, value: ValueId) -> &'static str {
-    let reason = |user: ValueId| match graph[user].op {
+    const RESIDUAL: (u8, &str) = (0, "the residual stream: its rounding would add up over the layers");
+    let reason = |user: ValueId| match &graph[user].op {
         Op::Product if graph.operands(user)[0] == value => (6, "dense weights multiply f32 values"),
-        Op::Product | Op::Rowwise { kind: Rowwise::Add, .. } => {
-            (0, "the residual stream: its rounding would add up over the layers")
-        }
+        Op::Product => RESIDUAL,
+        Op::Rowwise { kind: Rowwise::Elementwise(expression), .. } if *expression == X + Y => RESIDUAL,
         Op::ConvSilu | Op::DeltaRule(_) => (1, "it enters recurrent state, where errors last from token to token"),
         Op::Attention(_) => (2, "it enters a softmax, whose exponential amplifies errors"),
         Op::Rowwise { kind: Rowwise::RmsNorm { .. }, .. } | Op::Heads(Heads { norm: Some(_), .. }) => {
             (3, "it enters a norm, where one large value's error rescales all")
         }
-        Op::Rowwise { kind: Rowwise::SiluGate | Rowwise::SigmoidGate, .. } => {
+        Op::Rowwise { kind: Rowwise::Elementwise(expression), .. } if *expression != X => {
             (4, "it enters a gate, which multiplies errors")
         }
         _ => (5, "its reader rounds it, or leads to a softmax; a second rounding would only add error"),
     };
-    graph.users(value).map(reason).min().map_or("the logits enter the sampler's softmax", |(_, reason)| reason)
+    let unread =
+        if graph.logits() == Some(value) { "the logits enter the sampler's softmax" } else { "it is an output" };
+    graph.users(value).map(reason).min().map_or(unread, |(_, reason)| reason)
 }

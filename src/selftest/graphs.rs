@@ -1,7 +1,8 @@
 //! The graphs of the self-test. Between them they use every kernel.
 
 use vttc_ir::Encoding::{self, F32, Q4_0, Q4_K};
-use vttc_ir::{Attention, CacheType, DeltaRule, Op, Pairing, Part, Rope, RopeScaling, ValueId};
+use vttc_ir::elementwise::{Function, X, Y};
+use vttc_ir::{Attention, AttentionOptions, CacheType, DeltaRule, Op, Pairing, Rope, RopeScaling, Slice, ValueId};
 
 use super::sketch::Sketch;
 
@@ -23,7 +24,7 @@ pub fn products(encoding: Encoding) -> Sketch {
     let x = s.project(x, encoding, narrow);
     let table = s.weight(encoding, VOCABULARY, narrow, 1.0);
     let addend = s.gather(table);
-    let x = s.op(Op::Add, &[x, addend]);
+    let x = s.op(Op::Elementwise(X + Y), &[x, addend]);
     let x = s.project(x, encoding, narrow);
     s.with_head(x, encoding, VOCABULARY)
 }
@@ -44,14 +45,14 @@ pub fn attention(cache: CacheType) -> Sketch {
     let rope = Rope { rotary: head_dim, pairing, base: 1e4, divided: false, scaling: RopeScaling::None };
     let (mut s, x) = embedded(Q4_0, 64);
     let [both, keys, values] = [2 * heads, 1, 1].map(|count| s.project(x, Q4_0, count * head_dim));
-    let [queries, gate] = [Part::First, Part::Second].map(|part| s.op(Op::Split { head_dim, part }, &[both]));
+    let [queries, gate] = [0, 1].map(|which| s.op(Op::Slice(Slice::of_pairs(which, head_dim)), &[both]));
     let queries = s.norm(queries, head_dim);
     let [queries, keys] = [queries, keys].map(|x| s.op(Op::Rope { head_dim, rope }, &[x]));
     let [keys, values] = [keys, values].map(|x| s.op(Op::Store(CacheType::F32), &[x]));
-    let op = Attention { heads, kv_heads: 1, head_dim, scale: 0.125, window: None };
+    let op = Attention { heads, kv_heads: 1, head_dim, options: AttentionOptions::usual(head_dim) };
     let x = s.op(Op::Attention(op), &[queries, keys, values]);
-    let gate = s.op(Op::Sigmoid, &[gate]);
-    let x = s.op(Op::Mul, &[gate, x]);
+    let gate = s.op(Op::Elementwise(X.sigmoid()), &[gate]);
+    let x = s.op(Op::Elementwise(X * Y), &[gate, x]);
     let x = s.project(x, Q4_0, 64);
     s.with_head(x, Q4_0, VOCABULARY)
 }
@@ -65,8 +66,8 @@ pub fn recurrence() -> Sketch {
     let joined = s.op(Op::ConvSilu, &[joined, taps]);
     let [decay, bias] = [(); 2].map(|()| s.vector(op.value_heads, 0.1));
     let x = s.op(Op::DeltaRule(op), &[joined, alpha, beta, decay, bias]);
-    let gate = s.op(Op::Silu, &[gate]);
-    let x = s.op(Op::Mul, &[gate, x]);
+    let gate = s.op(Op::Elementwise(X.then(Function::Silu)), &[gate]);
+    let x = s.op(Op::Elementwise(X * Y), &[gate, x]);
     let x = s.project(x, Q4_0, 64);
     s.with_head(x, Q4_0, VOCABULARY)
 }
@@ -82,7 +83,7 @@ pub fn wide(cores: usize) -> Sketch {
 pub fn chain(length: usize) -> Sketch {
     let (mut s, x) = embedded(Q4_K, 256);
     let vector = s.vector(256, 1.0);
-    let x = (0..length).fold(x, |x, _| s.op(Op::Add, &[x, vector]));
+    let x = (0..length).fold(x, |x, _| s.op(Op::Elementwise(X + Y), &[x, vector]));
     s.with_head(x, Q4_K, VOCABULARY)
 }
 

@@ -5,6 +5,7 @@ mod bad_input;
 mod batching;
 mod chat;
 mod check;
+mod composed;
 mod converter;
 mod devices;
 mod devices_agree;

@@ -1,6 +1,7 @@
 //! The sizes and the parts that all the decoder-only architectures share.
 
-use vttc_ir::{Attention, Pairing, Rope};
+use vttc_ir::elementwise::Function;
+use vttc_ir::{Attention, AttentionOptions, Pairing, Rope};
 
 use super::rope;
 use crate::checkpoint::{Checkpoint, Format};
@@ -25,6 +26,9 @@ pub struct Decoder<'a> {
 
 const HEADS: &str = "attention.head_count";
 const KV_HEADS: &str = "attention.head_count_kv";
+/// By the names that GGUF's `hidden_activation` and a checkpoint's `hidden_act` give them.
+const ACTIVATIONS: &[(&str, Function)] =
+    &[("silu", Function::Silu), ("swish", Function::Silu), ("swiglu", Function::Silu)];
 
 impl<'a> Decoder<'a> {
     pub fn new(checkpoint: &Checkpoint, settings: &'a Settings<'a>, tracer: &'a Tracer<'a>) -> Decoder<'a> {
@@ -61,15 +65,22 @@ impl<'a> Decoder<'a> {
         x.rms_norm("output_norm", self.epsilon).logits(self.vocabulary)
     }
 
-    /// SwiGLU.
+    /// A gated feed-forward network.
     pub fn feed_forward(&self, h: Plane<'a>, block: usize) -> Plane<'a> {
-        let activation = self.settings.text("hidden_activation");
-        if activation.is_some_and(|name| !["silu", "swish", "swiglu"].contains(&name.as_str())) {
-            self.settings.refuse("hidden_activation", "only silu is supported");
-        }
         let width = self.settings.count_at("feed_forward_length", block, limits::WIDTH);
         let (gate, up) = (h.linear("ffn_gate", width), h.linear("ffn_up", width));
-        gate.silu().times(up, "ffn_gated").linear("ffn_down", self.hidden)
+        gate.apply(self.activation()).times(up, "ffn_gated").linear("ffn_down", self.hidden)
+    }
+
+    fn activation(&self) -> Function {
+        const KEY: &str = "hidden_activation";
+        let name = self.settings.text(KEY).unwrap_or_else(|| "silu".into());
+        let known = ACTIVATIONS.iter().find(|(known, _)| *known == name).map(|&(_, function)| function);
+        known.unwrap_or_else(|| {
+            let names: Vec<&str> = ACTIVATIONS.iter().map(|&(name, _)| name).collect();
+            self.settings.refuse(KEY, format_args!("the supported activations are {}", names.join(", ")));
+            Function::Silu
+        })
     }
 
     pub fn rope(&self, pairing: Pairing) -> Rope {
@@ -83,8 +94,8 @@ impl<'a> Decoder<'a> {
         if !heads.is_multiple_of(kv_heads) {
             settings.refuse(KV_HEADS, "must divide the number of query heads");
         }
-        let scale = 1.0 / (self.head_dim as f32).sqrt();
-        Attention { heads, kv_heads, head_dim: self.head_dim, scale, window: self.window(block) }
+        let options = AttentionOptions { window: self.window(block), ..AttentionOptions::usual(self.head_dim) };
+        Attention { heads, kv_heads, head_dim: self.head_dim, options }
     }
 
     /// The pattern is a flag for each block, or the period with which a block sees everything.

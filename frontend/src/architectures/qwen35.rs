@@ -1,6 +1,7 @@
 //! Qwen3.5 and its successors: gated DeltaNet, with gated attention in every few blocks.
 
-use vttc_ir::{DeltaRule, Pairing, Part, Rope};
+use vttc_ir::elementwise::Function;
+use vttc_ir::{DeltaRule, Pairing, Rope, Slice};
 
 use super::{Decoder, rope};
 use crate::limits;
@@ -29,11 +30,13 @@ fn attention<'a>(model: &Decoder<'a>, h: Plane<'a>, block: usize, rope: Rope) ->
     let (queries, keys) = (attention.heads * head_dim, attention.kv_heads * head_dim);
     h.may_join("attn_qkv", &[("attn_q", 2 * queries), ("attn_k", keys), ("attn_v", keys)]);
     let q_and_gate = h.linear("attn_q", 2 * queries);
-    let q = q_and_gate.half(head_dim, Part::First).head_norm("attn_q_norm", head_dim, epsilon).rope(head_dim, rope);
+    let q = q_and_gate.slice(Slice::of_pairs(0, head_dim), "first");
+    let q = q.head_norm("attn_q_norm", head_dim, epsilon).rope(head_dim, rope);
     let k = h.linear("attn_k", keys).head_norm("attn_k_norm", head_dim, epsilon).rope(head_dim, rope);
     let v = h.linear("attn_v", keys);
     let attended = q.attend(k, v, attention);
-    q_and_gate.half(head_dim, Part::Second).sigmoid().times(attended, "attn_gated").linear("attn_output", hidden)
+    let gate = q_and_gate.slice(Slice::of_pairs(1, head_dim), "second");
+    gate.sigmoid().times(attended, "attn_gated").linear("attn_output", hidden)
 }
 
 fn delta_net<'a>(model: &Decoder<'a>, h: Plane<'a>) -> Plane<'a> {
@@ -53,5 +56,5 @@ fn delta_net<'a>(model: &Decoder<'a>, h: Plane<'a>) -> Plane<'a> {
     let (alpha, beta) = (h.linear("ssm_alpha", value_heads), h.linear("ssm_beta", value_heads));
     let rule = DeltaRule { key_heads, value_heads, head_dim, epsilon };
     let o = qkv.conv_silu("ssm_conv1d", taps).delta_rule(alpha, beta, rule).head_norm("ssm_norm", head_dim, epsilon);
-    gate.silu().times(o, "ssm_gated").linear("ssm_out", hidden)
+    gate.apply(Function::Silu).times(o, "ssm_gated").linear("ssm_out", hidden)
 }

@@ -86,15 +86,15 @@ impl Ids {
 }
 
 #[derive(Default)]
-pub struct Translation {
-    pub metadata: Metadata<'static>,
+pub struct Translation<'a> {
+    pub metadata: Metadata<'a>,
     pub rope_divisors: Option<Vec<f32>>,
     architecture: &'static str,
     problems: Vec<String>,
 }
 
-impl Translation {
-    fn set(&mut self, key: &str, value: Value<'static>) {
+impl<'a> Translation<'a> {
+    fn set(&mut self, key: &str, value: Value<'a>) {
         self.metadata.insert(format!("{}.{key}", self.architecture), value);
     }
 
@@ -108,7 +108,7 @@ impl Translation {
 }
 
 impl Config {
-    pub fn translate(&self) -> Result<Translation, Vec<String>> {
+    pub fn translate(&self) -> Result<Translation<'_>, Vec<String>> {
         let Some(&(_, architecture)) = MODEL_TYPES.iter().find(|(name, _)| *name == self.model_type) else {
             let (name, supported) = (quoted(&self.model_type), MODEL_TYPES.map(|(name, _)| name).join(", "));
             return Err(vec![format!("the architecture {name} is not supported as safetensors; vttc has {supported}")]);
@@ -129,8 +129,8 @@ impl Config {
         self.translate_rope(head_dim, &mut out);
         self.translate_window(&mut out);
 
-        if let Some(name) = self.hidden_act.as_deref().filter(|name| !["silu", "swish"].contains(name)) {
-            out.refuse(format!("the `hidden_act` {}", quoted(name)));
+        if let Some(name) = &self.hidden_act {
+            out.set("hidden_activation", Value::Text(name.as_bytes()));
         }
         if self.quantization_config.is_some() {
             out.problems

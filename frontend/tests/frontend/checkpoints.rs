@@ -101,9 +101,10 @@ fn wrong_configs() {
         &["num_attention_heads", "num_hidden_layers"],
     );
     refused(
-        json!({"hidden_act": "gelu", "rope_scaling": {"type": "dynamic"}, "quantization_config": {}}),
-        &["gelu", "dynamic", "quantization_config"],
+        json!({"rope_scaling": {"type": "dynamic"}, "quantization_config": {}}),
+        &["dynamic", "quantization_config"],
     );
+    refused(json!({"hidden_act": "gelu"}), &["`gelu`, but the supported activations are silu"]);
     refused(
         json!({"num_hidden_layers": 3}),
         &["`blk.2.attn_q.weight` is missing", "`blk.2.ffn_down.weight` is missing"],

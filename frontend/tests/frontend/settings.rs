@@ -116,7 +116,7 @@ fn windows_follow_their_pattern() {
         settings.extend(pattern.map(|pattern| ("attention.sliding_window_pattern", pattern)));
         let model = open_with("qwen2-f32", &settings).unwrap();
         ["blk.0.attention", "blk.1.attention"].map(|name| match op(&model, name) {
-            Op::Attention(attention) => attention.window,
+            Op::Attention(attention) => attention.options.window,
             other => panic!("{other:?}"),
         })
     };

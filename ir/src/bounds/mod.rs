@@ -2,11 +2,12 @@
 //!
 //! Each count of roundings here covers both sides. `docs/numerics.md` derives them.
 
+mod elementwise;
 mod sums;
 
-use crate::reference::Inputs;
 use crate::reference::call::Call;
 use crate::reference::rowwise::{before_rope, pairwise, turn_pairs};
+use crate::reference::{self, Inputs};
 use crate::{CacheType, Error, Graph, Heads, Op, Rowwise, Type, ValueId, Weights, rounding};
 
 /// The relative error of one f32 rounding, 2^-24.
@@ -70,8 +71,11 @@ pub fn bound(graph: &Graph, value: ValueId, inputs: Inputs<'_>, weights: &dyn We
         Op::Attention(shape) => sums::attention(&call, shape),
         Op::ConvSilu => sums::convolution(&call, &expected),
         Op::DeltaRule(shape) => sums::delta_rule(&call, shape),
-        Op::Rowwise { kind, .. } => relative(&expected, rowwise_roundings(*kind, call.width)),
-        Op::Heads(steps) => heads(&call, steps),
+        Op::Rowwise { kind: Rowwise::RmsNorm { .. }, .. } => relative(&expected, norm_roundings(call.width)),
+        Op::Rowwise { kind: Rowwise::Elementwise(expression), .. } => {
+            reference::elementwise::evaluate(&call, expression, |number: elementwise::Uncertain| number.error)
+        }
+        Op::Heads(op) => heads(&call, op),
         plain => return Err(Error::Input(format!("no device runs {}; fuse the graph first", plain.mnemonic()))),
     };
     let mut bounded = Bounded { expected, bounds };
@@ -90,21 +94,11 @@ fn norm_roundings(length: usize) -> usize {
     (length + 3).div_ceil(2) + RECIPROCAL + 4
 }
 
-fn rowwise_roundings(kind: Rowwise, width: usize) -> usize {
-    match kind {
-        Rowwise::Copy => 0,
-        Rowwise::Add => 2,
-        Rowwise::RmsNorm { .. } => norm_roundings(width),
-        Rowwise::SiluGate => SILU + 2,
-        Rowwise::SigmoidGate => SIGMOID + 2,
-    }
-}
-
-fn heads(call: &Call<'_>, steps: &Heads) -> Vec<f32> {
-    let roundings = steps.norm.map_or(0, |_| norm_roundings(steps.head_dim)) + steps.rope.map_or(0, |_| 4);
-    let mut bounds = relative(&before_rope(call, steps), roundings);
-    if let Some(rope) = &steps.rope {
-        turn_pairs(call, steps.head_dim, rope, &mut bounds, |(x, y), (cos, sin)| {
+fn heads(call: &Call<'_>, op: &Heads) -> Vec<f32> {
+    let roundings = op.norm.map_or(0, |_| norm_roundings(op.head_dim)) + op.rope.map_or(0, |_| 4);
+    let mut bounds = relative(&before_rope(call, op), roundings);
+    if let Some(rope) = &op.rope {
+        turn_pairs(call, op.head_dim, rope, &mut bounds, |(x, y), (cos, sin)| {
             (x * cos.abs() + y * sin.abs(), x * sin.abs() + y * cos.abs())
         });
     }

@@ -10,7 +10,7 @@ use crate::reference::rowwise::{pairwise, sum_of_squares};
 use crate::rounding::largest;
 use crate::{Attention, DeltaRule, Encoding, Type};
 
-/// The positions of one step of a device's online softmax.
+/// The positions that a device's online softmax takes at a time.
 const SOFTMAX_BLOCK: usize = 16;
 /// A running sum takes every fourth position of a later block, and is rescaled once for it.
 const ROUNDINGS_PER_BLOCK: usize = SOFTMAX_BLOCK / 4 + 1;
@@ -58,7 +58,7 @@ pub(super) fn product(call: &Call<'_>, expected: &[f32]) -> Vec<f32> {
 }
 
 pub(super) fn attention(call: &Call<'_>, shape: &Attention) -> Vec<f32> {
-    let of_score = gamma(dot_roundings(shape.head_dim) + 2) * shape.scale;
+    let of_score = gamma(dot_roundings(shape.head_dim) + 2) * shape.options.scale;
     each_head(call, shape, |view, bounds| {
         let mut mixed = vec![0.0; bounds.len()];
         view.mix(&mut mixed);
@@ -84,17 +84,17 @@ pub(super) fn convolution(call: &Call<'_>, expected: &[f32]) -> Vec<f32> {
     pairwise(&convolve(call, f32::abs), expected, |terms, output| of_terms * terms + gamma(SILU) * output.abs())
 }
 
-/// Carries the length of the error of each column of the state, which no step stretches by more than its decay.
+/// Carries the length of the error of each column of the state, which an update multiplies by at most its decay.
 pub(super) fn delta_rule(call: &Call<'_>, shape: &DeltaRule) -> Vec<f32> {
     let (of_norm, of_dot) = (norm_roundings(shape.head_dim), dot_roundings(shape.head_dim));
     let length = |x: &[f32]| sum_of_squares(x).sqrt() as f32;
-    each_column(call, shape, |step, column, entry, error| {
-        let of_decay = gamma(EXP + 2) + gamma(16) * step.rate.abs() * (1.0 + step.interval);
-        let delta_terms = step.beta * (step.decay * absolute_dot(column, &step.key) + step.value[entry].abs());
-        *error = step.decay * (*error + of_decay * length(column));
+    each_column(call, shape, |update, column, entry, error| {
+        let of_decay = gamma(EXP + 2) + gamma(16) * update.rate.abs() * (1.0 + update.interval);
+        let delta_terms = update.beta * (update.decay * absolute_dot(column, &update.key) + update.value[entry].abs());
+        *error = update.decay * (*error + of_decay * length(column));
         *error += gamma(2 * of_norm + of_dot + SIGMOID + 6) * delta_terms;
-        step.advance(column, entry);
+        update.advance(column, entry);
         *error += gamma(2) * length(column);
-        *error * length(&step.query) + gamma(of_norm + of_dot + 2) * absolute_dot(column, &step.query)
+        *error * length(&update.query) + gamma(of_norm + of_dot + 2) * absolute_dot(column, &update.query)
     })
 }

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::call::Call;
 use super::rowwise::dot;
-use crate::Attention;
+use crate::{Attention, AttentionOptions};
 
 /// What one head of one query sees.
 pub(crate) struct View<'a> {
@@ -30,7 +30,7 @@ pub(crate) fn attend(call: &Call<'_>, shape: &Attention) -> Vec<f32> {
 
 /// A plane like the queries, with each head, at first zero, filled by `fill`.
 pub(crate) fn each_head(call: &Call<'_>, shape: &Attention, fill: impl Fn(&View<'_>, &mut [f32]) + Sync) -> Vec<f32> {
-    let Attention { heads, kv_heads, head_dim, scale, window } = *shape;
+    let Attention { heads, kv_heads, head_dim, options: AttentionOptions { scale, window } } = *shape;
     let [queries, keys, values] = [0, 1, 2].map(|operand| call.operand(operand));
     let rows = call.rows();
     let mut out = vec![0.0; queries.len()];

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::{Inputs, attention, product, reads_history, recurrent, rowwise};
+use super::{Inputs, attention, elementwise, product, reads_history, recurrent, rowwise};
 use crate::infer::infer;
 use crate::{Error, Graph, Heads, Op, Rowwise, Type, ValueId, Weights};
 
@@ -30,7 +30,8 @@ impl<'a> Call<'a> {
         let types = graph.types(&operands);
         let ty = infer(&node.op, &types)?;
         let call = Call { op: &node.op, width: ty.width(), types, inputs, graph, operands, weights };
-        let checked = if ty.has_rows() { call.check_inputs() } else { Err("it is not computed".into()) };
+        let is_computed = ty.has_rows() && !matches!(node.op, Op::Input { .. });
+        let checked = if is_computed { call.check_inputs() } else { Err("it is not computed".into()) };
         checked.map_err(|problem| Error::Input(format!("{value} {:?}: {problem}", node.name)))?;
         Ok(call)
     }
@@ -87,24 +88,27 @@ impl<'a> Call<'a> {
     }
 
     pub fn evaluate(&self) -> Vec<f32> {
-        let heads = |steps| rowwise::heads(self, &steps);
         match *self.op {
-            Op::Token | Op::Weight { .. } | Op::Dequant => unreachable!("`new` refuses values without rows"),
+            Op::Token | Op::Input { .. } | Op::Weight { .. } | Op::Dequant => {
+                unreachable!("`new` refuses values that are not computed")
+            }
             Op::Gather | Op::PackedGather => self.gather(),
             Op::MatMul | Op::Product => self.product(),
             Op::Attention(shape) => attention::attend(self, &shape),
             Op::ConvSilu => recurrent::convolve(self, |term| term).into_iter().map(rowwise::silu).collect(),
             Op::DeltaRule(shape) => recurrent::delta_rule(self, &shape),
-            Op::Store(_) => self.rowwise(Rowwise::Copy),
-            Op::Add => self.rowwise(Rowwise::Add),
-            Op::Rowwise { kind, .. } => self.rowwise(kind),
-            Op::Mul => rowwise::pairwise(&self.operand(0), &self.operand(1), |x, y| x * y),
-            Op::Silu => self.operand(0).iter().copied().map(rowwise::silu).collect(),
-            Op::Sigmoid => self.operand(0).iter().copied().map(rowwise::sigmoid).collect(),
-            Op::RmsNorm { epsilon } => self.rowwise(Rowwise::RmsNorm { epsilon }),
-            Op::Rope { head_dim, rope } => heads(Heads { rope: Some(rope), ..Heads::identity(head_dim) }),
-            Op::Split { head_dim, part } => heads(Heads { split: Some(part), ..Heads::identity(head_dim) }),
-            Op::Heads(steps) => heads(steps),
+            Op::Store(_) => self.operand(0).into_owned(),
+            Op::Elementwise(ref expression) | Op::Rowwise { kind: Rowwise::Elementwise(ref expression), .. } => {
+                elementwise::evaluate(self, expression, |value: f32| value)
+            }
+            Op::RmsNorm { epsilon } | Op::Rowwise { kind: Rowwise::RmsNorm { epsilon }, .. } => {
+                rowwise::rms_norm(&self.operand(0), &self.operand(1), epsilon)
+            }
+            Op::Rope { head_dim, rope } => {
+                rowwise::heads(self, &Heads { rope: Some(rope), ..Heads::identity(head_dim) })
+            }
+            Op::Slice(slice) => rowwise::slice(&self.operand(0), slice),
+            Op::Heads(op) => rowwise::heads(self, &op),
         }
     }
 
@@ -120,16 +124,5 @@ impl<'a> Call<'a> {
         let decode = |rows, out: &mut [f32]| self.decode_rows(1, rows, out);
         let sums = product::multiply(&self.operand(0), self.width, self.types[0].width(), &decode);
         if self.types.len() > 2 { rowwise::pairwise(&sums, &self.operand(2), |x, y| x + y) } else { sums }
-    }
-
-    fn rowwise(&self, kind: Rowwise) -> Vec<f32> {
-        let x = self.operand(0);
-        match kind {
-            Rowwise::Copy => x.into_owned(),
-            Rowwise::RmsNorm { epsilon } => rowwise::rms_norm(&x, &self.operand(1), epsilon),
-            Rowwise::SiluGate => rowwise::pairwise(&x, &self.operand(1), |gate, x| rowwise::silu(gate) * x),
-            Rowwise::SigmoidGate => rowwise::pairwise(&x, &self.operand(1), |gate, x| rowwise::sigmoid(gate) * x),
-            Rowwise::Add => rowwise::pairwise(&x, &self.operand(1), |x, y| x + y),
-        }
     }
 }

@@ -6,11 +6,13 @@
 
 pub(crate) mod attention;
 pub(crate) mod call;
+pub(crate) mod elementwise;
 pub(crate) mod product;
 pub(crate) mod recurrent;
 pub(crate) mod rowwise;
 mod tile;
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::{Error, Graph, Op, ValueId, Weights, verify};
@@ -58,8 +60,31 @@ pub fn run(
     logit_rows: Option<&[usize]>,
     observe: &mut dyn FnMut(ValueId, &mut [f32]),
 ) -> Result<Vec<f32>, Error> {
+    let mut values = interpret(graph, weights, sequences, &Planes::new(), logit_rows, observe)?;
+    let logits = graph.logits().ok_or_else(|| Error::Input("the graph has no logits".into()))?;
+    Ok(values.swap_remove(logits.index()))
+}
+
+/// Planes by name, each with a row for every token.
+pub type Planes = BTreeMap<String, Vec<f32>>;
+
+/// Every output of a graph that takes its inputs from `given`.
+pub fn outputs(graph: &Graph, weights: &dyn Weights, sequences: &[&[u32]], given: &Planes) -> Result<Planes, Error> {
+    let values = interpret(graph, weights, sequences, given, None, &mut |_, _| {})?;
+    Ok(graph.outputs().into_iter().map(|(name, value)| (name.into(), values[value.index()].clone())).collect())
+}
+
+/// Gives the rows of each value. All but the outputs are emptied after their last use.
+fn interpret(
+    graph: &Graph,
+    weights: &dyn Weights,
+    sequences: &[&[u32]],
+    given: &Planes,
+    logit_rows: Option<&[usize]>,
+    observe: &mut dyn FnMut(ValueId, &mut [f32]),
+) -> Result<Vec<Vec<f32>>, Error> {
     verify(graph)?;
-    let output = graph.output().ok_or(Error::Empty)?;
+    let (logits, outputs) = (graph.logits(), graph.outputs());
     let tokens = sequences.concat();
     if let Some(row) = logit_rows.into_iter().flatten().find(|&&row| row >= tokens.len()) {
         return Err(Error::Input(format!("row {row} was asked for, but there are {} tokens", tokens.len())));
@@ -71,17 +96,24 @@ pub fn run(
         operands.retain(|&operand| graph[operand].ty.has_rows());
         let planes: Vec<&[f32]> = operands.iter().map(|operand| values[operand.index()].as_slice()).collect();
         let inputs = Inputs { spans: &spans, tokens: &tokens, planes: &planes };
-        let mut result = match logit_rows.filter(|_| value == output) {
-            Some(rows) => evaluate_rows(graph, value, inputs, weights, rows)?,
-            None => evaluate(graph, value, inputs, weights)?,
+        let mut result = match (&graph[value].op, logit_rows.filter(|_| Some(value) == logits)) {
+            (&Op::Input { width }, _) => input(given, &graph[value].name, width * tokens.len())?,
+            (_, Some(rows)) => evaluate_rows(graph, value, inputs, weights, rows)?,
+            (_, None) => evaluate(graph, value, inputs, weights)?,
         };
         observe(value, &mut result);
         values[value.index()] = result;
+        operands.retain(|&operand| outputs.iter().all(|(_, output)| *output != operand));
         for operand in operands.into_iter().filter(|&operand| graph.users(operand).max() == Some(value)) {
             values[operand.index()] = Vec::new();
         }
     }
-    Ok(values.swap_remove(output.index()))
+    Ok(values)
+}
+
+fn input(given: &Planes, name: &str, length: usize) -> Result<Vec<f32>, Error> {
+    let plane = given.get(name).filter(|plane| plane.len() == length);
+    plane.cloned().ok_or_else(|| Error::Input(format!("the input {name:?} needs {length} values")))
 }
 
 /// A product is spared the other rows, which for a large vocabulary saves much time and memory.

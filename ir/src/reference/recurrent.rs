@@ -23,7 +23,7 @@ pub(crate) fn convolve(call: &Call<'_>, term: impl Fn(f32) -> f32 + Sync) -> Vec
 }
 
 /// What one token brings to one value head.
-pub(crate) struct Step<'a> {
+pub(crate) struct Update<'a> {
     pub query: Vec<f32>,
     pub key: Vec<f32>,
     pub value: &'a [f32],
@@ -34,7 +34,7 @@ pub(crate) struct Step<'a> {
     pub interval: f32,
 }
 
-impl Step<'_> {
+impl Update<'_> {
     /// Updates the column of the state that belongs to entry `entry` of the value, and returns that entry's output.
     pub fn advance(&self, column: &mut [f32], entry: usize) -> f32 {
         column.iter_mut().for_each(|state| *state *= self.decay);
@@ -45,26 +45,26 @@ impl Step<'_> {
 }
 
 pub(crate) fn delta_rule(call: &Call<'_>, shape: &DeltaRule) -> Vec<f32> {
-    each_column(call, shape, |step, column, entry, _| step.advance(column, entry))
+    each_column(call, shape, |update, column, entry, _| update.advance(column, entry))
 }
 
-/// Fills the result with `advance(step, column, entry, carried)`. Each column of each state meets its steps in order,
+/// Fills the result with `advance(update, column, entry, carried)`. Each column of each state meets its updates in order,
 /// and has one number of its own to carry along. Both start as zero.
 pub(crate) fn each_column(
     call: &Call<'_>,
     shape: &DeltaRule,
-    advance: impl Fn(&Step<'_>, &mut [f32], usize, &mut f32) -> f32 + Sync,
+    advance: impl Fn(&Update<'_>, &mut [f32], usize, &mut f32) -> f32 + Sync,
 ) -> Vec<f32> {
     let DeltaRule { key_heads, value_heads, head_dim, epsilon } = *shape;
     let [joined, alpha, beta, rates, biases] = [0, 1, 2, 3, 4].map(|operand| call.operand(operand));
-    let step = |row: usize, head: usize| {
+    let update = |row: usize, head: usize| {
         let part = |index: usize| &joined[row * call.types[0].width() + index * head_dim..][..head_dim];
         let scaled = |x: &[f32], length: f64| -> Vec<f32> {
             let scale = (length / sum_of_squares(x).sqrt().max(f64::from(epsilon))) as f32;
             x.iter().map(|x| x * scale).collect()
         };
         let (rate, interval) = (rates[head], softplus(alpha[row * value_heads + head] + biases[head]));
-        Step {
+        Update {
             query: scaled(part(head % key_heads), (head_dim as f64).sqrt().recip()),
             key: scaled(part(key_heads + head % key_heads), 1.0),
             value: part(2 * key_heads + head),
@@ -80,9 +80,9 @@ pub(crate) fn each_column(
             let (mut state, mut carried) = (vec![0.0; head_dim * head_dim], vec![0.0; head_dim]);
             let mut outputs = Vec::with_capacity(span.end * head_dim);
             for position in 0..span.end {
-                let step = step(first + position, head);
+                let update = update(first + position, head);
                 let columns = state.chunks_mut(head_dim).zip(&mut carried).enumerate();
-                outputs.extend(columns.map(|(entry, (column, carried))| advance(&step, column, entry, carried)));
+                outputs.extend(columns.map(|(entry, (column, carried))| advance(&update, column, entry, carried)));
             }
             outputs
         };

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::call::Call;
-use crate::{Heads, Part, Rope};
+use crate::{Heads, Rope, Slice};
 
 pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + libm::expf(-x))
@@ -48,23 +48,22 @@ pub(crate) fn rms_norm(x: &[f32], weights: &[f32], epsilon: f32) -> Vec<f32> {
     out
 }
 
-pub(crate) fn heads(call: &Call<'_>, steps: &Heads) -> Vec<f32> {
-    let mut out = before_rope(call, steps);
-    if let Some(rope) = &steps.rope {
-        turn_pairs(call, steps.head_dim, rope, &mut out, |(x, y), (cos, sin)| (x * cos - y * sin, x * sin + y * cos));
+pub(crate) fn slice(x: &[f32], Slice { start, length, stride }: Slice) -> Vec<f32> {
+    x.chunks(stride).flat_map(|run| &run[start..start + length]).copied().collect()
+}
+
+pub(crate) fn heads(call: &Call<'_>, op: &Heads) -> Vec<f32> {
+    let mut out = before_rope(call, op);
+    if let Some(rope) = &op.rope {
+        turn_pairs(call, op.head_dim, rope, &mut out, |(x, y), (cos, sin)| (x * cos - y * sin, x * sin + y * cos));
     }
     out
 }
 
-pub(crate) fn before_rope(call: &Call<'_>, steps: &Heads) -> Vec<f32> {
+pub(crate) fn before_rope(call: &Call<'_>, op: &Heads) -> Vec<f32> {
     let x = call.operand(0);
-    let x: Vec<f32> = match steps.split {
-        Some(part) => {
-            x.chunks(steps.head_dim).skip(usize::from(part == Part::Second)).step_by(2).flatten().copied().collect()
-        }
-        None => x.into_owned(),
-    };
-    steps.norm.map(|epsilon| rms_norm(&x, &call.operand(1), epsilon)).unwrap_or(x)
+    let x = op.slice.map(|range| slice(&x, range)).unwrap_or_else(|| x.into_owned());
+    op.norm.map(|epsilon| rms_norm(&x, &call.operand(1), epsilon)).unwrap_or(x)
 }
 
 /// Replaces each pair that RoPE turns by `turn(pair, (cos, sin))`.

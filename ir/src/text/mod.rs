@@ -4,13 +4,18 @@
 //! v3 = rowwise(v2, v1) kind=rms_norm epsilon=1e-6 quantise=balanced : balanced[256] "blk.0.attn_norm"
 //! ```
 //!
-//! Names are quoted and escaped as in Rust. The parser skips blank lines and lines that start with `#`. It checks the
-//! syntax alone, so that an invalid graph can be written down; [`crate::verify`] checks the rest.
+//! Names are quoted and escaped as in Rust. Lines such as `output hidden = v3` follow the values, unless the only
+//! output is the last value as `logits`. In a module the main graph comes first, and a line such as `graph draft` starts
+//! each other one.
+//!
+//! The parser skips blank lines and lines that start with `#`. It checks the syntax alone, so that an invalid graph can
+//! be written down; [`crate::verify`] checks the rest.
 
+mod format1;
 mod parse;
 mod print;
 
-use crate::{CacheType, Pairing, Part, Precision};
+use crate::{CacheType, Pairing, Precision};
 
 /// An enum that is written as one word.
 trait Word: Copy + PartialEq + 'static {
@@ -32,10 +37,6 @@ impl Word for CacheType {
 
 impl Word for Precision {
     const WORDS: &[(Self, &str)] = &[(Self::Balanced, "balanced"), (Self::Exact, "exact")];
-}
-
-impl Word for Part {
-    const WORDS: &[(Self, &str)] = &[(Self::First, "first"), (Self::Second, "second")];
 }
 
 impl Word for Pairing {

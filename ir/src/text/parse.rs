@@ -1,9 +1,13 @@
 //! Text to a graph.
 
+use std::iter::from_fn;
 use std::str::{Chars, FromStr};
 
-use super::Word;
-use crate::{Attention, DeltaRule, Encoding, Error, Graph, Heads, Node, Op, Rope, RopeScaling, Rowwise, Type, ValueId};
+use super::{Word, format1};
+use crate::{
+    Attention, AttentionOptions, DeltaRule, Encoding, Error, Graph, Heads, Module, Node, Op, Rope, RopeScaling,
+    Rowwise, Slice, Type, ValueId,
+};
 
 /// What is wrong, without the line's number.
 type Parsed<T> = Result<T, String>;
@@ -12,16 +16,49 @@ impl FromStr for Graph {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Graph, Error> {
-        let mut graph = Graph::default();
-        let mut values = Vec::new();
-        for (line, text) in (1..).zip(text.lines().map(str::trim)) {
-            if !text.is_empty() && !text.starts_with('#') {
-                let (node, operands) = node(text, &values).map_err(|problem| Error::Syntax { line, problem })?;
-                values.push(graph.push(node, &operands));
-            }
-        }
-        Ok(graph)
+        graph(lines(text))
     }
+}
+
+impl FromStr for Module {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Module, Error> {
+        let mut lines = lines(text).peekable();
+        let is_body = |(_, text): &(usize, &str)| !text.starts_with(HEADING);
+        let mut module = Module::new(graph(from_fn(|| lines.next_if(is_body)))?);
+        while let Some((_, heading)) = lines.next() {
+            module.add(heading[HEADING.len()..].trim(), graph(from_fn(|| lines.next_if(is_body)))?);
+        }
+        Ok(module)
+    }
+}
+
+const HEADING: &str = "graph ";
+
+/// The lines that say something, with their numbers.
+fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    (1..).zip(text.lines().map(str::trim)).filter(|(_, text)| !text.is_empty() && !text.starts_with('#'))
+}
+
+fn graph<'a>(lines: impl Iterator<Item = (usize, &'a str)>) -> Result<Graph, Error> {
+    let (mut graph, mut values) = (Graph::default(), Vec::new());
+    for (line, text) in lines {
+        let syntax = |problem| Error::Syntax { line, problem };
+        if let Some(output) = text.strip_prefix("output ") {
+            let (name, label) = cut(output, '=').map_err(syntax)?;
+            graph.add_output(name, earlier_value(label, &values).map_err(syntax)?);
+        } else {
+            let (node, operands) = node(text, &values).map_err(syntax)?;
+            values.push(graph.push(node, &operands));
+        }
+    }
+    Ok(graph)
+}
+
+fn earlier_value(label: &str, earlier: &[ValueId]) -> Parsed<ValueId> {
+    let value = number_of(label.trim()).and_then(|number| earlier.get(number));
+    value.copied().ok_or_else(|| format!("{:?} is not an earlier value", label.trim()))
 }
 
 fn cut(text: &str, mark: char) -> Parsed<(&str, &str)> {
@@ -38,11 +75,7 @@ fn node(line: &str, earlier: &[ValueId]) -> Parsed<(Node, Vec<ValueId>)> {
     if number_of(label) != Some(earlier.len()) {
         return Err(format!("this value should be v{}, not {label:?}", earlier.len()));
     }
-    let operand = |label: &str| {
-        let value = number_of(label.trim()).and_then(|number| earlier.get(number));
-        value.copied().ok_or_else(|| format!("{:?} is not an earlier value", label.trim()))
-    };
-    let operands = operands.split_terminator(',').map(operand).collect::<Parsed<_>>()?;
+    let operands = operands.split_terminator(',').map(|label| earlier_value(label, earlier)).collect::<Parsed<_>>()?;
     let mut attributes = Attributes(attributes.split_whitespace().map(|pair| cut(pair, '=')).collect::<Parsed<_>>()?);
     let op = attributes.op(mnemonic)?;
     if let Some((key, _)) = attributes.0.first() {
@@ -126,8 +159,9 @@ impl<'a> Attributes<'a> {
     }
 
     fn op(&mut self, mnemonic: &str) -> Parsed<Op> {
-        use Op::{Add, ConvSilu, Dequant, Gather, MatMul, Mul, PackedGather, Product, Sigmoid, Silu, Token};
+        use Op::{ConvSilu, Dequant, Gather, MatMul, PackedGather, Product, Token};
         Ok(match mnemonic {
+            "input" => Op::Input { width: self.number("width")? },
             "weight" => Op::Weight {
                 encoding: self.required("encoding", Encoding::from_name)?,
                 rows: self.number("rows")?,
@@ -138,8 +172,7 @@ impl<'a> Attributes<'a> {
                 heads: self.number("heads")?,
                 kv_heads: self.number("kv_heads")?,
                 head_dim: self.number("head_dim")?,
-                scale: self.number("scale")?,
-                window: self.optional("window", literal)?,
+                options: AttentionOptions { scale: self.number("scale")?, window: self.optional("window", literal)? },
             }),
             "delta_rule" => Op::DeltaRule(DeltaRule {
                 key_heads: self.number("key_heads")?,
@@ -149,31 +182,45 @@ impl<'a> Attributes<'a> {
             }),
             "rms_norm" => Op::RmsNorm { epsilon: self.number("epsilon")? },
             "rope" => Op::Rope { head_dim: self.number("head_dim")?, rope: self.rope()?.ok_or("rotary is missing")? },
-            "split" => Op::Split { head_dim: self.number("head_dim")?, part: self.required("part", Word::from_word)? },
+            "elementwise" => Op::Elementwise(self.required("expression", literal)?),
+            "slice" => Op::Slice(self.slice()?.ok_or("start is missing")?),
+            "split" => {
+                let head_dim = self.number("head_dim")?;
+                Op::Slice(self.required("part", |part| format1::split(part, head_dim))?)
+            }
             "rowwise" => Op::Rowwise { kind: self.rowwise()?, quantise: self.optional("quantise", Word::from_word)? },
-            "heads" => Op::Heads(Heads {
-                head_dim: self.number("head_dim")?,
-                split: self.optional("split", Word::from_word)?,
-                norm: self.optional("norm", literal)?,
-                rope: self.rope()?,
-                store: self.optional("store", Word::from_word)?,
-            }),
-            _ => [Token, ConvSilu, Dequant, Gather, MatMul, Add, Mul, Silu, Sigmoid, PackedGather, Product]
+            "heads" => Op::Heads(self.heads()?),
+            _ => [Token, ConvSilu, Dequant, Gather, MatMul, PackedGather, Product]
                 .into_iter()
                 .find(|op| op.mnemonic() == mnemonic)
+                .or_else(|| format1::op(mnemonic).map(Op::Elementwise))
                 .ok_or_else(|| format!("{mnemonic:?} is not an op"))?,
         })
     }
 
     fn rowwise(&mut self) -> Parsed<Rowwise> {
         Ok(match self.required("kind", Some)? {
-            "copy" => Rowwise::Copy,
             "rms_norm" => Rowwise::RmsNorm { epsilon: self.number("epsilon")? },
-            "silu_gate" => Rowwise::SiluGate,
-            "sigmoid_gate" => Rowwise::SigmoidGate,
-            "add" => Rowwise::Add,
-            other => return Err(format!("kind cannot be {other:?}")),
+            "elementwise" => Rowwise::Elementwise(self.required("expression", literal)?),
+            other => {
+                Rowwise::Elementwise(format1::rowwise_kind(other).ok_or_else(|| format!("kind cannot be {other:?}"))?)
+            }
         })
+    }
+
+    fn heads(&mut self) -> Parsed<Heads> {
+        let head_dim = self.number("head_dim")?;
+        let slice = match self.slice()? {
+            None => self.optional("split", |part| format1::split(part, head_dim))?,
+            slice => slice,
+        };
+        let (norm, rope) = (self.optional("norm", literal)?, self.rope()?);
+        Ok(Heads { head_dim, slice, norm, rope, store: self.optional("store", Word::from_word)? })
+    }
+
+    fn slice(&mut self) -> Parsed<Option<Slice>> {
+        let Some(start) = self.optional("start", literal)? else { return Ok(None) };
+        Ok(Some(Slice { start, length: self.number("length")?, stride: self.number("stride")? }))
     }
 
     fn rope(&mut self) -> Parsed<Option<Rope>> {

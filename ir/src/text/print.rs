@@ -3,7 +3,10 @@
 use std::fmt::{Display, Formatter, Result};
 
 use super::Word;
-use crate::{Attention, CacheType, DeltaRule, Graph, Heads, Op, Precision, Rope, RopeScaling, Rowwise, Type, ValueId};
+use crate::{
+    Attention, AttentionOptions, CacheType, DeltaRule, Graph, Heads, Module, Op, Precision, Rope, RopeScaling, Rowwise,
+    Slice, Type, ValueId,
+};
 
 impl Display for Graph {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
@@ -14,7 +17,17 @@ impl Display for Graph {
             attributes(f, &node.op)?;
             writeln!(f, " : {} {:?}", node.ty, node.name)?;
         }
-        Ok(())
+        match self.outputs()[..] {
+            [(Graph::LOGITS, logits)] if logits.index() + 1 == self.value_count() => Ok(()),
+            ref outputs => outputs.iter().try_for_each(|(name, value)| writeln!(f, "output {name} = {value}")),
+        }
+    }
+}
+
+impl Display for Module {
+    fn fmt(&self, f: &mut Formatter<'_>) -> Result {
+        write!(f, "{}", self.main())?;
+        self.graphs().skip(1).try_for_each(|(name, graph)| write!(f, "\ngraph {name}\n{graph}"))
     }
 }
 
@@ -50,7 +63,7 @@ fn attributes(f: &mut Formatter<'_>, op: &Op) -> Result {
     match *op {
         Op::Weight { encoding, rows, columns } => write!(f, " encoding={encoding} rows={rows} columns={columns}"),
         Op::Store(stored) => write!(f, " as={stored}"),
-        Op::Attention(Attention { heads, kv_heads, head_dim, scale, window }) => {
+        Op::Attention(Attention { heads, kv_heads, head_dim, options: AttentionOptions { scale, window } }) => {
             write!(f, " heads={heads} kv_heads={kv_heads} head_dim={head_dim} scale={scale:?}")?;
             optional(f, "window", window)
         }
@@ -59,29 +72,31 @@ fn attributes(f: &mut Formatter<'_>, op: &Op) -> Result {
         }
         Op::RmsNorm { epsilon } => write!(f, " epsilon={epsilon:?}"),
         Op::Rope { head_dim, rope } => heads(f, Heads { rope: Some(rope), ..Heads::identity(head_dim) }),
-        Op::Split { head_dim, part } => write!(f, " head_dim={head_dim} part={}", part.word()),
-        Op::Rowwise { kind, quantise } => {
+        Op::Input { width } => write!(f, " width={width}"),
+        Op::Elementwise(ref expression) => write!(f, " expression={expression}"),
+        Op::Slice(range) => slice(f, range),
+        Op::Rowwise { ref kind, quantise } => {
             match kind {
-                Rowwise::Copy => write!(f, " kind=copy"),
                 Rowwise::RmsNorm { epsilon } => write!(f, " kind=rms_norm epsilon={epsilon:?}"),
-                Rowwise::SiluGate => write!(f, " kind=silu_gate"),
-                Rowwise::SigmoidGate => write!(f, " kind=sigmoid_gate"),
-                Rowwise::Add => write!(f, " kind=add"),
+                Rowwise::Elementwise(expression) => write!(f, " kind=elementwise expression={expression}"),
             }?;
             optional(f, "quantise", quantise)
         }
-        Op::Heads(steps) => heads(f, steps),
+        Op::Heads(op) => heads(f, op),
         Op::Token | Op::ConvSilu | Op::Dequant | Op::Gather | Op::MatMul | Op::PackedGather | Op::Product => Ok(()),
-        Op::Add | Op::Mul | Op::Silu | Op::Sigmoid => Ok(()),
     }
 }
 
-fn heads(f: &mut Formatter<'_>, steps: Heads) -> Result {
-    write!(f, " head_dim={}", steps.head_dim)?;
-    optional(f, "split", steps.split.map(Word::word))?;
-    optional(f, "norm", steps.norm.map(|epsilon| format!("{epsilon:?}")))?;
-    steps.rope.map_or(Ok(()), |rope| rotation(f, rope))?;
-    optional(f, "store", steps.store)
+fn slice(f: &mut Formatter<'_>, Slice { start, length, stride }: Slice) -> Result {
+    write!(f, " start={start} length={length} stride={stride}")
+}
+
+fn heads(f: &mut Formatter<'_>, op: Heads) -> Result {
+    write!(f, " head_dim={}", op.head_dim)?;
+    op.slice.map_or(Ok(()), |range| slice(f, range))?;
+    optional(f, "norm", op.norm.map(|epsilon| format!("{epsilon:?}")))?;
+    op.rope.map_or(Ok(()), |rope| rotation(f, rope))?;
+    optional(f, "store", op.store)
 }
 
 fn rotation(f: &mut Formatter<'_>, rope: Rope) -> Result {

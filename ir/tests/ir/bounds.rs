@@ -3,7 +3,10 @@
 use half::{bf16, f16};
 use vttc_ir::blocks::{Fields, random_blocks, unpack};
 use vttc_ir::bounds::Bounded;
-use vttc_ir::{Attention, CacheType, DeltaRule, Encoding, Heads, Op, Precision, Rowwise, Type, rounding};
+use vttc_ir::elementwise::{Function, X, Y};
+use vttc_ir::{
+    Attention, AttentionOptions, CacheType, DeltaRule, Encoding, Heads, Op, Precision, Rowwise, Type, rounding,
+};
 
 use crate::support::{Case, ROPE, decoded, matrix, numbers, plane};
 
@@ -78,24 +81,24 @@ fn dense_product() {
 #[test]
 fn norms_and_gates() {
     let (x, y) = (numbers(1, 5120).iter().map(|x| x * 60.0).collect::<Vec<_>>(), numbers(2, 5120));
-    let check = |kind, second, element: &dyn Fn(f32, f32) -> f32| {
-        let case = Case::new(Op::Rowwise { kind, quantise: None }, &[(plane(5120), &x), (second, &y)]);
+    let check = |kind: Rowwise, second, element: &dyn Fn(f32, f32) -> f32| {
+        let case = Case::new(Op::Rowwise { kind: kind.clone(), quantise: None }, &[(plane(5120), &x), (second, &y)]);
         assert_separates(&format!("{kind:?}"), &case.bound(0..1), |keep| {
             x.iter().zip(&y).map(|(&x, &y)| keep(element(x, y))).collect()
         });
     };
     let scale = reciprocal((dot(&x, &x) / 5120.0 + 1e-6).sqrt());
     check(Rowwise::RmsNorm { epsilon: 1e-6 }, matrix(1, 5120), &|x, weight| x * weight * scale);
-    check(Rowwise::SiluGate, plane(5120), &|gate, x| gate * x * sigmoid(gate));
-    check(Rowwise::SigmoidGate, plane(5120), &|gate, x| x * sigmoid(gate));
-    check(Rowwise::Add, plane(5120), &|x, y| x + y);
+    check(Rowwise::Elementwise(X.then(Function::Silu) * Y), plane(5120), &|gate, x| gate * x * sigmoid(gate));
+    check(Rowwise::Elementwise(X.sigmoid() * Y), plane(5120), &|gate, x| x * sigmoid(gate));
+    check(Rowwise::Elementwise(X + Y), plane(5120), &|x, y| x + y);
 }
 
 #[test]
 fn heads() {
     let (x, weights) = (numbers(1, 256), numbers(2, 16));
-    let steps = Heads { norm: Some(1e-6), rope: Some(ROPE), ..Heads::identity(16) };
-    let bounded = Case::new(Op::Heads(steps), &[(plane(256), &x), (matrix(1, 16), &weights)]).bound(77..78);
+    let op = Heads { norm: Some(1e-6), rope: Some(ROPE), ..Heads::identity(16) };
+    let bounded = Case::new(Op::Heads(op), &[(plane(256), &x), (matrix(1, 16), &weights)]).bound(77..78);
     assert_separates("heads", &bounded, |keep| {
         let head = |x: &[f32]| {
             let scale = reciprocal((keep(dot(x, x)) / 16.0 + 1e-6).sqrt());
@@ -115,7 +118,7 @@ fn narrow_types_use_most_of_their_bound_and_no_more() {
     x[300] = 1000.0;
     x[576..832].fill(0.0);
     let quantisers = [Precision::Balanced, Precision::Exact]
-        .map(|precision| Op::Rowwise { kind: Rowwise::Copy, quantise: Some(precision) });
+        .map(|precision| Op::Rowwise { kind: Rowwise::Elementwise(X), quantise: Some(precision) });
     let stores = [CacheType::F16, CacheType::Bf16, CacheType::Q8_0]
         .map(|stored| Op::Heads(Heads { store: Some(stored), ..Heads::identity(64) }));
     for op in quantisers.into_iter().chain(stores) {
@@ -133,14 +136,15 @@ fn narrow_types_use_most_of_their_bound_and_no_more() {
 #[test]
 fn attention() {
     for positions in [20, 1000] {
-        let shape = Attention { heads: 1, kv_heads: 1, head_dim: 128, scale: 0.2, window: None };
+        let shape =
+            Attention { heads: 1, kv_heads: 1, head_dim: 128, options: AttentionOptions { scale: 0.2, window: None } };
         let (query, keys, values) = (numbers(1, 128), numbers(2, positions * 128), numbers(3, positions * 128));
         let cache = Type::Cache { width: 128, stored: CacheType::F32 };
         let case = Case::new(Op::Attention(shape), &[(plane(128), &query), (cache, &keys), (cache, &values)]);
         assert_separates(&format!("attention over {positions}"), &case.bound(positions - 1..positions), |keep| {
             let (mut highest, mut total, mut mixed) = (f32::MIN, 0.0, vec![0.0; 128]);
             for (keys, values) in keys.chunks(16 * 128).zip(values.chunks(16 * 128)) {
-                let scores: Vec<f32> = keys.chunks(128).map(|key| dot(&query, key) * shape.scale).collect();
+                let scores: Vec<f32> = keys.chunks(128).map(|key| dot(&query, key) * shape.options.scale).collect();
                 let raised = scores.iter().copied().fold(highest, f32::max);
                 let shrink = exp(std::mem::replace(&mut highest, raised) - raised);
                 let weights: Vec<f32> = scores.iter().map(|score| exp(score - highest)).collect();

@@ -2,6 +2,8 @@
 
 mod blocks;
 mod bounds;
+mod elementwise;
+mod module;
 mod reference;
 mod rounding;
 mod support;

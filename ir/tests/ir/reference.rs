@@ -1,7 +1,9 @@
 //! The interpreter against results that can be worked out by hand, and against itself.
 
 use vttc_ir::reference::{logits, run};
-use vttc_ir::{Attention, CacheType, DeltaRule, Graph, Heads, Op, Pairing, Part, Rope, RopeScaling, Type};
+use vttc_ir::{
+    Attention, AttentionOptions, CacheType, DeltaRule, Graph, Heads, Op, Pairing, Rope, RopeScaling, Slice, Type,
+};
 
 use crate::support::{Case, ROPE, Tensors, matrix, numbers, plane};
 use crate::text::EVERY_OP;
@@ -46,11 +48,11 @@ fn products_of_small_integers_are_exact_at_ragged_sizes() {
 }
 
 #[test]
-fn heads_split_then_normalise_then_turn() {
+fn heads_slice_then_normalise_then_turn() {
     let rope = Rope { rotary: 4, pairing: Pairing::Halves, base: 4.0, ..ROPE };
-    let steps = Heads { head_dim: 5, split: Some(Part::Second), norm: Some(2.0), rope: Some(rope), store: None };
+    let op = Heads { head_dim: 5, slice: Some(Slice::of_pairs(1, 5)), norm: Some(2.0), rope: Some(rope), store: None };
     let x = [9.0, 9.0, 9.0, 9.0, 9.0, 2.0, 0.0, 0.0, 2.0, -(2f32.sqrt())];
-    let case = Case::new(Op::Heads(steps), &[(plane(10), &x), (matrix(1, 5), &[1.0, 1.0, 1.0, 3.0, 1.0])]);
+    let case = Case::new(Op::Heads(op), &[(plane(10), &x), (matrix(1, 5), &[1.0, 1.0, 1.0, 3.0, 1.0])]);
     assert_close(
         &case.evaluate(2..3),
         &[2f32.cos(), -3.0 * 1f32.sin(), 2f32.sin(), 3.0 * 1f32.cos(), -(0.5f32.sqrt())],
@@ -58,8 +60,20 @@ fn heads_split_then_normalise_then_turn() {
 }
 
 #[test]
+fn a_slice_takes_a_range_of_each_run() {
+    let x = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0];
+    let slice = |stride| Case::new(Op::Slice(Slice { start: 1, length: 2, stride }), &[(plane(8), &x)]).evaluate(0..1);
+    assert_eq!((slice(8), slice(4)), (vec![1.0, 2.0], vec![1.0, 2.0, 5.0, 6.0]));
+}
+
+#[test]
 fn attention_is_causal_windowed_and_grouped() {
-    let shape = Attention { heads: 4, kv_heads: 2, head_dim: 1, scale: 3f32.ln(), window: Some(2) };
+    let shape = Attention {
+        heads: 4,
+        kv_heads: 2,
+        head_dim: 1,
+        options: AttentionOptions { scale: 3f32.ln(), window: Some(2) },
+    };
     let cache = Type::Cache { width: 2, stored: CacheType::F32 };
     let (keys, values) = ([0.0, 0.0, 1.0, 1.0, 0.0, 0.0], [4.0, -4.0, 8.0, -8.0, 0.0, 0.0]);
     let queries = [0.0, 1.0, 0.0, -1.0].repeat(3);

@@ -14,6 +14,11 @@ fn every_op_prints_as_it_was_parsed() {
 }
 
 #[test]
+fn the_words_of_format_1_give_the_same_ops() {
+    assert_eq!(include_str!("format-1.txt").parse::<Graph>().unwrap().to_string(), EVERY_OP);
+}
+
+#[test]
 fn a_name_may_hold_any_character() {
     let mut graph = Graph::default();
     let wide = ['\u{301}', '\u{2028}', '\u{10ffff}', '字'];
@@ -32,6 +37,9 @@ fn syntax_errors_name_the_line() {
         r#"v1 = rms_norm(v0) : f32[4] "a""#,
         r#"v1 = rms_norm(v0) epsilon=small : f32[4] "a""#,
         r#"v1 = rms_norm(v0) epsilon=1 epsilon=2 : f32[4] "a""#,
+        r#"v1 = elementwise(v0) expression=add(x0) : f32[4] "a""#,
+        r#"v1 = elementwise(v0) expression=mul(x0,inf) : f32[4] "a""#,
+        "output logits = v1",
         r#"v1 = silu(v0) : f64[4] "a""#,
         r#"v1 = silu(v0) f32[4] "a""#,
         r#"v1 = silu(v0) : f32[4] "a"#,
@@ -47,8 +55,9 @@ fn the_verifier_lists_every_violation() {
         ("rows=50 columns=32", "rows=50 columns=33"),
         ("\"narrow\"", "\"taps\""),
         ("(v7, v2) epsilon=1e-6", "(v7, v2) epsilon=NaN"),
-        ("mul(v11, v12)", "mul(v11)"),
-        ("add(v13, v2)", "add(v13, v3)"),
+        ("elementwise(v11, v12)", "elementwise(v11)"),
+        ("(v13, v2)", "(v13, v3)"),
+        ("start=16", "start=17"),
         ("rotary=8", "rotary=18"),
         ("store=bf16", "store=q8_0"),
         ("kv_heads=2", "kv_heads=3"),

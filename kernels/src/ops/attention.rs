@@ -141,7 +141,7 @@ impl Attend {
     /// The first position that a row sees and the one after its last, and the same in blocks.
     fn visible<'b>(&self, b: &'b Builder, row: Scalar<'b>) -> ([Scalar<'b>; 2], [Scalar<'b>; 2]) {
         let end = b.row_field(row, offset_of!(Row, position)) + 1u32;
-        let start = self.op.window.map_or(0u32.scalar(b), |window| (end - window.min(1 << 30)).max(0u32));
+        let start = self.op.options.window.map_or(0u32.scalar(b), |window| (end - window.min(1 << 30)).max(0u32));
         let block = self.cache.block();
         ([start, end], [start / block, (end + (block - 1)) / block])
     }
@@ -174,11 +174,11 @@ impl Attend {
     }
 
     fn query_factor(&self) -> f32 {
-        self.op.scale * self.cache.factor()
+        self.op.options.scale * self.cache.factor()
     }
 
     fn offer_shortcut(&self, b: &Builder) {
-        if self.cache.stored == CacheType::F16 && self.op.window.is_none() {
+        if self.cache.stored == CacheType::F16 && self.op.options.window.is_none() {
             b.offer(Shortcut::Attend(lane::Attend {
                 kv_heads: self.op.kv_heads as u16,
                 group: self.group() as u16,
@@ -219,7 +219,7 @@ impl Attend {
     /// The end of the queries from `first` on whose ways have the same blocks. A sequence's rows follow one another.
     fn sharing_blocks<'b>(&self, b: &'b Builder, first: Scalar<'b>, end: Scalar<'b>) -> Scalar<'b> {
         let rows = b.variable(self.row_of(b, first) + 1u32);
-        if self.op.window.is_none() {
+        if self.op.options.window.is_none() {
             let slot = |row: Scalar<'b>| b.row_field(row, offset_of!(Row, slot));
             let (own, row) = (slot(rows - 1u32), b.variable(rows));
             b.each(self.row_of(b, end - 1u32) + 1u32 - rows, |_| {
@@ -330,7 +330,7 @@ impl Attend {
     /// Tells which of a block's positions a row sees.
     fn presence<'b>(&self, b: &'b Builder, row: Scalar<'b>, block: Scalar<'b>) -> impl Fn(Vector<'b>) -> Vector<'b> {
         let (([start, end], _), first) = (self.visible(b, row), block * self.cache.block());
-        let (end, start) = (b.splat(end - first), self.op.window.map(|_| b.splat((start - first).max(0u32))));
+        let (end, start) = (b.splat(end - first), self.op.options.window.map(|_| b.splat((start - first).max(0u32))));
         move |position| {
             start.map_or_else(|| end.greater(position), |start| !start.greater(position) & end.greater(position))
         }

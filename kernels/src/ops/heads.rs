@@ -1,11 +1,11 @@
-//! What happens to a head before attention: splitting, a norm, RoPE and storing. An item is a run of heads of one row.
+//! What happens to a head before attention: slicing, a norm, RoPE and storing. An item is a run of heads of one row.
 
 use std::mem::offset_of;
 
-use vttc_ir::{Pairing, Part, Rope};
+use vttc_ir::{Pairing, Rope, Slice};
 use vttc_plan::mailbox::Row;
 
-use crate::builder::{Builder, Slots};
+use crate::builder::{Builder, Scalar, Slots};
 use crate::ops::common::cache::CacheLayout;
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
@@ -43,12 +43,38 @@ impl Heads {
     /// `width` is the result's, and `tokens` the most rows of a step. With a `cache`, the result is that cache.
     pub fn new(op: vttc_ir::Heads, width: usize, tokens: u32, cache: Option<CacheLayout>) -> Heads {
         let heads = width / op.head_dim;
-        Heads { op, heads, run: run_of(heads, tokens, 1024 / op.head_dim), cache }
+        // Several heads are read as one piece of x, which is worth it only if they are at least half of that piece.
+        let are_close =
+            op.slice.is_none_or(|slice| [0, 1].map(|which| Slice::of_pairs(which, op.head_dim)).contains(&slice));
+        Heads { op, heads, run: run_of(heads, tokens, if are_close { 1024 / op.head_dim } else { 1 }), cache }
     }
 
-    /// From one head of x to the next.
-    fn stride(&self) -> usize {
-        self.op.head_dim * if self.op.split.is_some() { 2 } else { 1 }
+    /// Where the heads are in x.
+    fn slice(&self) -> Slice {
+        self.op.slice.unwrap_or(Slice { start: 0, length: self.op.head_dim, stride: self.op.head_dim })
+    }
+
+    fn x(&self) -> Plane {
+        let Slice { length, stride, .. } = self.slice();
+        Plane { operand: X, width: self.heads * self.op.head_dim / length * stride }
+    }
+
+    /// Starts reading an item's heads. Returns how many of the values read come before the first head.
+    fn read_heads<'b>(&self, b: &'b Builder, [row, first_head]: [Scalar<'b>; 2], to: u32) -> usize {
+        let (Slice { start, length, stride }, head_dim) = (self.slice(), self.op.head_dim);
+        if self.run > 1 {
+            self.x().read(b, row, first_head * stride, stride * self.run, to);
+            return start;
+        }
+        let column = if length == head_dim {
+            first_head * stride + start
+        } else {
+            let (range, head) = first_head.split(length / head_dim);
+            range * stride + head * head_dim + start
+        };
+        let unit = 1 << (start | stride | head_dim).trailing_zeros();
+        self.x().read_from_multiple(b, [row, column], unit, head_dim, to);
+        0
     }
 }
 
@@ -63,8 +89,7 @@ impl Kernel for Heads {
             Some(cache) => RESULT.written(cache.records()).looked_up(),
             None => RESULT.written(Records::plane(RowSet::All, self.heads * head_dim)),
         };
-        let mut operands =
-            vec![Operand::step(), result, X.read(Records::plane(RowSet::All, self.heads * self.stride()))];
+        let mut operands = vec![Operand::step(), result, X.read(Records::plane(RowSet::All, self.x().width))];
         operands.extend(norm.map(|_| NORM.read(Records::vector(head_dim))));
         operands.extend(rope.map(|rope| ANGLES.read(Records::new(4 * rope.rotary, Rows::Positions, 1)).looked_up()));
         operands.extend(self.cache.map(|_| CacheLayout::page_table()));
@@ -77,16 +102,20 @@ impl Kernel for Heads {
 
     fn limits(&self) -> Result<(), String> {
         limits::head_size(self.op.head_dim)?;
+        let Slice { start, stride, .. } = self.slice();
+        limits::require((start | stride).is_multiple_of(32), || {
+            format!("it takes a slice from {start} of each {stride} values; both must be multiples of 32")
+        })?;
         let Some(Rope { rotary, pairing, .. }) = self.op.rope else { return Ok(()) };
         let unit = if pairing == Pairing::Adjacent { 16 } else { 32 };
         limits::require(rotary.is_multiple_of(unit), || format!("RoPE turns {rotary} values, not a multiple of {unit}"))
     }
 
     fn record(&self, b: &Builder) {
-        let vttc_ir::Heads { head_dim, split, norm, rope, .. } = self.op;
+        let vttc_ir::Heads { head_dim, norm, rope, .. } = self.op;
         let (row, run) = b.item().split(self.heads / self.run);
         let (position, first_head) = (b.row_field(row, offset_of!(Row, position)), run * self.run);
-        let stride = self.stride();
+        let stride = if self.run > 1 { self.slice().stride } else { head_dim };
         let [values, others, weights] = [(); 3].map(|()| b.slots(plane::slots_for(head_dim)));
         let [vector_at, angles_at] = [(); 2].map(|()| b.scratch(values.bytes()));
         let [values_at, results_at] = [stride, head_dim].map(|length| b.scratch(4 * length * self.run + 128));
@@ -98,10 +127,7 @@ impl Kernel for Heads {
             b.read(ANGLES, position, 0u32, 4 * rope.rotary, angles_at);
         }
         b.await_inputs();
-        // A lone head needs only its own part.
-        let part = if split == Some(Part::Second) { head_dim } else { 0 };
-        let (skipped, length) = if self.run == 1 { (part, head_dim) } else { (0, stride * self.run) };
-        Plane { operand: X, width: self.heads * stride }.read(b, row, first_head * stride + skipped, length, values_at);
+        let skipped = self.read_heads(b, [row, first_head], values_at);
         b.wait();
 
         if norm.is_some() {
@@ -113,7 +139,7 @@ impl Kernel for Heads {
             plane::spread_rows(others, angles);
         }
         b.each(self.run, |index| {
-            plane::fetch_values(values, index * (4 * stride) + (values_at as usize + 4 * (part - skipped)), head_dim);
+            plane::fetch_values(values, index * (4 * stride) + (values_at as usize + 4 * skipped), head_dim);
             if let Some(epsilon) = norm {
                 let factor = plane::norm_factor(plane::sum_of_squares(values), head_dim, epsilon);
                 values.iter().zip(weights.iter()).for_each(|(value, weight)| value.set(value * factor * weight));

@@ -1,8 +1,9 @@
-//! Norms, gates and sums, each with the option of quantising its result. An item is 256 values of one row, or
+//! Norms and elementwise expressions, each with the option of quantising its result. An item is 256 values of one row, or
 //! of an octet of rows if many are quantised.
 
 use std::mem::offset_of;
 
+use vttc_ir::elementwise::{self, Arithmetic, Binary};
 use vttc_ir::{Precision, Rowwise as Kind};
 use vttc_plan::activations::{Activations, OCTET};
 use vttc_plan::mailbox::Row;
@@ -14,7 +15,7 @@ use crate::ops::common::plane::{self, Plane};
 use crate::ops::common::quantise::{self, Octet, digits};
 use crate::{Items, Kernel, Name, Operand, RESULT, Records, RowSet, Rows, X};
 
-/// The op's second operand: a norm's vector, what a gate multiplies, or what is added.
+/// The op's second operand: a norm's vector, or the `x1` of an expression.
 pub const SECOND: Name = Name("second");
 /// What a norm multiplies each row by, if [`NormFactor`] has worked that out.
 pub const FACTORS: Name = Name("factors");
@@ -25,7 +26,7 @@ const MAX_NORM: usize = 32768;
 /// Values of a row that a norm holds in Dst at a time.
 const NORM_RUN: usize = 3072;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rowwise {
     pub kind: Kind,
     pub width: usize,
@@ -38,7 +39,7 @@ pub struct Rowwise {
 }
 
 /// The factor of each row, for a norm that goes by octets. An item is a row.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct NormFactor(pub Rowwise);
 
 impl Kernel for Rowwise {
@@ -53,7 +54,7 @@ impl Kernel for Rowwise {
         let source = Records::plane(RowSet::All, self.width);
         let second = if self.vector { Records::vector(self.width) } else { source.clone() };
         let mut operands = vec![Operand::step(), RESULT.written(result), X.read(source)];
-        operands.extend((self.kind != Kind::Copy).then(|| SECOND.read(second)));
+        operands.extend(self.has_second().then(|| SECOND.read(second)));
         operands.extend(self.needs_factors().then(|| FACTORS.read(self.factors())));
         operands
     }
@@ -119,6 +120,17 @@ impl Rowwise {
         matches!(self.kind, Kind::RmsNorm { .. })
     }
 
+    fn is_copy(&self) -> bool {
+        self.kind == Kind::Elementwise(elementwise::X)
+    }
+
+    fn has_second(&self) -> bool {
+        match &self.kind {
+            Kind::RmsNorm { .. } => true,
+            Kind::Elementwise(expression) => expression.reads(1),
+        }
+    }
+
     fn blocks(&self) -> u32 {
         self.width.div_ceil(TILE_COLUMNS) as u32
     }
@@ -162,16 +174,16 @@ impl Rowwise {
         if !self.is_norm() {
             first.read(b, source, start, TILE_COLUMNS, first_at);
         }
-        if !self.vector && self.kind != Kind::Copy {
+        if !self.vector && self.has_second() {
             second.read(b, source, start, TILE_COLUMNS, second_at);
         }
         b.wait();
         values.fetch(block * if self.is_norm() { 1024u32 } else { 0 } + first_at);
-        if self.kind != Kind::Copy {
+        if self.has_second() {
             others.fetch(second_at);
         }
         let factor = self.is_norm().then(|| self.factor(b, first_at));
-        self.apply_to_all(values, others, factor);
+        self.apply_to_all(b, values, others, factor);
         for (index, value) in values.iter().enumerate().filter(|&(index, _)| self.may_be_padding(index)) {
             value.set(self.without_padding(b, value, start, index));
         }
@@ -189,7 +201,7 @@ impl Rowwise {
     fn octet<'b>(&self, b: &'b Builder, precision: Precision, [octet, block]: [Scalar<'b>; 2], vector_at: u32) {
         let ([_, first, second], start, first_row) = (self.planes(), block * TILE_COLUMNS, octet * OCTET);
         let rows = (b.row_count(self.row_set) - first_row).min(OCTET);
-        let has_rows = !self.vector && self.kind != Kind::Copy;
+        let has_rows = !self.vector && self.has_second();
         // Each token has its values, then its factor. The even tokens come first.
         let each = 8 + 2 * usize::from(self.is_norm());
         let (half, others) = (b.slots(4 * each), b.slots(8));
@@ -210,15 +222,15 @@ impl Rowwise {
             if self.vector {
                 others.fetch(vector_at);
             }
-            // Gates take too much code to have a copy for each token, as norms do below.
-            let has_loop = self.kind != Kind::Copy && !self.is_norm();
+            // Expressions take too much code to have a copy for each token, as norms do below.
+            let has_loop = !self.is_copy() && !self.is_norm();
             b.each(if has_loop { rows } else { 0u32.scalar(b) }, |row| {
                 let values = half.part(0, 8);
                 values.fetch(values_at(row));
                 if has_rows {
                     others.fetch(row * 1024u32 + others_at);
                 }
-                self.apply_to_all(values, others, None);
+                self.apply_to_all(b, values, others, None);
                 values.flush(values_at(row));
             });
             for index in 0..2 {
@@ -233,19 +245,17 @@ impl Rowwise {
         });
     }
 
-    fn apply_to_all<'b>(&self, values: Slots<'b>, others: Slots<'b>, factor: Option<Vector<'b>>) {
-        for first in (0..8).step_by(2) {
+    fn apply_to_all<'b>(&self, b: &'b Builder, values: Slots<'b>, others: Slots<'b>, factor: Option<Vector<'b>>) {
+        for first in (0..8).step_by(2).filter(|_| !self.is_copy()) {
             let [values, others] = [values, others].map(|slots| [slots.at(first), slots.at(first + 1)]);
-            let firsts = match self.kind {
-                Kind::Copy => return,
-                Kind::Add => values,
-                Kind::SiluGate => Vector::silus(values),
-                Kind::SigmoidGate => Vector::sigmoids(values),
-                Kind::RmsNorm { .. } => values.map(|value| value * factor.expect("a norm has a factor")),
+            let results = match &self.kind {
+                Kind::Elementwise(expression) => expression.evaluate(&Pairs(b), &[values, others]),
+                Kind::RmsNorm { .. } => {
+                    let scaled = values.map(|value| value * factor.expect("a norm has a factor"));
+                    Pairs(b).binary(Binary::Mul, scaled, others)
+                }
             };
-            for ((value, first), other) in values.into_iter().zip(firsts).zip(others) {
-                value.set(if self.kind == Kind::Add { first + other } else { first * other });
-            }
+            values.into_iter().zip(results).for_each(|(value, result)| value.set(result));
         }
     }
 
@@ -276,5 +286,29 @@ impl Rowwise {
             plane::add_squares(&mut sums, run);
         }
         plane::total(sums)
+    }
+}
+
+/// Expressions are computed on two vectors at a time, so that the SFPU works on one while the other's result is due.
+struct Pairs<'b>(&'b Builder);
+
+impl<'b> Arithmetic for Pairs<'b> {
+    type Value = [Vector<'b>; 2];
+
+    fn constant(&self, value: f32) -> Self::Value {
+        [self.0.constant(value); 2]
+    }
+
+    fn binary(&self, op: Binary, left: Self::Value, right: Self::Value) -> Self::Value {
+        [0, 1].map(|at| match op {
+            Binary::Add => left[at] + right[at],
+            Binary::Mul => left[at] * right[at],
+            Binary::Min => left[at].min(right[at]),
+            Binary::Max => left[at].max(right[at]),
+        })
+    }
+
+    fn sigmoid(&self, x: Self::Value) -> Self::Value {
+        Vector::sigmoids(x)
     }
 }

@@ -1,11 +1,12 @@
 //! Keep-quant fusion: from the plain ops of a tracer to the ops that a device runs.
 //!
-//! The graph is cut into trees a few ops high, whose leaves are the values that must exist anyway. All trees go into
-//! one e-graph, where they share equal terms but never grow into each other, so the work is linear in the graph.
+//! The whole graph goes into an e-graph (`terms`), which knows each value's type (`facts`). The `rules` add the fused
+//! forms of each value, and `rebuild` makes a graph of the best.
 
-mod forest;
+mod facts;
 mod rebuild;
 mod rules;
+mod terms;
 
 use std::collections::HashSet;
 
@@ -34,20 +35,21 @@ pub enum FuseError {
 }
 
 /// Every op of the result is lowered. Ops are ordered by their depth, so those that need no barrier between them are
-/// neighbours. Values on which the logits do not depend are dropped.
+/// neighbours. Values on which no output depends are dropped.
 pub fn fuse(graph: &Graph, options: &FuseOptions) -> Result<Graph, FuseError> {
     verify(graph)?;
     let live = live_values(graph);
     refuse_unsupported_weights(graph, &live, options.has_kernel)?;
-    let mut forest = forest::plant(graph, &live);
-    forest.terms = rules::saturate(forest.terms)?;
-    rebuild::rebuild(graph, &forest, options.precision)
+    let mut terms = facts::Terms::new(facts::Facts::new(graph, options.precision));
+    terms::add(&mut terms, graph, &live);
+    rebuild::rebuild(&rules::saturate(terms)?, &live)
 }
 
 fn live_values(graph: &Graph) -> Vec<ValueId> {
     let mut live = vec![false; graph.value_count()];
+    graph.outputs().into_iter().for_each(|(_, output)| live[output.index()] = true);
     for value in graph.values().rev() {
-        live[value.index()] = Some(value) == graph.output() || graph.users(value).any(|user| live[user.index()]);
+        live[value.index()] |= graph.users(value).any(|user| live[user.index()]);
     }
     graph.values().filter(|value| live[value.index()]).collect()
 }

@@ -1,135 +1,82 @@
-//! The cheapest term of each tree, as a graph again.
+//! The best terms as a graph again.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use egg::{Extractor, Id, Language};
-use vttc_ir::{Graph, Heads, Op, Precision, Rowwise, Type, ValueId};
+use egg::Id;
+use vttc_ir::{Graph, Type, ValueId};
 
 use super::FuseError;
-use super::forest::{Forest, Plain, Term, Terms, head_dim};
-use super::rules::DeviceOps;
+use super::facts::Terms;
+use super::rules::best;
+use super::terms::{Applied, Term, applied};
 
-pub fn rebuild(plain: &Graph, forest: &Forest, precision: Precision) -> Result<Graph, FuseError> {
-    let terms = &forest.terms;
-    let best = Extractor::new(terms, DeviceOps);
-    let mut builder = Builder {
-        plain,
-        terms,
-        best,
-        precision,
-        fused: Graph::default(),
-        roots: HashMap::new(),
-        built: HashMap::new(),
-    };
-    let mut left_plain = BTreeSet::new();
-    for tree in forest.roots.iter().filter_map(|(_, tree)| *tree) {
-        builder.find_plain(tree, &mut left_plain);
-    }
+/// `live` are the plain values that have terms.
+pub fn rebuild(terms: &Terms, live: &[ValueId]) -> Result<Graph, FuseError> {
+    let plain = &terms.analysis.plain;
+    let chosen = choose(terms);
+    let left_plain: BTreeSet<ValueId> =
+        chosen.values().filter(|applied| !applied.op.is_lowered()).filter_map(|applied| applied.at).collect();
     if !left_plain.is_empty() {
         let describe = |value: ValueId| format!("{}: {}", plain[value].name, plain[value].op.mnemonic());
         return Err(FuseError::NotLowered(left_plain.into_iter().map(describe).collect()));
     }
-    for &(value, tree) in &forest.roots {
-        let rebuilt = match tree {
-            Some(tree) => builder.build(tree)?,
-            None => {
-                let operands: Vec<ValueId> =
-                    plain.operands(value).iter().map(|operand| builder.roots[operand]).collect();
-                builder.fused.push(plain[value].clone(), &operands)
+    let mut builder = Builder { terms, chosen, fused: Graph::default(), built: HashMap::new() };
+    for &value in live {
+        // Going by the plain order keeps the result independent of egg's, and the recursion shallow.
+        let class = terms.find(terms.analysis.class(value));
+        for class in terms.lookup(Term::Quantise(class)).into_iter().chain([class]) {
+            if builder.chosen.contains_key(&class) {
+                builder.build(class)?;
             }
-        };
-        assert_eq!(builder.fused[rebuilt].ty, plain[value].ty, "a rule changed the type of {}", plain[value].name);
-        builder.roots.insert(value, rebuilt);
+        }
+    }
+    for (name, value) in plain.outputs() {
+        let value = builder.build(terms.analysis.class(value))?;
+        builder.fused.add_output(name, value);
     }
     Ok(order_by_depth(&builder.fused))
 }
 
+/// The best op of each class that the outputs need.
+fn choose(terms: &Terms) -> HashMap<Id, Applied> {
+    let facts = &terms.analysis;
+    let mut needed: Vec<Id> = facts.plain.outputs().iter().map(|&(_, value)| facts.class(value)).collect();
+    let mut chosen = HashMap::new();
+    while let Some(class) = needed.pop() {
+        chosen.entry(terms.find(class)).or_insert_with(|| {
+            let applied = applied(terms, best(terms, class)).expect("an operand is a value");
+            needed.extend(&applied.operands);
+            applied
+        });
+    }
+    chosen
+}
+
 struct Builder<'a> {
-    plain: &'a Graph,
     terms: &'a Terms,
-    best: Extractor<'a, DeviceOps, Term, Plain>,
-    precision: Precision,
+    /// Those that are still to be built.
+    chosen: HashMap<Id, Applied>,
     fused: Graph,
-    /// From the plain graph to the fused one.
-    roots: HashMap<ValueId, ValueId>,
     /// Each class is built once, which is how products come to share a quantisation.
     built: HashMap<Id, ValueId>,
 }
 
 impl Builder<'_> {
-    fn at(&self, class: Id) -> ValueId {
-        self.terms[class].data.expect("the rules keep each `at` in its place")
-    }
-
-    fn find_plain(&self, class: Id, found: &mut BTreeSet<ValueId>) {
-        let term = self.best.find_best_node(class);
-        if !term.is_leaf() && !term.is_device_op() {
-            found.insert(self.at(term.children()[0]));
-        }
-        term.for_each(|child| self.find_plain(child, found));
-    }
-
     fn build(&mut self, class: Id) -> Result<ValueId, FuseError> {
         let class = self.terms.find(class);
-        if let Some(&value) = self.terms[class].data.map(|root| &self.roots[&root]).or(self.built.get(&class)) {
-            return Ok(value);
-        }
-        let name = |builder: &Self, at: Id| builder.plain[builder.at(at)].name.clone();
-        let (op, name, operands) = match *self.best.find_best_node(class) {
-            Term::PackedGather([at, token, table]) => (Op::PackedGather, name(self, at), self.all(&[token, table])?),
-            Term::Product([at, x, weight, addend]) => (Op::Product, name(self, at), self.all(&[x, weight, addend])?),
-            Term::Quantise(x) => {
-                let x = self.build(x)?;
-                let op = Op::Rowwise { kind: Rowwise::Copy, quantise: Some(self.precision) };
-                (op, format!("{}_quantised", self.fused[x].name), vec![x])
-            }
-            Term::Rowwise([kind, at, x, y, form]) => (self.rowwise(kind, at, form), name(self, at), self.all(&[x, y])?),
-            Term::Heads([x, steps @ ..]) => self.heads(x, steps)?,
-            ref plain => unreachable!("`{plain}` was refused before"),
+        let Some(Applied { op, operands, at }) = self.chosen.remove(&class) else { return Ok(self.built[&class]) };
+        let operands = operands.into_iter().map(|operand| self.build(operand)).collect::<Result<Vec<_>, _>>()?;
+        let name = match at {
+            Some(at) => self.terms.analysis.plain[at].name.clone(),
+            None => format!("{}_quantised", self.fused[operands[0]].name),
         };
         let value = self.fused.add(op, name, &operands)?;
         self.built.insert(class, value);
         Ok(value)
     }
-
-    /// Builds those that are not `none`.
-    fn all(&mut self, classes: &[Id]) -> Result<Vec<ValueId>, FuseError> {
-        let terms = self.terms;
-        classes.iter().filter(|&&class| terms[class].nodes != [Term::Absent]).map(|&class| self.build(class)).collect()
-    }
-
-    fn rowwise(&self, kind: Id, at: Id, form: Id) -> Op {
-        let kind = match (self.best.find_best_node(kind), &self.plain[self.at(at)].op) {
-            (Term::RowNorm, &Op::RmsNorm { epsilon }) => Rowwise::RmsNorm { epsilon },
-            (Term::SiluGate, _) => Rowwise::SiluGate,
-            (Term::SigmoidGate, _) => Rowwise::SigmoidGate,
-            (Term::RowAdd, _) => Rowwise::Add,
-            (kind, op) => unreachable!("no rule makes `{kind}` of {op:?}"),
-        };
-        Op::Rowwise { kind, quantise: (*self.best.find_best_node(form) == Term::Integers).then_some(self.precision) }
-    }
-
-    /// The node is named after its last step.
-    fn heads(&mut self, x: Id, steps: [Id; 4]) -> Result<(Op, String, Vec<ValueId>), FuseError> {
-        let steps: Vec<ValueId> = steps.iter().filter_map(|&step| self.terms[step].data).collect();
-        let last = *steps.last().expect("every rule gives heads a step");
-        let mut heads = Heads::identity(head_dim(self.plain, last));
-        let mut operands = vec![self.build(x)?];
-        for step in steps {
-            match self.plain[step].op {
-                Op::Split { part, .. } => heads.split = Some(part),
-                Op::RmsNorm { epsilon } => heads.norm = Some(epsilon),
-                Op::Rope { rope, .. } => heads.rope = Some(rope),
-                Op::Store(stored) => heads.store = Some(stored),
-                ref op => unreachable!("no rule makes {op:?} a step of heads"),
-            }
-            operands.extend(self.plain.operands(step)[1..].iter().map(|vector| self.roots[vector]));
-        }
-        Ok((Op::Heads(heads), self.plain[last].name.clone(), operands))
-    }
 }
 
-/// Weights come first. The logits depend on all the rest, so they stay last.
+/// Weights come first, and each op as early as its operands allow.
 fn order_by_depth(graph: &Graph) -> Graph {
     let mut depths = vec![0; graph.value_count()];
     for value in graph.values() {
@@ -152,5 +99,6 @@ fn order_by_depth(graph: &Graph) -> Graph {
         let operands: Vec<ValueId> = graph.operands(value).iter().map(|operand| moved[operand]).collect();
         moved.insert(value, ordered.push(node, &operands));
     }
+    graph.outputs().into_iter().for_each(|(name, value)| ordered.add_output(name, moved[&value]));
     ordered
 }

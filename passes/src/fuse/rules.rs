@@ -1,74 +1,117 @@
-//! The rewrites and their costs. None reorders a sum, so none changes the reference's bits.
+//! The rewrites, and which of the equal terms that they give is taken. No rule reorders a sum, so none changes the
+//! reference's bits. A rule absorbs an op only if nothing else reads its result, so that no work is done twice.
 
 use std::time::Duration;
 
-use egg::{CostFunction, Id, Language, Rewrite, Runner, SimpleScheduler, StopReason, Subst, Var, rewrite};
-use vttc_ir::{Graph, Type, ValueId};
+use egg::{Id, Rewrite, Runner, SimpleScheduler, StopReason, Subst, Var, rewrite};
+use vttc_ir::elementwise::{X, Y};
+use vttc_ir::{Expression, Graph, Op, Type, ValueId};
 
 use super::FuseError;
-use super::forest::{Plain, Term, Terms, head_dim};
+use super::facts::{Fact, Facts, Terms, as_first, as_second};
+use super::terms::{Term, head_dim};
 
 #[rustfmt::skip]
-fn rules() -> Vec<Rewrite<Term, Plain>> {
+fn rules() -> Vec<Rewrite<Term, Facts>> {
     vec![
         rewrite!("packed-gather"; "(gather ?at ?token (dequant ?d ?w))" => "(packed-gather ?at ?token ?w)"),
         rewrite!("keep-quant"; "(matmul ?at ?x (dequant ?d ?w))" => "(product ?at (quantise ?x) ?w none)"
-            if node("?w", has_blocks)),
+            if fact("?w", has_blocks)),
         rewrite!("keep-dense"; "(matmul ?at ?x (dequant ?d ?w))" => "(product ?at ?x ?w none)"
-            if node("?w", is_dense)),
-        rewrite!("addend-right"; "(add ?sum (product ?at ?x ?w none) ?y)" => "(product ?at ?x ?w ?y)"),
-        rewrite!("addend-left"; "(add ?sum ?y (product ?at ?x ?w none))" => "(product ?at ?x ?w ?y)"),
+            if fact("?w", is_dense)),
+        rewrite!("addend-right"; "(map ?sum ?f (product ?at ?x ?w none) ?y plane)" => "(product ?at ?x ?w ?y)"
+            if fact("?f", is_sum) if node("?at", is_read_once)),
+        rewrite!("addend-left"; "(map ?sum ?f ?y (product ?at ?x ?w none) plane)" => "(product ?at ?x ?w ?y)"
+            if fact("?f", is_sum) if node("?at", is_read_once)),
 
-        rewrite!("row-add"; "(add ?at ?x ?y)" => "(rowwise row-add ?at ?x ?y plane)"),
-        rewrite!("row-norm"; "(norm ?at ?x ?w)" => "(rowwise row-norm ?at ?x ?w plane)" if node("?at", spans_row)),
-        rewrite!("silu-left"; "(mul ?at (silu ?s ?gate) ?x)" => "(rowwise silu-gate ?at ?gate ?x plane)"),
-        rewrite!("silu-right"; "(mul ?at ?x (silu ?s ?gate))" => "(rowwise silu-gate ?at ?gate ?x plane)"),
-        rewrite!("sigmoid-left"; "(mul ?at (sigmoid ?s ?gate) ?x)" => "(rowwise sigmoid-gate ?at ?gate ?x plane)"),
-        rewrite!("sigmoid-right"; "(mul ?at ?x (sigmoid ?s ?gate))" => "(rowwise sigmoid-gate ?at ?gate ?x plane)"),
-        rewrite!("quantise-at-once"; "(quantise (rowwise ?kind ?at ?x ?y plane))"
-            => "(rowwise ?kind ?at ?x ?y integers)"),
+        rewrite!("into-first"; "(map ?at ?f (map ?in ?g ?x none plane) ?y plane)"
+            => "(map ?at (as-first ?f ?g) ?x ?y plane)" if node("?in", is_read_once) if stays_small(as_first)),
+        rewrite!("into-second"; "(map ?at ?f ?x (map ?in ?g ?y none plane) plane)"
+            => "(map ?at (as-second ?f ?g) ?x ?y plane)" if node("?in", is_read_once) if stays_small(as_second)),
+        rewrite!("into-only"; "(map ?at ?f (map ?in ?g ?x ?y plane) none plane)"
+            => "(map ?at (as-first ?f ?g) ?x ?y plane)" if node("?in", is_read_once) if stays_small(as_first)),
+        rewrite!("quantise-map"; "(quantise (map ?at ?f ?x ?y plane))" => "(map ?at ?f ?x ?y integers)"
+            if node("?at", is_read_once)),
 
-        rewrite!("split"; "(split ?at ?x)" => "(heads ?x ?at none none none)"),
+        rewrite!("row-norm"; "(norm ?at ?x ?w)" => "(row-norm ?at ?x ?w plane)" if node("?at", spans_row)),
+        // The one exception: a norm that is also read as a plane runs twice, side by side, which spares a barrier.
+        rewrite!("quantise-norm"; "(quantise (row-norm ?at ?x ?w plane))" => "(row-norm ?at ?x ?w integers)"),
+
+        rewrite!("slice"; "(slice ?at ?x)" => "(heads ?x ?at none none none)"),
         rewrite!("head-norm"; "(norm ?at ?x ?w)" => "(heads ?x none ?at none none)"),
         rewrite!("rope"; "(rope ?at ?x)" => "(heads ?x none none ?at none)"),
         rewrite!("store"; "(store ?at ?x)" => "(heads ?x none none none ?at)"),
-        rewrite!("then-norm"; "(norm ?at (heads ?x ?split none none none) ?w)" => "(heads ?x ?split ?at none none)"
-            if node("?at", keeps_heads)),
-        rewrite!("then-rope"; "(rope ?at (heads ?x ?split ?norm none none))" => "(heads ?x ?split ?norm ?at none)"
-            if node("?at", keeps_heads)),
-        rewrite!("then-store"; "(store ?at (heads ?x ?split ?norm ?rope none))" => "(heads ?x ?split ?norm ?rope ?at)"
-            if node("?at", keeps_heads)),
+        rewrite!("then-norm"; "(norm ?at (heads ?x ?slice none none none) ?w)" => "(heads ?x ?slice ?at none none)"
+            if node("?at", continues_heads)),
+        rewrite!("then-rope"; "(rope ?at (heads ?x ?slice ?norm none none))" => "(heads ?x ?slice ?norm ?at none)"
+            if node("?at", continues_heads)),
+        rewrite!("then-store"; "(store ?at (heads ?x ?slice ?norm ?rope none))" => "(heads ?x ?slice ?norm ?rope ?at)"
+            if node("?at", continues_heads)),
     ]
 }
 
-/// A guard on the plain node that `variable` names.
-fn node(variable: &str, holds: fn(&Graph, ValueId) -> bool) -> impl Fn(&mut Terms, Id, &Subst) -> bool + use<> {
-    let variable: Var = variable.parse().expect("the rules name variables");
-    move |terms, _, matched| terms[matched[variable]].data.is_some_and(|value| holds(&terms.analysis.graph, value))
+fn variable(name: &str) -> Var {
+    name.parse().expect("the rules name variables")
 }
 
-fn is_dense(graph: &Graph, weight: ValueId) -> bool {
-    matches!(graph[weight].ty, Type::Matrix { encoding, .. } if encoding.is_dense())
+/// A guard on what is known of a class.
+fn fact(name: &str, holds: fn(&Fact) -> bool) -> impl Fn(&mut Terms, Id, &Subst) -> bool + use<> {
+    let class = variable(name);
+    move |terms, _, matched| holds(&terms[matched[class]].data)
 }
 
-fn has_blocks(graph: &Graph, weight: ValueId) -> bool {
-    !is_dense(graph, weight)
+/// A guard on the plain node that a label names.
+fn node(name: &str, holds: fn(&Graph, ValueId) -> bool) -> impl Fn(&mut Terms, Id, &Subst) -> bool + use<> {
+    let label = variable(name);
+    move |terms, _, matched| terms[matched[label]].data.label().is_some_and(|value| holds(&terms.analysis.plain, value))
+}
+
+/// Whether one op can compute `?f` composed with `?g`.
+fn stays_small(compose: fn(&Expression, &Expression) -> Expression) -> impl Fn(&mut Terms, Id, &Subst) -> bool {
+    let classes = ["?f", "?g"].map(variable);
+    move |terms, _, matched| {
+        let [outer, inner] = classes.map(|class| terms[matched[class]].data.expression());
+        outer.zip(inner).is_some_and(|(outer, inner)| compose(outer, inner).primitives() <= Expression::MAX_PRIMITIVES)
+    }
+}
+
+fn is_dense(weight: &Fact) -> bool {
+    matches!(weight, Fact::Value(Type::Matrix { encoding, .. }) if encoding.is_dense())
+}
+
+fn has_blocks(weight: &Fact) -> bool {
+    !is_dense(weight)
+}
+
+fn is_sum(expression: &Fact) -> bool {
+    expression.expression() == Some(&(X + Y))
+}
+
+/// Being an output counts as being read.
+fn is_read_once(graph: &Graph, value: ValueId) -> bool {
+    graph.users(value).count() + graph.outputs().iter().filter(|(_, output)| *output == value).count() == 1
 }
 
 fn spans_row(graph: &Graph, norm: ValueId) -> bool {
     head_dim(graph, norm) == graph[norm].ty.width()
 }
 
-fn keeps_heads(graph: &Graph, step: ValueId) -> bool {
-    head_dim(graph, step) == head_dim(graph, graph.operands(step)[0])
+/// Whether an op alone reads its operand, and works on the same heads as the op that gives it.
+fn continues_heads(graph: &Graph, value: ValueId) -> bool {
+    let (before, length) = (graph.operands(value)[0], head_dim(graph, value));
+    is_read_once(graph, before)
+        && match graph[before].op {
+            Op::Slice(slice) => slice.length.is_multiple_of(length),
+            _ => head_dim(graph, before) == length,
+        }
 }
 
 pub fn saturate(terms: Terms) -> Result<Terms, FuseError> {
-    // Trees are at most 6 high and a node gains a few forms, so only a wrong rule meets these limits. A time limit or
-    // egg's back-off would make the result depend on the machine or on the model's size.
-    let runner = Runner::<Term, Plain>::new(Plain::new(Graph::default()))
-        .with_iter_limit(16)
-        .with_node_limit(64 + 16 * terms.total_size())
+    // A term gains a few forms, or one for each way to cut an expression in two, so only a wrong rule meets these
+    // limits. A time limit or egg's back-off would make the result depend on the machine or on the model's size.
+    let runner = Runner::<Term, Facts>::new(Facts::default())
+        .with_iter_limit(32)
+        .with_node_limit(Expression::MAX_PRIMITIVES.pow(2) * terms.total_size())
         .with_time_limit(Duration::MAX)
         .with_scheduler(SimpleScheduler)
         .with_egraph(terms)
@@ -79,20 +122,17 @@ pub fn saturate(terms: Terms) -> Result<Terms, FuseError> {
     }
 }
 
-/// Fewest plain ops first, then fewest device ops.
-pub struct DeviceOps;
-
-impl CostFunction<Term> for DeviceOps {
-    type Cost = usize;
-
-    fn cost<C: FnMut(Id) -> usize>(&mut self, term: &Term, mut cost_of: C) -> usize {
-        let own = match term {
-            _ if term.is_leaf() => 0,
-            // A norm of the whole row can be either, and is better rowwise.
-            Term::Heads(_) => 3,
-            _ if term.is_device_op() => 2,
-            _ => 1000,
-        };
-        term.fold(own, |sum, child| sum + cost_of(child))
-    }
+/// The term of a class that absorbs most. As absorbing never repeats work, each class can be decided alone. (egg's own
+/// extractor counts a shared term once for each use, which doubles with every residual connection.)
+pub fn best(terms: &Terms, class: Id) -> &Term {
+    let rank = |term: &&Term| match **term {
+        Term::Kept(_) | Term::PackedGather(_) | Term::Product(_) => (4, 0),
+        Term::Map([_, expression, ..]) => (3, terms[expression].data.expression().map_or(0, Expression::primitives)),
+        // A norm of the whole row is better rowwise than as one long head, unless it can take a slice along.
+        Term::RowNorm(_) => (2, 3),
+        Term::Heads([_, parts @ ..]) => (2, 2 * parts.iter().filter_map(|&part| terms[part].data.label()).count()),
+        Term::Quantise(_) => (1, 0),
+        _ => (0, 0),
+    };
+    terms[class].nodes.iter().max_by_key(rank).expect("a class has a term")
 }

@@ -22,6 +22,7 @@ use crate::schedule::{BufferId, Contents, Memory, PhaseId, Ports, Schedule, Sche
 pub struct ShapeError(Vec<String>);
 
 pub fn lower(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, ShapeError> {
+    stands_alone(graph)?;
     ends_in_logits(graph)?;
     let shapes = [("decode", 1), ("prefill", options.rows)];
     let (mut buffers, mut program) = (Buffers::new(options), Program::default());
@@ -47,11 +48,21 @@ pub fn lower(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, Shape
     Ok(Schedule { options: *options, buffers: buffers.finish(), commands, phases, traces, ports })
 }
 
+/// A schedule has no buffers for planes that pass between graphs.
+fn stands_alone(graph: &Graph) -> Result<(), ShapeError> {
+    let inputs = graph.values().map(|value| &graph[value]).filter(|node| matches!(node.op, Op::Input { .. }));
+    let outputs = graph.outputs().into_iter().map(|(name, _)| name).filter(|&name| name != Graph::LOGITS);
+    let names = inputs.map(|node| node.name.as_str()).chain(outputs);
+    let problems: Vec<String> =
+        names.map(|name| format!("{name}: a plan takes only tokens, and gives only logits")).collect();
+    if problems.is_empty() { Ok(()) } else { Err(ShapeError(problems)) }
+}
+
 /// The last norm and the product after it are the *head*, which runs only for the rows that want logits.
 const HEAD_VALUES: usize = 2;
 
 fn ends_in_logits(graph: &Graph) -> Result<(), ShapeError> {
-    let logits = graph.output().expect("a verified graph has logits");
+    let logits = graph.logits().expect("the logits are the only output");
     let ends_well = graph[logits].op == Op::Product && {
         let x = graph.operands(logits)[0];
         matches!(graph[x].op, Op::Rowwise { .. }) && x.index() + HEAD_VALUES == graph.value_count()
@@ -80,7 +91,7 @@ fn model(lowering: &mut Lowering, rows: u32, choices: BufferId) {
     graph.values().take(body).for_each(|value| lowering.op(value));
     lowering.start_phase("head", Some(RowSet::Sampled), head_tokens(rows, lowering.options().slots));
     graph.values().skip(body).for_each(|value| lowering.op(value));
-    lowering.sampler(graph.output().expect("a verified graph has logits"), choices);
+    lowering.sampler(graph.logits().expect("the logits are the only output"), choices);
 }
 
 /// A size that the kernels do not take comes up in every layer, and is reported once.

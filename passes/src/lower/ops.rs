@@ -17,7 +17,7 @@ impl Lowering<'_> {
             Op::Token | Op::Weight { .. } => {}
             Op::Product => self.product(value, operands),
             Op::PackedGather => self.gather(value, operands[1]),
-            Op::Rowwise { kind, quantise } => self.rowwise(value, operands, kind, quantise),
+            Op::Rowwise { ref kind, quantise } => self.rowwise(value, operands, kind.clone(), quantise),
             Op::Heads(op) => self.heads(value, operands, op),
             Op::Attention(op) => self.attention(value, operands, op),
             Op::ConvSilu => {
@@ -28,7 +28,7 @@ impl Lowering<'_> {
                 let inputs = [delta::JOINED, delta::ALPHA, delta::BETA, delta::A, delta::DT_BIAS];
                 self.recurrent(value, delta::Delta(op), &inputs, delta::STATE);
             }
-            _ => unreachable!("fusion leaves only lowered ops"),
+            _ => unreachable!("fusion leaves only lowered ops, and inputs were refused"),
         }
     }
 
@@ -45,7 +45,7 @@ impl Lowering<'_> {
         let mut bound = vec![(RESULT, self.result(value, &kernel))];
         bound.extend(self.inputs(&[X, rowwise::SECOND], operands));
         if kernel.needs_factors() {
-            let (name, first) = (self.part_of(value, "factors"), rowwise::NormFactor(kernel));
+            let (name, first) = (self.part_of(value, "factors"), rowwise::NormFactor(kernel.clone()));
             let factors = (rowwise::FACTORS, self.padded(&name, Wish::Cores, &first, rowwise::FACTORS));
             let x = self.input(operands[0]);
             self.push(name, first, &[factors, (X, x)], None);

@@ -3,8 +3,9 @@
 mod models;
 
 use models::{Model, Seeded};
-use vttc_ir::reference::{Inputs, logits, run};
-use vttc_ir::{CacheType, Encoding, Graph, Op, Part, Precision, Type, ValueId, bounds, rounding, verify};
+use vttc_ir::elementwise::{Function, X, Y};
+use vttc_ir::reference::{Inputs, Planes, logits, outputs, run};
+use vttc_ir::{CacheType, Encoding, Graph, Op, Precision, Slice, Type, ValueId, bounds, rounding, verify};
 use vttc_passes::{FuseOptions, PlaneOptions, fuse, select_plane_types};
 
 const OPTIONS: FuseOptions = FuseOptions { precision: Precision::Balanced, has_kernel: |_| true };
@@ -17,6 +18,9 @@ fn fused(plain: &Graph) -> Graph {
     assert!(fused.values().all(|value| fused[value].op.is_lowered()));
     let weights = Seeded::new(plain);
     assert_eq!(logits(&fused, &weights, &[TOKENS]).unwrap(), logits(plain, &weights, &[TOKENS]).unwrap(), "{fused}");
+    let products =
+        |graph: &Graph| graph.values().filter(|&at| matches!(graph[at].op, Op::MatMul | Op::Product)).count();
+    assert!(products(&fused) <= products(plain), "a product is computed twice: {fused}");
     assert_eq!(fuse(&fused, &OPTIONS).unwrap(), fused);
     fused
 }
@@ -36,6 +40,58 @@ fn llama() {
 #[test]
 fn delta_net_and_gated_attention() {
     insta::assert_snapshot!(fused(&hybrid()));
+}
+
+/// The lines of the fused graph that compute an expression.
+fn expressions(block: impl Fn(&mut Model, ValueId) -> ValueId) -> Vec<String> {
+    let text = fused(&Model::trace(Encoding::F16, 1, block)).to_string();
+    text.lines().filter_map(|line| Some(line.split_once("expression=")?.1.split(' ').next()?.into())).collect()
+}
+
+#[test]
+fn expressions_compose_while_they_have_two_operands() {
+    let found = expressions(|model, x| {
+        let [gate, up] = ["gate", "up"].map(|name| model.linear(name, x, 64));
+        let gate = model.add(Op::Elementwise(X.at_most(7.0)), "low", &[gate]);
+        let gate = model.add(Op::Elementwise(X.then(Function::Silu)), "silu", &[gate]);
+        let up = model.add(Op::Elementwise(X + 1.0), "raised", &[up]);
+        let gated = model.add(Op::Elementwise(X * Y), "gated", &[gate, up]);
+        let scaled = model.add(Op::Elementwise(X * 0.25), "scaled", &[gated]);
+        model.add(Op::Elementwise(X + Y), "residual", &[x, scaled])
+    });
+    assert_eq!(found, ["mul(silu(min(x0,7.0)),add(x1,1.0))", "add(x0,mul(x1,0.25))"]);
+}
+
+#[test]
+fn a_long_chain_is_cut_at_the_limit() {
+    let chain = |model: &mut Model, x| (0..70).fold(x, |x, at| model.add(Op::Elementwise(X + at as f32), "sum", &[x]));
+    assert_eq!(Vec::from_iter(expressions(chain).iter().map(|text| text.matches("add").count())), [6, 32, 32]);
+}
+
+#[test]
+fn a_range_of_several_heads_joins_their_norm() {
+    let graph = fused(&Model::trace(Encoding::F16, 1, |model, x| {
+        let joined = model.linear("qkv", x, 160);
+        let k = model.add(Op::Slice(Slice { start: 64, length: 64, stride: 160 }), "k", &[joined]);
+        model.norm("k_norm", k, 32)
+    }));
+    assert!(graph.to_string().contains("head_dim=32 start=64 length=64 stride=160 norm=1e-6 :"), "{graph}");
+}
+
+#[test]
+fn every_output_is_kept() {
+    let mut plain = Model::trace(Encoding::Q4_0, 1, Model::llama);
+    // Each but the logits would be absorbed by its reader.
+    for (output, name) in
+        [("logits", "output"), ("hidden", "output_norm"), ("down", "blk.0.ffn_down"), ("act", "blk.0.silu")]
+    {
+        let value = plain.values().find(|&value| plain[value].name == name).unwrap();
+        plain.add_output(output, value);
+    }
+    let (graph, _) = select_plane_types(&fused(&plain), &PlaneOptions::default());
+    let [before, after] = [&plain, &graph].map(|graph| outputs(graph, &Seeded::new(&plain), &[TOKENS], &Planes::new()));
+    assert_eq!(before.as_ref().unwrap().len(), 4);
+    assert_eq!(before, after);
 }
 
 #[test]
@@ -65,18 +121,26 @@ fn random_graphs_keep_their_logits() {
                 let [x, y] = [2, 5].map(|reach| values[values.len() - 1 - below(values.len().min(reach))]);
                 let name = &format!("step{step}");
                 model.encoding = [Encoding::Q4_1, Encoding::F16][below(2)];
-                values.push(match below(8) {
+                values.push(match below(10) {
                     0 | 1 => model.linear(name, x, 64),
-                    2 | 3 => model.add(Op::Add, name, &[x, y]),
+                    2 | 3 => model.add(Op::Elementwise(X + Y), name, &[x, y]),
                     4 => model.norm(name, x, [16, 32, 64][below(3)]),
                     5 => model.rope(name, x, None),
                     6 => {
                         let wide = model.linear(name, x, 128);
-                        model.add(Op::Split { head_dim: [16, 32][below(2)], part: Part::Second }, "half", &[wide])
+                        model.add(Op::Slice(Slice::of_pairs(below(2), [16, 32, 64][below(3)])), "half", &[wide])
+                    }
+                    7 | 8 => {
+                        let unary = [X * 0.5, X.at_least(0.0) * X, X.then(Function::Silu)];
+                        model.add(Op::Elementwise(unary[below(3)].clone()), name, &[x])
                     }
                     _ => {
-                        let gate = model.add([Op::Silu, Op::Sigmoid][below(2)].clone(), "gate", &[x]);
-                        model.add(Op::Mul, name, &[[gate, y], [y, gate]][below(2)])
+                        let gate = model.add(
+                            [Op::Elementwise(X.then(Function::Silu)), Op::Elementwise(X.sigmoid())][below(2)].clone(),
+                            "gate",
+                            &[x],
+                        );
+                        model.add(Op::Elementwise(X * Y), name, &[[gate, y], [y, gate]][below(2)])
                     }
                 });
             }
@@ -98,12 +162,14 @@ fn one_error_lists_every_unsupported_tensor() {
 
 #[test]
 fn one_error_lists_every_op_that_stays_plain() {
-    let plain = Model::trace(Encoding::Q8_0, 1, |model, x| {
-        let activated = model.add(Op::Silu, "bare", &[x]);
-        let projected = model.linear("up", activated, 64);
-        let squared = model.add(Op::Mul, "squared", &[projected, projected]);
-        model.linear("down", squared, 64)
-    });
+    // Neither op reads its matrix through a `dequant`.
+    let plain = r#"
+        v0 = token() : token "token"
+        v1 = weight() encoding=F32 rows=4 columns=4 : F32[4x4] "table"
+        v2 = gather(v0, v1) : f32[4] "row"
+        v3 = matmul(v2, v1) : f32[4] "logits"
+    "#;
+    let plain: Graph = plain.parse().unwrap();
     insta::assert_snapshot!(fuse(&plain, &OPTIONS).unwrap_err());
 }
 

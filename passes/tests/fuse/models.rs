@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use vttc_ir::blocks::{decode_row, random_blocks};
+use vttc_ir::elementwise::{Function, X, Y};
 use vttc_ir::{
-    Attention, CacheType, DeltaRule, Encoding, Graph, Op, Pairing, Part, Rope, RopeScaling, ValueId, Weights,
+    Attention, AttentionOptions, CacheType, DeltaRule, Encoding, Graph, Op, Pairing, Rope, RopeScaling, Slice, ValueId,
+    Weights,
 };
 
 const WIDTH: usize = 64;
@@ -68,7 +70,8 @@ impl Model {
         let k = self.add(Op::Store(CacheType::F32), "k_cache", &[k]);
         let v = self.add(Op::Store(CacheType::F32), "v_cache", &[v]);
         let kv_heads = self.graph[k].ty.width() / HEAD;
-        let shape = Attention { heads: 2, kv_heads, head_dim: HEAD, scale: 0.25, window: None };
+        let shape =
+            Attention { heads: 2, kv_heads, head_dim: HEAD, options: AttentionOptions { scale: 0.25, window: None } };
         self.add(Op::Attention(shape), "attention", &[q, k, v])
     }
 
@@ -77,30 +80,30 @@ impl Model {
         let h = self.norm("attn_norm", x, WIDTH);
         let [q, k, v] = ["q", "k", "v"].map(|name| self.linear(name, h, WIDTH));
         let (bias, divisors) = (self.vector("q.bias", WIDTH), self.vector("rope_freqs", 8));
-        let q = self.add(Op::Add, "q_biased", &[q, bias]);
+        let q = self.add(Op::Elementwise(X + Y), "q_biased", &[q, bias]);
         let (q, k) = (self.rope("q_rope", q, Some(divisors)), self.rope("k_rope", k, Some(divisors)));
         let attended = self.attend(q, k, v);
         let output = self.linear("attn_output", attended, WIDTH);
-        let x = self.add(Op::Add, "attn_residual", &[x, output]);
+        let x = self.add(Op::Elementwise(X + Y), "attn_residual", &[x, output]);
         let h = self.norm("ffn_norm", x, WIDTH);
         let [gate, up] = ["ffn_gate", "ffn_up"].map(|name| self.linear(name, h, 96));
-        let gate = self.add(Op::Silu, "silu", &[gate]);
-        let gated = self.add(Op::Mul, "ffn_gated", &[gate, up]);
+        let gate = self.add(Op::Elementwise(X.then(Function::Silu)), "silu", &[gate]);
+        let gated = self.add(Op::Elementwise(X * Y), "ffn_gated", &[gate, up]);
         let down = self.linear("ffn_down", gated, WIDTH);
-        self.add(Op::Add, "ffn_residual", &[down, x])
+        self.add(Op::Elementwise(X + Y), "ffn_residual", &[down, x])
     }
 
     /// Qwen3.5's attention. With one KV head, the keys' norm spans their whole row.
     pub fn gated_attention(&mut self, x: ValueId) -> ValueId {
         let both = self.linear("q", x, 2 * WIDTH);
-        let q = self.add(Op::Split { head_dim: HEAD, part: Part::First }, "q_first", &[both]);
-        let gate = self.add(Op::Split { head_dim: HEAD, part: Part::Second }, "q_second", &[both]);
+        let q = self.add(Op::Slice(Slice::of_pairs(0, HEAD)), "q_first", &[both]);
+        let gate = self.add(Op::Slice(Slice::of_pairs(1, HEAD)), "q_second", &[both]);
         let [k, v] = ["k", "v"].map(|name| self.linear(name, x, HEAD));
         let (q, k) = (self.norm("q_norm", q, HEAD), self.norm("k_norm", k, HEAD));
         let (q, k) = (self.rope("q_rope", q, None), self.rope("k_rope", k, None));
         let attended = self.attend(q, k, v);
-        let gate = self.add(Op::Sigmoid, "sigmoid", &[gate]);
-        let gated = self.add(Op::Mul, "attn_gated", &[attended, gate]);
+        let gate = self.add(Op::Elementwise(X.sigmoid()), "sigmoid", &[gate]);
+        let gated = self.add(Op::Elementwise(X * Y), "attn_gated", &[attended, gate]);
         self.linear("attn_output", gated, WIDTH)
     }
 
@@ -116,8 +119,9 @@ impl Model {
         let [a, dt] = ["a", "dt"].map(|name| self.vector(name, 2));
         let shape = DeltaRule { key_heads: 1, value_heads: 2, head_dim: HEAD, epsilon: 1e-6 };
         let mixed = self.add(Op::DeltaRule(shape), "delta_rule", &[qkv, alpha, beta, a, dt]);
-        let (mixed, gate) = (self.norm("ssm_norm", mixed, HEAD), self.add(Op::Silu, "silu", &[gate]));
-        let gated = self.add(Op::Mul, "ssm_gated", &[mixed, gate]);
+        let (mixed, gate) =
+            (self.norm("ssm_norm", mixed, HEAD), self.add(Op::Elementwise(X.then(Function::Silu)), "silu", &[gate]));
+        let gated = self.add(Op::Elementwise(X * Y), "ssm_gated", &[mixed, gate]);
         self.linear("ssm_out", gated, WIDTH)
     }
 }

@@ -18,21 +18,22 @@ impl Plane {
     }
 
     /// Calls `copy` with the record, the offset, the bytes and the bytes so far, for each piece of a run of values.
-    /// The run starts at a multiple of its length.
+    /// The largest power of two that divides `unit` must divide the run's start and its length.
     fn pieces<'b>(
         self,
         row: Scalar<'b>,
         start: Scalar<'b>,
-        length: usize,
+        [unit, length]: [usize; 2],
         copy: impl Fn([Scalar<'b>; 2], usize, usize),
     ) {
-        let piece = (1 << length.trailing_zeros()).min(TILE_COLUMNS);
+        let piece = (1 << unit.trailing_zeros()).min(TILE_COLUMNS);
         for done in (0..length).step_by(piece) {
             let (record, column) = (start + done).split(TILE_COLUMNS);
             copy([row * self.records() + record, column * 4u32], 4 * piece, 4 * done);
         }
     }
 
+    /// The run starts at a multiple of its length.
     pub fn read<'b>(
         self,
         b: &'b Builder,
@@ -42,13 +43,26 @@ impl Plane {
         to: impl IntoScalar<'b>,
     ) {
         let to = to.scalar(b);
-        self.pieces(row.scalar(b), start.scalar(b), length, |[record, offset], bytes, done| {
+        self.read_from_multiple(b, [row.scalar(b), start.scalar(b)], length, length, to);
+    }
+
+    /// As `read`, for a start that is a multiple only of `unit`, and not of the length.
+    pub fn read_from_multiple<'b>(
+        self,
+        b: &'b Builder,
+        [row, start]: [Scalar<'b>; 2],
+        unit: usize,
+        length: usize,
+        to: impl IntoScalar<'b>,
+    ) {
+        let to = to.scalar(b);
+        self.pieces(row, start, [unit, length], |[record, offset], bytes, done| {
             b.read(self.operand, record, offset, bytes, to + done);
         });
     }
 
     pub fn write<'b>(self, b: &'b Builder, row: Scalar<'b>, start: Scalar<'b>, length: usize, from: u32) {
-        self.pieces(row, start, length, |[record, offset], bytes, done| {
+        self.pieces(row, start, [length; 2], |[record, offset], bytes, done| {
             b.write(self.operand, record, offset, bytes, from + done as u32);
         });
     }
