@@ -1,7 +1,5 @@
 //! Reads another engine's tokens from a RUN.json.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
@@ -9,13 +7,13 @@ use crate::arms::Run;
 use crate::gate;
 
 /// Names every run that cannot be scored.
-pub fn read(path: &Path, vocabulary: u32) -> Result<Vec<Run>> {
+pub fn parse(json: &str, vocabulary: u32) -> Result<Vec<Run>> {
     #[derive(Deserialize)]
     struct Runs {
         runs: Vec<Run>,
     }
-    let Runs { runs } = serde_json::from_reader(std::io::BufReader::new(std::fs::File::open(path)?))
-        .context(r#"it should be like {"runs": [{"prompt_ids": [1, 2], "ids": [3, 4]}]}"#)?;
+    let Runs { runs } =
+        serde_json::from_str(json).context(r#"it should be like {"runs": [{"prompt_ids": [1, 2], "ids": [3, 4]}]}"#)?;
     ensure!(!runs.is_empty(), "it has no runs");
     let problem = |run: &Run| match run.prompt_ids.iter().chain(&run.ids).find(|&&id| id >= vocabulary) {
         Some(id) => Some(format!("has token {id}, outside this model's vocabulary of {vocabulary}")),

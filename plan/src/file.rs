@@ -51,7 +51,11 @@ pub enum Error {
     Io(#[from] io::Error),
     #[error("this is not a vttc plan; make one with `vttc compile`")]
     NotAPlan,
-    #[error("the plan has format version {0}, and this vttc reads versions up to {VERSION}; install a newer vttc")]
+    #[error(
+        "the plan has format version {0}, and this vttc, release {release}, reads versions up to {VERSION}; \
+         install a newer vttc",
+        release = env!("CARGO_PKG_VERSION")
+    )]
     Newer(u32),
     #[error("the plan is cut off: it has {found} bytes of {expected}; copy or compile it again")]
     CutOff { found: u64, expected: u64 },

@@ -16,7 +16,7 @@ use vttc_plan::Plan;
 use vttc_runtime::Job;
 
 use super::arguments::{DeviceArguments, PlanArguments};
-use super::prompts;
+use super::text_files;
 use crate::open::Input;
 use crate::output;
 
@@ -32,7 +32,7 @@ pub struct Arguments {
     #[arg(long, value_name = "MILLINATS", default_value_t = 500.0, value_parser = band)]
     band: f64,
     /// Score the tokens of another engine, and run no device
-    #[arg(long, value_name = "RUN.json", conflicts_with_all = ["prompts", "tokens", "device", "threads", "bisect", "html", "dump"])]
+    #[arg(long, value_name = "RUN.json", conflicts_with_all = ["prompts", "tokens", "device", "bisect", "html", "dump"])]
     against: Option<PathBuf>,
     /// Take the reference's weights from this model, and not from the plan
     #[arg(long, value_name = "MODEL")]
@@ -66,6 +66,10 @@ fn band(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+    if let Some(threads) = arguments.device.threads.filter(|_| arguments.against.is_some()) {
+        // No device runs, so they are the reference's.
+        rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
+    }
     let input = arguments.plan.open(monitor)?.for_device(arguments.device.device, monitor)?;
     let input = match (&arguments.against, &arguments.reference) {
         (None, _) => input.runnable(monitor)?,
@@ -127,7 +131,10 @@ fn check_device(
     model: Option<&Model>,
     monitor: &dyn Monitor,
 ) -> Result<Findings> {
-    let texts = arguments.prompts.as_deref().map_or_else(|| Ok(prompts::parse(PROMPTS)), prompts::read)?;
+    let texts = arguments
+        .prompts
+        .as_deref()
+        .map_or_else(|| Ok(text_files::parse_prompts(PROMPTS)), text_files::read_prompts)?;
     let manifest = &input.sections().manifest;
     let tokens = arguments.tokens.min(manifest.context) as usize;
     gate::ensure_room(texts.len() * tokens, manifest.vocabulary_size as usize)?;
@@ -183,7 +190,7 @@ fn score_other(
     monitor: &dyn Monitor,
 ) -> Result<Findings> {
     let [graph, _] = reference::graphs(notes)?;
-    let runs = run_file::read(path, input.sections().manifest.vocabulary_size)
+    let runs = run_file::parse(&text_files::read(path, "runs")?, input.sections().manifest.vocabulary_size)
         .with_context(|| format!("cannot score the runs in {}", path.display()))?;
     let score =
         |weights: &dyn Weights| gate::score(Reference { graph: &graph, weights, monitor }, runs, None, arguments.band);

@@ -9,7 +9,6 @@ mod completions;
 mod devices;
 mod dump;
 mod keyboard;
-mod prompts;
 mod quantisations;
 mod report;
 mod run;
@@ -17,6 +16,7 @@ mod sampling;
 mod serve;
 mod template;
 mod terminal;
+mod text_files;
 mod upgrade;
 
 use std::process::ExitCode;

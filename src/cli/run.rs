@@ -13,7 +13,7 @@ use vttc_text::{Conversation, Tokenizer};
 
 use super::arguments::{DeviceArguments, PlanArguments};
 use super::sampling::SamplingArguments;
-use super::{prompts, template};
+use super::{template, text_files};
 use crate::{Completion, Finish, Prompt, Request, Session, Token};
 
 #[derive(clap::Args)]
@@ -90,7 +90,7 @@ struct Stats {
 pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let texts = match (&arguments.prompt, &arguments.prompts) {
         (Some(text), _) => vec![text.as_encoded_bytes().to_vec()],
-        (_, Some(path)) => prompts::read(path)?,
+        (_, Some(path)) => text_files::read_prompts(path)?,
         _ => Vec::new(),
     };
     let (plan, tokenizer) =

@@ -104,10 +104,14 @@ fn another_engines_tokens_are_scored_the_same_way() {
     let sandbox = sandbox(&Config::preset("llama-q4_k_m"));
     let mut own = sandbox.json(&format!("check model.gguf {SHORT}"));
     let save = |runs: &Value| std::fs::write(sandbox.path("run.json"), runs.to_string()).unwrap();
-    save(&own);
-    let scored = sandbox.json("check model.gguf --against run.json");
-    for field in ["gaps", "reference_logprobs"] {
-        assert_eq!(scored["runs"][1][field], own["runs"][1][field]);
+    // As Notepad saves it, and as PowerShell redirects it.
+    let marked = format!("\u{feff}{own}");
+    for bytes in [marked.as_bytes().to_vec(), marked.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+        std::fs::write(sandbox.path("run.json"), bytes).unwrap();
+        let scored = sandbox.json("check model.gguf --against run.json --threads 1");
+        for field in ["gaps", "reference_logprobs"] {
+            assert_eq!(scored["runs"][1][field], own["runs"][1][field]);
+        }
     }
 
     let best = own["runs"][1]["reference_ids"][3].as_u64().unwrap();

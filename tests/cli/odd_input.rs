@@ -1,7 +1,7 @@
 //! Files and options as people have them give the clean result.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use serde_json::json;
 use vttc_testkit::{Gguf, Tensor, Value};
@@ -115,4 +115,38 @@ fn an_unused_tensor_is_reported() {
     assert!(String::from_utf8_lossy(&output.stderr).contains("left out blk.0.extra"), "{output:?}");
     let report = sandbox.json("report plan.bin");
     assert_eq!([&report["skipped"][0]["name"], &report["skipped_bytes"]], [&json!("blk.0.extra"), &json!(12)]);
+}
+
+#[test]
+fn an_output_goes_through_links_and_keeps_its_mode() {
+    let sandbox = compiled(&small("llama-f32"));
+    let (target, expected) = (sandbox.path("disk/stored.bin"), fs::read(sandbox.path("plan.bin")).unwrap());
+    fs::create_dir(sandbox.path("disk")).unwrap();
+    for (to, link) in [("stored.bin", "disk/current"), ("disk/current", "link"), ("circle", "circle")] {
+        symlink(to, sandbox.path(link)).unwrap();
+    }
+    sandbox.ok("compile model.gguf -o link --ctx 32");
+    fs::set_permissions(&target, PermissionsExt::from_mode(0o600)).unwrap();
+    sandbox.ok("compile model.gguf -o link --ctx 64");
+    assert!(sandbox.path("link").is_symlink() && fs::read(&target).unwrap() == expected);
+    assert_eq!(target.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    crate::files::assert_refused(&sandbox.output("compile model.gguf -o circle"), &["circle"]);
+}
+
+#[test]
+fn every_end_token_ends_a_run_however_many_there_are() {
+    let (sandbox, config) = (Sandbox::new(), small("qwen2-f32").with_encoding(vttc_ir::Encoding::F32));
+    config.write_safetensors(&sandbox.path(""), 1).unwrap();
+    fs::write(sandbox.path("prompts"), "Once\nOnce\n").unwrap();
+    let runs = |options| sandbox.json(&format!("run . --prompts prompts -n 9 --threads 1 {options}"))["runs"].take();
+    let free: Vec<u64> = serde_json::from_value(runs("--ignore-eos")[0]["ids"].take()).unwrap();
+    // A device is told of the lowest ids, so the one that matters is the highest.
+    let last = *free[..6].iter().max().unwrap();
+    let ends: Vec<u64> = (0..last).filter(|id| !free.contains(id)).take(20).chain([last]).collect();
+    assert_eq!(ends.len(), 21);
+    fs::write(sandbox.path("generation_config.json"), serde_json::json!({"eos_token_id": ends}).to_string()).unwrap();
+    let expected = &free[..=free.iter().position(|&id| id == last).unwrap()];
+    for run in runs("").as_array().unwrap() {
+        assert_eq!(serde_json::json!([run["ids"], run["finish"]]), serde_json::json!([expected, "stop"]));
+    }
 }

@@ -66,7 +66,10 @@ fn newer_damaged_and_cut_off_plans_are_told_apart() {
     // The header is the magic, the version, a count, then each section's offset, size and checksum.
     let start = |section: usize| u64::from_le_bytes(good[16 + 24 * section..][..8].try_into().unwrap()) as usize;
 
-    refused(&flipped(&[8]), &[&format!("format version {}", vttc_plan::VERSION + 64), "newer vttc"]);
+    refused(
+        &flipped(&[8]),
+        &[&format!("format version {}", vttc_plan::VERSION + 64), "newer vttc", env!("CARGO_PKG_VERSION")],
+    );
     refused(&flipped(&[20]), &["damaged in its header"]);
     for (section, name) in ["manifest", "code", "vocabulary", "notes", "data"].into_iter().enumerate() {
         refused(&flipped(&[start(section) + 9]), &[&format!("damaged in its {name} section")]);
