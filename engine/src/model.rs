@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use vttc_runtime::{CheckedPlan, Job};
-use vttc_text::{ChatTemplate, Conversation, Tokenizer};
+use vttc_text::{ChatTemplate, Conversation, Error, Tokenizer};
 
 /// A plan with what it takes to talk to it.
 pub struct Model {
@@ -11,7 +11,7 @@ pub struct Model {
     pub plan: Arc<CheckedPlan>,
     pub tokenizer: Tokenizer,
     /// A model without a usable template can still complete text.
-    pub template: Result<ChatTemplate, vttc_text::Error>,
+    pub template: Result<ChatTemplate, Error>,
 }
 
 impl Model {
@@ -24,9 +24,9 @@ impl Model {
     }
 
     /// A greedy job for the assistant's next turn, which leaves a cache that the turn after can take up.
-    pub fn chat_job(&self, conversation: &Conversation, max_tokens: usize) -> Result<Job, String> {
-        let template = self.template.as_ref().map_err(ToString::to_string)?;
-        let prompt = template.encode(&self.tokenizer, conversation).map_err(|error| error.to_string())?;
+    pub fn chat_job(&self, conversation: &Conversation, max_tokens: usize) -> Result<Job, Error> {
+        let template = self.template.as_ref().map_err(Error::clone)?;
+        let prompt = template.encode(&self.tokenizer, conversation)?;
         let mut job = self.job(prompt, max_tokens);
         if self.plan.manifest().recurrent || self.plan.manifest().slots > 1 {
             // Templates rewrite the assistant's turn once it is history, so only what precedes it is sure to recur.

@@ -1,7 +1,7 @@
 //! A job's tokens to text and tool calls.
 
 use vttc_runtime::{Finish, Token};
-use vttc_text::{Decoder, ReplyPart, StopFilter, Tokenizer, ToolCallParser, opened_reasoning};
+use vttc_text::{Decoder, ReasoningSplitter, ReplyPart, StopFilter, Tokenizer, ToolCallParser, opened_reasoning};
 
 use crate::Update;
 
@@ -31,6 +31,8 @@ pub struct Reply {
     decoder: Decoder,
     stops: StopFilter,
     calls: Option<ToolCallParser>,
+    /// Control tokens that stay in the text, since they give it its structure.
+    tags: Vec<&'static str>,
     ignore_eos: bool,
     max_calls: usize,
     call_count: usize,
@@ -43,9 +45,10 @@ impl Reply {
     pub fn new(stops: Vec<String>, ignore_eos: bool) -> Reply {
         Reply {
             opening: String::new(),
-            decoder: Decoder::new(false),
+            decoder: Decoder::new(true),
             stops: StopFilter::new(stops),
             calls: None,
+            tags: Vec::new(),
             ignore_eos,
             max_calls: usize::MAX,
             call_count: 0,
@@ -57,11 +60,12 @@ impl Reply {
 
     /// For a chat: starts the reply with `<think>` if its prompt ends so.
     pub fn after(self, tokenizer: &Tokenizer, prompt: &[u32]) -> Reply {
-        Reply { opening: opened_reasoning(tokenizer, prompt), ..self }
+        Reply { opening: opened_reasoning(tokenizer, prompt), tags: ReasoningSplitter::TAGS.into(), ..self }
     }
 
     /// Unless `parallel`, the first call ends the reply.
     pub fn find_calls(&mut self, parser: ToolCallParser, parallel: bool) {
+        self.tags.extend(parser.syntax().tags());
         (self.calls, self.max_calls) = (Some(parser), if parallel { usize::MAX } else { 1 });
     }
 
@@ -86,18 +90,27 @@ impl Reply {
         let token = update.token.filter(|_| !at_end_token);
         let last = at_end_token || update.finish.is_some();
 
-        let mut text = token.as_ref().map(|token| self.decoder.push(tokenizer, token.id)).unwrap_or_default();
+        let is_hidden =
+            |id: u32| tokenizer.is_control(id) && !self.tags.iter().any(|tag| tag.as_bytes() == tokenizer.piece(id));
+        let (mut text, mut passed) = (String::new(), std::mem::take(&mut self.opening));
+        match &token {
+            Some(token) if is_hidden(token.id) => {
+                passed += &self.stops.push_control(&tokenizer.decode(&[token.id], true))
+            }
+            Some(token) => text = self.decoder.push(tokenizer, token.id),
+            None => {}
+        }
         if last {
             text += &self.decoder.finish();
         }
         let offset = self.characters;
         self.characters += text.chars().count();
-        let mut text = std::mem::take(&mut self.opening) + &self.stops.push(&text);
+        passed += &self.stops.push(&text);
         if last {
-            text += &self.stops.finish();
+            passed += &self.stops.finish();
         }
         let stopped = at_end_token || self.stops.stopped();
-        let parts = self.split(text, last || stopped);
+        let parts = self.split(passed, last || stopped);
         self.ending = match update.finish {
             _ if self.call_count == self.max_calls || (stopped && self.call_count > 0) => Some(Ending::ToolCalls),
             _ if stopped => Some(Ending::Stop),

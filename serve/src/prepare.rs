@@ -15,7 +15,10 @@ pub fn prepare(model: &Model, request: Request) -> Result<(Job, Reply), ApiError
         Prompt::Ids(ids) => model.job(ids, request.max_tokens),
         Prompt::Chat { conversation, parallel_calls } => {
             let job = model.chat_job(&conversation, request.max_tokens);
-            let job = job.map_err(|why| ApiError::invalid(Some("messages"), why))?;
+            let job = job.map_err(|error| match error {
+                vttc_text::Error::Renderer(_) => ApiError::Internal(error.to_string()),
+                _ => ApiError::invalid(Some("messages"), error),
+            })?;
             reply = reply.after(&model.tokenizer, &job.prompt);
             if !conversation.tools.is_empty() {
                 let syntax = model.template.as_ref().ok().and_then(ChatTemplate::tool_syntax);

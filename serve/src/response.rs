@@ -130,7 +130,7 @@ impl Answer {
         let (mut text, mut calls) = (String::new(), Vec::new());
         for part in pieces.iter().flat_map(|piece| &piece.parts) {
             match part {
-                ReplyPart::Text(more) => text += more,
+                ReplyPart::Text(more) | ReplyPart::Reasoning(more) => text += more,
                 ReplyPart::Call(call) => {
                     let function = json!({"name": call.name, "arguments": call.arguments});
                     let id = format!("call_{:016x}", random());

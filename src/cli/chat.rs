@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use serde_json::{Value, json};
 use vttc_engine::{Dispatcher, Ending, Event, Model, Monitor, Reply};
 use vttc_runtime::Job;
@@ -98,7 +98,7 @@ impl Chat<'_> {
         let mut conversation = self.conversation.clone();
         conversation.messages.push(json!({"role": "user", "content": text}));
         let max_tokens = self.arguments.tokens.map_or(usize::MAX, |tokens| tokens as usize);
-        let mut job = self.model.chat_job(&conversation, max_tokens).map_err(|why| anyhow!(why))?;
+        let mut job = self.model.chat_job(&conversation, max_tokens)?;
         job.sampling = self.arguments.sampling.sampling().for_engine();
         if job.prompt.len() > self.model.plan.manifest().context as usize {
             bail!("this message brings the conversation to {} tokens: {}", job.prompt.len(), self.full_context());

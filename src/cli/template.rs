@@ -15,6 +15,8 @@ use crate::open::Input;
 
 /// The only argument of such a process.
 pub const CHILD_ARGUMENT: &str = "--render-chat-template";
+/// This path still works once the program's file has been replaced.
+const PROGRAM: &str = "/proc/self/exe";
 const MEMORY_MIB: u64 = 256;
 const CPU_SECONDS: u64 = 10;
 const REFUSED: u8 = 3;
@@ -30,22 +32,27 @@ pub fn model(input: Input, monitor: &dyn Monitor) -> anyhow::Result<Model> {
     Ok(Model { name, plan, template: open(&tokenizer), tokenizer })
 }
 
-fn render_in_child(order: &[u8]) -> Result<String, String> {
-    let output = ask_child(order).map_err(|error| format!("its process cannot be started: {error}"))?;
+fn render_in_child(order: &[u8]) -> Result<String, Error> {
+    let output = ask_child(order).map_err(|error| {
+        Error::Renderer(match error.kind() {
+            io::ErrorKind::NotFound => format!("its process is started by {PROGRAM}, which is not there; mount /proc"),
+            _ => format!("its process cannot be started: {error}"),
+        })
+    })?;
     let text = || String::from_utf8_lossy(&output.stdout).into_owned();
     match output.status.code() {
         Some(0) => Ok(text()),
-        Some(code) if code == i32::from(REFUSED) => Err(text()),
-        _ => Err(format!(
+        Some(code) if code == i32::from(REFUSED) => Err(Error::Template(text())),
+        _ => Err(Error::Template(format!(
             "it was stopped ({}); a template may use {MEMORY_MIB} MiB of memory and {CPU_SECONDS} s of CPU time",
             output.status
-        )),
+        ))),
     }
 }
 
 fn ask_child(order: &[u8]) -> io::Result<Output> {
-    // This path still works once the program's file has been replaced. In a group of its own, Ctrl-C spares the child.
-    let mut command = Command::new("/proc/self/exe");
+    // In a group of its own, Ctrl-C spares the child.
+    let mut command = Command::new(PROGRAM);
     command.arg(CHILD_ARGUMENT).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = command.spawn()?;
     // The child reads everything before it writes. If it has died instead, its status says so.

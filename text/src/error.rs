@@ -1,7 +1,7 @@
 //! What can go wrong with a vocabulary or a chat template.
 
 /// A refused vocabulary, tokenizer file or conversation.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// Every fault found in a vocabulary.
     #[error("the tokenizer cannot be used: {}", .0.join("; "))]
@@ -15,6 +15,9 @@ pub enum Error {
     /// The template does not compile, or fails on this conversation.
     #[error("the model's chat template failed: {0}")]
     Template(String),
+    /// The template could not be run at all, through no fault of its own or of the conversation.
+    #[error("the chat template cannot be run: {0}")]
+    Renderer(String),
     /// Every fault found in a request's messages.
     #[error("{}", .0.join("; "))]
     Messages(Vec<String>),

@@ -95,7 +95,13 @@ impl Vocabulary {
         });
         let merges: Vec<String> = merges.collect();
         let (tokens, token_types) = file.tokens(vocab_size)?;
-        let mut vocabulary = Self { tokens, token_types, chat_template: chat_template(&config), ..Self::default() };
+        let mut vocabulary = Self {
+            tokens,
+            token_types,
+            chat_template: chat_template(&config, "default"),
+            tool_template: chat_template(&config, "tool_use"),
+            ..Self::default()
+        };
         if file.model.byte_fallback {
             vocabulary.model = SENTENCE_PIECE.into();
             vocabulary.add_space_prefix = Some(file.space_prefix()?);
@@ -206,10 +212,11 @@ fn scores(tokens: &[String], merges: &[String]) -> Vec<f32> {
     tokens.iter().map(|token| -(first.get(token).copied().unwrap_or(merges.len()) as f32)).collect()
 }
 
-fn chat_template(config: &Value) -> Option<String> {
+fn chat_template(config: &Value, name: &str) -> Option<String> {
     let template = match &config["chat_template"] {
-        Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
-        single => single,
+        Value::Array(named) => &named.iter().find(|entry| entry["name"] == name)?["template"],
+        single if name == "default" => single,
+        _ => return None,
     };
     template.as_str().map(str::to_owned)
 }

@@ -1,8 +1,8 @@
 //! Tokenizers and chat templates, built from the data that a model or a plan holds.
 //!
 //! A [`Tokenizer`] gives the ids that llama.cpp gives for the same [`Vocabulary`], and a [`ChatTemplate`] turns a
-//! [`Conversation`] into a prompt. A reply streams through a [`Decoder`], a [`StopFilter`] and a [`ToolCallParser`], in
-//! that order; none of them lets the result depend on where the stream was cut.
+//! [`Conversation`] into a prompt. A reply streams through a [`Decoder`], a [`StopFilter`], a [`ToolCallParser`] and a
+//! [`ReasoningSplitter`], in that order; none of them lets the result depend on where the stream was cut.
 
 mod byte_level;
 mod chat;
@@ -23,8 +23,8 @@ mod vocabulary;
 pub use chat::{ChatTemplate, Conversation, Renderer, render_order};
 pub use decoder::Decoder;
 pub use error::Error;
-pub use reasoning::opened_reasoning;
+pub use reasoning::{ReasoningSplitter, opened_reasoning};
 pub use stop::StopFilter;
 pub use tokenizer::Tokenizer;
 pub use tool_calls::{ReplyPart, ToolCall, ToolCallParser, ToolSyntax};
-pub use vocabulary::Vocabulary;
+pub use vocabulary::{SuggestedSampling, Vocabulary};

@@ -1,10 +1,14 @@
 //! Ends a streamed reply at a stop string.
 
+use std::ops::Range;
+
 /// Passes text on up to the first stop string to be completed, holding back whatever might be the start of one.
 #[derive(Clone, Debug)]
 pub struct StopFilter {
     stops: Vec<String>,
     held: String,
+    /// The bytes of `held` that are never passed on.
+    hidden: Vec<Range<usize>>,
     stopped: bool,
 }
 
@@ -12,7 +16,7 @@ impl StopFilter {
     /// Empty strings are ignored.
     pub fn new(mut stops: Vec<String>) -> Self {
         stops.retain(|stop| !stop.is_empty());
-        Self { stops, held: String::new(), stopped: false }
+        Self { stops, held: String::new(), hidden: Vec::new(), stopped: false }
     }
 
     /// The text that is now sure to lie before any stop string.
@@ -25,11 +29,31 @@ impl StopFilter {
         let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
         if let Some((_, start)) = found.min() {
             self.stopped = true;
-            self.held.truncate(start);
-            return self.finish();
+            let text = self.release(start);
+            self.held.clear();
+            return text;
         }
         let undecided = self.stops.iter().map(|stop| possible_start(&self.held, stop)).min();
-        self.held.drain(..undecided.unwrap_or(self.held.len())).collect()
+        self.release(undecided.unwrap_or(self.held.len()))
+    }
+
+    /// The same for the text of a control token. It is never passed on, and counts only if a stop string holds all of
+    /// it, so that `user` alone does not stop at `<|user|>`.
+    pub fn push_control(&mut self, text: &str) -> String {
+        if !self.stops.iter().any(|stop| stop.contains(text)) {
+            return String::new();
+        }
+        self.hidden.push(self.held.len()..self.held.len() + text.len());
+        self.push(text)
+    }
+
+    fn release(&mut self, length: usize) -> String {
+        let is_shown = |(at, _): &(usize, char)| !self.hidden.iter().any(|range| range.contains(at));
+        let text = self.held[..length].char_indices().filter(is_shown).map(|(_, character)| character).collect();
+        self.held.drain(..length);
+        self.hidden.retain(|range| range.end > length);
+        self.hidden.iter_mut().for_each(|range| *range = range.start.saturating_sub(length)..range.end - length);
+        text
     }
 
     /// Whether a stop string has been met. Later text is dropped.
@@ -39,7 +63,7 @@ impl StopFilter {
 
     /// Ends the reply, and releases what was held back.
     pub fn finish(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        self.release(self.held.len())
     }
 }
 

@@ -8,7 +8,7 @@ use crate::sentence_piece::{self, SentencePiece};
 use crate::special::{self, Fragment, Specials};
 use crate::symbols::{Strings, Symbols};
 use crate::vocabulary::kind;
-use crate::{Decoder, Error, Vocabulary};
+use crate::{Decoder, Error, SuggestedSampling, Vocabulary};
 
 enum Model {
     ByteLevel(Box<ByteLevel>),
@@ -27,6 +27,8 @@ pub struct Tokenizer {
     pub(crate) add_bos: bool,
     add_eos: bool,
     pub(crate) chat_template: Option<String>,
+    pub(crate) tool_template: Option<String>,
+    sampling: SuggestedSampling,
 }
 
 impl Tokenizer {
@@ -74,7 +76,21 @@ impl Tokenizer {
             }
         };
         let (add_eos, chat_template) = (vocabulary.add_eos.unwrap_or(false), vocabulary.chat_template);
-        Ok(Self { model, specials, pieces, is_control, end_tokens, bos, eos, add_bos, add_eos, chat_template })
+        let (tool_template, sampling) = (vocabulary.tool_template, vocabulary.sampling);
+        Ok(Self {
+            model,
+            specials,
+            pieces,
+            is_control,
+            end_tokens,
+            bos,
+            eos,
+            add_bos,
+            add_eos,
+            chat_template,
+            tool_template,
+            sampling,
+        })
     }
 
     /// The ids of a prompt: the start and end tokens that the model asks for are added, and the text of a special
@@ -123,7 +139,12 @@ impl Tokenizer {
         self.is_control.len()
     }
 
-    pub(crate) fn is_control(&self, id: u32) -> bool {
+    pub fn suggested_sampling(&self) -> SuggestedSampling {
+        self.sampling
+    }
+
+    /// Whether a token is left out of text unless it is asked for.
+    pub fn is_control(&self, id: u32) -> bool {
         self.is_control.get(id as usize) == Some(&true)
     }
 }

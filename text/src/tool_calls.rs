@@ -21,6 +21,14 @@ pub enum ToolSyntax {
 }
 
 impl ToolSyntax {
+    /// The tags that a parser must be shown, even where they are control tokens.
+    pub fn tags(self) -> &'static [&'static str] {
+        match self {
+            Self::Qwen => &[OPEN, CLOSE],
+            Self::Llama3 => &[],
+        }
+    }
+
     pub(crate) fn of_template(source: &str) -> Option<Self> {
         if source.contains(OPEN) {
             Some(Self::Qwen)
@@ -42,11 +50,13 @@ pub struct ToolCall {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReplyPart {
     Text(String),
+    /// Only from a [`crate::ReasoningSplitter`].
+    Reasoning(String),
     Call(ToolCall),
 }
 
 /// What the unread text starts with.
-enum Step {
+enum Next {
     /// This many bytes of text.
     Text(usize),
     /// A call of this many bytes.
@@ -93,6 +103,10 @@ impl ToolCallParser {
         }
     }
 
+    pub fn syntax(&self) -> ToolSyntax {
+        self.syntax
+    }
+
     /// The parts that this text decides.
     pub fn push(&mut self, text: &str) -> Vec<ReplyPart> {
         self.unread += text;
@@ -111,21 +125,21 @@ impl ToolCallParser {
         let (mut parts, mut at, unread) = (Vec::new(), 0, std::mem::take(&mut self.unread));
         while at < unread.len() {
             let rest = &unread[at..];
-            let step = match self.syntax {
+            let next = match self.syntax {
                 ToolSyntax::Qwen => self.think(rest, ended).unwrap_or_else(|| self.qwen(rest, ended)),
                 ToolSyntax::Llama3 => self.llama3(rest),
             };
-            let text = match step {
-                Step::Call(call, length) => {
+            let text = match next {
+                Next::Call(call, length) => {
                     parts.push(ReplyPart::Call(call));
                     self.space.clear();
                     self.after_call = true;
                     at += length;
                     continue;
                 }
-                Step::Text(length) => &rest[..length],
-                Step::Undecided if ended => rest,
-                Step::Undecided => break,
+                Next::Text(length) => &rest[..length],
+                Next::Undecided if ended => rest,
+                Next::Undecided => break,
             };
             let (visible, space) = text.split_at(text.trim_end().len());
             if !visible.is_empty() {
@@ -140,12 +154,12 @@ impl ToolCallParser {
     }
 
     /// Passes the reasoning on as text, with any call that the model only considers. `None` once it is over.
-    fn think(&mut self, text: &str, ended: bool) -> Option<Step> {
+    fn think(&mut self, text: &str, ended: bool) -> Option<Next> {
         if self.reasoning == Reasoning::MayStart {
             self.reasoning = match expect(text.trim_start(), reasoning::OPEN) {
                 Ok(_) => Reasoning::Open,
                 Err(Miss::NoCall) => Reasoning::Over,
-                Err(Miss::CutShort) => return Some(Step::Undecided),
+                Err(Miss::CutShort) => return Some(Next::Undecided),
             };
         }
         if self.reasoning == Reasoning::Over {
@@ -156,11 +170,11 @@ impl ToolCallParser {
             // A model that ends its turn with calls means them, even if it forgot to close the block.
             0 if text.starts_with(OPEN) => match self.only_calls(text, ended) {
                 Ok(()) => {}
-                Err(Miss::NoCall) => return Some(Step::Text(OPEN.len())),
-                Err(Miss::CutShort) => return Some(Step::Undecided),
+                Err(Miss::NoCall) => return Some(Next::Text(OPEN.len())),
+                Err(Miss::CutShort) => return Some(Next::Undecided),
             },
-            0 => return Some(Step::Undecided),
-            length => return Some(Step::Text(length)),
+            0 => return Some(Next::Undecided),
+            length => return Some(Next::Text(length)),
         }
         self.reasoning = Reasoning::Over;
         None
@@ -170,32 +184,32 @@ impl ToolCallParser {
     fn only_calls(&self, mut text: &str, ended: bool) -> Result<(), Miss> {
         while !text.is_empty() {
             match self.qwen(text, ended) {
-                Step::Call(_, length) => text = text[length..].trim_start(),
-                Step::Text(_) => return Err(Miss::NoCall),
-                Step::Undecided => return Err(Miss::CutShort),
+                Next::Call(_, length) => text = text[length..].trim_start(),
+                Next::Text(_) => return Err(Miss::NoCall),
+                Next::Undecided => return Err(Miss::CutShort),
             }
         }
         if ended { Ok(()) } else { Err(Miss::CutShort) }
     }
 
-    fn qwen(&self, text: &str, ended: bool) -> Step {
+    fn qwen(&self, text: &str, ended: bool) -> Next {
         let Some(body) = text.strip_prefix(OPEN).map(str::trim_start) else {
             let length = before(text, OPEN);
-            return if length == 0 { Step::Undecided } else { Step::Text(length) };
+            return if length == 0 { Next::Undecided } else { Next::Text(length) };
         };
         let parsed = if body.starts_with('{') { json_call(body) } else { self.element_call(body) };
         match parsed.map(|(call, after)| (call, expect(after.trim_start(), CLOSE))) {
-            Ok((call, Ok(after))) => Step::Call(call, text.len() - after.len()),
+            Ok((call, Ok(after))) => Next::Call(call, text.len() - after.len()),
             // Models sometimes end their turn without the closing tag.
-            Ok((call, Err(Miss::CutShort))) if ended => Step::Call(call, text.len()),
-            Ok((_, Err(Miss::CutShort))) | Err(Miss::CutShort) if !ended => Step::Undecided,
-            _ => Step::Text(OPEN.len()),
+            Ok((call, Err(Miss::CutShort))) if ended => Next::Call(call, text.len()),
+            Ok((_, Err(Miss::CutShort))) | Err(Miss::CutShort) if !ended => Next::Undecided,
+            _ => Next::Text(OPEN.len()),
         }
     }
 
-    fn llama3(&self, text: &str) -> Step {
+    fn llama3(&self, text: &str) -> Next {
         if self.seen_text {
-            return Step::Text(text.len());
+            return Next::Text(text.len());
         }
         let body = text.trim_start_matches(|next: char| next.is_whitespace() || (self.after_call && next == ';'));
         let parsed = match expect(body, PYTHON_TAG) {
@@ -204,9 +218,9 @@ impl ToolCallParser {
             Err(miss) => Err(miss),
         };
         match parsed {
-            Ok((call, after)) if self.function(&call.name).is_some() => Step::Call(call, text.len() - after.len()),
-            Err(Miss::CutShort) => Step::Undecided,
-            _ => Step::Text(text.len()),
+            Ok((call, after)) if self.function(&call.name).is_some() => Next::Call(call, text.len() - after.len()),
+            Err(Miss::CutShort) => Next::Undecided,
+            _ => Next::Text(text.len()),
         }
     }
 
@@ -217,7 +231,7 @@ impl ToolCallParser {
     /// Reads `<function=…>…</function>`.
     fn element_call<'a>(&self, text: &'a str) -> Parsed<'a> {
         let (name, mut rest) = expect(text, FUNCTION)?.split_once('>').ok_or(Miss::CutShort)?;
-        let schemas = self.function(name).map_or(&Value::Null, |function| &function["parameters"]["properties"]);
+        let schema = self.function(name).map_or(&Value::Null, |function| &function["parameters"]);
         let mut arguments = Map::new();
         loop {
             match expect(rest.trim_start(), "</function>") {
@@ -229,7 +243,7 @@ impl ToolCallParser {
             let (key, after) = expect(rest.trim_start(), "<parameter=")?.split_once('>').ok_or(Miss::CutShort)?;
             let (value, after) = after.split_once("</parameter>").ok_or(Miss::CutShort)?;
             let value = value.strip_prefix('\n').unwrap_or(value);
-            arguments.insert(key.into(), typed(value.strip_suffix('\n').unwrap_or(value), &schemas[key]));
+            arguments.insert(key.into(), typed(value.strip_suffix('\n').unwrap_or(value), schema, key));
             rest = after;
         }
     }
@@ -268,20 +282,36 @@ fn json_call(text: &str) -> Parsed<'_> {
     Ok((ToolCall { name, arguments }, &text[values.byte_offset()..]))
 }
 
-/// An element does not quote strings, so only the schema tells `"7"` from `7`.
-fn typed(text: &str, schema: &Value) -> Value {
-    let allows_string = |schema: &Value| match &schema["type"] {
-        Value::Array(types) => types.iter().any(|name| name == "string"),
-        name => name == "string",
-    };
-    let lists_text = |schema: &Value| {
+/// A schema and those that it stands for through `$ref`, `anyOf`, `oneOf` and `allOf`.
+fn alternatives<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a Value> {
+    // References may go round in a circle.
+    const MOST: usize = 256;
+    let (mut all, mut next) = (vec![schema], 0);
+    while let Some(&schema) = all.get(next).filter(|_| next < MOST) {
+        all.extend(schema["$ref"].as_str().and_then(|target| root.pointer(target.strip_prefix('#')?)));
+        all.extend(
+            ["anyOf", "oneOf", "allOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten().take(MOST),
+        );
+        next += 1;
+    }
+    all
+}
+
+/// An element does not quote strings, so only the function's schema tells `"7"` from `7`.
+fn typed(text: &str, parameters: &Value, key: &str) -> Value {
+    let own = alternatives(parameters, parameters).into_iter().find_map(|object| object["properties"].get(key));
+    let choices = alternatives(own.unwrap_or(&Value::Null), parameters);
+    let types: Vec<&Value> = (choices.iter().filter_map(|choice| choice.get("type")))
+        .flat_map(|given| given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice))
+        .collect();
+    let strings = types.iter().filter(|name| **name == "string").count();
+    let lists_text = |schema: &&Value| {
         schema["enum"].as_array().into_iter().flatten().chain([&schema["const"]]).any(|listed| listed == text)
     };
-    let mut choices = ["anyOf", "oneOf"].into_iter().filter_map(|key| schema[key].as_array()).flatten().chain([schema]);
     match text.trim() {
-        _ if schema["type"] == "string" || choices.clone().any(lists_text) => text.into(),
+        _ if (strings > 0 && strings == types.len()) || choices.iter().any(lists_text) => text.into(),
         "None" | "null" => Value::Null,
-        _ if choices.any(allows_string) => text.into(),
+        _ if strings > 0 => text.into(),
         // Templates show earlier calls as Python prints them, and models follow.
         "True" => true.into(),
         "False" => false.into(),

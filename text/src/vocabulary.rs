@@ -47,6 +47,34 @@ pub struct Vocabulary {
     pub add_eos: Option<bool>,
     pub add_space_prefix: Option<bool>,
     pub chat_template: Option<String>,
+    /// The template named `tool_use`, for conversations with tools.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool_template: Option<String>,
+    #[serde(default, skip_serializing_if = "SuggestedSampling::is_empty")]
+    pub sampling: SuggestedSampling,
+}
+
+/// How the model's makers would have it sampled. It is used only on request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SuggestedSampling {
+    pub temperature: Option<f32>,
+    pub top_k: Option<f32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+impl SuggestedSampling {
+    /// `keys` are the file's names for the fields, in their order.
+    pub fn read(keys: [&str; 5], number: impl Fn(&str) -> Option<f32>) -> Self {
+        let [temperature, top_k, top_p, min_p, repetition_penalty] =
+            keys.map(|key| number(key).filter(|x| x.is_finite()));
+        Self { temperature, top_k, top_p, min_p, repetition_penalty }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 impl Vocabulary {

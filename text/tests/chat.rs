@@ -170,3 +170,36 @@ fn the_tool_syntax_is_read_from_the_template() {
     assert_eq!(syntax("<|start_header_id|>ipython"), Some(ToolSyntax::Llama3));
     assert_eq!(syntax(TURNS), None);
 }
+
+#[test]
+fn system_messages_move_only_for_a_template_that_refuses_or_drops_them() {
+    let turns =
+        [("system", "A"), ("developer", "B"), ("user", "c"), ("assistant", "d"), ("system", "E"), ("user", "f")];
+    let conversation = Conversation::new(turns.map(|(role, text)| json!({"role": role, "content": text})).into());
+    let with = |rule: &str| {
+        let template = format!("{{% for m in messages %}}{rule}{{{{ m.role[0] }}}}:{{{{ m.content }}}};{{% endfor %}}");
+        render(&template, &conversation).unwrap().replace("\n\n", "+")
+    };
+    let when =
+        |condition: &str, action: &str| format!("{{% if m.role == 'system' and {condition} %}}{action}{{% endif %}}");
+    assert_eq!(with(""), "s:A;s:B;u:c;a:d;s:E;u:f;");
+    for action in ["{{ raise_exception('no') }}", "{% continue %}"] {
+        assert_eq!(with(&when("not loop.first", action)), "s:A+B;u:c;a:d;u:E+f;");
+    }
+    assert_eq!(with(&when("true", "{{ raise_exception('no') }}")), "u:A+B+c;a:d;u:E+f;");
+}
+
+#[test]
+fn a_continued_message_is_left_open() {
+    let conversation = Conversation { continue_final_message: true, ..said("assistant", "One, ") };
+    assert_eq!(render("[{{ messages[0].content | trim }}]<end>", &conversation).unwrap(), "[One, ");
+    assert!(render("nothing", &conversation).unwrap_err().to_string().contains("cannot be continued"));
+}
+
+#[test]
+fn arguments_that_were_cut_short_become_none() {
+    let call = |arguments: Value| json!({"role": "assistant", "content": "", "tool_calls": [{"function": {"arguments": arguments}}]});
+    let conversation =
+        Conversation::from_openai(["{\"text\": \"buy mi", "[1]", ""].map(|text| call(text.into())).into());
+    assert_eq!(conversation.unwrap().messages, vec![call(json!({})); 3]);
+}

@@ -5,7 +5,7 @@ mod common;
 use common::Random;
 use serde_json::json;
 use vttc_text::ToolSyntax::{Llama3, Qwen};
-use vttc_text::{ReplyPart, StopFilter, ToolCallParser, ToolSyntax};
+use vttc_text::{ReasoningSplitter, ReplyPart, StopFilter, ToolCallParser, ToolSyntax};
 
 #[test]
 fn a_reply_ends_before_the_first_stop_string_to_be_completed() {
@@ -50,6 +50,7 @@ fn parse(syntax: ToolSyntax, stream: &[&str]) -> String {
     parts.extend(parser.finish());
     let show = |part| match part {
         ReplyPart::Text(text) => text,
+        ReplyPart::Reasoning(text) => format!("‹{text}›"),
         ReplyPart::Call(call) => format!("«{} {}»", call.name, call.arguments),
     };
     parts.into_iter().map(show).collect()
@@ -115,5 +116,71 @@ fn spliced_replies_stream_as_they_parse_whole() {
         let tail = &second[second.ceil_char_boundary(random.below(second.len() + 20).saturating_sub(20))..];
         let text = [head, tail].concat();
         assert_eq!(parse(syntax, &random.cut(&text)), parse(syntax, &[&text]), "{text:?}");
+    }
+}
+
+#[test]
+fn a_parameters_type_is_found_through_references() {
+    let definitions = json!({
+        "Version": {"type": "string"},
+        "Loop": {"anyOf": [{"$ref": "#/$defs/Loop"}, {"type": "integer"}]},
+        "Arguments": {"properties": {
+            "plain": {"$ref": "#/$defs/Version"},
+            "wrapped": {"allOf": [{"$ref": "#/$defs/Version"}]},
+            "optional": {"anyOf": [{"$ref": "#/$defs/Version"}, {"type": "null"}]},
+            "circular": {"$ref": "#/$defs/Loop"},
+        }},
+    });
+    let tool = json!({"name": "f", "parameters": {"$ref": "#/$defs/Arguments", "$defs": definitions}});
+    for (key, text, expected) in [
+        ("plain", "3.10", json!("3.10")),
+        ("plain", "null", json!("null")),
+        ("wrapped", "3.10", json!("3.10")),
+        ("optional", "3.10", json!("3.10")),
+        ("optional", "None", json!(null)),
+        ("circular", "3", json!(3)),
+    ] {
+        let call = format!("<tool_call><function=f><parameter={key}>{text}</parameter></function></tool_call>");
+        let parts = ToolCallParser::new(Qwen, std::slice::from_ref(&tool)).push(&call);
+        let [ReplyPart::Call(call)] = parts.as_slice() else { panic!("{parts:?}") };
+        assert_eq!(call.arguments, json!({key: expected}).to_string());
+    }
+}
+
+#[test]
+fn a_control_token_counts_for_the_stop_strings_that_hold_it_and_never_shows() {
+    for (stop, expected, stopped) in
+        [("<|x|>", "a", true), ("a<|x|>b", "", true), ("<|x|>c", "ab", false), ("x", "ab", false), ("ab", "", true)]
+    {
+        let mut filter = StopFilter::new(vec![stop.into()]);
+        let passed = [filter.push("a"), filter.push_control("<|x|>"), filter.push("b"), filter.finish()].concat();
+        assert_eq!((&*passed, filter.stopped()), (expected, stopped), "{stop}");
+    }
+}
+
+#[test]
+fn reasoning_is_split_off_wherever_the_stream_is_cut() {
+    let mut random = Random(7);
+    for (reply, reasoning, answer) in [
+        (" <think>\n\nOne.\n\nTwo <é\n</think>\n\nYes.\n</think>\n", "One.\n\nTwo <é", "Yes.\n</think>\n"),
+        ("<think>\n\n</think>\n\nYes.", "", "Yes."),
+        ("<think>\nCut </thi", "Cut </thi", ""),
+        ("<think>Cut\n", "Cut", ""),
+        ("\nNo <think>a</think>", "", "\nNo <think>a</think>"),
+        ("<thi", "", "<thi"),
+    ] {
+        for _ in 0..200 {
+            let (mut splitter, mut found) = (ReasoningSplitter::default(), [String::new(), String::new()]);
+            let stream = random.cut(reply).into_iter().map(|text| ReplyPart::Text(text.into()));
+            let parts: Vec<_> = stream.flat_map(|part| splitter.push(part)).collect();
+            for part in parts.into_iter().chain(splitter.finish()) {
+                match part {
+                    ReplyPart::Reasoning(text) => found[0] += &text,
+                    ReplyPart::Text(text) => found[1] += &text,
+                    ReplyPart::Call(call) => panic!("{call:?}"),
+                }
+            }
+            assert_eq!(found, [reasoning, answer]);
+        }
     }
 }

@@ -36,7 +36,11 @@ pub fn open_parts(mut parts: Vec<Buffer>) -> Result<Model, Error> {
     let name = name.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into_owned());
 
     let keys = Settings::new(&metadata, "tokenizer");
-    let vocabulary = vocabulary::read(&keys);
+    let mut vocabulary = vocabulary::read(&keys);
+    vocabulary.sampling =
+        vttc_text::SuggestedSampling::read(["temp", "top_k", "top_p", "min_p", "penalty_repeat"], |key| {
+            metadata.get(&format!("general.sampling.{key}"))?.number()
+        });
     let vocabulary_size = vocabulary.tokens.len();
     let suppressed = keys.list(SUPPRESSED, "token ids", 0..=limits::TOKENS, |id| id.integer()).unwrap_or_default();
     let bias = suppression::suppress(&suppressed, vocabulary_size, &mut tensors, &parts);

@@ -51,6 +51,8 @@ pub fn read(keys: &Settings) -> Vocabulary {
         add_eos: keys.flag("ggml.add_eos_token"),
         add_space_prefix: keys.flag("ggml.add_space_prefix"),
         chat_template: keys.text("chat_template"),
+        tool_template: keys.get("chat_template.tool_use").and_then(Value::text),
+        sampling: Default::default(),
         tokens,
     }
 }

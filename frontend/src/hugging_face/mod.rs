@@ -7,7 +7,7 @@ mod shards;
 use std::path::Path;
 
 use serde::Deserialize;
-use vttc_text::Vocabulary;
+use vttc_text::{SuggestedSampling, Vocabulary};
 
 use crate::checkpoint::{Checkpoint, Format, Tensor};
 use crate::tracer::ROPE_DIVISORS;
@@ -49,6 +49,8 @@ pub fn open(path: &Path) -> Result<Model, Error> {
 struct GenerationConfig {
     eos_token_id: Ids,
     suppress_tokens: Option<Vec<i64>>,
+    #[serde(flatten)]
+    rest: serde_json::Map<String, serde_json::Value>,
 }
 
 fn read_vocabulary(
@@ -67,6 +69,12 @@ fn read_vocabulary(
         }
     };
     vocabulary.chat_template = folder.text("chat_template.jinja")?.or(vocabulary.chat_template);
+    if let Ok(mut more) = Folder::new(&folder.path.join("additional_chat_templates")) {
+        vocabulary.tool_template = more.text("tool_use.jinja")?.or(vocabulary.tool_template);
+        folder.files.append(&mut more.files);
+    }
+    let keys = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+    vocabulary.sampling = SuggestedSampling::read(keys, |key| Some(generation.rest.get(key)?.as_f64()? as f32));
 
     let ends = config.eos_token_id.below(config.vocab_size).chain(generation.eos_token_id.below(config.vocab_size));
     for id in ends {

@@ -16,6 +16,8 @@ pub struct Conversation {
     pub tools: Vec<Value>,
     /// Whether to open the assistant's turn at the end.
     pub add_generation_prompt: bool,
+    /// Whether to end the prompt inside the last message, so that the model goes on with it.
+    pub continue_final_message: bool,
     /// Further variables of the template, such as `enable_thinking`.
     pub switches: Map<String, Value>,
 }
@@ -26,7 +28,13 @@ impl Conversation {
 
     /// Asks for the assistant's next turn, with no tools or switches.
     pub fn new(messages: Vec<Value>) -> Self {
-        Self { messages, tools: Vec::new(), add_generation_prompt: true, switches: Map::new() }
+        Self {
+            messages,
+            tools: Vec::new(),
+            add_generation_prompt: true,
+            continue_final_message: false,
+            switches: Map::new(),
+        }
     }
 
     /// Like [`Conversation::new`], for the messages of an OpenAI request. Templates expect each content as one string,
@@ -36,6 +44,19 @@ impl Conversation {
         let faults = faults.filter_map(|(index, message)| Some(format!("messages[{index}] {}", adapt(message).err()?)));
         let faults: Vec<_> = faults.collect();
         if faults.is_empty() { Ok(Self::new(messages)) } else { Err(Error::Messages(faults)) }
+    }
+
+    /// Sets the variables by which templates take OpenAI's `reasoning_effort`, unless they are set already.
+    pub fn set_reasoning_effort(&mut self, effort: &str) {
+        self.switches.entry("reasoning_effort").or_insert(effort.into());
+        self.set_thinking(effort != "none");
+    }
+
+    /// The same for whether to reason at all. Qwen and GLM use the first name, DeepSeek and Granite the second.
+    pub fn set_thinking(&mut self, on: bool) {
+        for name in ["enable_thinking", "thinking"] {
+            self.switches.entry(name).or_insert(on.into());
+        }
     }
 
     pub(super) fn context(&self, template: &str) -> Map<String, Value> {
@@ -89,8 +110,8 @@ fn adapt(message: &mut Value) -> Result<(), &'static str> {
     let calls = fields.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
     for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
         if let Some(text) = arguments.as_str() {
-            let parsed = if text.is_empty() { Ok(Map::new()) } else { serde_json::from_str(text) };
-            *arguments = parsed.map_err(|_| "has a tool call whose arguments are not a JSON object")?.into();
+            // Clients send back calls that were cut short, and would go on doing so if that were refused.
+            *arguments = serde_json::from_str::<Map<_, _>>(text).unwrap_or_default().into();
         }
     }
     Ok(())

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::python;
+use crate::Error;
 
 const NAME: &str = "chat template";
 /// A prompt may have this many bytes, and this many more for each byte of its order. Tokenizing takes memory too.
@@ -21,8 +22,9 @@ pub(super) struct Order<'a> {
     pub context: Option<Map<String, Value>>,
 }
 
-/// Gives what [`render_order`] gives for these bytes, in whatever process it likes.
-pub type Renderer = fn(&[u8]) -> Result<String, String>;
+/// Gives what [`render_order`] gives for these bytes, in whatever process it likes. A refusal of that function's is an
+/// [`Error::Template`], and the renderer's own failure an [`Error::Renderer`].
+pub type Renderer = fn(&[u8]) -> Result<String, Error>;
 
 /// Runs a template in this process. That bounds its steps and the size of its result, but not its memory or stack.
 pub fn render_order(order: &[u8]) -> Result<String, String> {
