@@ -125,6 +125,7 @@ impl Compilation {
                 "warning: the context of {context} is longer than the {limit} that the model was trained for"
             ));
         }
+        self.model.warnings.iter().for_each(|warning| monitor.note(format_args!("warning: {warning}")));
         let skipped: Vec<String> = self
             .model
             .skipped

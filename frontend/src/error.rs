@@ -1,5 +1,6 @@
 //! Why a model cannot be opened.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
@@ -24,6 +25,22 @@ pub enum Error {
 impl Error {
     pub(crate) fn not_a_model(path: &Path, what: impl Into<String>) -> Error {
         Error::NotAModel { path: path.into(), what: what.into() }
+    }
+
+    /// For a file of `length` bytes, given where each of its tensors ends.
+    pub(crate) fn cut_off_in_tensors<'a>(
+        path: &Path,
+        length: usize,
+        ends: impl Iterator<Item = (usize, &'a str)>,
+    ) -> Error {
+        let incomplete: BTreeSet<_> = ends.filter(|&(end, _)| end > length).collect();
+        let place = match incomplete.first().zip(incomplete.last()) {
+            Some(((_, first), (needed, _))) => {
+                format!("where it needs {needed} and tensor {} is not whole", quoted(first))
+            }
+            None => "inside its tensors".into(),
+        };
+        Error::CutOff { path: path.into(), length, place }
     }
 
     pub(crate) fn damaged(path: &Path, problem: impl Into<String>) -> Error {

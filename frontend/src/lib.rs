@@ -1,7 +1,7 @@
 //! Reads model files and traces them into a graph.
 //!
 //! A reader (`gguf` or `hugging_face`) turns files into a checkpoint: settings and tensors under their GGUF
-//! names. The tracer of the checkpoint's architecture turns that into a graph. Neither reads a matrix's data.
+//! names. The tracer of the checkpoint's architecture turns that into a graph. Neither decodes a matrix.
 
 mod architectures;
 mod checkpoint;

@@ -20,6 +20,8 @@ pub struct Model {
     /// The longest context that the model was made for.
     pub context_limit: usize,
     pub skipped: Vec<Skipped>,
+    /// Where the files left a doubt, and what was assumed.
+    pub warnings: Vec<String>,
     files: Vec<PathBuf>,
     tensors: Tensors,
     buffers: Vec<Buffer>,
@@ -38,13 +40,14 @@ impl Model {
         name: String,
         traced: Traced,
         vocabulary: Vocabulary,
+        warnings: Vec<String>,
         files: Vec<PathBuf>,
         mut tensors: Tensors,
         buffers: Vec<Buffer>,
     ) -> Model {
         let Traced { architecture, graph, context_limit, skipped, parts } = traced;
         tensors.extend(parts);
-        Model { name, architecture, graph, vocabulary, context_limit, skipped, files, tensors, buffers }
+        Model { name, architecture, graph, vocabulary, context_limit, skipped, warnings, files, tensors, buffers }
     }
 
     /// Every file that the model was read from.

@@ -6,6 +6,7 @@ use anyhow::Result;
 use vttc_engine::Monitor;
 
 use super::arguments::CompileArguments;
+use super::template;
 use crate::Report;
 use crate::compile::Compilation;
 use crate::open::Input;
@@ -27,6 +28,9 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     compilation.ensure_fits()?;
     let compilation = compilation.downloaded(monitor)?.unwrap_or(compilation);
     compilation.save(&arguments.output, monitor)?;
+    if let Some(Err(error)) = compilation.model.vocabulary.chat_template.as_deref().map(template::check) {
+        monitor.note(format_args!("warning: {error}; the plan takes only plain prompts"));
+    }
     let input = Input::Model(Box::new(compilation));
     let report = Report::new(&input)?;
     monitor.note(format_args!(

@@ -25,6 +25,11 @@ pub fn open(tokenizer: &Tokenizer) -> Result<ChatTemplate, Error> {
     ChatTemplate::with_renderer(tokenizer, render_in_child)
 }
 
+/// Whether a template compiles.
+pub fn check(source: &str) -> Result<(), Error> {
+    ChatTemplate::check(source, render_in_child)
+}
+
 /// A plan with its tokenizer, and its template run in this way.
 pub fn model(input: Input, monitor: &dyn Monitor) -> anyhow::Result<Model> {
     let name = input.notes()?.name.clone();

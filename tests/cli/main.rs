@@ -11,6 +11,7 @@ mod devices;
 mod devices_agree;
 mod emulated;
 mod files;
+mod fine_tunes;
 mod guards;
 mod hub;
 mod interfaces;

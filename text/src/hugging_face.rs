@@ -121,7 +121,6 @@ impl Vocabulary {
         let (bos, eos) = (added_first.or(named("bos_token")), named("eos_token").or(added_last));
         (vocabulary.bos, vocabulary.eos, vocabulary.unknown) = (bos, eos, unknown);
         vocabulary.add_bos = Some(config["add_bos_token"].as_bool().unwrap_or(added_first.is_some()));
-        vocabulary.add_eos = Some(config["add_eos_token"].as_bool().unwrap_or(added_last.is_some()));
         vocabulary.check()?;
         Ok(vocabulary)
     }

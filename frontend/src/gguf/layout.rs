@@ -39,7 +39,7 @@ pub fn place(
 
     extents.sort_unstable();
     let mut furthest = None;
-    for (start, end, name) in extents {
+    for &(start, end, name) in &extents {
         if let Some((_, earlier)) = furthest.filter(|(reach, _)| start < *reach) {
             problems.push(format!("tensor {} overlaps {}", quoted(name), quoted(earlier)));
         }
@@ -47,11 +47,10 @@ pub fn place(
     }
     match furthest {
         _ if !problems.is_empty() => Err(Error::Damaged { path: file.path.clone(), problems }),
-        Some((needed, _)) if needed > file.len() => Err(Error::CutOff {
-            path: file.path.clone(),
-            length: file.len(),
-            place: format!("where its tensors need {needed}"),
-        }),
+        Some((needed, _)) if needed > file.len() => {
+            let ends = extents.iter().map(|&(_, end, name)| (end, name.as_str()));
+            Err(Error::cut_off_in_tensors(&file.path, file.len(), ends))
+        }
         _ => Ok(()),
     }
 }

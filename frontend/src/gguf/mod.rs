@@ -54,7 +54,8 @@ pub fn open_parts(mut parts: Vec<Buffer>) -> Result<Model, Error> {
     let Checkpoint { tensors, .. } = checkpoint;
     let files = parts.iter().map(|part| part.path.clone()).collect();
     parts.extend(bias);
-    Ok(Model::new(name, traced, vocabulary, files, tensors, parts))
+    let warnings = Vec::from_iter(vocabulary::doubt(&vocabulary));
+    Ok(Model::new(name, traced, vocabulary, warnings, files, tensors, parts))
 }
 
 /// The first part's metadata, and the tensors of all.

@@ -48,11 +48,18 @@ pub fn read(keys: &Settings) -> Vocabulary {
         unknown: id("ggml.unknown_token_id"),
         end_of_turn: END_KEYS.into_iter().filter_map(id).collect(),
         add_bos: keys.flag("ggml.add_bos_token"),
-        add_eos: keys.flag("ggml.add_eos_token"),
+        // `add_eos_token` is a setting of training: a prompt that is closed with the end token cannot be continued.
+        add_eos: None,
         add_space_prefix: keys.flag("ggml.add_space_prefix"),
         chat_template: keys.text("chat_template"),
         tool_template: keys.get("chat_template.tool_use").and_then(Value::text),
         sampling: Default::default(),
         tokens,
     }
+}
+
+pub fn doubt(vocabulary: &Vocabulary) -> Option<String> {
+    let warning = "the file names no pre-tokenizer (`tokenizer.ggml.pre`), so text is split as `default`, which may give \
+                   worse answers; use a newer conversion of the model";
+    (vocabulary.model == "gpt2" && vocabulary.pre.is_empty()).then(|| warning.into())
 }

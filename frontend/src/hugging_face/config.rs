@@ -29,25 +29,53 @@ pub struct Config {
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
     max_position_embeddings: usize,
-    rms_norm_eps: Option<f64>,
+    rms_norm_eps: Stated<f64>,
     hidden_act: Option<String>,
-    rope_theta: Option<f64>,
+    rope_theta: Stated<f64>,
     partial_rotary_factor: Option<f64>,
     /// The older name of `rope_parameters`.
     rope_scaling: Option<RopeParameters>,
     rope_parameters: Option<RopeParameters>,
-    sliding_window: Option<usize>,
+    sliding_window: Stated<usize>,
     use_sliding_window: bool,
     max_window_layers: Option<usize>,
     layer_types: Option<Vec<String>>,
     quantization_config: Option<IgnoredAny>,
 }
 
+/// A setting for which null does not mean the default.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(from = "Option<T>")]
+enum Stated<T> {
+    #[default]
+    Absent,
+    Null,
+    As(T),
+}
+
+impl<T> From<Option<T>> for Stated<T> {
+    fn from(value: Option<T>) -> Stated<T> {
+        value.map_or(Stated::Null, Stated::As)
+    }
+}
+
+impl<T> Stated<T> {
+    /// `None` if it is null.
+    fn or(self, default: T) -> Option<T> {
+        match self {
+            Stated::Absent => Some(default),
+            Stated::Null => None,
+            Stated::As(value) => Some(value),
+        }
+    }
+}
+
 #[derive(Clone, Default, Deserialize)]
+#[serde(default)]
 struct RopeParameters {
     rope_type: Option<String>,
     r#type: Option<String>,
-    rope_theta: Option<f64>,
+    rope_theta: Stated<f64>,
     partial_rotary_factor: Option<f64>,
     factor: Option<f64>,
     original_max_position_embeddings: Option<usize>,
@@ -102,6 +130,13 @@ impl<'a> Translation<'a> {
         self.set(key, Value::Integer(count as i128));
     }
 
+    /// A number that no default can stand in for. Without it, translation goes on with 1.
+    fn require(&mut self, key: &str, value: Option<f64>) -> f64 {
+        self.problems
+            .extend(value.is_none().then(|| format!("config.json gives no number for `{key}`; set the model's own")));
+        value.unwrap_or(1.0)
+    }
+
     fn refuse(&mut self, setting: String) {
         self.problems.push(format!("config.json has {setting}, which is not supported"));
     }
@@ -125,7 +160,8 @@ impl Config {
         out.set_count("attention.head_count", self.num_attention_heads);
         out.set_count("attention.head_count_kv", self.num_key_value_heads.unwrap_or(self.num_attention_heads));
         out.set_count("attention.key_length", head_dim);
-        out.set("attention.layer_norm_rms_epsilon", Value::Float(self.rms_norm_eps.unwrap_or(1e-6)));
+        let epsilon = out.require("rms_norm_eps", self.rms_norm_eps.or(1e-6));
+        out.set("attention.layer_norm_rms_epsilon", Value::Float(epsilon));
         self.translate_rope(head_dim, &mut out);
         self.translate_window(&mut out);
 
@@ -161,15 +197,19 @@ impl Config {
 
     fn translate_rope(&self, head_dim: usize, out: &mut Translation) {
         let rope = self.rope_scaling.clone().or(self.rope_parameters.clone()).unwrap_or_default();
-        let newer_base = self.rope_parameters.as_ref().and_then(|rope| rope.rope_theta);
-        let base = rope.rope_theta.or(newer_base).or(self.rope_theta).unwrap_or(10_000.0);
+        let newer_base = self.rope_parameters.as_ref().map(|rope| rope.rope_theta).unwrap_or_default();
+        let bases = [rope.rope_theta, newer_base, self.rope_theta];
+        let stated = bases.into_iter().find_map(|base| if let Stated::As(base) = base { Some(base) } else { None });
+        let base = out.require("rope_theta", stated.or((!bases.contains(&Stated::Null)).then_some(10_000.0)));
         out.set("rope.freq_base", Value::Float(base));
         if rope.partial_rotary_factor.or(self.partial_rotary_factor).is_some_and(|share| share != 1.0) {
             out.refuse("a `partial_rotary_factor`".into());
         }
-        let factor = rope.factor.unwrap_or(1.0);
+        let kind = rope.rope_type.as_deref().or(rope.r#type.as_deref()).unwrap_or("default");
+        let factor =
+            if ["linear", "yarn", "llama3"].contains(&kind) { out.require("factor", rope.factor) } else { 1.0 };
         let original = rope.original_max_position_embeddings.unwrap_or(self.max_position_embeddings);
-        match rope.rope_type.as_deref().or(rope.r#type.as_deref()).unwrap_or("default") {
+        match kind {
             "default" => {}
             "linear" => out.set("rope.scaling.factor", Value::Float(factor)),
             "yarn" if rope.mscale.is_some() || rope.truncate == Some(false) => {
@@ -216,7 +256,7 @@ impl Config {
             "qwen2" | "qwen3" if self.use_sliding_window => self.max_window_layers.unwrap_or(28),
             _ => return,
         };
-        let Some(window) = self.sliding_window else { return };
+        let Some(window) = self.sliding_window.or(4096) else { return };
         let pattern = match &self.layer_types {
             Some(types) => Value::flags(types.iter().map(|kind| kind == "sliding_attention")),
             None => Value::flags((0..self.num_hidden_layers).map(|block| block >= first)),

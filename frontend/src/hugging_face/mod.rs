@@ -9,7 +9,8 @@ use std::path::Path;
 use serde::Deserialize;
 use vttc_text::{SuggestedSampling, Vocabulary};
 
-use crate::checkpoint::{Checkpoint, Format, Tensor};
+use crate::checkpoint::{Checkpoint, Format, Tensor, Tensors};
+use crate::files::Buffer;
 use crate::tracer::ROPE_DIVISORS;
 use crate::{Error, Model, architectures, suppression};
 use config::{Config, Ids};
@@ -20,7 +21,8 @@ pub fn open(path: &Path) -> Result<Model, Error> {
     let mut folder = Folder::new(path)?;
     let config: Config = folder.json("config.json")?.ok_or_else(|| folder.lacks("config.json"))?;
     let translation = config.translate().map_err(unusable)?;
-    let (mut tensors, mut buffers) = shards::read(&mut folder, config.tie_word_embeddings)?;
+    let (mut tensors, mut buffers) = shards::read(&mut folder)?;
+    let warnings = Vec::from_iter(config.tie_word_embeddings.then(|| tie_head(&mut tensors, &buffers)).flatten());
     if let Some(divisors) = translation.rope_divisors {
         let (tensor, buffer) = Tensor::computed(ROPE_DIVISORS, &divisors, buffers.len());
         tensors.insert(ROPE_DIVISORS.into(), tensor);
@@ -41,7 +43,23 @@ pub fn open(path: &Path) -> Result<Model, Error> {
     let (metadata, vocabulary_size) = (translation.metadata, config.vocab_size);
     let checkpoint = Checkpoint { format: Format::Safetensors, metadata, tensors, vocabulary_size };
     let traced = architectures::trace(&checkpoint, path, problems)?;
-    Ok(Model::new(folder.model_name(), traced, vocabulary, folder.files, checkpoint.tensors, buffers))
+    Ok(Model::new(folder.model_name(), traced, vocabulary, warnings, folder.files, checkpoint.tensors, buffers))
+}
+
+/// Sets aside a stored head that is a copy of the embedding. One that differs was trained after the two were untied,
+/// so it stays in use, with a warning.
+fn tie_head(tensors: &mut Tensors, buffers: &[Buffer]) -> Option<String> {
+    let [head, table] = ["output.weight", "token_embd.weight"].map(|name| {
+        tensors.get(name).map(|tensor| (tensor.encoding, &tensor.shape, &buffers[tensor.buffer][tensor.bytes.clone()]))
+    });
+    if head? != table? {
+        let warning = "config.json sets `tie_word_embeddings`, but `lm_head.weight` differs from the embedding; it is \
+                       used as the head";
+        return Some(warning.into());
+    }
+    let copy = tensors.remove("output.weight")?;
+    tensors.insert("lm_head.weight".into(), copy);
+    None
 }
 
 #[derive(Default, Deserialize)]

@@ -36,8 +36,7 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-/// With a `tied` head, a stored copy of it keeps its own name, and so goes unused.
-pub fn read(folder: &mut Folder, tied: bool) -> Result<(Tensors, Vec<Buffer>), Error> {
+pub fn read(folder: &mut Folder) -> Result<(Tensors, Vec<Buffer>), Error> {
     let mut tensors = Tensors::new();
     let mut buffers = Vec::new();
     let mut problems = Vec::new();
@@ -57,7 +56,7 @@ pub fn read(folder: &mut Folder, tied: bool) -> Result<(Tensors, Vec<Buffer>), E
             };
             let shape = info.shape.iter().rev().copied().collect();
             let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
-            let key = gguf_name(&name, tied).unwrap_or_else(|| name.clone());
+            let key = gguf_name(&name).unwrap_or_else(|| name.clone());
             if tensors.insert(key, Tensor { encoding, shape, buffer: buffers.len(), bytes }).is_some() {
                 problems.push(format!("duplicate tensor {}", quoted(&name)));
             }
@@ -97,10 +96,12 @@ fn read_header(file: &Buffer) -> Result<(usize, Metadata), Error> {
     let json = file.get(8..data).ok_or_else(|| cut_off("inside its header".into()))?;
     let header: Metadata =
         serde_json::from_slice(json).map_err(|error| Error::damaged(&file.path, error.to_string()))?;
-    match data.saturating_add(header.data_len()) {
-        needed if needed > file.len() => Err(cut_off(format!("where its tensors need {needed}"))),
-        _ => Ok((data, header)),
+    if data.saturating_add(header.data_len()) > file.len() {
+        let tensors = header.tensors();
+        let ends = tensors.iter().map(|(name, info)| (data.saturating_add(info.data_offsets.1), name.as_str()));
+        return Err(Error::cut_off_in_tensors(&file.path, file.len(), ends));
     }
+    Ok((data, header))
 }
 
 fn encoding(dtype: Dtype) -> Option<Encoding> {
@@ -117,12 +118,12 @@ fn encoding(dtype: Dtype) -> Option<Encoding> {
     })
 }
 
-fn gguf_name(name: &str, tied: bool) -> Option<String> {
+fn gguf_name(name: &str) -> Option<String> {
     let (module, parameter) = name.rsplit_once('.')?;
     let module = match module.strip_prefix("model.").unwrap_or(module) {
         "embed_tokens" => "token_embd".into(),
         "norm" => "output_norm".into(),
-        "lm_head" if !tied => "output".into(),
+        "lm_head" => "output".into(),
         module => {
             let (block, module) = module.strip_prefix("layers.")?.split_once('.')?;
             format!("blk.{block}.{}", BLOCK_NAMES.iter().find(|(theirs, _)| *theirs == module)?.1)

@@ -75,10 +75,22 @@ fn the_newer_files_and_keys_are_read() {
 }
 
 #[test]
-fn the_config_says_whether_the_head_is_tied() {
-    let untied = Checkpoint::new(&small("qwen2-f32"), 1);
-    let skipped = untied.configure(json!({"tie_word_embeddings": true})).open().unwrap().skipped;
-    assert_eq!(skipped.iter().map(|tensor| tensor.name.as_str()).collect::<Vec<_>>(), ["lm_head.weight"]);
+fn a_stored_head_is_set_aside_only_if_it_is_a_copy() {
+    let checkpoint = Checkpoint::new(&small("qwen2-f32"), 1);
+    let untied = checkpoint.open().unwrap().graph;
+    let own = checkpoint.configure(json!({"tie_word_embeddings": true})).open().unwrap();
+    assert!(own.graph == untied && own.skipped.is_empty());
+    assert!(own.warnings[0].contains("`lm_head.weight` differs"));
+
+    let [head, table] = ["output.weight", "token_embd.weight"].map(|name| own.rows(name, 0..300).to_vec());
+    drop(own);
+    let mut bytes = checkpoint.read("model.safetensors");
+    let at = bytes.windows(head.len()).position(|window| window == head).unwrap();
+    bytes[at..at + head.len()].copy_from_slice(&table);
+    let copied = checkpoint.write("model.safetensors", bytes).open().unwrap();
+    assert_eq!(copied.skipped.iter().map(|tensor| tensor.name.as_str()).collect::<Vec<_>>(), ["lm_head.weight"]);
+    assert!(copied.warnings.is_empty());
+
     let tied = Checkpoint::new(&small("qwen3-f32"), 1);
     assert_refused(tied.configure(json!({"tie_word_embeddings": false})).open(), &["`lm_head.weight` is missing"]);
 }
@@ -91,10 +103,23 @@ fn the_generation_config_suppresses_tokens() {
 }
 
 #[test]
+fn mistral_has_a_window_unless_it_is_null() {
+    let checkpoint = Checkpoint::new(&Config { context: 8192, ..small("qwen2-f32") }, 1);
+    let has_window = |checkpoint: &Checkpoint| checkpoint.open().unwrap().graph.to_string().contains(" window=4096 ");
+    assert!(!has_window(checkpoint.configure(json!({"model_type": "mistral"}))));
+    let config = String::from_utf8(checkpoint.read("config.json")).unwrap().replace("\"sliding_window\"", "\"other\"");
+    assert!(has_window(checkpoint.write("config.json", config)));
+}
+
+#[test]
 fn wrong_configs() {
     let refused = |changes, words: &[&str]| {
         assert_refused(Checkpoint::new(&small("qwen2-f32"), 1).configure(changes).open(), words);
     };
+    refused(
+        json!({"rope_theta": null, "rms_norm_eps": null, "rope_scaling": {"type": "linear"}}),
+        &["no number for `rope_theta`", "`rms_norm_eps`", "`factor`"],
+    );
     refused(json!({"model_type": "gpt2"}), &["`gpt2` is not supported"]);
     refused(
         json!({"num_attention_heads": 0, "num_hidden_layers": 1 << 30}),
@@ -116,7 +141,7 @@ fn wrong_files() {
     let checkpoint = Checkpoint::new(&small("qwen2-f32"), 3);
     let [first, second, third] = [1, 2, 3].map(|shard| format!("model-0000{shard}-of-00003.safetensors"));
     let clean = checkpoint.read(&first);
-    assert_refused(checkpoint.write(&first, &clean[..clean.len() - 1]).open(), &[&first, "cut off"]);
+    assert_refused(checkpoint.write(&first, &clean[..clean.len() - 1]).open(), &[&first, "cut off", "tensor `model."]);
     assert_refused(checkpoint.write(&first, &clean[..20]).open(), &[&first, "cut off"]);
     assert_refused(checkpoint.write(&first, "version https://git-lfs.github.com/spec/v1").open(), &["Git LFS"]);
     assert_refused(checkpoint.write(&first, [0xff; 64]).open(), &["the limit is"]);

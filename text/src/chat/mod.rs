@@ -46,6 +46,11 @@ impl ChatTemplate {
         template.run(&template.source, None).map(|_| template)
     }
 
+    /// Whether a template compiles, which needs no tokenizer.
+    pub fn check(source: &str, renderer: Renderer) -> Result<(), Error> {
+        Self { source: source.into(), globals: Vec::new(), renderer, tool_syntax: None }.run(None).map(drop)
+    }
+
     /// How this template tells the model to call tools, if it is a way that [`crate::ToolCallParser`] reads.
     pub fn tool_syntax(&self) -> Option<ToolSyntax> {
         ToolSyntax::of_template(self.source(true))
