@@ -1,4 +1,4 @@
-//! Slices and expressions that no tracer has yet, against the reference and on every device.
+//! Slices and expressions that no preset has, against the reference and on every device.
 
 use std::fs::{self, File};
 
@@ -6,7 +6,7 @@ use vttc_codegen_tt::{Compiled, Error, Options, Source};
 use vttc_ir::elementwise::{Function, X, Y};
 use vttc_ir::{Encoding, Graph, Op, Slice, ValueId, blocks};
 
-use crate::files::small;
+use crate::files::{answer, small};
 use crate::support::{Sandbox, simulator_missing};
 
 fn add(graph: &mut Graph, op: Op, operands: &[ValueId]) -> ValueId {
@@ -62,7 +62,11 @@ fn assert_runs(graph: &Graph) {
     };
     let sandbox = Sandbox::new();
     compile(graph).unwrap().write(File::create(sandbox.path("plan")).unwrap(), &rows, &|_| Ok(())).unwrap();
+    assert_plan_runs(&sandbox);
+}
 
+/// Each op is inside its bound on the host, and the other devices give the host's bits.
+fn assert_plan_runs(sandbox: &Sandbox) {
     fs::write(sandbox.path("prompts"), "Once upon a time").unwrap();
     assert_eq!(sandbox.json("check plan --prompts prompts -n 2 --bisect")["passed"], true);
     // A step that ends inside its second octet of rows, and a step of one.
@@ -97,6 +101,18 @@ fn expressions_with_every_primitive() {
         let x = linear(g, gated, 96);
         add(g, Op::Elementwise(X.at_least(0.0) * X), &[x])
     }));
+}
+
+#[test]
+fn a_model_with_gelu() {
+    let config = small("llama-f32");
+    let (sandbox, mut gguf) = (Sandbox::with_model(&config), config.gguf());
+    gguf.set("llama.hidden_activation", "gelu_pytorch_tanh");
+    gguf.write(&sandbox.path("gelu.gguf")).unwrap();
+    assert!(sandbox.ok("dump gelu.gguf --after fuse").contains("expression=mul(gelu_tanh(x0),x1) quantise="));
+    assert_ne!(answer(&sandbox, "gelu.gguf"), answer(&sandbox, "model.gguf"));
+    sandbox.ok("compile gelu.gguf -o plan --ctx 32 --cores 3");
+    assert_plan_runs(&sandbox);
 }
 
 #[test]

@@ -27,8 +27,14 @@ pub struct Decoder<'a> {
 const HEADS: &str = "attention.head_count";
 const KV_HEADS: &str = "attention.head_count_kv";
 /// By the names that GGUF's `hidden_activation` and a checkpoint's `hidden_act` give them.
-const ACTIVATIONS: &[(&str, Function)] =
-    &[("silu", Function::Silu), ("swish", Function::Silu), ("swiglu", Function::Silu)];
+const ACTIVATIONS: &[(&str, Function)] = &[
+    ("silu", Function::Silu),
+    ("swish", Function::Silu),
+    ("swiglu", Function::Silu),
+    ("gelu_pytorch_tanh", Function::GeluTanh),
+    ("gelu_new", Function::GeluTanh),
+    ("geglu", Function::GeluTanh),
+];
 
 impl<'a> Decoder<'a> {
     pub fn new(checkpoint: &Checkpoint, settings: &'a Settings<'a>, tracer: &'a Tracer<'a>) -> Decoder<'a> {

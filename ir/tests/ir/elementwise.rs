@@ -1,5 +1,7 @@
 //! Expressions: their text, their values and their bounds.
 
+use std::f64::consts::FRAC_2_PI;
+
 use vttc_ir::elementwise::{Function, X, Y};
 use vttc_ir::{Expression, Op, Rowwise, infer};
 
@@ -54,6 +56,9 @@ fn bounds_hold_the_exact_value_and_little_more() {
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
     check(X.then(Function::Silu) * Y, &|x, y| x * sigmoid(x) * y);
     check(clamped_gate(), &|x, y| x.min(7.0) * sigmoid(f64::from(1.702f32) * x.min(7.0)) * (y.clamp(-7.0, 7.0) + 1.0));
+    // As ggml's `ggml_gelu_f32`. Much below -5 its sum cancels even in f64.
+    let gelu = |x: f64| 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * x * (1.0 + 0.044715 * x * x)).tanh());
+    check(X.at_least(-5.0).then(Function::GeluTanh) * Y, &|x, y| gelu(x.max(-5.0)) * y);
     // Here the terms cancel, so the error follows their size and not the result's.
     check((X * Y).sigmoid() * 2.0 + -1.0, &|x, y| (x * y / 2.0).tanh());
 }
