@@ -48,7 +48,7 @@ impl ChatTemplate {
 
     /// Whether a template compiles, which needs no tokenizer.
     pub fn check(source: &str, renderer: Renderer) -> Result<(), Error> {
-        Self { source: source.into(), globals: Vec::new(), renderer, tool_syntax: None }.run(None).map(drop)
+        Self { source: source.into(), tool_source: None, globals: Vec::new(), renderer }.run(source, None).map(drop)
     }
 
     /// How this template tells the model to call tools, if it is a way that [`crate::ToolCallParser`] reads.
