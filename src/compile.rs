@@ -32,7 +32,7 @@ fn compile(model: &Model, options: &Options) -> Result<Compiled> {
     let source = Source {
         name: &model.name,
         architecture: &model.architecture,
-        graph: &model.graph,
+        module: &model.module,
         context_limit: model.context_limit,
         vocabulary: serde_json::to_vec(&model.vocabulary)?,
         skipped: skipped.collect(),

@@ -1,4 +1,4 @@
-//! Lowers a traced graph to a plan: runs the passes, builds and links the kernels, and writes the weight images.
+//! Lowers a traced model to a plan: runs the passes, builds and links the kernels, and writes the weight images.
 
 mod constants;
 mod estimate;
@@ -12,7 +12,7 @@ mod upgrade;
 use std::io::{Seek, Write};
 use std::ops::Range;
 
-use vttc_ir::{CacheType, Graph, Precision};
+use vttc_ir::{CacheType, Module, Precision};
 use vttc_kernels::registry;
 use vttc_passes::{FuseOptions, PlaneOptions, ScheduleOptions};
 use vttc_plan::activations::MAX_TOKENS;
@@ -70,7 +70,7 @@ impl Default for Options {
 pub struct Source<'a> {
     pub name: &'a str,
     pub architecture: &'a str,
-    pub graph: &'a Graph,
+    pub module: &'a Module,
     pub context_limit: usize,
     /// Goes into the plan unread.
     pub vocabulary: Vec<u8>,
@@ -109,9 +109,10 @@ pub struct Compiled {
     pub placed: Placed,
 }
 
-fn verified(graph: Graph, pass: &'static str) -> Result<Graph, Error> {
-    vttc_ir::verify(&graph).map_err(|violations| Error::Invalid { pass, violations: violations.to_string() })?;
-    Ok(graph)
+fn verified(module: Module, pass: &'static str) -> Result<Module, Error> {
+    vttc_ir::verify_module(&module)
+        .map_err(|violations| Error::Invalid { pass, violations: violations.to_string() })?;
+    Ok(module)
 }
 
 /// Looks at no weight, so it takes a moment whatever the model's size.
@@ -128,15 +129,23 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         }
     }
 
-    let traced = verified(source.graph.clone(), "trace")?;
-    let fused =
-        verified(vttc_passes::fuse(&traced, &FuseOptions { precision, has_kernel: registry::has_kernel })?, "fuse")?;
-    let (typed, decisions) = vttc_passes::select_plane_types(&fused, &PlaneOptions { precision, cache });
-    let typed = verified(typed, "plane-types")?;
+    let traced = verified(source.module.clone(), "trace")?;
+    let fusion = FuseOptions { precision, has_kernel: registry::has_kernel };
+    let fused = verified(traced.try_map(|graph| vttc_passes::fuse(graph, &fusion))?, "fuse")?;
+    let mut decisions = Vec::new();
+    let typed = fused.try_map(|graph| {
+        let (typed, own) = vttc_passes::select_plane_types(graph, &PlaneOptions { precision, cache });
+        decisions.extend(own);
+        Ok::<_, Error>(typed)
+    });
+    let typed = verified(typed?, "plane-types")?;
+    if let Some((name, _)) = typed.graphs().nth(1) {
+        return Err(Error::Options(format!("a plan holds only a model's main graph, and this one also has `{name}`")));
+    }
 
     let schedule_options = ScheduleOptions { target, cores, context: asked, slots, rows: MAX_TOKENS, safe_codes };
     let Fitted { placed, routines, code, largest_context } =
-        fit::fit(&typed, schedule_options, options.context == Context::Largest, limit)?;
+        fit::fit(typed.main(), schedule_options, options.context == Context::Largest, limit)?;
 
     let (schedule, estimate) = (&placed.schedule, estimate::tokens_per_s(&placed, &routines, &code));
     let notes = Notes {
@@ -145,7 +154,7 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         context_limit: limit,
         precision: precision.to_string(),
         graphs: [("trace", &traced), ("fuse", &fused), ("plane-types", &typed)]
-            .map(|(pass, graph)| (pass.into(), graph.to_string()))
+            .map(|(pass, module)| (pass.into(), module.to_string()))
             .into(),
         decisions: decisions.into_iter().map(Decision::from).collect(),
         skipped: source.skipped,
@@ -156,9 +165,9 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         routines: notes::routines(&code),
     };
     let json = serde_json::to_vec(&notes).map_err(std::io::Error::other)?;
-    let logits = typed.logits().expect("the logits are the only output");
+    let logits = typed.main().logits().expect("the logits are the only output");
     let sections = Sections {
-        manifest: manifest::manifest(&placed, &routines, &code, typed[logits].ty.width()),
+        manifest: manifest::manifest(&placed, &routines, &code, typed.main()[logits].ty.width()),
         code: code.words.iter().flat_map(|word| word.to_le_bytes()).collect(),
         vocabulary: source.vocabulary,
         notes: json,

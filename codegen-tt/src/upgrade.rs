@@ -2,7 +2,7 @@
 
 use std::io::{Seek, Write};
 
-use vttc_ir::{Graph, Precision, Type};
+use vttc_ir::{Graph, Module, Precision, Type};
 use vttc_passes::schedule::{Contents, WeightPart};
 use vttc_plan::CheckedPlan;
 
@@ -27,7 +27,7 @@ impl<'p> Upgrade<'p> {
         let source = Source {
             name: &notes.name,
             architecture: &notes.architecture,
-            graph: &traced,
+            module: &Module::new(traced),
             context_limit: notes.context_limit as usize,
             vocabulary: plan.sections.vocabulary.clone(),
             skipped: notes.skipped.clone(),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use vttc_ir::{Graph, Weights, blocks};
+use vttc_ir::{Module, Weights, blocks};
 use vttc_text::Vocabulary;
 
 use crate::architectures::Traced;
@@ -15,7 +15,7 @@ pub struct Model {
     pub name: String,
     /// The GGUF name of the architecture.
     pub architecture: String,
-    pub graph: Graph,
+    pub module: Module,
     pub vocabulary: Vocabulary,
     /// The longest context that the model was made for.
     pub context_limit: usize,
@@ -27,7 +27,7 @@ pub struct Model {
     buffers: Vec<Buffer>,
 }
 
-/// A tensor that the graph does not use.
+/// A tensor that no graph uses.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Skipped {
     pub name: String,
@@ -45,9 +45,9 @@ impl Model {
         mut tensors: Tensors,
         buffers: Vec<Buffer>,
     ) -> Model {
-        let Traced { architecture, graph, context_limit, skipped, parts } = traced;
+        let Traced { architecture, module, context_limit, skipped, parts } = traced;
         tensors.extend(parts);
-        Model { name, architecture, graph, vocabulary, context_limit, skipped, warnings, files, tensors, buffers }
+        Model { name, architecture, module, vocabulary, context_limit, skipped, warnings, files, tensors, buffers }
     }
 
     /// Every file that the model was read from.
@@ -58,7 +58,7 @@ impl Model {
     /// Rows of a tensor, in its ggml encoding.
     ///
     /// # Panics
-    /// If `name` is not a weight of the graph, or has no such rows.
+    /// If `name` is not a weight of the module, or has no such rows.
     pub fn rows(&self, name: &str, rows: Range<usize>) -> &[u8] {
         let tensor = &self.tensors[name];
         let row_bytes = tensor.encoding.row_bytes(tensor.columns());

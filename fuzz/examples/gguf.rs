@@ -33,8 +33,8 @@ libfuzzer_sys::fuzz_target!(init: vttc_fuzz::seed("gguf", seeds()), |header: &[u
         Ok(model) => model,
         Err(error) => return assert!(!error.to_string().contains('\x1b'), "a file steers the terminal"),
     };
-    vttc_ir::verify(&model.graph).unwrap();
-    for node in model.graph.values().map(|value| &model.graph[value]) {
+    vttc_ir::verify_module(&model.module).unwrap();
+    for node in model.module.main().values().map(|value| &model.module.main()[value]) {
         if let Op::Weight { encoding, rows, columns } = node.op {
             assert_eq!(model.rows(&node.name, 0..rows).len(), rows * encoding.row_bytes(columns));
         }
@@ -42,7 +42,7 @@ libfuzzer_sys::fuzz_target!(init: vttc_fuzz::seed("gguf", seeds()), |header: &[u
     let tokenizer = vttc_text::Tokenizer::new(model.vocabulary.clone()).unwrap();
     assert!(tokenizer.encode("Once <s>é".as_bytes()).iter().all(|&id| (id as usize) < tokenizer.len()));
 
-    let key = xxhash_rust::xxh3::xxh3_64(format!("{} {}", model.context_limit, model.graph).as_bytes());
+    let key = xxhash_rust::xxh3::xxh3_64(format!("{} {}", model.context_limit, model.module).as_bytes());
     if COMPILED.lock().unwrap().insert(key) {
         match vttc_fuzz::compile(&model) {
             Ok(compiled) => {

@@ -27,7 +27,7 @@ pub fn compile(model: &Model) -> Result<Compiled, Error> {
     let source = Source {
         name: &model.name,
         architecture: &model.architecture,
-        graph: &model.graph,
+        module: &model.module,
         context_limit: model.context_limit,
         vocabulary: serde_json::to_vec(&model.vocabulary).unwrap(),
         skipped: Vec::new(),

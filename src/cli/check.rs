@@ -105,7 +105,7 @@ fn input_files(arguments: &Arguments, input: &Input, reference: Option<&Model>) 
 fn open_reference(path: &Path, notes: &Notes) -> Result<Model> {
     let model = vttc_frontend::open(path)?;
     ensure!(
-        notes.graphs.first().is_some_and(|(_, traced)| traced.parse().as_ref() == Ok(&model.graph)),
+        notes.graphs.first().is_some_and(|(_, traced)| traced.parse().as_ref() == Ok(&model.module)),
         "{} has other shapes, types or settings than the plan; give the model that the plan was compiled from",
         path.display()
     );

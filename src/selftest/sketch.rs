@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use vttc_codegen_tt::{Compiled, Options, Source};
 use vttc_ir::blocks::random_blocks;
-use vttc_ir::{Encoding, Graph, Op, ValueId};
+use vttc_ir::{Encoding, Graph, Module, Op, ValueId};
 use vttc_plan::{CheckedPlan, Plan};
 
 pub struct Sketch {
@@ -70,9 +70,9 @@ impl Sketch {
     }
 
     pub fn compile(&self, options: &Options) -> Result<Compiled> {
-        let (name, graph) = ("self-test", &self.graph);
+        let (name, module) = ("self-test", &Module::new(self.graph.clone()));
         let source =
-            Source { name, architecture: name, graph, context_limit: 1, vocabulary: Vec::new(), skipped: Vec::new() };
+            Source { name, architecture: name, module, context_limit: 1, vocabulary: Vec::new(), skipped: Vec::new() };
         Ok(vttc_codegen_tt::compile(source, options)?)
     }
 

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 
 use vttc_codegen_tt::{Compiled, Error, Options, Source};
 use vttc_ir::elementwise::{Function, X, Y};
-use vttc_ir::{Encoding, Graph, Op, Slice, ValueId, blocks};
+use vttc_ir::{Encoding, Graph, Module, Op, Slice, ValueId, blocks};
 
 use crate::files::{answer, small};
 use crate::support::{Sandbox, simulator_missing};
@@ -42,10 +42,10 @@ fn model(block: impl Fn(&mut Graph, ValueId) -> ValueId) -> Graph {
     graph
 }
 
-fn compile(graph: &Graph) -> Result<Compiled, Error> {
+fn compile(module: &Module) -> Result<Compiled, Error> {
     let vocabulary = vttc_frontend::open_gguf_bytes(small("llama-f32").gguf().to_bytes()).unwrap().vocabulary;
     let (name, vocabulary) = ("composed", serde_json::to_vec(&vocabulary).unwrap());
-    let source = Source { name, architecture: name, graph, context_limit: 32, vocabulary, skipped: vec![] };
+    let source = Source { name, architecture: name, module, context_limit: 32, vocabulary, skipped: vec![] };
     vttc_codegen_tt::compile(source, &Options { cores: 3, ..Options::default() })
 }
 
@@ -61,7 +61,8 @@ fn assert_runs(graph: &Graph) {
         &bytes[rows.start * row_bytes..rows.end * row_bytes]
     };
     let sandbox = Sandbox::new();
-    compile(graph).unwrap().write(File::create(sandbox.path("plan")).unwrap(), &rows, &|_| Ok(())).unwrap();
+    let compiled = compile(&Module::new(graph.clone())).unwrap();
+    compiled.write(File::create(sandbox.path("plan")).unwrap(), &rows, &|_| Ok(())).unwrap();
     assert_plan_runs(&sandbox);
 }
 
@@ -117,11 +118,15 @@ fn a_model_with_gelu() {
 
 #[test]
 fn what_no_command_can_do_is_refused_by_name() {
-    let refusal = |graph: &Graph| compile(graph).err().unwrap().to_string();
+    let refusal = |graph: &Graph| compile(&Module::new(graph.clone())).err().unwrap().to_string();
     let unaligned = model(|g, x| add(g, Op::Slice(Slice { start: 8, length: 64, stride: 768 }), &[x]));
     assert!(refusal(&unaligned).contains("n4: it takes a slice from 8 of each 768 values"));
 
     let mut graph = model(|_, x| x);
+    let mut module = Module::new(graph.clone());
+    module.add("draft", graph.clone());
+    assert!(compile(&module).err().unwrap().to_string().ends_with("also has `draft`"));
+
     let (embedding, logits) = (graph.values().nth(3).unwrap(), graph.logits().unwrap());
     graph.add_output("hidden", embedding);
     graph.add_output(Graph::LOGITS, logits);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use vttc_codegen_tt::{Options, Source};
 use vttc_emulator::Emulator;
 use vttc_ir::blocks::{Fields, decode_row, random_blocks, unpack};
-use vttc_ir::{Encoding, Graph, Op};
+use vttc_ir::{Encoding, Graph, Module, Op};
 use vttc_plan::activations::Activations;
 use vttc_plan::{CheckedPlan, Plan, Work};
 use vttc_runtime::{Device, Engine, HostOptions, Job, Pause};
@@ -44,8 +44,8 @@ fn one_product(encoding: Encoding, rows: usize, columns: usize, matrix: &[u8]) -
     let x = add(Op::RmsNorm { epsilon: 1e-6 }, "norm", &[x, vector]);
     add(Op::MatMul, "logits", &[x, weight]);
 
-    let (name, graph) = ("one product", &graph);
-    let source = Source { name, architecture: name, graph, context_limit: 16, vocabulary: vec![], skipped: vec![] };
+    let (name, module) = ("one product", &Module::new(graph));
+    let source = Source { name, architecture: name, module, context_limit: 16, vocabulary: vec![], skipped: vec![] };
     let compiled = vttc_codegen_tt::compile(source, &Options { cores: 2, slots: 2, ..Options::default() }).unwrap();
     let (vector, row_bytes) = (1f32.to_le_bytes().repeat(columns), encoding.row_bytes(columns));
     let rows = |name: &str, rows: std::ops::Range<usize>| {

@@ -42,7 +42,7 @@ impl Rig {
         let source = Source {
             name: &model.name,
             architecture: &model.architecture,
-            graph: &model.graph,
+            module: &model.module,
             context_limit: model.context_limit,
             vocabulary: Vec::new(),
             skipped: Vec::new(),

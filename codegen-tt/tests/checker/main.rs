@@ -14,7 +14,7 @@ fn compile(gguf: &Gguf, options: &Options) -> (Model, Result<Compiled, Error>) {
     let source = Source {
         name: &model.name,
         architecture: &model.architecture,
-        graph: &model.graph,
+        module: &model.module,
         context_limit: model.context_limit,
         vocabulary: Vec::new(),
         skipped: Vec::new(),

@@ -10,7 +10,7 @@ mod unread;
 
 use std::path::Path;
 
-use vttc_ir::{Graph, split_layer};
+use vttc_ir::{Module, split_layer};
 
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::metadata::Value;
@@ -27,7 +27,7 @@ const ARCHITECTURES: [(&str, Trace); 4] =
 
 pub struct Traced {
     pub architecture: String,
-    pub graph: Graph,
+    pub module: Module,
     pub context_limit: usize,
     pub skipped: Vec<Skipped>,
     /// The graph's weights that are parts of a tensor of the file.
@@ -70,7 +70,7 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
         architecture: architecture.to_string(),
         context_limit: decoder.context,
         skipped: skipped(checkpoint, &decoder, &record),
-        graph: record.graph,
+        module: Module::new(record.graph),
         parts: record.parts,
     })
 }

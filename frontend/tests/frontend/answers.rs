@@ -15,7 +15,7 @@ const TOLERANCE: f32 = 20.0 * 2e-5;
 /// For each of llama.cpp's tokens, how far the model's logprob for it, or its best one, is from llama.cpp's.
 fn differences(model: &Model, run: &Run) -> Vec<f32> {
     let tokens = [&run.prompt_ids[..], &run.ids].concat();
-    let logits = reference::logits(&model.graph, model, &[&tokens]).unwrap();
+    let logits = reference::logits(model.module.main(), model, &[&tokens]).unwrap();
     let rows = logits.chunks(model.vocabulary.tokens.len()).skip(run.prompt_ids.len() - 1);
     let difference = |(row, (id, expected)): (&[f32], (&u32, &f32))| {
         let total = row.iter().map(|logit| f64::from(*logit).exp()).sum::<f64>().ln() as f32;

@@ -50,7 +50,7 @@ fn whole_or_sharded_it_is_the_gguf_model() {
     for (config, shards) in [(windowed, 1), (small("yarn").with_encoding(Encoding::BF16), 3)] {
         let (checkpoint, gguf) = (Checkpoint::new(&config, shards), open(&config.gguf()).unwrap());
         let model = open_path(checkpoint.0.path());
-        assert_eq!(model.graph.to_string(), gguf.graph.to_string());
+        assert_eq!(model.module.to_string(), gguf.module.to_string());
         assert!(weights(&model) == weights(&gguf));
         let [read, expected] = [&model.vocabulary, &gguf.vocabulary];
         assert!(read.tokens == expected.tokens && read.merges == expected.merges);
@@ -69,7 +69,7 @@ fn the_newer_files_and_keys_are_read() {
         .write("chat_template.jinja", "\u{feff}new")
         .write("generation_config.json", r#"{"eos_token_id": [299, 297]}"#);
     let model = checkpoint.open().unwrap();
-    assert_eq!(model.graph.to_string(), before.graph.to_string());
+    assert_eq!(model.module.to_string(), before.module.to_string());
     assert_eq!(model.vocabulary.chat_template.as_deref(), Some("new"));
     assert_eq!((model.vocabulary.eos, model.vocabulary.end_of_turn), (Some(299), vec![297]));
 }
@@ -77,9 +77,9 @@ fn the_newer_files_and_keys_are_read() {
 #[test]
 fn a_stored_head_is_set_aside_only_if_it_is_a_copy() {
     let checkpoint = Checkpoint::new(&small("qwen2-f32"), 1);
-    let untied = checkpoint.open().unwrap().graph;
+    let untied = checkpoint.open().unwrap().module;
     let own = checkpoint.configure(json!({"tie_word_embeddings": true})).open().unwrap();
-    assert!(own.graph == untied && own.skipped.is_empty());
+    assert!(own.module == untied && own.skipped.is_empty());
     assert!(own.warnings[0].contains("`lm_head.weight` differs"));
 
     let [head, table] = ["output.weight", "token_embd.weight"].map(|name| own.rows(name, 0..300).to_vec());
@@ -105,7 +105,7 @@ fn the_generation_config_suppresses_tokens() {
 #[test]
 fn mistral_has_a_window_unless_it_is_null() {
     let checkpoint = Checkpoint::new(&Config { context: 8192, ..small("qwen2-f32") }, 1);
-    let has_window = |checkpoint: &Checkpoint| checkpoint.open().unwrap().graph.to_string().contains(" window=4096 ");
+    let has_window = |checkpoint: &Checkpoint| checkpoint.open().unwrap().module.to_string().contains(" window=4096 ");
     assert!(!has_window(checkpoint.configure(json!({"model_type": "mistral"}))));
     let config = String::from_utf8(checkpoint.read("config.json")).unwrap().replace("\"sliding_window\"", "\"other\"");
     assert!(has_window(checkpoint.write("config.json", config)));

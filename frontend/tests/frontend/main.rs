@@ -41,7 +41,7 @@ fn assert_refused(result: Result<Model, Error>, words: &[&str]) -> String {
 }
 
 fn op<'a>(model: &'a Model, name: &str) -> &'a Op {
-    let nodes = model.graph.values().map(|value| &model.graph[value]);
+    let nodes = model.module.main().values().map(|value| &model.module.main()[value]);
     nodes.filter(|node| node.name == name).map(|node| &node.op).next().unwrap_or_else(|| panic!("no node {name}"))
 }
 
@@ -54,7 +54,7 @@ fn head_bias(model: &Model) -> [f32; 300] {
 
 /// Each weight's name and bytes.
 fn weights(model: &Model) -> Vec<(&str, Vec<u8>)> {
-    let nodes = model.graph.values().map(|value| &model.graph[value]);
+    let nodes = model.module.main().values().map(|value| &model.module.main()[value]);
     let weights = nodes.filter_map(|node| match node.op {
         Op::Weight { rows, .. } => Some((node.name.as_str(), model.rows(&node.name, 0..rows).to_vec())),
         _ => None,
@@ -64,7 +64,7 @@ fn weights(model: &Model) -> Vec<(&str, Vec<u8>)> {
 
 #[track_caller]
 fn assert_same(model: &Model, clean: &Model) {
-    assert_eq!(model.graph.to_string(), clean.graph.to_string());
+    assert_eq!(model.module.to_string(), clean.module.to_string());
     assert!(weights(model) == weights(clean), "the weights differ");
     assert!(model.vocabulary == clean.vocabulary, "the vocabularies differ");
 }

@@ -13,7 +13,7 @@ fn survive(trials: usize, mut open: impl FnMut(&mut Random) -> Result<Model, Err
     let mut random = Random::new(trials as u64);
     let mut accepted = 0;
     for model in (0..trials).filter_map(|_| open(&mut random).ok()) {
-        vttc_ir::verify(&model.graph).unwrap();
+        vttc_ir::verify_module(&model.module).unwrap();
         assert!(weights(&model).iter().all(|(_, bytes)| !bytes.is_empty()));
         accepted += 1;
     }

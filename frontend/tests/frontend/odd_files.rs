@@ -150,7 +150,8 @@ fn draft_blocks_are_skipped_whether_present_or_not() {
 
 #[test]
 fn a_tied_head_shares_the_embeddings_node() {
-    let graph = open(&small("qwen3-f32").gguf()).unwrap().graph;
+    let model = open(&small("qwen3-f32").gguf()).unwrap();
+    let graph = model.module.main();
     let tables: Vec<_> = graph.values().filter(|value| graph[*value].name == "token_embd.weight").collect();
     assert_eq!(tables.len(), 1);
     assert_eq!(graph.users(tables[0]).count(), 2);

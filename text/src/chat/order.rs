@@ -26,7 +26,7 @@ pub(super) struct Order<'a> {
 /// [`Error::Template`], and the renderer's own failure an [`Error::Renderer`].
 pub type Renderer = fn(&[u8]) -> Result<String, Error>;
 
-/// Runs a template in this process. That bounds its steps and the size of its result, but not its memory or stack.
+/// Runs a template in this process. That bounds its instructions and the size of its result, but not its memory or stack.
 pub fn render_order(order: &[u8]) -> Result<String, String> {
     let most = PROMPT_BYTES.0 + PROMPT_BYTES.1 * order.len();
     let order = serde_json::from_slice(order).map_err(|error| format!("its input cannot be read: {error}"))?;
