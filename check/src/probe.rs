@@ -5,9 +5,9 @@ use vttc_codegen_tt::Notes;
 use vttc_ir::{Graph, Type, ValueId};
 use vttc_kernels::CacheLayout;
 use vttc_plan::activations::{Activations, head_tokens};
-use vttc_plan::mailbox::{Row, Step};
+use vttc_plan::mailbox::{Row, Step, port};
 use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
-use vttc_plan::{BufferId, Manifest};
+use vttc_plan::{BufferId, Manifest, RowSet, RowSetId};
 use vttc_runtime::{Error, Pause};
 use zerocopy::FromBytes;
 
@@ -20,8 +20,8 @@ pub struct Output {
     pub buffer: BufferId,
     width: usize,
     pub form: Form,
-    /// Whether it has a row only for each row that wants logits.
-    sampled: bool,
+    /// It has a row for each of these.
+    rows: RowSetId,
 }
 
 #[derive(Clone, Copy)]
@@ -41,6 +41,7 @@ pub struct Place {
 
 pub struct Probe {
     step: BufferId,
+    row_sets: Vec<RowSet>,
     /// For each command.
     outputs: Vec<Option<Output>>,
     pub logits: ValueId,
@@ -54,36 +55,37 @@ impl Probe {
 
     fn from_taps(manifest: &Manifest, notes: &Notes, graph: &Graph) -> Option<Probe> {
         let values: Vec<ValueId> = graph.values().collect();
-        let page_table = manifest.buffers.iter().position(|buffer| buffer.name == CacheLayout::PAGE_TABLE);
+        let page_table = manifest.ports.get(port::PAGES).copied();
         let mut outputs = Vec::new();
         for (index, trace) in manifest.traces.iter().enumerate() {
-            for command in 0..trace.commands.len() {
+            let needs = trace.phases.iter().flat_map(|phase| phase.commands.iter().map(|_| phase.needs));
+            for (command, needs) in needs.enumerate() {
                 let Some(tap) = notes.taps.get(index)?.get(command)? else {
                     outputs.push(None);
                     continue;
                 };
                 let value = *values.get(tap.value)?;
                 let width = graph[value].ty.width();
-                let sampled = command >= trace.body as usize;
+                let rows = needs.unwrap_or(RowSetId::ALL);
                 let (form, record_bytes) = match graph[value].ty {
                     Type::Plane { .. } => (Form::Plane, PLANE_RECORD_BYTES as usize),
                     Type::Quantised { precision, .. } => {
-                        let tokens = if sampled { head_tokens(trace.rows, manifest.slots) } else { trace.rows };
+                        let tokens = if needs.is_some() { head_tokens(trace.rows, manifest.slots) } else { trace.rows };
                         let layout = Activations { tokens, digits: vttc_kernels::digits(precision) };
                         (Form::Quantised(layout), layout.is_known().then(|| layout.record_bytes())? as usize)
                     }
                     Type::Cache { .. } => {
                         let layout = CacheLayout::of(graph, value, manifest.context)?;
-                        (Form::Cache { layout, page_table: BufferId(page_table? as u32) }, layout.record_bytes())
+                        (Form::Cache { layout, page_table: page_table? }, layout.record_bytes())
                     }
                     _ => return None,
                 };
                 manifest.buffers.get(tap.buffer.0 as usize).filter(|own| own.record_bytes as usize == record_bytes)?;
-                outputs.push(Some(Output { value, buffer: tap.buffer, width, form, sampled }));
+                outputs.push(Some(Output { value, buffer: tap.buffer, width, form, rows }));
             }
         }
         let logits = graph.logits().filter(|&logits| graph[logits].ty.width() == manifest.vocabulary_size as usize)?;
-        Some(Probe { step: manifest.ports.step, outputs, logits })
+        Some(Probe { step: manifest.ports[port::STEP], row_sets: manifest.row_sets.clone(), outputs, logits })
     }
 
     /// What the command that has just finished completes.
@@ -92,18 +94,17 @@ impl Probe {
     }
 
     pub fn places(&self, pause: &mut Pause, output: &Output) -> Result<Vec<Place>, Error> {
-        let bytes = pause.read(self.step, 0)?;
-        let (step, rest) = Step::read_from_prefix(&bytes).map_err(|_| nonsense("its step is cut short"))?;
-        let entry = |index: usize| {
-            let row = rest.get(index * size_of::<Row>()..).and_then(|bytes| Row::read_from_prefix(bytes).ok());
-            row.map(|(row, _)| row).ok_or_else(|| nonsense("its step names a row that does not exist"))
-        };
-        let place = |row: usize| {
-            let Row { position, slot, .. } =
-                entry(if output.sampled { entry(row)?.sampled_row as usize } else { row })?;
+        let set = self.row_sets.get(output.rows.0 as usize).ok_or_else(|| nonsense("its step has no rows"))?;
+        let members =
+            set.rows(&pause.read(set.count.buffer, 0)?).ok_or_else(|| nonsense("its step has too many rows"))?;
+        let step = pause.read(self.step, 0)?;
+        let place = |(row, member): (usize, u32)| {
+            let entry = step.get(size_of::<Step>() + member as usize * size_of::<Row>()..);
+            let (Row { position, slot, .. }, _) = (entry.and_then(|bytes| Row::read_from_prefix(bytes).ok()))
+                .ok_or_else(|| nonsense("its step names a row that does not exist"))?;
             Ok(Place { row, slot: slot as usize, position: position as usize })
         };
-        (0..if output.sampled { step.samples } else { step.rows } as usize).map(place).collect()
+        members.into_iter().enumerate().map(place).collect()
     }
 }
 

@@ -36,7 +36,6 @@ pub fn write(schedule: &Schedule, tensors: Tensors, sink: &mut Sink) -> Result<(
         let fill = |index: usize, piece: &mut [u8]| match &buffer.contents {
             Contents::Weight(part) => weight(part, index, piece, tensors),
             Contents::Angles { rope, .. } => angles(rope, divisors.as_deref(), index, piece),
-            Contents::PageTable => page_table(schedule.options.slots, schedule.options.pages(), piece),
             _ => unreachable!("it is a constant"),
         };
         for first in (0..pieces).step_by(batch) {
@@ -82,13 +81,6 @@ fn angles(rope: &Rope, divisors: Option<&[f32]>, position: usize, piece: &mut [u
     vttc_kernels::ops::heads::angles(rope, position, divisors, &mut values);
     piece.as_chunks_mut().0.iter_mut().zip(&values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
     values.iter().any(|value| !value.is_finite()).then_some(position)
-}
-
-fn page_table(slots: u32, pages: u32, piece: &mut [u8]) -> Option<usize> {
-    piece.fill(0);
-    let entries = (0..slots).flat_map(|slot| (0..pages).map(move |page| page * slots + slot));
-    piece.as_chunks_mut().0.iter_mut().zip(entries).for_each(|(bytes, page)| *bytes = page.to_le_bytes());
-    None
 }
 
 fn vector(WeightPart { tensor, layout, .. }: &WeightPart, tensors: Tensors) -> Vec<f32> {

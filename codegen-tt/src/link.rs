@@ -9,7 +9,7 @@ use vttc_passes::schedule::{Access, CommandId, L1Addr, Memory, RoutineId};
 use vttc_passes::{Address, Schedule, Sharding};
 
 use crate::fit::Placed;
-use crate::manifest::{offset, per};
+use crate::manifest::offset;
 
 /// Each distinct routine, and the one that each command runs.
 pub struct Routines {
@@ -73,7 +73,7 @@ fn call(placed: &Placed, id: CommandId, routine: RoutineId, barrier: bool) -> Ca
     Call {
         kernel: routine.into(),
         items: items.count,
-        per: per(items),
+        per_row: items.per_row,
         first_core: deal.first.0,
         cores: deal.cores,
         barrier,

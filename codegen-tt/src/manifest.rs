@@ -1,12 +1,17 @@
 //! Writes a schedule and its side tables down as a plan's manifest. Nothing else in the compiler makes those structs.
 
+use std::collections::BTreeMap;
+
 use typed_index_collections::TiVec;
-use vttc_kernels::{Code, Items, L1Layout, RowSet};
-use vttc_passes::Address;
-use vttc_passes::schedule::{self, CommandId, Contents, Memory, RoutineId, ScheduleOptions, TraceId};
+use vttc_kernels::ops::scheduler::STATE_VERSIONS;
+use vttc_kernels::{Code, L1Layout};
+use vttc_passes::schedule::{self, BankId, CommandId, Contents, Memory, RoutineId, ScheduleOptions, TraceId};
+use vttc_passes::{Address, Schedule};
 use vttc_plan::lane::Program;
+use vttc_plan::mailbox::port;
 use vttc_plan::{
-    Access, Buffer, BufferId, Command, Home, Image, Kind, Lifetime, Manifest, Per, Ports, Stream, Trace, Work,
+    Access, Buffer, BufferId, Chip, Command, Extent, Home, Image, Kind, Lifetime, Manifest, Phase, RowSet, Segment,
+    Stream, Trace, Work,
 };
 
 use crate::fit::Placed;
@@ -27,14 +32,6 @@ pub fn offset(address: &Address) -> u64 {
     }
 }
 
-pub fn per(items: Items) -> Per {
-    match items.per_row {
-        None => Per::Step,
-        Some(RowSet::All) => Per::Row,
-        Some(RowSet::Sampled) => Per::Sample,
-    }
-}
-
 pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: usize) -> Manifest {
     let Placed { schedule, sharding, placement } = placed;
     let ScheduleOptions { target, context, slots, safe_codes, .. } = schedule.options;
@@ -43,26 +40,21 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
         Some(product) => Work::Product(product.stored()),
         None => Work::Lanes(program_of[routines.used[command]].expect("every other kernel is a lane program")),
     };
-    let streams = placement.streams.iter().zip(&sharding.banks).map(|(stream, bank)| Stream {
-        bank: bank.0,
-        offset: stream.start.0,
-        body_bytes: stream.segments[0],
-        bytes: stream.bytes(),
-    });
-    let schedule::Ports { step, requests, events, history } = schedule.ports;
-    let [step, requests, events, history] = [step, requests, events, history].map(buffer_id);
+    let streams = placement.streams.iter().zip(&sharding.banks).map(|(own, &bank)| stream(own, bank));
+    let is_recurrent = schedule.buffers.iter().any(|buffer| buffer.contents == Contents::State);
     Manifest {
         target,
         context,
         slots,
         vocabulary_size: vocabulary as u32,
-        recurrent: schedule.buffers.iter().any(|buffer| buffer.contents == Contents::State),
+        state_versions: if is_recurrent { STATE_VERSIONS } else { 0 },
         minus_zero: !safe_codes && sharding.streamed.iter().any(Option::is_some),
-        streams: streams.collect(),
+        chips: vec![Chip { streams: streams.collect() }],
         buffers: buffers(placed),
+        row_sets: RowSet::of_the_step(buffer_id(schedule.ports.step), schedule.traces[schedule.widest()].rows, slots),
         programs,
         traces: schedule.traces.keys().map(|id| trace(placed, id, &work)).collect(),
-        ports: Ports { requests, history, events, step },
+        ports: ports(schedule),
         image: Image {
             base: L1Layout::CODE,
             compute_entry: code.compute_entry,
@@ -72,6 +64,21 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
             released: vttc_plan::abi::RELEASED,
         },
     }
+}
+
+fn stream(stream: &vttc_passes::Stream, bank: BankId) -> Stream {
+    let segments = stream.segments.iter().scan(stream.start.0, |next, &bytes| {
+        Some(Segment { offset: std::mem::replace(next, *next + bytes), bytes, choice: None })
+    });
+    Stream { bank: bank.0, segments: segments.collect() }
+}
+
+fn ports(schedule: &Schedule) -> BTreeMap<String, BufferId> {
+    let schedule::Ports { step, requests, events, history } = schedule.ports;
+    let pages = schedule.buffers.position(|buffer| buffer.contents == Contents::PageTable);
+    let always = [(port::STEP, step), (port::REQUESTS, requests), (port::EVENTS, events), (port::HISTORY, history)];
+    let ports = always.into_iter().chain(pages.map(|pages| (port::PAGES, pages)));
+    ports.map(|(name, id)| (name.into(), buffer_id(id))).collect()
 }
 
 /// The lane programs, and the index among them of each routine that has one.
@@ -91,9 +98,11 @@ fn buffers(Placed { schedule, sharding, placement }: &Placed) -> Vec<Buffer> {
     let buffers = schedule.buffers.iter_enumerated().map(|(id, buffer)| {
         let kind = match buffer.contents {
             Contents::Weight(_) => Kind::Weight,
-            Contents::Angles { .. } | Contents::PageTable => Kind::Table,
+            Contents::Angles { .. } => Kind::Table,
+            Contents::PageTable => Kind::PageTable,
             Contents::KvCache => Kind::KvCache,
-            Contents::State | Contents::History => Kind::State,
+            Contents::State => Kind::State,
+            Contents::History => Kind::History,
             Contents::Activation => Kind::Activation,
             Contents::Control => Kind::Control,
         };
@@ -114,36 +123,52 @@ fn buffers(Placed { schedule, sharding, placement }: &Placed) -> Vec<Buffer> {
             Lifetime { trace: life.trace.0, first: life.first.0 - start, last: life.last.0 - start }
         });
         let (name, offset) = (buffer.name.clone(), offset(&placement.addresses[id]));
-        Buffer { name, kind, home, offset, record_bytes: buffer.record_bytes, records: buffer.records, data, lifetime }
+        Buffer {
+            name,
+            kind,
+            chip: 0,
+            home,
+            offset,
+            record_bytes: buffer.record_bytes,
+            records: buffer.records,
+            data,
+            lifetime,
+        }
     });
     buffers.collect()
 }
 
+fn access(schedule::Access { operand, buffer, extent }: &schedule::Access) -> Access {
+    let schedule::Extent { rows, per_row, touched } = extent;
+    let extent = Extent { rows: *rows, stride: *per_row, first: touched.start, count: touched.end - touched.start };
+    Access { buffer: buffer_id(*buffer), mode: operand.mode, extent }
+}
+
 fn trace(Placed { schedule, sharding, placement }: &Placed, id: TraceId, work: &dyn Fn(CommandId) -> Work) -> Trace {
-    let access = |access: &schedule::Access| Access {
-        buffer: buffer_id(access.buffer),
-        records: schedule.buffers[access.buffer].records,
-        writes: access.operand.writes(),
-    };
     let command = |id: CommandId, barrier: bool| {
-        let command = &schedule.commands[id];
+        let (command, items) = (&schedule.commands[id], schedule.commands[id].items());
         Command {
             name: command.name.clone(),
             work: work(id),
             operands: command.accesses.iter().map(access).collect(),
-            items: command.items().count,
-            per: per(command.items()),
+            items: items.count,
+            per_row: items.per_row.map(|rows| rows.id()),
+            chip: 0,
             first_core: sharding.deals[id].first.0,
             barrier,
         }
     };
-    let commands = schedule.stages(id).flat_map(|stage| stage.iter().map(|&id| command(id, Some(&id) == stage.last())));
-    let trace = &schedule.traces[id];
-    Trace {
-        name: trace.name.into(),
-        rows: trace.rows,
-        commands: commands.collect(),
-        body: schedule.phases[trace.phases[0]].commands().count() as u32,
-        ring: placement.rings[id].0 as u32,
-    }
+    let (trace, takes_weights) = (&schedule.traces[id], schedule.model_traces().any(|other| other == id));
+    let phases = (0..).zip(&trace.phases).map(|(index, &phase)| {
+        let phase = &schedule.phases[phase];
+        let commands =
+            phase.stages.iter().flat_map(|stage| stage.iter().map(|&id| command(id, Some(&id) == stage.last())));
+        Phase {
+            name: phase.name.into(),
+            needs: phase.needs.map(|rows| rows.id()),
+            segments: if takes_weights { index..index + 1 } else { 0..0 },
+            commands: commands.collect(),
+        }
+    });
+    Trace { name: trace.name.into(), rows: trace.rows, phases: phases.collect(), ring: placement.rings[id].0 as u32 }
 }

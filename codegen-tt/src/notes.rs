@@ -6,8 +6,9 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 use vttc_kernels::layout::Role;
+use vttc_kernels::ops::scheduler::STATE_VERSIONS;
 use vttc_kernels::{CacheLayout, Code, L1Layout, RESULT};
-use vttc_passes::schedule::{Command, Contents, STATE_VERSIONS, WeightPart};
+use vttc_passes::schedule::{Command, Contents, WeightPart};
 use vttc_passes::{Placement, PlaneDecision, Schedule};
 use vttc_plan::{BufferId, Target};
 
@@ -57,6 +58,9 @@ pub struct Skipped {
 /// A tensor of the model file, or one of its two parts, and the buffer that holds that.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tensor {
+    /// Its name in the model file. Format 1 has it only as the name of the buffer.
+    #[serde(default)]
+    pub name: Option<String>,
     pub buffer: BufferId,
     pub encoding: String,
     pub first_row: usize,
@@ -168,8 +172,9 @@ fn file_bytes(WeightPart { layout, .. }: &WeightPart) -> u64 {
 
 pub(crate) fn tensors(schedule: &Schedule) -> Vec<Tensor> {
     let tensors = schedule.buffers.iter_enumerated().filter_map(|(id, buffer)| {
-        let Contents::Weight(part @ WeightPart { layout, first_row, .. }) = &buffer.contents else { return None };
+        let Contents::Weight(part @ WeightPart { tensor, layout, first_row }) = &buffer.contents else { return None };
         Some(Tensor {
+            name: Some(tensor.clone()),
             buffer: buffer_id(id),
             encoding: layout.encoding.name().into(),
             first_row: *first_row,

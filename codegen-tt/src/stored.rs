@@ -10,7 +10,7 @@ use vttc_plan::Plan;
 use crate::Notes;
 
 /// Each tensor's parts, in the order of their rows.
-pub struct StoredWeights<'p>(HashMap<&'p str, Vec<(Layout, &'p [u8])>>);
+pub struct StoredWeights<'p>(HashMap<String, Vec<(Layout, &'p [u8])>>);
 
 impl<'p> StoredWeights<'p> {
     /// Fails with the name of a weight of `graph` that the plan does not hold in that shape.
@@ -24,9 +24,9 @@ impl<'p> StoredWeights<'p> {
             let layout = Layout::new(encoding, tensor.rows, tensor.columns, role).filter(|_| sane)?;
             let contents =
                 plan.contents(buffer).filter(|bytes| bytes.len() == layout.record_bytes() * layout.records())?;
-            Some((buffer.name.as_str(), tensor.first_row, (layout, contents)))
+            Some((tensor.name.as_ref().unwrap_or(&buffer.name).clone(), tensor.first_row, (layout, contents)))
         });
-        let mut stored: HashMap<&str, Vec<(Layout, &[u8])>> = HashMap::new();
+        let mut stored: HashMap<String, Vec<(Layout, &[u8])>> = HashMap::new();
         for (name, first_row, part) in parts {
             let known = stored.entry(name).or_default();
             if first_row == known.iter().map(|(layout, _)| layout.rows).sum::<usize>() {

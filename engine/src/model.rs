@@ -28,7 +28,7 @@ impl Model {
         let template = self.template.as_ref().map_err(Error::clone)?;
         let prompt = template.encode(&self.tokenizer, conversation)?;
         let mut job = self.job(prompt, max_tokens);
-        if self.plan.manifest().recurrent || self.plan.manifest().slots > 1 {
+        if self.plan.manifest().is_recurrent() || self.plan.manifest().slots > 1 {
             // Templates rewrite the assistant's turn once it is history, so only what precedes it is sure to recur.
             let history = Conversation { add_generation_prompt: false, ..conversation.clone() };
             let history = template.encode(&self.tokenizer, &history).unwrap_or_default();

@@ -3,6 +3,8 @@
 use std::mem::offset_of;
 use std::ops::Range;
 
+pub use vttc_plan::Mode;
+use vttc_plan::RowSetId;
 use vttc_plan::mailbox::Step;
 use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
 
@@ -28,6 +30,14 @@ pub enum RowSet {
 }
 
 impl RowSet {
+    /// Its place among a plan's sets.
+    pub fn id(self) -> RowSetId {
+        match self {
+            RowSet::All => RowSetId::ALL,
+            RowSet::Sampled => RowSetId::SAMPLED,
+        }
+    }
+
     /// Where the step's record says how many rows the set has.
     pub fn count_offset(self) -> usize {
         match self {
@@ -93,14 +103,6 @@ impl Records {
     pub(crate) fn columns(self, columns: Range<usize>) -> Records {
         Records { touched: (columns.start / TILE_COLUMNS) as u32..columns.end.div_ceil(TILE_COLUMNS) as u32, ..self }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Read,
-    Write,
-    /// Reads, then writes.
-    Update,
 }
 
 /// How the records get to the core that uses them.

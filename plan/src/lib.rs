@@ -9,15 +9,15 @@ mod check;
 mod file;
 pub mod lane;
 pub mod mailbox;
-mod manifest;
+mod model;
 mod target;
 pub mod tile;
 pub mod v1;
 
 pub use check::{CheckedPlan, Violations, check, violations};
 pub use file::{Error, Plan, PlanWriter, Sections, VERSION, is_plan};
-pub use manifest::{
-    Access, Addend, Buffer, BufferId, Command, Home, Image, Kind, Lifetime, Manifest, Per, Place, Ports, Product,
-    Stream, Trace, Work,
+pub use model::{
+    Access, Addend, Buffer, BufferId, Chip, Choice, Command, Extent, Home, Image, Kind, Lifetime, Manifest, Members,
+    Mode, Phase, Place, Product, ProductOperands, RowSet, RowSetId, Segment, Stream, Trace, Word, Work,
 };
 pub use target::Target;

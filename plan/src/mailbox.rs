@@ -14,6 +14,19 @@ pub const RING_EVENTS: u32 = 1024;
 /// Tokens in a record of the history. Each slot has [`history_records`] of them.
 pub const HISTORY_TOKENS: u32 = 256;
 
+/// The positions in a page of the KV cache. Word `slot * pages_per_slot + n` of the page table has a slot's nth page.
+pub const PAGE_POSITIONS: u32 = 256;
+
+/// The names of a plan's ports.
+pub mod port {
+    pub const REQUESTS: &str = "requests";
+    pub const EVENTS: &str = "events";
+    pub const HISTORY: &str = "history";
+    pub const STEP: &str = "step";
+    /// The page table. Only a plan with a KV cache has it.
+    pub const PAGES: &str = "pages";
+}
+
 pub fn history_records(context: u32) -> u32 {
     context / HISTORY_TOKENS + 1
 }
@@ -38,10 +51,10 @@ pub struct Request {
     pub prompt_end: u32,
     /// Finish when the history has this many tokens.
     pub end: u32,
-    /// Recurrent state has two copies. Positions before `checkpoint` update copy `kept_copy`, which then stays as
-    /// it is while later positions update the other.
+    /// Positions before `checkpoint` update version `kept_version` of the recurrent state, which is 0 or 1. That version
+    /// then stays as it is, while later positions update the other.
     pub checkpoint: u32,
-    pub kept_copy: u32,
+    pub kept_version: u32,
     pub stop_count: u32,
     pub stop_tokens: [u32; MAX_STOP_TOKENS],
     pub sampling: Sampling,
@@ -146,7 +159,7 @@ pub struct Row {
     pub token: u32,
     pub position: u32,
     pub slot: u32,
-    /// The recurrent state to read and to write, as `2 * slot + copy`.
+    /// The recurrent state to read and to write, as `slot * state_versions + version`.
     pub state_from: u32,
     pub state_to: u32,
     /// In entry n: the row that is the nth to want logits.

@@ -3,7 +3,9 @@
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use vttc_plan::mailbox::{self, Candidate, Event, HISTORY_TOKENS, Header, RING_EVENTS, Request, Sampling, finish};
+use vttc_plan::mailbox::{
+    self, Candidate, Event, HISTORY_TOKENS, Header, RING_EVENTS, Request, Sampling, finish, port,
+};
 use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest};
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -124,6 +126,14 @@ pub struct Engine {
     round_trips: u64,
 }
 
+/// Gives each slot pages for its whole context. The slots' pages alternate, so short sequences all use the first ones.
+fn hand_out_pages(manifest: &Manifest, machine: &mut dyn Machine) -> Result<(), Error> {
+    let Some(&buffer) = manifest.ports.get(port::PAGES) else { return Ok(()) };
+    let (slots, pages) = (manifest.slots, manifest.pages_per_slot());
+    let table: Vec<u32> = (0..slots).flat_map(|slot| (0..pages).map(move |page| page * slots + slot)).collect();
+    machine.write(Spot { buffer, record: 0, offset: 0 }, table.as_bytes())
+}
+
 impl Engine {
     /// Puts a plan on a device. `progress` gets each further run of bytes, and can stop the loading with an error.
     pub fn load(
@@ -131,10 +141,14 @@ impl Engine {
         device: Device,
         progress: &mut dyn FnMut(u64) -> Result<(), Error>,
     ) -> Result<Engine, Error> {
-        let machine: Box<dyn Machine> = match device {
+        if plan.manifest().chips.len() > 1 {
+            return Err(Error::Unsupported("is for several chips"));
+        }
+        let mut machine: Box<dyn Machine> = match device {
             Device::Host(options) => Box::new(Host::load(plan.clone(), options)?),
             Device::Chip(chip) => Box::new(Card::load(plan.clone(), chip, progress)?),
         };
+        hand_out_pages(plan.manifest(), &mut *machine)?;
         let slots = plan.manifest().slots as usize;
         Ok(Engine {
             plan,
@@ -212,7 +226,7 @@ impl Engine {
         let manifest = plan.manifest();
         Engine::validate(manifest, job)?;
         let free = self.slots.iter().enumerate().filter(|(_, slot)| !slot.busy).map(|(index, slot)| {
-            let resume = if job.reuse { slot.resume(&job.prompt, manifest.recurrent) } else { Resume::default() };
+            let resume = if job.reuse { slot.resume(&job.prompt, manifest.is_recurrent()) } else { Resume::default() };
             (index, resume, slot.rank(resume))
         });
         let best = free.rev().max_by_key(|&(_, _, rank)| rank);
@@ -221,7 +235,7 @@ impl Engine {
 
         let first_record = index as u32 * mailbox::history_records(manifest.context);
         for (record, tokens) in (first_record..).zip(job.prompt.chunks(HISTORY_TOKENS as usize)) {
-            self.machine.write(Spot { buffer: manifest.ports.history, record, offset: 0 }, tokens.as_bytes())?;
+            self.machine.write(Spot { buffer: manifest.ports[port::HISTORY], record, offset: 0 }, tokens.as_bytes())?;
         }
         let (slot, room) = (&mut self.slots[index], manifest.context as usize + 1 - job.prompt.len());
         let (serial, checkpoint) = (slot.serial.wrapping_add(1), job.checkpoint.clamp(start, job.prompt.len()));
@@ -232,7 +246,7 @@ impl Engine {
             prompt_end: job.prompt.len() as u32,
             end: (job.prompt.len() + job.max_tokens.min(room)) as u32,
             checkpoint: checkpoint as u32,
-            kept_copy: resume.copy,
+            kept_version: resume.version,
             stop_count: job.stop_tokens.len() as u32,
             stop_tokens: [0; MAX_STOP_TOKENS],
             sampling: job.sampling,
@@ -245,8 +259,8 @@ impl Engine {
             tokens: job.prompt.clone(),
             fed: start,
             checkpoint,
-            kept_copy: resume.copy,
-            recurring: if job.checkpoint > 0 || manifest.recurrent { checkpoint } else { job.prompt.len() },
+            kept_version: resume.version,
+            recurring: if job.checkpoint > 0 || manifest.is_recurrent() { checkpoint } else { job.prompt.len() },
             last_used: self.updates,
             reused: resume.position,
             limited_by_context: job.max_tokens > room,
@@ -257,7 +271,8 @@ impl Engine {
     }
 
     fn write_request(&mut self, record: usize, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.machine.write(Spot { buffer: self.plan.manifest().ports.requests, record: record as u32, offset }, bytes)
+        self.machine
+            .write(Spot { buffer: self.plan.manifest().ports[port::REQUESTS], record: record as u32, offset }, bytes)
     }
 
     /// Ends a slot's job before the next step. Its last update still comes.
@@ -290,7 +305,7 @@ impl Engine {
     }
 
     fn read_events(&mut self) -> Result<Vec<Update>, Error> {
-        let events = self.plan.manifest().ports.events;
+        let events = self.plan.manifest().ports[port::EVENTS];
         let mut written = 0u32;
         self.machine.read(Spot { buffer: events, record: 0, offset: 0 }, written.as_mut_bytes())?;
         let mut updates = Vec::new();
@@ -361,7 +376,7 @@ impl Engine {
     /// Repeats a word over all memory that a new job may not rely on, to show that none does. The engine must be idle.
     pub fn scramble(&mut self, word: u32) -> Result<(), Error> {
         for (id, buffer) in (0..).zip(&self.plan.manifest().buffers) {
-            if matches!(buffer.kind, Kind::Activation | Kind::KvCache | Kind::State) {
+            if matches!(buffer.kind, Kind::Activation | Kind::KvCache | Kind::State | Kind::History) {
                 let junk = vec![word; buffer.record_bytes as usize / 4];
                 for record in 0..buffer.records {
                     self.machine.write(Spot { buffer: BufferId(id), record, offset: 0 }, junk.as_bytes())?;

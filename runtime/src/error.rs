@@ -14,6 +14,8 @@ pub enum Error {
     CardTooSmall { cores: u32, banks: u32, card_cores: u32, card_banks: u32, target: &'static str, usable_cores: u32 },
     #[error("the plan has format {0}, whose machine code can hang a card; run `vttc upgrade PLAN -o PLAN` first")]
     OldFormat(u32),
+    #[error("the plan {0}, which this vttc cannot run; install a newer vttc")]
+    Unsupported(&'static str),
     #[error("{buffer} did not arrive intact on the card; reset the card and run `vttc devices --selftest`")]
     Corrupted { buffer: String },
     #[error(

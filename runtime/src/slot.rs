@@ -10,9 +10,9 @@ pub struct Slot {
     pub tokens: Vec<u32>,
     /// How many of those the device had fed when it last said.
     pub fed: usize,
-    /// The last request's checkpoint, and the copy of the recurrent state that holds it.
+    /// The last request's checkpoint, and the version of the recurrent state that holds it.
     pub checkpoint: usize,
-    pub kept_copy: u32,
+    pub kept_version: u32,
     /// How much of the last prompt its next turn would start with.
     pub recurring: usize,
     /// When it last had an update, by a count of all slots' updates.
@@ -23,11 +23,11 @@ pub struct Slot {
     pub limited_by_context: bool,
 }
 
-/// Where a prompt can take up, and from which copy of the recurrent state.
+/// Where a prompt can take up, and from which version of the recurrent state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Resume {
     pub position: usize,
-    pub copy: u32,
+    pub version: u32,
 }
 
 impl Slot {
@@ -36,10 +36,10 @@ impl Slot {
         let fed = self.tokens.iter().take(self.fed.min(prompt.len() - 1));
         let shared = fed.zip(prompt).take_while(|(a, b)| a == b).count();
         if !recurrent {
-            return Resume { position: shared, copy: 0 };
+            return Resume { position: shared, version: 0 };
         }
-        let latest = Resume { position: self.fed, copy: self.kept_copy ^ u32::from(self.fed > self.checkpoint) };
-        let kept = Resume { position: self.checkpoint.min(self.fed), copy: self.kept_copy };
+        let latest = Resume { position: self.fed, version: self.kept_version ^ u32::from(self.fed > self.checkpoint) };
+        let kept = Resume { position: self.checkpoint.min(self.fed), version: self.kept_version };
         [latest, kept].into_iter().find(|resume| resume.position <= shared).unwrap_or_default()
     }
 

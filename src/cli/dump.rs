@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use vttc_codegen_tt::Notes;
 use vttc_engine::Monitor;
-use vttc_plan::{Home, Manifest, Per, Sections, Work};
+use vttc_plan::mailbox::port;
+use vttc_plan::{Command, Home, Manifest, Sections, Work};
 
 use super::arguments::PlanArguments;
 use crate::units::printable;
@@ -58,36 +59,33 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
 }
 
 fn commands(out: &mut impl Write, manifest: &Manifest) -> Result<()> {
-    let mut index = 0;
+    let mut indices = 0..;
     for trace in &manifest.traces {
         writeln!(out, "trace {}, {} rows", trace.name, trace.rows)?;
-        for command in &trace.commands {
-            let work = match command.work {
-                Work::Lanes(program) => manifest.programs[program as usize].name.as_str(),
-                Work::Product(_) => "product",
-            };
-            let names = |writes: bool| {
-                let accesses = command.operands.iter().filter(|access| access.writes == writes);
-                let shown = accesses.filter(|access| writes || access.buffer != manifest.ports.step);
-                shown.map(|access| manifest.buffer(access.buffer).name.as_str()).collect::<Vec<_>>().join(", ")
-            };
-            let per = match command.per {
-                Per::Step => "",
-                Per::Row => " a row",
-                Per::Sample => " a sample",
-            };
-            let (items, core, barrier) =
-                (command.items, command.first_core, if command.barrier { "; barrier" } else { "" });
-            writeln!(
-                out,
-                "{index:5}  {} = {work}({}); {items} items{per} from core {core}{barrier}",
-                names(true),
-                names(false)
-            )?;
-            index += 1;
+        for phase in &trace.phases {
+            let needs = phase.needs.map(|set| format!(", if there is a {}", manifest.row_set(set).name));
+            writeln!(out, "  phase {}{}", phase.name, needs.unwrap_or_default())?;
+            for (each, index) in phase.commands.iter().zip(&mut indices) {
+                writeln!(out, "{index:5}  {}", command(manifest, each))?;
+            }
         }
     }
     Ok(())
+}
+
+fn command(manifest: &Manifest, command: &Command) -> String {
+    let work = match command.work {
+        Work::Lanes(program) => manifest.programs[program as usize].name.as_str(),
+        Work::Product(_) => "product",
+    };
+    let names = |writes: bool| {
+        let accesses = command.operands.iter().filter(|access| access.writes() == writes);
+        let shown = accesses.filter(|access| writes || access.buffer != manifest.ports[port::STEP]);
+        shown.map(|access| manifest.buffer(access.buffer).name.as_str()).collect::<Vec<_>>().join(", ")
+    };
+    let per = command.per_row.map_or(String::new(), |set| format!(" a {}", manifest.row_set(set).name));
+    let (items, core, barrier) = (command.items, command.first_core, if command.barrier { "; barrier" } else { "" });
+    format!("{} = {work}({}); {items} items{per} from core {core}{barrier}", names(true), names(false))
 }
 
 fn buffers(out: &mut impl Write, manifest: &Manifest) -> Result<()> {

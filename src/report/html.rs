@@ -55,7 +55,7 @@ impl Report<'_> {
     /// The traces that run the model, with each step's name and the buffers that it touches.
     fn traces(&self) -> Vec<Value> {
         let traces = self.manifest.traces.iter().skip(1).map(|trace| {
-            let steps = trace.commands.iter().map(|command| {
+            let steps = trace.commands().map(|command| {
                 json!([command.name, command.operands.iter().map(|access| access.buffer.0).collect::<Vec<_>>()])
             });
             json!({"name": trace.name, "steps": steps.collect::<Vec<_>>()})

@@ -132,7 +132,6 @@ fn layer_of(name: &str) -> &str {
 pub fn layers(manifest: &Manifest) -> Vec<Layer> {
     let kept =
         manifest.buffers.iter().filter(|buffer| matches!(buffer.kind, Kind::Weight | Kind::KvCache | Kind::State));
-    let kept = kept.filter(|&buffer| buffer != manifest.buffer(manifest.ports.history));
     let layer = |(name, buffers): (&str, Vec<&Buffer>)| {
         let bytes = |kind| total(buffers.iter().filter(|buffer| buffer.kind == kind).map(|buffer| buffer.bytes()));
         let [weights, kv_cache, state] = [Kind::Weight, Kind::KvCache, Kind::State].map(bytes);

@@ -102,6 +102,7 @@ impl<'a> Report<'a> {
     pub(crate) fn new(input: &'a Input) -> Result<Report<'a>> {
         let (sections, notes) = (input.sections(), input.notes()?);
         let manifest = &sections.manifest;
+        ensure!(manifest.chips.len() == 1, "the plan is for several chips; install a newer vttc");
         let buffers = ranges::list(sections);
         ensure!(agree(manifest, &notes, &buffers), "the plan's notes do not match its buffers; compile it again");
 
@@ -199,7 +200,7 @@ fn agree(manifest: &Manifest, notes: &Notes, ranges: &[Range]) -> bool {
         ranges::Space::L1 => true,
     };
     let mut lifetimes = manifest.buffers.iter().filter_map(|buffer| buffer.lifetime);
-    let steps = |trace: u32| manifest.traces.get(trace as usize).map_or(0, |trace| trace.commands.len());
+    let steps = |trace: u32| manifest.traces.get(trace as usize).map_or(0, |trace| trace.commands().count());
     heights.len() == manifest.target.banks() as usize
         && ranges.iter().all(under_height)
         && heights.iter().all(|&height| notes.memory.dram_workspace <= height)

@@ -44,9 +44,9 @@ impl From<Kind> for Use {
     fn from(kind: Kind) -> Use {
         match kind {
             Kind::Weight => Use::Weight,
-            Kind::Table => Use::Table,
+            Kind::Table | Kind::PageTable => Use::Table,
             Kind::KvCache => Use::KvCache,
-            Kind::State => Use::State,
+            Kind::State | Kind::History => Use::State,
             Kind::Activation => Use::Activation,
             Kind::Control => Use::Control,
         }
@@ -71,7 +71,7 @@ impl Serialize for Space {
 
 pub fn list(sections: &Sections) -> Vec<Range<'_>> {
     let (manifest, image) = (&sections.manifest, sections.manifest.image);
-    let last = manifest.traces.iter().map(|trace| trace.commands.len() as u32).max().unwrap_or(0).saturating_sub(1);
+    let last = manifest.traces.iter().map(|trace| trace.commands().count() as u32).max().unwrap_or(0).saturating_sub(1);
     let lasting = |owner, name, kind| Range {
         name,
         kind,
@@ -108,7 +108,7 @@ pub fn list(sections: &Sections) -> Vec<Range<'_>> {
     }
     for (owner, trace) in (manifest.buffers.len() + fixed.len()..).zip(manifest.traces.iter().skip(1)) {
         let (offset, size) = (trace.ring.into(), image.base.saturating_sub(trace.ring).into());
-        let (trace, last) = (Some(trace.name.as_str()), trace.commands.len().saturating_sub(1) as u32);
+        let (trace, last) = (Some(trace.name.as_str()), trace.commands().count().saturating_sub(1) as u32);
         ranges.push(Range { offset, size, trace, last, ..lasting(owner, "weight ring", Use::Ring) });
     }
     ranges

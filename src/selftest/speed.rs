@@ -73,7 +73,7 @@ pub fn measure(options: &Options, chip: Shared, monitor: &dyn Monitor) -> Result
     let wall = || start.elapsed().as_secs_f64();
 
     let chain = plan(graphs::chain(CHAIN), options)?;
-    let decoding = chain.manifest().traces.iter().take(2).flat_map(|trace| &trace.commands);
+    let decoding = chain.manifest().traces.iter().take(2).flat_map(vttc_plan::Trace::commands);
     let stages = decoding.filter(|command| command.barrier).count() as f64;
     let (mut chain_seconds, mut is_slow) = (None, false);
     if chip.is_card() {
@@ -85,7 +85,7 @@ pub fn measure(options: &Options, chip: Shared, monitor: &dyn Monitor) -> Result
 
     let ((rows, columns), steps) = if is_slow { (SMALL, 1) } else { (LARGE, MANY_STEPS) };
     let stream = plan(graphs::stream(rows, columns), options)?;
-    let bytes: u64 = stream.manifest().streams.iter().map(|stream| stream.bytes).sum();
+    let bytes: u64 = stream.manifest().chips[0].streams.iter().map(vttc_plan::Stream::bytes).sum();
     let stream_seconds =
         chip.is_card().then(|| step_seconds(&mut load(&stream, chip)?, steps, &wall, monitor)).transpose()?;
 

@@ -215,7 +215,7 @@ fn assert_rewritten_turn_is_reused(engine: &mut Engine, alone: &mut Engine, chec
     turn(engine, alone, &[&start[..], &[1, 2]].concat(), checkpoint);
     let reused = turn(engine, alone, &[&start[..], &[1, 3, 4]].concat(), checkpoint + 2).1;
     // A recurrent state can go back only to its checkpoint.
-    assert_eq!(reused, checkpoint + usize::from(!engine.plan().manifest().recurrent));
+    assert_eq!(reused, checkpoint + usize::from(!engine.plan().manifest().is_recurrent()));
 }
 
 #[test]

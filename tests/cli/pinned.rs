@@ -199,7 +199,7 @@ fn the_pins_cover_what_format_1_can_hold() {
         found.extend(caches.map(|it| format!("{} cache", it.dtype)).chain([notes.precision]));
         let by_tile = manifest.commands().any(|it| matches!(it.work, Work::Product(product) if product.by_tile));
         let window = notes.graphs[0].1.contains("window=8");
-        let features = [("recurrent", manifest.recurrent), ("by_tile", by_tile), ("window", window)];
+        let features = [("recurrent", manifest.is_recurrent()), ("by_tile", by_tile), ("window", window)];
         found.extend(features.into_iter().filter(|(_, has)| *has).map(|(name, _)| name.to_owned()));
         targets.push(manifest.target);
         most_slots = most_slots.max(manifest.slots);

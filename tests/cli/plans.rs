@@ -85,8 +85,8 @@ fn commands_that_reach_outside_are_refused_before_a_device_is_opened() {
     let sandbox = compiled(&small("llama-f32"));
     let mut names = Vec::new();
     change_plan(&sandbox, |sections| {
-        for command in &mut sections.manifest.traces[1].commands[3..5] {
-            command.operands[1].records += 1;
+        for command in &mut sections.manifest.traces[1].phases[0].commands[3..5] {
+            command.operands[1].extent.rows += 1;
             names.push(format!("command {} reaches", command.name));
         }
     });
@@ -100,7 +100,9 @@ fn commands_that_reach_outside_are_refused_before_a_device_is_opened() {
 /// Has the first lane program of the model's traces start with an instruction made from a constant.
 fn plant(sections: &mut Sections, constant: u32, make: fn(S, S) -> Inst) {
     let manifest = &mut sections.manifest;
-    let Work::Lanes(index) = manifest.traces[1].commands[0].work else { panic!("the embedding is gathered first") };
+    let Work::Lanes(index) = manifest.traces[1].phases[0].commands[0].work else {
+        panic!("the embedding is gathered first")
+    };
     let program = &mut manifest.programs[index as usize];
     let [wild, four] = [0, 1].map(|place| S(REGISTERS + program.scalars.len() as u16 + place));
     program.scalars.extend([constant, 4]);
@@ -110,9 +112,9 @@ fn plant(sections: &mut Sections, constant: u32, make: fn(S, S) -> Inst) {
 #[test]
 fn a_wild_address_is_a_fault_that_names_the_command() {
     let sandbox = compiled(&small("llama-f32"));
-    let name = Plan::open(&sandbox.path("plan.bin")).unwrap().manifest().traces[1].commands[0].name.clone();
+    let name = Plan::open(&sandbox.path("plan.bin")).unwrap().manifest().traces[1].phases[0].commands[0].name.clone();
     fn read(record: S, offset: S, bytes: S, scratch: S) -> Inst {
-        Inst::Read(Transfer { operand: 1, record, offset, bytes, scratch })
+        Inst::Read(Transfer { operand: 2, record, offset, bytes, scratch })
     }
     let wild_instructions: [fn(S, S) -> Inst; 5] = [
         |wild, four| Inst::Store { value: four, address: wild },

@@ -1,5 +1,6 @@
 //! The compiler against the plan checker: what it makes passes, and what is corrupted does not.
 
+mod concepts;
 mod mutations;
 mod rules;
 mod schedule;

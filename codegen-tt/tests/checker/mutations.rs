@@ -32,9 +32,9 @@ fn mutate_field<T: Serialize + DeserializeOwned>(part: &mut T, random: &mut Rand
         "Activation",
         "Control",
         "State",
-        "Step",
-        "Row",
-        "Sample",
+        "Read",
+        "Write",
+        "Update",
         "Plane",
         "Vector",
         "P100",
@@ -66,22 +66,27 @@ fn any<'a, T>(items: &'a mut [T], random: &mut Random) -> &'a mut T {
 }
 
 fn mutate(manifest: &mut Manifest, random: &mut Random) {
-    let Manifest { target, context, slots, vocabulary_size, ports, image, .. } = *manifest;
+    let Manifest { target, context, slots, vocabulary_size, state_versions, image, .. } = *manifest;
     match random.below(10) {
         0 => {
-            let mut part = (target, context, slots, vocabulary_size, ports, image);
-            mutate_field(&mut part, random);
             let m = manifest;
-            (m.target, m.context, m.slots, m.vocabulary_size, m.ports, m.image) = part;
+            let sizes = (target, context, slots, vocabulary_size, state_versions, image);
+            let mut part = (sizes, m.ports.clone(), m.row_sets.clone());
+            mutate_field(&mut part, random);
+            ((m.target, m.context, m.slots, m.vocabulary_size, m.state_versions, m.image), m.ports, m.row_sets) = part;
         }
         1 => {
-            let (trace, stream) = (any(&mut manifest.traces, random), any(&mut manifest.streams, random));
-            let mut part = (trace.rows, trace.body, *stream);
+            let (trace, stream) = (any(&mut manifest.traces, random), any(&mut manifest.chips[0].streams, random));
+            let phase = any(&mut trace.phases, random);
+            let mut part = (trace.rows, phase.needs, phase.segments.clone(), stream.clone());
             mutate_field(&mut part, random);
-            (trace.rows, trace.body, *stream) = part;
+            (trace.rows, phase.needs, phase.segments, *stream) = part;
         }
         2 | 3 => mutate_field(any(&mut manifest.buffers, random), random),
-        4..=6 => mutate_field(any(&mut any(&mut manifest.traces, random).commands, random), random),
+        4..=6 => {
+            let phase = any(&mut any(&mut manifest.traces, random).phases, random);
+            mutate_field(any(&mut phase.commands, random), random)
+        }
         7 => mutate_field(any(&mut any(&mut manifest.programs, random).code, random), random),
         8 => mutate_field(any(&mut any(&mut manifest.programs, random).scalars, random), random),
         // The scheduler steers all the rest.

@@ -3,7 +3,11 @@
 use std::sync::LazyLock;
 
 use vttc_plan::lane::{Inst, Packing, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Test, Transfer, V};
-use vttc_plan::{Access, Buffer, BufferId, Command, Home, Kind, Manifest, Product, Sections, Target, Violations, Work};
+use vttc_plan::mailbox::port;
+use vttc_plan::{
+    Access, Buffer, BufferId, Command, Extent, Home, Kind, Manifest, Mode, Product, RowSetId, Sections, Stream, Target,
+    Violations, Work,
+};
 
 static GOOD: LazyLock<(Sections, u64)> = LazyLock::new(|| {
     let (_, compiled) = crate::hybrid();
@@ -11,7 +15,7 @@ static GOOD: LazyLock<(Sections, u64)> = LazyLock::new(|| {
     (compiled.sections, data_bytes)
 });
 
-fn violations<T>(corrupt: impl FnOnce(&mut Manifest) -> T) -> Vec<String> {
+pub fn violations<T>(corrupt: impl FnOnce(&mut Manifest) -> T) -> Vec<String> {
     let (mut sections, data_bytes) = GOOD.clone();
     corrupt(&mut sections.manifest);
     match vttc_plan::violations(&sections, Some(data_bytes)) {
@@ -22,7 +26,7 @@ fn violations<T>(corrupt: impl FnOnce(&mut Manifest) -> T) -> Vec<String> {
 }
 
 #[track_caller]
-fn refused<T>(words: &str, corrupt: impl FnOnce(&mut Manifest) -> T) {
+pub fn refused<T>(words: &str, corrupt: impl FnOnce(&mut Manifest) -> T) {
     let found = violations(corrupt);
     assert!(found.iter().any(|violation| violation.contains(words)), "no {words:?} in {found:#?}");
 }
@@ -31,8 +35,22 @@ fn first(manifest: &mut Manifest, kind: Kind) -> &mut Buffer {
     manifest.buffers.iter_mut().find(|buffer| buffer.kind == kind).unwrap()
 }
 
-fn command<'m>(manifest: &'m mut Manifest, name: &str) -> &'m mut Command {
-    manifest.traces[1].commands.iter_mut().find(|command| command.name == name).unwrap()
+/// Of the decode trace.
+fn body(manifest: &mut Manifest) -> &mut Vec<Command> {
+    &mut manifest.traces[1].phases[0].commands
+}
+
+fn streams(manifest: &mut Manifest) -> &mut Vec<Stream> {
+    &mut manifest.chips[0].streams
+}
+
+pub fn command<'m>(manifest: &'m mut Manifest, name: &str) -> &'m mut Command {
+    manifest.traces[1]
+        .phases
+        .iter_mut()
+        .flat_map(|phase| &mut phase.commands)
+        .find(|command| command.name == name)
+        .unwrap()
 }
 
 /// A product. Its operands are the step, the weights, x and the result.
@@ -57,7 +75,7 @@ fn offsets(buffer: &mut Buffer) -> &mut Vec<u64> {
 
 /// The embedding's gather.
 fn gather(manifest: &mut Manifest) -> &mut Command {
-    &mut manifest.traces[1].commands[0]
+    &mut body(manifest)[0]
 }
 
 fn program(manifest: &mut Manifest) -> &mut Program {
@@ -78,7 +96,9 @@ fn the_uncorrupted_plan_passes() {
 fn limits() {
     refused("not printable", |m| m.buffers[0].name.push('\x1b'));
     refused("too long", |m| up(m).name = "a".repeat(1000));
-    refused("commands, and the limit", |m| m.traces[1].commands = vec![up(m).clone(); 1 << 16]);
+    refused("commands, and the limit", |m| *body(m) = vec![up(m).clone(); 1 << 16]);
+    refused("phases", |m| m.traces[0].phases = vec![m.traces[0].phases[0].clone(); 64]);
+    refused("segments", |m| streams(m)[0].segments = vec![streams(m)[0].segments[0]; 1 << 20]);
     refused("ranges", |m| offsets(operand(m, 1)).resize(1 << 21, 0));
     let flood = violations(|m| program(m).code = vec![Inst::Splat { to: V(u16::MAX), value: S(0) }; 100_000]);
     assert!((1..20_000).contains(&flood.len()), "{} violations were kept", flood.len());
@@ -86,13 +106,13 @@ fn limits() {
 
 #[test]
 fn shapes() {
-    refused("asks for 0 cores", |m| m.streams.clear());
-    refused("asks for 121 cores", |m| m.streams.resize(121, m.streams[0]));
+    refused("asks for 0 cores", |m| streams(m).clear());
+    refused("asks for 121 cores", |m| streams(m).resize(121, Stream::default()));
     refused("65 slots", |m| m.slots = 65);
     refused("context is 0", |m| m.context = 0);
     refused("no trace to run", |m| m.traces.truncate(1));
     refused("has 65 rows", |m| m.traces[1].rows = 65);
-    refused("streams from bank 8", |m| m.streams[1].bank = 8);
+    refused("streams from bank 8", |m| streams(m)[1].bank = 8);
     refused("is empty", |m| first(m, Kind::KvCache).records = 0);
     refused("not aligned", |m| first(m, Kind::KvCache).offset += 4);
     refused("not aligned to 64 bytes in the streams", |m| offsets(operand(m, 1))[0] += 4);
@@ -104,9 +124,18 @@ fn shapes() {
     refused("overlaps", |m| offsets(operand(m, 1)).pop());
     refused("may not lie in host memory", |m| first(m, Kind::KvCache).home = Home::Host);
     refused("the history buffer", |m| m.context *= 1000);
-    refused("the requests buffer", |m| m.ports.requests = BufferId(u32::MAX));
-    refused("the events buffer", |m| m.ports.events = m.ports.requests);
+    refused("the requests buffer", |m| m.ports.insert(port::REQUESTS.into(), BufferId(u32::MAX)));
+    refused("the events buffer", |m| m.ports.insert(port::EVENTS.into(), m.ports[port::REQUESTS]));
     refused("the step buffer", |m| m.traces[2].rows = 64);
+    refused("the pages buffer", |m| m.ports.remove(port::PAGES));
+    refused("no use for its port masks", |m| m.ports.insert("masks".into(), BufferId(0)));
+    refused("has no phase", |m| m.traces[1].phases.clear());
+    refused("has 1 versions of its state", |m| m.state_versions = 1);
+    refused("records for each version", |m| m.state_versions = 7);
+    refused("records for each page", |m| first(m, Kind::KvCache).records -= 1);
+    refused("the set of rows", |m| m.row_sets[0].count.buffer = m.ports[port::REQUESTS]);
+    refused("the set of rows", |m| m.row_sets[0].count.offset = 1 << 20);
+    refused("the set of rows", |m| m.row_sets[1].members.as_mut().unwrap().stride = 1 << 20);
 }
 
 #[test]
@@ -116,7 +145,7 @@ fn placement() {
     refused("entry point", |m| m.image.streamer_entry = Target::L1_BYTES);
     refused("outside its memory", |m| first(m, Kind::KvCache).offset = Target::BANK_BYTES - 64);
     refused("outside its memory", |m| operand(m, 3).offset = u64::MAX - 63);
-    refused("events lies outside its memory", |m| m.buffers[m.ports.events.0 as usize].offset = 0);
+    refused("events lies outside its memory", |m| m.buffers[m.ports[port::EVENTS].0 as usize].offset = 0);
     refused("overlaps", |m| first(m, Kind::KvCache).offset = first(m, Kind::Weight).offset);
     refused("overlaps", |m| offsets(operand(m, 1))[1] -= 64);
     refused("overlaps scratch memory", |m| operand(m, 3).offset = 64);
@@ -127,16 +156,20 @@ fn placement() {
 
 #[test]
 fn commands() {
-    refused("does not end at a barrier", |m| m.traces[1].commands.last_mut().unwrap().barrier = false);
-    refused("does not end at a barrier", |m| m.traces[1].body = u32::MAX);
+    refused("does not end at a barrier", |m| body(m).last_mut().unwrap().barrier = false);
+    refused("does not end at a barrier", |m| m.traces[1].phases[1].commands.clear());
+    refused("rows that may not be there", |m| m.traces[1].phases[1].needs = Some(RowSetId(2)));
+    refused("set of rows that does not exist", |m| gather(m).per_row = Some(RowSetId(2)));
+    refused("a word that it does not read", |m| gather(m).operands[0] = gather(m).operands[2]);
     refused("program that does not exist", |m| gather(m).work = Work::Lanes(u32::MAX));
     refused("core that does not exist", |m| gather(m).first_core = 4);
     refused("items", |m| gather(m).items = u32::MAX);
     refused("too many operands", |m| gather(m).operands = vec![gather(m).operands[0]; 17]);
     refused("buffer that does not exist", |m| up(m).operands[2].buffer = BufferId(u32::MAX));
-    refused("records into", |m| up(m).operands[3].records += 1);
-    refused("writes the constant", |m| up(m).operands[1].writes = true);
-    refused("no barrier to broadcast it", |m| m.traces[1].commands.iter_mut().for_each(|c| c.barrier = false));
+    refused("records into", |m| up(m).operands[3].extent.rows += 1);
+    refused("past the rows of", |m| up(m).operands[3].extent.first += 1);
+    refused("writes the constant", |m| up(m).operands[1].mode = Mode::Write);
+    refused("no barrier to broadcast it", |m| body(m).iter_mut().for_each(|c| c.barrier = false));
 }
 
 #[test]
@@ -144,14 +177,25 @@ fn products_and_streams() {
     refused("unknown kind", |m| product(m).format = u32::MAX);
     refused("unknown kind", |m| product(m).columns += 1);
     refused("unknown kind", |m| product(m).digits = 3);
-    refused("unknown kind", |m| product(m).tokens = 8);
+    refused("unknown kind", |m| product(m).tokens = 7);
+    refused("unknown kind", |m| m.traces[1].rows = 2);
+    refused("extents that its product touches", |m| up(m).operands[3].extent.count -= 1);
     refused("do not match the shape of its product", |m| product(m).row_records = 0);
     refused("extents that its product touches", |m| product(m).digits = 2);
-    refused("extents that its product touches", |m| product(m).row_records += 1);
+    refused("extents that its product touches", |m| {
+        // It makes no difference to a single row.
+        let wide = m.traces[2].phases[0].commands.iter_mut().find(|command| command.name == "blk.0.ffn_up").unwrap();
+        let Work::Product(product) = &mut wide.work else { panic!("it is not a product") };
+        product.row_records += 1;
+    });
     refused("not where its cores look", |m| up(m).first_core ^= 1);
     refused("is not next in the streams", |m| up(m).operands[1] = command(m, "blk.0.ffn_gate").operands[1]);
-    refused("the body of trace", |m| m.streams[0].body_bytes += 64);
-    refused("trace decode does not take the bytes", |m| m.streams[0].bytes += 64);
+    refused("phase body of trace decode does not take the bytes", |m| streams(m)[0].segments[0].bytes += 64);
+    refused("phase head of trace decode does not take the bytes", |m| streams(m)[0].segments[1].bytes += 64);
+    refused("is not next in the streams", |m| streams(m)[0].segments[1].offset += 64);
+    refused("equally many segments", |m| streams(m)[3].segments.pop());
+    refused("segments that do not exist", |m| m.traces[1].phases[1].segments.end += 1);
+    refused("a segment that no phase takes", |m| streams(m).iter_mut().for_each(|it| it.segments.push(it.segments[0])));
 }
 
 #[test]
@@ -176,8 +220,9 @@ fn lane_programs() {
         let Shortcut::Attend(op) = m.programs.iter_mut().find_map(|program| program.shortcut.as_mut()).unwrap();
         op.block = 64;
     });
-    refused("without saying so", |m| program(m).code.push(Inst::Write(transfer(0))));
-    let result = |m: &mut Manifest| gather(m).operands.iter().position(|access| access.writes).unwrap();
+    refused("writes step without saying so", |m| program(m).code.push(Inst::Write(transfer(0))));
+    refused("reads residual without saying so", |m| program(m).code.push(Inst::Read(transfer(1))));
+    let result = |m: &mut Manifest| gather(m).operands.iter().position(|access| access.writes()).unwrap();
     refused("in the wrong core", |m| {
         let peek = Inst::Peek { to: S(0), operand: result(m) as u8, offset: S(0) };
         program(m).code.push(peek);
@@ -191,11 +236,11 @@ fn lane_programs() {
 #[test]
 fn the_flow_of_values() {
     // Never written, written too late, and overwritten in between.
-    refused("does not find", |m| m.traces[1].commands[0] = Command { operands: Vec::new(), ..idle(m) });
+    refused("does not find", |m| body(m)[0] = Command { operands: Vec::new(), ..idle(m) });
     refused("does not find", |m| gather(m).barrier = false);
     refused("does not find", |m| {
-        let residual = gather(m).operands.iter().find(|access| access.writes).unwrap().buffer;
-        let product = m.traces[1].commands.iter().find(|command| matches!(command.work, Work::Product(_))).unwrap();
+        let residual = gather(m).operands.iter().find(|access| access.writes()).unwrap().buffer;
+        let product = body(m).iter().find(|command| matches!(command.work, Work::Product(_))).unwrap();
         let result = product.operands[3].buffer;
         m.buffers[result.0 as usize].offset = m.buffer(residual).offset;
     });
@@ -204,17 +249,40 @@ fn the_flow_of_values() {
         operand(m, 3).offset = m.buffer(other).offset;
     });
     refused("too much going on", |m| {
-        let step = Access { buffer: m.ports.step, records: 1, writes: false };
+        let step = Access { buffer: m.ports[port::STEP], mode: Mode::Read, extent: Extent::leading(1) };
         let idle = Command { operands: vec![step], barrier: false, ..idle(m) };
-        m.traces[1].commands.splice(0..0, vec![idle; 100]);
-        m.traces[1].body += 100;
+        body(m).splice(0..0, vec![idle; 100]);
     });
+    // The head reads what a body that is skipped has not written.
+    refused("output_norm does not find residual", |m| m.traces[1].phases[0].needs = Some(RowSetId::ALL));
+}
+
+/// Has the gather write these records of the residual's two, and a second command of its stage those.
+fn write_in_parts(manifest: &mut Manifest, parts: [(u32, u32); 2]) {
+    let residual = gather(manifest).operands[1].buffer;
+    manifest.buffers[residual.0 as usize].records = 2;
+    let commands = parts.map(|(first, count)| {
+        let mut command = idle(manifest);
+        command.operands[1].extent = Extent { rows: 1, stride: 2, first, count };
+        command
+    });
+    body(manifest).splice(0..1, commands);
+    body(manifest)[0].barrier = false;
+    let reads = body(manifest)[2].operands.iter_mut().filter(|access| access.buffer == residual);
+    reads.for_each(|access| access.extent = Extent::leading(2));
+}
+
+#[test]
+fn accesses_count_only_for_their_own_records() {
+    assert_eq!(violations(|m| write_in_parts(m, [(0, 1), (1, 1)])), [""; 0]);
+    refused("writes residual while", |m| write_in_parts(m, [(0, 2), (1, 1)]));
+    refused("does not find residual", |m| write_in_parts(m, [(0, 1), (1, 0)]));
 }
 
 /// A command with an empty program.
 fn idle(manifest: &mut Manifest) -> Command {
     manifest.programs.push(Program::default());
-    Command { work: Work::Lanes(manifest.programs.len() as u32 - 1), ..gather(manifest).clone() }
+    Command { work: Work::Lanes(manifest.programs.len() as u32 - 1), per_row: None, ..gather(manifest).clone() }
 }
 
 #[test]
@@ -222,7 +290,7 @@ fn a_shortcut_needs_its_operands_whatever_the_code_uses() {
     refused("lacks an operand", |m| {
         let index = m.programs.iter().position(|program| program.shortcut.is_some()).unwrap();
         m.programs[index].code.clear();
-        let commands = m.traces.iter_mut().flat_map(|trace| &mut trace.commands);
+        let commands = m.traces.iter_mut().flat_map(|trace| &mut trace.phases).flat_map(|phase| &mut phase.commands);
         commands.filter(|command| command.work == Work::Lanes(index as u32)).for_each(|it| it.operands.clear());
     });
 }

@@ -20,6 +20,9 @@ pub const CHOICES: Name = Name("choices");
 pub const HISTORY: Name = Name("history");
 pub const EVENTS: Name = Name("events");
 
+/// Of each slot's recurrent state: the one in use, and a checkpoint.
+pub const STATE_VERSIONS: u32 = 2;
+
 /// The state starts with these words, and has one [`Slot`] for each slot after them.
 const WRITTEN: u32 = 0;
 const FIRST_SLOT: u32 = 4;
@@ -277,7 +280,7 @@ impl<'b> Program<'b> {
             b.wait();
             row.set(offset_of!(Row, token), b.load(offset % 64u32 + tokens));
         });
-        let kept = slot * 2u32 + self.request(slot, offset_of!(Request, kept_copy));
+        let kept = slot * STATE_VERSIONS + self.request(slot, offset_of!(Request, kept_version));
         let past = position - self.request(slot, offset_of!(Request, checkpoint));
         row.set(offset_of!(Row, state_from), kept ^ past.max(0u32).min(1u32));
         row.set(offset_of!(Row, state_to), kept ^ (past + 1u32).max(0u32).min(1u32));

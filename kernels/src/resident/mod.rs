@@ -6,10 +6,10 @@ mod streamer;
 mod walker;
 
 use bumpalo::Bump;
-use vttc_plan::{Per, Target};
+use vttc_plan::Target;
 
-use crate::Built;
 use crate::lower::core::{LOW_MEMORY_END, OPERANDS};
+use crate::{Built, RowSet};
 
 /// The bytes that the streamer asks for at a time. The ring is a multiple of this.
 pub const STREAM_CHUNK: u32 = 4096;
@@ -51,7 +51,7 @@ impl Layout {
 pub struct Call {
     pub kernel: usize,
     pub items: u32,
-    pub per: Per,
+    pub per_row: Option<RowSet>,
     pub first_core: u32,
     /// How many take part.
     pub cores: u32,
@@ -100,11 +100,7 @@ impl Code {
         let start = self.words.len();
         let table_words = call.streamed.as_ref().map_or(0, |(_, turns)| 2 * turns.len());
         let size = 4 * (OPERANDS as usize / 4 + call.words.len() + table_words).next_multiple_of(4) as u32;
-        let factor = match call.per {
-            Per::Step => 0,
-            Per::Row => layout.step + std::mem::offset_of!(vttc_plan::mailbox::Step, rows) as u32,
-            Per::Sample => layout.step + std::mem::offset_of!(vttc_plan::mailbox::Step, samples) as u32,
-        };
+        let factor = call.per_row.map_or(0, |rows| layout.step + rows.count_offset() as u32);
         let signed_size = if call.barrier { size } else { size.wrapping_neg() };
         let (broadcast, broadcast_bytes) = call.broadcast;
         let broadcast_bytes = if call.is_pumped { broadcast_bytes.wrapping_neg() } else { broadcast_bytes };

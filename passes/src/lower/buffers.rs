@@ -7,7 +7,7 @@ use typed_index_collections::TiVec;
 use vttc_ir::{Graph, Rope, Type, ValueId};
 use vttc_kernels::layout::{Layout, Role};
 use vttc_kernels::ops::heads::ANGLES;
-use vttc_kernels::{CacheLayout, Kernel, Name, Records};
+use vttc_kernels::{Kernel, Name, Records};
 
 use crate::schedule::{Buffer, BufferId, Contents, Memory, ScheduleOptions, WeightPart};
 
@@ -146,8 +146,6 @@ impl Buffers {
 
     pub fn page_table(&mut self) -> BufferId {
         let size = [(4 * self.options.slots * self.options.pages()).next_multiple_of(64), 1];
-        self.once(Shared::PageTable, |buffers| {
-            buffers.add(CacheLayout::PAGE_TABLE, Contents::PageTable, Memory::Everywhere, size)
-        })
+        self.once(Shared::PageTable, |buffers| buffers.add("page table", Contents::PageTable, Memory::Everywhere, size))
     }
 }

@@ -14,15 +14,13 @@ use std::sync::Arc;
 use typed_index_collections::TiVec;
 use vttc_ir::{Rope, ValueId};
 use vttc_kernels::layout::Layout;
+use vttc_kernels::ops::scheduler::STATE_VERSIONS;
 use vttc_kernels::{CacheLayout, Items, Kernel, Name, Operand, Records, Route, RowSet, Rows};
 use vttc_plan::Target;
 
 pub use self::ids::{BankId, BufferId, CommandId, CoreId, DramAddr, HostAddr, L1Addr, PhaseId, RoutineId, TraceId};
 pub use self::text::Text;
 pub use self::verify::{Violations, verify};
-
-/// Of each slot's recurrent state: the one in use, and a checkpoint.
-pub const STATE_VERSIONS: u32 = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub struct ScheduleOptions {
@@ -66,6 +64,7 @@ pub enum Contents {
         rope: Rope,
         divisors: Option<WeightPart>,
     },
+    /// The host fills it in.
     PageTable,
     KvCache,
     /// Recurrent state, in [`STATE_VERSIONS`] for each slot.
@@ -208,7 +207,7 @@ impl Buffer {
 
     /// Whether the plan's file holds its contents.
     pub fn is_constant(&self) -> bool {
-        matches!(self.contents, Contents::Weight(_) | Contents::Angles { .. } | Contents::PageTable)
+        matches!(self.contents, Contents::Weight(_) | Contents::Angles { .. })
     }
 }
 

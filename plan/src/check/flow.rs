@@ -1,82 +1,121 @@
-//! Follows each trace, remembering which activation each range of memory holds.
+//! Follows each trace, remembering which records of which activations are intact.
 
-use super::memory::{Extent, extents};
+use super::memory::{Span, spans};
 use super::require;
-use crate::{Addend, BufferId, Command, Kind, Manifest, Work};
+use crate::{Access, Addend, BufferId, Command, Extent, Kind, Manifest, RowSetId, Trace, Work};
 
-/// More than any schedule needs; it bounds the work of comparing a stage's accesses.
+/// More than any schedule needs; they bound the work of comparing accesses.
 const MAX_STAGE: usize = 64;
-const MAX_HELD: usize = 4096;
+const MAX_INTACT: usize = 4096;
+
+/// Records that a command has written, and nothing has overwritten.
+#[derive(PartialEq)]
+struct Intact {
+    buffer: BufferId,
+    extent: Extent,
+    /// What the writer's phase needs in order to run.
+    needs: Option<RowSetId>,
+}
+
+struct Flow<'a> {
+    manifest: &'a Manifest,
+    /// For each buffer that can be written. It starts at one offset in every bank or core, and is longest in the first.
+    spans: Vec<Option<Span>>,
+}
 
 pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
-    // What is written starts at one offset in every bank or core, and is longest in the first.
-    let extents: Vec<Option<Extent>> = (manifest.buffers.iter())
-        .map(|buffer| if buffer.data.is_none() { extents(manifest, buffer).first().copied() } else { None })
-        .collect();
-    let collide = |a: BufferId, b: BufferId| {
-        extents[a.0 as usize].zip(extents[b.0 as usize]).is_some_and(|(a, b)| a.overlaps(&b))
-    };
-    for trace in &manifest.traces {
-        // The activations that are intact, with how many records their producer wrote.
-        let mut held: Vec<(BufferId, u32)> = Vec::new();
-        for stage in trace.commands.split_inclusive(|command| command.barrier) {
-            if stage.len() > MAX_STAGE || held.len() > MAX_HELD {
+    let span = |buffer: &crate::Buffer| buffer.data.is_none().then(|| spans(manifest, buffer)[0]);
+    let flow = Flow { manifest, spans: manifest.buffers.iter().map(span).collect() };
+    manifest.traces.iter().for_each(|trace| flow.trace(trace, found));
+}
+
+/// Whether every record of `wanted` is in one of these.
+pub(super) fn covers(extents: &mut [Extent], wanted: Extent) -> bool {
+    if extents.iter().any(|extent| !extent.has_gaps() && extent.span() >= wanted.span()) {
+        return true;
+    }
+    extents.sort_unstable_by_key(|extent| extent.first);
+    // The stride makes no difference to the first row.
+    let alike = extents.iter().filter(|it| it.rows >= wanted.rows && (it.stride == wanted.stride || wanted.rows == 1));
+    let reached = alike.fold(wanted.first, |end, it| if it.first <= end { end.max(it.first + it.count) } else { end });
+    reached >= wanted.first + wanted.count
+}
+
+impl Flow<'_> {
+    fn share_memory(&self, a: BufferId, b: BufferId) -> bool {
+        self.spans[a.0 as usize].zip(self.spans[b.0 as usize]).is_some_and(|(a, b)| a.overlaps(&b))
+    }
+
+    fn collide(&self, a: &Access, b: &Access) -> bool {
+        let (x, y) = (a.extent, b.extent);
+        let are_apart = x.stride == y.stride && (x.first + x.count <= y.first || y.first + y.count <= x.first);
+        self.share_memory(a.buffer, b.buffer) && !(a.buffer == b.buffer && are_apart)
+    }
+
+    fn activations<'c>(&self, command: &'c Command) -> impl Iterator<Item = &'c Access> {
+        command.operands.iter().filter(|access| self.manifest.buffer(access.buffer).kind == Kind::Activation)
+    }
+
+    fn trace(&self, trace: &Trace, found: &mut Vec<String>) {
+        let mut intact: Vec<Intact> = Vec::new();
+        for (needs, stage) in trace.phases.iter().flat_map(|phase| phase.stages().map(|stage| (phase.needs, stage))) {
+            if stage.len() > MAX_STAGE || intact.len() > MAX_INTACT {
                 return found.push(format!("trace {} has too much going on at {}", trace.name, stage[0].name));
             }
             for (index, command) in stage.iter().enumerate() {
-                for access in command.operands.iter().filter(|access| !access.writes) {
-                    let buffer = manifest.buffer(access.buffer);
-                    let intact = held.iter().any(|&(id, records)| id == access.buffer && access.records <= records);
-                    let unwritten = buffer.kind == Kind::Activation && !intact;
-                    require!(
-                        found,
-                        !unwritten,
-                        "command {} does not find {} where it reads it",
-                        command.name,
-                        buffer.name
-                    );
+                for access in self.activations(command).filter(|access| access.reads()) {
+                    // What a phase wrote that may have been skipped counts only where the same set decides.
+                    let sure =
+                        intact.iter().filter(|it| it.buffer == access.buffer && [None, needs].contains(&it.needs));
+                    let is_there = covers(&mut sure.map(|it| it.extent).collect::<Vec<_>>(), access.extent);
+                    let name = &self.manifest.buffer(access.buffer).name;
+                    require!(found, is_there, "command {} does not find {name} where it reads it", command.name);
                 }
-                races(manifest, stage, index, &collide, found);
+                self.races(stage, index, found);
             }
-            for access in stage.iter().flat_map(|command| &command.operands).filter(|access| access.writes) {
-                if manifest.buffer(access.buffer).kind == Kind::Activation {
-                    held.retain(|&(id, _)| !collide(id, access.buffer));
-                    held.push((access.buffer, access.records));
-                }
+            for access in stage.iter().flat_map(|command| self.activations(command)).filter(|access| access.writes()) {
+                let written = Intact { buffer: access.buffer, extent: access.extent, needs };
+                intact.retain(|it| {
+                    *it != written && (it.buffer == written.buffer || !self.share_memory(it.buffer, written.buffer))
+                });
+                intact.push(written);
             }
+            // A set that is written anew may come out otherwise than it did.
+            let is_rewritten = |id: RowSetId| {
+                let mut accesses = stage.iter().flat_map(|command| &command.operands);
+                accesses.any(|access| access.writes() && access.buffer == self.manifest.row_set(id).count.buffer)
+            };
+            intact.retain(|it| it.needs == needs || !it.needs.is_some_and(is_rewritten));
         }
     }
-}
 
-/// Reports what else in the stage touches the memory that one of its commands writes.
-fn races(
-    manifest: &Manifest,
-    stage: &[Command],
-    writer: usize,
-    collide: &dyn Fn(BufferId, BufferId) -> bool,
-    found: &mut Vec<String>,
-) {
-    let command = &stage[writer];
-    for (position, written) in command.operands.iter().enumerate().filter(|(_, access)| access.writes) {
-        for (index, other) in stage.iter().enumerate() {
-            for (other_position, access) in other.operands.iter().enumerate() {
-                let own = index == writer && (other_position == position || in_place(command, other_position));
-                let (name, other_name) = (&manifest.buffer(written.buffer).name, &manifest.buffer(access.buffer).name);
-                let clash = !own && collide(written.buffer, access.buffer);
-                require!(
-                    found,
-                    !clash,
-                    "command {} writes {name} while {} uses {other_name}",
-                    command.name,
-                    other.name
-                );
+    /// Reports what else in the stage touches the memory that one of its commands writes.
+    fn races(&self, stage: &[Command], writer: usize, found: &mut Vec<String>) {
+        let command = &stage[writer];
+        for written in command.operands.iter().filter(|access| access.writes()) {
+            for other in stage {
+                for access in &other.operands {
+                    let is_own = std::ptr::eq(access, written) || is_added_in_place(command, access);
+                    let [name, other_name] = [written, access].map(|access| &self.manifest.buffer(access.buffer).name);
+                    let is_safe = is_own || !self.collide(written, access);
+                    require!(
+                        found,
+                        is_safe,
+                        "command {} writes {name} while {} uses {other_name}",
+                        command.name,
+                        other.name
+                    );
+                }
             }
         }
     }
 }
 
 /// A product may put each band of its result where it read that band of its addend.
-fn in_place(command: &Command, operand: usize) -> bool {
-    let adds_plane = matches!(command.work, Work::Product(product) if product.addend == Addend::Plane);
-    adds_plane && operand == 4 && command.operands[3].buffer == command.operands[4].buffer
+fn is_added_in_place(command: &Command, access: &Access) -> bool {
+    let Work::Product(product) = command.work else { return false };
+    let operands = product.operands(&command.operands).filter(|_| product.addend == Addend::Plane);
+    operands.is_some_and(|it| {
+        it.addend.is_some_and(|addend| std::ptr::eq(addend, access)) && it.result.buffer == access.buffer
+    })
 }

@@ -2,13 +2,17 @@
 //!
 //! A plan that passes has these properties:
 //! - its names are short and printable, and it has no more parts than can be checked quickly;
+//! - its ports, its sets of rows, its page table and its recurrent state have the shapes that the runtime expects;
 //! - every buffer lies inside its memory, and every constant inside the file;
 //! - buffers that outlive a step overlap nothing, and no buffer overlaps code, scratch memory or its trace's weight ring;
-//! - each access lies inside its buffer, and no command writes a constant;
-//! - each read of an activation finds what that activation's producer wrote in an earlier stage;
-//! - the commands of a stage do not write what another of them reads or writes;
-//! - each core's stream holds exactly the bands that its products take, in that order;
-//! - lane programs name only registers, operands and targets that exist.
+//! - each access lies inside a buffer of its command's chip, and no command writes a constant;
+//! - a command reads each word that steers it, so the rules on reads cover those too;
+//! - each record that is read of an activation was written in an earlier stage, and has not been overwritten since,
+//!   whichever phases are skipped;
+//! - the commands of a stage do not write records that another of them reads or writes;
+//! - the segments that a phase takes of each stream are exactly the bands that its products take, in that order, and
+//!   every alternative of a chosen segment lies inside its buffer;
+//! - lane programs name only registers, operands and targets that exist, and use each operand as its command says.
 //!
 //! Addresses that a lane program computes are checked by the host device as it runs. Machine code is not examined.
 
@@ -16,9 +20,12 @@ mod commands;
 mod flow;
 mod limits;
 mod memory;
+mod product;
 mod program;
+mod shapes;
+mod streams;
 
-use crate::{Error, Manifest, Plan, Sections};
+use crate::{Error, Manifest, Plan, Sections, Word};
 
 /// A hostile plan could otherwise fill memory with them.
 const MAX_VIOLATIONS: usize = 10_000;
@@ -64,11 +71,12 @@ pub fn violations(sections: &Sections, data_bytes: Option<u64>) -> Result<(), Vi
     let manifest = &sections.manifest;
     type Rules<'a> = &'a dyn Fn(&Manifest, &mut Vec<String>);
     // Each group of rules relies on those before it.
-    let groups: [Rules; 5] = [
+    let groups: [Rules; 6] = [
         &limits::check,
-        &|manifest, found| memory::shapes(manifest, data_bytes, found),
+        &|manifest, found| shapes::check(manifest, data_bytes, found),
         &|manifest, found| memory::placement(manifest, sections.code.len() as u64, found),
         &commands::check,
+        &streams::check,
         &flow::check,
     ];
     let mut found = Vec::new();
@@ -79,6 +87,13 @@ pub fn violations(sections: &Sections, data_bytes: Option<u64>) -> Result<(), Vi
         }
     }
     Ok(())
+}
+
+/// Whether a word is one that all cores can look at.
+fn is_shared(manifest: &Manifest, word: Word) -> bool {
+    manifest.buffers.get(word.buffer.0 as usize).is_some_and(|buffer| {
+        buffer.home == crate::Home::Everywhere && word.offset.is_multiple_of(4) && word.offset < buffer.record_bytes
+    })
 }
 
 /// Records a violation unless the condition holds.

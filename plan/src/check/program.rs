@@ -5,6 +5,7 @@ use crate::lane::{
     Attend, FIRST_CONSTANT, Inst, Packing, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Transfer, V, VECTORS,
     VectorOp,
 };
+use crate::mailbox::port;
 use crate::{Command, Home, Manifest};
 
 /// What a program does with each operand.
@@ -13,6 +14,7 @@ pub(super) struct Uses(Vec<Use>);
 
 #[derive(Clone, Copy, Default)]
 struct Use {
+    reads: bool,
     writes: bool,
     peeks: bool,
     /// Before `AwaitInputs`.
@@ -37,8 +39,8 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
     let mut uses = Uses::default();
     if let Some(Shortcut::Attend(_)) = program.shortcut {
         // The host goes by the shortcut, whatever the code says, and writes its partials.
-        uses.0.resize(Attend::OPERANDS, Use::default());
-        uses.0[1].writes = true;
+        uses.0.resize(Attend::OPERANDS, Use { reads: true, ..Use::default() });
+        uses.0[Attend::PARTIALS] = Use { writes: true, ..Use::default() };
     }
     let mut early = true;
     for (index, inst) in program.code.iter().enumerate() {
@@ -76,6 +78,7 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
         {
             uses.0.resize(uses.0.len().max(usize::from(operand) + 1), Use::default());
             let entry = &mut uses.0[usize::from(operand)];
+            entry.reads |= !matches!(inst, Inst::Write(_));
             entry.writes |= matches!(inst, Inst::Write(_));
             entry.peeks |= matches!(inst, Inst::Peek { .. });
             entry.early |= early;
@@ -94,11 +97,12 @@ impl Uses {
         );
         for (used, access) in self.0.iter().zip(&command.operands) {
             let buffer = manifest.buffer(access.buffer);
-            require!(found, !used.writes || access.writes, "command {name} writes {} without saying so", buffer.name);
-            let on_hub = command.items == 1 && command.first_core == manifest.hub() && command.per == crate::Per::Step;
+            require!(found, !used.writes || access.writes(), "command {name} writes {} without saying so", buffer.name);
+            require!(found, !used.reads || access.reads(), "command {name} reads {} without saying so", buffer.name);
+            let on_hub = command.items == 1 && command.first_core == manifest.hub() && command.per_row.is_none();
             let local = buffer.home == Home::Everywhere || buffer.home == Home::Hub && on_hub;
             require!(found, !used.peeks || local, "command {name} looks for {} in the wrong core", buffer.name);
-            let settled = !used.writes && (buffer.data.is_some() || access.buffer == manifest.ports.step);
+            let settled = !used.writes && (buffer.data.is_some() || access.buffer == manifest.ports[port::STEP]);
             require!(
                 found,
                 !used.early || settled,

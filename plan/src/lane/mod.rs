@@ -65,6 +65,8 @@ pub struct Attend {
 
 impl Attend {
     pub const OPERANDS: usize = 6;
+    /// The one that it writes.
+    pub const PARTIALS: usize = 1;
     pub const MAX_GROUP: usize = 64;
     pub const MAX_HEAD: usize = 256;
     /// The score of a position that is not there.

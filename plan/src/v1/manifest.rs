@@ -1,10 +1,14 @@
 //! The manifest as format 1 stores it.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 
 use super::lane::Program;
 use super::{RELEASED, convert, stored_enum};
-use crate::{self as model, BufferId};
+use crate::lane::{Inst, Transfer};
+use crate::mailbox::port;
+use crate::{self as model, BufferId, Extent, Mode, RowSet, RowSetId, Segment};
 
 #[derive(Deserialize)]
 pub struct Manifest {
@@ -80,6 +84,13 @@ struct Command {
 }
 
 #[derive(Deserialize)]
+enum Per {
+    Step,
+    Row,
+    Sample,
+}
+
+#[derive(Deserialize)]
 struct Access {
     buffer: u32,
     records: u32,
@@ -123,38 +134,67 @@ struct Image {
 
 stored_enum!(Target as model::Target: P150, P100);
 stored_enum!(Kind as model::Kind: Weight, Table, KvCache, State, Activation, Control);
-stored_enum!(Per as model::Per: Step, Row, Sample);
 stored_enum!(Addend as model::Addend: None, Plane, Vector);
 
 impl From<Manifest> for model::Manifest {
     fn from(stored: Manifest) -> Self {
+        let Ports { requests, history, events, step } = stored.ports;
+        let mut ports =
+            vec![(port::REQUESTS, requests), (port::HISTORY, history), (port::EVENTS, events), (port::STEP, step)];
+        let mut buffers: Vec<model::Buffer> = convert(stored.buffers);
+        for (id, buffer) in (0..).zip(&mut buffers) {
+            match (buffer.kind, &buffer.home) {
+                (model::Kind::State, _) if id == history => buffer.kind = model::Kind::History,
+                // The page table was a constant, with the entries that the runtime now writes.
+                (model::Kind::Table, model::Home::Everywhere) => {
+                    (buffer.kind, buffer.data) = (model::Kind::PageTable, None);
+                    ports.push((port::PAGES, id));
+                }
+                _ => {}
+            }
+        }
+        let programs: Vec<model::lane::Program> = convert(stored.programs);
+        let reads: Vec<BTreeSet<usize>> = programs.iter().map(operands_read).collect();
+        let most_rows = stored.traces.iter().map(|trace| trace.rows).max().unwrap_or(0);
         Self {
             target: stored.target.into(),
             context: stored.context,
             slots: stored.slots,
             vocabulary_size: stored.vocabulary_size,
-            recurrent: stored.recurrent,
+            state_versions: if stored.recurrent { 2 } else { 0 },
             minus_zero: stored.minus_zero,
-            streams: convert(stored.streams),
-            buffers: convert(stored.buffers),
-            programs: convert(stored.programs),
-            traces: convert(stored.traces),
-            ports: stored.ports.into(),
+            chips: vec![model::Chip { streams: convert(stored.streams) }],
+            buffers,
+            row_sets: RowSet::of_the_step(BufferId(step), most_rows, stored.slots),
+            programs,
+            traces: (0..).zip(stored.traces).map(|(index, trace)| trace.converted(index, &reads)).collect(),
+            ports: ports.into_iter().map(|(name, id)| (name.into(), BufferId(id))).collect(),
             image: stored.image.into(),
         }
     }
 }
 
+/// An access said only whether it writes. Whether it also reads is found in its program.
+fn operands_read(program: &model::lane::Program) -> BTreeSet<usize> {
+    let read = program.code.iter().filter_map(|inst| match *inst {
+        Inst::Peek { operand, .. } | Inst::Read(Transfer { operand, .. }) => Some(operand.into()),
+        _ => None,
+    });
+    read.collect()
+}
+
 impl From<Stream> for model::Stream {
     fn from(Stream { bank, offset, body_bytes, bytes }: Stream) -> Self {
-        Self { bank, offset, body_bytes, bytes }
+        let body = Segment { offset, bytes: body_bytes, choice: None };
+        let head = Segment { offset: offset.saturating_add(body_bytes), bytes: bytes.wrapping_sub(body_bytes), ..body };
+        Self { bank, segments: vec![body, head] }
     }
 }
 
 impl From<Buffer> for model::Buffer {
     fn from(Buffer { name, kind, home, offset, record_bytes, records, data, lifetime }: Buffer) -> Self {
         let lifetime = lifetime.map(|Lifetime { trace, first, last }| model::Lifetime { trace, first, last });
-        Self { name, kind: kind.into(), home: home.into(), offset, record_bytes, records, data, lifetime }
+        Self { name, kind: kind.into(), chip: 0, home: home.into(), offset, record_bytes, records, data, lifetime }
     }
 }
 
@@ -171,38 +211,51 @@ impl From<Home> for model::Home {
     }
 }
 
-impl From<Trace> for model::Trace {
-    fn from(Trace { name, rows, commands, body, ring }: Trace) -> Self {
-        Self { name, rows, commands: convert(commands), body, ring }
-    }
-}
-
-impl From<Command> for model::Command {
-    fn from(Command { name, work, operands, items, per, first_core, barrier }: Command) -> Self {
-        let work = match work {
-            Work::Lanes(program) => model::Work::Lanes(program),
-            Work::Product(product) => model::Work::Product(product.into()),
+impl Trace {
+    /// `reads` has the [`operands_read`] of each program.
+    fn converted(self, index: usize, reads: &[BTreeSet<usize>]) -> model::Trace {
+        let Trace { name, rows, commands, body, ring } = self;
+        let mut commands: Vec<model::Command> = commands.into_iter().map(|command| command.converted(reads)).collect();
+        let phase =
+            |name: &str, needs, segments, commands| model::Phase { name: name.into(), needs, segments, commands };
+        let phases = if index == 0 {
+            vec![phase("schedule", None, 0..0, commands)]
+        } else {
+            let head = commands.split_off(commands.len().min(body as usize));
+            vec![phase("body", None, 0..1, commands), phase("head", Some(RowSetId::SAMPLED), 1..2, head)]
         };
-        Self { name, work, operands: convert(operands), items, per: per.into(), first_core, barrier }
+        model::Trace { name, rows, phases, ring }
     }
 }
 
-impl From<Access> for model::Access {
-    fn from(Access { buffer, records, writes }: Access) -> Self {
-        Self { buffer: BufferId(buffer), records, writes }
+impl Command {
+    fn converted(self, reads: &[BTreeSet<usize>]) -> model::Command {
+        let Command { name, work, operands, items, per, first_core, barrier } = self;
+        let (work, reads) = match work {
+            Work::Lanes(program) => (model::Work::Lanes(program), reads.get(program as usize)),
+            Work::Product(product) => (model::Work::Product(product.into()), None),
+        };
+        let operands = operands.into_iter().enumerate().map(|(index, Access { buffer, records, writes })| {
+            let mode = match (writes, reads.is_some_and(|reads| reads.contains(&index))) {
+                (false, _) => Mode::Read,
+                (true, true) => Mode::Update,
+                (true, false) => Mode::Write,
+            };
+            model::Access { buffer: BufferId(buffer), mode, extent: Extent::leading(records) }
+        });
+        let per_row = match per {
+            Per::Step => None,
+            Per::Row => Some(RowSetId::ALL),
+            Per::Sample => Some(RowSetId::SAMPLED),
+        };
+        model::Command { name, work, operands: operands.collect(), items, per_row, chip: 0, first_core, barrier }
     }
 }
 
 impl From<Product> for model::Product {
     fn from(Product { format, columns, tokens, digits, samples, addend, row_records, by_tile }: Product) -> Self {
-        Self { format, columns, tokens, digits, samples, addend: addend.into(), row_records, by_tile }
-    }
-}
-
-impl From<Ports> for model::Ports {
-    fn from(Ports { requests, history, events, step }: Ports) -> Self {
-        let [requests, history, events, step] = [requests, history, events, step].map(BufferId);
-        Self { requests, history, events, step }
+        let rows = if samples { RowSetId::SAMPLED } else { RowSetId::ALL };
+        Self { format, columns, tokens, digits, rows, addend: addend.into(), row_records, by_tile, choice: None }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest, abi};
+use vttc_plan::{BufferId, CheckedPlan, Manifest, Segment, Stream, abi};
 use zerocopy::IntoBytes;
 
 use super::map::Map;
@@ -45,7 +45,7 @@ impl Card {
             try_minus_zero(&mut *card.chip)?;
         }
         for core in 0..card.map.cores.len() {
-            let words = low_words(manifest, &card.map, core, card.chip.host_address());
+            let words = low_words(manifest, &card.map, core, card.chip.host_address())?;
             card.chip.write(card.map.cores[core], 0, words.as_bytes())?;
         }
         card.set_everywhere(manifest.image.base, &plan.sections.code)?;
@@ -63,13 +63,10 @@ impl Card {
         for (id, buffer) in (0..).map(BufferId).zip(&manifest.buffers) {
             if let Some(contents) = plan.contents(buffer) {
                 card.load_constant(id, contents, progress)?;
-            } else if buffer.kind == Kind::Control {
+            } else if buffer.starts_as_zeros() {
                 let zeros = vec![0; buffer.record_bytes as usize];
                 (0..buffer.records)
                     .try_for_each(|record| card.write(Spot { buffer: id, record, offset: 0 }, &zeros))?;
-            } else if buffer.data.is_some() && buffer.kind == Kind::Table && buffer.home == vttc_plan::Home::Everywhere
-            {
-                card.number_pages(id)?;
             }
         }
         // If this process dies, the driver makes one write and frees the host memory at once. Only the hub writes there,
@@ -101,31 +98,38 @@ impl Card {
         }
         Ok(())
     }
-
-    /// A plan without its constants can still be timed, but only if its page table leads to pages that exist.
-    fn number_pages(&mut self, id: BufferId) -> Result<(), Error> {
-        let pages: Vec<u32> = (0..self.plan.manifest().buffer(id).record_bytes / 4).collect();
-        self.write(Spot { buffer: id, record: 0, offset: 0 }, pages.as_bytes())
-    }
 }
 
 /// The bottom of a core's L1: zeros for the flags and counters, then the relocations.
-fn low_words(manifest: &Manifest, map: &Map, core: usize, host_address: u64) -> Vec<u32> {
+fn low_words(manifest: &Manifest, map: &Map, core: usize, host_address: u64) -> Result<Vec<u32>, Error> {
     let mut words = vec![0; abi::LOADER_END as usize / 4];
     let mut put = |address: u32, values: &[u32]| words[address as usize / 4..][..values.len()].copy_from_slice(values);
-    let stream_tiles: Vec<u32> =
-        manifest.streams.iter().map(|stream| map.banks[stream.bank as usize].noc0.bits()).collect();
-    let (stream, (corners, acknowledgements)) = (&manifest.streams[core], map.broadcast());
+    let streams = &manifest.chips[0].streams;
+    let stream_tiles: Vec<u32> = streams.iter().map(|stream| map.banks[stream.bank as usize].noc0.bits()).collect();
+    let (stream, (corners, acknowledgements)) = (&streams[core], map.broadcast());
     put(abi::COMMAND, &[NOT_STARTED]);
     put(abi::CORE_INDEX, &[core as u32]);
     put(abi::HUB_TILE, &[map.hub().bits()]);
     put(abi::BROADCAST_TILES, &[corners]);
     put(abi::BROADCAST_ACKS, &[acknowledgements]);
     put(abi::HOST_ADDRESS, &[host_address as u32, (host_address >> 32) as u32]);
-    put(abi::STREAM, &[stream_tiles[core], stream.offset as u32, stream.body_bytes as u32, stream.bytes as u32]);
+    let [offset, body_bytes, bytes] = stream_words(stream)?;
+    put(abi::STREAM, &[stream_tiles[core], offset, body_bytes, bytes]);
     put(abi::BANK_READ_TILES, &map.banks.iter().map(|bank| bank.noc0.bits()).collect::<Vec<u32>>());
     put(abi::BANK_WRITE_TILES, &map.banks.iter().map(|bank| bank.noc1.bits()).collect::<Vec<u32>>());
     put(abi::CORE_TILES, &map.cores.iter().map(|tile| tile.bits()).collect::<Vec<u32>>());
     put(abi::STREAM_TILES, &stream_tiles);
-    words
+    Ok(words)
+}
+
+/// The streamer reads one range of a bank: a segment for the body, and right after it one for the head.
+fn stream_words(stream: &Stream) -> Result<[u32; 3], Error> {
+    match stream.segments[..] {
+        [Segment { offset, bytes, choice: None }, head @ Segment { choice: None, .. }]
+            if offset.checked_add(bytes) == Some(head.offset) =>
+        {
+            Ok([offset, bytes, stream.bytes()].map(|word| word as u32))
+        }
+        _ => Err(Error::Unsupported("streams its weights from more than one range of a bank")),
+    }
 }

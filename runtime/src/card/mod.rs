@@ -46,7 +46,7 @@ pub struct Card {
 fn stage_end(manifest: &Manifest, first: usize) -> Option<usize> {
     let end = first + manifest.commands().skip(first).position(|command| command.barrier)? + 1;
     let mut trace_ends = manifest.traces.iter().scan(0, |total, trace| {
-        *total += trace.commands.len();
+        *total += trace.commands().count();
         Some(*total)
     });
     trace_ends.all(|trace_end| trace_end != end).then_some(end)

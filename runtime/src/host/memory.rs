@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use vttc_plan::{Access, CheckedPlan, Command, Home, Manifest, Target, abi};
+use vttc_plan::{Access, CheckedPlan, Command, Extent, Home, Manifest, Mode, Target, Word, abi};
 
 use super::arena::Arena;
 use crate::Error;
@@ -27,8 +27,8 @@ pub struct Memory {
     plan: Arc<CheckedPlan>,
     arena: Arena,
     views: Vec<View>,
-    /// Each command's trace and its index in that.
-    commands: Vec<(usize, usize)>,
+    /// Each command's trace, its phase, and its index in that.
+    commands: Vec<[usize; 3]>,
 }
 
 impl Memory {
@@ -56,9 +56,12 @@ impl Memory {
             }
         });
         let views = views.collect();
-        let traces = manifest.traces.iter().enumerate();
-        let commands =
-            traces.flat_map(|(trace, each)| (0..each.commands.len()).map(move |index| (trace, index))).collect();
+        let mut commands = Vec::new();
+        for (trace, each) in manifest.traces.iter().enumerate() {
+            for (phase, each) in each.phases.iter().enumerate() {
+                commands.extend((0..each.commands.len()).map(|index| [trace, phase, index]));
+            }
+        }
         let bytes = banks + manifest.target.banks() as usize * bank_stride;
         let arena = Arena::new(bytes)
             .map_err(|error| Error::Host(format!("no room for {bytes} bytes of device memory: {error}")))?;
@@ -70,14 +73,14 @@ impl Memory {
     }
 
     pub fn command(&self, index: usize) -> &Command {
-        let (trace, index) = self.commands[index];
-        &self.manifest().traces[trace].commands[index]
+        let [trace, phase, index] = self.commands[index];
+        &self.manifest().traces[trace].phases[phase].commands[index]
     }
 
     #[inline(always)]
     fn locate(&self, access: &Access, record: u32, offset: usize, bytes: usize) -> Result<(bool, usize), String> {
         let view = &self.views[access.buffer.0 as usize];
-        if record >= access.records || offset > view.record_bytes || bytes > view.record_bytes - offset {
+        if !access.extent.contains(record) || offset > view.record_bytes || bytes > view.record_bytes - offset {
             return Err(self.outside(access, record, offset, bytes));
         }
         let (within, turn) = if view.spread == 1 { (record, 0) } else { (record / view.spread, record % view.spread) };
@@ -126,7 +129,12 @@ impl Memory {
     }
 
     fn whole(&self, spot: Spot) -> Access {
-        Access { buffer: spot.buffer, records: self.manifest().buffer(spot.buffer).records, writes: true }
+        let extent = Extent::leading(self.manifest().buffer(spot.buffer).records);
+        Access { buffer: spot.buffer, mode: Mode::Update, extent }
+    }
+
+    pub fn word(&self, Word { buffer, offset }: Word) -> Result<u32, String> {
+        self.peek(&self.whole(Spot { buffer, record: 0, offset: 0 }), offset)
     }
 
     pub fn read_spot(&self, spot: Spot, to: &mut [u8]) -> Result<(), String> {

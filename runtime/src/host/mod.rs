@@ -13,10 +13,11 @@ mod worker;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use vttc_plan::mailbox::Step;
-use vttc_plan::{CheckedPlan, Per};
+use vttc_plan::mailbox::{Step, port};
+use vttc_plan::{CheckedPlan, RowSetId};
 use zerocopy::{FromZeros, IntoBytes};
 
 use self::memory::Memory;
@@ -37,9 +38,11 @@ pub struct Host {
     memory: Arc<Memory>,
     pool: Pool,
     stepping: bool,
-    step: Step,
-    /// The commands of this step that have yet to run.
-    remaining: std::ops::Range<usize>,
+    /// The running trace, and those of its phases that have yet to start.
+    trace: usize,
+    phases: Range<usize>,
+    /// The commands of the running phase that have yet to run.
+    remaining: Range<usize>,
     /// The count of events, and the scheduler's turns since that changed.
     silence: (u32, u64),
 }
@@ -48,18 +51,36 @@ impl Host {
     pub fn load(plan: Arc<CheckedPlan>, options: HostOptions) -> Result<Host, Error> {
         let memory = Arc::new(Memory::new(plan)?);
         let pool = Pool::new(memory.clone(), options).map_err(|error| Error::Host(error.to_string()))?;
-        Ok(Host { memory, pool, stepping: false, step: Step::new_zeroed(), remaining: 0..0, silence: (0, 0) })
+        Ok(Host { memory, pool, stepping: false, trace: 0, phases: 0..0, remaining: 0..0, silence: (0, 0) })
+    }
+
+    /// How many rows a set has now.
+    fn count(&self, id: RowSetId) -> Result<u32, String> {
+        let manifest = self.memory.manifest();
+        let set = manifest.row_set(id);
+        let count = self.memory.word(set.count)?;
+        let is_possible = count <= set.most.min(manifest.traces[self.trace].rows);
+        is_possible.then_some(count).ok_or_else(|| format!("its set {} has {count} rows, which cannot be", set.name))
     }
 
     fn run(&mut self, index: usize) -> Result<(), Error> {
         let command = self.memory.command(index);
-        let factor = match command.per {
-            Per::Step => 1,
-            Per::Row => self.step.rows,
-            Per::Sample => self.step.samples,
-        };
         let fault = |what: String| Error::Fault { commands: format!("command {index}, `{}`", command.name), what };
-        self.pool.run(index, command.items * factor).map_err(fault)
+        let rows = command.per_row.map_or(Ok(1), |set| self.count(set)).map_err(fault)?;
+        self.pool.run(index, command.items * rows).map_err(fault)
+    }
+
+    /// The next command of this step, past any phase whose set of rows is empty.
+    fn next_command(&mut self) -> Result<Option<usize>, Error> {
+        while self.remaining.is_empty() {
+            let Some(phase) = self.phases.next() else { break };
+            let phase = &self.memory.manifest().traces[self.trace].phases[phase];
+            let fault = |what: String| Error::Fault { commands: format!("phase `{}`", phase.name), what };
+            let is_skipped = phase.needs.map_or(Ok(1), |set| self.count(set)).map_err(fault)? == 0;
+            let (first, end) = (self.remaining.end, self.remaining.end + phase.commands.len());
+            self.remaining = if is_skipped { end..end } else { first..end };
+        }
+        Ok(self.remaining.next())
     }
 
     /// Runs the scheduler, and returns whether it found anything to do.
@@ -67,10 +88,10 @@ impl Host {
         let memory = self.memory.clone();
         let manifest = memory.manifest();
         let (mut step, mut events) = (Step::new_zeroed(), 0u32);
-        self.step = step;
+        self.trace = 0;
         self.run(0)?;
-        self.read(Spot { buffer: manifest.ports.step, record: 0, offset: 0 }, step.as_mut_bytes())?;
-        self.read(Spot { buffer: manifest.ports.events, record: 0, offset: 0 }, events.as_mut_bytes())?;
+        self.read(Spot { buffer: manifest.ports[port::STEP], record: 0, offset: 0 }, step.as_mut_bytes())?;
+        self.read(Spot { buffer: manifest.ports[port::EVENTS], record: 0, offset: 0 }, events.as_mut_bytes())?;
         self.silence = (events, if events == self.silence.0 { self.silence.1 + 1 } else { 0 });
 
         // Every step feeds a position, so an honest scheduler cannot be silent for longer than this.
@@ -85,9 +106,10 @@ impl Host {
                 what: "it asked for a step that cannot be".into(),
             });
         };
-        let first: usize = manifest.traces[..step.trace as usize].iter().map(|trace| trace.commands.len()).sum();
-        let count = if step.samples > 0 { trace.commands.len() } else { trace.body as usize };
-        (self.step, self.remaining) = (step, if step.trace == 0 { 0..0 } else { first..first + count });
+        self.trace = step.trace as usize;
+        let first: usize =
+            manifest.traces[..self.trace].iter().flat_map(|trace| &trace.phases).map(|it| it.commands.len()).sum();
+        (self.phases, self.remaining) = (0..if self.trace == 0 { 0 } else { trace.phases.len() }, first..first);
         Ok(step.trace != 0)
     }
 }
@@ -113,7 +135,7 @@ impl Machine for Host {
 
     /// One command if stepping. Otherwise a step and the scheduler after it, so that its tokens are out at once.
     fn advance(&mut self) -> Result<Status, Error> {
-        while let Some(index) = self.remaining.next() {
+        while let Some(index) = self.next_command()? {
             self.run(index)?;
             if self.stepping {
                 return Ok(Status::Held(index));

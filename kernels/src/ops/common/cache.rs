@@ -26,11 +26,9 @@ pub struct CacheLayout {
 }
 
 impl CacheLayout {
-    pub const PAGE: usize = 256;
+    pub const PAGE: usize = vttc_plan::mailbox::PAGE_POSITIONS as usize;
     /// The operand that has each slot's pages.
     pub const PAGES: Name = Name("pages");
-    /// The name of the buffer that has each slot's pages.
-    pub const PAGE_TABLE: &str = "page table";
 
     /// `None` unless the value is a cache.
     pub fn of(graph: &Graph, value: ValueId, context: u32) -> Option<CacheLayout> {

@@ -58,10 +58,11 @@ impl Product {
             columns: self.columns as u32,
             tokens: self.tokens,
             digits: quantise::digits(self.precision),
-            samples: self.row_set == RowSet::Sampled,
+            rows: self.row_set.id(),
             addend: self.addend,
             row_records: self.result().per_row,
             by_tile: self.split == Split::Tiles,
+            choice: None,
         }
     }
 

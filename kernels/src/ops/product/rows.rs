@@ -22,7 +22,7 @@ pub struct Rows<'b> {
 
 impl<'b> Rows<'b> {
     pub fn new(b: &'b Builder, product: &'b Product, row_records: Scalar<'b>) -> Rows<'b> {
-        let set = if product.samples { RowSet::Sampled } else { RowSet::All };
+        let set = if product.rows == RowSet::Sampled.id() { RowSet::Sampled } else { RowSet::All };
         let count = if product.tokens == 1 { 1u32.scalar(b) } else { b.row_count(set) };
         Rows { b, product, count, row_records, addends: Self::scratch(b, product) }
     }

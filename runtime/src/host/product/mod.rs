@@ -7,12 +7,10 @@ pub mod portable;
 mod scales;
 mod tile;
 
-use std::mem::offset_of;
 use std::ops::Range;
 
-use vttc_plan::mailbox::Step;
 use vttc_plan::tile::{Format, TILE_COLUMNS, plane_bytes, widen};
-use vttc_plan::{Access, Addend, Command, Product};
+use vttc_plan::{Access, Addend, Command, Product, ProductOperands};
 use zerocopy::IntoBytes;
 
 pub use self::activations::{Block, Slice};
@@ -70,6 +68,14 @@ fn format_of(product: &Product) -> Result<&'static Format, &'static str> {
     Format::by_id(product.format).ok_or("its format is unknown")
 }
 
+fn operands_of<'a>(product: &Product, operands: &'a [Access]) -> Result<ProductOperands<'a>, &'static str> {
+    product.operands(operands).ok_or("it lacks an operand")
+}
+
+fn tiles(product: &Product) -> u32 {
+    product.columns.div_ceil(TILE_COLUMNS as u32)
+}
+
 impl Multiplier {
     /// Turns the activations back from SrcB's form into integers.
     #[inline(always)]
@@ -80,15 +86,15 @@ impl Multiplier {
         operands: &[Access],
         memory: &Memory,
     ) -> Result<(), String> {
-        let count = if product.samples { offset_of!(Step, samples) } else { offset_of!(Step, rows) };
-        self.tokens = memory.peek(&operands[0], count as u32)?.clamp(1, product.tokens) as usize;
+        let (x, count) = (operands_of(product, operands)?.x, memory.manifest().row_set(product.rows).count);
+        self.tokens = memory.word(count)?.clamp(1, product.tokens) as usize;
         self.digits = product.digits as usize;
         let (format, layout) = (format_of(product)?, product.activations());
         self.record.resize(layout.record_bytes() as usize, 0);
         let per_tile = self.tokens * self.digits;
-        self.blocks.resize(operands[2].records as usize * per_tile, Block::ZERO);
+        self.blocks.resize(tiles(product) as usize * per_tile, Block::ZERO);
         for (record, blocks) in (0..).zip(self.blocks.chunks_exact_mut(per_tile)) {
-            memory.read(&operands[2], record, 0, &mut self.record)?;
+            memory.read(x, record, 0, &mut self.record)?;
             activations::read(backend, &self.record, layout, format.span, blocks);
         }
         Ok(())
@@ -103,10 +109,13 @@ impl Multiplier {
         memory: &Memory,
         items: Range<u32>,
     ) -> Result<(), String> {
-        let (format, operands) = (format_of(product)?, &command.operands);
-        let per_band = if product.by_tile { operands[2].records } else { 1 };
+        let (format, operands) = (format_of(product)?, operands_of(product, &command.operands)?);
+        let per_band = if product.by_tile { tiles(product) } else { 1 };
+        let matrix =
+            product.choice.map_or(Ok(0), |choice| memory.word(choice.by).map(|word| choice.alternative(word)))?;
         for item in items {
-            let (stored, first_tile) = (memory.constant(&operands[1], item)?, item % per_band);
+            let (stored, first_tile) =
+                (memory.constant(operands.weights, matrix * command.items + item)?, item % per_band);
             let band = Band { stored, columns: product.columns as usize, first_tile: first_tile as usize };
             backend.band(self, format, &band);
 
@@ -114,12 +123,12 @@ impl Multiplier {
             let (record, offset) = (place / 8, place as usize % 8 * 128);
             for (token, total) in (0..).zip(&self.totals[..self.tokens]) {
                 let mut out = backend.in_order(total);
-                if product.addend != Addend::None {
+                if let Some(access) = operands.addend {
                     let (mut addend, row) = ([0f32; 32], if product.addend == Addend::Plane { token } else { 0 });
-                    memory.read(&operands[4], row * product.row_records + record, offset, addend.as_mut_bytes())?;
+                    memory.read(access, row * product.row_records + record, offset, addend.as_mut_bytes())?;
                     out = lanes!(32, |i| add::<B>(out[i], addend[i]));
                 }
-                memory.write(&operands[3], token * product.row_records + record, offset, out.as_bytes())?;
+                memory.write(operands.result, token * product.row_records + record, offset, out.as_bytes())?;
             }
         }
         Ok(())

@@ -1,0 +1,120 @@
+//! Rules about the plan's sizes, and the shapes of its buffers, ports and sets of rows.
+
+use super::{is_shared, require};
+use crate::mailbox::{self, RECORD_BYTES, Row, Step, port};
+use crate::{Buffer, Home, Kind, Manifest, Members, Target};
+
+const MAX_CHIPS: usize = 4;
+const MAX_SLOTS: u32 = 64;
+const MAX_ROWS: u32 = 64;
+
+pub(super) fn check(manifest: &Manifest, data_bytes: Option<u64>, found: &mut Vec<String>) {
+    sizes(manifest, found);
+    for buffer in &manifest.buffers {
+        shape(manifest, buffer, data_bytes, found);
+    }
+    if found.is_empty() {
+        ports(manifest, found);
+        kept(manifest, found);
+        row_sets(manifest, found);
+    }
+}
+
+fn sizes(manifest: &Manifest, found: &mut Vec<String>) {
+    let (chips, cores) = (manifest.chips.len(), manifest.cores());
+    require!(found, (1..=MAX_CHIPS).contains(&chips), "it asks for {chips} chips");
+    require!(found, (1..=Target::CORES).contains(&cores), "it asks for {cores} cores");
+    require!(found, (1..=MAX_SLOTS).contains(&manifest.slots), "it has {} slots", manifest.slots);
+    require!(found, (1..1 << 30).contains(&manifest.context), "its context is {}", manifest.context);
+    require!(found, manifest.traces.len() >= 2, "it has no trace to run");
+    for trace in &manifest.traces {
+        require!(found, trace.rows <= MAX_ROWS, "trace {} has {} rows", trace.name, trace.rows);
+        require!(found, !trace.phases.is_empty(), "trace {} has no phase", trace.name);
+    }
+    for (index, chip) in manifest.chips.iter().enumerate() {
+        require!(found, chip.streams.len() == cores as usize, "chip {index} has other cores than chip 0");
+        for (core, stream) in chip.streams.iter().enumerate() {
+            require!(found, stream.bank < manifest.target.banks(), "core {core} streams from bank {}", stream.bank);
+        }
+    }
+}
+
+fn shape(manifest: &Manifest, buffer: &Buffer, data_bytes: Option<u64>, found: &mut Vec<String>) {
+    let (name, cores) = (&buffer.name, manifest.cores());
+    require!(found, (buffer.chip as usize) < manifest.chips.len(), "buffer {name} is on a chip that does not exist");
+    require!(found, buffer.bytes() > 0, "buffer {name} is empty");
+    require!(
+        found,
+        (buffer.offset | u64::from(buffer.record_bytes)).is_multiple_of(64),
+        "buffer {name} is not aligned to 64 bytes"
+    );
+    let constant = matches!(buffer.kind, Kind::Weight | Kind::Table);
+    require!(found, constant == buffer.data.is_some(), "buffer {name} has contents only if it is a constant");
+    if let (Some(start), Some(limit)) = (buffer.data, data_bytes) {
+        require!(found, start.saturating_add(buffer.bytes()) <= limit, "the contents of {name} lie outside the file");
+    }
+    if let Home::Streams { first_core, offsets } = &buffer.home {
+        let whole =
+            constant && *first_core < cores && (1..=cores.min(buffer.records) as usize).contains(&offsets.len());
+        require!(found, whole, "buffer {name} does not match the cores' streams");
+        let aligned = offsets.iter().all(|offset| offset.is_multiple_of(64));
+        require!(found, aligned, "buffer {name} is not aligned to 64 bytes in the streams");
+    }
+    let in_l1_or_dram = buffer.home != Home::Host;
+    require!(found, in_l1_or_dram || buffer.kind == Kind::Control, "buffer {name} may not lie in host memory");
+}
+
+/// The host talks to chip 0.
+fn ports(manifest: &Manifest, found: &mut Vec<String>) {
+    let rows = manifest.traces.iter().map(|trace| trace.rows).max().unwrap_or(0);
+    let step_bytes = (size_of::<Step>() + size_of::<Row>() * rows as usize).next_multiple_of(64) as u32;
+    let history = manifest.slots * mailbox::history_records(manifest.context);
+    let table_bytes = (4 * manifest.slots * manifest.pages_per_slot()).next_multiple_of(64);
+    let mut wanted = vec![
+        (port::REQUESTS, Kind::Control, Home::Hub, RECORD_BYTES, manifest.slots + 1),
+        (port::EVENTS, Kind::Control, Home::Host, RECORD_BYTES, mailbox::RING_EVENTS + 1),
+        (port::HISTORY, Kind::History, Home::Banks, 4 * mailbox::HISTORY_TOKENS, history),
+        (port::STEP, Kind::Control, Home::Everywhere, step_bytes, 1),
+    ];
+    if manifest.buffers.iter().any(|buffer| buffer.kind == Kind::KvCache) {
+        wanted.push((port::PAGES, Kind::PageTable, Home::Everywhere, table_bytes, 1));
+    }
+    for name in manifest.ports.keys() {
+        require!(found, wanted.iter().any(|port| port.0 == name), "the runtime has no use for its port {name}");
+    }
+    for (name, kind, home, record_bytes, records) in wanted {
+        let buffer = manifest.ports.get(name).and_then(|id| manifest.buffers.get(id.0 as usize));
+        let fits = buffer.is_some_and(|it| {
+            (it.kind, it.chip, &it.home, it.record_bytes, it.records) == (kind, 0, &home, record_bytes, records)
+        });
+        require!(found, fits, "the {name} buffer does not have the shape that the runtime needs");
+    }
+}
+
+/// The page table and the step's rows lead into these buffers.
+fn kept(manifest: &Manifest, found: &mut Vec<String>) {
+    let (slots, versions) = (u64::from(manifest.slots), manifest.state_versions);
+    let has_state = manifest.buffers.iter().any(|buffer| buffer.kind == Kind::State);
+    // The runtime keeps a checkpoint beside the state in use.
+    require!(found, if has_state { versions >= 2 } else { versions == 0 }, "it has {versions} versions of its state");
+    for buffer in &manifest.buffers {
+        let (parts, what) = match buffer.kind {
+            Kind::KvCache => (slots * u64::from(manifest.pages_per_slot()), "page"),
+            Kind::State => (slots * u64::from(versions), "version"),
+            _ => continue,
+        };
+        let is_even = u64::from(buffer.records).is_multiple_of(parts);
+        require!(found, is_even, "buffer {} does not have equally many records for each {what}", buffer.name);
+    }
+}
+
+fn row_sets(manifest: &Manifest, found: &mut Vec<String>) {
+    for set in &manifest.row_sets {
+        let has_members = |Members { offset, stride }| {
+            let last = u64::from(offset) + u64::from(stride) * u64::from(set.most.saturating_sub(1));
+            (offset | stride).is_multiple_of(4) && last < manifest.buffer(set.count.buffer).record_bytes.into()
+        };
+        let is_sound = set.most <= MAX_ROWS && is_shared(manifest, set.count) && set.members.is_none_or(has_members);
+        require!(found, is_sound, "the set of rows {} does not lie in a buffer that every core has", set.name);
+    }
+}

@@ -1,0 +1,76 @@
+//! Follows each core's stream through each phase. The streamer knows nothing of commands, so the bytes that it brings
+//! must be the ones that the products expect.
+
+use super::require;
+use crate::{Choice, Manifest, Phase, Segment, Stream, Work};
+
+pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
+    let count = manifest.chips[0].streams[0].segments.len();
+    if manifest.chips.iter().flat_map(|chip| &chip.streams).any(|stream| stream.segments.len() != count) {
+        return found.push("its streams do not all have equally many segments".into());
+    }
+    let mut is_taken = vec![false; count];
+    for trace in &manifest.traces {
+        for phase in &trace.phases {
+            let name = format!("phase {} of trace {}", phase.name, trace.name);
+            match is_taken.get_mut(phase.segments.start as usize..phase.segments.end as usize) {
+                Some(segments) => {
+                    segments.fill(true);
+                    let is_whole = self::phase(manifest, phase, found);
+                    require!(found, is_whole, "{name} does not take the bytes that the cores stream");
+                }
+                None => found.push(format!("{name} takes segments that do not exist")),
+            }
+        }
+    }
+    require!(found, is_taken.iter().all(|&taken| taken), "its streams have a segment that no phase takes");
+}
+
+/// Returns whether the products take all that is in the phase's segments.
+fn phase(manifest: &Manifest, phase: &Phase, found: &mut Vec<String>) -> bool {
+    let cursors = manifest.chips.iter().map(|chip| chip.streams.iter().map(|it| Cursor::new(it, phase)).collect());
+    let mut cursors: Vec<Vec<Cursor>> = cursors.collect();
+    for command in &phase.commands {
+        let Work::Product(product) = command.work else { continue };
+        let Some(operands) = product.operands(&command.operands) else { continue };
+        let weights = manifest.buffer(operands.weights.buffer);
+        let matrices = product.choice.map_or(1, |choice| u64::from(choice.alternatives));
+        // Only then does each core have the same share of every alternative.
+        let mut in_order = product.choice.is_none() || command.items.is_multiple_of(manifest.spread(&weights.home));
+        for (turn, (_, address, bytes)) in (0..).zip(manifest.ranges(weights)) {
+            let core = (command.first_core + turn) % manifest.cores();
+            in_order &= cursors[command.chip as usize][core as usize].take(address, bytes / matrices, product.choice);
+        }
+        require!(found, in_order, "{} is not next in the streams when {} runs", weights.name, command.name);
+    }
+    cursors.iter_mut().flatten().all(|cursor| cursor.current().is_none())
+}
+
+/// How far a core has come in a phase's segments.
+struct Cursor<'a> {
+    rest: &'a [Segment],
+    /// Of the first of those.
+    taken: u64,
+}
+
+impl<'a> Cursor<'a> {
+    fn new(stream: &'a Stream, phase: &Phase) -> Cursor<'a> {
+        Cursor { rest: &stream.segments[phase.segments.start as usize..phase.segments.end as usize], taken: 0 }
+    }
+
+    fn current(&mut self) -> Option<Segment> {
+        while self.rest.first()?.bytes == self.taken {
+            (self.rest, self.taken) = (&self.rest[1..], 0);
+        }
+        self.rest.first().copied()
+    }
+
+    /// Returns whether these bytes come next. A chosen segment holds the weights of one product.
+    fn take(&mut self, address: u64, bytes: u64, choice: Option<Choice>) -> bool {
+        let Some(segment) = self.current() else { return false };
+        let fits = if choice.is_some() { bytes == segment.bytes } else { bytes <= segment.bytes - self.taken };
+        let is_next = fits && segment.choice == choice && segment.offset.checked_add(self.taken) == Some(address);
+        self.taken = segment.bytes.min(self.taken.saturating_add(bytes));
+        is_next
+    }
+}

@@ -1,0 +1,96 @@
+//! Everything that a plan says about memory and work.
+
+mod buffers;
+mod commands;
+mod streams;
+mod traces;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::buffers::{Buffer, BufferId, Home, Kind, Lifetime, Place, Word};
+pub use self::commands::{Access, Addend, Command, Extent, Mode, Product, ProductOperands, Work};
+pub use self::streams::{Choice, Segment, Stream};
+pub use self::traces::{Members, Phase, RowSet, RowSetId, Trace};
+use crate::lane::Program;
+use crate::{Target, mailbox};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub target: Target,
+    /// Positions in each slot.
+    pub context: u32,
+    /// Sequences that can run at once.
+    pub slots: u32,
+    pub vocabulary_size: u32,
+    /// How many versions of its recurrent state each slot has, or 0 if there is no such state.
+    pub state_versions: u32,
+    /// Whether the machine code relies on the minus-zero codes of BFP4 and BFP2.
+    pub minus_zero: bool,
+    pub chips: Vec<Chip>,
+    pub buffers: Vec<Buffer>,
+    pub row_sets: Vec<RowSet>,
+    pub programs: Vec<Program>,
+    /// Trace 0 is the scheduler. It runs before each step and picks one of the others.
+    pub traces: Vec<Trace>,
+    /// The buffers that the host reads or writes, by the names in [`mailbox::port`].
+    pub ports: BTreeMap<String, BufferId>,
+    pub image: Image,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Chip {
+    /// One for each core.
+    pub streams: Vec<Stream>,
+}
+
+impl Manifest {
+    /// Of each chip.
+    pub fn cores(&self) -> u32 {
+        self.chips.first().map_or(0, |chip| chip.streams.len() as u32)
+    }
+
+    /// The core that gathers, broadcasts and schedules.
+    pub fn hub(&self) -> u32 {
+        self.cores() - 1
+    }
+
+    pub fn buffer(&self, id: BufferId) -> &Buffer {
+        &self.buffers[id.0 as usize]
+    }
+
+    pub fn row_set(&self, id: RowSetId) -> &RowSet {
+        &self.row_sets[id.0 as usize]
+    }
+
+    /// The commands of all traces, in the order in which the machine code numbers them.
+    pub fn commands(&self) -> impl Iterator<Item = &Command> {
+        self.traces.iter().flat_map(Trace::commands)
+    }
+
+    /// Whether slots carry recurrent state, which cannot be rewound to an earlier position.
+    pub fn is_recurrent(&self) -> bool {
+        self.state_versions > 0
+    }
+
+    /// The entries that each slot has in the page table. The KV cache has as many pages for each slot.
+    pub fn pages_per_slot(&self) -> u32 {
+        self.context.div_ceil(mailbox::PAGE_POSITIONS)
+    }
+}
+
+/// The parts of each core's L1 that are not buffers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    /// Where the code section goes.
+    pub base: u32,
+    pub compute_entry: u32,
+    pub streamer_entry: u32,
+    /// Where TRISC1 starts, if any product needs it.
+    pub scaler_entry: Option<u32>,
+    /// The end of the scratch memory, which starts at [`crate::abi::SCRATCH`].
+    pub scratch_end: u32,
+    /// Where the code counts the barriers released: [`crate::abi::RELEASED`], or [`crate::v1::RELEASED`].
+    pub released: u32,
+}
