@@ -4,15 +4,15 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
-use vttc_codegen_tt::{Compiled, Context, Options, Skipped, Source};
+use vttc_codegen_tt::{Compiled, Context, Memory, Options, Skipped, Source};
 use vttc_engine::{Amount, Monitor};
 use vttc_frontend::Model;
 use vttc_ir::{CacheType, Precision};
 use vttc_plan::{Plan, Target};
 
 use crate::download::{self, Download};
-use crate::output;
-use crate::units::{gigabytes, printable};
+use crate::units::printable;
+use crate::{output, report};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -38,14 +38,6 @@ fn compile(model: &Model, options: &Options) -> Result<Compiled> {
         skipped: skipped.collect(),
     };
     Ok(vttc_codegen_tt::compile(source, options)?)
-}
-
-/// What to do about a model that does not fit, given [`Compilation::remedies`].
-pub fn way_out(remedies: &[String]) -> String {
-    match remedies {
-        [] => "No setting alone makes it fit; use a smaller model or quantisation".into(),
-        _ => format!("It fits with {}", remedies.join(", or with ")),
-    }
 }
 
 impl Compilation {
@@ -74,48 +66,46 @@ impl Compilation {
         self.download.as_ref().map(finish).transpose()
     }
 
-    /// The options with which a model that does not fit would.
+    /// The changes to the options, each of which would make a model that does not fit do so.
     pub fn remedies(&self) -> Vec<String> {
-        let options = self.options;
-        let others = [
-            (options.slots > 1, "--batch 1", Options { slots: 1, ..options }),
-            (options.cache != Some(CacheType::Q8_0), "--kv q8_0", Options { cache: Some(CacheType::Q8_0), ..options }),
-            (
-                options.precision == Precision::Exact,
-                "--precision balanced",
-                Options { precision: Precision::Balanced, ..options },
-            ),
-            (options.target == Target::P100, "--target p150", Options { target: Target::P150, ..options }),
-            (options.cores < Target::CORES, "--cores 120", Options { cores: Target::CORES, ..options }),
+        let given = Options { context: Context::Positions(self.compiled.sections.manifest.context), ..self.options };
+        let default = Options { context: given.context, ..Options::default() };
+        let mut changes = vec![
+            ("--batch 1", Options { slots: 1, ..given }),
+            ("--kv q8_0", Options { cache: Some(CacheType::Q8_0), ..given }),
+            ("without --kv", Options { cache: None, ..given }),
+            ("--precision balanced", Options { precision: Precision::Balanced, ..given }),
+            ("without --no-minus-zero", Options { safe_codes: false, ..given }),
+            ("--target p150", Options { target: Target::P150, ..given }),
+            ("--cores 120", Options { cores: Target::CORES, ..given }),
         ];
-        let fits = |options: &Options| {
-            let options = Options { context: Context::Positions(self.compiled.sections.manifest.context), ..*options };
-            compile(&self.model, &options).is_ok_and(|compiled| compiled.notes.memory.fits())
-        };
-        let shorter = Some(self.compiled.notes.memory.largest_context).filter(|&context| context > 0);
-        let others = others
-            .iter()
-            .filter(|(differs, _, options)| *differs && fits(options))
-            .map(|(_, flag, _)| flag.to_string());
-        shorter.map(|context| format!("--ctx {context}")).into_iter().chain(others).collect()
+        changes.retain(|(_, options)| *options != given);
+        let memory = |options: &Options| compile(&self.model, options).ok().map(|compiled| compiled.notes.memory);
+        let shorter =
+            |memory: &Memory| (memory.largest_context > 0).then(|| format!("--ctx {}", memory.largest_context));
+        let fitting = changes.iter().filter(|(_, options)| memory(options).is_some_and(|memory| memory.fits()));
+        let remedies: Vec<String> = shorter(&self.compiled.notes.memory)
+            .into_iter()
+            .chain(fitting.map(|(change, _)| change.to_string()))
+            .collect();
+        if !remedies.is_empty() || given == default {
+            return remedies;
+        }
+        // No one change is enough, but undoing all may be.
+        let all = memory(&default).and_then(|memory| match memory.fits() {
+            true => Some("without any option but --ctx".into()),
+            false => shorter(&memory).map(|context| format!("{context} and no other option")),
+        });
+        all.into_iter().collect()
     }
 
     pub fn ensure_fits(&self) -> Result<()> {
-        let (memory, target) = (&self.compiled.notes.memory, self.options.target);
-        if memory.fits() {
+        let Compiled { sections, notes, .. } = &self.compiled;
+        if notes.memory.fits() {
             return Ok(());
         }
-        let shortfall = match memory.dram_shortfall() {
-            0 => format!("each core would need {} more bytes of L1", memory.l1_shortfall),
-            bytes => format!(
-                "it needs {} of DRAM, and its banks overflow by {} (the card has {})",
-                gigabytes(memory.bank_heights.iter().sum()),
-                gigabytes(bytes),
-                gigabytes(Target::BANK_BYTES * u64::from(target.banks()))
-            ),
-        };
-        let way_out = way_out(&self.remedies());
-        Err(DoesNotFit(format!("the model does not fit a {}: {shortfall}. {way_out}", target.name())).into())
+        let explanation = report::explain(sections, &notes.memory, &self.remedies());
+        Err(DoesNotFit(format!("the model does not fit a {}: {explanation}", self.options.target.name())).into())
     }
 
     fn warn(&self, monitor: &dyn Monitor) {

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use vttc_codegen_tt::Notes;
 use vttc_ir::{Graph, Type, ValueId};
 use vttc_kernels::CacheLayout;
-use vttc_plan::activations::{Activations, head_tokens};
+use vttc_plan::activations::{Activations, MAX_TOKENS};
 use vttc_plan::mailbox::{Row, Step, port};
 use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
 use vttc_plan::{BufferId, Manifest, RowSet, RowSetId};
@@ -66,13 +66,15 @@ impl Probe {
                 };
                 let value = *values.get(tap.value)?;
                 let width = graph[value].ty.width();
-                let rows = needs.unwrap_or(RowSetId::ALL);
+                let (rows, buffer) = (needs.unwrap_or(RowSetId::ALL), manifest.buffers.get(tap.buffer.0 as usize)?);
                 let (form, record_bytes) = match graph[value].ty {
                     Type::Plane { .. } => (Form::Plane, PLANE_RECORD_BYTES as usize),
                     Type::Quantised { precision, .. } => {
-                        let tokens = if needs.is_some() { head_tokens(trace.rows, manifest.slots) } else { trace.rows };
-                        let layout = Activations { tokens, digits: vttc_kernels::digits(precision) };
-                        (Form::Quantised(layout), layout.is_known().then(|| layout.record_bytes())? as usize)
+                        // The size of a record tells how many tokens it has room for.
+                        let (digits, bytes) = (vttc_kernels::digits(precision), buffer.record_bytes);
+                        let layouts = (1..=MAX_TOKENS).map(|tokens| Activations { tokens, digits });
+                        let layout = layouts.filter(|it| it.is_known()).find(|it| it.record_bytes() == bytes)?;
+                        (Form::Quantised(layout), bytes as usize)
                     }
                     Type::Cache { .. } => {
                         let layout = CacheLayout::of(graph, value, manifest.context)?;
@@ -80,7 +82,7 @@ impl Probe {
                     }
                     _ => return None,
                 };
-                manifest.buffers.get(tap.buffer.0 as usize).filter(|own| own.record_bytes as usize == record_bytes)?;
+                (buffer.record_bytes as usize == record_bytes).then_some(())?;
                 outputs.push(Some(Output { value, buffer: tap.buffer, width, form, rows }));
             }
         }

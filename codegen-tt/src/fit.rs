@@ -1,5 +1,7 @@
 //! Finds the most rows, and the longest context, with which a graph fits its card.
 
+use std::collections::HashMap;
+
 use vttc_ir::Graph;
 use vttc_kernels::{CacheLayout, Code, L1Layout};
 use vttc_passes::schedule::{self, L1Addr};
@@ -36,37 +38,72 @@ fn build(graph: &Graph, options: &ScheduleOptions) -> Result<(Placed, Routines),
     Ok((Placed { schedule, sharding, placement }, routines))
 }
 
-/// Halves the rows until their activations and their code leave enough of L1. `limit` is the model's longest context.
-pub fn fit(graph: &Graph, asked: ScheduleOptions, wants_largest: bool, limit: u32) -> Result<Fitted, Error> {
-    let with_fewer_rows = || fit(graph, ScheduleOptions { rows: asked.rows / 2, ..asked }, wants_largest, limit);
-    let (mut placed, mut routines) = build(graph, &asked)?;
-    let is_cramped = |ring: &L1Addr| u64::from(L1Layout::CODE) - ring.0 < LEAST_USEFUL_RING;
-    if asked.rows > OCTET && placed.placement.rings.iter().any(is_cramped) {
-        return with_fewer_rows();
+fn is_cramped(placement: &Placement) -> bool {
+    placement.rings.iter().any(|ring| u64::from(L1Layout::CODE) - ring.0 < LEAST_USEFUL_RING)
+}
+
+/// The next thing to try if L1 is too small for these options: half the rows, and at last smaller activations.
+fn leaner(options: ScheduleOptions, placement: &Placement, has_room_for_code: bool) -> Option<ScheduleOptions> {
+    if options.rows > OCTET {
+        (is_cramped(placement) || !has_room_for_code).then_some(ScheduleOptions { rows: options.rows / 2, ..options })
+    } else {
+        let helps = placement.l1_shortfall > 0 && !options.packs_wide_rows;
+        helps.then_some(ScheduleOptions { packs_wide_rows: true, ..options })
     }
-    let largest = largest_context(graph, asked, routines.scratch_end(), limit)?;
-    if wants_largest && largest > 0 {
-        (placed, routines) = build(graph, &ScheduleOptions { context: largest, ..asked })?;
+}
+
+/// What the routines take of L1, for the options that have been tried. The context makes no difference to either.
+#[derive(Clone, Copy)]
+struct Overhead {
+    scratch_end: L1Addr,
+    has_room_for_code: bool,
+}
+
+type Overheads = HashMap<(u32, bool), Overhead>;
+
+fn key(options: &ScheduleOptions) -> (u32, bool) {
+    (options.rows, options.packs_wide_rows)
+}
+
+/// Gives a step as many rows as L1 has room for, up to those asked. `limit` is the model's longest context.
+pub fn fit(graph: &Graph, asked: ScheduleOptions, limit: u32) -> Result<Fitted, Error> {
+    let (mut options, mut overheads) = (asked, Overheads::new());
+    loop {
+        let (placed, routines) = build(graph, &options)?;
+        // Linking takes longest, and is not needed to rule these options out.
+        let code = leaner(options, &placed.placement, true).is_none().then(|| link::link(&placed, &routines));
+        let has_room_for_code =
+            code.as_ref().is_none_or(|code| 4 * code.words.len() <= L1Layout::MAX_CODE_BYTES as usize);
+        overheads.insert(key(&options), Overhead { scratch_end: routines.scratch_end(), has_room_for_code });
+        match (leaner(options, &placed.placement, has_room_for_code), code) {
+            (Some(next), _) => options = next,
+            (None, code) => {
+                let largest_context = largest_context(graph, asked, &mut overheads, limit)?;
+                return Ok(Fitted { placed, routines, code: code.expect("it was linked"), largest_context });
+            }
+        }
     }
-    let code = link::link(&placed, &routines);
-    let has_room_for_code = 4 * code.words.len() <= L1Layout::MAX_CODE_BYTES as usize;
-    if asked.rows > OCTET && !has_room_for_code {
-        return with_fewer_rows();
+}
+
+/// Whether [`fit`] would find room, without building the routines again.
+fn would_fit(graph: &Graph, options: ScheduleOptions, overheads: &mut Overheads) -> Result<bool, Error> {
+    let schedule = vttc_passes::lower(graph, &options)?;
+    let sharding = vttc_passes::shard(&schedule);
+    let Overhead { scratch_end, has_room_for_code } = *overheads.entry(key(&options)).or_insert_with(|| {
+        // These options are leaner than some whose code had room.
+        Overhead { scratch_end: Routines::build(&schedule, &sharding).scratch_end(), has_room_for_code: true }
+    });
+    let placement = vttc_passes::place(&schedule, &sharding, scratch_end);
+    match leaner(options, &placement, has_room_for_code) {
+        Some(next) => would_fit(graph, next, overheads),
+        None => Ok(has_room_for_code && Memory::of(&placement, 0, 0).fits()),
     }
-    // No context makes the code shorter.
-    let largest_context = if has_room_for_code { largest } else { 0 };
-    Ok(Fitted { placed, routines, code, largest_context })
 }
 
 /// The longest context with which the plan fits, in whole pages unless it is the model's limit. 0 if there is none.
-fn largest_context(graph: &Graph, options: ScheduleOptions, scratch_end: L1Addr, limit: u32) -> Result<u32, Error> {
+fn largest_context(graph: &Graph, asked: ScheduleOptions, overheads: &mut Overheads, limit: u32) -> Result<u32, Error> {
     let positions = |pages: u32| (pages * CacheLayout::PAGE as u32).min(limit);
-    let fits = |pages: u32| -> Result<bool, Error> {
-        let options = ScheduleOptions { context: positions(pages), ..options };
-        let schedule = vttc_passes::lower(graph, &options)?;
-        let placement = vttc_passes::place(&schedule, &vttc_passes::shard(&schedule), scratch_end);
-        Ok(Memory::of(&placement, 0, 0).fits())
-    };
+    let mut fits = |pages: u32| would_fit(graph, ScheduleOptions { context: positions(pages), ..asked }, overheads);
     let (mut fitting, mut failing) = (0, limit.div_ceil(CacheLayout::PAGE as u32));
     if fits(failing)? {
         return Ok(limit);

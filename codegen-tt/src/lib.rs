@@ -40,7 +40,7 @@ pub enum Context {
     Positions(u32),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Options {
     pub target: Target,
     pub context: Context,
@@ -143,9 +143,21 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         return Err(Error::Options(format!("a plan holds only a model's main graph, and this one also has `{name}`")));
     }
 
-    let schedule_options = ScheduleOptions { target, cores, context: asked, slots, rows: MAX_TOKENS, safe_codes };
-    let Fitted { placed, routines, code, largest_context } =
-        fit::fit(typed.main(), schedule_options, options.context == Context::Largest, limit)?;
+    let fit = |context: u32| {
+        let (rows, packs_wide_rows) = (MAX_TOKENS, false);
+        fit::fit(
+            typed.main(),
+            ScheduleOptions { target, cores, context, slots, rows, safe_codes, packs_wide_rows },
+            limit,
+        )
+    };
+    let Fitted { placed, routines, code, largest_context } = match fit(asked)? {
+        // Starting over makes the very plan that this number would.
+        Fitted { largest_context: largest @ 1.., .. } if options.context == Context::Largest && largest != asked => {
+            fit(largest)?
+        }
+        fitted => fitted,
+    };
 
     let (schedule, estimate) = (&placed.schedule, estimate::tokens_per_s(&placed, &routines, &code));
     let notes = Notes {

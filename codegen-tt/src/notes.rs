@@ -96,21 +96,25 @@ pub struct Memory {
     /// The same for each core.
     pub l1_workspace: u64,
     pub l1_lower_bound: u64,
-    /// How many more bytes of L1 the plan would need.
+    /// How many more bytes of L1 the plan would need, and how many of those for its code.
     pub l1_shortfall: u64,
+    #[serde(default)]
+    pub code_shortfall: u64,
     /// The longest context that fits with the other options as they are, or 0.
     pub largest_context: u32,
 }
 
 impl Memory {
     pub(crate) fn of(placement: &Placement, code_bytes: usize, largest_context: u32) -> Memory {
+        let code_shortfall = (code_bytes as u64).saturating_sub(L1Layout::MAX_CODE_BYTES.into());
         Memory {
             bank_heights: placement.bank_heights.iter().map(|height| height.0).collect(),
             dram_workspace: placement.dram_workspace.bytes,
             dram_lower_bound: placement.dram_workspace.lower_bound,
             l1_workspace: placement.l1_workspace.bytes,
             l1_lower_bound: placement.l1_workspace.lower_bound,
-            l1_shortfall: placement.l1_shortfall + (code_bytes as u64).saturating_sub(L1Layout::MAX_CODE_BYTES.into()),
+            l1_shortfall: placement.l1_shortfall + code_shortfall,
+            code_shortfall,
             largest_context,
         }
     }

@@ -38,11 +38,6 @@ pub const fn largest(digits: u32) -> u16 {
     if digits == 1 { 127 * 8 } else { 127 * 128 }
 }
 
-/// The tokens of a trace's head. Only one row of each slot can want logits.
-pub fn head_tokens(rows: u32, slots: u32) -> u32 {
-    if slots == 1 { 1 } else { rows.min(slots.next_multiple_of(2 * OCTET)) }
-}
-
 impl Activations {
     pub fn is_known(self) -> bool {
         matches!((self.tokens, self.digits), (1 | 8 | 16 | MAX_TOKENS, 1 | 2))

@@ -30,7 +30,8 @@ pub struct Dram {
     pub shortfall: u64,
 }
 
-/// Of each core. `total` is the sum of the fields from `scratch` to `code`.
+/// Of each core. `total` is the sum of the fields from `scratch` to `code`. The code has a part of L1 to itself, and the
+/// rest must fit into the other part.
 #[derive(Serialize)]
 pub struct L1 {
     pub capacity: u64,
@@ -41,8 +42,11 @@ pub struct L1 {
     pub activations: u64,
     pub ring: u64,
     pub code: u64,
+    pub code_capacity: u64,
     pub activations_lower_bound: u64,
+    /// Of both parts, and of the code's alone.
     pub shortfall: u64,
+    pub code_shortfall: u64,
 }
 
 /// What each sequence that can run at once costs in DRAM.
@@ -97,7 +101,17 @@ impl Dram {
 }
 
 impl L1 {
-    pub fn of(ranges: &[Range], memory: &Memory) -> L1 {
+    /// All but the code.
+    pub fn data(&self) -> u64 {
+        self.total.saturating_sub(self.code)
+    }
+
+    pub fn data_capacity(&self) -> u64 {
+        self.capacity - self.code_capacity
+    }
+
+    /// The code starts at `code_base`.
+    pub fn of(ranges: &[Range], memory: &Memory, code_base: u32) -> L1 {
         let [scratch, code] = [Use::Scratch, Use::Code].map(|kind| bytes(ranges, Space::L1, &[kind]));
         // The trace with the most activations has the shortest ring.
         let ring = ranges.iter().filter(|range| range.kind == Use::Ring).map(|range| range.size).min().unwrap_or(0);
@@ -110,8 +124,10 @@ impl L1 {
             activations: memory.l1_workspace,
             ring,
             code,
+            code_capacity: Target::L1_BYTES.saturating_sub(code_base).into(),
             activations_lower_bound: memory.l1_lower_bound,
             shortfall: memory.l1_shortfall,
+            code_shortfall: memory.code_shortfall,
         }
     }
 }

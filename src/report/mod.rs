@@ -3,6 +3,7 @@
 mod html;
 mod memory;
 mod ranges;
+mod shortage;
 mod text;
 mod weights;
 
@@ -13,6 +14,7 @@ use vttc_plan::Manifest;
 
 use self::memory::{Bank, Dram, L1, Layer, Slot};
 use self::ranges::Range;
+pub(crate) use self::shortage::explain;
 use self::weights::Weights;
 use crate::open::Input;
 
@@ -50,6 +52,9 @@ struct Summary {
     fits: bool,
     /// Options, each of which would make it fit.
     remedies: Vec<String>,
+    /// What is short and what to do, in words.
+    #[serde(skip)]
+    explanation: Option<String>,
     model: String,
     architecture: String,
     target: &'static str,
@@ -117,12 +122,14 @@ impl<'a> Report<'a> {
             relative_error: decision.relative_error,
             reason: decision.reason.clone(),
         });
+        let remedies = match input {
+            Input::Model(compilation) if !fits => compilation.remedies(),
+            _ => Vec::new(),
+        };
         let summary = Summary {
             fits,
-            remedies: match input {
-                Input::Model(compilation) if !fits => compilation.remedies(),
-                _ => Vec::new(),
-            },
+            explanation: (!fits).then(|| explain(sections, &notes.memory, &remedies)),
+            remedies,
             model: notes.name.clone(),
             architecture: notes.architecture.clone(),
             target: target.name(),
@@ -136,7 +143,7 @@ impl<'a> Report<'a> {
             per_slot: Slot::of(&dram, manifest.slots, speed.bytes_per_position),
             dram,
             banks,
-            l1: L1::of(&buffers, &notes.memory),
+            l1: L1::of(&buffers, &notes.memory, manifest.image.base),
             weights: Weights::of(manifest, &notes.tensors),
             layers: memory::layers(manifest),
             skipped_bytes: total(notes.skipped.iter().map(|skipped| skipped.bytes)),

@@ -26,19 +26,11 @@ impl Summary {
     }
 
     pub(super) fn verdict(&self) -> String {
-        let (needed, capacity) = (self.dram.sum.total, self.dram.sum.capacity);
-        let needs = format!("it needs {} of the card's {} of DRAM", gigabytes(needed), gigabytes(capacity));
-        if self.fits {
-            return format!("It fits: {needs}.");
+        let [needed, capacity] = [self.dram.sum.total, self.dram.sum.capacity].map(gigabytes);
+        match &self.explanation {
+            None => format!("It fits: it needs {needed} of the card's {capacity} of DRAM."),
+            Some(explanation) => format!("It does not fit: {explanation}."),
         }
-        let mut verdict = format!("It does not fit: {needs}");
-        if self.dram.shortfall > 0 {
-            verdict += &format!(", and its banks overflow by {}", gigabytes(self.dram.shortfall));
-        }
-        if self.l1.shortfall > 0 {
-            verdict += &format!(", and each core lacks {} of L1", kibibytes(self.l1.shortfall));
-        }
-        format!("{verdict}. {}.", crate::compile::way_out(&self.remedies))
     }
 }
 
@@ -85,14 +77,20 @@ fn banks(out: &mut Formatter, summary: &Summary) -> Result {
 }
 
 fn l1(out: &mut Formatter, Summary { l1, .. }: &Summary) -> Result {
+    let against = |bytes: u64, capacity: u64| match bytes.saturating_sub(capacity) {
+        0 => format!("of {}", kibibytes(capacity)),
+        excess => format!("of {}, which is {} too much", kibibytes(capacity), kibibytes(excess)),
+    };
+    let ring = if l1.data() > l1.data_capacity() { "the least that works" } else { "all that the other data leaves" };
     writeln!(out, "\nL1 of each core (1 KiB is 1024 bytes)")?;
     for (label, bytes, remark) in [
         ("scratch", l1.scratch, ""),
         ("control", l1.control, ""),
         ("activations", l1.activations, &against_bound(l1.activations, l1.activations_lower_bound, kibibytes)),
-        ("weight ring", l1.ring, "all that is left below the code; decoding has fewer activations, and so more"),
-        ("code", l1.code, ""),
-        ("total", l1.total, &format!("of {}", kibibytes(l1.capacity))),
+        ("weight ring", l1.ring, ring),
+        ("all data", l1.data(), &against(l1.data(), l1.data_capacity())),
+        ("code", l1.code, &against(l1.code, l1.code_capacity)),
+        ("total", l1.total, &format!("of {}; data and code cannot use each other's part", kibibytes(l1.capacity))),
     ] {
         row(out, label, kibibytes(bytes), remark)?;
     }

@@ -1,6 +1,9 @@
 //! A small model's description, and the GGUF file that follows from it.
 
 use std::f64::consts::TAU;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
 use std::sync::Arc;
 
 use vttc_ir::Encoding;
@@ -81,6 +84,22 @@ impl Config {
     }
 
     pub fn gguf(&self) -> Gguf {
+        let filler = Filler { seed: self.seed, blocks: self.blocks };
+        self.gguf_with(&|tensor| filler.data(tensor))
+    }
+
+    /// A file whose weights are a hole, so that a model of any size costs only its header.
+    pub fn write_header_only(&self, path: &Path) -> io::Result<()> {
+        let gguf = self.gguf_with(&|_| Vec::new());
+        let size = |tensor: &Tensor| tensor.encoding().row_bytes(tensor.shape.iter().product());
+        let header = gguf.header(size);
+        let data: usize = gguf.tensors.iter().map(|tensor| size(tensor).next_multiple_of(gguf.alignment())).sum();
+        let mut file = File::create(path)?;
+        file.write_all(&header)?;
+        file.set_len((header.len() + data) as u64)
+    }
+
+    fn gguf_with(&self, data: &dyn Fn(&Tensor) -> Vec<u8>) -> Gguf {
         let mut gguf = Gguf::default();
         gguf.set("general.architecture", self.architecture.name());
         gguf.set("general.name", self.name.as_str());
@@ -89,12 +108,11 @@ impl Config {
         }
         Vocabulary::new(self.tokenizer, self.vocabulary).add_to(&mut gguf);
 
-        let filler = Filler { seed: self.seed, blocks: self.blocks };
         let mut matrices = 0..;
         for (name, shape) in self.shapes() {
             let place = if shape.len() > 1 && !name.contains("conv1d") { matrices.next() } else { None };
             let tensor = Tensor::new(&name, &shape, place.map_or(Encoding::F32, |place| (self.encoding)(&name, place)));
-            gguf.tensors.push(Tensor { data: filler.data(&tensor), ..tensor });
+            gguf.tensors.push(Tensor { data: data(&tensor), ..tensor });
         }
         if let Scaling::Llama3 { factor, original_context } = self.scaling {
             let divisors = self.llama3_divisors(factor.into(), original_context as f64);

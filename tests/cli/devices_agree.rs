@@ -92,6 +92,19 @@ fn every_cache_type_agrees() {
     }
 }
 
+/// One row of this width does not fit L1 in its usual form, so decoding holds it as the first of eight.
+#[test]
+fn a_very_wide_row_agrees() {
+    let config = Config { hidden: 32, feed_forward: 32768, ..one_block("llama-f32") }.with_encoding(Encoding::Q4_0);
+    let (sandbox, options) = (Sandbox::with_model(&config), "--ignore-eos --precision exact --cores 2 --ctx 64");
+    let run =
+        |ids: &str, more: &str| sandbox.json(&format!("run model.gguf --ids {ids} {options} {more}"))["runs"][0].take();
+    let decoded = run("1", "-n 2");
+    assert_eq!(run("1", "-n 2 --device emu:1"), decoded);
+    let prefilled = run(&format!("1,{}", decoded["ids"][0]), "-n 1");
+    assert_eq!(prefilled["logprobs"][0], decoded["logprobs"][1]);
+}
+
 #[test]
 fn exact_precision_agrees() {
     let variants = ["--device sim", "--device host:portable"];

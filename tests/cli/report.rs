@@ -148,6 +148,68 @@ fn ctx_max_is_the_largest_that_fits() {
     assert_eq!(sandbox.json(&format!("report model.gguf --ctx {longer}"))["fits"], false);
 }
 
+/// The page table of so many slots and positions crowds L1, so the largest context gets fewer rows than the default does.
+#[test]
+fn ctx_max_gives_the_plan_that_its_number_does() {
+    let narrow = Config { blocks: 1, heads: 1, kv_heads: 1, head_dim: 32, context: 1 << 22, ..small("llama-f32") };
+    let sandbox = Sandbox::with_model(&Config { feed_forward: 8192, ..narrow });
+    let report = |context: &str| sandbox.json(&format!("report model.gguf --batch 64 --ctx {context}"));
+    let largest = report("max");
+    assert_eq!([&largest["fits"], &largest["rows"], &report("4096")["rows"]], [&json!(true), &json!(8), &json!(32)]);
+    assert!(report(&largest["context"].to_string()) == largest);
+    assert_eq!(report(&(number(&largest["context"]) + 256).to_string())["fits"], false);
+}
+
+/// The verdict of a model that does not fit, after a check that `compile` and the table say the same.
+fn refusal(config: &Config, options: &str) -> (String, Value) {
+    let sandbox = Sandbox::new();
+    config.write_header_only(&sandbox.path("model.gguf")).unwrap();
+    let text = sandbox.ok(&format!("report model.gguf {options}"));
+    let verdict = text.lines().nth(1).unwrap().strip_prefix("It does not fit: ").unwrap().trim_end_matches('.');
+    assert_refused(&sandbox.output(&format!("compile model.gguf -o plan.bin {options}")), &[verdict]);
+
+    let report = sandbox.json(&format!("report model.gguf {options}"));
+    let l1 = &report["l1"];
+    let data = sum(l1, &["scratch", "control", "activations", "ring", "code_capacity"]);
+    let lacks = [
+        data.saturating_sub(number(&l1["capacity"])),
+        number(&l1["code"]).saturating_sub(number(&l1["code_capacity"])),
+    ];
+    assert_eq!([lacks[0] + lacks[1], lacks[1]], [number(&l1["shortfall"]), number(&l1["code_shortfall"])]);
+    for (part, label, lack) in [("for data", "  all data ", lacks[0]), ("for code", "  code ", lacks[1])] {
+        let row = text.lines().find(|line| line.starts_with(label)).unwrap();
+        assert_eq!([verdict.contains(part), row.contains("too much")], [lack > 0; 2], "{text}");
+    }
+    assert_eq!(
+        verdict.contains("DRAM"),
+        list(&report["banks"]).iter().any(|it| number(&it["total"]) > number(&it["capacity"]))
+    );
+    (verdict.into(), report["remedies"].clone())
+}
+
+#[test]
+fn a_refusal_names_what_is_short() {
+    let (verdict, remedies) = refusal(&Config { blocks: 1, feed_forward: 1 << 17, ..small("llama-f32") }, "");
+    assert!(verdict.contains("for activations") && verdict.ends_with("narrower layers"), "{verdict}");
+    assert_eq!(remedies, json!([]));
+
+    let heavy = |blocks| Config { blocks, hidden: 16384, feed_forward: 16384, ..small("llama-f32") };
+    let (verdict, remedies) = refusal(&heavy(6), "--cores 1");
+    assert!(verdict.contains("DRAM in bank") && verdict.contains("for weights"), "{verdict}");
+    assert_eq!(remedies, json!(["--cores 120"]));
+}
+
+#[test]
+fn the_remedies_undo_the_options_that_were_given() {
+    let hungry = Config { blocks: 8, heads: 32, kv_heads: 32, head_dim: 256, context: 1 << 20, ..small("llama-f32") };
+    let (verdict, _) = refusal(&hungry, "--ctx 96k --kv f32");
+    assert!(verdict.contains("for the KV cache") && verdict.ends_with("--kv q8_0, or without --kv"), "{verdict}");
+
+    // The layers are too wide for the precision, and the weights too large for one core's bank.
+    let both = Config { blocks: 6, hidden: 4096, feed_forward: 1 << 16, ..small("llama-f32") };
+    assert_eq!(refusal(&both, "--cores 1 --precision exact").1, json!(["without any option but --ctx"]));
+}
+
 #[test]
 fn hostile_names_stay_text() {
     const NAME: &str = "</script><!--<img src=x onerror=alert(1)>\x1b[2J{data}";

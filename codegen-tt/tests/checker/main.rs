@@ -1,6 +1,7 @@
 //! The compiler against the plan checker: what it makes passes, and what is corrupted does not.
 
 mod concepts;
+mod fitting;
 mod mutations;
 mod rules;
 mod schedule;
@@ -12,6 +13,11 @@ use vttc_testkit::{Config, Gguf};
 
 fn compile(gguf: &Gguf, options: &Options) -> (Model, Result<Compiled, Error>) {
     let model = vttc_frontend::open_gguf_bytes(gguf.to_bytes()).unwrap();
+    let compiled = compile_model(&model, options);
+    (model, compiled)
+}
+
+fn compile_model(model: &Model, options: &Options) -> Result<Compiled, Error> {
     let source = Source {
         name: &model.name,
         architecture: &model.architecture,
@@ -20,8 +26,7 @@ fn compile(gguf: &Gguf, options: &Options) -> (Model, Result<Compiled, Error>) {
         vocabulary: Vec::new(),
         skipped: Vec::new(),
     };
-    let compiled = vttc_codegen_tt::compile(source, options);
-    (model, compiled)
+    vttc_codegen_tt::compile(source, options)
 }
 
 /// A hybrid model with one block of each kind, on four cores.

@@ -10,7 +10,7 @@ use typed_index_collections::TiVec;
 use vttc_ir::{Graph, Op};
 use vttc_kernels::ops::scheduler::{CHOICES, EVENTS, HISTORY, REQUESTS, STATE, Scheduler};
 use vttc_kernels::{Kernel, RowSet, STEP};
-use vttc_plan::activations::head_tokens;
+use vttc_plan::activations::OCTET;
 
 use self::buffers::Buffers;
 use self::trace::{Lowering, Program};
@@ -92,6 +92,11 @@ fn model(lowering: &mut Lowering, rows: u32, choices: BufferId) {
     lowering.start_phase("head", Some(RowSet::Sampled), head_tokens(rows, lowering.options().slots));
     graph.values().skip(body).for_each(|value| lowering.op(value));
     lowering.sampler(graph.logits().expect("the logits are the only output"), choices);
+}
+
+/// The rows that the head's kernels are built for. Only one row of each slot can want logits.
+fn head_tokens(rows: u32, slots: u32) -> u32 {
+    if slots == 1 { 1 } else { rows.min(slots.next_multiple_of(2 * OCTET)) }
 }
 
 /// A size that the kernels do not take comes up in every layer, and is reported once.

@@ -3,11 +3,16 @@
 use vttc_ir::{Graph, Op, Precision, Type, ValueId};
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::{attention, conv, delta, gather, heads, rowwise};
-use vttc_kernels::{CacheLayout, Kernel, Name, RESULT, Records, RowSet, Rows, X};
+use vttc_kernels::{CacheLayout, Kernel, Name, RESULT, RowSet, X, digits};
+use vttc_plan::activations::{Activations, OCTET};
+use vttc_plan::tile::TILE_COLUMNS;
 
 use super::buffers::{Wish, weight_part};
 use super::trace::Lowering;
 use crate::schedule::{BufferId, Contents};
+
+/// Half of the L1 that data may take.
+const WIDE_ROW_BYTES: usize = 512 << 10;
 
 impl Lowering<'_> {
     pub(super) fn op(&mut self, value: ValueId) {
@@ -41,12 +46,13 @@ impl Lowering<'_> {
 
     fn rowwise(&mut self, value: ValueId, operands: &[ValueId], kind: vttc_ir::Rowwise, quantise: Option<Precision>) {
         let (width, vector) = (self.width(value), operands.get(1).is_some_and(|&second| self.is_weight(second)));
-        let kernel = rowwise::Rowwise { kind, width, quantise, tokens: self.tokens, vector, row_set: self.row_set };
+        let kernel =
+            rowwise::Rowwise { kind, width, quantise, tokens: self.tokens_of(value), vector, row_set: self.row_set };
         let mut bound = vec![(RESULT, self.result(value, &kernel))];
         bound.extend(self.inputs(&[X, rowwise::SECOND], operands));
         if kernel.needs_factors() {
             let (name, first) = (self.part_of(value, "factors"), rowwise::NormFactor(kernel.clone()));
-            let factors = (rowwise::FACTORS, self.padded(&name, Wish::Cores, &first, rowwise::FACTORS));
+            let factors = (rowwise::FACTORS, self.temporary(&name, Wish::Cores, &first, rowwise::FACTORS));
             let x = self.input(operands[0]);
             self.push(name, first, &[factors, (X, x)], None);
             bound.push(factors);
@@ -105,6 +111,14 @@ impl Lowering<'_> {
         matches!(self.graph[value].ty, Type::Matrix { .. })
     }
 
+    /// The rows that a quantised value has room for. Its producer and its products are built for that many.
+    pub(super) fn tokens_of(&self, value: ValueId) -> u32 {
+        let Type::Quantised { width, precision } = self.graph[value].ty else { return self.tokens };
+        let record_bytes = Activations { tokens: self.tokens, digits: digits(precision) }.record_bytes();
+        let is_wide = width.div_ceil(TILE_COLUMNS) * record_bytes as usize > WIDE_ROW_BYTES;
+        if self.tokens == 1 && is_wide && self.options().packs_wide_rows { OCTET } else { self.tokens }
+    }
+
     /// The name of something that an op has besides its value.
     pub(super) fn part_of(&self, value: ValueId, part: &str) -> String {
         format!("{}.{part}", self.graph[value].name)
@@ -129,19 +143,13 @@ impl Lowering<'_> {
         self.buffers.activation(name, wish, &kernel.operand(operand).records, self.rows())
     }
 
-    /// The same with a row for each token that the kernel is built for.
-    fn padded(&mut self, name: &str, wish: Wish, kernel: &dyn Kernel, operand: Name) -> BufferId {
-        let records = Records { rows: Rows::Fixed(self.tokens), ..kernel.operand(operand).records };
-        self.buffers.activation(name, wish, &records, self.rows())
-    }
-
     /// The buffer in which a kernel is to leave a value.
     pub(super) fn result(&mut self, value: ValueId, kernel: &dyn Kernel) -> BufferId {
         let node = &self.graph[value];
         let buffer = match node.ty {
             Type::Cache { .. } => self.buffers.kept(value, &node.name, Contents::KvCache, kernel, RESULT),
             Type::Quantised { .. } => self.temporary(&node.name, Wish::Everywhere, kernel, RESULT),
-            _ if self.row_set == RowSet::Sampled => self.padded(&node.name, Wish::CoresIfAtAll, kernel, RESULT),
+            _ if self.row_set == RowSet::Sampled => self.temporary(&node.name, Wish::CoresIfAtAll, kernel, RESULT),
             _ => self.temporary(&node.name, Wish::Cores, kernel, RESULT),
         };
         self.holds[value.index()] = Some(buffer);

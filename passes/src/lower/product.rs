@@ -26,7 +26,7 @@ impl Lowering<'_> {
         };
         let addend =
             added.map_or(Addend::None, |added| if self.is_weight(added) { Addend::Vector } else { Addend::Plane });
-        let (x, tokens, row_set) = (self.input(operands[0]), self.tokens, self.row_set);
+        let (x, tokens, row_set) = (self.input(operands[0]), self.tokens_of(operands[0]), self.row_set);
         let mut bound = vec![(X, x)];
         bound.extend(added.map(|added| (ADDEND, self.input(added))));
 

@@ -32,6 +32,9 @@ pub struct ScheduleOptions {
     pub rows: u32,
     /// Do without the minus-zero codes.
     pub safe_codes: bool,
+    /// Hold the widest quantised activations of a single row as those of eight rows are held. That takes about half the
+    /// L1, and more time.
+    pub packs_wide_rows: bool,
 }
 
 #[derive(Clone, Debug)]
