@@ -5,39 +5,18 @@ use vttc_runtime::chip::{Chip, ChipError, HOST_MEMORY_BYTES, Tile, Topology};
 use crate::grid::{CoreId, Node, coordinate};
 use crate::machine::{Event, Machine, Status};
 use crate::memory::{BANK_BYTES, L1_BYTES, span, word_at};
-use crate::noc::HOST_BASE;
 use crate::races::Space;
+use crate::request::HOST_BASE;
 use crate::riscv::Core;
-use crate::{Executed, Parameters, Probe, Refusal};
+use crate::{Executed, Options, Probe, Refusal};
 
 /// The most clocks that one `advance` covers. It ends sooner when a core writes to host memory.
 const SLICE: u64 = 100_000;
 /// Calls of `advance` that may find nothing to do, while cores wait for the host, before that is a deadlock.
 const IDLE_CALLS: u32 = 2;
+/// How long a run goes on after its first erratum, in search of other kinds.
+const ERRATA_CLOCKS: u64 = 10_000_000;
 const FIRST_REGISTER: u64 = 0xFFB0_0000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Full,
-    /// Tensix computes nothing, and the packer writes zeros.
-    TimingOnly,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    /// DRAM banks, at most 8.
-    pub banks: usize,
-    pub mode: Mode,
-    /// Starts from junk, delays transfers at random, and reports races. Times then mean nothing.
-    pub hostile_seed: Option<u64>,
-    pub parameters: Parameters,
-}
-
-impl Default for Options {
-    fn default() -> Options {
-        Options { banks: 8, mode: Mode::Full, hostile_seed: None, parameters: Parameters::default() }
-    }
-}
 
 /// A Blackhole with 120 Tensix tiles.
 pub struct Emulator {
@@ -46,6 +25,7 @@ pub struct Emulator {
     cores: Vec<Core>,
     probe: Probe,
     idle_calls: u32,
+    first_erratum: Option<u64>,
     fault: Option<(Tile, String)>,
 }
 
@@ -58,7 +38,7 @@ impl Emulator {
         let topology = Topology::new(12, options.banks);
         let mut machine = Machine::new(Options { banks: topology.banks.len(), ..options });
         let cores = CoreId::all().map(|id| Core::new(id, &mut machine)).collect();
-        Emulator { topology, machine, cores, probe: Probe::default(), idle_calls: 0, fault: None }
+        Emulator { topology, machine, cores, probe: Probe::default(), idle_calls: 0, first_erratum: None, fault: None }
     }
 
     pub fn probe(&self) -> Probe {
@@ -71,9 +51,51 @@ impl Emulator {
         self.probe()
     }
 
-    fn run_slice(&mut self) -> Result<(), (CoreId, u32, Refusal)> {
+    /// The clocks that have passed.
+    pub fn clocks(&self) -> u64 {
+        self.machine.now
+    }
+
+    /// [`Chip::advance`], but for at most about this many clocks.
+    pub fn advance_by(&mut self, clocks: u64) -> Result<u64, ChipError> {
+        let mut deadlock = None;
+        if self.fault.is_none() {
+            if self.machine.earliest() != u64::MAX {
+                let refusal = self.run_slice(clocks).err();
+                self.fault =
+                    refusal.map(|(core, pc, what)| (coordinate(core.tile()), format!("{core} at pc {pc:#x}: {what}")));
+                self.report_errata();
+                self.publish();
+            } else if self.idle_calls < IDLE_CALLS {
+                self.idle_calls += 1;
+            } else {
+                // Unlike a fault, a deadlock is over once the host has reset the cores.
+                deadlock = self.deadlock();
+                // With every core finished, time must still pass for a host that waits on a deadline.
+                self.machine.now += SLICE;
+            }
+        }
+        match self.fault.clone().or(deadlock) {
+            Some((tile, what)) => Err(ChipError::Fault { tile: Some(tile), what }),
+            None => Ok(self.machine.now),
+        }
+    }
+
+    /// Makes the errata a fault once a program has ended or failed, or has run on for long enough.
+    fn report_errata(&mut self) {
+        let Machine { races: Some(races), tiles, now, .. } = &self.machine else { return };
+        let Some(core) = races.errata.first_core() else { return };
+        let has_ended = tiles.iter().flat_map(|tile| &tile.controls).any(|it| matches!(it.status, Status::Finished));
+        let is_due = has_ended || now - *self.first_erratum.get_or_insert(*now) >= ERRATA_CLOCKS;
+        match &mut self.fault {
+            Some((_, what)) => *what = format!("{what}; and {}", races.errata),
+            None => self.fault = is_due.then(|| (coordinate(core.tile()), races.errata.to_string())),
+        }
+    }
+
+    fn run_slice(&mut self, clocks: u64) -> Result<(), (CoreId, u32, Refusal)> {
         let machine = &mut self.machine;
-        let end = machine.now + SLICE;
+        let end = machine.now + clocks;
         machine.host_has_news = false;
         while machine.now < end && !machine.host_has_news {
             match machine.next_event() {
@@ -220,25 +242,7 @@ impl Chip for Emulator {
     }
 
     fn advance(&mut self) -> Result<u64, ChipError> {
-        if self.fault.is_none() {
-            if self.machine.earliest() != u64::MAX {
-                self.fault = self
-                    .run_slice()
-                    .err()
-                    .map(|(core, pc, what)| (coordinate(core.tile()), format!("{core} at pc {pc:#x}: {what}")));
-                self.publish();
-            } else if self.idle_calls < IDLE_CALLS {
-                self.idle_calls += 1;
-            } else {
-                self.fault = self.deadlock();
-                // With every core finished, time must still pass for a host that waits on a deadline.
-                self.machine.now += SLICE;
-            }
-        }
-        match &self.fault {
-            Some((tile, what)) => Err(ChipError::Fault { tile: Some(*tile), what: what.clone() }),
-            None => Ok(self.machine.now),
-        }
+        self.advance_by(SLICE)
     }
 
     fn set_busy(&mut self, busy: bool) -> Result<(), ChipError> {

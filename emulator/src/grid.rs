@@ -132,7 +132,7 @@ impl Router {
     }
 
     /// NoC 0 goes right and then down; NoC 1 goes up and then left.
-    pub fn step(self, to: Router, noc: usize) -> (Link, Router) {
+    pub fn next_link(self, to: Router, noc: usize) -> (Link, Router) {
         let Router { x, y } = self;
         match noc {
             _ if self == to => (Link::Out, self),

@@ -3,6 +3,9 @@
 //! Nothing ticks. Each RISC-V runs ahead on its own clock, and gives way to earlier events only where it could see or
 //! be seen by another: at a fence, at the NoC's registers, and at a store to a word that someone polls. Tensix
 //! instructions take effect as they are pushed, and their times are worked out from when each unit falls free.
+//!
+//! The modules form layers, and each uses only those before it: the plain data (`grid`, `memory`, `request` and so on),
+//! `races`, `noc`, `l1_ports`, `tensix`, `machine`, `riscv`, `chip`.
 
 /// Leaves the function with a [`Refusal`].
 macro_rules! refuse {
@@ -19,17 +22,22 @@ macro_rules! require {
 
 mod chip;
 mod grid;
+mod l1_ports;
 mod machine;
 mod memory;
 mod noc;
+mod options;
 mod parameters;
 mod probe;
 mod races;
+mod request;
 mod riscv;
 mod tensix;
+mod watched;
 
-pub use chip::{Emulator, Mode, Options};
+pub use chip::Emulator;
 pub use grid::RiscV;
+pub use options::{Mode, Options};
 pub use parameters::{CLOCKS_PER_SECOND, Parameter, Parameters, Source};
 pub use probe::{Executed, Probe, Record};
 

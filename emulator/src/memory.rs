@@ -8,6 +8,8 @@ use crate::Refusal;
 pub(crate) const L1_BYTES: usize = 1536 * 1024;
 /// A card keeps the last 16 MiB of each bank for itself.
 pub(crate) const BANK_BYTES: usize = 4080 << 20;
+/// Of 16 words each.
+pub(crate) const DST_ROWS: usize = 512;
 const PAGE: usize = 4096;
 
 /// The bytes of an access to a memory called `name` of `size` bytes.

@@ -1,6 +1,8 @@
 //! Every number that the clock depends on, and where it comes from. Rows are those of `docs/emulator.md`.
 
 pub const CLOCKS_PER_SECOND: f64 = 1.35e9;
+/// Over eight banks. No published decoding has sustained more over a whole token.
+const PESSIMISTIC_DRAM_BYTES_PER_SECOND: f64 = 460e9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -41,10 +43,13 @@ macro_rules! parameters {
         }
 
         impl Parameters {
-            /// Every guess twice as bad.
+            /// Every guess twice as bad, and DRAM at 460 GB/s.
             pub fn pessimistic() -> Parameters {
-                Parameters { $($name: if $source == Guess { $worse($value) } else { $value },)* }
+                let guesses = Parameters { $($name: if $source == Guess { $worse($value) } else { $value },)* };
+                let per_bank = PESSIMISTIC_DRAM_BYTES_PER_SECOND / 8.0 / CLOCKS_PER_SECOND;
+                Parameters { bank_bytes_per_100_clocks: (100.0 * per_bank) as u64, ..guesses }
             }
+
 
             pub fn list(&self) -> Vec<Parameter> {
                 vec![$(Parameter { name: stringify!($name), value: self.$name, source: $source },)*]
@@ -70,8 +75,8 @@ parameters! {
     /// Of BRISC and NCRISC.
     mover_code_cache_bytes = 4096, capacity, Rows("21");
     trisc_code_cache_bytes = 2048, capacity, Guess;
-    /// For 64 bytes of code that follow the last.
-    prefetched_code_miss = 3, cost, Rows("21");
+    /// For lines of 16 bytes that miss, but follow the last.
+    clocks_per_100_prefetched_lines = 75, cost, Rows("21");
     code_miss = 16, cost, Guess;
 
     tensix_queue_depth = 32, capacity, Guess;
@@ -95,13 +100,21 @@ parameters! {
     unpack_bfp2_rate = 16, capacity, Guess;
     pack_rate = 64, capacity, Rows("19");
     pack_latency = 11, cost, Rows("19");
+    /// Of all L1's banks: 32, taken to be as wide as Wormhole's.
+    l1_rate = 512, capacity, Guess;
+    /// They share some of their ports to L1.
+    both_unpackers_rate = 164, capacity, Rows("17");
 
     link_rate = 64, capacity, Manual("NoC/README");
     hop = 9, cost, Manual("NoC/README");
     /// To get on the NoC, and again to get off it.
     interface = 2, cost, Rows("7");
     /// The share of its wait for a link during which a packet also blocks the link behind it.
-    blocking_percent = 80, cost, Rows("3");
+    blocking_percent = 80, cost, Rows("3, 4");
+    /// No more of a wait than this counts for that.
+    longest_block = 150, cost, Rows("28");
+    /// The share of that wait which the bank that sends the data loses too, since it has little room to buffer.
+    bank_stall_percent = 22, cost, Rows("5, 26, 27");
     atomic_interval = 12, cost, Rows("11");
     atomic_latency = 62, cost, Rows("7");
     multicast_reserve_per_hop = 15, cost, Rows("9");
@@ -110,6 +123,13 @@ parameters! {
     multicast_clash_per_receiver = 23, cost, Rows("10");
     bank_bytes_per_100_clocks = 4741, capacity, Rows("3, 5");
     bank_request = 1, cost, Rows("2");
+    /// With more requests than the knee waiting for the average bank, each takes longer: at most by this share, and by half of that with
+    /// `pile_up_half` more.
+    pile_up_percent = 14, cost, Rows("5, 26, 27");
+    pile_up_knee = 20, capacity, Rows("5, 26, 27");
+    pile_up_half = 22, capacity, Rows("5, 26, 27");
+    /// What a write after a read takes longer, or a read after a write.
+    turnaround_percent = 28, cost, Rows("28");
     port_clocks_per_100_requests = 1640, cost, Rows("2");
     /// Row 1 only bounds it: with much more, two requests in flight would not fill a bank.
     dram_read_latency = 130, cost, Guess;

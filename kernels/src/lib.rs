@@ -1,7 +1,6 @@
-//! What a Blackhole core executes: an assembler, the lane programs and their lowering, the product kernel, the
+//! What a Blackhole core executes: the lane programs and their lowering, the product kernel, the
 //! resident program, and the layouts in which weights are stored.
 
-mod asm;
 mod builder;
 mod kernel;
 pub mod layout;
@@ -11,9 +10,9 @@ pub mod ops;
 pub mod registry;
 mod resident;
 
-pub use asm::disassemble;
 pub use kernel::{Built, Cost, Items, Kernel, Reach, Shape, Timing};
 pub use operand::{Mode, Name, Operand, RESULT, Records, Route, RowSet, Rows, STEP, X};
 pub use ops::common::cache::CacheLayout;
 pub use ops::common::quantise::digits;
 pub use resident::{Call, Code, Layout as L1Layout, RING_SLACK, STREAM_CHUNK, TraceCalls, link};
+pub use vttc_isa::disassemble;

@@ -1,4 +1,4 @@
-//! Loads and replays plans. It knows no model, graph or assembler.
+//! Loads and replays plans. It knows no model, graph or kernel.
 //!
 //! An [`Engine`] holds one plan on one [`Device`]. It takes [`Job`]s and gives back their tokens as [`Update`]s.
 

@@ -1,7 +1,5 @@
 //! The simulator as a `Chip`. These tests need ttsim, and say so when it is missing.
 
-use std::io::Write;
-
 use vttc_runtime::chip::{Chip, ChipError, HOST_MEMORY_BYTES, Tile, Topology, open_simulator, simulator_path};
 
 const CORE: Tile = Tile { x: 14, y: 11 };
@@ -11,9 +9,9 @@ const MESSAGE: u32 = 0x1000;
 
 fn simulator(banks: usize) -> Option<Box<dyn Chip>> {
     if simulator_path().is_none() {
-        // The test harness would swallow `eprintln!`.
-        let notice = format!("SKIPPED: {}\n", open_simulator(banks).err().unwrap());
-        std::io::stderr().write_all(notice.as_bytes()).unwrap();
+        let advice = open_simulator(banks).err().expect("there is no simulator to open").to_string();
+        assert!(advice.contains("libttsim_bh.so"), "{advice}");
+        vttc_testkit::not_run_on("ttsim");
         return None;
     }
     Some(open_simulator(banks).unwrap())

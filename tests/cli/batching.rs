@@ -7,7 +7,7 @@ use vttc_plan::mailbox::RING_EVENTS;
 use vttc_runtime::{CheckedPlan, Device, Engine, Finish, HostOptions, Job, Plan, Sampling, Token};
 use vttc_testkit::{Config, Random};
 
-use crate::support::{Sandbox, simulator, simulator_missing};
+use crate::support::{Sandbox, chip};
 
 const ATTENTION: &str = "llama-q4_k_m";
 const HYBRID: &str = "qwen35-q4_k_m";
@@ -160,23 +160,18 @@ fn the_hostile_emulator_serves_a_crowd_with_the_hosts_bits() {
 
 #[test]
 fn the_simulator_serves_a_crowd_with_the_hosts_bits() {
-    if !simulator_missing() {
-        assert_chip_serves_a_crowd(simulator);
-    }
+    assert_chip_serves_a_crowd(|| Device::Chip(chip()));
 }
 
 #[test]
 #[ignore = "takes several minutes"]
 fn chips_give_the_hosts_bits_at_each_batch_size() {
-    let has_simulator = !simulator_missing();
     for preset in [ATTENTION, HYBRID] {
         let mut alone = load(&compile(preset, ""), host());
         for slots in 1..=8 {
             let (plan, guests) = (compile(preset, &format!("--batch {slots} --cores 5")), crowd(slots + 3, 12, 6));
             serve(&mut load(&plan, hostile(slots.into())), &mut alone, &guests);
-            if has_simulator {
-                serve(&mut load(&plan, simulator()), &mut alone, &guests);
-            }
+            serve(&mut load(&plan, Device::Chip(chip())), &mut alone, &guests);
         }
     }
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use vttc_plan::{Plan, PlanWriter, Sections};
 use vttc_testkit::Config;
 
-use crate::support::{Sandbox, simulator_missing};
+use crate::support::{Sandbox, chip_name};
 
 const SHORT: &str = "--prompts prompts.txt -n 4";
 
@@ -164,9 +164,7 @@ fn a_wrong_scale_in_one_block_on_the_host() {
 
 #[test]
 fn a_wrong_scale_in_one_block_on_the_simulator() {
-    if !simulator_missing() {
-        a_wrong_scale_in_one_block("sim");
-    }
+    a_wrong_scale_in_one_block(chip_name());
 }
 
 #[test]

@@ -7,7 +7,7 @@ use vttc_ir::elementwise::{Function, X, Y};
 use vttc_ir::{Encoding, Graph, Module, Op, Slice, ValueId, blocks};
 
 use crate::files::{answer, small};
-use crate::support::{Sandbox, simulator_missing};
+use crate::support::{Sandbox, chip_name};
 
 fn add(graph: &mut Graph, op: Op, operands: &[ValueId]) -> ValueId {
     graph.add(op, format!("n{}", graph.value_count()), operands).unwrap()
@@ -75,7 +75,7 @@ fn assert_plan_runs(sandbox: &Sandbox) {
     let run = |device: &str| {
         sandbox.json(&format!("run plan --ids {prompt} -n 2 --ignore-eos --device {device}"))["runs"].take()
     };
-    for device in ["emu:1"].into_iter().chain((!simulator_missing()).then_some("sim")) {
+    for device in ["emu:1", chip_name()] {
         assert_eq!(run(device), run("host"), "{device}");
     }
 }

@@ -3,19 +3,16 @@
 use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::time::Duration;
 
-use vttc_emulator::{Emulator, Options};
 use vttc_ir::Encoding;
 use vttc_plan::{CheckedPlan, Plan, PlanWriter, abi};
-use vttc_runtime::chip::{Chip, ChipError, Tile, Topology};
+use vttc_runtime::chip::{Chip, Tile, Topology};
 use vttc_runtime::{Device, Engine, Error, HostOptions, Job, Token};
 use vttc_testkit::Config;
 
-use crate::support::{Sandbox, simulator_missing};
+use crate::odd_card::{ALL_HELD, OddCard, SOFT_RESET, load};
+use crate::support::{Sandbox, chip_name};
 
-const SOFT_RESET: u64 = 0xFFB1_21B0;
-const ALL_HELD: [u8; 4] = 0x4_7800u32.to_le_bytes();
 const PLAN_RUNNING: [u8; 4] = 0x6800u32.to_le_bytes();
 
 /// Only the output matrix is Q8_0.
@@ -36,10 +33,6 @@ fn job() -> Job {
     Job::new((1..=9).collect(), 2)
 }
 
-fn load(plan: &Arc<CheckedPlan>, chip: OddCard) -> Result<Engine, Error> {
-    Engine::load(plan.clone(), Device::Chip(Box::new(chip)), &mut |_| Ok(()))
-}
-
 fn tokens(plan: &Arc<CheckedPlan>, chip: OddCard) -> Result<Vec<Token>, Error> {
     Ok(load(plan, chip)?.generate(&job())?.0)
 }
@@ -47,87 +40,6 @@ fn tokens(plan: &Arc<CheckedPlan>, chip: OddCard) -> Result<Vec<Token>, Error> {
 fn host_tokens(plan: &Arc<CheckedPlan>) -> Vec<Token> {
     let mut engine = Engine::load(plan.clone(), Device::Host(HostOptions::default()), &mut |_| Ok(())).unwrap();
     engine.generate(&job()).unwrap().0
-}
-
-type Spoiler = Box<dyn FnMut(Tile, u64, &mut [u8]) + Send>;
-
-/// The emulator posing as a card: it may claim another shape or spoil what is written, and it hangs in silence.
-struct OddCard {
-    emulator: Emulator,
-    topology: Topology,
-    spoil: Spoiler,
-    /// This core is put in reset once the hub has released so many barriers.
-    freeze: Option<(Tile, u32)>,
-    clocks: u64,
-}
-
-impl OddCard {
-    fn new(columns: usize, banks: usize) -> OddCard {
-        let emulator = Emulator::new(Options { banks, ..Options::default() });
-        let topology = Topology::new(columns, banks);
-        OddCard { emulator, topology, spoil: Box::new(|_, _, _| {}), freeze: None, clocks: 0 }
-    }
-
-    fn spoiling(spoil: impl FnMut(Tile, u64, &mut [u8]) + Send + 'static) -> OddCard {
-        OddCard { spoil: Box::new(spoil), ..OddCard::new(12, 8) }
-    }
-}
-
-impl Chip for OddCard {
-    fn topology(&self) -> &Topology {
-        &self.topology
-    }
-
-    fn is_card(&self) -> bool {
-        true
-    }
-
-    fn write(&mut self, tile: Tile, address: u64, bytes: &[u8]) -> Result<(), ChipError> {
-        let is_bank = self.topology.banks.iter().any(|bank| bank.noc0 == tile);
-        assert!(is_bank || self.topology.columns.contains(&tile.x), "{tile:?} is fused off");
-        let mut bytes = bytes.to_vec();
-        (self.spoil)(tile, address, &mut bytes);
-        self.emulator.write(tile, address, &bytes)
-    }
-
-    fn read(&mut self, tile: Tile, address: u64, bytes: &mut [u8]) -> Result<(), ChipError> {
-        self.emulator.read(tile, address, bytes)
-    }
-
-    fn host_address(&self) -> u64 {
-        self.emulator.host_address()
-    }
-
-    fn read_host(&mut self, offset: usize, bytes: &mut [u8]) -> Result<(), ChipError> {
-        self.emulator.read_host(offset, bytes)
-    }
-
-    fn write_host(&mut self, offset: usize, bytes: &[u8]) -> Result<(), ChipError> {
-        self.emulator.write_host(offset, bytes)
-    }
-
-    fn advance(&mut self) -> Result<u64, ChipError> {
-        if let Some((tile, barriers)) = self.freeze {
-            let mut released = [0; 4];
-            self.emulator.read(tile, abi::RELEASED.into(), &mut released)?;
-            if u32::from_le_bytes(released) >= barriers {
-                self.emulator.write(tile, SOFT_RESET, &ALL_HELD)?;
-                self.freeze = None;
-            }
-        }
-        match self.emulator.advance() {
-            Err(ChipError::Fault { what, .. }) if what.starts_with("deadlock") => {
-                std::thread::sleep(Duration::from_millis(10));
-                self.clocks += 13_500_000;
-            }
-            other => self.clocks = other?,
-        }
-        Ok(self.clocks)
-    }
-
-    fn set_busy(&mut self, busy: bool) -> Result<(), ChipError> {
-        self.emulator.set_busy(busy)
-    }
 }
 
 fn assert_says(message: &str, parts: &[&str]) {
@@ -145,7 +57,7 @@ fn the_list_has_the_host_and_both_models_and_says_how_to_get_the_simulator() {
     let devices = &sandbox.json("devices")["devices"];
     assert_eq!([0, 1, 2].map(|index| devices[index]["name"].as_str().unwrap()), ["host", "sim", "emu"]);
     assert_eq!((devices[2]["cores"].as_u64(), devices[2]["banks"].as_u64()), (Some(120), Some(8)));
-    assert_eq!(devices[1]["available"], !simulator_missing());
+    assert_eq!(devices[1]["available"], chip_name() == "sim");
 
     let output = sandbox.command("devices").env("VTTC_SIM", sandbox.path("none.so")).output().unwrap();
     assert!(output.status.success());
@@ -208,7 +120,14 @@ fn a_core_that_never_starts_is_named() {
 #[test]
 fn a_core_that_stops_is_named_with_its_command() {
     let plan = plan("--cores 5");
-    let chip = OddCard { freeze: Some((Tile { x: 2, y: 2 }, 3)), ..OddCard::new(12, 8) };
+    let mut is_running = true;
+    let chip = OddCard::new(12, 8).meddling(move |chip| {
+        let (tile, mut released) = (Tile { x: 2, y: 2 }, [0; 4]);
+        chip.read(tile, abi::RELEASED.into(), &mut released).unwrap();
+        if u32::from_le_bytes(released) >= 3 && std::mem::take(&mut is_running) {
+            chip.write(tile, SOFT_RESET, &ALL_HELD).unwrap();
+        }
+    });
     let mut engine = load(&plan, chip).unwrap();
     engine.submit(&job()).unwrap();
     engine.set_eager(true);
@@ -242,8 +161,7 @@ fn weights_that_arrive_damaged_are_named() {
 fn a_start_over_junk_and_a_second_start_give_the_same_bits() {
     let plan = plan("--cores 5");
     let expected = host_tokens(&plan);
-    let emulator = Emulator::new(Options { hostile_seed: Some(3), ..Options::default() });
-    let mut engine = load(&plan, OddCard { emulator, ..OddCard::new(12, 8) }).unwrap();
+    let mut engine = load(&plan, OddCard::hostile(3)).unwrap();
     assert_eq!(engine.generate(&job()).unwrap().0, expected);
     engine.park().unwrap();
     assert_eq!(engine.generate(&job()).unwrap().0, expected);
@@ -258,7 +176,7 @@ fn used_card(trisc: u64, instructions: &[u32]) -> OddCard {
     let words = instructions.iter().map(|word| word.rotate_left(2)).chain([END]);
     chip.write(tile, 0x6000 + 0x4000 * trisc, &words.flat_map(u32::to_le_bytes).collect::<Vec<u8>>()).unwrap();
     chip.write(tile, SOFT_RESET, &(0x4_7800u32 & !(0x1000 << trisc)).to_le_bytes()).unwrap();
-    chip.emulator.advance().unwrap();
+    chip.advance().unwrap();
     chip
 }
 
@@ -282,21 +200,22 @@ fn what_a_killed_program_left_in_a_core_is_cleared_or_else_named() {
         ("a wait for a post", vec![SEMINIT, SEMWAIT | 1]),
         ("a wait for room", vec![SEMINIT | 1 << 16, SEMWAIT | 2]),
         ("a full bank of SrcB", fill_src_b),
+        ("products behind a wait", vec![SEMINIT, SEMWAIT | 1, MVMUL | 3 << 22, MVMUL | 3 << 22, MVMUL | 3 << 22]),
+        ("a recording", vec![0x0400_0201]),
     ] {
-        let found = tokens(&plan, used_card(0, &instructions)).map_err(|error| error.to_string());
-        assert_eq!(found, Ok(expected.clone()), "{left}");
+        for trisc in 0..2 {
+            let found = tokens(&plan, used_card(trisc, &instructions)).map_err(|error| error.to_string());
+            assert_eq!(found, Ok(expected.clone()), "{left}, on thread {trisc}");
+        }
     }
-    // This would take the plan's first sources for its own.
-    let message = tokens(&plan, used_card(1, &[MVMUL])).unwrap_err().to_string();
+    // This blocks the very thread that would feed it.
+    let message = tokens(&plan, used_card(2, &[MVMUL])).unwrap_err().to_string();
     assert_says(&message, &["core 1 at (2, 2) is stuck in what an earlier program left", "reset the card"]);
 }
 
 #[test]
 fn a_fault_in_the_simulator_names_the_command() {
     const EBREAK: u32 = 0x10_0073;
-    if simulator_missing() {
-        return;
-    }
     let (plan, sandbox) = (plan("--cores 2"), Sandbox::new());
     let mut sections = plan.sections.clone();
     let notes: vttc_codegen_tt::Notes = serde_json::from_slice(&sections.notes).unwrap();
@@ -306,17 +225,16 @@ fn a_fault_in_the_simulator_names_the_command() {
     let mut writer = PlanWriter::new(std::fs::File::create(sandbox.path("plan.bin")).unwrap(), &sections).unwrap();
     writer.write_all(plan.data().unwrap()).unwrap();
     writer.finish().unwrap();
-    let message = refusal(sandbox.output("run plan.bin --ids 1 -n 1 --device sim"));
-    assert_says(&message, &["the device failed in command", "`output`", "ebreak"]);
+    let message = refusal(sandbox.output(&format!("run plan.bin --ids 1 -n 1 --device {}", chip_name())));
+    let cause = if chip_name() == "sim" { "ebreak" } else { "unknown RISC-V instruction 0x00100073" };
+    assert_says(&message, &["the device failed in command", "`output`", cause]);
 }
 
 #[test]
 fn ctrl_c_ends_a_run_on_the_simulator_with_status_1() {
-    if simulator_missing() {
-        return;
-    }
     let sandbox = model();
-    let mut command = sandbox.command("run model.gguf --ids 1 -n 4000 --ignore-eos --cores 2 --device sim");
+    let mut command =
+        sandbox.command(&format!("run model.gguf --ids 1 -n 4000 --ignore-eos --cores 2 --device {}", chip_name()));
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
     assert!(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success());
@@ -339,7 +257,7 @@ fn the_example_replays_a_plan_with_the_hosts_bits() {
     let mut engine = Engine::load(plan, Device::Host(HostOptions::default()), &mut |_| Ok(())).unwrap();
     let (tokens, _) = engine.generate(&Job::new(vec![1, 2], 16)).unwrap();
     let expected: String = tokens.iter().map(|token| format!("{} {}\n", token.id, token.logprob)).collect();
-    for device in ["host", "sim"].into_iter().filter(|&device| device == "host" || !simulator_missing()) {
+    for device in ["host", "sim"].into_iter().filter(|&device| device == "host" || chip_name() == "sim") {
         let output = Command::new(&example).arg(sandbox.path("plan.bin")).args([device, "1", "2"]).output().unwrap();
         assert_eq!(String::from_utf8_lossy(&output.stdout), expected, "{device}: {output:?}");
     }
@@ -354,7 +272,7 @@ fn the_runtime_needs_no_compiler_crate_and_no_http_stack() {
     let tree = String::from_utf8(output.stdout).unwrap();
     let crates: std::collections::BTreeSet<&str> = tree.lines().filter_map(|line| line.split(' ').next()).collect();
     let ours: Vec<&str> = crates.iter().copied().filter(|name| name.starts_with("vttc")).collect();
-    assert_eq!(ours, ["vttc-plan", "vttc-runtime"]);
+    assert_eq!(ours, ["vttc-isa", "vttc-plan", "vttc-runtime"]);
     for name in ["egg", "petgraph", "http", "hyper", "rustls", "tokio", "ureq"] {
         assert!(!crates.contains(name), "the runtime depends on {name}");
     }

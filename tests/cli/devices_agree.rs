@@ -4,7 +4,7 @@ use serde_json::Value;
 use vttc_ir::Encoding;
 use vttc_testkit::Config;
 
-use crate::support::{Sandbox, ids, simulator_missing};
+use crate::support::{Sandbox, chip_name, ids};
 
 /// Logprobs are printed with as many digits as tell f32 values apart, so equal text means equal bits.
 fn runs(sandbox: &Sandbox, [prompt, tokens]: [u32; 2], options: &str) -> Value {
@@ -17,7 +17,8 @@ fn runs(sandbox: &Sandbox, [prompt, tokens]: [u32; 2], options: &str) -> Value {
 fn assert_agree(config: &Config, lengths: [u32; 2], options: &str, variants: &[&str]) {
     let sandbox = Sandbox::with_model(config);
     let expected = runs(&sandbox, lengths, options);
-    for variant in variants.iter().filter(|variant| !variant.contains("sim") || !simulator_missing()) {
+    for variant in variants {
+        let variant = if variant.contains("sim") { variant.replace("sim", chip_name()) } else { variant.to_string() };
         let options = format!("{options} {variant}");
         assert_eq!(runs(&sandbox, lengths, &options), expected, "{} with {options}", config.name);
     }

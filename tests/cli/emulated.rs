@@ -2,7 +2,7 @@
 
 use vttc_testkit::Config;
 
-use crate::support::{Sandbox, ids, simulator_missing};
+use crate::support::{Sandbox, chip_name, ids};
 
 /// A prompt of three tokens takes the wide trace, and the token after it the narrow one.
 fn hostile_runs_agree(config: &Config, options: &str) {
@@ -42,7 +42,7 @@ fn sharing_tiles_changes_no_bit() {
     assert!(shares(16) && !shares(15));
     let run = |options: &str| sandbox.json(&format!("run model.gguf --ids {} -n 2 {options}", ids(3)))["runs"].take();
     let expected = run("--cores 15");
-    for device in ["host", "emu:1"].into_iter().chain((!simulator_missing()).then_some("sim")) {
+    for device in ["host", "emu:1", chip_name()] {
         assert_eq!(run(&format!("--cores 16 --device {device}")), expected, "{device}");
     }
     // The reference reads both parts of the matrix from the plan.
@@ -60,7 +60,7 @@ fn giving_products_cores_of_their_own_changes_no_bit() {
     assert!(queries.contains("Streams of 14 cores"), "{queries}");
     let run = |options: &str| sandbox.json(&format!("run model.gguf --ids {} -n 2 {options}", ids(3)))["runs"].take();
     let expected = run("--cores 1");
-    for device in ["host", "emu:1"].into_iter().chain((!simulator_missing()).then_some("sim")) {
+    for device in ["host", "emu:1", chip_name()] {
         assert_eq!(run(&format!("--cores 20 --device {device}")), expected, "{device}");
     }
 }

@@ -11,7 +11,7 @@ use vttc_plan::{BufferId, Kind, Plan};
 use vttc_runtime::{Device, Engine, HostOptions, Job};
 use vttc_testkit::{Architecture, Config, DeltaNet, Gguf};
 
-use crate::support::{Sandbox, simulator_missing};
+use crate::support::{Sandbox, chip};
 
 const NAN: u32 = 0x7FC1_7FC1;
 
@@ -55,7 +55,7 @@ impl Vouched {
     fn load(&self, simulated: bool) -> Engine {
         let plan = Arc::new(vttc_plan::check(Plan::open(&self.sandbox.path("model.plan")).unwrap()).unwrap());
         let device = match simulated {
-            true => Device::Chip(vttc_runtime::chip::open_simulator(plan.manifest().target.banks() as usize).unwrap()),
+            true => Device::Chip(chip()),
             false => Device::Host(HostOptions::default()),
         };
         Engine::load(plan, device, &mut |_| Ok(())).unwrap()
@@ -213,9 +213,7 @@ macro_rules! on_both_devices {
 
             #[test]
             fn sim() {
-                if !super::simulator_missing() {
-                    super::$guard(true);
-                }
+                super::$guard(true);
             }
         }
     )*};

@@ -3,6 +3,7 @@
 mod answers;
 mod bad_input;
 mod batching;
+mod card_hazards;
 mod chat;
 mod check;
 mod composed;
@@ -16,6 +17,7 @@ mod guards;
 mod hub;
 mod interfaces;
 mod library;
+mod odd_card;
 mod odd_input;
 mod pinned;
 mod plans;

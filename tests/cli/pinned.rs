@@ -11,7 +11,7 @@ use vttc_ir::Encoding::{self, *};
 use vttc_plan::{Plan, Target, VERSION, Work};
 use vttc_testkit::{Architecture, Config, DeltaNet};
 
-use crate::support::{Sandbox, simulator_missing};
+use crate::support::{Sandbox, chip_name};
 
 /// How a stored plan was made, and the runs whose answers are stored beside it.
 struct Pin {
@@ -132,7 +132,7 @@ fn each_plan_of_format_1_gives_its_old_bits() {
         let sandbox = pin.sandbox();
         assert_eq!(version(&sandbox), 1);
         let expected: Value = serde_json::from_slice(&fs::read(pin.stored(1, "json")).unwrap()).unwrap();
-        for device in ["host", "host:portable", "emu"].into_iter().chain((!simulator_missing()).then_some("sim")) {
+        for device in ["host", "host:portable", "emu", chip_name()] {
             assert_eq!(pin.replay(&sandbox, device), expected, "v1{} on {device}", pin.suffix);
         }
         // These read its notes.

@@ -8,25 +8,26 @@ use crate::support::{Sandbox, ids};
 const NOTHING: u32 = 0x13;
 
 /// Runs of instructions, by how each starts. Those marked with `-` are taken out.
-const WAITS: [(&str, &[&str]); 20] = [
-    ("the barrier's release", &["-lw x2, 16(x0)", "-bne"]),
+const WAITS: [(&str, &[&str]); 21] = [
+    ("the barrier's release", &["-lw x2, 0(x0)", "-bne"]),
     ("the arrivals at the barrier", &["-lw x2, 32(x0)", "-bne"]),
     ("weights in the ring", &["-lw x2, 128(x0)", "-bltu"]),
     ("room in the ring", &["-lw x2, 144(x0)", "-bltu"]),
-    ("the streamer's reads", &["-lw x2, -1472(x3)", "-bne"]),
+    ("the streamer's reads", &["-lw x2, -1472(x5)", "-bne"]),
     ("reads from DRAM", &["-lw x2, -1464(x5)", "-bne"]),
     ("reads from cores", &["-lw x2, -1464(x6)", "-bne"]),
     ("acknowledgements", &["-lw x2, -1532(x6)", "-bne"]),
-    ("a free request slot", &["-lw x2, 64(x6)", "-bne"]),
+    ("a free initiator", &["-lw x2, 64(x6)", "-bne"]),
     ("Tensix", &["lui x2, 0xffe80", "-sw", "-lw"]),
     ("stores to L1", &["sw x0, 192(x0)", "-lw"]),
-    ("the fence in a polling loop", &["-fence", "lw x2, 16(x0)"]),
-    ("the fence after a barrier", &["lw x2, 16(x0)", "bne", "-fence"]),
+    ("the fence in a polling loop", &["-fence", "lw x2, 0(x0)"]),
+    ("the fence after a barrier", &["lw x2, 0(x0)", "bne", "-fence"]),
     ("the fence after transfers", &["lw x2, -1532(x6)", "bne", "-fence"]),
     ("the fence after the packer", &["lw x2, 4(x2)", "andi", "-fence"]),
-    ("a broadcast that follows the release", &["-lw x2, 20(x0)", "-bgeu", "lw", "beq", "jalr", "-jal"]),
+    ("a broadcast that follows the release", &["-lw x2, 4(x0)", "-bgeu", "lw", "beq", "jalr", "-jal"]),
     ("sums to scale", &["-semwait block=511 semaphores=2 condition=1"]),
     ("a free half of Dst", &["-semwait block=511 semaphores=2 condition=2"]),
+    ("the other half's clearing", &["-semwait block=511 semaphores=4", "-semget"]),
     ("new configuration", &["wrcfg", "-nop"]),
     ("a slow SFPU result", &["sfpmad", "-sfpnop"]),
 ];
@@ -69,7 +70,7 @@ fn every_kind_of_wait_is_missed_when_it_is_gone() {
         });
         let report = String::from_utf8(run("changed.bin").stderr).unwrap();
         println!("{what}: {report}");
-        if !(["race", "stale", "fence", "deadlock", "send register", "semaphore"]
+        if !(["race", "stale", "fence", "deadlock", "send register", "semaphore", "ZEROACC"]
             .iter()
             .any(|word| report.contains(word))
             && report.contains("command"))

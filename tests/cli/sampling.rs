@@ -3,7 +3,7 @@
 use serde_json::Value;
 use vttc_testkit::{Config, Random, Tensor};
 
-use crate::support::{Sandbox, simulator_missing};
+use crate::support::{Sandbox, chip_name};
 
 /// Three chunks of the survey, the last ending in part of a block.
 const VOCABULARY: usize = 4500;
@@ -287,9 +287,7 @@ fn the_hostile_emulator_samples_the_hosts_bits() {
 
 #[test]
 fn the_simulator_samples_the_hosts_bits() {
-    if !simulator_missing() {
-        assert_same_bits_as_the_host("sim");
-    }
+    assert_same_bits_as_the_host(chip_name());
 }
 
 #[test]

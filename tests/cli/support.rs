@@ -1,11 +1,11 @@
 //! Runs the command in a folder of its own.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
 use serde_json::Value;
-use vttc_runtime::{Device, chip};
+use vttc_emulator::{Emulator, Options};
+use vttc_runtime::chip::{self, Chip};
 use vttc_testkit::Config;
 
 pub struct Sandbox(tempfile::TempDir);
@@ -58,17 +58,16 @@ pub fn ids(count: u32) -> String {
     (1..=count).map(|id| (id * 37 % 500).to_string()).collect::<Vec<_>>().join(",")
 }
 
-/// Says so past the test harness's capture, since a test that cannot run is no evidence.
-pub fn simulator_missing() -> bool {
-    let missing = chip::simulator_path().is_none_or(|path| !path.exists());
-    if missing {
-        let test = std::thread::current().name().unwrap_or("a test").to_owned();
-        _ = writeln!(std::io::stderr(), "NOT RUN on ttsim: {test}; put libttsim_bh.so in ~/.cache/vttc");
+/// What runs machine code in a test: `sim`, or else `emu`, with a notice that ttsim is missing.
+pub fn chip_name() -> &'static str {
+    if chip::simulator_path().is_some_and(|path| path.exists()) {
+        return "sim";
     }
-    missing
+    vttc_testkit::not_run_on("ttsim");
+    "emu"
 }
 
-/// ttsim with all eight banks.
-pub fn simulator() -> Device {
-    Device::Chip(chip::open_simulator(8).unwrap())
+/// The same, with all eight banks.
+pub fn chip() -> Box<dyn Chip> {
+    if chip_name() == "sim" { chip::open_simulator(8).unwrap() } else { Box::new(Emulator::new(Options::default())) }
 }

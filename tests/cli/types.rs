@@ -10,16 +10,13 @@ use vttc_plan::activations::Activations;
 use vttc_plan::{CheckedPlan, Plan, Work};
 use vttc_runtime::{Device, Engine, HostOptions, Job, Pause};
 
-use crate::support::{Sandbox, simulator, simulator_missing};
+use crate::support::{Sandbox, chip, chip_name};
 
 /// The self-test uses each type as a table and as a matrix, for many tokens and for one, and compares every op's output.
 /// The types with blocks of 32 have 576 and 96 columns.
 #[test]
 fn every_type_passes_the_self_test_on_the_simulator() {
-    if simulator_missing() {
-        return;
-    }
-    let output = Sandbox::new().json("devices --selftest --device sim");
+    let output = Sandbox::new().json(&format!("devices --selftest --device {}", chip_name()));
     let checks = output["selftest"]["checks"].as_array().unwrap();
     assert!(checks.iter().all(|check| check["outcome"] == "passed"), "{checks:?}");
     assert!(checks[0]["name"].as_str().unwrap().contains("minus-zero"));
@@ -170,7 +167,6 @@ fn planted_product(plan: &Arc<CheckedPlan>, device: Device, prompt: usize, x: &[
 
 #[test]
 fn iq3_xxs_equals_ggmls_dot_product_given_its_activations() {
-    let simulated = !simulator_missing();
     let shapes = [2, 32, 75, 300].into_iter().flat_map(|rows| [1, 2, 3, 7, 20].map(|blocks| (rows, blocks)));
     for (index, (rows, blocks)) in shapes.enumerate() {
         let (matrix, x) = operands(rows, blocks);
@@ -180,13 +176,11 @@ fn iq3_xxs_equals_ggmls_dot_product_given_its_activations() {
         let (prompt, shift) = (if index % 2 == 0 { 1 } else { 8 }, index as i32 / 2 % 4);
         let host = planted_product(&plan, Device::Host(HostOptions::default()), prompt, &x, shift);
         assert_eq!(host, expected, "host, {rows} rows of {blocks} blocks");
-        if simulated {
-            assert_eq!(
-                planted_product(&plan, simulator(), prompt, &x, shift),
-                expected,
-                "{rows} rows, {blocks} blocks"
-            );
-        }
+        assert_eq!(
+            planted_product(&plan, Device::Chip(chip()), prompt, &x, shift),
+            expected,
+            "{rows} rows, {blocks} blocks"
+        );
     }
 }
 
@@ -194,7 +188,6 @@ fn iq3_xxs_equals_ggmls_dot_product_given_its_activations() {
 /// limit. The first row is such a one, and makes the activations, which are then all at their limit too.
 #[test]
 fn the_largest_sums_and_the_least_scales_agree() {
-    let simulated = !simulator_missing();
     let (rows, columns) = (64, 512);
     for (encoding, floats) in [(Encoding::Q4_K, 0..4), (Encoding::Q5_K, 0..4), (Encoding::Q6_K, 208..210)] {
         let mut matrix = random_blocks(encoding, 3, rows * columns, 0.05);
@@ -217,9 +210,8 @@ fn the_largest_sums_and_the_least_scales_agree() {
         let expected = planted_product(&plan, Device::Host(HostOptions::default()), 1, &[], 0);
         assert_eq!(expected.len(), rows);
         for prompt in [1, 2] {
-            let mut devices = vec![Device::Host(HostOptions::default())];
-            devices.push(Device::Chip(Box::new(Emulator::new(vttc_emulator::Options::default()))));
-            devices.extend(simulated.then(simulator));
+            let emulator = Box::new(Emulator::new(vttc_emulator::Options::default()));
+            let devices = [Device::Host(HostOptions::default()), Device::Chip(emulator), Device::Chip(chip())];
             for (index, device) in devices.into_iter().enumerate() {
                 assert_eq!(planted_product(&plan, device, prompt, &[], 0), expected, "{encoding}, {prompt}, {index}");
             }

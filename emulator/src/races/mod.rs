@@ -5,10 +5,12 @@
 //! a Tensix access is *settled* in the epoch in which its core sees it finish, on a counter or by a sync. Two accesses
 //! to a byte, one a write, race unless the second core has heard of the epoch that settled the first.
 
+mod errata;
 mod order;
 mod rules;
 mod shadow;
 mod transfers;
+pub(crate) mod units;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -16,11 +18,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+pub(crate) use errata::Erratum;
 use order::{Access, Knowledge, Means, Moment, Touch};
 
+use self::units::{Finished, Issued};
 use crate::grid::{CORES, CoreId, Node, TILES, coordinate};
-use crate::noc::Counter;
-use crate::tensix::{Finished, Step};
+use crate::request::Counter;
 use crate::{Refusal, field};
 
 const UNSETTLED: u32 = u32::MAX;
@@ -80,6 +83,7 @@ struct InFlight {
 
 pub(crate) struct Races {
     pub rules: rules::Rules,
+    pub errata: errata::Errata,
     cores: Vec<CoreState>,
     knowledge: Vec<Knowledge>,
     host: Knowledge,
@@ -94,6 +98,7 @@ impl Default for Races {
         let start = |core| Knowledge { own: Some(Moment { core, epoch: 1 }), ..host.clone() };
         Races {
             rules: rules::Rules::default(),
+            errata: errata::Errata::default(),
             cores: CoreId::all().map(|_| CoreState { epoch: 1, ..CoreState::default() }).collect(),
             knowledge: CoreId::all().map(start).collect(),
             host,
@@ -137,6 +142,9 @@ impl Races {
     }
 
     fn touch(&mut self, space: Space, bytes: Range<usize>, touch: Touch) -> Result<(), Refusal> {
+        if let Space::L1(_) = space {
+            self.errata.use_l1(touch.access.core, touch.access.pc, &bytes);
+        }
         let (access, shadow) = (touch.access, &mut self.shadows[space.index()]);
         let is_flag = touch.writes && access.news.is_some();
         for (&at, history) in shadow.runs(bytes.clone()) {
@@ -218,6 +226,7 @@ impl Races {
         l1: &[u8],
         register: u32,
     ) -> Result<(), Refusal> {
+        self.errata.use_l1(core, pc, &bytes);
         let (space, at) = (Space::L1(core.tile()), bytes.start);
         let access = self.access(Means::Load, core, pc, self.cores[core.index()].epoch, None);
         let (state, knowledge) = (&mut self.cores[core.index()], &mut self.knowledge[core.index()]);
@@ -273,14 +282,15 @@ impl Races {
         &mut self,
         core: CoreId,
         pc: u32,
-        step: Step,
+        instruction: Issued,
         finished: &Finished,
         bytes: Range<usize>,
     ) -> Result<(), Refusal> {
-        let access = self.access(Means::Tensix(step), core, pc, UNSETTLED, None);
+        let access = self.access(Means::Tensix(instruction), core, pc, UNSETTLED, None);
         self.cores[core.index()].tensix.push(access.settled.clone());
         let knowledge = self.knowledge[core.index()].clone();
-        let touch = Touch { access: &access, writes: step.packs(), knowledge: &knowledge, finished: Some(finished) };
+        let touch =
+            Touch { access: &access, writes: instruction.packs(), knowledge: &knowledge, finished: Some(finished) };
         self.touch(Space::L1(core.tile()), bytes, touch)
     }
 
@@ -310,5 +320,6 @@ impl Races {
         self.knowledge[core.index()].learn(&self.host);
         self.fence(core);
         self.rules.reset(core);
+        self.errata.acknowledged_all(core);
     }
 }

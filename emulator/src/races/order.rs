@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use super::units::{Finished, Issued};
 use super::{Space, UNSETTLED};
 use crate::Refusal;
 use crate::grid::{CORES, CoreId};
-use crate::noc::Kind;
-use crate::tensix::{Finished, Step};
+use crate::request::Kind;
 
 #[derive(Clone, Copy)]
 pub(super) struct Moment {
@@ -48,7 +48,7 @@ pub(super) enum Means {
     Store,
     Atomic,
     Transfer(Kind),
-    Tensix(Step),
+    Tensix(Issued),
 }
 
 pub(super) struct Access {

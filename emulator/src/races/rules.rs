@@ -2,13 +2,13 @@
 
 use crate::Refusal;
 use crate::grid::{CoreId, Node, TILES};
-use crate::noc::{Kind, Request};
+use crate::request::{Kind, Request};
 
 #[derive(Clone, Copy, Default)]
 struct InterfaceUse {
-    slot_owners: [Option<CoreId>; 4],
+    initiator_owners: [Option<CoreId>; 4],
     id_owners: [Option<CoreId>; 16],
-    /// The id of a request that was sent from this slot, until the slot has been seen free.
+    /// The id of a request that was sent from this initiator, until the initiator has been seen free.
     unconfirmed: [Option<usize>; 4],
     multicasts: bool,
     reads_dram: bool,
@@ -41,19 +41,19 @@ impl Rules {
         Ok(())
     }
 
-    pub fn write_slot(&mut self, core: CoreId, noc: usize, slot: usize) -> Result<(), Refusal> {
+    pub fn write_initiator(&mut self, core: CoreId, noc: usize, initiator: usize) -> Result<(), Refusal> {
         let interface = &mut self.interfaces[core.tile()][noc];
-        let owner = *interface.slot_owners[slot].get_or_insert(core);
-        require!(owner == core, "slot {slot} of NoC {noc} is also used by {owner}");
+        let owner = *interface.initiator_owners[initiator].get_or_insert(core);
+        require!(owner == core, "initiator {initiator} of NoC {noc} is also used by {owner}");
         require!(
-            interface.unconfirmed[slot].is_none(),
-            "slot {slot} of NoC {noc} is written before its send register has been read back as free"
+            interface.unconfirmed[initiator].is_none(),
+            "initiator {initiator} of NoC {noc} is written before its send register has been read back as free"
         );
         Ok(())
     }
 
-    pub fn slot_seen_free(&mut self, core: CoreId, noc: usize, slot: usize) {
-        self.interfaces[core.tile()][noc].unconfirmed[slot] = None;
+    pub fn initiator_seen_free(&mut self, core: CoreId, noc: usize, initiator: usize) {
+        self.interfaces[core.tile()][noc].unconfirmed[initiator] = None;
     }
 
     pub(super) fn read_outstanding(&self, core: CoreId, noc: usize, id: usize) -> Result<(), Refusal> {
@@ -64,10 +64,10 @@ impl Rules {
         Ok(())
     }
 
-    pub(super) fn send(&mut self, request: &Request, slot: usize) -> Result<(), Refusal> {
+    pub(super) fn send(&mut self, request: &Request, initiator: usize) -> Result<(), Refusal> {
         let Request { core, noc, id, .. } = *request;
         let interface = &mut self.interfaces[core.tile()][noc];
-        interface.unconfirmed[slot] = Some(id);
+        interface.unconfirmed[initiator] = Some(id);
         let owner = *interface.id_owners[id].get_or_insert(core);
         require!(owner == core, "transaction id {id} of NoC {noc} is also used by {owner}");
         interface.multicasts |= request.kind == Kind::Multicast;
@@ -89,7 +89,7 @@ impl Rules {
         Ok(())
     }
 
-    /// The next program may share out the tile's slots and ids differently.
+    /// The next program may share out the tile's initiators and ids differently.
     pub(super) fn reset(&mut self, core: CoreId) {
         self.interfaces[core.tile()] = Default::default();
     }

@@ -8,13 +8,14 @@ use super::order::{Knowledge, Means, Touch};
 use super::{Flight, Races, Space, UNSETTLED};
 use crate::Refusal;
 use crate::grid::{CORES, CoreId, Node};
-use crate::noc::{Counter, Kind, Request};
+use crate::request::{Counter, Kind, Request};
 
 const LONGEST_FLAG: usize = 16;
 
 impl Races {
-    pub fn send(&mut self, request: &Request, slot: usize) -> Result<Flight, Refusal> {
-        self.rules.send(request, slot)?;
+    pub fn send(&mut self, request: &Request, initiator: usize) -> Result<Flight, Refusal> {
+        self.rules.send(request, initiator)?;
+        self.errata.send(request);
         let Request { core, pc, noc, id, kind, .. } = *request;
         let in_flight = &mut self.in_flight[core.tile()][noc];
         in_flight.by_kind[kind.reply_counter()] += 1;
@@ -90,6 +91,9 @@ impl Races {
             }
         };
         if left == 0 {
+            if counter == Counter::Replies(Kind::Multicast.reply_counter()) {
+                self.errata.acknowledged(core, noc);
+            }
             let state = &mut self.cores[core.index()];
             let done =
                 state.requests.extract_if(.., |(on, counters, _)| *on == noc && counters.contains(&Some(counter)));

@@ -2,7 +2,7 @@
 
 use super::{Core, NO_LINE, Then};
 use crate::grid::{RiscV, coordinate};
-use crate::machine::{Machine, Status};
+use crate::machine::{Machine, SEND, Status};
 use crate::memory::{L1_BYTES, word_at};
 use crate::tensix::{Pushed, Surroundings};
 use crate::{Record, Refusal, field};
@@ -52,9 +52,14 @@ impl Core {
         self.time = time;
         self.turn.forget();
         let arrival = time + machine.parameters.tensix_push;
-        let pushed = Pushed { word, arrival, core: self.id, pc: self.pc, gathering: self.csr & GATHERING_OFF == 0 };
-        let mut surroundings =
-            Surroundings { l1: &mut tile.l1, races: machine.races.as_deref_mut(), parameters: &machine.parameters };
+        let gathering = self.csr & GATHERING_OFF == 0;
+        let pushed = Pushed { word, arrival, core: self.id, pc: self.pc, gathering, is_abandoned: false };
+        let mut surroundings = Surroundings {
+            l1: &mut tile.l1,
+            ports: &mut tile.ports,
+            races: machine.races.as_deref_mut(),
+            parameters: &machine.parameters,
+        };
         tile.tensix.push(thread, pushed, &mut surroundings)?;
         if shared {
             machine.tensix_moved(self.tile, time);
@@ -146,7 +151,7 @@ impl Core {
         } else if size != 4 {
             refuse!("registers take whole words, unlike this store to {address:#x}");
         } else if let Some((noc, offset)) = noc_register(address) {
-            if offset & 0x7FF == crate::noc::SEND && self.is_ahead(machine) {
+            if offset & 0x7FF == SEND && self.is_ahead(machine) {
                 return Ok(Then::GiveWay);
             }
             machine.write_noc_register(self.id, self.pc, noc, offset, value, self.time)?;
@@ -157,7 +162,8 @@ impl Core {
         } else if address & !0x1F == SEMAPHORES {
             self.thread()?;
             let (tile, races) = (&mut machine.tiles[self.tile], machine.races.as_deref_mut());
-            let mut surroundings = Surroundings { l1: &mut tile.l1, races, parameters: &machine.parameters };
+            let mut surroundings =
+                Surroundings { l1: &mut tile.l1, ports: &mut tile.ports, races, parameters: &machine.parameters };
             tile.tensix.step_semaphore(field(address, 2, 3) as usize, value, &mut surroundings)?;
             machine.tensix_moved(self.tile, self.time);
         } else {

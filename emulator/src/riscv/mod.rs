@@ -4,16 +4,14 @@ mod alu;
 mod bus;
 mod polling;
 
-pub(crate) use polling::Watched;
-
 use crate::grid::{CoreId, RiscV};
 use crate::machine::{Machine, Status};
 use crate::memory::{L1_BYTES, word_at};
-use crate::{Refusal, field};
+use crate::{Parameters, Refusal, field};
 
 /// How far a core that meets nobody may run ahead before the others get a turn.
 const LONGEST_RUN: u64 = 20_000;
-const CODE_LINE_BYTES: u32 = 64;
+const CODE_LINE_BYTES: u32 = 16;
 const NO_LINE: u32 = u32::MAX;
 const CONFIGURATION_CSR: u32 = 0x7C0;
 
@@ -41,6 +39,8 @@ pub(crate) struct Core {
     local_ram: Vec<u8>,
     code_line: u32,
     code_cache: Vec<u32>,
+    /// Hundredths of a clock that fetching has cost, and that are not in `time` yet.
+    fetch_debt: u64,
     data_cache: [u32; 4],
     /// The line of L1 that was last stored to, and when.
     last_store: (u32, u64),
@@ -77,6 +77,7 @@ impl Core {
             local_ram,
             code_line: NO_LINE,
             code_cache: vec![NO_LINE; cache_bytes as usize / CODE_LINE_BYTES as usize],
+            fetch_debt: 0,
             data_cache: [NO_LINE; 4],
             last_store: (NO_LINE, 0),
             predictions: [2; 64],
@@ -125,13 +126,16 @@ impl Core {
         self.turn.forget();
     }
 
+    #[inline(always)]
     fn fetch_line(&mut self, machine: &Machine) -> Result<(), Refusal> {
         require!((self.pc as usize) < L1_BYTES && self.pc.is_multiple_of(4), "the pc is not that of a word of L1");
         let line = self.pc / CODE_LINE_BYTES;
         let slot = line as usize & (self.code_cache.len() - 1);
         if std::mem::replace(&mut self.code_cache[slot], line) != line {
             let follows = line == self.code_line.wrapping_add(1);
-            self.time += if follows { machine.parameters.prefetched_code_miss } else { machine.parameters.code_miss };
+            let Parameters { clocks_per_100_prefetched_lines, code_miss, .. } = machine.parameters;
+            self.fetch_debt += if follows { clocks_per_100_prefetched_lines } else { 100 * code_miss };
+            (self.time, self.fetch_debt) = (self.time + self.fetch_debt / 100, self.fetch_debt % 100);
         }
         self.code_line = line;
         Ok(())

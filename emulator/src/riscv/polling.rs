@@ -3,45 +3,12 @@
 //! A core that comes back to the same pc with the same registers, having changed nothing, will go round for ever
 //! unless a word that it loaded changes. So it sleeps until one does.
 
-use std::fmt;
-use std::ops::Range;
-
 use super::Core;
 use crate::machine::{Machine, Status};
+use crate::watched::Watched;
 
 /// How many backward jumps one turn of a polling loop may hold.
 const JUMPS_PER_TURN: u8 = 4;
-
-/// The addresses loaded in one turn of a loop.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Watched {
-    addresses: [u32; 8],
-    count: usize,
-}
-
-impl Watched {
-    #[inline(always)]
-    pub(super) fn add(&mut self, address: u32) {
-        self.addresses[self.count % 8] = address;
-        self.count += 1;
-    }
-
-    fn all(&self) -> Option<&[u32]> {
-        self.addresses.get(..self.count)
-    }
-
-    pub fn touches(&self, range: &Range<usize>) -> bool {
-        let words = range.start & !3..range.end;
-        self.addresses.iter().take(self.count).any(|&address| words.contains(&(address as usize & !3)))
-    }
-}
-
-impl fmt::Display for Watched {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let words: Vec<_> = self.addresses.iter().take(self.count).map(|address| format!("{address:#x}")).collect();
-        if words.is_empty() { f.write_str("nothing") } else { f.write_str(&words.join(" and ")) }
-    }
-}
 
 /// The state in which the core began the present turn.
 #[derive(Default)]

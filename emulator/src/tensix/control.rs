@@ -1,8 +1,8 @@
 //! The instructions that move no data: scalar arithmetic, configuration, address counters, waits and semaphores.
 
-use super::hazards::{CONDITIONS, Unit};
 use super::state::{ADDRESS_MASKS, users};
 use super::{Semaphore, Stall, Tensix};
+use crate::races::units::{CONDITIONS, Unit};
 use crate::{Parameters, Refusal, field};
 
 impl Tensix {

@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use crate::Refusal;
-
-pub(super) const ROWS: usize = 512;
+use crate::memory::DST_ROWS as ROWS;
 
 pub(super) struct Dst {
     words: Box<[[u32; 16]; ROWS]>,

@@ -1,8 +1,9 @@
 //! The matrix unit, with bf16 sources and an f32 Dst.
 
-use super::hazards::Unit;
 use super::unpack::{BF16, BFP4};
 use super::{Surroundings, Tensix, dst};
+use crate::memory::DST_ROWS;
+use crate::races::units::Unit;
 use crate::{Refusal, field};
 
 const SIGN: u32 = 1 << 31;
@@ -137,12 +138,12 @@ impl Tensix {
                 dst::rows(16 * place + if in_upper_half { 256 } else { 0 }, 16)?
             }
             0b1000 | 0b1010 => dst::rows(256 * place, 256)?,
-            0b1100 | 0b1110 => dst::rows(place, dst::ROWS)?,
+            0b1100 | 0b1110 => dst::rows(place, DST_ROWS)?,
             _ => refuse!("ZEROACC must clear 16 rows of 32-bit Dst, a half, or all: a card clears single rows wrongly"),
         };
         if let Some(hazards) = &mut self.hazards {
-            let step = hazards.step(index, Unit::Matrix);
-            hazards.use_dst(step, rows.clone(), true)?;
+            let issued = hazards.issue(index, Unit::Matrix);
+            hazards.clear_dst(issued, rows.clone())?;
         }
         self.dst.clear(rows);
         let start = self.enter(index, Unit::Matrix, 0);
@@ -212,9 +213,9 @@ impl Tensix {
             for (which, source) in self.sources.iter().enumerate() {
                 hazards.finished[index].learn(&hazards.banks[which][source.matrix_bank]);
             }
-            let step = hazards.step(index, Unit::Matrix);
-            hazards.use_state(step, state.id)?;
-            hazards.use_dst(step, rows.clone(), true)?;
+            let issued = hazards.issue(index, Unit::Matrix);
+            hazards.use_state(issued, state.id)?;
+            hazards.use_dst(issued, rows.clone(), true)?;
         }
         if self.arithmetic {
             self.add_products(a_row, b_row, rows.clone(), phase);

@@ -3,24 +3,24 @@
 mod control;
 mod dst;
 mod fma;
-mod hazards;
 mod lanes;
 mod matrix;
 mod pack;
+mod queue;
 mod state;
 mod unpack;
 mod vector;
 
 use std::collections::VecDeque;
 
-pub(crate) use hazards::{Finished, Step};
-use hazards::{Hazards, Unit};
 use state::{Configuration, Counter, Settings};
 
 use crate::grid::CoreId;
+use crate::l1_ports::L1Ports;
 use crate::memory::Junk;
-use crate::races::Races;
-use crate::{Parameters, Refusal, field};
+use crate::races::units::{Hazards, Unit};
+use crate::races::{Erratum, Races};
+use crate::{Parameters, Refusal};
 
 const REPLAY_ENTRIES: usize = 32;
 const LONGEST_QUEUE: usize = 64;
@@ -33,10 +33,13 @@ pub(crate) struct Pushed {
     pub pc: u32,
     /// Whether the core may fuse neighbouring Tensix words.
     pub gathering: bool,
+    /// Whether its RISC-V has been reset since.
+    pub is_abandoned: bool,
 }
 
 pub(crate) struct Surroundings<'a> {
     pub l1: &'a mut [u8],
+    pub ports: &'a mut L1Ports,
     pub races: Option<&'a mut Races>,
     pub parameters: &'a Parameters,
 }
@@ -123,6 +126,7 @@ const fn encoding(opcode: u32) -> Option<(u32, u32)> {
         0x38 => (0x13_FFC0, MATRIX),
         0x41 => (0x01_8F01, 0x5),
         0x42 => (0xFF_80C1, 0x9),
+        0x43 => (0x80_0121, 0x9),
         0x45 => (0xFF_FF7F, 0x21),
         0x50 => (0xFC_FFFF, 0x1),
         0x51 | 0x54 => (0xE3_FFCF, 0x1),
@@ -203,14 +207,6 @@ impl Tensix {
         }
     }
 
-    /// When the thread's queue has room for a push at `time`, unless that depends on another thread.
-    #[inline(always)]
-    pub fn room(&self, thread: usize, time: u64, parameters: &Parameters) -> Option<u64> {
-        let (thread, depth) = (&self.threads[thread], parameters.tensix_queue_depth as usize);
-        let ahead = depth.checked_sub(thread.blocked.len()).filter(|&ahead| ahead > 0)?;
-        Some(time.max(thread.departures[thread.pushes.wrapping_sub(ahead) % LONGEST_QUEUE]))
-    }
-
     /// When the thread will be idle, unless that depends on another thread.
     pub fn drain(&mut self, index: usize) -> Option<u64> {
         let thread = &self.threads[index];
@@ -257,77 +253,6 @@ impl Tensix {
         Ok(())
     }
 
-    #[inline(always)]
-    pub fn push(&mut self, index: usize, pushed: Pushed, around: &mut Surroundings) -> Result<(), Refusal> {
-        let thread = &mut self.threads[index];
-        if thread.recording.1 > 0 {
-            let (entry, left, runs) = thread.recording;
-            thread.replay[entry] = pushed.word;
-            thread.recording = ((entry + 1) % REPLAY_ENTRIES, left - 1, runs);
-            if !runs {
-                return Ok(());
-            }
-        } else if pushed.word >> 24 == 0x04 {
-            return self.replay(index, pushed, around);
-        }
-        self.offer(index, &pushed, around)?;
-        self.depart(index, around)
-    }
-
-    fn replay(&mut self, index: usize, pushed: Pushed, around: &mut Surroundings) -> Result<(), Refusal> {
-        let word = pushed.word;
-        let (start, count, mode) = (field(word, 14, 10) as usize, field(word, 4, 10), word & 15);
-        let fits = start < REPLAY_ENTRIES && (1..=REPLAY_ENTRIES as u32).contains(&count);
-        require!(fits && matches!(mode, 0 | 1 | 3), "malformed REPLAY {word:#010x}");
-        if mode != 0 {
-            let gathers = self.hazards.is_some() && pushed.gathering;
-            require!(!gathers, "instruction gathering can corrupt this recording: set bit 18 of CSR 0x7c0");
-            self.threads[index].recording = (start, count, mode == 3);
-            return Ok(());
-        }
-        for entry in start..start + count as usize {
-            let word = self.threads[index].replay[entry % REPLAY_ENTRIES];
-            require!(word != 0, "entry {} of the replay buffer was never recorded", entry % REPLAY_ENTRIES);
-            self.offer(index, &Pushed { word, ..pushed }, around)?;
-        }
-        self.depart(index, around)
-    }
-
-    #[inline(always)]
-    fn offer(&mut self, index: usize, pushed: &Pushed, around: &mut Surroundings) -> Result<(), Refusal> {
-        if !(self.threads[index].blocked.is_empty() && self.issue(index, pushed, around)?) {
-            self.threads[index].blocked.push_back(*pushed);
-        }
-        Ok(())
-    }
-
-    /// Notes when the push left the queue, and runs whatever it has unblocked.
-    #[inline(always)]
-    fn depart(&mut self, index: usize, around: &mut Surroundings) -> Result<(), Refusal> {
-        if self.threads[index].blocked.is_empty() {
-            self.threads[index].note_departure();
-        }
-        if self.threads.iter().all(|thread| thread.blocked.is_empty()) { Ok(()) } else { self.unblock(around) }
-    }
-
-    fn unblock(&mut self, around: &mut Surroundings) -> Result<(), Refusal> {
-        let mut moved = true;
-        while std::mem::take(&mut moved) {
-            for index in 0..3 {
-                while let Some(&pushed) = self.threads[index].blocked.front() {
-                    let blame = |what| format!("the instruction of {} at pc {:#x}: {what}", pushed.core, pushed.pc);
-                    if !self.issue(index, &pushed, around).map_err(blame)? {
-                        break;
-                    }
-                    self.threads[index].blocked.pop_front();
-                    self.threads[index].note_departure();
-                    moved = true;
-                }
-            }
-        }
-        Ok(())
-    }
-
     /// Returns false, having changed nothing that matters, if the instruction must wait for another thread.
     fn issue(&mut self, index: usize, pushed: &Pushed, around: &mut Surroundings) -> Result<bool, Refusal> {
         let (word, thread) = (pushed.word, &mut self.threads[index]);
@@ -346,12 +271,16 @@ impl Tensix {
             0x10..=0x38 => self.matrix_instruction(index, word, around)?,
             0x41 => self.pack(index, pushed, around).map(|()| true)?,
             0x42 => self.unpack(index, pushed, around)?,
+            0x43 => self.hand_over_zeros(index, word)?,
             _ => self.control_instruction(index, word, around.parameters)?,
         };
         if ran {
             self.threads[index].time += 1;
             if let Some(hazards) = &mut self.hazards {
                 hazards.previous[index] = word;
+                if let Some(races) = around.races.as_mut().filter(|_| std::mem::take(&mut hazards.clear_met_write)) {
+                    races.errata.note(Erratum::ClearMeetsWrite, pushed.core, pushed.pc);
+                }
             }
         }
         Ok(ran)
@@ -370,13 +299,5 @@ impl Tensix {
         self.free[unit as usize] = free;
         let latest = &mut self.threads[index].done[unit as usize];
         *latest = done.max(*latest);
-    }
-}
-
-impl Thread {
-    #[inline(always)]
-    fn note_departure(&mut self) {
-        self.departures[self.pushes % LONGEST_QUEUE] = self.time;
-        self.pushes += 1;
     }
 }

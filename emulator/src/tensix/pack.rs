@@ -1,10 +1,11 @@
 //! PACR: from Dst to L1, as raw words, bf16 or BFP8.
 
-use super::hazards::Unit;
 use super::state::{ADDRESS_MASKS, State};
 use super::unpack::{BF16, BFP8};
 use super::{Pushed, Surroundings, Tensix, dst};
+use crate::l1_ports::Client;
 use crate::memory::{L1_BYTES, span};
+use crate::races::units::Unit;
 use crate::{Refusal, field};
 
 /// Ties go away from zero, NaN becomes infinite, and whatever is left with a zero exponent becomes +0.
@@ -84,11 +85,11 @@ impl Tensix {
         self.pack_address = (word & 1 == 0).then_some([exponents.end, bytes.end]);
 
         if let (Some(hazards), Some(races)) = (&mut self.hazards, &mut around.races) {
-            let step = hazards.step(index, Unit::Packer);
-            hazards.use_state(step, state.id)?;
-            hazards.use_dst(step, rows.clone(), false)?;
+            let issued = hazards.issue(index, Unit::Packer);
+            hazards.use_state(issued, state.id)?;
+            hazards.use_dst(issued, rows.clone(), false)?;
             for bytes in [&exponents, &bytes].into_iter().filter(|bytes| !bytes.is_empty()) {
-                races.tensix_access(pushed.core, pushed.pc, step, &hazards.finished[index], bytes.clone())?;
+                races.tensix_access(pushed.core, pushed.pc, issued, &hazards.finished[index], bytes.clone())?;
             }
         }
         for (row, at) in rows.clone().zip(exponents) {
@@ -108,7 +109,8 @@ impl Tensix {
             }
         }
 
-        let end = self.enter(index, Unit::Packer, 0) + length.div_ceil(around.parameters.pack_rate);
+        let (start, alone) = (self.enter(index, Unit::Packer, 0), length.div_ceil(around.parameters.pack_rate));
+        let end = start + alone + around.ports.delay(Client::Packer, start, alone, length, around.parameters);
         self.occupy(index, Unit::Packer, end, end + around.parameters.pack_latency);
         let thread = &mut self.threads[index];
         let mode = thread.settings.get(37 + field(word, 15, 2) as usize)?;

@@ -4,7 +4,7 @@
 //! reports the first use. The registers that exist, and their fields, are those of ttsim's `tensix_regs.json`.
 
 use super::Thread;
-use super::hazards::Unit;
+use crate::races::units::Unit;
 use crate::{Refusal, field};
 
 /// From here on, registers are shared by the two states.

@@ -1,9 +1,10 @@
 //! UNPACR: from L1 to SrcA, SrcB or Dst.
 
-use super::hazards::Unit;
 use super::state::{ADDRESS_MASKS, State};
 use super::{Pushed, Surroundings, Tensix, Thread, dst};
+use crate::l1_ports::Client;
 use crate::memory::{L1_BYTES, span, word_at};
+use crate::races::units::Unit;
 use crate::{Refusal, field};
 
 const F32: u32 = 0;
@@ -128,21 +129,21 @@ impl Tensix {
 
         if let (Some(hazards), Some(races)) = (&mut self.hazards, &mut around.races) {
             require!(index == 0, "on a card UNPACR uses the address counters of thread 0, so only it may unpack");
-            let step = hazards.step(index, unit);
-            hazards.use_state(step, state.id)?;
+            let issued = hazards.issue(index, unit);
+            hazards.use_state(issued, state.id)?;
             if job.to_dst {
                 let beside_matrix = hazards.may_run(index, Unit::Matrix);
                 require!(
                     !beside_matrix,
                     "race: an unpack to Dst needs a STALLWAIT for the matrix unit, whatever its rows"
                 );
-                hazards.use_dst(step, rows.clone(), true)?;
+                hazards.use_dst(issued, rows.clone(), true)?;
             }
             for bytes in job.exponents.iter().chain([&job.bytes]) {
-                races.tensix_access(pushed.core, pushed.pc, step, &hazards.finished[index], bytes.clone())?;
+                races.tensix_access(pushed.core, pushed.pc, issued, &hazards.finished[index], bytes.clone())?;
             }
             if hands_over {
-                hazards.hand_over(step, unpacker, bank);
+                hazards.hand_over(issued, unpacker, bank);
             }
         }
         if self.arithmetic {
@@ -156,13 +157,12 @@ impl Tensix {
             2 => parameters.unpack_bfp2_rate,
             _ => parameters.unpack_bf16_rate,
         };
-        let start = self.enter(index, unit, 0).max(self.sources[unpacker].handed_over[bank]);
-        let end = start
-            + parameters.unpack_setup
-            + u64::from(
-                ((job.bytes.len() + job.exponents.as_ref().map_or(0, ExactSizeIterator::len)) as u32)
-                    .div_ceil(rate as u32),
-            );
+        // The SFPU keeps a half of Dst to itself for some clocks after each use.
+        let earliest = if job.to_dst { self.dst.last_vector[rows.start / 256] + parameters.dst_turnaround } else { 0 };
+        let start = self.enter(index, unit, earliest).max(self.sources[unpacker].handed_over[bank]);
+        let bytes = (job.bytes.len() + job.exponents.as_ref().map_or(0, ExactSizeIterator::len)) as u64;
+        let (client, alone) = ([Client::UnpackerA, Client::UnpackerB][unpacker], bytes.div_ceil(rate));
+        let end = start + parameters.unpack_setup + alone + around.ports.delay(client, start, alone, bytes, parameters);
         self.occupy(index, unit, end, end + parameters.unpack_latency);
         if hands_over {
             let source = &mut self.sources[unpacker];
@@ -173,6 +173,19 @@ impl Tensix {
             self.threads[index].addresses[unpacker][channel][dimension]
                 .add(field(word, low, 2), ADDRESS_MASKS[dimension]);
         }
+        Ok(true)
+    }
+
+    /// UNPACR_NOP, in the one form that zeroes a bank and hands it to the matrix unit.
+    pub(super) fn hand_over_zeros(&mut self, index: usize, word: u32) -> Result<bool, Refusal> {
+        require!(word & 0xFFF == 0x121, "this form of UNPACR_NOP is not modelled: {word:#010x}");
+        let source = &mut self.sources[field(word, 23, 1) as usize];
+        let bank = source.unpacker_bank;
+        if source.with_matrix_unit[bank] {
+            return Ok(false);
+        }
+        (source.banks[bank], source.formats[bank], source.with_matrix_unit[bank]) = ([[0; 16]; 64], BF16, true);
+        (source.handed_over[bank], source.unpacker_bank) = (self.threads[index].time, bank ^ 1);
         Ok(true)
     }
 

@@ -1,8 +1,8 @@
 //! The SFPU: which instructions it takes, when they issue, and its loads and stores. All lanes are always enabled.
 
-use super::hazards::Unit;
 use super::lanes::{self, Lanes};
 use super::{Tensix, dst};
+use crate::races::units::Unit;
 use crate::{Parameters, Refusal, field};
 
 pub(super) struct VectorUnit {
@@ -135,8 +135,8 @@ impl Tensix {
         require!(address % 2 == 0, "the SFPU's Dst address {address} is odd");
         let (rows, odd) = (dst::rows(address & !3, 4)?, address >> 1 & 1);
         if let Some(hazards) = &mut self.hazards {
-            let step = hazards.step(index, Unit::Vector);
-            hazards.use_dst(step, rows.clone(), stores)?;
+            let issued = hazards.issue(index, Unit::Vector);
+            hazards.use_dst(issued, rows.clone(), stores)?;
         }
         if self.arithmetic {
             let flushes = field(word, 16, 4) == 3;

@@ -48,7 +48,7 @@ fn compare(program: &Asm, input: &[u32], output_words: usize, checksum: u32) {
             assert_eq!(*ours, theirs, "word {index}: {ours:#010x} here, {theirs:#010x} on ttsim");
         }
     } else {
-        eprintln!("ttsim is not installed: only its recorded checksum is compared");
+        vttc_testkit::not_run_on("ttsim");
     }
     let sum = emulated.iter().fold(0u32, |sum, word| (sum ^ word).wrapping_mul(0x0100_0193).rotate_left(13));
     assert_eq!(sum, checksum);

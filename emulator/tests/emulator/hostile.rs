@@ -169,7 +169,7 @@ fn the_correct_program_runs_clean() {
     let expected = Vec::from_iter((64 * (ROUNDS - 1)..64 * ROUNDS).map(|index| value(index).to_bits()));
     let simulator = simulator_path().map(|_| Rig::new(open_simulator(8).unwrap()));
     if simulator.is_none() {
-        eprintln!("ttsim is not installed: the program runs on the emulator alone");
+        vttc_testkit::not_run_on("ttsim");
     }
     for (index, rig) in (0..20).map(hostile).chain([Rig::emulated(Options::default())]).chain(simulator).enumerate() {
         let mut rig = run(rig, "").unwrap_or_else(|error| panic!("run {index}: {error}"));
@@ -197,7 +197,15 @@ fn the_rules_of_a_card_are_reported() {
         asm.aim_at_sources(7, DATA, DATA).unpack(0, true).unpack(1, true).tensix(0x26, 0)
     }
     type Case = (fn(&mut Asm) -> &mut Asm, &'static str);
-    let cases: [Case; 9] = [
+    fn multicast(control: u32) -> Request {
+        Request::multicast(HUB, SHARED, [HUB, tile(2, 2)], SHARED, 64).with(28, control)
+    }
+    let cases: [Case; 14] = [
+        (|asm| asm.load(A, 0x1C), "the firmware overwrites"),
+        (|asm| asm.send(NOC0, multicast(0x81B2)).send(NOC0, multicast(0x81B2).with(12, DATA)), "without linking them"),
+        (|asm| asm.send(NOC0, multicast(0x81F2)).send(NOC0, Request::write(HUB, DATA, BANK, 0, 64)), "is still open"),
+        (|asm| asm.vector_store(0, 256).tensix(0x10, 0xC_0000), "ZEROACC in the same clock"),
+        (|asm| asm.tensix(0x10, 0xC_0000).vector_store(0, 256), "ZEROACC in the same clock"),
         (|asm| sources(asm).vector_load(0, 0), "from the Matrix to the Vector"),
         (|asm| sources(asm).aim_at_dst(DATA, 64, 16).unpack(0, false), "unpack to Dst needs a STALLWAIT"),
         (|asm| sources(asm.set(0xFFB1_2240, 1)), "clock may be gated"),
@@ -220,6 +228,17 @@ fn the_rules_of_a_card_are_reported() {
         let report = rig.run().expect_err(text).to_string();
         assert!(report.contains(text), "{report}");
     }
+}
+
+#[test]
+fn linked_multicasts_need_no_wait_between_them() {
+    let multicast = |to, control| Request::multicast(HUB, SHARED, [HUB, tile(2, 2)], to, 64).with(28, control);
+    let (mut rig, mut asm) = (hostile(1), Asm::default());
+    asm.load(D, NOC0 + ACKS).addi(D, D, 2).send(NOC0, multicast(DATA, 0x81F2)).send(NOC0, multicast(SHARED, 0x81B2));
+    rig.load(HUB, RiscV::Trisc0, asm.poll(NOC0 + ACKS, NE, D));
+    rig.write(HUB, SHARED, &[7]);
+    rig.run().unwrap();
+    assert_eq!([DATA, SHARED].map(|address| rig.read(tile(2, 2), address, 1)), [[7], [7]]);
 }
 
 #[test]

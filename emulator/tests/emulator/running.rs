@@ -102,8 +102,12 @@ fn timing_only_takes_the_same_time_and_packs_zeros() {
 }
 
 #[test]
-fn only_guesses_are_worse_when_pessimistic() {
+fn only_guesses_and_dram_are_worse_when_pessimistic() {
     for (usual, worse) in Parameters::default().list().into_iter().zip(Parameters::pessimistic().list()) {
+        if usual.name == "bank_bytes_per_100_clocks" {
+            assert_eq!((8.0 * worse.value as f64 / 100.0 * vttc_emulator::CLOCKS_PER_SECOND / 1e9).round(), 460.0);
+            continue;
+        }
         let (low, high) = (usual.value.min(worse.value), usual.value.max(worse.value));
         assert_eq!(high, low * if usual.source == Source::Guess { 2 } else { 1 }, "{}", usual.name);
         let is_capacity = ["rate", "bytes", "depth"].iter().any(|end| usual.name.ends_with(end));

@@ -2,16 +2,17 @@
 //!
 //! The simulator needs none of these waits. A card needs them all.
 
+use vttc_isa::tensix::{BLOCK_ALL, MATRIX, NOP, PACKER, SFPNOP, SFPU, STALLWAIT, Tensix, UNPACKERS};
+use vttc_isa::tile::{GATHERING_OFF, SYNC_PAGE, THREAD_IDLE};
+use vttc_isa::{Alu, Asm, Condition, Reg};
 use vttc_plan::abi;
 
 use super::Word;
-use crate::asm::tensix::{SFPNOP, STALLWAIT, Tensix};
-use crate::asm::{Alu, Asm, Condition, Reg};
 
 pub const T0: Reg = Reg(2);
 pub const T1: Reg = Reg(3);
 pub const T2: Reg = Reg(4);
-/// Slot 1 of each NoC interface, from which an offset reaches slot 0 and the counters too.
+/// Initiator 1 of each NoC interface, from which an offset reaches initiator 0 and the counters too.
 pub const NOC0: Reg = Reg(5);
 pub const NOC1: Reg = Reg(6);
 /// The address that feeds Tensix an instruction made at run time.
@@ -46,8 +47,8 @@ pub const RING_BYTES: i32 = FILLED + 84;
 pub const ITEMS: i32 = FILLED + 88;
 pub const ITEM_STEP: i32 = FILLED + 92;
 /// What TRISC1 is to do, and what it took up last.
-pub const ERRAND: i32 = FILLED + 96;
-pub const LAST_ERRAND: i32 = FILLED + 112;
+pub const HANDOFF: i32 = FILLED + 96;
+pub const LAST_HANDOFF: i32 = FILLED + 112;
 /// On the hub: the subroutine that goes on with a broadcast, or 0, and the bytes that it has yet to send.
 pub const PUMP: i32 = FILLED + 108;
 pub const UNSENT: i32 = FILLED + 100;
@@ -61,15 +62,6 @@ pub const ONES: u32 = 0x800;
 pub const EIGHTS: u32 = ONES + 512;
 /// The ring ends here, less its slack: the unpacker's address has then 16 bits, which one instruction sets.
 pub const LOW_MEMORY_END: u32 = 1 << 20;
-
-const TENSIX_IDLE: u32 = 0xFFE8_0004;
-
-/// What a STALLWAIT can wait for.
-pub const SCALAR_UNIT: u32 = 0x1;
-pub const UNPACKERS: u32 = 0x6;
-pub const PACKER: u32 = 0x8;
-pub const MATRIX: u32 = 0x10;
-pub const SFPU: u32 = 0x800;
 
 pub struct Core<'a> {
     pub asm: Asm<'a>,
@@ -113,7 +105,7 @@ impl<'a> Core<'a> {
     /// Holds back the Tensix instructions after this until those units are idle.
     pub fn settle(&mut self, units: u32) {
         if self.busy & units != 0 {
-            self.asm.tensix(STALLWAIT.with([0x1FF, self.busy & units]));
+            self.asm.tensix(STALLWAIT.with([BLOCK_ALL, self.busy & units]));
             self.busy &= !units;
         }
     }
@@ -154,9 +146,11 @@ impl<'a> Core<'a> {
             return;
         }
         self.settle(self.in_l1);
-        self.asm.constant(T0, TENSIX_IDLE & !0xFFF);
-        self.asm.store(Reg::ZERO, T0, 4);
-        self.load_and_use(T0, 4);
+        // A wait with no instruction behind it does not keep the thread from counting as idle.
+        self.asm.tensix(NOP.with([]));
+        self.asm.constant(T0, SYNC_PAGE);
+        self.asm.store(Reg::ZERO, T0, THREAD_IDLE);
+        self.load_and_use(T0, THREAD_IDLE);
         if self.in_l1 & PACKER != 0 {
             self.asm.fence();
         }
@@ -171,7 +165,7 @@ impl<'a> Core<'a> {
 
     /// The RISC-V may fuse neighbouring Tensix words, which can corrupt them.
     pub fn stop_gathering(&mut self) {
-        self.asm.constant(T0, 1 << 18);
+        self.asm.constant(T0, GATHERING_OFF);
         self.asm.set_csr_bits(T0);
         self.asm.fence();
     }

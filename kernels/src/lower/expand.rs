@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
+use vttc_isa::{Asm, Label};
 use vttc_plan::lane::functions::{self, Lanes};
 use vttc_plan::lane::{FIRST_CONSTANT, Inst, S, SLOTS, Test, V, VECTORS, VectorOp};
 
 use super::reorder::must_precede;
-use crate::asm::{Asm, Label};
 use crate::builder::{Routine, Step, intern};
 
 pub enum Item<'r> {

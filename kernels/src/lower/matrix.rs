@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 
 use bumpalo::Bump;
+use vttc_isa::configuration::*;
+use vttc_isa::tensix::*;
+use vttc_isa::{Alu, Asm};
 use vttc_plan::activations::RUN_ROWS;
 use vttc_plan::lane::V;
 
 use super::Word;
-use super::core::{Core, MATRIX, ONES, PACKER, PUSH, SFPU, T0, T1, UNPACKERS};
+use super::core::{Core, ONES, PUSH, T0, T1};
 use super::expand::Item;
 use super::registers::{BITS, ZERO};
 use super::units::*;
-use crate::asm::tensix::*;
-use crate::asm::{Alu, Asm};
 use crate::builder::{Multiply, Pass, Source};
 
 /// Code for the unpackers and the matrix unit that has yet to be issued. Those mostly wait for each other, so it is dealt
@@ -29,10 +30,11 @@ impl Background {
     pub fn start(core: &mut Core, multiply: &Multiply, operands: [Word; 3], following: &[Item]) -> Background {
         let quads = quads(multiply);
         clear_sums(core, &quads);
+        aim_unpackers(core, multiply, operands);
         let arena = Bump::new();
         let mut aside = Core::new(Asm::new(&arena));
         aside.busy = 0;
-        passes(&mut aside, multiply, operands);
+        passes(&mut aside, multiply, operands[0]);
         core.in_l1 |= UNPACKERS;
         let is_sum = |vector: &V| quads.contains(&((2 * u32::from(vector.0)) & !3));
         let is_independent = |item: &&Item| {
@@ -50,8 +52,8 @@ impl Background {
     }
 }
 
-/// Ends with both units idle.
-fn passes(core: &mut Core, multiply: &Multiply, [tile, activations, octet]: [Word; 3]) {
+/// Sets the unpackers up for the first pass. Its wait also ends ZEROACC, beside which no vector op may store.
+fn aim_unpackers(core: &mut Core, multiply: &Multiply, [tile, activations, octet]: [Word; 3]) {
     core.select_numbers();
     core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, 1023]));
     if multiply.tokens > 1 {
@@ -60,20 +62,31 @@ fn passes(core: &mut Core, multiply: &Multiply, [tile, activations, octet]: [Wor
         core.asm.alu_with(Alu::Add, T0, T0, SETADCXX.with([UNPACKER_B, 0, values - 1]).word(), T1);
         core.asm.store(T0, PUSH, 0);
     }
+    let mut settings = settings_for(&multiply.passes[0], tile, &mut { BFP4 });
+    settings.push((B_ADDRESS, Setting::Address(activations, 0)));
+    core.configure(UNPACKERS | MATRIX, &settings);
+}
 
+/// `format` is what unpacker A is set up for.
+fn settings_for(pass: &Pass, tile: Word, format: &mut u32) -> Vec<(u32, Setting)> {
+    let (address, bits) = match pass.source {
+        Source::Tile { offset, bits } => (Setting::Address(tile, offset), bits),
+        Source::Scratch { address, bits } => (Setting::Address(Word::Known(address), 0), bits),
+        Source::Ones => (Setting::Address(Word::Known(ONES), 0), 4),
+    };
+    [vec![(A_ADDRESS, address)], change_format(format, if bits == 2 { BFP2 } else { BFP4 })].concat()
+}
+
+/// Ends with both units idle.
+fn passes(core: &mut Core, multiply: &Multiply, tile: Word) {
     // The ones come last, which leaves the format as BFP4 unless a plane of 2 bits is last.
     let mut format = BFP4;
     let mut counters = [0; 2];
     for (index, pass) in multiply.passes.iter().enumerate() {
-        let (address, bits) = match pass.source {
-            Source::Tile { offset, bits } => (Setting::Address(tile, offset), bits),
-            Source::Scratch { address, bits } => (Setting::Address(Word::Known(address), 0), bits),
-            Source::Ones => (Setting::Address(Word::Known(ONES), 0), 4),
-        };
-        let mut settings = vec![(A_ADDRESS, address)];
-        settings.extend((index == 0).then_some((B_ADDRESS, Setting::Address(activations, 0))));
-        settings.extend(change_format(&mut format, if bits == 2 { BFP2 } else { BFP4 }));
-        core.configure(UNPACKERS, &settings);
+        let settings = settings_for(pass, tile, &mut format);
+        if index > 0 {
+            core.configure(UNPACKERS, &settings);
+        }
         for digit in 0..multiply.digits {
             one_pass(core, multiply, pass, digit, &mut counters);
         }
@@ -112,6 +125,7 @@ fn clear_sums(core: &mut Core, quads: &BTreeSet<u32>) {
     core.settle(UNPACKERS | PACKER | SFPU);
     for &row in quads.iter().filter(|&&row| is_whole(row) && row % 16 == 0) {
         core.asm.tensix(ZEROACC.with([1, 1, row / 16]));
+        core.busy |= MATRIX;
     }
 }
 

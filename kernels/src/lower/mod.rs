@@ -11,6 +11,7 @@ pub mod units;
 mod vectors;
 
 use bumpalo::Bump;
+use vttc_isa::{Alu, Asm, Condition, Reg};
 use vttc_plan::lane::{Inst, Program, REGISTERS, S, ScalarOp, Test};
 
 use self::core::{COMMAND, Core, OPERANDS, T0, T1};
@@ -19,7 +20,6 @@ use self::matrix::Background;
 use self::relay::feeder;
 use self::vectors::Vectors;
 use crate::Shape;
-use crate::asm::{Alu, Asm, Condition, Reg};
 use crate::builder::{Routine, Step};
 
 /// A scalar as an instruction can take it.

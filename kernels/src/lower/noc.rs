@@ -1,60 +1,43 @@
 //! NoC requests. DRAM is read on NoC 0; everything else goes on NoC 1.
 //!
-//! Each kind of request has a slot of the interface to itself, whose unchanging registers are set once. Offsets are
-//! from the interface's slot 1.
+//! Each kind of request has an initiator of the interface to itself, whose unchanging registers are set once. Offsets are
+//! from the interface's initiator 1.
 
+use vttc_isa::noc::{
+    self, CONTROL, DESTINATION, INITIATOR_BYTES, LENGTH, PCIE_TILE, READ, SEND, SOURCE, TAG, TILE, UPPER, WRITE,
+};
+use vttc_isa::{Alu, Asm, Condition, Reg};
 use vttc_plan::abi;
 use vttc_plan::lane::Inst;
 
 use super::Word;
 use super::core::{ACKS, COMMAND, Core, NOC0, NOC1, OPERANDS, T0, T1, T2};
-use crate::asm::{Alu, Asm, Condition, Reg};
 use crate::builder::Step;
 use crate::{Reach, Shape};
 
-pub const NOC0_SLOT_1: u32 = 0xFFB2_0800;
-const NOC1_SLOT_1: u32 = 0xFFB3_0800;
+const CLEAR_OUTSTANDING: i32 = noc::CLEAR_OUTSTANDING - INITIATOR_BYTES;
+const OWN_TILE: i32 = noc::OWN_TILE - INITIATOR_BYTES;
+pub const ACKNOWLEDGED: i32 = noc::ACKNOWLEDGED - INITIATOR_BYTES;
+pub const OUTSTANDING: i32 = noc::OUTSTANDING - INITIATOR_BYTES;
 
-pub const SOURCE: i32 = 0x00;
-pub const DESTINATION: i32 = 0x0C;
-/// After an address come its upper word and its tile.
-const UPPER: i32 = 4;
-pub const TILE: i32 = 8;
-pub const TAG: i32 = 0x18;
-const CONTROL: i32 = 0x1C;
-pub const LENGTH: i32 = 0x20;
-pub const DATA: i32 = 0x28;
-const SEND: i32 = 0x40;
-const CLEAR_OUTSTANDING: i32 = -0x800 + 0x60;
-const OWN_TILE: i32 = -0x800 + 0x148;
-pub const ACKNOWLEDGED: i32 = -0x800 + 0x204;
-pub const OUTSTANDING: i32 = -0x800 + 0x240;
-
-pub const READ: u32 = 0x2090;
-const WRITE: u32 = 0x2092;
-pub const ATOMIC_ADD: u32 = 0x2091;
-pub const MULTICAST: u32 = 0x81B2;
-pub const MAX_BYTES: u32 = 16384;
-const PCIE_TILE: u32 = 19 | 24 << 6;
-
-/// The streamer has ids 0 and 1 of NoC 0, and writes have id 0 of NoC 1.
+/// The streamer has id 0 of NoC 0, and writes have id 0 of NoC 1.
 const READ_ID: i32 = 2;
 
 #[derive(Clone, Copy)]
-pub struct Slot {
+pub struct Initiator {
     pub base: Reg,
     pub offset: i32,
 }
 
-const BANK_READS: Slot = Slot { base: NOC0, offset: 0 };
-const CORE_READS: Slot = Slot { base: NOC1, offset: 0 };
-const WRITES: Slot = Slot { base: NOC1, offset: -0x800 };
+const BANK_READS: Initiator = Initiator { base: NOC0, offset: 0 };
+const CORE_READS: Initiator = Initiator { base: NOC1, offset: 0 };
+const WRITES: Initiator = Initiator { base: NOC1, offset: -INITIATOR_BYTES };
 
-impl Slot {
-    /// Slot 2 or 3 of NoC 1, with its address in `base`.
-    pub fn far(asm: &mut Asm, number: u32, base: Reg) -> Slot {
-        asm.constant(base, NOC1_SLOT_1 + 0x800 * (number - 1));
-        Slot { base, offset: 0 }
+impl Initiator {
+    /// Initiator 2 or 3 of NoC 1, with its address in `base`.
+    pub fn far(asm: &mut Asm, number: u32, base: Reg) -> Initiator {
+        asm.constant(base, noc::initiator(1, number));
+        Initiator { base, offset: 0 }
     }
 
     pub fn set(self, asm: &mut Asm, register: i32, value: Reg) {
@@ -78,7 +61,7 @@ impl Slot {
         self.set_to(asm, SEND, 1);
     }
 
-    /// Sets the kind of request, with this tile at the `own` end. `interface` holds the address of slot 1.
+    /// Sets the kind of request, with this tile at the `own` end. `interface` holds the address of initiator 1.
     pub fn prepare(self, asm: &mut Asm, interface: Reg, control: u32, own: i32, id: i32) {
         self.await_free(asm);
         asm.load(T0, interface, OWN_TILE);
@@ -92,8 +75,8 @@ impl Slot {
 
 /// TRISC0 does this before it first wakes the streamer.
 pub fn prepare(asm: &mut Asm) {
-    asm.constant(NOC0, NOC0_SLOT_1);
-    asm.constant(NOC1, NOC1_SLOT_1);
+    asm.constant(NOC0, noc::initiator(0, 1));
+    asm.constant(NOC1, noc::initiator(1, 1));
     // An earlier program's multicasts leave these counts at anything.
     asm.constant(T0, 0xFFFF);
     asm.store(T0, NOC0, CLEAR_OUTSTANDING);
@@ -101,7 +84,7 @@ pub fn prepare(asm: &mut Asm) {
     BANK_READS.prepare(asm, NOC0, READ, DESTINATION, READ_ID);
     CORE_READS.prepare(asm, NOC1, READ, DESTINATION, READ_ID);
     WRITES.prepare(asm, NOC1, WRITE, SOURCE, 0);
-    let host = Slot::far(asm, 3, T1);
+    let host = Initiator::far(asm, 3, T1);
     host.prepare(asm, NOC1, WRITE, SOURCE, 0);
     host.set_to(asm, DESTINATION + TILE, PCIE_TILE);
     asm.load(ACKS, NOC1, ACKNOWLEDGED);
@@ -136,35 +119,41 @@ impl Traffic {
 
 pub fn wait(core: &mut Core, traffic: Traffic) {
     let asm = &mut core.asm;
-    let mut spin = |interface: Reg, counter: i32, until: Reg, slot: Option<Slot>| {
-        slot.into_iter().for_each(|slot| slot.await_free(asm));
-        let top = asm.here();
-        asm.load(T0, interface, counter);
-        asm.branch(Condition::NotEqual, T0, until, top);
-    };
-    for (used, slot) in [(traffic.bank_reads, BANK_READS), (traffic.core_reads, CORE_READS)] {
+    for (used, initiator) in [(traffic.bank_reads, BANK_READS), (traffic.core_reads, CORE_READS)] {
         if used {
-            spin(slot.base, OUTSTANDING + 4 * READ_ID, Reg::ZERO, Some(slot));
+            initiator.await_free(asm);
+            await_count(asm, initiator.base, OUTSTANDING + 4 * READ_ID, Reg::ZERO);
         }
     }
     if traffic.writes {
-        spin(NOC1, ACKNOWLEDGED, ACKS, None);
+        await_acknowledgements(asm);
     }
-    core.asm.fence();
+    asm.fence();
 }
 
-/// Aims the slot for host memory at the offset in T2, and returns it.
-pub fn aim_at_host(asm: &mut Asm) -> Slot {
-    let slot = Slot::far(asm, 3, T1);
-    slot.await_free(asm);
+/// Waits, with T0, until every write and multicast has landed.
+pub fn await_acknowledgements(asm: &mut Asm) {
+    await_count(asm, NOC1, ACKNOWLEDGED, ACKS);
+}
+
+fn await_count(asm: &mut Asm, interface: Reg, counter: i32, until: Reg) {
+    let top = asm.here();
+    asm.load(T0, interface, counter);
+    asm.branch(Condition::NotEqual, T0, until, top);
+}
+
+/// Aims the initiator for host memory at the offset in T2, and returns it.
+pub fn aim_at_host(asm: &mut Asm) -> Initiator {
+    let initiator = Initiator::far(asm, 3, T1);
+    initiator.await_free(asm);
     asm.load(T0, Reg::ZERO, abi::HOST_ADDRESS as i32);
     asm.alu(Alu::Add, T2, T2, T0);
-    slot.set(asm, DESTINATION, T2);
+    initiator.set(asm, DESTINATION, T2);
     asm.alu(Alu::Sltu, T2, T2, T0);
     asm.load(T0, Reg::ZERO, abi::HOST_ADDRESS as i32 + 4);
     asm.alu(Alu::Add, T2, T2, T0);
-    slot.set(asm, DESTINATION + UPPER, T2);
-    slot
+    initiator.set(asm, DESTINATION + UPPER, T2);
+    initiator
 }
 
 pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [record, offset, bytes, scratch]: [Word; 4]) {
@@ -175,17 +164,17 @@ pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [recor
     }
     core.land_stores();
     let (remote, local) = if writes { (DESTINATION, SOURCE) } else { (SOURCE, DESTINATION) };
-    let mut slot = match (writes, shape.reach.is_dram()) {
+    let mut initiator = match (writes, shape.reach.is_dram()) {
         (true, _) => WRITES,
         (false, true) => BANK_READS,
         (false, false) => CORE_READS,
     };
     let is_dealt_out = shape.reach != Reach::Host && shape.reach != Reach::Hub;
 
-    // The slot's answer takes long, so the division goes between asking whether it is free and looking at that.
+    // The initiator's answer takes long, so the division goes between asking whether it is free and looking at that.
     let ask = core.asm.here();
     if shape.reach != Reach::Host {
-        core.asm.load(T0, slot.base, slot.offset + SEND);
+        core.asm.load(T0, initiator.base, initiator.offset + SEND);
     }
     divide(&mut core.asm, record, shape.spread, is_dealt_out);
     let asm = &mut core.asm;
@@ -212,17 +201,17 @@ pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [recor
     }
     asm.alu(Alu::Add, T2, T2, T1);
     match shape.reach {
-        Reach::Host => slot = aim_at_host(asm),
-        _ => slot.set(asm, remote, T2),
+        Reach::Host => initiator = aim_at_host(asm),
+        _ => initiator.set(asm, remote, T2),
     }
     for (register, value) in [(local, scratch), (LENGTH, bytes)] {
         let value = core.in_register(value, T2);
-        slot.set(&mut core.asm, register, value);
+        initiator.set(&mut core.asm, register, value);
     }
     if shape.reach != Reach::Host {
-        slot.set(&mut core.asm, remote + TILE, T0);
+        initiator.set(&mut core.asm, remote + TILE, T0);
     }
-    slot.send(&mut core.asm);
+    initiator.send(&mut core.asm);
     if writes {
         core.asm.add(ACKS, ACKS, 1);
     }

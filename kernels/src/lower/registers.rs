@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
+use vttc_isa::tensix::{SFPCONFIG, SFPLOAD, SFPLOADI, SFPMOV, SFPSTORE};
 use vttc_plan::lane::{FIRST_CONSTANT, SLOTS, V, VECTORS};
 
 use super::core::Core;
 use super::expand::Item;
-use crate::asm::tensix::{SFPCONFIG, SFPLOAD, SFPLOADI, SFPMOV, SFPSTORE};
 
 pub const ZERO: u32 = 9;
 pub const ONE: u32 = 10;

@@ -1,13 +1,13 @@
 //! The SFPU instruction for each simple vector op.
 
+use vttc_isa::Alu;
+use vttc_isa::tensix::*;
 use vttc_plan::lane::{V, VectorOp};
 
 use super::Word;
 use super::core::{Core, PUSH, T0, T1};
 use super::expand::Item;
 use super::registers::{ONE, Registers, ZERO, load_constant};
-use crate::asm::Alu;
-use crate::asm::tensix::*;
 
 /// The constant register that holds twice each lane's index.
 pub const LANE_INDEX: u32 = 15;

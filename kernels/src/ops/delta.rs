@@ -3,9 +3,9 @@
 //! A vector of the state has 8 keys of each of 4 values, so sums over keys run along its rows.
 
 use vttc_ir::DeltaRule;
+use vttc_isa::noc::MAX_BYTES;
 
 use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
-use crate::lower::noc::MAX_BYTES;
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
 use crate::ops::common::recurrence::Recurrence;

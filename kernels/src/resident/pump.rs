@@ -3,12 +3,13 @@
 //! It is a subroutine that the hub calls between pieces of its own work. If the last packet has landed, it sends
 //! another, or now and then tells the cores how far they may read.
 
+use vttc_isa::noc::MAX_BYTES;
+use vttc_isa::{Alu, Condition, Reg};
 use vttc_plan::abi;
 
-use super::walker::{A, B, SLOT, multicast};
-use crate::asm::{Alu, Condition, Reg};
+use super::walker::{A, B, INITIATOR, multicast};
 use crate::lower::core::{ACKS, Core, NOC1, PUMP, READABLE, SAVED, T0, T1, T2, UNSENT, UNSENT_END};
-use crate::lower::noc::{ACKNOWLEDGED, MAX_BYTES};
+use crate::lower::noc::{self, ACKNOWLEDGED};
 
 const ZERO: Reg = Reg::ZERO;
 /// Saying how far costs almost as much as a packet, so it is done once in this many bytes.
@@ -26,7 +27,7 @@ pub fn prime(core: &mut Core) {
         .for_each(|(value, word)| asm.store(value, ZERO, word));
 }
 
-/// Sends whatever is left.
+/// Sends whatever is left, and waits until it has landed.
 pub fn drain(core: &mut Core) {
     let (top, done) = (core.asm.here(), core.asm.label());
     core.asm.load(T0, ZERO, PUMP);
@@ -34,6 +35,7 @@ pub fn drain(core: &mut Core) {
     core.asm.jump_to(T2, T0);
     core.asm.jump(top);
     core.asm.place(done);
+    noc::await_acknowledgements(&mut core.asm);
 }
 
 /// Returns by T2, and changes no register but T0 and T1.
@@ -41,7 +43,7 @@ fn subroutine(core: &mut Core) {
     let asm = &mut core.asm;
     asm.load(T0, NOC1, ACKNOWLEDGED);
     asm.when(Condition::NotEqual, T0, ACKS, |asm| asm.jump_to(ZERO, T2));
-    let saved = || [A, B, SLOT].into_iter().zip((SAVED..).step_by(4));
+    let saved = || [A, B, INITIATOR].into_iter().zip((SAVED..).step_by(4));
     saved().for_each(|(register, word)| asm.store(register, ZERO, word));
 
     let (announce, send, done) = (asm.label(), asm.label(), asm.label());

@@ -3,27 +3,28 @@
 //! At a barrier each core awaits its writes' acknowledgements and adds one to a counter on the hub. The hub then
 //! multicasts what the stage wrote for everyone, awaits that, and multicasts the barrier's number. Of the activations
 //! of many tokens it sends only the first, and leaves the rest to the [`pump`].
+//!
+//! Each multicast is acknowledged before the next is sent, since two that meet can hang the NoC. Linking them would be
+//! quicker, but a hub that is stopped between two linked packets leaves its NoC interface unusable.
 
 use std::mem::offset_of;
 
 use bumpalo::Bump;
+use vttc_isa::noc::{ATOMIC, DATA, DESTINATION, INCREMENT, LENGTH, MAX_BYTES, MULTICAST, SOURCE, TILE};
+use vttc_isa::{Alu, Asm, Condition, Label, Reg};
 use vttc_plan::abi;
 use vttc_plan::mailbox::Step;
 
 use super::{Layout, field, pump};
-use crate::asm::{Alu, Asm, Condition, Label, Reg};
 use crate::lower::FIRST_LANE_REGISTER;
 use crate::lower::core::*;
-use crate::lower::noc::{self, DATA, DESTINATION, LENGTH, SOURCE, Slot, TILE, Traffic};
+use crate::lower::noc::{self, Initiator, Traffic};
 
 /// Between kernels the lane registers are free.
 pub(super) const A: Reg = Reg(FIRST_LANE_REGISTER);
 pub(super) const B: Reg = Reg(FIRST_LANE_REGISTER + 1);
-pub(super) const SLOT: Reg = Reg(FIRST_LANE_REGISTER + 2);
+pub(super) const INITIATOR: Reg = Reg(FIRST_LANE_REGISTER + 2);
 const ZERO: Reg = Reg::ZERO;
-
-/// Adds to a word, wrapping at 32 bits.
-const INCREMENT: u32 = 0x107C;
 
 pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     let mut core = Core::new(Asm::new(arena));
@@ -46,9 +47,9 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     asm.place(barrier);
     asm.add(BARRIERS, BARRIERS, 1);
     branch_if_hub(asm, layout, hub);
-    let slot = Slot::far(asm, 2, SLOT);
-    slot.await_free(asm);
-    slot.send(asm);
+    let initiator = Initiator::far(asm, 2, INITIATOR);
+    initiator.await_free(asm);
+    initiator.send(asm);
     // Only after the scheduler does the next command depend on what the barrier brings.
     let known = asm.label();
     asm.load(T0, COMMAND, field::INDEX);
@@ -93,19 +94,19 @@ fn start(core: &mut Core, layout: Layout) {
     first_command(asm);
 
     let (hub, done) = (asm.label(), asm.label());
-    let slot = Slot::far(asm, 2, SLOT);
+    let initiator = Initiator::far(asm, 2, INITIATOR);
     branch_if_hub(asm, layout, hub);
-    slot.prepare(asm, NOC1, noc::ATOMIC_ADD, DESTINATION, 0);
+    initiator.prepare(asm, NOC1, ATOMIC, DESTINATION, 0);
     asm.load(T0, ZERO, abi::HUB_TILE as i32);
-    slot.set(asm, SOURCE + TILE, T0);
+    initiator.set(asm, SOURCE + TILE, T0);
     for (register, value) in [(SOURCE, abi::ARRIVED), (DESTINATION, REPLY as u32), (LENGTH, INCREMENT), (DATA, 1)] {
-        slot.set_to(asm, register, value);
+        initiator.set_to(asm, register, value);
     }
     asm.jump(done);
     asm.place(hub);
-    slot.prepare(asm, NOC1, noc::MULTICAST, SOURCE, 0);
+    initiator.prepare(asm, NOC1, MULTICAST, SOURCE, 0);
     asm.load(T0, ZERO, abi::BROADCAST_TILES as i32);
-    slot.set(asm, DESTINATION + TILE, T0);
+    initiator.set(asm, DESTINATION + TILE, T0);
     asm.place(done);
 }
 
@@ -145,14 +146,14 @@ fn run_items(asm: &mut Asm, layout: Layout) {
     });
 }
 
-/// Multicasts `bytes` from the address in A to the same address.
+/// Multicasts `bytes` from the address in A to the same address. The last multicast must have been acknowledged.
 pub(super) fn multicast(asm: &mut Asm, bytes: Reg) {
-    let slot = Slot::far(asm, 2, SLOT);
-    slot.await_free(asm);
-    slot.set(asm, SOURCE, A);
-    slot.set(asm, DESTINATION, A);
-    slot.set(asm, LENGTH, bytes);
-    slot.send(asm);
+    let initiator = Initiator::far(asm, 2, INITIATOR);
+    initiator.await_free(asm);
+    initiator.set(asm, SOURCE, A);
+    initiator.set(asm, DESTINATION, A);
+    initiator.set(asm, LENGTH, bytes);
+    initiator.send(asm);
     asm.load(T0, ZERO, abi::BROADCAST_ACKS as i32);
     asm.alu(Alu::Add, ACKS, ACKS, T0);
 }
@@ -173,14 +174,15 @@ fn release(core: &mut Core, layout: Layout, advance: Label) {
         });
         asm.when(Condition::NotEqual, B, ZERO, |asm| {
             let top = asm.here();
-            asm.alu_with(Alu::Minu, T2, B, noc::MAX_BYTES, T1);
+            asm.alu_with(Alu::Minu, T2, B, MAX_BYTES, T1);
             multicast(asm, T2);
             asm.alu(Alu::Add, A, A, T2);
             asm.alu(Alu::Sub, B, B, T2);
+            noc::await_acknowledgements(asm);
             asm.branch(Condition::NotEqual, B, ZERO, top);
         });
         asm.load(B, COMMAND, field::BROADCAST_BYTES);
-        noc::wait(core, Traffic::WRITES);
+        core.asm.fence();
         let sent = core.asm.label();
         core.asm.branch(Condition::AtLeast, B, ZERO, sent);
         core.asm.load(T0, COMMAND, field::BROADCAST);
@@ -190,7 +192,6 @@ fn release(core: &mut Core, layout: Layout, advance: Label) {
         core.asm.load(T0, ZERO, abi::STEPPING as i32);
         core.asm.branch(Condition::Equal, T0, ZERO, sent);
         pump::drain(core);
-        noc::wait(core, Traffic::WRITES);
         core.asm.place(sent);
     }
 
@@ -204,10 +205,10 @@ fn release(core: &mut Core, layout: Layout, advance: Label) {
     asm.call(advance);
     asm.when(Condition::NotEqual, COMMAND, ZERO, |asm| {
         asm.constant(T2, abi::HOST_STAGE);
-        let slot = noc::aim_at_host(asm);
-        slot.set(asm, SOURCE, COMMAND);
-        slot.set_to(asm, LENGTH, 4);
-        slot.send(asm);
+        let initiator = noc::aim_at_host(asm);
+        initiator.set(asm, SOURCE, COMMAND);
+        initiator.set_to(asm, LENGTH, 4);
+        initiator.send(asm);
         asm.add(ACKS, ACKS, 1);
     });
     asm.store(BARRIERS, ZERO, abi::RELEASED as i32);

@@ -1,100 +1,119 @@
-//! Small programs that belong to no plan, and run once to their end. They overwrite the bottom of L1.
-//!
-//! Opcodes and registers are from ttsim's `data/bh/tensix_isa.json` and `tensix_regs.json`.
+//! An *errand* is a small program that belongs to no plan, and runs once to its end. It overwrites a little of L1.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use vttc_isa::tensix::{
+    BLOCK_ALL, MATRIX, NOP, PACKER, SCALAR_UNIT, SETC16, SETDMAREG, SFPU, STALLWAIT, UNPACKERS, WRCFG,
+};
+use vttc_isa::tile::{
+    ALL_HELD, DST_CLOCK_GATING, GATHERING_OFF, SOFT_RESET, SYNC_PAGE, THREAD_IDLE, TRISC_ENTRIES_ON, trisc_entry,
+    trisc_held,
+};
+use vttc_isa::{Alu, Asm, Reg, assemble};
 use zerocopy::IntoBytes;
 
 use super::PATIENCE;
 use crate::Error;
-use crate::chip::reset::{ALL_HELD, COMPUTE_ENTRY, SOFT_RESET};
 use crate::chip::{Chip, Tile};
 
-/// Each of these has a share for each TRISC.
+/// Each of these has a share for each TRISC. A packer that a stopped plan left waiting can still write to that plan's
+/// scratch memory, so they lie outside it.
 const DONE: u32 = 0x700;
-const PROGRAMS: u32 = 0x4000;
+const PROGRAMS: u32 = 0x14_0000;
 const PROGRAM_BYTES: u32 = 0x2000;
 
-/// The page through which a TRISC waits for Tensix and reaches the semaphores.
-pub const SYNC_PAGE: u32 = 0xFFE8_0000;
-pub const STALL_FOR_ALL: u32 = 0xA2FF_881F;
-const FENCE: u32 = 0x0FF0_000F;
+/// The registers that an errand may use.
+pub const ADDRESS: Reg = Reg(2);
+pub const VALUE: Reg = Reg(3);
 
-/// `lui x2, page`
-pub const fn select(page: u32) -> u32 {
-    page | 0x137
+/// What one TRISC does.
+pub type Body<'a> = &'a dyn Fn(&mut Asm);
+
+/// Holds the thread until every unit is done with it.
+pub fn settle(asm: &mut Asm) {
+    asm.tensix(STALLWAIT.with([BLOCK_ALL, SCALAR_UNIT | UNPACKERS | PACKER | MATRIX | SFPU]));
 }
 
-/// `sw source, offset(base)`
-pub const fn store(source: u32, offset: u32, base: u32) -> u32 {
-    (offset >> 5 & 0x7F) << 25 | source << 20 | base << 15 | (offset & 31) << 7 | 0x2023
+pub fn set_thread(asm: &mut Asm, values: impl IntoIterator<Item = (u32, u32)>) {
+    values.into_iter().for_each(|(register, value)| asm.tensix(SETC16.with([register, value])));
 }
 
-/// SETC16.
-pub fn set_thread((register, value): (u32, u32)) -> u32 {
-    0xB2 << 24 | register << 16 | value
+pub fn configure(asm: &mut Asm, values: impl IntoIterator<Item = (u32, u32)>) {
+    for (register, value) in values {
+        asm.tensix(SETDMAREG.with([1, value >> 16]));
+        asm.tensix(SETDMAREG.with([0, value & 0xFFFF]));
+        settle(asm);
+        asm.tensix(WRCFG.with([register, 0]));
+        asm.tensix(NOP.with([]));
+    }
 }
 
-/// SETDMAREG for each half of the value, then WRCFG and the NOP that it needs.
-pub fn configure((register, value): (u32, u32)) -> [u32; 5] {
-    let half = |index: u32, half: u32| 0x45 << 24 | half << 8 | index;
-    [half(1, value >> 16), half(0, value & 0xFFFF), STALL_FOR_ALL, 0xB0 << 24 | register, 0x02 << 24]
+fn program(trisc: u32, body: Body) -> Vec<u32> {
+    assemble(|asm| {
+        asm.constant(VALUE, GATHERING_OFF);
+        asm.set_csr_bits(VALUE);
+        asm.fence();
+        asm.constant(ADDRESS, DST_CLOCK_GATING);
+        asm.store(Reg::ZERO, ADDRESS, 0);
+        body(asm);
+
+        // A thread counts as idle even while it holds a wait, unless an instruction is stuck behind that.
+        settle(asm);
+        asm.tensix(NOP.with([]));
+        asm.constant(ADDRESS, SYNC_PAGE);
+        asm.store(Reg::ZERO, ADDRESS, THREAD_IDLE);
+        asm.load(VALUE, ADDRESS, THREAD_IDLE);
+        asm.alu_with(Alu::Or, VALUE, VALUE, 1, ADDRESS);
+        asm.fence();
+        asm.store(VALUE, Reg::ZERO, (DONE + 4 * trisc) as i32);
+        let end = asm.here();
+        asm.jump(end);
+    })
 }
 
-/// A TRISC hands a word that is rotated left by two to its Tensix thread.
-pub fn for_tensix(word: u32) -> u32 {
-    word.rotate_left(2)
-}
-
-fn complete(trisc: u32, body: &[u32]) -> Vec<u32> {
-    // Turns off the fusing of Tensix words and the gating of Dst's clock.
-    let start = [
-        select(1 << 18),
-        0x7C01_2073, // csrrs x0, 0x7c0, x2
-        FENCE,
-        select(0xFFB1_2000),
-        store(0, 0x240, 2),
-    ];
-    // Waits until the Tensix thread is idle, and says so.
-    let finish = [
-        select(SYNC_PAGE),
-        store(0, 4, 2),
-        0x0041_2103, // lw x2, 4(x2)
-        0x0001_7113, // andi x2, x2, 0
-        FENCE,
-        0x0011_0113, // addi x2, x2, 1
-        store(2, DONE + 4 * trisc, 0),
-        0x0000_006F, // jal x0, 0
-    ];
-    [&start, body, &finish].concat()
-}
-
-/// Runs `bodies[n]` on TRISC n of each core, which must be held in reset and is so again afterwards.
-pub fn run(chip: &mut dyn Chip, cores: &[Tile], bodies: &[&[u32]], name: &str) -> Result<(), Error> {
-    let (entries, enable) = COMPUTE_ENTRY;
-    let (triscs, mut done) = ((1u32 << bodies.len()) - 1, vec![0u32; bodies.len()]);
+/// Runs `bodies[n]` on TRISC n of each core, which must be held in reset and is so again afterwards. Returns the cores
+/// that had not finished after so many clocks and so much time.
+pub fn attempt(
+    chip: &mut dyn Chip,
+    cores: &[Tile],
+    bodies: &[Body],
+    (clocks, time): (u64, Duration),
+) -> Result<Vec<Tile>, Error> {
+    let programs: Vec<(u32, Vec<u32>)> = (0..).zip(bodies).map(|(trisc, body)| (trisc, program(trisc, body))).collect();
+    let running = programs.iter().fold(ALL_HELD, |held, (trisc, _)| held & !trisc_held(*trisc));
+    let mut done = vec![0u32; bodies.len()];
     for &tile in cores {
         chip.write(tile, DONE.into(), done.as_bytes())?;
-        for (trisc, body) in (0..).zip(bodies) {
+        for (trisc, words) in &programs {
             let entry = PROGRAMS + trisc * PROGRAM_BYTES;
-            chip.write(tile, entry.into(), complete(trisc, body).as_bytes())?;
-            chip.write(tile, (entries + 4 * trisc).into(), entry.as_bytes())?;
+            chip.write(tile, entry.into(), words.as_bytes())?;
+            chip.write(tile, trisc_entry(*trisc).into(), entry.as_bytes())?;
         }
-        chip.write(tile, enable.into(), triscs.as_bytes())?;
-        chip.write(tile, SOFT_RESET.into(), (ALL_HELD & !(triscs << 12)).as_bytes())?;
+        chip.write(tile, TRISC_ENTRIES_ON.into(), ((1u32 << bodies.len()) - 1).as_bytes())?;
+        chip.write(tile, SOFT_RESET.into(), running.as_bytes())?;
     }
-    let (start, when, mut stuck) = (chip.advance()?, Instant::now(), None);
-    for (core, &tile) in cores.iter().enumerate() {
-        while stuck.is_none() {
-            let is_late = chip.advance()? - start >= PATIENCE.0 && when.elapsed() >= PATIENCE.1;
+    let (start, when, mut late) = (chip.advance()?, Instant::now(), Vec::new());
+    for &tile in cores {
+        loop {
+            let is_late = chip.advance()? - start >= clocks && when.elapsed() >= time;
             chip.read(tile, DONE.into(), done.as_mut_bytes())?;
-            if !done.contains(&0) {
+            if !done.contains(&0) || is_late {
                 break;
             }
-            stuck = is_late.then(|| format!("core {core} at ({}, {}) is", tile.x, tile.y));
         }
+        late.extend(done.contains(&0).then_some(tile));
         chip.write(tile, SOFT_RESET.into(), ALL_HELD.as_bytes())?;
     }
-    stuck.map_or(Ok(()), |cores| Err(Error::Stuck { cores, commands: name.into() }))
+    Ok(late)
+}
+
+/// Fails if any core is `late`, and names the first by its place among the `cores`.
+pub fn ensure_finished(cores: &[Tile], late: &[Tile], errand: &str) -> Result<(), Error> {
+    let Some((core, tile)) = cores.iter().enumerate().find(|(_, tile)| late.contains(tile)) else { return Ok(()) };
+    Err(Error::Stuck { cores: format!("core {core} at ({}, {}) is", tile.x, tile.y), commands: errand.into() })
+}
+
+/// As [`attempt`], for an errand that every core must finish.
+pub fn run(chip: &mut dyn Chip, cores: &[Tile], bodies: &[Body], name: &str) -> Result<(), Error> {
+    ensure_finished(cores, &attempt(chip, cores, bodies, PATIENCE)?, name)
 }

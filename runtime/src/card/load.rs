@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use vttc_isa::tile::{ALL_HELD, NCRISC_ENTRY, NCRISC_ENTRY_ON, SOFT_RESET, TRISC_ENTRIES_ON, trisc_entry};
 use vttc_plan::{BufferId, CheckedPlan, Manifest, Segment, Stream, abi};
 use zerocopy::IntoBytes;
 
@@ -11,7 +12,6 @@ use super::wash::wash;
 use super::{Card, NOT_STARTED, try_minus_zero};
 use crate::Error;
 use crate::chip::Chip;
-use crate::chip::reset::{ALL_HELD, COMPUTE_ENTRY, SCALER_ENTRY, SOFT_RESET, STREAMER_ENTRY};
 use crate::machine::{Machine, Spot};
 
 /// Reading from a card is a hundred times slower than writing, so only a line in this many bytes is read back.
@@ -29,7 +29,7 @@ impl Card {
         }
         let manifest = plan.manifest();
         let map = Map::new(manifest, chip.topology())?;
-        let progress_seen = (0, None, Instant::now());
+        let progress_seen = (None, 0, Instant::now());
         let mut card = Card {
             plan: plan.clone(),
             chip,
@@ -51,11 +51,11 @@ impl Card {
         card.set_everywhere(manifest.image.base, &plan.sections.code)?;
         let image = &manifest.image;
         for (address, value) in [
-            (COMPUTE_ENTRY.0, image.compute_entry),
-            (SCALER_ENTRY, image.scaler_entry.unwrap_or(image.base)),
-            (COMPUTE_ENTRY.1, 0b11),
-            (STREAMER_ENTRY.0, image.streamer_entry),
-            (STREAMER_ENTRY.1, 1),
+            (trisc_entry(0), image.compute_entry),
+            (trisc_entry(1), image.scaler_entry.unwrap_or(image.base)),
+            (TRISC_ENTRIES_ON, 0b11),
+            (NCRISC_ENTRY, image.streamer_entry),
+            (NCRISC_ENTRY_ON, 1),
         ] {
             card.set_everywhere(address, value.as_bytes())?;
         }

@@ -1,18 +1,22 @@
-//! Asks one core what its unpacker makes of every BFP4 and BFP2 code, since only ttsim vouches for minus zero.
+//! Asks one core what its unpacker makes of every BFP4 and BFP2 code. The ISA pages specify minus zero, but nobody has
+//! published a card's result for it under a forced exponent.
 //!
-//! The program multiplies a face whose column c holds code c by activations that are 1 to 8 on the diagonal, with
-//! the registers set as for a product: keep them in step with `kernels/src/lower/units.rs`.
+//! The program multiplies a face whose column c holds code c by activations that are 1 to 8 on the diagonal, with the
+//! registers set as for a product.
 
+use vttc_isa::Asm;
+use vttc_isa::configuration::{self, *};
+use vttc_isa::tensix::*;
 use vttc_plan::tile::code_value;
 use zerocopy::IntoBytes;
 
-use super::errand::{self, STALL_FOR_ALL, configure, for_tensix, set_thread};
+use super::errand::{self, configure, set_thread, settle};
 use super::wash::wash;
 use crate::Error;
 use crate::chip::{Chip, Tile, Topology};
 
 /// Bits in a code, the number of its format, and what the forced exponent makes a code of 1 worth.
-const FORMATS: [(usize, u32, i32); 2] = [(4, 7, 1), (2, 15, 4)];
+const TRIALS: [(usize, u32, i32); 2] = [(4, BFP4, 1), (2, BFP2, 4)];
 const ROWS: usize = 8;
 const NAME: &str = "the trial of the minus-zero codes";
 
@@ -21,49 +25,30 @@ const ACTIVATIONS: u32 = 0x1000;
 const CODES: u32 = 0x2000;
 const RESULTS: u32 = 0x3000;
 
-const THREAD_REGISTERS: [(u32, u32); 11] =
-    [(0, 0), (1, 0), (2, 1), (3, 0), (5, 4), (7, 0), (12, 0), (28, 0), (37, 4), (41, 0), (47, 0)];
-#[rustfmt::skip]
-const CONFIGURATION: [(u32, u32); 33] = [
-    // bf16 sources, and f32 in Dst.
-    (0, 0), (1, 0x6AAA_0000), (2, 0), (220, 0),
-    // The packer writes bf16.
-    (12, 32 << 16), (13, 0), (14, 0), (15, 0), (17, 0), (18, 1), (20, 0), (21, 0), (24, 0xFFFF), (28, 1 << 8), (68, 0),
-    (70, 0x551), (71, 0), (180, 0),
-    // Unpacker A forces an exponent of 254.
-    (50, 254), (56, 0), (57, 0), (59, 0), (65, 0x1_0001), (73, 0x101), (84, 64), (86, 1024), (92, 0),
-    // Unpacker B reads bf16.
-    (112, 1024 << 16 | 0x15), (113, 0x1_0001), (119, 0), (120, 0x25), (121, 1), (124, ACTIVATIONS / 16 - 1),
-];
+fn program(asm: &mut Asm) {
+    let line = |address: u32| address / 16 - 1;
+    set_thread(asm, thread_values());
+    set_thread(asm, [(CONFIGURATION_SET, NUMBERS), (SRC_A_FROM_ADDRESS, 4), (SOURCE_MODES, 0), (DST_MODES, 0)]);
+    configure(asm, configuration::VALUES.map(|(register, values)| (register, values[NUMBERS as usize])));
+    configure(asm, [(PACK_ROW, 0), (B_ADDRESS, line(ACTIVATIONS))]);
+    let everyone = UNPACKER_A | UNPACKER_B | THE_PACKER;
+    asm.tensix(SETADCXY.with([everyone, 15]));
+    asm.tensix(SETADCZW.with([everyone, 0, 15]));
+    asm.tensix(SETADCXX.with([UNPACKER_A | UNPACKER_B, 0, 1023]));
+    asm.tensix(SETADCXX.with([THE_PACKER, 0, 15]));
+    asm.tensix(SETRWC.with([15]));
 
-const REWIND: [u32; 5] = [
-    0x51E0_000F, // SETADCXY: all counters to 0
-    0x54E0_000F, // SETADCZW: likewise
-    0x5E6F_FC00, // SETADCXX: the unpackers take 1024 values
-    0x5E80_3C00, // SETADCXX: the packer takes 16
-    0x3700_000F, // SETRWC: the matrix unit's counters to 0
-];
-const MULTIPLY: [u32; 9] = [
-    0x100C_0000, // ZEROACC: 16 rows
-    0x4200_00C1, // UNPACR to SrcA
-    0x4280_00C1, // UNPACR to SrcB
-    0x26C0_0000, // MVMUL, which releases both
-    STALL_FOR_ALL,
-    0x4100_0000, // PACR: four rows
-    0x4100_0001, // PACR: the last four
-    0x5180_0002, // SETADCXY: the packer's row to 0
-    STALL_FOR_ALL,
-];
-
-fn program() -> Vec<u32> {
-    let mut tensix = THREAD_REGISTERS.map(set_thread).to_vec();
-    tensix.extend(CONFIGURATION.into_iter().flat_map(configure).chain(REWIND));
-    for (offset, (_, format, _)) in (0..).step_by(512).zip(FORMATS) {
-        let (codes, results) = ((CODES + offset) / 16 - 1, (RESULTS + offset) / 16 - 1);
-        let settings = [(64, 0x10 | format), (72, 0x20 | format), (76, codes), (69, results)];
-        tensix.extend(settings.into_iter().flat_map(configure).chain(MULTIPLY));
+    for (offset, (_, format, _)) in (0..).step_by(512).zip(TRIALS) {
+        configure(asm, unpack_a_as(format));
+        configure(asm, [(A_ADDRESS, line(CODES + offset)), (PACK_ADDRESS, line(RESULTS + offset))]);
+        asm.tensix(ZEROACC.with([1, 1, 0]));
+        (0..2).for_each(|unit| asm.tensix(UNPACR.with([unit, 0, 0, 1, 1, 1])));
+        asm.tensix(MVMUL.with([RELEASE_A | RELEASE_B, 0, 0]));
+        settle(asm);
+        (0..2).for_each(|is_last| asm.tensix(PACR.with([is_last])));
+        asm.tensix(SETADCXY.with([THE_PACKER, 2]));
+        settle(asm);
     }
-    tensix.into_iter().map(for_tensix).collect()
 }
 
 fn run(chip: &mut dyn Chip, tile: Tile) -> Result<[[[u16; 16]; 16]; 2], Error> {
@@ -77,7 +62,7 @@ fn run(chip: &mut dyn Chip, tile: Tile) -> Result<[[[u16; 16]; 16]; 2], Error> {
     {
         chip.write(tile, address.into(), bytes)?;
     }
-    errand::run(chip, &[tile], &[&program()], NAME)?;
+    errand::run(chip, &[tile], &[&program], NAME)?;
     chip.read(tile, RESULTS.into(), results.as_mut_bytes())?;
     Ok(results)
 }
@@ -87,7 +72,7 @@ pub fn try_minus_zero(chip: &mut dyn Chip) -> Result<(), Error> {
     chip.set_busy(true)?;
     let tile = Tile { x: chip.topology().columns[0], y: Topology::ROWS.start };
     let (mut wrong, mut only_minus_zero) = (Vec::new(), true);
-    for ((bits, _, worth), rows) in FORMATS.into_iter().zip(run(chip, tile)?) {
+    for ((bits, _, worth), rows) in TRIALS.into_iter().zip(run(chip, tile)?) {
         for code in 0..1 << bits {
             let places = (0..ROWS).flat_map(|row| (code..16).step_by(1 << bits).map(move |column| (row, column)));
             let mut values = places.map(|(row, column)| {

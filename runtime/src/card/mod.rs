@@ -9,24 +9,20 @@ mod wash;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use vttc_isa::tile::{ALL_HELD, NCRISC_HELD, SOFT_RESET, trisc_held};
 use vttc_plan::{CheckedPlan, Command, Manifest, abi};
 use zerocopy::IntoBytes;
 
 use self::map::Map;
 pub use self::minus_zero::try_minus_zero;
 use crate::Error;
-use crate::chip::reset::{ALL_HELD, SOFT_RESET};
 use crate::chip::{Chip, ChipError, Tile};
 use crate::machine::{Machine, Spot, Status, stage_name};
 
-/// TRISC0 and NCRISC.
-const OURS_RUNNING: u32 = ALL_HELD & !(1 << 12 | 1 << 18);
-/// TRISC1.
-const SCALER_HELD: u32 = 1 << 13;
 /// The command of a core that has not run since the plan was loaded.
 const NOT_STARTED: u32 = u32::MAX;
 
-/// A chip is stuck once it has passed no barrier for this long by both clocks. A simulated clock is far too slow for
+/// A chip is stuck once it has made no progress for this long by both clocks. A simulated clock is far too slow for
 /// the time alone to say so, and a card's far too fast for the count.
 const PATIENCE: (u64, Duration) = (50_000_000, Duration::from_secs(5));
 
@@ -38,8 +34,9 @@ pub struct Card {
     stepping: bool,
     /// The barrier at which the hub was last seen held.
     held: u32,
-    /// The last barrier seen released, and when by each clock.
-    progress: (u32, Option<u64>, Instant),
+    /// The hub's command and its count of arrivals, as they were last seen to change, and when by each clock. The count
+    /// of releases will not do: in format 1 the firmware changes that too.
+    progress: (Option<[u32; 2]>, u64, Instant),
 }
 
 /// The command after the stage that starts at `first`, unless that stage ends a trace.
@@ -80,28 +77,23 @@ impl Card {
         let mut words = [0u32; abi::PRIVATE as usize / 4];
         self.chip.read(hub, 0, words.as_mut_bytes())?;
         let word = |address: u32| words[address as usize / 4];
-        let released = word(self.plan.manifest().image.released);
         if word(abi::HALTED) != 0 {
             self.set_everywhere(SOFT_RESET, ALL_HELD.as_bytes())?;
             return Ok(Some(Status::Halted));
         }
         if word(abi::HELD) != self.held {
             self.held = word(abi::HELD);
-            self.progress = (released, None, Instant::now());
+            self.progress.0 = None;
             return Ok(Some(Status::Held(self.word(hub, abi::COMMAND)? as usize)));
         }
-        match self.progress {
-            (barrier, Some(then), when) if barrier == released => {
-                // With fewer cores a stage takes that much longer.
-                let clocks_allowed = PATIENCE.0 * u64::from(vttc_plan::Target::CORES) / self.map.cores.len() as u64;
-                Ok((clocks.saturating_sub(then) < clocks_allowed || when.elapsed() < PATIENCE.1)
-                    .then_some(Status::Running))
-            }
-            _ => {
-                self.progress = (released, Some(clocks), Instant::now());
-                Ok(Some(Status::Running))
-            }
+        let signs = Some([abi::COMMAND, abi::ARRIVED].map(word));
+        if signs != self.progress.0 {
+            self.progress = (signs, clocks, Instant::now());
         }
+        // With fewer cores a stage takes that much longer.
+        let clocks_allowed = PATIENCE.0 * u64::from(vttc_plan::Target::CORES) / self.map.cores.len() as u64;
+        let (_, then, when) = self.progress;
+        Ok((clocks.saturating_sub(then) < clocks_allowed || when.elapsed() < PATIENCE.1).then_some(Status::Running))
     }
 
     /// The first command of the stage that the hub released last.
@@ -179,8 +171,9 @@ impl Machine for Card {
         self.set_everywhere(address, released.as_bytes())?;
         self.chip.write(self.map.hub(), abi::HALTED.into(), &[0; 4])?;
         self.chip.write_host(abi::HOST_STAGE as usize, &[0; 4])?;
-        self.progress = (released, None, Instant::now());
-        let held = OURS_RUNNING & !self.plan.manifest().image.scaler_entry.map_or(0, |_| SCALER_HELD);
+        self.progress.0 = None;
+        let scaler = self.plan.manifest().image.scaler_entry.map_or(0, |_| trisc_held(1));
+        let held = ALL_HELD & !(trisc_held(0) | scaler | NCRISC_HELD);
         Ok(self.set_everywhere(SOFT_RESET, held.as_bytes())?)
     }
 

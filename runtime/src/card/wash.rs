@@ -1,55 +1,91 @@
 //! Clears what earlier programs left in a core and a plan's own start does not set, because ttsim refuses it.
 //!
-//! The facts are from tt-isa-documentation's `SoftReset.md`, `SyncUnit.md`, `BackendConfiguration.md` and the NoC's
-//! `MemoryMap.md`.
+//! A reset stops a RISC-V, but its Tensix thread keeps a wait and up to ten instructions behind that. The facts are
+//! from tt-isa-documentation's `SoftReset.md`, `SyncUnit.md`, `BackendConfiguration.md` and the NoC's `MemoryMap.md`.
 
+use std::time::Duration;
+
+use vttc_isa::configuration::{CONFIGURATION_SET, RESET_SET, SHARED_VALUES, thread_settings};
+use vttc_isa::tensix::{HAND_OVER_ZEROS, NOP, UNPACR_NOP};
+use vttc_isa::tile::{ALL_HELD, SEMAPHORES, SOFT_RESET, SYNC_PAGE, UNITS_HELD};
+use vttc_isa::{Asm, Reg, noc};
 use zerocopy::IntoBytes;
 
-use super::errand::{self, SYNC_PAGE, configure, for_tensix, select, set_thread, store};
+use super::errand::{self, ADDRESS, VALUE, configure, set_thread};
 use crate::Error;
-use crate::chip::reset::{ALL_HELD, SOFT_RESET};
 use crate::chip::{Chip, Tile};
 
-/// Resets the unpackers and the packers, and gives the banks of SrcA and SrcB back to the unpackers. Bit 10, for the
-/// matrix unit, must never join them: it can leave columns of Dst dead until the whole chip is reset.
-const UNIT_RESETS: u32 = 0x1_80BF;
-/// Writing to this register zeroes a whole set of configuration.
-const RESET_SET: u32 = 4;
-/// What the two sets share: the instruction prefetchers are on and have no limit, and the special modes are off.
-const SHARED_CONFIGURATION: [(u32, u32); 6] = [(203, 0), (207, 0), (208, 0x11F), (212, 0), (221, 0), (222, 0)];
+const NAME: &str = "what an earlier program left";
+/// Every second round lets at least one of a thread's eleven instructions go.
+const ROUNDS: u32 = 24;
+/// A round takes a few thousand clocks, unless a thread is stuck.
+const ROUND_PATIENCE: (u64, Duration) = (1_000_000, Duration::ZERO);
 
-fn program() -> Vec<u32> {
-    const ONE_IN_X3: u32 = 0x0010_0193; // addi x3, x0, 1
-    // A wait for a semaphore outlives a reset. Storing 1 lowers a semaphore and storing 0 raises it, so this ends the
-    // waits for room, and then those for a post.
-    let step_all = |register| (0..8).map(move |semaphore| store(register, 0x20 + 4 * semaphore, 2));
-    let mut words = vec![select(SYNC_PAGE), ONE_IN_X3];
-    words.extend([3; 15].into_iter().chain([0]).flat_map(step_all));
-
-    // In each request slot of both NoCs: the length's upper half, and the tiles that a multicast leaves out.
-    for slot in [0xFFB2_0000u32, 0xFFB3_0000].into_iter().flat_map(|noc| (noc..).step_by(0x800).take(4)) {
-        // A store's offset is signed.
-        words.extend([select((slot + 0x800) & !0xFFF), store(0, slot + 0x24, 2), store(0, slot + 0x2C, 2)]);
+/// Lowers each semaphore to zero, which ends the waits for room, and then raises it, which ends those for a post.
+fn release_semaphores(asm: &mut Asm) {
+    asm.constant(ADDRESS, SYNC_PAGE);
+    asm.constant(VALUE, 1);
+    for value in [VALUE; 15].into_iter().chain([Reg::ZERO]) {
+        (0..8).for_each(|semaphore| asm.store(value, ADDRESS, SEMAPHORES + 4 * semaphore));
     }
-
-    // The thread registers left out here are commands, and not settings.
-    let mut tensix: Vec<u32> = (0..=41).chain(45..=55).map(|register| set_thread((register, 0))).collect();
-    for set in [1, 0] {
-        tensix.push(set_thread((0, set)));
-        tensix.extend(configure((RESET_SET, 1)));
-    }
-    tensix.extend(SHARED_CONFIGURATION.into_iter().flat_map(configure));
-    words.extend(tensix.into_iter().map(for_tensix));
-    words
 }
 
-fn reset_units(chip: &mut dyn Chip, cores: &[Tile]) -> Result<(), Error> {
-    for &tile in cores {
-        for bits in [ALL_HELD | UNIT_RESETS, ALL_HELD] {
-            chip.write(tile, SOFT_RESET.into(), bits.as_bytes())?;
+/// Gives the matrix unit both banks of SrcA and of SrcB, for any product that waits for its operands.
+fn feed_zeros(asm: &mut Asm) {
+    [0, 1, 0, 1].into_iter().for_each(|unit| asm.tensix(UNPACR_NOP.with([unit, HAND_OVER_ZEROS])));
+}
+
+/// A thread that was stopped while it recorded a REPLAY takes up to 32 more instructions for that.
+fn end_recording(asm: &mut Asm) {
+    (0..32).for_each(|_| asm.tensix(NOP.with([])));
+}
+
+/// Lets all three threads run out. The order matters: resetting the units first would take away the banks that the
+/// instructions behind a semaphore need.
+fn empty_threads(chip: &mut dyn Chip, cores: &[Tile]) -> Result<(), Error> {
+    let mut stuck = cores.to_vec();
+    for round in 0..ROUNDS {
+        let first = |asm: &mut Asm| {
+            release_semaphores(asm);
+            end_recording(asm);
+        };
+        // Our plans never use this thread. Banks that nothing takes block it too, so a round without them follows.
+        let third = |asm: &mut Asm| {
+            end_recording(asm);
+            if round % 2 == 1 {
+                feed_zeros(asm);
+            }
+        };
+        let late = errand::attempt(chip, &stuck, &[&first, &end_recording, &third], ROUND_PATIENCE)?;
+        for tile in std::mem::replace(&mut stuck, late) {
+            for bits in [ALL_HELD | UNITS_HELD, ALL_HELD] {
+                chip.write(tile, SOFT_RESET.into(), bits.as_bytes())?;
+            }
+        }
+        if stuck.is_empty() {
+            break;
         }
     }
-    Ok(())
+    errand::ensure_finished(cores, &stuck, NAME)
+}
+
+fn clear_thread(asm: &mut Asm) {
+    set_thread(asm, thread_settings().map(|register| (register, 0)));
+}
+
+/// Also clears what the threads share.
+fn clear_core(asm: &mut Asm) {
+    for (noc, number) in (0..2).flat_map(|noc| (0..4).map(move |number| (noc, number))) {
+        asm.constant(ADDRESS, noc::initiator(noc, number));
+        asm.store(Reg::ZERO, ADDRESS, noc::LENGTH_UPPER);
+        asm.store(Reg::ZERO, ADDRESS, noc::EXCLUDED);
+    }
+    clear_thread(asm);
+    for set in [1, 0] {
+        set_thread(asm, [(CONFIGURATION_SET, set)]);
+        configure(asm, [(RESET_SET, 1)]);
+    }
+    configure(asm, SHARED_VALUES);
 }
 
 /// Leaves the cores held in reset. Only silicon needs more than that.
@@ -58,9 +94,6 @@ pub fn wash(chip: &mut dyn Chip, cores: &[Tile]) -> Result<(), Error> {
     if !chip.is_silicon() {
         return Ok(());
     }
-    reset_units(chip, cores)?;
-    // The other two threads only show that nothing is still queued in them.
-    errand::run(chip, cores, &[&program(), &[], &[]], "what an earlier program left")?;
-    // What was queued behind a wait has now run.
-    reset_units(chip, cores)
+    empty_threads(chip, cores)?;
+    errand::run(chip, cores, &[&clear_core, &clear_thread, &clear_thread], NAME)
 }

@@ -3,7 +3,6 @@
 mod card;
 mod mapping;
 mod pci;
-pub(crate) mod reset;
 mod sim;
 mod telemetry;
 mod windows;

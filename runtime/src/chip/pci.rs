@@ -5,8 +5,9 @@ use std::sync::atomic::{Ordering, fence};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use vttc_isa::tile::{ALL_HELD, NCRISC_ENTRY_ON, SOFT_RESET, TRISC_ENTRIES_ON};
+
 use super::mapping::Words;
-use super::reset::{ALL_HELD, COMPUTE_ENTRY, SOFT_RESET, STREAMER_ENTRY};
 use super::telemetry::{Tag, Telemetry};
 use super::windows::{Bars, Window, Windows};
 use super::{Chip, ChipError, HOST_MEMORY_BYTES, Sensors, Tile, Topology};
@@ -72,7 +73,7 @@ impl<B: Board> PciChip<B> {
         if B::IS_CARD {
             chip.write_to_all_cores(SOFT_RESET, ALL_HELD)?;
             // The TRISCs and the NCRISC then start at their default addresses.
-            for (_, enable) in [COMPUTE_ENTRY, STREAMER_ENTRY] {
+            for enable in [TRISC_ENTRIES_ON, NCRISC_ENTRY_ON] {
                 chip.write_to_all_cores(enable, 0)?;
             }
         }

@@ -13,6 +13,9 @@ use crate::asm::*;
 use crate::rig::{FLAGS, Rig, tile};
 
 const TOLERANCE: f64 = 0.2;
+/// These rows are nearly our own stream of weights, which sets the speed of decoding.
+const CLOSE_ROWS: [u32; 4] = [5, 26, 27, 28];
+const CLOSE_TOLERANCE: f64 = 0.03;
 const STAMPS: u32 = FLAGS + 0x100;
 
 /// One figure of a row. Where the source gives a range, the error is taken from its nearer end.
@@ -75,7 +78,9 @@ fn clocks(programs: impl IntoIterator<Item = (Tile, RiscV, Asm)>) -> f64 {
 }
 
 fn rows() -> Vec<(u32, Vec<Figure>)> {
-    dram::rows().into_iter().chain(noc::rows()).chain(one_core::rows()).collect()
+    let mut rows = Vec::from_iter(dram::rows().into_iter().chain(noc::rows()).chain(one_core::rows()));
+    rows.sort_by_key(|(row, _)| *row);
+    rows
 }
 
 fn assert_in_manual(table: &str) {
@@ -87,6 +92,7 @@ fn assert_in_manual(table: &str) {
 fn one_set_of_parameters_matches_the_cards() {
     let (mut table, mut matched) = (String::new(), Vec::new());
     for (row, figures) in rows() {
+        let tolerance = if CLOSE_ROWS.contains(&row) { CLOSE_TOLERANCE } else { TOLERANCE };
         for figure in &figures {
             let Figure { what, card: [low, high], emulated } = figure;
             let card = if low == high { format!("{low}") } else { format!("{low}-{high}") };
@@ -94,15 +100,15 @@ fn one_set_of_parameters_matches_the_cards() {
                 if *emulated < 10.0 { 2 } else { usize::from(*emulated < 100.0) },
                 (100.0 * figure.error()).round() as i32,
             );
-            let mark = if figure.error().abs() > TOLERANCE { " **miss**" } else { "" };
+            let mark = if figure.error().abs() > tolerance { " **miss**" } else { "" };
             writeln!(table, "| {row} | {what} | {card} | {emulated:.digits$} | {percent:+}%{mark} |").unwrap();
         }
-        if figures.iter().all(|figure| figure.error().abs() <= TOLERANCE) {
+        if figures.iter().all(|figure| figure.error().abs() <= tolerance) {
             matched.push(row);
         }
     }
-    let has_the_main_rows = [1, 2, 3, 5, 10, 11, 14].iter().all(|row| matched.contains(row));
-    assert!(matched.len() >= 14 && has_the_main_rows, "only rows {matched:?} match:\n{table}");
+    let has_the_main_rows = [1, 2, 3, 9, 10, 11, 14, 29].iter().chain(&CLOSE_ROWS).all(|row| matched.contains(row));
+    assert!(matched.len() >= 18 && has_the_main_rows, "only rows {matched:?} match:\n{table}");
     assert_in_manual(&table);
 }
 

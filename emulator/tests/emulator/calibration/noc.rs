@@ -1,8 +1,9 @@
-//! Rows 7 to 11.
+//! Rows 7 to 11, and 29.
 
 use vttc_emulator::RiscV::{Brisc, Ncrisc};
 use vttc_runtime::chip::Tile;
 
+use super::dram::{Stream, bank_by_bank};
 use super::{Figure, between, by_rows, clocks, figure, microseconds, run, start};
 use crate::asm::*;
 use crate::rig::{DATA, FLAGS, tile};
@@ -84,7 +85,16 @@ fn multicasts() -> Vec<Figure> {
     let added = |noc| one_way(noc, Request::multicast(SENDER, DATA, [NEIGHBOUR; 2], DATA, 64), 64) - write(noc, 64);
     let reserving =
         [figure("Reserving one hop, clocks", 18.0, added(NOC0)), figure("The long way round", 227.0, added(NOC1))];
-    along_row.into_iter().chain(reserving).collect()
+    along_row.into_iter().chain([figure("To 8, four packets linked", 49.0, linked_rate())]).chain(reserving).collect()
+}
+
+fn linked_rate() -> f64 {
+    let mut asm = Asm::default();
+    asm.prepare(NOC0, Request::multicast(SENDER, DATA, [NEIGHBOUR, tile(11, 4)], DATA, 16384)).repeat(A, 50, |asm| {
+        [0x81F2, 0x81F2, 0x81F2, 0x81B2].into_iter().fold(asm, |asm, control| asm.resend(NOC0, &[(28, control)]));
+    });
+    asm.li(A, 200 * 8).poll(NOC0 + ACKS, NE, A);
+    200.0 * 16384.0 / clocks([(SENDER, Brisc, asm)])
 }
 
 /// The source's readers spend up to 360 clocks on each request.
@@ -159,6 +169,32 @@ fn atomics() -> Vec<Figure> {
         .into()
 }
 
+/// 64 producers write two pieces to each of two holders, while the other cores may stream weights. As in the source,
+/// a producer first fetches the lists of its two data movers from DRAM.
+fn unicasts(streams: bool) -> f64 {
+    let tiles = by_rows();
+    let producers = tiles[..64].iter().enumerate().map(|(core, &own)| {
+        let mut asm = Asm::default();
+        // The streams are under way by then.
+        start(asm.repeat(C, 5000, |_| {}));
+        for &port in &bank_by_bank(core, 0..8)[..2] {
+            software(&mut asm).complete(NOC0, Request::read(port, 0, own, DATA + 0x1000, 2048), READ_REPLIES, 1);
+        }
+        for holder in [0, 0, 32, 32] {
+            software(&mut asm).complete(NOC1, Request::write(own, DATA, tiles[holder], DATA + 64, 64), ACKS, 1);
+        }
+        (own, Brisc, asm)
+    });
+    let stream = Stream { bytes: 4160, in_flight: 8, total_bytes: 4160 * 96 };
+    let idle =
+        (64..if streams { 120 } else { 64 }).map(|core| stream.program(tiles[core], &bank_by_bank(core, 0..8), false));
+    microseconds(run(producers.chain(idle))[..64].iter().map(|[start, end]| end - start).fold(0.0, f64::max))
+}
+
 pub(super) fn rows() -> Vec<(u32, Vec<Figure>)> {
-    (7..).zip([latencies(), streams(), multicasts(), gathers(), atomics()]).collect()
+    let under_load = vec![
+        figure("The unicasts of a gather, us", 4.0, unicasts(false)),
+        between("Under a stream of weights", [11.0, 16.0], unicasts(true)),
+    ];
+    (7..).zip([latencies(), streams(), multicasts(), gathers(), atomics()]).chain([(29, under_load)]).collect()
 }

@@ -1,14 +1,15 @@
 //! TRISC0's part of a relay: it starts the scaler, and drives the unpackers, the packer and the matrix unit.
 
+use vttc_isa::configuration::*;
+use vttc_isa::tensix::*;
+use vttc_isa::{Alu, Reg};
 use vttc_plan::activations::{OCTET, OCTET_UNITS_BYTES, RUN_ROWS};
 use vttc_plan::tile::TILE_COLUMNS;
 
-use super::semaphore::{self, BLOCK_ALL, WHILE_RAISED};
+use super::semaphore;
 use super::{HALF_ROWS, LEG_SPANS, PART_ROWS, Relay, row, scaler};
-use crate::asm::tensix::*;
-use crate::asm::{Alu, Reg};
 use crate::lower::Word;
-use crate::lower::core::{Core, EIGHTS, ERRAND, MATRIX, PACKER, SFPU, T0, T1, T2, UNPACKERS};
+use crate::lower::core::{Core, EIGHTS, HANDOFF, T0, T1, T2};
 use crate::lower::registers::{BITS, load_constant};
 use crate::lower::units::*;
 use crate::lower::vectors::LANE_INDEX;
@@ -37,11 +38,11 @@ pub fn start(core: &mut Core, relay: Relay, tiles: Word) {
     let tiles = core.in_register(tiles, T0);
     core.asm.alu_with(Alu::Sll, T0, tiles, 21, T1);
     core.asm.alu(Alu::Or, T2, T2, T0);
-    core.asm.load(T0, Reg::ZERO, ERRAND);
+    core.asm.load(T0, Reg::ZERO, HANDOFF);
     core.asm.alu_with(Alu::And, T0, T0, 1, T1);
     core.asm.alu_with(Alu::Xor, T0, T0, 1, T1);
     core.asm.alu(Alu::Or, T2, T2, T0);
-    core.asm.store(T2, Reg::ZERO, ERRAND);
+    core.asm.store(T2, Reg::ZERO, HANDOFF);
     core.asm.tensix(SETADCXX.with([UNPACKER_B, 0, 16 * RUN_ROWS * relay.octets - 1]));
 }
 
@@ -71,7 +72,14 @@ pub fn prepare(core: &mut Core) {
 
 /// Waits until the scaler has given both halves back.
 pub fn finish(core: &mut Core) {
-    (0..2).for_each(|group| core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::of(group), WHILE_RAISED])));
+    await_half(core, 0);
+    // There is nothing to clear, but the scaler's last leg waits for this like any other.
+    core.asm.tensix(SEMPOST.with([semaphore::CLEARED]));
+    await_half(core, 1);
+}
+
+fn await_half(core: &mut Core, group: u32) {
+    core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::of(group), WHILE_FULL]));
 }
 
 /// Feeds one tile. `staging` is scratch memory for a face of bf16.
@@ -80,13 +88,13 @@ pub fn tile(core: &mut Core, relay: Relay, [tile, activations]: [Word; 2], stagi
     let legs: Vec<(usize, u32)> = (0..relay.legs()).flat_map(|leg| [(leg, 0), (leg, 1)]).collect();
     // Unpacking to Dst cannot overlap with the matrix unit, so it goes at the ends of the tile, while the scaler is in
     // a last leg, which is long. That leg must not read what the second half gets early, and with minima it would.
-    feeder.await_half(0);
+    feeder.open(0, 0);
     if relay.format.has_minimum() {
         feeder.fetch_scales(&[(0, 0), (0, 1), (0, 2)]);
         feeder.fetch_units(0);
         feeder.stretch(&legs[..1]);
         feeder.hand_over(0);
-        feeder.await_half(1);
+        feeder.open(0, 1);
         feeder.fetch_scales(&[(1, 0), (1, 1), (1, 2)]);
         feeder.stretch(&legs[1..]);
     } else {
@@ -140,10 +148,6 @@ struct Feeder<'c, 'a> {
 }
 
 impl Feeder<'_, '_> {
-    fn await_half(&mut self, group: u32) {
-        self.core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::of(group), WHILE_RAISED]));
-    }
-
     fn hand_over(&mut self, group: u32) {
         self.core.settle(MATRIX);
         self.core.asm.tensix(SEMPOST.with([semaphore::of(group)]));
@@ -167,7 +171,7 @@ impl Feeder<'_, '_> {
         self.core.scatter(self.activations, self.relay.activations.unit_offset(0), (0..self.relay.octets).map(piece));
     }
 
-    /// Multiplies legs, with each unpacker a bank ahead. The caller awaits the first's half and hands over the last's.
+    /// Multiplies legs, with each unpacker a bank ahead. The caller opens the first's half and hands over the last's.
     fn stretch(&mut self, legs: &[(usize, u32)]) {
         let mut turns: Vec<Turn> = Vec::new();
         for &(leg, group) in legs {
@@ -176,17 +180,12 @@ impl Feeder<'_, '_> {
         }
         self.core.select_numbers();
         turns.iter().take(2).for_each(|turn| self.unpack(turn.aim));
-        self.open(&turns[0]);
         for (index, turn) in turns.iter().enumerate() {
-            if turn.aim.source == Source::Minima {
-                self.clear(HALF_ROWS * turn.aim.group + row::MINIMA);
-            }
             self.multiply(turn);
             turns.get(index + 2).inspect(|later| self.unpack(later.aim));
             if let Some(next) = turns.get(index + 1).filter(|next| next.aim.group != turn.aim.group) {
                 self.hand_over(turn.aim.group);
-                self.await_half(next.aim.group);
-                self.open(next);
+                self.open(next.leg, next.aim.group);
             }
         }
         if legs.last() == Some(&(self.relay.legs() - 1, 1)) && self.format != BFP4 {
@@ -196,13 +195,24 @@ impl Feeder<'_, '_> {
         self.core.select_words();
     }
 
-    /// Makes a half ready for the leg that starts with this turn.
-    fn open(&mut self, turn: &Turn) {
-        let half = HALF_ROWS * turn.aim.group;
-        (0..LEG_SPANS as u32).for_each(|span| self.clear(half + row::SUMS + PART_ROWS * span));
-        if self.has_minima(turn.leg) {
-            self.core.pack(half + row::MINIMA, 16, Word::Known(self.staging), PACKER);
+    /// Waits for a half, and makes it ready for a leg.
+    fn open(&mut self, leg: usize, group: u32) {
+        let (half, has_minima) = (HALF_ROWS * group, self.has_minima(leg));
+        if has_minima {
+            self.core.aim_packer(half + row::MINIMA, Word::Known(self.staging), PACKER);
         }
+        await_half(self.core, group);
+        if has_minima {
+            self.core.pack(16);
+        }
+        (0..LEG_SPANS as u32).for_each(|span| self.clear(half + row::SUMS + PART_ROWS * span));
+        if has_minima {
+            self.core.settle(PACKER);
+            self.clear(half + row::MINIMA);
+        }
+        self.core.busy |= MATRIX;
+        self.core.settle(MATRIX);
+        self.core.asm.tensix(SEMPOST.with([semaphore::CLEARED]));
     }
 
     fn has_minima(&self, leg: usize) -> bool {

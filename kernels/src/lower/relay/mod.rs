@@ -2,6 +2,9 @@
 //!
 //! Each half belongs to one group of 16 outputs, and its rows are tokens. A tile passes through it in *legs* of four
 //! spans. The half's semaphore is raised while a leg is the scaler's.
+//!
+//! The feeder clears a half with ZEROACC, which must not run beside the scaler's stores, whatever their rows. So it
+//! clears a half as soon as it has it back, and the scaler's next leg waits for that before its first store.
 
 pub mod feeder;
 pub mod scaler;
@@ -36,7 +39,7 @@ const PART_ROWS: u32 = 32;
 const LEG_SPANS: usize = 4;
 /// What the feeder adds to each weight's codes, from a face of its own.
 const OFFSET: i8 = 8;
-/// The errand's word has 11 bits for them.
+/// The handoff's word has 11 bits for them.
 const MAX_TILES: u32 = 1 << 11;
 
 #[derive(Clone, Copy, Debug)]
@@ -91,11 +94,10 @@ impl Relay {
     }
 }
 
-/// The fields of the semaphore instructions.
-mod semaphore {
-    pub const WHILE_LOWERED: u32 = 1;
-    pub const WHILE_RAISED: u32 = 2;
-    pub const BLOCK_ALL: u32 = 0x1FF;
+/// As the semaphore instructions name them.
+pub mod semaphore {
+    /// Raised each time that the feeder has cleared a half.
+    pub const CLEARED: u32 = 1 << 2;
 
     pub const fn of(group: u32) -> u32 {
         1 << group

@@ -1,13 +1,13 @@
 //! TRISC1's part of a relay. It touches nothing but the SFPU and Dst, and goes in the order of the one-token kernel.
 
+use vttc_isa::tensix::*;
+use vttc_isa::{Condition, Reg};
 use vttc_plan::activations::OCTET;
 use vttc_plan::tile::{Field, Scales};
 
-use super::semaphore::{self, BLOCK_ALL, WHILE_LOWERED};
+use super::semaphore;
 use super::{HALF_ROWS, LEG_SPANS, PART_ROWS, Relay, row};
-use crate::asm::tensix::*;
-use crate::asm::{Condition, Reg};
-use crate::lower::core::{Core, SFPU};
+use crate::lower::core::Core;
 use crate::lower::registers::{BITS, ONE, ZERO, load_constant};
 use crate::lower::vectors::NEGATE_ADDEND;
 
@@ -35,10 +35,12 @@ pub fn assemble(core: &mut Core, relay: Relay) {
         load_constant(core, 0, bits);
         core.sfpu(SFPCONFIG.with([register, 0]));
     }
+    // The first half is cleared before any leg.
+    await_clearing(core);
     let top = core.asm.here();
     for (leg, group) in (0..relay.legs()).flat_map(|leg| [(leg, 0), (leg, 1)]) {
-        core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::of(group), WHILE_LOWERED]));
-        (0..2).for_each(|parity| Scaler { core, relay, group, parity }.leg(leg));
+        core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::of(group), WHILE_ZERO]));
+        (0..2).for_each(|parity| Scaler { core, relay, group, parity, may_store: parity == 1 }.leg(leg));
         core.settle(SFPU);
         core.asm.tensix(SEMGET.with([semaphore::of(group)]));
     }
@@ -47,12 +49,19 @@ pub fn assemble(core: &mut Core, relay: Relay) {
     core.asm.jump_to(Reg::ZERO, Reg::RETURN);
 }
 
+fn await_clearing(core: &mut Core) {
+    core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::CLEARED, WHILE_ZERO]));
+    core.asm.tensix(SEMGET.with([semaphore::CLEARED]));
+}
+
 /// Works on the even or the odd outputs of a group.
 struct Scaler<'c, 'a> {
     core: &'c mut Core<'a>,
     relay: Relay,
     group: u32,
     parity: u32,
+    /// Whether the other half is known to have been cleared.
+    may_store: bool,
 }
 
 impl Scaler<'_, '_> {
@@ -66,7 +75,14 @@ impl Scaler<'_, '_> {
             self.outer_scales();
         }
         self.core.sfpu(SFPTRANSP.with([]));
+        self.before_storing();
         self.sweep(leg == 0, is_last);
+    }
+
+    fn before_storing(&mut self) {
+        if !std::mem::replace(&mut self.may_store, true) {
+            await_clearing(self.core);
+        }
     }
 
     fn address(&self, row: u32) -> u32 {
@@ -143,6 +159,7 @@ impl Scaler<'_, '_> {
         self.cut(first, first, field.start, field.low_bits());
         self.core.sfpu(SFPOR.with([first, first, top, 1]));
         let store = |scaler: &mut Self, register: u32, rows: u32| {
+            scaler.before_storing();
             scaler.core.sfpu(SFPSTORE.with([register, BITS, scaler.address(row::MINIMA + rows + 4 * register)]));
         };
         for register in [first, last] {

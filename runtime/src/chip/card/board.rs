@@ -60,7 +60,7 @@ impl CardBoard {
         let (probe, windows) = (small(true)?, vec![small(true)?, small(false)?]);
         probe.aim(&driver, ARC, TABLE_POINTER - TABLE_POINTER % SMALL_WINDOW_BYTES)?;
         let board = CardBoard { windows, probe, driver, mhz: 0, rate_since: (Instant::now(), 0) };
-        board.drain()?;
+        board.ensure_alive()?;
         Ok(board)
     }
 
@@ -71,9 +71,8 @@ impl CardBoard {
         self
     }
 
-    /// Returns once every earlier write has arrived, since an uncached read passes none of them. Fails if the card has
-    /// stopped answering.
-    fn drain(&self) -> Result<(), ChipError> {
+    /// Fails if the card has stopped answering. Earlier writes have then reached the card, but not yet their tiles.
+    fn ensure_alive(&self) -> Result<(), ChipError> {
         fence(Ordering::SeqCst);
         let mut word = [0; 4];
         self.probe.words.load((TABLE_POINTER % SMALL_WINDOW_BYTES) as usize, &mut word);
@@ -101,18 +100,20 @@ impl Bars for CardBoard {
     fn aim(&mut self, window: Window, tile: Tile, base: u64) -> Result<(), ChipError> {
         self.windows[window.index()].aim(&self.driver, tile, base)?;
         // The driver's writes to the window's registers are posted too.
-        self.drain()
+        self.ensure_alive()
     }
 
     fn write(&mut self, window: Window, offset: usize, bytes: &[u8]) -> Result<(), ChipError> {
         self.windows[window.index()].words.write(offset, bytes);
-        self.drain()
+        // The NoC keeps order only on one route, so it takes a read of the same tile to show that the write has landed.
+        fence(Ordering::SeqCst);
+        self.read(window, (offset + bytes.len() - 1) & !3, &mut [0; 4])
     }
 
     fn read(&mut self, window: Window, offset: usize, bytes: &mut [u8]) -> Result<(), ChipError> {
         self.windows[window.index()].words.read(offset, bytes);
         // Ones may be data, or the sign of a card that is gone.
-        if bytes.last() == Some(&0xFF) { self.drain() } else { Ok(()) }
+        if bytes.last() == Some(&0xFF) { self.ensure_alive() } else { Ok(()) }
     }
 }
 
@@ -121,7 +122,7 @@ impl Board for CardBoard {
 
     fn advance(&mut self) -> Result<u64, ChipError> {
         std::thread::sleep(PAUSE);
-        self.drain()?;
+        self.ensure_alive()?;
         Ok(self.clocks_at(Instant::now()))
     }
 
@@ -137,7 +138,7 @@ impl Board for CardBoard {
         };
         match self.driver.call(request) {
             Ok(_) => Ok(true),
-            Err(Errno::INVAL) => self.drain().and(Err(self.driver.refuse(
+            Err(Errno::INVAL) => self.ensure_alive().and(Err(self.driver.refuse(
                 "the card's firmware did not accept a power setting. Reset the card with `tt-smi -r`; \
                  if that does not help, update its firmware with tt-flash",
             ))),

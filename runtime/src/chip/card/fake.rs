@@ -56,7 +56,7 @@ pub(super) struct Machine {
     pub(super) memory: HashMap<(Tile, u64), u32>,
     exclusive: bool,
     windows: Vec<Window>,
-    /// Stores through windows that are not strict. They land at the next uncached read, the last one first.
+    /// Stores through any window. They land when their own tile is next read, the last one first.
     in_flight: Vec<((Tile, u64), u32)>,
     cleanup: Option<((Tile, u64), u32)>,
 }
@@ -274,9 +274,9 @@ impl View {
 impl Words for View {
     fn load(&self, offset: usize, bytes: &mut [u8]) {
         let machine = &mut *self.fake.machine();
-        if self.for_registers {
-            machine.memory.extend(machine.in_flight.drain(..).rev());
-        }
+        let tile = self.place(machine, offset).0;
+        let landed: Vec<_> = machine.in_flight.extract_if(.., |((target, _), _)| *target == tile).collect();
+        machine.memory.extend(landed.into_iter().rev());
         for (word, offset) in bytes.chunks_mut(4).zip((offset..).step_by(4)) {
             let value = match self.place(machine, offset) {
                 (tile, _) if machine.reads_ones && tile != Tile::PCIE => u32::MAX,
@@ -294,10 +294,11 @@ impl Words for View {
             assert!(place.1 != 0xFFB1_21B0 || value & 1 << 10 == 0, "a reset of the matrix unit can break it");
             let window = self.window.map(|id| machine.windows[id]);
             machine.large_stores += usize::from(window.is_some_and(|window| window.size == 1 << 32));
-            if window.is_some_and(|window| !window.strict) {
-                machine.in_flight.push((place, value));
-            } else if value != 0 || machine.memory.contains_key(&place) {
-                machine.memory.insert(place, value);
+            let is_news = value != 0 || machine.memory.contains_key(&place);
+            match window {
+                Some(window) if is_news || !window.strict => machine.in_flight.push((place, value)),
+                None if is_news => _ = machine.memory.insert(place, value),
+                _ => {}
             }
         }
     }

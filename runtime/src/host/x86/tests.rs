@@ -1,4 +1,5 @@
 use vttc_plan::tile::{Scales, TILE_COLUMNS};
+use vttc_testkit::not_run_on;
 
 use super::*;
 use crate::host::backend::Portable;
@@ -7,7 +8,7 @@ use crate::host::product::Block;
 #[test]
 fn every_finite_f16_widens_as_on_the_portable_path() {
     // Not `detect`, which would take a wrong answer for a missing feature.
-    let Some(avx2) = Avx2::by_features() else { return eprintln!("NOT RUN: this processor has no AVX2") };
+    let Some(avx2) = Avx2::by_features() else { return not_run_on("AVX2") };
     let finite: Vec<u16> = (0..=u16::MAX).filter(|half| half & 0x7C00 != 0x7C00).collect();
     for halves in finite.as_chunks().0 {
         let found = flushing(|| black_box(avx2.floats(black_box(halves))));
@@ -49,9 +50,9 @@ impl Random {
 
 #[test]
 fn every_path_gives_the_portable_products() {
-    let Some(widest) = Avx2::detect() else { return eprintln!("NOT RUN: this processor has no AVX2") };
+    let Some(widest) = Avx2::detect() else { return not_run_on("AVX2") };
     if widest.avx512.is_none() {
-        eprintln!("NOT RUN in AVX-512: this processor lacks it");
+        not_run_on("AVX-512");
     }
     let paths = [None].into_iter().chain(widest.avx512.into_iter().flat_map(Avx512::with_and_without_vnni).map(Some));
     let paths: Vec<Avx2> = paths.map(|avx512| Avx2 { avx512 }).collect();

@@ -1,23 +1,28 @@
 //! Everything but the insides of the RISC-Vs: the tiles, the memories, and the queue of events that orders them.
 
+mod noc_registers;
+mod tile;
+mod transport;
+
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use vttc_runtime::chip::HOST_MEMORY_BYTES;
 
+pub(crate) use self::noc_registers::SEND;
+pub(crate) use self::tile::Status;
+use self::tile::{ALL_IN_RESET, Control, TileState};
+use self::transport::Packets;
 use crate::grid::{CoreId, RiscV, TILES};
-use crate::memory::{Bank, Junk, L1_BYTES};
-use crate::noc::{Interface, Network};
+use crate::memory::{Bank, Junk};
+use crate::noc::{DramQueues, Links};
 use crate::races::Races;
-use crate::riscv::Watched;
-use crate::tensix::Tensix;
-use crate::{Mode, Options, Parameters, Record, Refusal};
+use crate::{Options, Parameters, Record, Refusal};
 
 const SOFT_RESET: u32 = 0xFFB1_21B0;
 pub(crate) const CLOCK_LOW: u32 = 0xFFB1_21F0;
 const RESET_BITS: [u32; 5] = [1 << 11, 1 << 12, 1 << 13, 1 << 14, 1 << 18];
-const ALL_IN_RESET: u32 = 0x47800;
 /// Three TRISC addresses, their enable bits, NCRISC's address and its enable bit.
 const START_REGISTERS: Range<u32> = 0xFFB1_2228..0xFFB1_2240;
 /// The only NoC registers that the host may write: they clear the counts of outstanding requests.
@@ -35,78 +40,6 @@ pub(crate) enum Event {
     },
 }
 
-#[derive(Default)]
-pub(crate) enum Status {
-    #[default]
-    InReset,
-    Starting {
-        pc: u32,
-    },
-    Running,
-    Polling(Watched),
-    Woken {
-        by_dram: bool,
-    },
-    AwaitingTensix,
-    Finished,
-}
-
-#[derive(Default)]
-pub(crate) struct Control {
-    pub status: Status,
-    pub life: u16,
-}
-
-pub(crate) struct TileState {
-    /// Empty until something touches it, since most runs use few tiles.
-    pub l1: Vec<u8>,
-    junk: Option<Junk>,
-    pub controls: [Control; 5],
-    pub tensix: Tensix,
-    pub interfaces: [Interface; 2],
-    /// Counts the changes that a polling loop could see.
-    pub changes: u64,
-    /// One bit for each word that a core has slept on, by the low bits of its address.
-    polled: [u64; 64],
-    soft_reset: u32,
-    start_registers: [u32; 6],
-}
-
-impl TileState {
-    pub fn l1(&mut self) -> &mut [u8] {
-        if self.l1.is_empty() {
-            self.l1 = vec![0; L1_BYTES];
-            if let Some(junk) = &mut self.junk {
-                junk.fill(&mut self.l1);
-            }
-        }
-        &mut self.l1
-    }
-
-    pub fn mark_polled(&mut self, address: u32) {
-        self.polled[address as usize >> 8 & 63] |= 1 << (address >> 2 & 63);
-    }
-
-    pub fn may_be_polled(&self, address: u32) -> bool {
-        self.polled[address as usize >> 8 & 63] >> (address >> 2 & 63) & 1 != 0
-    }
-
-    pub fn runs_several_triscs(&self) -> bool {
-        (!self.soft_reset & 0x7000).count_ones() > 1
-    }
-
-    fn start_address(&self, riscv: RiscV) -> u32 {
-        let registers = &self.start_registers;
-        match (riscv, riscv.thread()) {
-            (_, Some(thread)) if registers[3] >> thread & 1 != 0 => registers[thread],
-            (_, Some(thread)) => 0x6000 + 0x4000 * thread as u32,
-            (RiscV::Ncrisc, _) if registers[5] & 1 != 0 => registers[4],
-            (RiscV::Ncrisc, _) => 0x12000,
-            _ => 0,
-        }
-    }
-}
-
 pub(crate) struct Machine {
     pub now: u64,
     events: BinaryHeap<Reverse<(u64, Event)>>,
@@ -115,7 +48,9 @@ pub(crate) struct Machine {
     pub banks: Vec<Bank>,
     pub host: Vec<u8>,
     pub host_has_news: bool,
-    pub network: Network,
+    packets: Packets,
+    links: Links,
+    dram: DramQueues,
     pub junk: Option<Junk>,
     pub races: Option<Box<Races>>,
     pub watched: Option<u32>,
@@ -126,17 +61,7 @@ impl Machine {
     pub fn new(options: Options) -> Machine {
         let mut junk = options.hostile_seed.map(Junk);
         let mut fork = || junk.as_mut().map(Junk::fork);
-        let tiles = (0..TILES).map(|_| TileState {
-            l1: Vec::new(),
-            junk: fork(),
-            controls: Default::default(),
-            tensix: Tensix::new(options.mode == Mode::Full, fork()),
-            interfaces: [Interface::new(fork()), Interface::new(fork())],
-            changes: 0,
-            polled: [0; 64],
-            soft_reset: ALL_IN_RESET,
-            start_registers: [0; 6],
-        });
+        let tiles = (0..TILES).map(|_| TileState::new(options.mode, &mut fork));
         Machine {
             now: 0,
             events: BinaryHeap::new(),
@@ -145,7 +70,9 @@ impl Machine {
             banks: (0..options.banks).map(|_| Bank::new(fork())).collect(),
             host: vec![0; HOST_MEMORY_BYTES],
             host_has_news: false,
-            network: Network::default(),
+            packets: Packets::default(),
+            links: Links::default(),
+            dram: DramQueues::new(options.banks),
             races: junk.map(|_| Box::default()),
             junk,
             watched: None,
@@ -240,6 +167,8 @@ impl Machine {
             control.status = if value & bit == 0 { Status::Starting { pc } } else { Status::InReset };
             if value & bit == 0 {
                 self.schedule_core(time, core);
+            } else if let Some(thread) = riscv.thread() {
+                self.tiles[tile].tensix.abandon(thread, self.junk.as_mut());
             }
             if let Some(races) = &mut self.races {
                 races.reset(core);

@@ -13,6 +13,7 @@ const LONGEST: u32 = 16384;
 const ATOMIC_ADD: u32 = 0x107C;
 /// The bits of CTRL that choose a virtual channel.
 const CHANNEL: u32 = 0xE080;
+const LINKED: u32 = 1 << 6;
 const INCLUDE_SENDER: u32 = 1 << 17;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +34,13 @@ impl Kind {
     }
 }
 
+/// One of the counters that tell a core that its requests are done.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Counter {
+    Replies(usize),
+    Outstanding(usize),
+}
+
 pub(crate) struct Request {
     pub core: CoreId,
     pub pc: u32,
@@ -47,6 +55,9 @@ pub(crate) struct Request {
     pub far: Range<usize>,
     /// The tiles that a multicast reaches.
     pub receivers: Vec<usize>,
+    /// Whether a multicast keeps its path for the next one, and whether it takes over that of the last.
+    pub is_linked: bool,
+    pub follows_link: bool,
 }
 
 fn receivers(corners: u32, noc: usize, except: Option<usize>) -> Result<Vec<usize>, Refusal> {
@@ -64,13 +75,19 @@ fn receivers(corners: u32, noc: usize, except: Option<usize>) -> Result<Vec<usiz
 }
 
 impl Request {
+    /// Where its data comes from, and where it goes.
+    pub fn ends(&self) -> (Node, Node) {
+        let own = Node::Tensix(self.core.tile());
+        if self.kind == Kind::Read { (self.peer, own) } else { (own, self.peer) }
+    }
+
     pub fn decode(core: CoreId, pc: u32, noc: usize, registers: &[u32; 11], banks: usize) -> Result<Request, Refusal> {
         let [.., tag, control, length, _, addend] = *registers;
         let kind = match control & !CHANNEL {
             0x10 => Kind::Read,
             0x11 => Kind::Atomic { addend },
             0x12 => Kind::Write,
-            bits if bits & !INCLUDE_SENDER == 0x132 => Kind::Multicast,
+            bits if bits & !(INCLUDE_SENDER | LINKED) == 0x132 => Kind::Multicast,
             bits if bits & 0xF == 0xA => refuse!("an inline write to L1 can hang the chip"),
             _ => refuse!("unknown NoC request with CTRL {control:#x}"),
         };
@@ -112,6 +129,7 @@ impl Request {
             Node::Host => span("host memory", HOST_MEMORY_BYTES, far.wrapping_sub(HOST_BASE), length)?,
         };
         let (near, id) = (span("L1", L1_BYTES, near, length)?, field(tag, 10, 4) as usize);
-        Ok(Request { core, pc, noc, id, channel: control & CHANNEL, kind, near, peer, far, receivers })
+        let (channel, is_linked) = (control & CHANNEL, control & LINKED != 0);
+        Ok(Request { core, pc, noc, id, channel, kind, near, peer, far, receivers, is_linked, follows_link: false })
     }
 }

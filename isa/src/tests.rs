@@ -1,22 +1,14 @@
 //! Our RV32 words, as an independent decoder reads them.
 
-use bumpalo::Bump;
 use riscv_isa::{Instruction, Target};
 
 use super::rv32::ALU;
 use super::tensix::{MVMUL, SFPMAD};
-use super::{Alu, Asm, Condition, Reg, disassemble};
+use super::{Alu, Asm, Condition, Reg, assemble, disassemble};
 
 const A: Reg = Reg(5);
 const B: Reg = Reg(18);
 const C: Reg = Reg(31);
-
-fn assemble(body: impl FnOnce(&mut Asm)) -> Vec<u32> {
-    let arena = Bump::new();
-    let mut asm = Asm::new(&arena);
-    body(&mut asm);
-    asm.finish()
-}
 
 fn decoded(body: impl FnOnce(&mut Asm)) -> Vec<Instruction> {
     let target: Target = "RV32IMZicsr_Zbb".parse().unwrap();

@@ -1,17 +1,10 @@
 //! A typed assembler for RV32 and Tensix instructions.
 
-mod disassemble;
-mod rv32;
-pub mod tensix;
-#[cfg(test)]
-mod tests;
-
 use bumpalo::Bump;
 use bumpalo::collections::Vec as BumpVec;
 
-pub use disassemble::disassemble;
-pub use rv32::{Alu, Condition, Reg};
-use tensix::Tensix;
+use crate::rv32::{self, Condition, Reg};
+use crate::tensix::Tensix;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label(usize);
@@ -38,6 +31,14 @@ pub struct Asm<'a> {
     items: BumpVec<'a, Item>,
     /// The item that each label stands before.
     labels: BumpVec<'a, Option<usize>>,
+}
+
+/// The words of a program that needs no arena of its own.
+pub fn assemble(body: impl FnOnce(&mut Asm)) -> Vec<u32> {
+    let arena = Bump::new();
+    let mut asm = Asm::new(&arena);
+    body(&mut asm);
+    asm.finish()
 }
 
 impl<'a> Asm<'a> {

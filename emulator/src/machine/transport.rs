@@ -1,14 +1,13 @@
-//! Carries requests over the links and through the DRAM banks.
-//!
-//! Data takes each link in turn, first come first served. Packets of a single flit slip between the others, and so
-//! only take their hops. Bytes are copied at the moment they land.
+//! Carries requests over the links and through the DRAM banks. Bytes are copied at the moment they land.
 
-use super::{Kind, Request};
+use super::{Event, Machine};
 use crate::Refusal;
-use crate::grid::{CoreId, Link, Node, ROUTERS, Router, TILES};
-use crate::machine::{Event, Machine};
+use crate::grid::{CoreId, Link, Node, Router};
+use crate::l1_ports::Client;
 use crate::memory::word_at;
+use crate::noc::{LinkId, take};
 use crate::races::Flight;
+use crate::request::{Kind, Request};
 
 /// What happens to a packet at its next event.
 #[derive(Clone, Copy)]
@@ -17,12 +16,14 @@ enum Stage {
     Serve,
     /// The data leaves that node.
     Depart,
-    /// The head of the data is at a router, having come over the link with this index.
+    /// The head of the data is at a router, having come over the link `behind`.
     Travel {
         at: Router,
-        behind: usize,
+        behind: LinkId,
     },
     Land,
+    /// The multicast has its path, and its data can leave.
+    Reserved,
     /// The multicast lands at the receiver with this index.
     Spread(usize),
     Reply {
@@ -40,72 +41,47 @@ struct Packet {
     to: Router,
 }
 
-/// When each shared resource falls free.
-pub(crate) struct Network {
-    packets: Vec<Option<Box<Packet>>>,
+/// The packets under way, by the index that their events have.
+#[derive(Default)]
+pub(super) struct Packets {
+    all: Vec<Option<Box<Packet>>>,
     spare: Vec<u32>,
-    links: Vec<u64>,
-    /// In hundredths of a clock.
-    banks: [u64; 8],
-    ports: [[u64; 3]; 8],
-    atomics: [u64; TILES],
-    /// For each NoC and tile, with the tile that sent the last multicast through it.
-    multicasts: [[(u64, usize); TILES]; 2],
+    /// For copies from one L1 to another.
     buffer: Vec<u8>,
 }
 
-impl Default for Network {
-    fn default() -> Network {
-        Network {
-            packets: Vec::new(),
-            spare: Vec::new(),
-            links: vec![0; 2 * ROUTERS * 4],
-            banks: [0; 8],
-            ports: [[0; 3]; 8],
-            atomics: [0; TILES],
-            multicasts: [[(0, 0); TILES]; 2],
-            buffer: Vec::new(),
-        }
-    }
-}
-
-fn link_index(noc: usize, router: Router, link: Link) -> usize {
-    (noc * ROUTERS + router.index()) * 4 + link as usize
-}
-
-/// Takes a resource for `duration` from `time` or as soon after as it is free, and returns the start.
-fn take(free_at: &mut u64, time: u64, duration: u64) -> u64 {
-    let start = time.max(*free_at);
-    *free_at = start + duration;
-    start
-}
-
 impl Machine {
-    /// Sets a request on its way, and returns when its slot is free again.
+    /// Sets a request on its way, and returns when its initiator is free again.
     pub(super) fn launch(&mut self, request: Request, flight: Option<Flight>, time: u64) -> u64 {
         let parameters = &self.parameters;
         let (own, peer) = (Node::Tensix(request.core.tile()).router(), request.peer.router());
         let flits = (request.near.len() as u64).div_ceil(parameters.link_rate);
         let mut packet = Box::new(Packet { request, flight, stage: Stage::Serve, flits, from: own, to: peer });
-        let (next, slot_free) = match packet.request.kind {
+        let (next, initiator_free) = match packet.request.kind {
             Kind::Read | Kind::Atomic { .. } => {
                 (packet.from, packet.to) = (peer, own);
-                (time + self.flit_time(own, peer, packet.request.noc), time + parameters.interface)
+                (self.small_packet(own, peer, packet.request.noc, time), time + parameters.interface)
             }
             Kind::Write => {
                 let next = self.depart(&mut packet, time);
                 (next, next + flits - 1)
             }
-            Kind::Multicast => self.reserve_multicast(&mut packet, time),
+            Kind::Multicast => {
+                let noc = packet.request.noc;
+                packet.request.receivers.sort_by_cached_key(|&tile| own.hops(Node::Tensix(tile).router(), noc));
+                packet.stage = Stage::Reserved;
+                let reserved = self.links.reserve(&packet.request, time, flits, parameters);
+                (reserved, reserved + flits)
+            }
         };
-        let index = self.network.spare.pop().unwrap_or_else(|| {
-            self.network.packets.push(None);
-            self.network.packets.len() as u32 - 1
+        let index = self.packets.spare.pop().unwrap_or_else(|| {
+            self.packets.all.push(None);
+            self.packets.all.len() as u32 - 1
         });
-        self.network.packets[index as usize] = Some(packet);
+        self.packets.all[index as usize] = Some(packet);
         let delay = self.hostile_delay();
         self.schedule(next + delay, Event::Packet(index));
-        slot_free
+        initiator_free
     }
 
     /// Mostly short, and now and then long enough for a whole barrier to overtake the packet.
@@ -113,51 +89,38 @@ impl Machine {
         self.junk.as_mut().map_or(0, |junk| junk.next() % if junk.next() % 8 == 0 { 4096 } else { 128 })
     }
 
-    fn flit_time(&self, from: Router, to: Router, noc: usize) -> u64 {
-        2 * self.parameters.interface + self.parameters.hop * from.hops(to, noc)
+    /// When a request or a reply without data arrives.
+    fn small_packet(&self, from: Router, to: Router, noc: usize, time: u64) -> u64 {
+        self.links.small_packet(noc, from, to, time, &self.parameters) + 2 * self.parameters.interface
+    }
+
+    /// What a packet's data loses to the other users of a tile's L1.
+    fn l1_delay(&mut self, node: Node, packet: &Packet, time: u64) -> u64 {
+        let Node::Tensix(tile) = node else { return 0 };
+        let (client, bytes) = ([Client::Noc0, Client::Noc1][packet.request.noc], packet.request.near.len() as u64);
+        self.tiles[tile].ports.delay(client, time, packet.flits, bytes, &self.parameters)
     }
 
     fn depart(&mut self, packet: &mut Packet, time: u64) -> u64 {
-        let behind = link_index(packet.request.noc, packet.from, Link::In);
+        let behind = LinkId::new(packet.request.noc, packet.from, Link::In);
         packet.stage = Stage::Travel { at: packet.from, behind };
-        take(&mut self.network.links[behind], time, packet.flits) + self.parameters.interface
-    }
-
-    /// A multicast first claims all its routers, and holds them until it is through.
-    fn reserve_multicast(&mut self, packet: &mut Packet, time: u64) -> (u64, u64) {
-        let (parameters, request, from) = (&self.parameters, &mut packet.request, packet.from);
-        let (noc, sender) = (request.noc, request.core.tile());
-        let hops = |tile: usize| from.hops(Node::Tensix(tile).router(), noc);
-        request.receivers.sort_by_cached_key(|&tile| hops(tile));
-        let claims = &mut self.network.multicasts[noc];
-        let latest = request.receivers.iter().map(|&tile| claims[tile]).max().unwrap_or_default();
-        let clashes = latest.0 > time && latest.1 != sender;
-        let clash = if clashes { parameters.multicast_clash_per_receiver * request.receivers.len() as u64 } else { 0 };
-        let depth = request.receivers.last().map_or(0, |&tile| hops(tile));
-        let reserved = time.max(latest.0) + clash + parameters.multicast_reserve_per_hop * depth;
-        let start = take(&mut self.network.links[link_index(noc, from, Link::In)], reserved, packet.flits);
-        let end = start + packet.flits;
-        request.receivers.iter().for_each(|&tile| claims[tile] = (end + parameters.multicast_gap, sender));
-        packet.stage = Stage::Spread(0);
-        (end + 2 * parameters.interface + parameters.hop * hops(request.receivers[0]), end)
+        let delay = self.l1_delay(packet.request.ends().0, packet, time);
+        self.links.take(behind, time, packet.flits + delay) + delay + self.parameters.interface
     }
 
     /// Returns when the bank has moved the last byte.
-    fn use_bank(&mut self, bank: usize, port: usize, bytes: usize) -> u64 {
-        let (parameters, network) = (&self.parameters, &mut self.network);
-        let accepted = take(&mut network.ports[bank][port], self.now * 100, parameters.port_clocks_per_100_requests);
-        let duration = bytes as u64 * 10_000 / parameters.bank_bytes_per_100_clocks + 100 * parameters.bank_request;
-        (take(&mut network.banks[bank], accepted, duration) + duration).div_ceil(100)
+    fn use_bank(&mut self, bank: usize, port: usize, request: &Request) -> u64 {
+        self.dram.serve(self.now, [bank, port], request.near.len(), request.kind == Kind::Write, &self.parameters)
     }
 
     pub fn move_packet(&mut self, index: u32) -> Result<(), (CoreId, u32, Refusal)> {
-        let Some(mut packet) = self.network.packets[index as usize].take() else { return Ok(()) };
+        let Some(mut packet) = self.packets.all[index as usize].take() else { return Ok(()) };
         match self.next_stage(&mut packet).map_err(|what| (packet.request.core, packet.request.pc, what))? {
             Some(time) => {
-                self.network.packets[index as usize] = Some(packet);
+                self.packets.all[index as usize] = Some(packet);
                 self.schedule(time, Event::Packet(index));
             }
-            None => self.network.spare.push(index),
+            None => self.packets.spare.push(index),
         }
         Ok(())
     }
@@ -178,7 +141,13 @@ impl Machine {
                 let old_value = self.deliver(packet, packet.request.peer)?;
                 packet.stage = Stage::Reply { old_value };
                 let own = Node::Tensix(packet.request.core.tile()).router();
-                now + self.flit_time(packet.request.peer.router(), own, noc) + self.hostile_delay()
+                self.small_packet(packet.request.peer.router(), own, noc, now) + self.hostile_delay()
+            }
+            Stage::Reserved => {
+                packet.stage = Stage::Spread(0);
+                let hops = packet.from.hops(Node::Tensix(packet.request.receivers[0]).router(), noc);
+                let end = self.links.take_tree(&packet.request, now, packet.flits, &self.parameters);
+                end + 2 * self.parameters.interface + self.parameters.hop * hops
             }
             Stage::Spread(index) => self.spread(packet, index)?,
             Stage::Reply { old_value } => {
@@ -198,37 +167,44 @@ impl Machine {
         match (packet.request.peer, packet.request.kind) {
             (Node::Tensix(tile), Kind::Atomic { .. }) => {
                 packet.stage = Stage::Land;
-                let start = take(&mut self.network.atomics[tile], self.now, self.parameters.atomic_interval);
+                let start = take(&mut self.tiles[tile].atomics_free_at, self.now, self.parameters.atomic_interval);
                 start + self.parameters.atomic_latency
             }
             (Node::Tensix(_), _) => self.now,
             (Node::Dram { bank, port }, _) => {
-                self.use_bank(bank, port, packet.request.near.len()) + self.parameters.dram_read_latency - packet.flits
+                self.use_bank(bank, port, &packet.request) + self.parameters.dram_read_latency - packet.flits
             }
             (Node::Host, _) => self.now + 2 * self.parameters.host_latency,
         }
     }
 
-    fn travel(&mut self, packet: &mut Packet, at: Router, behind: usize) -> u64 {
-        let (parameters, links, noc) = (&self.parameters, &mut self.network.links, packet.request.noc);
-        let mut head = self.now + parameters.hop * at.hops(packet.to, noc);
-        if packet.flits > 1 {
-            let (link, next) = at.step(packet.to, noc);
-            let index = link_index(noc, at, link);
-            head = take(&mut links[index], self.now, packet.flits);
-            links[behind] += (head - self.now).min(packet.flits) * parameters.blocking_percent / 100;
-            if link != Link::Out {
-                packet.stage = Stage::Travel { at: next, behind: index };
-                return head + parameters.hop;
+    fn travel(&mut self, packet: &mut Packet, at: Router, behind: LinkId) -> u64 {
+        let noc = packet.request.noc;
+        let (link, next) = at.next_link(packet.to, noc);
+        let tail = if packet.flits == 1 {
+            self.links.small_packet(noc, at, packet.to, self.now, &self.parameters) + 1
+        } else {
+            let delay = if link == Link::Out { self.l1_delay(packet.request.ends().1, packet, self.now) } else { 0 };
+            let ahead = LinkId::new(noc, at, link);
+            let head = self.links.take(ahead, self.now, packet.flits + delay);
+            let wait = (head - self.now).min(packet.flits);
+            self.links.hold(behind, wait.min(self.parameters.longest_block) * self.parameters.blocking_percent / 100);
+            // Data that is still in the bank's own row backs up into the bank.
+            if let (Node::Dram { bank, .. }, Link::AlongRow) = (packet.request.ends().0, link) {
+                self.dram.stall(bank, wait, &self.parameters);
             }
-        }
+            if link != Link::Out {
+                packet.stage = Stage::Travel { at: next, behind: ahead };
+                return head + self.parameters.hop;
+            }
+            head + packet.flits + delay
+        } + self.parameters.interface;
         packet.stage = Stage::Land;
-        let tail = head + packet.flits + parameters.interface;
         match (packet.request.kind, packet.request.peer) {
             (Kind::Write, Node::Dram { bank, port }) => {
-                self.use_bank(bank, port, packet.request.near.len()).max(tail) + self.parameters.dram_write_latency
+                self.use_bank(bank, port, &packet.request).max(tail) + self.parameters.dram_write_latency
             }
-            (Kind::Write, Node::Host) => tail + parameters.host_latency,
+            (Kind::Write, Node::Host) => tail + self.parameters.host_latency,
             _ => tail,
         }
     }
@@ -239,6 +215,8 @@ impl Machine {
         let out = |tile: usize| own.hops(Node::Tensix(tile).router(), noc);
         let (tile, here) = (receivers[index], out(receivers[index]));
         self.deliver(packet, Node::Tensix(tile))?;
+        // Its data delays the tile's units, but is not itself held up by each tile in turn.
+        self.l1_delay(Node::Tensix(tile), packet, self.now);
         if let Some(&next) = receivers.get(index + 1) {
             packet.stage = Stage::Spread(index + 1);
             return Ok(self.now + self.parameters.hop * (out(next) - here) + self.hostile_delay() / 16);
@@ -251,7 +229,7 @@ impl Machine {
     }
 
     fn copy_l1(&mut self, from: usize, source: std::ops::Range<usize>, to: usize, target: std::ops::Range<usize>) {
-        let buffer = &mut self.network.buffer;
+        let buffer = &mut self.packets.buffer;
         buffer.clear();
         buffer.extend_from_slice(&self.tiles[from].l1()[source]);
         self.tiles[to].l1()[target].copy_from_slice(buffer);

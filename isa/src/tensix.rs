@@ -56,6 +56,7 @@ forms! {
     SETRWC 0x37 [rewind 0 4];
     PACR 0x41 [last 0 1];
     UNPACR 0x42 [unit 23 1, step_out 19 2, step_in 15 2, context 7 1, hand_over 6 1, last 0 1];
+    UNPACR_NOP 0x43 [unit 23 1, action 0 12];
     SETDMAREG 0x45 [half 0 7, value 8 16];
     SETADC 0x50 [units 21 3, output 20 1, counter 18 2, value 0 16];
     SETADCXY 0x51 [units 21 3, rewind 0 4];
@@ -90,3 +91,31 @@ forms! {
     WRCFG 0xB0 [register 0 11, gpr 16 6];
     SETC16 0xB2 [register 16 8, value 0 16];
 }
+
+/// What a STALLWAIT can wait for.
+pub const SCALAR_UNIT: u32 = 0x1;
+pub const UNPACKERS: u32 = 0x6;
+pub const PACKER: u32 = 0x8;
+pub const MATRIX: u32 = 0x10;
+pub const SFPU: u32 = 0x800;
+/// Has a STALLWAIT or a SEMWAIT hold back every kind of instruction.
+pub const BLOCK_ALL: u32 = 0x1FF;
+
+/// What a SEMWAIT waits for: while its semaphore is zero, or while that is at its maximum.
+pub const WHILE_ZERO: u32 = 1;
+pub const WHILE_FULL: u32 = 2;
+
+/// Whose address counters an instruction sets.
+pub const UNPACKER_A: u32 = 1;
+pub const UNPACKER_B: u32 = 2;
+pub const THE_PACKER: u32 = 4;
+/// Two of an address's counters.
+pub const Y: u32 = 1;
+pub const Z: u32 = 2;
+
+/// Which banks a matrix instruction gives back.
+pub const RELEASE_A: u32 = 1;
+pub const RELEASE_B: u32 = 2;
+
+/// Has UNPACR_NOP zero a bank and hand it to the matrix unit. It needs no configuration.
+pub const HAND_OVER_ZEROS: u32 = 0x121;

@@ -1,0 +1,99 @@
+//! The registers that configure the Tensix units, and the values that our products rely on.
+//!
+//! Numbers and fields are from ttsim's `data/bh/tensix_regs.json`. The chip has two sets of configuration registers,
+//! and each thread has *thread registers* of its own, one of which picks the set.
+
+/// How we use the two sets. `NUMBERS` feeds the matrix unit and packs bf16, and `WORDS` moves words unchanged.
+pub const NUMBERS: u32 = 0;
+pub const WORDS: u32 = 1;
+
+/// Thread registers.
+pub const CONFIGURATION_SET: u32 = 0;
+pub const DST_OFFSET: u32 = 1;
+/// 4 sends an unpack to SrcA where its address says, and 0 is for an unpack to Dst.
+pub const SRC_A_FROM_ADDRESS: u32 = 5;
+/// The first of eight each: how an *address mode* moves through SrcA and SrcB, and through Dst and the fidelity phases.
+pub const SOURCE_MODES: u32 = 12;
+pub const DST_MODES: u32 = 28;
+
+/// The thread registers that hold settings. The others are commands.
+pub fn thread_settings() -> impl Iterator<Item = u32> {
+    (0..=41).chain(45..=55)
+}
+
+/// The thread registers that a product relies on, besides its address modes. SrcA counts as bf16 whatever it was
+/// unpacked from, the packer moves on four rows at a time, and no address mode is biased.
+pub fn thread_values() -> impl Iterator<Item = (u32, u32)> {
+    let unbiased = (47..55).map(|register| (register, 0));
+    [(DST_OFFSET, 0), (2, 1), (3, 0), (SRC_A_FROM_ADDRESS, 0), (7, 0), (37, 4), (41, 0)].into_iter().chain(unbiased)
+}
+
+/// Configuration registers. An address is that of L1 over 16, less 1.
+pub const FORMATS: u32 = 1;
+/// Writing to this one zeroes its whole set.
+pub const RESET_SET: u32 = 4;
+pub const PACK_ROW_BYTES: u32 = 12;
+/// For BFP8, the Z counter of unpacker B's output moves on by this many values.
+pub const B_OUTPUT_STRIDE: u32 = 59;
+pub const A_DESCRIPTOR: u32 = 64;
+pub const PACK_EXPONENT_LINES: u32 = 68;
+pub const PACK_ADDRESS: u32 = 69;
+pub const PACK_FORMATS: u32 = 70;
+pub const A_FORMAT: u32 = 72;
+pub const A_ADDRESS: u32 = 76;
+pub const A_DESTINATION: u32 = 84;
+pub const B_DESCRIPTOR: u32 = 112;
+pub const B_DEPTH: u32 = 113;
+pub const B_FORMAT: u32 = 120;
+pub const B_ADDRESS: u32 = 124;
+pub const PACK_ROW: u32 = 180;
+
+/// Formats of numbers.
+pub const BF16: u32 = 5;
+pub const BFP8: u32 = 6;
+pub const BFP4: u32 = 7;
+pub const INT32: u32 = 8;
+pub const BFP2: u32 = 15;
+/// Flags of a descriptor and of a format.
+pub const UNCOMPRESSED: u32 = 0x10;
+pub const FULL_SPEED: u32 = 0x20;
+
+/// For [`FORMATS`]: bf16 sources, f32 in Dst, and the format that the packer starts from.
+pub const fn formats(packed: u32) -> u32 {
+    0x60AA_0000 | packed << 25
+}
+
+/// For [`PACK_FORMATS`]: no conversion.
+pub const fn pack_formats(packed: u32) -> u32 {
+    packed << 8 | packed << 4 | 1
+}
+
+/// What makes unpacker A read this format.
+pub const fn unpack_a_as(format: u32) -> [(u32, u32); 2] {
+    [(A_DESCRIPTOR, UNCOMPRESSED | format), (A_FORMAT, FULL_SPEED | format)]
+}
+
+/// Every register that we rely on, with its value in each set. A card keeps what the last program left.
+#[rustfmt::skip]
+pub const VALUES: [(u32, [u32; 2]); 33] = [
+    (0, [0; 2]), (FORMATS, [formats(BF16), formats(INT32)]), (2, [0; 2]),
+    // The packer: 32-bit reads, no edge masks, and no conversions but the named one.
+    (PACK_ROW_BYTES, [32 << 16, 64 << 16]), (13, [0; 2]), (14, [0; 2]), (15, [0; 2]), (17, [0; 2]), (18, [1; 2]),
+    (20, [0; 2]), (21, [0; 2]), (24, [0xFFFF; 2]), (28, [1 << 8; 2]), (PACK_EXPONENT_LINES, [0; 2]),
+    (PACK_FORMATS, [pack_formats(BF16), pack_formats(INT32)]), (71, [0; 2]),
+    // Unpacker A: a forced exponent of 254 for the weights' codes, or words straight to Dst, where Y counts rows.
+    (50, [254, 0]), (56, [0, 64 << 16]), (57, [0, 4096]),
+    (A_DESCRIPTOR, [UNCOMPRESSED | BFP4, UNCOMPRESSED | INT32]), (65, [0x1_0001; 2]),
+    (A_FORMAT, [FULL_SPEED | BFP4, FULL_SPEED | INT32]), (73, [0x101, 0x11]),
+    (A_DESTINATION, [64; 2]), (86, [1024; 2]), (92, [0; 2]),
+    // Unpacker B: 1024 bf16 at a time.
+    (B_DESCRIPTOR, [1024 << 16 | UNCOMPRESSED | BF16; 2]), (B_DEPTH, [0x1_0001; 2]), (119, [0; 2]),
+    (B_FORMAT, [FULL_SPEED | BF16; 2]), (121, [1; 2]), (B_OUTPUT_STRIDE, [16 * B_RUN_ROWS; 2]),
+    (220, [0; 2]),
+];
+
+/// The rows of SrcB that [`B_OUTPUT_STRIDE`] spans.
+pub const B_RUN_ROWS: u32 = 16;
+
+/// What the two sets share: the instruction prefetchers are on and have no limit, and the special modes are off.
+pub const SHARED_VALUES: [(u32, u32); 6] = [(203, 0), (207, 0), (208, 0x11F), (212, 0), (221, 0), (222, 0)];
