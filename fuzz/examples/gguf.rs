@@ -40,7 +40,7 @@ libfuzzer_sys::fuzz_target!(init: vttc_fuzz::seed("gguf", seeds()), |header: &[u
         }
     }
     let tokenizer = vttc_text::Tokenizer::new(model.vocabulary.clone()).unwrap();
-    assert!(tokenizer.encode("Once <s>é".as_bytes()).iter().all(|&id| (id as usize) < tokenizer.len()));
+    assert!(tokenizer.encode("Once <s>é".as_bytes()).unwrap().iter().all(|&id| (id as usize) < tokenizer.len()));
 
     let key = xxhash_rust::xxh3::xxh3_64(format!("{} {}", model.context_limit, model.module).as_bytes());
     if COMPILED.lock().unwrap().insert(key) {

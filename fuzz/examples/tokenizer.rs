@@ -35,15 +35,15 @@ const VOCABULARIES: [(u8, &str); 4] = [
     ),
     (
         HUGGING_FACE,
-        r#"{"added_tokens":[{"id":5,"content":"<s>","special":true}],"pre_tokenizer":{"type":"Sequence",
-        "pretokenizers":[{"type":"Digits","individual_digits":true},{"type":"ByteLevel","add_prefix_space":false,
-        "use_regex":true}]},"post_processor":{"type":"TemplateProcessing","single":[{"SpecialToken":{"id":"<s>"}},
-        {"Sequence":{"id":"A"}}]},"model":{"type":"BPE","vocab":{"a":0,"b":1,"Ġ":2,"Ġa":3},"merges":[["Ġ","a"]]}}"#,
+        r#"{"added_tokens":[{"id":4,"content":"<s>","special":true,"single_word":false,"lstrip":false,"rstrip":true,
+        "normalized":false}],"normalizer":{"type":"NFC"},"pre_tokenizer":{"type":"Sequence","pretokenizers":[
+        {"type":"Digits","individual_digits":true},{"type":"ByteLevel","add_prefix_space":false,"use_regex":true}]},
+        "model":{"type":"BPE","vocab":{"a":0,"b":1,"Ġ":2,"Ġa":3},"merges":[["Ġ","a"]]}}"#,
     ),
     (
         HUGGING_FACE,
-        r#"{"pre_tokenizer":{"type":"Metaspace","prepend_scheme":"first"},"model":{"byte_fallback":true,
-        "unk_token":"<unk>","vocab":{"<unk>":0,"<0x21>":1,"▁":2,"a":3,"b":4,"▁a":5,"ab":6},"merges":["a b","▁ a"]}}"#,
+        r#"{"pre_tokenizer":{"type":"Metaspace","replacement":"▁","prepend_scheme":"first"},"model":{"byte_fallback":true,
+        "unk_token":"<unk>","vocab":{"<unk>":0,"!":1,"▁":2,"a":3,"b":4,"▁a":5,"ab":6},"merges":["a b","▁ a"]}}"#,
     ),
 ];
 
@@ -64,7 +64,7 @@ fn read(kind: u8, json: &[u8]) -> Option<Tokenizer> {
 }
 
 fn round_trip(tokenizer: &Tokenizer, text: &[u8]) {
-    let decoded = tokenizer.decode(&tokenizer.encode_bare(text, &[]), true);
+    let decoded = tokenizer.decode(&tokenizer.encode_bare(text, &[]).unwrap(), true);
     // SentencePiece reads its own sign for a space as a space.
     if let Some(text) = str::from_utf8(text).ok().filter(|text| !text.contains('▁')) {
         assert_eq!(decoded, text);
@@ -73,8 +73,8 @@ fn round_trip(tokenizer: &Tokenizer, text: &[u8]) {
 
 fn stays_in_its_vocabulary(tokenizer: &Tokenizer, text: &[u8]) {
     let message = serde_json::json!({"role": "user", "content": String::from_utf8_lossy(text)});
-    let chat = ChatTemplate::new(tokenizer).unwrap().encode(tokenizer, &Conversation::new(vec![message])).unwrap();
-    for ids in [tokenizer.encode(text), chat] {
+    let chat = ChatTemplate::new(tokenizer).unwrap().encode(tokenizer, &Conversation::new(vec![message]));
+    for ids in [tokenizer.encode(text), chat].into_iter().flatten() {
         assert!(ids.iter().all(|&id| (id as usize) < tokenizer.len()));
         tokenizer.decode(&ids, false);
     }

@@ -11,7 +11,10 @@ use crate::request::{Prompt, Request};
 pub fn prepare(model: &Model, request: Request) -> Result<(Job, Reply), ApiError> {
     let mut reply = Reply::new(request.stops, request.ignore_eos);
     let mut job = match request.prompt {
-        Prompt::Text(text) => model.job(model.tokenizer.encode(text.as_bytes()), request.max_tokens),
+        Prompt::Text(text) => {
+            let ids = model.tokenizer.encode(text.as_bytes());
+            model.job(ids.map_err(|error| ApiError::invalid(Some("prompt"), error.to_string()))?, request.max_tokens)
+        }
         Prompt::Ids(ids) => model.job(ids, request.max_tokens),
         Prompt::Chat { conversation, parallel_calls } => {
             let job = model.chat_job(&conversation, request.max_tokens);

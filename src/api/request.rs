@@ -69,15 +69,16 @@ impl Request {
     /// Jobs that the dispatcher will accept. Making them needs no device.
     pub(crate) fn jobs(requests: &[Request], manifest: &Manifest, tokenizer: &Tokenizer) -> anyhow::Result<Vec<Job>> {
         let checked = |(number, request): (usize, &Request)| {
-            let job = request.job(tokenizer);
-            vttc_engine::validate(manifest, &job).with_context(|| format!("prompt {number}")).map(|()| job)
+            let context = || format!("prompt {number}");
+            let job = request.job(tokenizer).with_context(context)?;
+            vttc_engine::validate(manifest, &job).with_context(context).map(|()| job)
         };
         (1..).zip(requests).map(checked).collect()
     }
 
-    fn job(&self, tokenizer: &Tokenizer) -> Job {
+    fn job(&self, tokenizer: &Tokenizer) -> anyhow::Result<Job> {
         let prompt = match &self.prompt {
-            Prompt::Text(text) => tokenizer.encode(text),
+            Prompt::Text(text) => tokenizer.encode(text)?,
             Prompt::Ids(ids) => ids.clone(),
         };
         let mut job = Job::new(prompt, self.max_tokens);
@@ -85,7 +86,7 @@ impl Request {
         if !self.ignore_eos {
             job.stop_tokens = tokenizer.end_tokens().to_vec();
         }
-        job
+        Ok(job)
     }
 }
 

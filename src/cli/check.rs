@@ -145,7 +145,7 @@ fn check_device(
     }
 
     let (plan, tokenizer) = input.into_plan_and_tokenizer(monitor)?;
-    let jobs: Vec<Job> = texts.iter().map(|text| Job::new(tokenizer.encode(text), tokens)).collect();
+    let jobs = texts.iter().map(|text| Ok(Job::new(tokenizer.encode(text)?, tokens))).collect::<Result<Vec<Job>>>()?;
     for (index, job) in jobs.iter().enumerate() {
         vttc_engine::validate(plan.manifest(), job).with_context(|| format!("prompt {}", index + 1))?;
     }

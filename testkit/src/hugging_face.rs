@@ -103,7 +103,12 @@ impl Config {
         let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
         let (added, plain): (Vec<_>, Vec<_>) =
             vocabulary.tokens.iter().zip(0..).partition(|((_, kind), _)| *kind == CONTROL);
-        let added = added.iter().map(|((token, _), id)| json!({"id": id, "content": token, "special": true}));
+        let added = added.iter().map(|((token, _), id)| {
+            json!({
+                "id": id, "content": token, "special": true,
+                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+            })
+        });
         json!({
             "added_tokens": added.collect::<Vec<_>>(),
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},

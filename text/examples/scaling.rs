@@ -11,7 +11,7 @@ use vttc_text::Tokenizer;
 fn nanoseconds_per_byte(tokenizer: &Tokenizer, pattern: &[u8], bytes: usize) -> f64 {
     let text: Vec<u8> = pattern.iter().copied().cycle().take(bytes).collect();
     let start = Instant::now();
-    black_box(tokenizer.encode(&text));
+    black_box(tokenizer.encode(&text).unwrap());
     start.elapsed().as_secs_f64() * 1e9 / bytes as f64
 }
 

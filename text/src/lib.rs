@@ -1,8 +1,9 @@
 //! Tokenizers and chat templates, built from the data that a model or a plan holds.
 //!
-//! A [`Tokenizer`] gives the ids that llama.cpp gives for the same [`Vocabulary`], and a [`ChatTemplate`] turns a
-//! [`Conversation`] into a prompt. A reply streams through a [`Decoder`], a [`StopFilter`], a [`ToolCallParser`] and a
-//! [`ReasoningSplitter`], in that order; none of them lets the result depend on where the stream was cut.
+//! A [`Tokenizer`] gives the ids that llama.cpp gives for a GGUF file's [`Vocabulary`], and those of the `tokenizers`
+//! library for a checkpoint's. A [`ChatTemplate`] turns a [`Conversation`] into a prompt. A reply streams through a
+//! [`Decoder`], a [`StopFilter`], a [`ToolCallParser`] and a [`ReasoningSplitter`], in that order; none of them lets
+//! the result depend on where the stream was cut.
 
 mod byte_level;
 mod chat;
@@ -10,6 +11,7 @@ mod decoder;
 mod error;
 mod hugging_face;
 mod merge;
+mod pipeline;
 mod pre_tokenizer;
 mod reasoning;
 mod sentence_piece;

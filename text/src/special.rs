@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
+use crate::pre_tokenizer::utf8_width;
+
 /// Tokens that end generation whatever their type says. These lists follow llama.cpp's `llama-vocab.cpp`.
 const ENDS: &[&str] = &[
     "<|eot_id|>",
@@ -131,12 +133,27 @@ impl Specials {
         (0..bytes.len()).filter(|&at| self.by_length.iter().any(|(&length, group)| begins(group, length, at))).collect()
     }
 
+    /// The end of the first character of each special token that touches a `literal` span, in ascending order. A token
+    /// of one character has no inside to break, so it is left.
+    pub fn breaks(&self, text: &[u8], literal: &[Range<usize>]) -> Vec<usize> {
+        if literal.is_empty() {
+            return Vec::new();
+        }
+        let is_literal = flags(text.len(), literal);
+        let inside = |at: usize| {
+            let width = utf8_width(text[at]);
+            let touches = |(&length, group): (&usize, &Group)| {
+                let found = text.get(at..at + length).and_then(|token| group.find(token));
+                found.is_some() && is_literal[at..at + length].contains(&true)
+            };
+            self.by_length.range(width + 1..).any(touches).then_some(at + width)
+        };
+        (0..text.len()).filter_map(inside).collect()
+    }
+
     /// Cuts out the special tokens that touch no `literal` span. As in llama.cpp, the longest go first.
     pub fn partition(&self, text: &[u8], literal: &[Range<usize>]) -> Vec<Fragment> {
-        let mut is_literal = vec![false; text.len()];
-        for span in literal {
-            is_literal.iter_mut().take(span.end).skip(span.start).for_each(|flag| *flag = true);
-        }
+        let is_literal = flags(text.len(), literal);
         let text_fragment = |span: Range<usize>| (!span.is_empty()).then_some(Fragment::Text(span));
         let mut fragments = Vec::from_iter(text_fragment(0..text.len()));
         for (&length, group) in self.by_length.iter().rev() {
@@ -163,4 +180,13 @@ impl Specials {
         }
         fragments
     }
+}
+
+/// Whether each byte lies in one of the spans.
+fn flags(length: usize, spans: &[Range<usize>]) -> Vec<bool> {
+    let mut flags = vec![false; length];
+    for span in spans {
+        flags.iter_mut().take(span.end).skip(span.start).for_each(|flag| *flag = true);
+    }
+    flags
 }

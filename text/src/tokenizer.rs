@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::byte_level::{self, ByteLevel};
 use crate::merge::Merger;
+use crate::pipeline::Pipeline;
 use crate::sentence_piece::{self, SentencePiece};
 use crate::special::{self, Fragment, Specials};
 use crate::symbols::{Strings, Symbols};
@@ -13,9 +14,10 @@ use crate::{Decoder, Error, SuggestedSampling, Vocabulary};
 enum Model {
     ByteLevel(Box<ByteLevel>),
     SentencePiece(Box<SentencePiece>),
+    Checkpoint(Pipeline),
 }
 
-/// A byte-level BPE or SentencePiece tokenizer. Its time is linear in the input, whatever the input.
+/// A byte-level BPE or SentencePiece tokenizer. For a GGUF file's, its time is linear in the input, whatever that is.
 pub struct Tokenizer {
     model: Model,
     pub(crate) specials: Specials,
@@ -32,7 +34,7 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Fails exactly when [`Vocabulary::check`] does.
+    /// Fails if [`Vocabulary::check`] does, or the vocabulary has a `tokenizer.json` that cannot be loaded.
     pub fn new(vocabulary: Vocabulary) -> Result<Self, Error> {
         vocabulary.check()?;
         let (pre, add_bos) = (vocabulary.pre_tokenizer(), vocabulary.adds_bos());
@@ -44,7 +46,9 @@ impl Tokenizer {
         end_tokens.extend(eos);
         for (token, id) in vocabulary.tokens.iter().zip(0u32..) {
             let stated = vocabulary.token_types.get(id as usize).copied().unwrap_or(kind::NORMAL);
-            let kind = if special::is_control_by_name(token) { kind::CONTROL } else { stated };
+            // llama.cpp goes by a token's name. In a `tokenizer.json`, an ordinary token is ordinary whatever it spells.
+            let goes_by_name = vocabulary.tokenizer_json.is_none() || stated != kind::NORMAL;
+            let kind = if goes_by_name && special::is_control_by_name(token) { kind::CONTROL } else { stated };
             let is_special = matches!(kind, kind::UNKNOWN | kind::CONTROL | kind::USER_DEFINED);
             pieces.push_with(|bytes| match kind {
                 _ if is_special => bytes.extend_from_slice(token.as_bytes()),
@@ -54,7 +58,7 @@ impl Tokenizer {
                 _ => {}
             });
             is_control.push(matches!(kind, kind::UNKNOWN | kind::CONTROL));
-            end_tokens.extend(special::ends_generation(token).then_some(id));
+            end_tokens.extend((goes_by_name && special::ends_generation(token)).then_some(id));
             if is_special {
                 specials.insert(token.as_bytes(), id);
             }
@@ -68,9 +72,10 @@ impl Tokenizer {
         }
         end_tokens.sort_unstable();
         end_tokens.dedup();
-        let model = match pre {
-            Some(pre) => Model::ByteLevel(Box::new(ByteLevel::new(pre, ids, count as u32, &vocabulary.merges))),
-            None => {
+        let model = match (&vocabulary.tokenizer_json, pre) {
+            (Some(json), _) => Model::Checkpoint(Pipeline::new(json, count)?),
+            (None, Some(pre)) => Model::ByteLevel(Box::new(ByteLevel::new(pre, ids, count as u32, &vocabulary.merges))),
+            (None, None) => {
                 let space_prefix = vocabulary.add_space_prefix.unwrap_or(true);
                 Model::SentencePiece(Box::new(SentencePiece::new(ids, vocabulary.scores, unknown, space_prefix)))
             }
@@ -94,23 +99,41 @@ impl Tokenizer {
     }
 
     /// The ids of a prompt: the start and end tokens that the model asks for are added, and the text of a special
-    /// token becomes that token. Any bytes will do.
-    pub fn encode(&self, text: &[u8]) -> Vec<u32> {
+    /// token becomes that token. Any bytes will do. It fails only if a pattern of a `tokenizer.json` gives up on them.
+    pub fn encode(&self, text: &[u8]) -> Result<Vec<u32>, Error> {
         let mut ids = Vec::from_iter(self.bos.filter(|_| self.add_bos));
-        ids.append(&mut self.encode_bare(text, &[]));
+        ids.append(&mut self.encode_bare(text, &[])?);
         ids.extend(self.eos.filter(|_| self.add_eos));
-        ids
+        Ok(ids)
     }
 
     /// Like [`Tokenizer::encode`], but adds no token, and special-token text that touches one of the `literal` byte
     /// ranges stays text. The ranges have no other effect: words merge across their edges.
-    pub fn encode_bare(&self, text: &[u8], literal: &[Range<usize>]) -> Vec<u32> {
-        let (mut ids, mut merger) = (Vec::new(), Merger::default());
+    pub fn encode_bare(&self, text: &[u8], literal: &[Range<usize>]) -> Result<Vec<u32>, Error> {
+        let mut merger = Merger::default();
+        Ok(match &self.model {
+            Model::ByteLevel(model) => {
+                self.around_specials(text, literal, |text, ids| model.encode(text, &mut merger, ids))
+            }
+            Model::SentencePiece(model) => {
+                self.around_specials(text, literal, |text, ids| model.encode(text, &mut merger, ids))
+            }
+            Model::Checkpoint(pipeline) => pipeline.encode(text, &self.specials.breaks(text, literal))?,
+        })
+    }
+
+    /// The ids of the special tokens, and between them those that `encode` adds for the rest of the text.
+    fn around_specials(
+        &self,
+        text: &[u8],
+        literal: &[Range<usize>],
+        mut encode: impl FnMut(&[u8], &mut Vec<u32>),
+    ) -> Vec<u32> {
+        let mut ids = Vec::new();
         for fragment in self.specials.partition(text, literal) {
-            match (fragment, &self.model) {
-                (Fragment::Token(id), _) => ids.push(id),
-                (Fragment::Text(span), Model::ByteLevel(model)) => model.encode(&text[span], &mut merger, &mut ids),
-                (Fragment::Text(span), Model::SentencePiece(model)) => model.encode(&text[span], &mut merger, &mut ids),
+            match fragment {
+                Fragment::Token(id) => ids.push(id),
+                Fragment::Text(span) => encode(&text[span], &mut ids),
             }
         }
         ids

@@ -23,7 +23,8 @@ pub(crate) const MAX_ENTRIES: usize = 1 << 22;
 /// Bounds the work per byte of input.
 const MAX_TOKEN_BYTES: usize = 2048;
 
-/// The `tokenizer.*` keys of a GGUF file. Nothing here is trusted before [`Vocabulary::check`].
+/// The `tokenizer.*` keys of a GGUF file, or the same of a checkpoint. Nothing here is trusted before
+/// [`Vocabulary::check`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Vocabulary {
     /// `gpt2` for byte-level BPE, `llama` for SentencePiece.
@@ -52,6 +53,10 @@ pub struct Vocabulary {
     pub tool_template: Option<String>,
     #[serde(default, skip_serializing_if = "SuggestedSampling::is_empty")]
     pub sampling: SuggestedSampling,
+    /// A checkpoint's `tokenizer.json`. If there is one, it alone turns text into ids, and `model` says only how the
+    /// tokens are spelled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokenizer_json: Option<String>,
 }
 
 /// How the model's makers would have it sampled. It is used only on request.

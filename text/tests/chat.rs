@@ -102,7 +102,7 @@ fn user_text_is_kept_and_tokenised_like_the_rendered_string() {
             let (ids, rendered) = (encode(&tokenizer, &conversation), template.render(&conversation).unwrap());
             assert_eq!(specials(&tokenizer, &ids), "<s><|im_start|><|im_end|>");
             assert_eq!(tokenizer.decode(&ids[1..], true), rendered);
-            let plain = tokenizer.encode(rendered.as_bytes());
+            let plain = tokenizer.encode(rendered.as_bytes()).unwrap();
             if specials(&tokenizer, &plain) == specials(&tokenizer, &ids) {
                 assert_eq!(ids, plain);
                 ordinary += 1;

@@ -34,7 +34,8 @@ fn summary(name: &str, ids: &[u32]) -> String {
 #[test]
 fn ids_are_those_of_llama_cpp() {
     let corpus = corpus();
-    let ours = cases().map(|(name, vocabulary)| summary(name, &Tokenizer::new(vocabulary).unwrap().encode(&corpus)));
+    let ours =
+        cases().map(|(name, vocabulary)| summary(name, &Tokenizer::new(vocabulary).unwrap().encode(&corpus).unwrap()));
     assert_eq!(ours.collect::<String>(), include_str!("llama_cpp.txt"));
 }
 

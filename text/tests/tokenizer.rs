@@ -1,9 +1,8 @@
-//! Round trips, streaming, refusals and Hugging Face files.
+//! Round trips, streaming and refusals.
 
 mod common;
 
 use common::Random;
-use serde_json::{Value, json};
 use vttc_text::{Decoder, Tokenizer, Vocabulary};
 
 fn id(vocabulary: &Vocabulary, token: &str) -> u32 {
@@ -30,7 +29,7 @@ fn text_survives_a_round_trip() {
     for tokenizer in families() {
         // SentencePiece reads its own sign for a space as a space.
         for text in texts.iter().map(|text| String::from_utf8_lossy(text).replace('▁', "_")) {
-            assert_eq!(tokenizer.decode(&tokenizer.encode_bare(text.as_bytes(), &[]), true), text);
+            assert_eq!(tokenizer.decode(&tokenizer.encode_bare(text.as_bytes(), &[]).unwrap(), true), text);
         }
     }
 }
@@ -41,7 +40,7 @@ fn long_runs_survive_a_round_trip() {
     for tokenizer in families() {
         for unit in [" ", "a", "A", "7", " \n", "<", "<s>", "é"] {
             let text = unit.repeat(100_000).into_bytes();
-            assert!(bytes(&tokenizer, &tokenizer.encode_bare(&text, &[])) == text, "{unit:?}");
+            assert!(bytes(&tokenizer, &tokenizer.encode_bare(&text, &[]).unwrap()) == text, "{unit:?}");
         }
     }
 }
@@ -53,7 +52,7 @@ fn random_bytes_keep_their_ascii() {
     for tokenizer in families() {
         for _ in 0..300 {
             let text: Vec<u8> = (0..random.below(40)).map(|_| random.below(256) as u8).collect();
-            assert_eq!(ascii(&bytes(&tokenizer, &tokenizer.encode_bare(&text, &[]))), ascii(&text));
+            assert_eq!(ascii(&bytes(&tokenizer, &tokenizer.encode_bare(&text, &[]).unwrap())), ascii(&text));
         }
     }
 }
@@ -62,7 +61,7 @@ fn random_bytes_keep_their_ascii() {
 fn special_text_in_a_literal_span_stays_text() {
     let text = b"<s>a<s><think>b<think>";
     for tokenizer in families() {
-        let ids = tokenizer.encode_bare(text, &[4..7, 13..14, 90..99]);
+        let ids = tokenizer.encode_bare(text, &[4..7, 13..14, 90..99]).unwrap();
         let specials: Vec<_> = ids.iter().filter(|&&id| id < 9).collect();
         assert_eq!((specials, ids[0]), (vec![&1, &5], 1));
         assert_eq!(bytes(&tokenizer, &ids), text);
@@ -141,64 +140,9 @@ fn any_vocabulary_that_passes_the_check_gives_its_own_ids() {
             ..Vocabulary::default()
         };
         if let Ok(tokenizer) = Tokenizer::new(vocabulary) {
-            assert!(tokenizer.encode("aaa  é<s>a▁".as_bytes()).iter().all(|&id| (id as usize) < count));
+            assert!(tokenizer.encode("aaa  é<s>a▁".as_bytes()).unwrap().iter().all(|&id| (id as usize) < count));
             built += 1;
         }
     }
     assert!(built > 500, "only {built} vocabularies were usable");
-}
-
-fn byte_level_file() -> Value {
-    json!({
-        "added_tokens": [{"id": 5, "content": "<s>", "special": true}, {"id": 6, "content": "<think>"}],
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
-            {"type": "Digits", "individual_digits": true},
-            {"type": "ByteLevel", "add_prefix_space": false, "use_regex": true},
-        ]},
-        "post_processor": {"type": "Sequence", "processors": [
-            {"type": "ByteLevel"},
-            {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]},
-        ]},
-        "model": {"type": "BPE", "vocab": {"a": 0, "1": 1, "Ġ": 2, "Ġa": 3, "11": 4}, "merges": [["Ġ", "a"], "1 1"]},
-    })
-}
-
-#[test]
-fn a_byte_level_checkpoint_is_read_and_padded() {
-    let config = json!({"eos_token": {"content": "<s>"}, "chat_template": [{"name": "default", "template": "T"}]});
-    let vocabulary =
-        Vocabulary::from_hugging_face(&byte_level_file().to_string(), Some(&config.to_string()), 8).unwrap();
-    assert_eq!((vocabulary.pre.as_str(), vocabulary.chat_template.as_deref()), ("smollm", Some("T")));
-    assert_eq!((vocabulary.eos, &vocabulary.token_types[4..]), (Some(5), &[1, 3, 4, 5][..]));
-    assert_eq!(Tokenizer::new(vocabulary).unwrap().encode(b"a a11<think>"), [5, 0, 3, 1, 1, 6]);
-}
-
-#[test]
-fn a_sentence_piece_checkpoint_merges_in_the_order_of_its_list() {
-    let file = json!({
-        "pre_tokenizer": {"type": "Metaspace", "prepend_scheme": "first"},
-        "model": {
-            "byte_fallback": true,
-            "unk_token": "<unk>",
-            "vocab": {"<unk>": 0, "<0x21>": 1, "▁": 2, "a": 3, "b": 4, "▁a": 5, "ab": 6},
-            "merges": ["a b", "▁ a"],
-        },
-    });
-    let tokenizer = Tokenizer::new(Vocabulary::from_hugging_face(&file.to_string(), None, 7).unwrap()).unwrap();
-    assert_eq!(tokenizer.encode(b"ab a!?"), [2, 6, 5, 1, 0]);
-}
-
-#[test]
-fn an_unsupported_checkpoint_is_refused_by_name() {
-    for (pointer, value, reason) in [
-        ("/model/type", json!("Unigram"), "\"Unigram\" is not supported"),
-        ("/model/vocab/a", json!(8), "\"a\" has no id below the model's vocab_size of 8"),
-        ("/pre_tokenizer", json!({"type": "Whitespace"}), "\"Whitespace\"} is not supported"),
-        ("/model", json!(3), "tokenizer.json: invalid type"),
-    ] {
-        let mut file = byte_level_file();
-        *file.pointer_mut(pointer).unwrap() = value;
-        let message = Vocabulary::from_hugging_face(&file.to_string(), None, 8).unwrap_err().to_string();
-        assert!(message.contains(reason), "{message}");
-    }
 }

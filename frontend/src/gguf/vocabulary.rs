@@ -54,6 +54,7 @@ pub fn read(keys: &Settings) -> Vocabulary {
         chat_template: keys.text("chat_template"),
         tool_template: keys.get("chat_template.tool_use").and_then(Value::text),
         sampling: Default::default(),
+        tokenizer_json: None,
         tokens,
     }
 }

@@ -31,7 +31,7 @@ fn assert_answers(model: &Model, preset: &str) {
     let runs = answers(preset);
     assert_eq!(runs.len(), 3);
     for run in runs {
-        assert_eq!(tokenizer.encode(run.prompt.as_bytes()), run.prompt_ids, "{preset}");
+        assert_eq!(tokenizer.encode(run.prompt.as_bytes()).unwrap(), run.prompt_ids, "{preset}");
         let differences = differences(model, &run);
         assert_eq!(differences.len(), 12);
         assert!(differences.iter().all(|difference| *difference < TOLERANCE), "{preset}: {differences:?}");

@@ -7,6 +7,7 @@ use tempfile::TempDir;
 use vttc_frontend::{Error, Model};
 use vttc_ir::Encoding;
 use vttc_testkit::Config;
+use vttc_text::{Tokenizer, Vocabulary};
 
 use crate::{assert_refused, head_bias, open, open_path, small, weights};
 
@@ -53,7 +54,11 @@ fn whole_or_sharded_it_is_the_gguf_model() {
         assert_eq!(model.module.to_string(), gguf.module.to_string());
         assert!(weights(&model) == weights(&gguf));
         let [read, expected] = [&model.vocabulary, &gguf.vocabulary];
-        assert!(read.tokens == expected.tokens && read.merges == expected.merges);
+        assert!(read.tokens == expected.tokens);
+        let ids = |vocabulary: &Vocabulary| {
+            Tokenizer::new(vocabulary.clone()).unwrap().encode("Once upon the 123 <|im_end|> étés".as_bytes()).unwrap()
+        };
+        assert_eq!(ids(read), ids(expected));
         assert_eq!((read.eos, &read.chat_template), (expected.eos, &expected.chat_template));
         assert_eq!(model.files().len(), checkpoint.0.path().read_dir().unwrap().count());
     }

@@ -70,7 +70,7 @@ impl ChatTemplate {
     /// Special-token text stays text in every message but the system's, the developer's and the assistant's.
     pub fn encode(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<Vec<u32>, Error> {
         let Prompt { text, literal } = self.prompt(conversation, &tokenizer.specials)?;
-        let mut ids = tokenizer.encode_bare(text.as_bytes(), &literal);
+        let mut ids = tokenizer.encode_bare(text.as_bytes(), &literal)?;
         if let Some(bos) = tokenizer.bos.filter(|_| tokenizer.add_bos) {
             let written = ids.iter().take_while(|&&id| id == bos).count();
             ids.splice(..written, [bos]);
