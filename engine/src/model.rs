@@ -23,15 +23,17 @@ impl Model {
         job
     }
 
+    pub fn chat_prompt(&self, conversation: &Conversation) -> Result<Vec<u32>, Error> {
+        self.template.as_ref().map_err(Error::clone)?.encode(&self.tokenizer, conversation)
+    }
+
     /// A greedy job for the assistant's next turn, which leaves a cache that the turn after can take up.
     pub fn chat_job(&self, conversation: &Conversation, max_tokens: usize) -> Result<Job, Error> {
-        let template = self.template.as_ref().map_err(Error::clone)?;
-        let prompt = template.encode(&self.tokenizer, conversation)?;
-        let mut job = self.job(prompt, max_tokens);
+        let mut job = self.job(self.chat_prompt(conversation)?, max_tokens);
         if self.plan.manifest().is_recurrent() || self.plan.manifest().slots > 1 {
             // Templates rewrite the assistant's turn once it is history, so only what precedes it is sure to recur.
             let history = Conversation { add_generation_prompt: false, ..conversation.clone() };
-            let history = template.encode(&self.tokenizer, &history).unwrap_or_default();
+            let history = self.chat_prompt(&history).unwrap_or_default();
             job.checkpoint = history.iter().zip(&job.prompt).take_while(|(a, b)| a == b).count();
         }
         Ok(job)

@@ -25,12 +25,14 @@ pub struct Piece {
     pub parts: Vec<ReplyPart>,
 }
 
+#[derive(Clone)]
 pub struct Reply {
-    /// Text that the template wrote for the model, until it is sent.
+    /// Text that the reply starts with though the model did not write it, until it is sent.
     opening: String,
     decoder: Decoder,
     stops: StopFilter,
     calls: Option<ToolCallParser>,
+    reasoning: Option<ReasoningSplitter>,
     /// Control tokens that stay in the text, since they give it its structure.
     tags: Vec<&'static str>,
     ignore_eos: bool,
@@ -38,6 +40,7 @@ pub struct Reply {
     call_count: usize,
     characters: usize,
     tokens: usize,
+    reasoning_tokens: usize,
     ending: Option<Ending>,
 }
 
@@ -48,19 +51,31 @@ impl Reply {
             decoder: Decoder::new(true),
             stops: StopFilter::new(stops),
             calls: None,
+            reasoning: None,
             tags: Vec::new(),
             ignore_eos,
             max_calls: usize::MAX,
             call_count: 0,
             characters: 0,
             tokens: 0,
+            reasoning_tokens: 0,
             ending: None,
         }
     }
 
     /// For a chat: starts the reply with `<think>` if its prompt ends so.
     pub fn after(self, tokenizer: &Tokenizer, prompt: &[u32]) -> Reply {
-        Reply { opening: opened_reasoning(tokenizer, prompt), tags: ReasoningSplitter::TAGS.into(), ..self }
+        Reply { tags: ReasoningSplitter::TAGS.into(), ..self }.starting_with(opened_reasoning(tokenizer, prompt))
+    }
+
+    /// Stop strings do not apply to this text.
+    pub fn starting_with(self, opening: String) -> Reply {
+        Reply { opening, ..self }
+    }
+
+    /// Gives the reasoning as [`ReplyPart::Reasoning`], without its tags.
+    pub fn separate_reasoning(&mut self) {
+        self.reasoning = Some(ReasoningSplitter::default());
     }
 
     /// Unless `parallel`, the first call ends the reply.
@@ -77,6 +92,16 @@ impl Reply {
     /// The tokens up to the ending. How far the device ran on past it does not show.
     pub fn tokens(&self) -> usize {
         self.tokens
+    }
+
+    /// Those of them that were separated as reasoning.
+    pub fn reasoning_tokens(&self) -> usize {
+        self.reasoning_tokens
+    }
+
+    /// The one that the reply has met, if any.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stops.met()
     }
 
     /// `None` once the reply has ended.
@@ -111,6 +136,7 @@ impl Reply {
         }
         let stopped = at_end_token || self.stops.stopped();
         let parts = self.split(passed, last || stopped);
+        let parts = self.take_reasoning_out(parts, last || stopped, token.is_some());
         self.ending = match update.finish {
             _ if self.call_count == self.max_calls || (stopped && self.call_count > 0) => Some(Ending::ToolCalls),
             _ if stopped => Some(Ending::Stop),
@@ -120,6 +146,17 @@ impl Reply {
             Some(_) => Some(Ending::MaxTokens),
         };
         Some(Piece { token, offset, parts })
+    }
+
+    fn take_reasoning_out(&mut self, parts: Vec<ReplyPart>, last: bool, has_token: bool) -> Vec<ReplyPart> {
+        let Some(splitter) = &mut self.reasoning else { return parts };
+        let was_reasoning = splitter.is_reasoning();
+        let mut parts: Vec<_> = parts.into_iter().flat_map(|part| splitter.push(part)).collect();
+        self.reasoning_tokens += usize::from(has_token && (was_reasoning || splitter.is_reasoning()));
+        if last {
+            parts.extend(splitter.finish());
+        }
+        parts
     }
 
     fn split(&mut self, text: String, last: bool) -> Vec<ReplyPart> {

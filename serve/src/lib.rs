@@ -1,97 +1,91 @@
-//! An OpenAI-compatible server for one plan on one device.
+//! The HTTP server for one plan on one device: OpenAI's Completions and Responses APIs, and Anthropic's Messages.
 //!
-//! One thread speaks HTTP and another drives the device. They meet in bounded channels on which the device never waits.
+//! One thread speaks HTTP (`http`) and another drives the device (`worker`), which never waits for the first. Each API
+//! (`api`) only translates: from its JSON to a `Request`, and from the worker's events back to its JSON.
 
+mod api;
 mod error;
+mod health;
+mod http;
+mod log;
 mod metrics;
 mod prepare;
 mod request;
-mod response;
-mod routes;
 mod worker;
 
 use std::net::TcpListener;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::serve::ListenerExt;
-use tokio::sync::{Semaphore, oneshot};
+use serde_json::{Map, Value};
 use vttc_engine::{Dispatcher, Model, Monitor};
+use vttc_runtime::Sampling;
 
-use self::metrics::Metrics;
-use self::request::Route;
-use self::routes::Server;
-
-/// How often the HTTP thread looks for a signal, and then for the end of the last request.
-const GLANCE: Duration = Duration::from_millis(100);
-/// How long clients have to read their answers once the last is complete.
-const LAST_CALL: Duration = Duration::from_secs(10);
-/// Threads that parse, render and tokenize.
-const PREPARERS: usize = 4;
+use crate::api::Route;
+use crate::health::Health;
+pub use crate::health::PlanCheck;
+use crate::http::Server;
+use crate::log::Log;
+use crate::metrics::Metrics;
 
 pub struct Options {
     pub api_key: Option<String>,
     /// How many requests may wait for a slot.
     pub queue: usize,
+    /// The web pages that may call the server, each as a browser writes its origin, or `*`.
+    pub origins: Vec<String>,
+    pub defaults: Defaults,
+    pub plan_check: Option<PlanCheck>,
 }
 
-/// Serves until the monitor has interrupted and every request is answered. Fails then if the device has.
+/// What holds where a request does not say otherwise.
+#[derive(Clone, Default)]
+pub struct Defaults {
+    /// All but the seed.
+    pub sampling: Sampling,
+    pub seed: Option<u64>,
+    /// Variables of the chat template.
+    pub switches: Map<String, Value>,
+    /// Where `/v1/chat/completions` puts a model's reasoning.
+    pub chat_reasoning: Reasoning,
+    /// The same for `/v1/responses` and `/v1/messages`.
+    pub other_reasoning: Reasoning,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Reasoning {
+    /// In the text, with its tags.
+    #[default]
+    Inline,
+    /// In the API's own place for it.
+    Separate,
+}
+
+/// Serves until the monitor has interrupted and every request is answered. Fails then if the device or the plan has.
 pub fn serve(
     listener: TcpListener,
     dispatcher: Dispatcher,
     model: Model,
-    options: Options,
+    mut options: Options,
     monitor: Arc<dyn Monitor>,
 ) -> Result<()> {
-    let (model, slots) = (Arc::new(model), dispatcher.slots());
-    let capacity = slots + options.queue;
-    let (orders, inbox) = mpsc::sync_channel(capacity);
-    let metrics = Arc::new(Metrics::new(slots, options.queue));
-    let server = Server {
-        model: model.clone(),
-        metrics: metrics.clone(),
-        monitor: monitor.clone(),
-        orders,
-        places: Arc::new(Semaphore::new(capacity)),
-        capacity,
-        api_key: options.api_key,
-        started: response::now(),
-    };
-    listener.set_nonblocking(true)?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(PREPARERS).build()?;
-    let http = std::thread::Builder::new().name("http".into());
-    let http = http.spawn(move || runtime.block_on(listen(listener, Arc::new(server))))?;
+    let (model, log) = (Arc::new(model), Log::start(monitor.clone())?);
+    let health = Arc::new(Health::new(options.plan_check.take(), monitor, log.clone()));
+    let metrics = Arc::new(Metrics::new(dispatcher.slots(), options.queue));
+    // The server's places bound what this can hold.
+    let (orders, inbox) = mpsc::channel();
+    let server = Server::new(model.clone(), options, dispatcher.slots(), orders, (&health, &metrics, &log));
+    let http = std::thread::Builder::new().name("http".into()).spawn(move || http::run(listener, server))?;
     // The device stays on the thread that opened it. Its work ends when the HTTP thread drops `orders`.
-    let worked = worker::run(dispatcher, &model.tokenizer, &inbox, &metrics, &*monitor);
-    http.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).context("the server cannot listen")?;
-    worked
+    worker::run(dispatcher, &model.tokenizer, &inbox, (&health, &metrics, &log));
+    let listened = http.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    log.flush();
+    listened.context("the server cannot listen")?;
+    health.failure().map_or(Ok(()), |failure| Err(anyhow::anyhow!(failure.to_owned())))
 }
 
-async fn listen(listener: TcpListener, server: Arc<Server>) -> std::io::Result<()> {
-    // Nagle's algorithm would hold tokens back.
-    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
-    let (close, closed) = oneshot::channel::<()>();
-    let serving =
-        axum::serve(listener, routes::router(server.clone())).with_graceful_shutdown(async { _ = closed.await });
-    let serving = tokio::spawn(serving.into_future());
-    while server.monitor.check().is_ok() {
-        tokio::time::sleep(GLANCE).await;
-    }
-    if server.open_requests() > 0 {
-        server
-            .monitor
-            .note(format_args!("finishing {} open requests; a second signal ends them now", server.open_requests()));
-    }
-    while server.open_requests() > 0 {
-        tokio::time::sleep(GLANCE).await;
-    }
-    drop(close);
-    _ = tokio::time::timeout(LAST_CALL, serving).await;
-    Ok(())
-}
-
-/// For fuzzers: whether the chat route and the completions route accept a body. It must never panic.
-pub fn accepts_request(body: &[u8]) -> [bool; 2] {
-    [Route::Chat, Route::Completions].map(|route| request::parse(route, body).is_ok())
+/// For fuzzers: whether the chat, completions, responses and messages routes accept a body. It must never panic.
+pub fn accepts_request(body: &[u8]) -> [bool; 4] {
+    let routes = [Route::Chat, Route::Completions, Route::Responses, Route::Messages];
+    routes.map(|route| route.read(body, &Defaults::default()).is_ok())
 }

@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use anyhow::ensure;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
+use serde_json::{Map, Value};
 use vttc_codegen_tt::{MAX_CONTEXT, MAX_SLOTS};
 use vttc_engine::Monitor;
+use vttc_text::Conversation;
 
 use crate::device::{DeviceName, MAX_THREADS};
 use crate::open::Input;
@@ -60,7 +62,35 @@ pub struct DeviceArguments {
     pub threads: Option<u16>,
 }
 
-fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+#[derive(Args)]
+pub struct SwitchArguments {
+    /// A variable of the chat template, such as enable_thinking=false; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = switch)]
+    switch: Vec<(String, Value)>,
+}
+
+fn switch(text: &str) -> Result<(String, Value), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("give NAME=VALUE, such as enable_thinking=false")?;
+    if Conversation::RESERVED.contains(&name) {
+        return Err("vttc sets this variable itself; leave it out");
+    }
+    // Model cards spell these as Python does.
+    let json = match value {
+        "True" => "true",
+        "False" => "false",
+        "None" => "null",
+        other => other,
+    };
+    Ok((name.into(), serde_json::from_str(json).unwrap_or_else(|_| value.into())))
+}
+
+impl SwitchArguments {
+    pub fn switches(&self) -> Map<String, Value> {
+        self.switch.iter().cloned().collect()
+    }
+}
+
+pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     choices: [(&'static str, T); N],
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(choices.map(|(name, _)| name)).map(move |given| {

@@ -3,16 +3,17 @@
 use std::io::Write;
 
 use anyhow::{Result, bail};
-use serde_json::{Value, json};
+use serde_json::json;
 use vttc_engine::{Dispatcher, Ending, Event, Model, Monitor, Reply};
 use vttc_runtime::Job;
 use vttc_text::{Conversation, ReplyPart};
 
-use super::arguments::{DeviceArguments, PlanArguments};
+use super::arguments::{DeviceArguments, PlanArguments, SwitchArguments};
 use super::keyboard::Keyboard;
 use super::sampling::SamplingArguments;
 use super::template;
 use super::terminal::Terminal;
+use crate::Sampling;
 
 const HINT: &str = "Ctrl-C ends a reply, /clear forgets the conversation, and /exit or Ctrl-D leaves.";
 
@@ -24,9 +25,8 @@ pub struct Arguments {
     /// The most tokens in a reply [default: as many as the context holds]
     #[arg(short = 'n', value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     tokens: Option<u32>,
-    /// A variable of the chat template, such as enable_thinking=false; may be repeated
-    #[arg(long, value_name = "NAME=VALUE", value_parser = switch)]
-    switch: Vec<(String, Value)>,
+    #[command(flatten)]
+    switches: SwitchArguments,
     /// After each reply, count its tokens and those of its prompt that came from the cache
     #[arg(long)]
     stats: bool,
@@ -38,33 +38,19 @@ pub struct Arguments {
     plan: PlanArguments,
 }
 
-fn switch(text: &str) -> Result<(String, Value), &'static str> {
-    let (name, value) = text.split_once('=').ok_or("give NAME=VALUE, such as enable_thinking=false")?;
-    if Conversation::RESERVED.contains(&name) {
-        return Err("vttc sets this variable itself; leave it out");
-    }
-    // Model cards spell these as Python does.
-    let json = match value {
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        other => other,
-    };
-    Ok((name.into(), serde_json::from_str(json).unwrap_or_else(|_| value.into())))
-}
-
 pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
     let input = arguments.plan.open(terminal)?.for_device(arguments.device.device, terminal)?;
     let model = template::model(input, terminal)?;
     if let Err(error) = &model.template {
         bail!("{error}");
     }
+    let sampling = arguments.sampling.sampling(&model.tokenizer, terminal)?;
     let dispatcher = Dispatcher::new(arguments.device.load(model.plan.clone(), terminal)?);
     let mut keyboard = Keyboard::new()?;
     let opening = Vec::from_iter(arguments.system.iter().map(|text| json!({"role": "system", "content": text})));
-    let switches = arguments.switch.iter().cloned().collect();
+    let switches = arguments.switches.switches();
     let conversation = Conversation { switches, ..Conversation::new(opening.clone()) };
-    let mut chat = Chat { arguments, model, dispatcher, conversation, terminal };
+    let mut chat = Chat { arguments, sampling, model, dispatcher, conversation, terminal };
     if keyboard.is_terminal {
         terminal.note(format_args!("{} on {}. {HINT}", chat.model.name, chat.arguments.device.device));
     }
@@ -87,6 +73,7 @@ pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
 
 struct Chat<'a> {
     arguments: Arguments,
+    sampling: Sampling,
     model: Model,
     dispatcher: Dispatcher,
     terminal: &'a Terminal,
@@ -99,7 +86,7 @@ impl Chat<'_> {
         conversation.messages.push(json!({"role": "user", "content": text}));
         let max_tokens = self.arguments.tokens.map_or(usize::MAX, |tokens| tokens as usize);
         let mut job = self.model.chat_job(&conversation, max_tokens)?;
-        job.sampling = self.arguments.sampling.sampling().for_engine();
+        job.sampling = self.sampling.for_engine();
         if job.prompt.len() > self.model.plan.manifest().context as usize {
             bail!("this message brings the conversation to {} tokens: {}", job.prompt.len(), self.full_context());
         }

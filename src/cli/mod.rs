@@ -9,6 +9,7 @@ mod completions;
 mod devices;
 mod dump;
 mod keyboard;
+mod plan_watch;
 mod quantisations;
 mod report;
 mod run;
@@ -41,7 +42,7 @@ enum Command {
     Run(run::Arguments),
     /// Talk to a model
     Chat(chat::Arguments),
-    /// Answer OpenAI's API over HTTP
+    /// Answer OpenAI's and Anthropic's APIs over HTTP
     Serve(serve::Arguments),
     /// Compare a device with the f32 reference, and find the op at fault
     Check(check::Arguments),

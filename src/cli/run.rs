@@ -14,7 +14,7 @@ use vttc_text::{Conversation, Tokenizer};
 use super::arguments::{DeviceArguments, PlanArguments};
 use super::sampling::SamplingArguments;
 use super::{template, text_files};
-use crate::{Completion, Finish, Prompt, Request, Session, Token};
+use crate::{Completion, Finish, Prompt, Request, Sampling, Session, Token};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("input").required(true).args(["prompt", "prompts", "ids"]))]
@@ -98,7 +98,8 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let prompts =
         if arguments.chat { as_messages(&tokenizer, &texts)? } else { texts.into_iter().map(Prompt::Text).collect() };
     let prompts = prompts.into_iter().chain(arguments.ids.clone().map(Prompt::Ids));
-    let requests: Vec<Request> = prompts.map(|prompt| request(&arguments, prompt)).collect();
+    let sampling = arguments.sampling.sampling(&tokenizer, monitor)?;
+    let requests: Vec<Request> = prompts.map(|prompt| request(&arguments, prompt, sampling.clone())).collect();
     // Before the device is loaded, which can take minutes.
     let jobs = Request::jobs(&requests, plan.manifest(), &tokenizer)?;
 
@@ -130,13 +131,13 @@ fn as_messages(tokenizer: &Tokenizer, texts: &[Vec<u8>]) -> Result<Vec<Prompt>> 
     texts.iter().map(encode).collect()
 }
 
-fn request(arguments: &Arguments, prompt: Prompt) -> Request {
+fn request(arguments: &Arguments, prompt: Prompt, sampling: Sampling) -> Request {
     Request {
         prompt,
         max_tokens: arguments.tokens as usize,
         ignore_eos: arguments.ignore_eos,
         top_logprobs: arguments.top_logprobs.unwrap_or(0),
-        sampling: arguments.sampling.sampling(),
+        sampling,
     }
 }
 

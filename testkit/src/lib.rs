@@ -12,6 +12,7 @@ mod hugging_face;
 mod notice;
 mod presets;
 mod random;
+mod reciter;
 mod vocabulary;
 mod weights;
 
@@ -20,5 +21,6 @@ pub use config::{Architecture, Config, DeltaNet, Scaling};
 pub use gguf::{Gguf, Tensor, Value};
 pub use notice::not_run_on;
 pub use random::Random;
+pub use reciter::reciter;
 pub use vocabulary::Tokenizer;
 pub use weights::Filler;

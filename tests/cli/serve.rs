@@ -5,4 +5,7 @@ pub mod client;
 mod lifecycle;
 mod load;
 pub mod models;
+mod options;
+mod other_apis;
 mod refusals;
+mod strain;

@@ -9,26 +9,29 @@ pub struct StopFilter {
     held: String,
     /// The bytes of `held` that are never passed on.
     hidden: Vec<Range<usize>>,
-    stopped: bool,
+    /// The index of the stop string that has been met.
+    met: Option<usize>,
 }
 
 impl StopFilter {
     /// Empty strings are ignored.
     pub fn new(mut stops: Vec<String>) -> Self {
         stops.retain(|stop| !stop.is_empty());
-        Self { stops, held: String::new(), hidden: Vec::new(), stopped: false }
+        Self { stops, held: String::new(), hidden: Vec::new(), met: None }
     }
 
     /// The text that is now sure to lie before any stop string.
     pub fn push(&mut self, text: &str) -> String {
-        if self.stopped {
+        if self.stopped() {
             return String::new();
         }
         self.held += text;
         // The earliest end wins, since a stream never sees what would have followed it.
-        let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
-        if let Some((_, start)) = found.min() {
-            self.stopped = true;
+        let found = (0..)
+            .zip(&self.stops)
+            .filter_map(|(index, stop)| self.held.find(stop).map(|start| (start + stop.len(), start, index)));
+        if let Some((_, start, index)) = found.min() {
+            self.met = Some(index);
             let text = self.release(start);
             self.held.clear();
             return text;
@@ -58,7 +61,12 @@ impl StopFilter {
 
     /// Whether a stop string has been met. Later text is dropped.
     pub fn stopped(&self) -> bool {
-        self.stopped
+        self.met.is_some()
+    }
+
+    /// Which one that was.
+    pub fn met(&self) -> Option<&str> {
+        Some(&self.stops[self.met?])
     }
 
     /// Ends the reply, and releases what was held back.

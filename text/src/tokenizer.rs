@@ -101,10 +101,7 @@ impl Tokenizer {
     /// The ids of a prompt: the start and end tokens that the model asks for are added, and the text of a special
     /// token becomes that token. Any bytes will do. It fails only if a pattern of a `tokenizer.json` gives up on them.
     pub fn encode(&self, text: &[u8]) -> Result<Vec<u32>, Error> {
-        let mut ids = Vec::from_iter(self.bos.filter(|_| self.add_bos));
-        ids.append(&mut self.encode_bare(text, &[])?);
-        ids.extend(self.eos.filter(|_| self.add_eos));
-        Ok(ids)
+        Ok(self.enclose(self.encode_bare(text, &[])?))
     }
 
     /// Like [`Tokenizer::encode`], but adds no token, and special-token text that touches one of the `literal` byte
@@ -137,6 +134,11 @@ impl Tokenizer {
             }
         }
         ids
+    }
+
+    /// Adds the start and end tokens that the model asks for.
+    pub fn enclose(&self, ids: Vec<u32>) -> Vec<u32> {
+        self.bos.filter(|_| self.add_bos).into_iter().chain(ids).chain(self.eos.filter(|_| self.add_eos)).collect()
     }
 
     /// The bytes of a token, which need not be whole characters. Unused tokens and unknown ids have none.

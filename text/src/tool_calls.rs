@@ -1,5 +1,7 @@
 //! Finds tool calls in a streamed reply. What looks like a call but is none stays text.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
 
 use crate::reasoning;
@@ -78,7 +80,7 @@ enum Reasoning {
 pub struct ToolCallParser {
     syntax: ToolSyntax,
     /// The `function` object of each tool on offer.
-    functions: Vec<Value>,
+    functions: Arc<[Value]>,
     unread: String,
     /// White space that is text unless a call follows.
     space: String,

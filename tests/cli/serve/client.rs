@@ -14,7 +14,7 @@ use crate::support::Sandbox;
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
 /// Only there so that a broken server cannot hang a test.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A child that does not outlive its test.
 pub struct Process(pub Child);
@@ -56,7 +56,10 @@ pub struct Server {
 
 impl Server {
     pub fn start(sandbox: &Sandbox, arguments: &str) -> Server {
-        let mut command = sandbox.command(&format!("serve --port 0 --threads 1 {arguments}"));
+        Server::of(&mut sandbox.command(&format!("serve --port 0 --threads 1 {arguments}")))
+    }
+
+    pub fn of(command: &mut Command) -> Server {
         let mut process = Process(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
         let mut line = String::new();
         BufReader::new(process.0.stdout.take().unwrap()).read_line(&mut line).unwrap();
@@ -132,6 +135,7 @@ impl Server {
 #[derive(Debug, Default, PartialEq)]
 pub struct Answer {
     pub text: String,
+    pub reasoning: String,
     /// Names and arguments.
     pub calls: Vec<(String, String)>,
     /// An entry for each token: the chat route's own, or the completions route's token, logprob, top and offset.
@@ -156,6 +160,7 @@ impl Answer {
             let (choice, usage) = (&body["choices"][0], &body["usage"]);
             let message = choice.get("delta").unwrap_or(&choice["message"]);
             answer.text += &text(choice.get("text").unwrap_or(&message["content"]));
+            answer.reasoning += &text(&message["reasoning_content"]);
             answer.finish += &text(&choice["finish_reason"]);
             for call in list(&message["tool_calls"]) {
                 assert!(choice.get("delta").is_none() || call["index"] == answer.calls.len(), "{call}");

@@ -5,6 +5,7 @@ use vttc_testkit::Random;
 
 use super::client::{CHAT, COMPLETIONS, Server, json_of, refusal, said, with};
 use super::models::tiny;
+use super::other_apis::conversations;
 use crate::support::Sandbox;
 
 #[test]
@@ -40,7 +41,7 @@ fn bad_requests_get_openais_errors() {
         (json!([1, 512]), "vocabulary of 512"),
         (json!([]), "empty"),
         (json!([-1]), "`prompt` must"),
-        (json!(["a", "b"]), "for each prompt"),
+        (json!(["a", ""]), "empty"),
         (Value::Null, "`prompt` is missing"),
     ] {
         let message = refusal(server.post(COMPLETIONS, json!({"prompt": prompt})), 400);
@@ -48,7 +49,7 @@ fn bad_requests_get_openais_errors() {
     }
     let request = with(&said("hi"), json!({"max_tokens": 1}));
     let faults = json!({
-        "n": 2, "logit_bias": {"5": 1}, "response_format": {"type": "json_object"}, "tool_choice": "required",
+        "n": 0, "reasoning_effort": "some", "skip_special_tokens": false, "logit_bias": {"5": 1}, "response_format": {"type": "json_object"}, "tool_choice": "required",
         "temperature": 3, "max_tokens": 0, "top_logprobs": 2, "stop": 5, "seed": 0.5, "mirostat": 1,
         "chat_template_kwargs": {"add_generation_prompt": false},
     });
@@ -59,7 +60,10 @@ fn bad_requests_get_openais_errors() {
     let tools = json!({"tools": [{"type": "function", "function": {"name": "now"}}]});
     assert!(refusal(server.post(CHAT, with(&request, tools)), 400).contains("neither the Qwen nor"));
 
-    let harmless = json!({"model": "any", "user": "u", "n": 1, "logit_bias": {}, "stop": null, "tools": []});
+    let harmless = json!({
+        "model": "any", "user": "u", "n": 1, "logit_bias": {}, "stop": null, "tools": [],
+        "verbosity": "low", "cache_prompt": true, "skip_special_tokens": true, "length_penalty": 1.0, "separate_reasoning": true,
+    });
     assert_eq!(server.whole(CHAT, &with(&request, harmless)).tokens.1, 1);
     assert_eq!((server.outcomes("refused"), server.outcomes("finished")), (13, 1));
 }
@@ -102,12 +106,14 @@ fn no_body_makes_the_parser_panic() {
         "tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "auto",
         "logprobs": true, "top_logprobs": 2, "chat_template_kwargs": {"a": 1},
     });
-    let seeds = [with(&common, chat), with(&common, json!({"prompt": [[1, 2]], "logprobs": 1}))];
+    let [_, responses, messages] = conversations();
+    let completion = with(&common, json!({"prompt": [[1, 2]], "logprobs": 1}));
+    let seeds = [with(&common, chat), completion, responses, with(&messages, json!({"max_tokens": 1}))];
     let odd = json!([null, true, -1, 0, 1.5, 1e300, u64::MAX, i64::MIN, "", "🦀", [], [[]], [null], {}, {"role": 1}]);
-    let (mut random, mut accepted) = (Random::new(7), [0; 2]);
-    const ROUNDS: usize = 5000;
+    let (mut random, mut accepted) = (Random::new(7), [0; 4]);
+    const ROUNDS: usize = 8000;
     for round in 0..ROUNDS {
-        let mut request = seeds[round % 2].clone();
+        let mut request = seeds[round % 4].clone();
         *somewhere(&mut request, &mut random) = odd[random.below(odd.as_array().unwrap().len())].clone();
         let mut bytes = request.to_string().into_bytes();
         let at = random.below(bytes.len());
