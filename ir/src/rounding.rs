@@ -66,7 +66,7 @@ impl Precision {
         }
     }
 
-    /// For 16 values whose largest is `units` units.
+    /// The spacing of the values that a group of 16 can take, when its largest is `units` units.
     fn spacing_in_units(self, units: f32) -> f32 {
         match self {
             Precision::Balanced => [1.0, 2.0, 4.0].into_iter().find(|spacing| units <= 127.0 * spacing).unwrap_or(8.0),

@@ -20,7 +20,8 @@ pub struct PlaneDecision {
     pub reason: String,
 }
 
-/// The relative error that a cache may add. Balanced activations cost up to 2^-8; a quarter of that adds little.
+/// The relative error that a cache may add. Rounding activations for `balanced` already adds up to 2^-8, so a quarter
+/// of that is hardly noticed.
 fn budget(precision: Precision) -> f32 {
     match precision {
         Precision::Balanced => 1.0 / 1024.0,

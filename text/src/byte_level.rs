@@ -42,7 +42,7 @@ pub(crate) fn unspell(token: &str, bytes: &mut Vec<u8>) {
     }
 }
 
-/// The merges in order of rank. As in [`Symbols`], the table holds only their places.
+/// The merges in order of rank. To keep the hash table small, it holds only indices into this list.
 struct Joins {
     /// Each a pair of ids, and the id that they become.
     merges: Vec<((u32, u32), u32)>,

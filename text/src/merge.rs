@@ -1,5 +1,5 @@
-//! The loop that both tokenizers share: join the most urgent pair of neighbours, the leftmost among equals, until none
-//! is left.
+//! The loop that both tokenizers share: join the two neighbours whose merge has the lowest rank, and the leftmost two
+//! on a tie, until no merge applies.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};

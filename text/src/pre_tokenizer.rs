@@ -62,7 +62,7 @@ fn cut(stages: &[Stage], mut text: &[u8], visit: &mut impl FnMut(usize)) {
     }
 }
 
-/// The length of the sequence that a byte claims to start.
+/// The length of a UTF-8 sequence, going by its first byte alone.
 pub(crate) fn utf8_width(lead: u8) -> usize {
     lead.leading_ones().clamp(1, 4) as usize
 }
@@ -230,7 +230,7 @@ fn gpt4_family(text: &[u8], in_word: impl Fn(u8) -> bool, most_digits: usize) ->
         .unwrap_or_else(|| lines_or_spaces(text))
 }
 
-/// Words end where the case rises. As in llama.cpp, only ASCII has a case: the rest counts as both.
+/// A word ends before a capital that follows a small letter. As in llama.cpp, a letter outside ASCII counts as both.
 fn tekken(text: &[u8]) -> usize {
     let is_upper = |class: u8| is_letter_or_mark(class) && !class.is_ascii_lowercase();
     let is_lower = |class: u8| is_letter_or_mark(class) && !class.is_ascii_uppercase();

@@ -50,7 +50,7 @@ impl SentencePiece {
             }
         }
         for run in spelled.chunks(MAX_RUN_BYTES) {
-            // As in llama.cpp, a lead byte claims its followers whether or not they are valid.
+            // As in llama.cpp, a character's first byte gives its length, even if the bytes after it are not valid.
             let after =
                 |&at: &u32| run.get(at as usize).map(|&lead| (at as usize + utf8_width(lead)).min(run.len()) as u32);
             let starts: Vec<u32> = successors(Some(0), after).collect();

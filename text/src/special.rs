@@ -119,7 +119,7 @@ impl Specials {
     /// nothing but white space are ordinary text, and a beginning such as `t` is too common to count.
     pub fn starts(&self, text: &str) -> Vec<usize> {
         let bytes = text.as_bytes();
-        // Templates trim messages, which brings what follows closer.
+        // A template may trim the message, and what it writes next could then complete a token.
         let trimmed = text.trim_end().as_bytes();
         let begins = |group: &Group, length: usize, at: usize| {
             let whole = bytes.get(at..at + length);

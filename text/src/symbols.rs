@@ -1,7 +1,7 @@
 //! Ids by their text.
 //!
-//! Building a large tokenizer is a million look-ups, and its time is their cache misses. So the texts lie back to back,
-//! and the table holds nothing but ids.
+//! Building a large tokenizer takes a million look-ups, and most of that time goes on cache misses. To have fewer, the
+//! texts are stored back to back, and the hash table holds only ids.
 
 use std::hash::BuildHasher;
 

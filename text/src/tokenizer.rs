@@ -62,8 +62,8 @@ impl Tokenizer {
             if is_special {
                 specials.insert(token.as_bytes(), id);
             }
-            // Merges must not rebuild a special token from literal text. Other text can still spell one that is not
-            // ASCII, as spaces spell a user-defined `▁▁`.
+            // Merges must not rebuild a special token from literal text. Tokens that are not ASCII stay reachable,
+            // because other text maps to them: two spaces must still give a user-defined `▁▁`.
             if is_special && token.is_ascii() && token.len() > 1 {
                 ids.skip();
             } else {

@@ -36,7 +36,7 @@ pub struct Vocabulary {
     pub token_types: Vec<u8>,
     /// One per token; empty means that all are zero.
     pub scores: Vec<f32>,
-    /// Two symbols with a space between them, the most urgent merge first.
+    /// Two symbols with a space between them, in the order in which the merges are preferred.
     pub merges: Vec<String>,
     pub bos: Option<u32>,
     pub eos: Option<u32>,

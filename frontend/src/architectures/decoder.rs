@@ -104,7 +104,7 @@ impl<'a> Decoder<'a> {
         Attention { heads, kv_heads, head_dim: self.head_dim, options }
     }
 
-    /// The pattern is a flag for each block, or the period with which a block sees everything.
+    /// The pattern is a flag for each block, or a number n, which means that every nth block has no window.
     fn window(&self, block: usize) -> Option<usize> {
         const PATTERN: &str = "attention.sliding_window_pattern";
         let window = self.settings.integer("attention.sliding_window", 0..=limits::CONTEXT)?;

@@ -56,7 +56,7 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
     unread::refuse_settings(&settings);
     let mut record = tracer.finish();
 
-    // Shapes that were derived from wrong settings would only bury the cause.
+    // A wrong setting makes many tensors look misshapen, so those are reported only if the settings are right.
     let wrong_settings = settings.problems();
     if wrong_settings.is_empty() && checkpoint.vocabulary_size > 0 {
         problems.append(&mut record.problems);

@@ -48,8 +48,8 @@ fn scaling(settings: &Settings, context: usize) -> RopeScaling {
     scaling
 }
 
-/// For multimodal RoPE. Sections deal the pairs out in turn to time, height and width, which for text are all the
-/// position. A pair that none of the three takes would not turn.
+/// Multimodal RoPE gives the pairs of a head in turn to three axes: time, height and width. For text, each axis is the
+/// token's position, so it equals plain RoPE, provided that every pair belongs to one of the three.
 pub fn check_sections(settings: &Settings) {
     // The order says which section takes which axis of an image, and leaves text as it is.
     if settings.text("rope.section_order").is_some_and(|order| !["tyxz", "zyxt"].contains(&order.as_str())) {

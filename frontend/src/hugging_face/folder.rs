@@ -93,7 +93,7 @@ impl<'a> Folder<'a> {
     }
 }
 
-/// Every key and value but the first follows one of four marks.
+/// Counts keys and values without parsing. Each but the first comes after `[`, `{`, `,` or `:`.
 fn count_values(json: &str) -> usize {
     let (mut bytes, mut in_string, mut count) = (json.bytes(), false, 1);
     while let Some(byte) = bytes.next() {

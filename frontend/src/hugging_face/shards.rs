@@ -84,7 +84,7 @@ fn shard_names(folder: &mut Folder) -> Result<BTreeSet<String>, Error> {
     if missing.is_empty() { Ok(shards) } else { Err(Error::MissingParts { path: folder.path.join(INDEX), missing }) }
 }
 
-/// Where the data starts, and a header whose tensors tile it.
+/// Where the data starts, and the header. The parser has checked that the tensors leave no gaps and do not overlap.
 fn read_header(file: &Buffer) -> Result<(usize, Metadata), Error> {
     let cut_off = |place: String| Error::CutOff { path: file.path.clone(), length: file.len(), place };
     let length = u64::from_le_bytes(*file.first_chunk().ok_or_else(|| cut_off("inside its header".into()))?);

@@ -11,7 +11,7 @@ fn nibbles(low: [u8; 16], high: [u8; 4], bias: u8, out: &mut [i8; 32]) {
     for (i, weights) in out.as_chunks_mut().0.iter_mut().enumerate() {
         let low = u64::from_le_bytes(take(&low, i % 2 * 8)) >> (i / 2 * 4) & (15 * EACH_BYTE);
         let unsigned = low | BIT_BYTES[usize::from(high[i])] << 4;
-        // Subtracts the bias from all 8 bytes: the borrowed top bit keeps each from touching the next.
+        // Subtracts the bias from all 8 bytes: each byte's top bit is set first, so that none borrows from the next.
         let signed = unsigned.wrapping_add(u64::from(128 - bias) * EACH_BYTE) ^ (128 * EACH_BYTE);
         *weights = signed.to_le_bytes().map(u8::cast_signed);
     }

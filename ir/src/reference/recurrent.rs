@@ -48,8 +48,8 @@ pub(crate) fn delta_rule(call: &Call<'_>, shape: &DeltaRule) -> Vec<f32> {
     each_column(call, shape, |update, column, entry, _| update.advance(column, entry))
 }
 
-/// Fills the result with `advance(update, column, entry, carried)`. Each column of each state meets its updates in order,
-/// and has one number of its own to carry along. Both start as zero.
+/// Fills the result with `advance(update, column, entry, carried)`. It is called for each column of each head's state,
+/// token by token. `carried` is a number that it may keep for that column. The column and that number start as zero.
 pub(crate) fn each_column(
     call: &Call<'_>,
     shape: &DeltaRule,
