@@ -14,25 +14,27 @@ impl Random {
     }
 }
 
-/// Walks the steps and looks at the bytes that are alive in each.
+/// Walks the time, and looks at the bytes that are alive at each moment.
 fn verify(intervals: &[Interval], packing: &Packing) {
     assert_eq!(packing.offsets.len(), intervals.len());
     let mut alive = vec![Vec::new(); intervals.iter().map(|interval| interval.last + 1).max().unwrap_or(0)];
     for (interval, &offset) in intervals.iter().zip(&packing.offsets).filter(|(interval, _)| interval.size > 0) {
-        alive[interval.first..=interval.last].iter_mut().for_each(|step| step.push((offset, offset + interval.size)));
+        alive[interval.first..=interval.last]
+            .iter_mut()
+            .for_each(|moment| moment.push((offset, offset + interval.size)));
     }
-    for (step, ranges) in alive.iter_mut().enumerate() {
+    for (moment, ranges) in alive.iter_mut().enumerate() {
         ranges.sort_unstable();
-        assert!(ranges.windows(2).all(|pair| pair[0].1 <= pair[1].0), "overlap at step {step}: {ranges:?}");
+        assert!(ranges.windows(2).all(|pair| pair[0].1 <= pair[1].0), "overlap at moment {moment}: {ranges:?}");
     }
     assert_eq!(packing.height, alive.iter().flatten().map(|range| range.1).max().unwrap_or(0));
     let bytes = alive.iter().map(|ranges| ranges.iter().map(|(start, end)| end - start).sum::<u64>());
     assert_eq!(packing.lower_bound, bytes.max().unwrap_or(0));
 }
 
-/// Cuts a full rectangle of steps by bytes into buffers, so that a packing without any waste is known to exist.
-fn jigsaw(random: &mut Random, steps: usize, height: u64) -> Vec<Interval> {
-    let (mut skyline, mut pieces) = (vec![0; steps], Vec::new());
+/// Cuts a full rectangle of time by bytes into buffers, so that a packing without any waste is known to exist.
+fn jigsaw(random: &mut Random, duration: usize, height: u64) -> Vec<Interval> {
+    let (mut skyline, mut pieces) = (vec![0; duration], Vec::new());
     while let Some(level) = skyline.iter().copied().min().filter(|&level| level < height) {
         let first = skyline.iter().position(|&top| top == level).unwrap();
         let width = skyline[first..].iter().take_while(|&&top| top == level).count();
@@ -48,14 +50,14 @@ fn jigsaw(random: &mut Random, steps: usize, height: u64) -> Vec<Interval> {
 fn model(seed: u64, layers: usize) -> Vec<Interval> {
     const SIZES: [u64; 7] = [1024, 4096, 5760, 12288, 20480, 24576, 69632];
     let mut random = Random(seed);
-    let mut layer = |steps: usize| -> Vec<Interval> {
+    let mut layer = |duration: usize| -> Vec<Interval> {
         let temporary = |first: usize| {
             let longest = if random.below(4) == 0 { 9 } else { 3 };
-            Interval { first, last: (first + 1 + random.below(longest)).min(steps), size: SIZES[random.below(7)] }
+            Interval { first, last: (first + 1 + random.below(longest)).min(duration), size: SIZES[random.below(7)] }
         };
-        let mut buffers: Vec<_> = (1..steps).map(temporary).collect();
-        buffers.push(Interval { first: 0, last: steps / 2, size: 20480 });
-        buffers.push(Interval { first: steps / 2, last: steps, size: 20480 });
+        let mut buffers: Vec<_> = (1..duration).map(temporary).collect();
+        buffers.push(Interval { first: 0, last: duration / 2, size: 20480 });
+        buffers.push(Interval { first: duration / 2, last: duration, size: 20480 });
         buffers
     };
     let kinds = [layer(22), layer(27)];
@@ -127,7 +129,7 @@ fn a_capacity_below_the_bound_still_gets_a_valid_packing() {
 }
 
 #[test]
-fn extreme_steps_and_sizes_do_not_overflow() {
+fn extreme_duration_and_sizes_do_not_overflow() {
     assert_eq!(pack(&[], None), Packing { offsets: vec![], height: 0, lower_bound: 0 });
     let far = [Interval { first: 0, last: usize::MAX, size: 8 }, Interval { first: 5, last: 5, size: 4 }];
     assert_eq!(pack(&far, None).height, 12);

@@ -1,6 +1,6 @@
 //! How block-quantised weights are stored.
 //!
-//! A *band* is 32 rows of a matrix, cut into *tiles* of 256 columns; the last may be shorter, in steps of 32. A tile
+//! A *band* is 32 rows of a matrix, cut into *tiles* of 256 columns; the last may be shorter, by a multiple of 32. A tile
 //! holds its planes of codes, then its scales. A weight is an integer: the sum of what its codes stand for.
 //!
 //! In a plane, code `((2t + g) * 16 + k) * 16 + c` belongs to column `16t + k` and row `16g + c`, low bits first.
@@ -51,8 +51,8 @@ pub enum Scales {
     /// A byte e for each span. A weight means `2^(e - 128) * w`.
     Exponents,
     /// An f16 d, an f16 dmin if there are minima, and for each span a field f of `bits`, with a field m if `minimum`;
-    /// see [`Format::span_fields`]. A weight means `d * unit * (step * f + bias) * w - dmin * m`.
-    Nested { bits: usize, step: i16, bias: i16, unit: f32, minimum: bool },
+    /// see [`Format::span_fields`]. A weight means `d * unit * (factor * f + bias) * w - dmin * m`.
+    Nested { bits: usize, factor: i16, bias: i16, unit: f32, minimum: bool },
 }
 
 /// Some bits of a row's scales.
@@ -114,13 +114,13 @@ impl Format {
     /// Whether a span's sum times its scale is added with one rounding, and not two. The chip's multiply-add is IEEE's
     /// for whole numbers whose product is at most 2^26.
     pub const fn fuses(&self, digits: u32) -> bool {
-        let Scales::Nested { bits, step, bias, .. } = self.scales else { return false };
+        let Scales::Nested { bits, factor, bias, .. } = self.scales else { return false };
         let (mut least, mut most, mut index) = (0, 0, 0);
         while index < self.planes.len() {
             let (low, high) = self.planes[index].range();
             (least, most, index) = (least + low as i64, most + high as i64, index + 1);
         }
-        let (bias, top) = (bias as i64, bias as i64 + step as i64 * ((1 << bits) - 1));
+        let (bias, top) = (bias as i64, bias as i64 + factor as i64 * ((1 << bits) - 1));
         let (weight, scale) = (if -least > most { -least } else { most }, if -bias > top { -bias } else { top });
         weight * scale * self.span as i64 * crate::activations::largest(digits) as i64 <= 1 << 26
     }
@@ -155,7 +155,7 @@ impl Format {
 
     /// Rows must be a multiple of this.
     #[inline]
-    pub fn column_step(&self) -> usize {
+    pub fn column_multiple(&self) -> usize {
         if matches!(self.scales, Scales::Nested { .. }) { TILE_COLUMNS } else { 32 }
     }
 }
@@ -207,23 +207,23 @@ pub const fn code_value(bits: usize, code: usize) -> i32 {
     }
 }
 
-/// A plane whose codes stand for `step * value + bias`.
-const fn linear(bits: usize, step: i32, bias: i32) -> Plane {
+/// A plane whose codes stand for `factor * value + bias`.
+const fn linear(bits: usize, factor: i32, bias: i32) -> Plane {
     let mut values = [0; 16];
     let mut code = 0;
     while code < 1 << bits {
-        values[code] = (step * code_value(bits + bits % 2, code) + bias) as i8;
+        values[code] = (factor * code_value(bits + bits % 2, code) + bias) as i8;
         code += 1;
     }
     Plane { bits, values }
 }
 
-const fn nested(bits: usize, step: i16, bias: i16, unit: f32) -> Scales {
-    Scales::Nested { bits, step, bias, unit, minimum: false }
+const fn nested(bits: usize, factor: i16, bias: i16, unit: f32) -> Scales {
+    Scales::Nested { bits, factor, bias, unit, minimum: false }
 }
 
 const fn with_minima(bits: usize) -> Scales {
-    Scales::Nested { bits, step: 1, bias: 0, unit: 1.0, minimum: true }
+    Scales::Nested { bits, factor: 1, bias: 0, unit: 1.0, minimum: true }
 }
 
 const SYMMETRIC: Scales = Scales::Halves { minimum: false };

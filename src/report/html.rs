@@ -52,13 +52,13 @@ impl Report<'_> {
         encoded.collect()
     }
 
-    /// The traces that run the model, with each step's name and the buffers that it touches.
+    /// The traces that run the model, with each command's name and the buffers that it touches.
     fn traces(&self) -> Vec<Value> {
         let traces = self.manifest.traces.iter().skip(1).map(|trace| {
-            let steps = trace.commands().map(|command| {
+            let commands = trace.commands().map(|command| {
                 json!([command.name, command.operands.iter().map(|access| access.buffer.0).collect::<Vec<_>>()])
             });
-            json!({"name": trace.name, "steps": steps.collect::<Vec<_>>()})
+            json!({"name": trace.name, "commands": commands.collect::<Vec<_>>()})
         });
         traces.collect()
     }

@@ -35,7 +35,7 @@ class MemoryMap {
     canvas.ondblclick = () => { this.span = whole; this.part = [0, 1]; this.draw(); };
   }
 
-  // `trace.uses` maps a buffer to the steps that touch it.
+  // `trace.uses` maps a buffer to the commands that touch it.
   show(trace) {
     this.trace = trace;
     this.live = this.ranges.filter(range => range.trace === null || range.trace === trace.name);
@@ -68,7 +68,7 @@ class MemoryMap {
     const width = canvas.width = canvas.clientWidth * devicePixelRatio;
     const height = canvas.height = canvas.clientHeight * devicePixelRatio;
     const pen = canvas.getContext("2d");
-    const columnOf = step => Math.floor(width * (step / trace.steps.length - start) / (end - start));
+    const columnOf = command => Math.floor(width * (command / trace.commands.length - start) / (end - start));
     const rowOf = address => Math.round(Math.min(height, Math.max(0, height * (high - address) / (high - low))));
     const fill = (range, first, last) => {
       const top = rowOf(range.offset + range.size), left = columnOf(first);
@@ -85,7 +85,7 @@ class MemoryMap {
     }
     pen.fillStyle = "#16365c";
     for (const range of visible.filter(range => ["weight", "kv_cache", "state"].includes(range.kind))) {
-      for (const step of trace.uses.get(range.id) ?? []) fill(range, step, step);
+      for (const command of trace.uses.get(range.id) ?? []) fill(range, command, command);
     }
     if (high > this.limit) {
       pen.fillStyle = "#b3261e55";
@@ -95,13 +95,13 @@ class MemoryMap {
 
   // What lies under a point. A pixel covers many ranges, so one that is in use there is preferred.
   find(x, y) {
-    const steps = this.trace.steps.length;
-    const stepAt = x => Math.min(steps - 1, Math.floor(steps * this.partAt(x)));
-    const [first, last, low, high] = [stepAt(x), stepAt(x + 1), this.addressAt(y + 1), this.addressAt(y)];
+    const commands = this.trace.commands.length;
+    const commandAt = x => Math.min(commands - 1, Math.floor(commands * this.partAt(x)));
+    const [first, last, low, high] = [commandAt(x), commandAt(x + 1), this.addressAt(y + 1), this.addressAt(y)];
     const under = this.live.filter(range =>
       range.offset < high && range.offset + range.size > low && range.first <= last && range.last >= first);
-    const usedAt = range => this.trace.uses.get(range.id)?.find(step => step >= first && step <= last);
+    const usedAt = range => this.trace.uses.get(range.id)?.find(command => command >= first && command <= last);
     const range = under.find(range => usedAt(range) !== undefined) ?? under[0];
-    return { range, step: (range && usedAt(range)) ?? first, address: Math.max(0, Math.floor(low)) };
+    return { range, command: (range && usedAt(range)) ?? first, address: Math.max(0, Math.floor(low)) };
   }
 }

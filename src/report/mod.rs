@@ -207,13 +207,13 @@ fn agree(manifest: &Manifest, notes: &Notes, ranges: &[Range]) -> bool {
         ranges::Space::L1 => true,
     };
     let mut lifetimes = manifest.buffers.iter().filter_map(|buffer| buffer.lifetime);
-    let steps = |trace: u32| manifest.traces.get(trace as usize).map_or(0, |trace| trace.commands().count());
+    let commands = |trace: u32| manifest.traces.get(trace as usize).map_or(0, |trace| trace.commands().count());
     heights.len() == manifest.target.banks() as usize
         && ranges.iter().all(under_height)
         && heights.iter().all(|&height| notes.memory.dram_workspace <= height)
         && notes.memory.l1_lower_bound <= notes.memory.l1_workspace
         && notes.memory.dram_lower_bound <= notes.memory.dram_workspace
-        && lifetimes.all(|life| life.first <= life.last && (life.last as usize) < steps(life.trace))
+        && lifetimes.all(|life| life.first <= life.last && (life.last as usize) < commands(life.trace))
         && notes.tensors.iter().all(|tensor| (tensor.buffer.0 as usize) < manifest.buffers.len())
 }
 

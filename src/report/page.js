@@ -63,11 +63,11 @@ function showSummary() {
 }
 
 function describe(map, space, event) {
-  const { range, step, address } = map.find(event.offsetX, event.offsetY);
-  const now = `step ${step}: ${map.trace.steps[step][0]}`;
+  const { range, command, address } = map.find(event.offsetX, event.offsetY);
+  const now = `command ${command}: ${map.trace.commands[command][0]}`;
   if (!range) return ["free", `${space} at ${hex(address)}`, now];
   const what = [KINDS[range.kind][0], range.encoding, (space === "l1" ? binary : decimal)(range.size)];
-  const life = range.trace === null ? "lasts through all traces" : `lives from step ${range.first} to ${range.last}`;
+  const life = range.trace === null ? "lasts through all traces" : `lives from command ${range.first} to ${range.last}`;
   return [range.name, what.filter(Boolean).join(", "), `${space} at ${hex(range.offset)}, ${range.size} bytes`, life, now];
 }
 
@@ -98,8 +98,8 @@ function showMaps() {
 
   for (const trace of data.traces) {
     trace.uses = new Map();
-    trace.steps.forEach(([, ids], step) => ids.forEach(id => trace.uses.get(id)?.push(step) ?? trace.uses.set(id, [step])));
-    add(byId("trace"), "option", `${trace.name}, ${trace.steps.length} steps`);
+    trace.commands.forEach(([, ids], command) => ids.forEach(id => trace.uses.get(id)?.push(command) ?? trace.uses.set(id, [command])));
+    add(byId("trace"), "option", `${trace.name}, ${trace.commands.length} commands`);
   }
   const draw = () => maps.forEach(map => map.show(data.traces[byId("trace").selectedIndex]));
   // The last trace has the most rows, and so sets the size of the workspace.

@@ -12,7 +12,7 @@ pub struct Range<'a> {
     pub size: u64,
     /// None if it lasts through all traces.
     pub trace: Option<&'a str>,
-    /// Inclusive steps of the trace.
+    /// Inclusive commands of the trace.
     pub first: u32,
     pub last: u32,
     /// Its index among the manifest's buffers, or past them for the parts of L1 that are not buffers.

@@ -48,8 +48,8 @@ fn pack_scales(format: &Format, fields: &Fields, columns: usize) -> Bits {
     let mut bits = Bits::default();
     for span in 0..columns / format.span {
         let (scale, minimum) = match format.scales {
-            Scales::Nested { step, bias, .. } => {
-                (((fields.scales[span] - bias) >> (step / 2)) as u16, fields.mins[span].into())
+            Scales::Nested { factor, bias, .. } => {
+                (((fields.scales[span] - bias) >> (factor / 2)) as u16, fields.mins[span].into())
             }
             _ => (fields.halves[span], fields.halves[8 + span]),
         };
@@ -72,8 +72,8 @@ fn unpack_scales(format: &Format, bits: &Bits, columns: usize, fields: &mut Fiel
         let (scale, minimum) = format.span_fields(span);
         let (scale, minimum) = (bits.get(scale), if format.has_minimum() { bits.get(minimum) } else { 0 });
         match format.scales {
-            Scales::Nested { step, bias, .. } => {
-                (fields.scales[span], fields.mins[span]) = (scale as i16 * step + bias, minimum as u8)
+            Scales::Nested { factor, bias, .. } => {
+                (fields.scales[span], fields.mins[span]) = (scale as i16 * factor + bias, minimum as u8)
             }
             _ => (fields.halves[span], fields.halves[8 + span]) = (scale, minimum),
         }

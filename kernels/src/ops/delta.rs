@@ -1,6 +1,7 @@
 //! The gated delta rule. An item is some values of one value head, for every row.
 //!
-//! A vector of the state has 8 keys of each of 4 values, so sums over keys run along its rows.
+//! A head's state is a matrix with an entry for each pair of a key dimension and a value dimension. A vector of it has four
+//! value dimensions, one in each row, and eight key dimensions in the lanes. So a sum over the keys runs along the rows.
 
 use vttc_ir::DeltaRule;
 use vttc_isa::noc::MAX_BYTES;
@@ -24,7 +25,7 @@ pub const STATE: Name = Name("state");
 pub struct Delta(pub DeltaRule);
 
 impl Delta {
-    /// Values of an item. They do not depend on each other, so the split changes no bit.
+    /// The value dimensions of an item. Each is computed by itself, so how they are split changes no bit.
     fn values(&self) -> usize {
         if self.0.head_dim.is_multiple_of(64) { 64 } else { 32 }
     }
@@ -37,7 +38,7 @@ impl Delta {
         4 * self.values() * self.0.head_dim
     }
 
-    /// Brings a head to the given length, as spread rows.
+    /// Scales a head's vector to the given Euclidean length, and leaves it in the form of [`plane::spread_rows`].
     fn normalise<'b>(&self, address: u32, length: f32, natural: Slots<'b>, spread: Slots<'b>) {
         plane::fetch_values(natural, address, self.0.head_dim);
         let least = (self.0.epsilon * self.0.epsilon).max(f32::MIN_POSITIVE);

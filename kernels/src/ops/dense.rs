@@ -121,7 +121,8 @@ impl Dense {
         b.each(rows, |row| self.output(b, [group, first_row + row], row * 256u32 + values_at, values));
     }
 
-    /// Where a row's weights start. The odd rows of 16-bit weights move out of the words that they came in.
+    /// Where the weights of a row of the matrix start in Dst. A word of 16-bit weights holds two rows; when it is widened,
+    /// the even row stays in place, and the odd one goes to the second half.
     fn slot_of(&self, row: usize) -> usize {
         8 * if self.encoding == Encoding::F32 { row } else { row / 2 + row % 2 * 4 }
     }
@@ -145,7 +146,7 @@ impl Dense {
     fn output<'b>(&self, b: &'b Builder, [group, row]: [Scalar<'b>; 2], totals_at: Scalar<'b>, work: Slots<'b>) {
         let [result, addend] = [RESULT, ADDEND].map(|operand| Plane { operand, width: self.outputs });
         let (staged, start) = (b.scratch(256), group * GROUP_ROWS);
-        // DRAM is read 16 values at a time, so the totals take their own half of such a row.
+        // The addend can be read only 16 values at a time. The eight totals go to the matching half of such a row.
         let own = start % 16u32 * 4u32 + staged;
         (0..8u32).for_each(|index| b.store(own + 4 * index, b.load(totals_at + (64 * (index % 4) + 4 * (index / 4)))));
         if self.addend != Addend::None {

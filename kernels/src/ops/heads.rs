@@ -33,7 +33,8 @@ pub fn angles(rope: &Rope, position: usize, divisors: Option<&[f32]>, record: &m
     }
 }
 
-/// How many heads an item takes. Many rows make enough items anyway, and then it pays to share an item's waits.
+/// How many heads an item takes, at `most`. An item spends much of its time waiting for its reads. With many rows there are
+/// enough items for all cores anyway, so each takes several heads and waits once.
 pub(super) fn run_of(heads: usize, tokens: u32, most: usize) -> usize {
     let most = most.min(heads * tokens as usize / 32);
     (1..=most).rev().find(|run| tokens > 1 && heads.is_multiple_of(*run)).unwrap_or(1)

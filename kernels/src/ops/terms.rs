@@ -11,7 +11,7 @@ use crate::{Cost, Items, Kernel, Name, Operand, RESULT, Records, RowSet, Timing}
 /// What each tile adds to each output.
 pub const TERMS: Name = Name("terms");
 
-/// Each is a read, as is the residual, and the count of outstanding reads has 8 bits.
+/// An item starts a read for each tile and one for the residual, and the NoC counts at most 255 that are outstanding.
 pub const MAX_TILES: usize = 254;
 /// Values that Dst holds at a time.
 const RUN: usize = 96 * 64;
@@ -29,7 +29,8 @@ pub struct Terms {
 }
 
 impl Terms {
-    /// Of an item. Its time goes mostly into asking for the terms, so with many rows it asks for longer pieces.
+    /// The outputs of an item. Starting a read takes the same time whatever its length, so an item is as long as it can
+    /// be while all cores still have one.
     fn outputs(&self) -> usize {
         let fits = |outputs: &usize| 4 * outputs * self.tiles <= SCRATCH_BYTES;
         let is_many =

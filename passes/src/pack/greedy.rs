@@ -8,9 +8,9 @@ use super::timeline::{Buffer, section_count};
 /// Buffers with a greater key are placed first.
 type Order = fn(&Buffer) -> (u64, u64);
 
-const LARGEST: Order = |buffer| (buffer.size, buffer.steps);
-pub const LONGEST: Order = |buffer| (buffer.steps, buffer.size);
-const GREATEST_AREA: Order = |buffer| (buffer.size.saturating_mul(buffer.steps), buffer.size);
+const LARGEST: Order = |buffer| (buffer.size, buffer.duration);
+pub const LONGEST: Order = |buffer| (buffer.duration, buffer.size);
+const GREATEST_AREA: Order = |buffer| (buffer.size.saturating_mul(buffer.duration), buffer.size);
 
 /// The offsets of the first order that reaches the target, or else of the lowest.
 pub fn best(buffers: &[Buffer], target: u64) -> Vec<u64> {

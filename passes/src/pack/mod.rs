@@ -1,7 +1,7 @@
 //! The memory planner's core: offsets for buffers whose lifetimes are known.
 //!
 //! Greedy placement goes first. Where it misses the target, an exact search takes over, on short windows of the
-//! timeline and then on the whole. Budgets count steps, never time, so the same input always gives the same offsets.
+//! timeline and then on the whole. Budgets count units of work, never seconds, so the same input always gives the same offsets.
 
 mod greedy;
 mod search;
@@ -10,7 +10,7 @@ mod windows;
 
 use timeline::Buffer;
 
-/// A buffer that lives from step `first` to step `last`, both included.
+/// A buffer that lives from time `first` to time `last`, both included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Interval {
     pub first: usize,
@@ -18,21 +18,21 @@ pub struct Interval {
     pub size: u64,
 }
 
-/// Where each buffer goes. Buffers that live at the same step never share a byte.
+/// Where each buffer goes. Buffers that live at the same time never share a byte.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Packing {
     /// One per interval. Each is a sum of sizes, so sizes that are aligned give aligned offsets.
     pub offsets: Vec<u64>,
     /// The end of the highest buffer. It is `u64::MAX`, and the offsets mean nothing, if that overflows.
     pub height: u64,
-    /// The most bytes alive at one step; no packing is lower.
+    /// The most bytes alive at one time; no packing is lower.
     pub lower_bound: u64,
 }
 
-/// Steps for each way of cutting the timeline, when the search would only save some bytes.
-const QUICK_STEPS: u64 = 40_000_000;
-/// Steps for the last try at a capacity, where a miss means a refusal.
-const THOROUGH_STEPS: u64 = 2_000_000_000;
+/// The work for each way of cutting the timeline, when the search would only save some bytes.
+const QUICK_WORK: u64 = 40_000_000;
+/// The work for the last try at a capacity, where a miss means a refusal.
+const THOROUGH_WORK: u64 = 2_000_000_000;
 /// Buffers per window, in the order tried. The last leaves the timeline whole.
 const WINDOWS: [usize; 4] = [40, 16, 100, usize::MAX];
 
@@ -49,11 +49,11 @@ pub fn pack(intervals: &[Interval], capacity: Option<u64>) -> Packing {
         for window in WINDOWS {
             let to_beat = height(&buffers, &best);
             if to_beat > target {
-                best = windows::improve(&buffers, window, target, to_beat, QUICK_STEPS).unwrap_or(best);
+                best = windows::improve(&buffers, window, target, to_beat, QUICK_WORK).unwrap_or(best);
             }
         }
         if capacity.is_some() && height(&buffers, &best) > target {
-            best = search::fit(&buffers, target, THOROUGH_STEPS).offsets.unwrap_or(best);
+            best = search::fit(&buffers, target, THOROUGH_WORK).offsets.unwrap_or(best);
         }
     }
     let mut offsets = vec![0; intervals.len()];

@@ -12,7 +12,7 @@ use super::timeline::{self, Buffer};
 pub const MAX_HEIGHT: u64 = 1 << 60;
 /// The search recurses once per buffer of a group.
 const MAX_GROUP: usize = 2_000;
-/// The steps charged for a buffer at a node, beside one per section: about their ratio in time.
+/// The work charged for a buffer at a node, beside one per section: about their ratio in time.
 const STEPS_PER_VISIT: u64 = 24;
 
 /// Among buffers that can lie equally low, the greatest key goes first. The second argument is the most bytes still to
@@ -21,30 +21,30 @@ type Order = fn(&Buffer, u64) -> [u64; 3];
 
 /// No order suits every problem, so they take turns with growing budgets.
 const ORDERS: [Order; 3] = [
-    |buffer, pressure| [buffer.steps, buffer.size, pressure],
-    |buffer, pressure| [pressure, buffer.size.saturating_mul(buffer.steps), buffer.steps],
-    |buffer, pressure| [pressure, buffer.steps, buffer.size],
+    |buffer, pressure| [buffer.duration, buffer.size, pressure],
+    |buffer, pressure| [pressure, buffer.size.saturating_mul(buffer.duration), buffer.duration],
+    |buffer, pressure| [pressure, buffer.duration, buffer.size],
 ];
 
 pub struct Attempt {
     pub offsets: Option<Vec<u64>>,
-    /// The steps spent.
-    pub steps: u64,
+    /// The work spent.
+    pub work: u64,
 }
 
 /// Why a group was not placed.
 enum Miss {
     Impossible,
-    OutOfSteps,
+    OutOfWork,
 }
 
-/// Looks for offsets within `capacity`, for about `budget` steps at most.
+/// Looks for offsets within `capacity`, for about `budget` units of work at most.
 pub fn fit(buffers: &[Buffer], capacity: u64, budget: u64) -> Attempt {
     let mut search = Search {
         buffers,
         capacity,
         order: ORDERS[0],
-        steps: 0,
+        work: 0,
         limit: 0,
         states: buffers.iter().map(|buffer| State { offset: buffer.floor, deferred: false }).collect(),
         trail: Vec::new(),
@@ -53,7 +53,7 @@ pub fn fit(buffers: &[Buffer], capacity: u64, budget: u64) -> Attempt {
     };
     let all: Vec<usize> = (0..buffers.len()).collect();
     let fits = timeline::groups(buffers, &all).all(|group| search.take_turns(group, budget));
-    Attempt { offsets: fits.then(|| search.states.iter().map(|state| state.offset).collect()), steps: search.steps }
+    Attempt { offsets: fits.then(|| search.states.iter().map(|state| state.offset).collect()), work: search.work }
 }
 
 #[derive(Clone, Copy)]
@@ -68,7 +68,7 @@ struct Search<'a> {
     buffers: &'a [Buffer],
     capacity: u64,
     order: Order,
-    steps: u64,
+    work: u64,
     limit: u64,
     states: Vec<State>,
     /// Earlier states, for backtracking.
@@ -81,15 +81,15 @@ struct Search<'a> {
 impl Search<'_> {
     fn take_turns(&mut self, group: &[usize], budget: u64) -> bool {
         // About the cost of placing every buffer twice.
-        let mut allowance = group.len() as u64 * self.node_steps(group);
-        while group.len() <= MAX_GROUP && self.steps < budget {
+        let mut allowance = group.len() as u64 * self.node_work(group);
+        while group.len() <= MAX_GROUP && self.work < budget {
             for order in ORDERS {
-                (self.order, self.limit) = (order, budget.min(self.steps.saturating_add(allowance)));
+                (self.order, self.limit) = (order, budget.min(self.work.saturating_add(allowance)));
                 let mark = self.trail.len();
                 match self.solve(group, &self.ranked(group)) {
                     Ok(()) => return true,
                     Err(Miss::Impossible) => return false,
-                    Err(Miss::OutOfSteps) => self.undo(mark),
+                    Err(Miss::OutOfWork) => self.undo(mark),
                 }
             }
             allowance = allowance.saturating_mul(2);
@@ -97,7 +97,7 @@ impl Search<'_> {
         false
     }
 
-    fn node_steps(&self, group: &[usize]) -> u64 {
+    fn node_work(&self, group: &[usize]) -> u64 {
         group.iter().map(|&index| STEPS_PER_VISIT + self.buffers[index].sections().len() as u64).sum()
     }
 
@@ -116,12 +116,12 @@ impl Search<'_> {
 
     /// Places a connected group, given in order of start and in order of preference. On a miss, the caller undoes.
     fn solve(&mut self, group: &[usize], ranked: &[usize]) -> Result<(), Miss> {
-        let node_steps = self.node_steps(group);
+        let node_work = self.node_work(group);
         loop {
-            if self.steps >= self.limit {
-                return Err(Miss::OutOfSteps);
+            if self.work >= self.limit {
+                return Err(Miss::OutOfWork);
             }
-            self.steps += node_steps;
+            self.work += node_work;
             let free = ranked.iter().copied().filter(|&index| !self.states[index].deferred);
             let next = free.min_by_key(|&index| self.states[index].offset).ok_or(Miss::Impossible)?;
             if !self.may_fit(group, self.states[next].offset) {

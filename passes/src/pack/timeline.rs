@@ -1,5 +1,5 @@
 //! Time, reduced to sections: the moments at which a largest set of buffers is alive. Two buffers share a section
-//! exactly when they share a step.
+//! exactly when they are alive at the same time.
 
 use std::ops::Range;
 
@@ -11,8 +11,8 @@ pub struct Buffer {
     pub start: usize,
     pub end: usize,
     pub size: u64,
-    /// Its lifetime in steps, which only guides the order of placement.
-    pub steps: u64,
+    /// How long it lives, which only guides the order of placement.
+    pub duration: u64,
     /// The lowest offset that it may take.
     pub floor: u64,
 }
@@ -39,8 +39,8 @@ pub fn buffers(intervals: &[Interval]) -> (Vec<usize>, Vec<Buffer>) {
         .map(|(index, interval)| {
             let start = moments.partition_point(|&moment| moment < interval.first);
             let end = moments.partition_point(|&moment| moment <= last(interval));
-            let steps = ((last(interval) - interval.first) as u64).saturating_add(1);
-            (index, Buffer { start, end, size: interval.size, steps, floor: 0 })
+            let duration = ((last(interval) - interval.first) as u64).saturating_add(1);
+            (index, Buffer { start, end, size: interval.size, duration, floor: 0 })
         })
         .collect();
     buffers.sort_by_key(|&(_, buffer)| buffer.start);

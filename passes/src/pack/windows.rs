@@ -9,11 +9,11 @@ use super::{greedy, height, search};
 
 /// How often the gap between the target and the height to beat is halved for a window that misses the target.
 const BISECTIONS: usize = 6;
-/// Steps that each new window brings with it, per buffer: enough for an easy one, so that any length can be covered.
+/// The work that each new window brings with it, per buffer: enough for an easy one, so that any length can be covered.
 const STEPS_PER_BUFFER: u64 = 4_000;
 
-/// Offsets lower than `to_beat` and as near to `target` as the steps allow, from windows of about `window` buffers.
-pub fn improve(buffers: &[Buffer], window: usize, mut target: u64, to_beat: u64, mut steps: u64) -> Option<Vec<u64>> {
+/// Offsets lower than `to_beat` and as near to `target` as the work allows, from windows of about `window` buffers.
+pub fn improve(buffers: &[Buffer], window: usize, mut target: u64, to_beat: u64, mut work: u64) -> Option<Vec<u64>> {
     let cuts = cuts(buffers, window);
     if cuts.is_empty() && window != usize::MAX {
         return None;
@@ -44,8 +44,8 @@ pub fn improve(buffers: &[Buffer], window: usize, mut target: u64, to_beat: u64,
         });
         let shifted: Vec<Buffer> = shifted.collect();
         if !solved.contains_key(&shifted) {
-            steps += STEPS_PER_BUFFER * group.len() as u64;
-            let found = lowest(&shifted, target, to_beat, &mut steps)?;
+            work += STEPS_PER_BUFFER * group.len() as u64;
+            let found = lowest(&shifted, target, to_beat, &mut work)?;
             // No later window gains by going below this one.
             target = target.max(height(&shifted, &found));
             solved.insert(shifted.clone(), found);
@@ -77,11 +77,11 @@ fn cuts(buffers: &[Buffer], window: usize) -> Vec<usize> {
 }
 
 /// Tries the target, and then bisects towards it.
-fn lowest(buffers: &[Buffer], target: u64, mut to_beat: u64, steps: &mut u64) -> Option<Vec<u64>> {
+fn lowest(buffers: &[Buffer], target: u64, mut to_beat: u64, work: &mut u64) -> Option<Vec<u64>> {
     let (mut best, mut missed, mut capacity) = (None, target, target);
     for _ in 0..=BISECTIONS {
-        let attempt = search::fit(buffers, capacity, *steps / 4);
-        *steps = steps.saturating_sub(attempt.steps);
+        let attempt = search::fit(buffers, capacity, *work / 4);
+        *work = work.saturating_sub(attempt.work);
         match attempt.offsets {
             Some(offsets) => (to_beat, best) = (height(buffers, &offsets), Some(offsets)),
             None => missed = capacity,

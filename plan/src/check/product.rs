@@ -9,7 +9,7 @@ use crate::{Access, Addend, Command, Extent, Home, Manifest, Mode, Product, Trac
 pub(super) fn check(manifest: &Manifest, trace: &Trace, command: &Command, product: Product, found: &mut Vec<String>) {
     let (name, columns) = (&command.name, product.columns as usize);
     let format =
-        Format::by_id(product.format).filter(|format| columns > 0 && columns.is_multiple_of(format.column_step()));
+        Format::by_id(product.format).filter(|format| columns > 0 && columns.is_multiple_of(format.column_multiple()));
     let rows = manifest.row_set(product.rows).most.min(trace.rows);
     let known = product.activations().is_known() && rows <= product.tokens && command.per_row.is_none();
     let Some(format) = format.filter(|_| known) else {

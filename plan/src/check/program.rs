@@ -66,8 +66,8 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
             Inst::Wait | Inst::AwaitInputs => true,
             Inst::Fetch { slot, rows, address } => in_slots(slot, rows) && scalars_exist(&[address]),
             Inst::Flush { slot, rows, address, packing } => {
-                let step = if packing == Packing::Bfp8 { 16 } else { 4 };
-                in_slots(slot, rows) && rows.is_multiple_of(step) && scalars_exist(&[address])
+                let multiple = if packing == Packing::Bfp8 { 16 } else { 4 };
+                in_slots(slot, rows) && rows.is_multiple_of(multiple) && scalars_exist(&[address])
             }
         };
         require!(found, valid, "instruction {index} of program {name} is out of range");

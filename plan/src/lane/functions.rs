@@ -69,7 +69,7 @@ fn guess<L: Lanes>(l: &mut L, magic: u32, bits: L::Value) -> L::Value {
     l.binary(IntAdd, inverted, magic)
 }
 
-/// 1/x for x from 2^-125 to 2^125, by three Newton steps.
+/// 1/x for x from 2^-125 to 2^125, by three Newton iterations.
 #[inline(always)]
 pub fn reciprocal<L: Lanes>(l: &mut L, x: L::Value) -> L::Value {
     let y = guess(l, 0x7EF3_11C7, x);
@@ -85,7 +85,7 @@ fn refine_reciprocal<L: Lanes>(l: &mut L, x: L::Value, y: L::Value) -> L::Value 
     l.binary(Mul, y, factor)
 }
 
-/// 1/√x for a positive x, by three Newton steps.
+/// 1/√x for a positive x, by three Newton iterations.
 #[inline(always)]
 pub fn reciprocal_root<L: Lanes>(l: &mut L, x: L::Value) -> L::Value {
     let halved_bits = l.unary(ShiftRight(1), x);

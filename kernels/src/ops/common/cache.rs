@@ -1,10 +1,15 @@
 //! The layout of a paged key or value cache, and its conversions.
 //!
-//! A slot's page table gives a page for each 256 positions. A page has, for each *block* of positions, a record per
-//! head, so that even a short context is spread over the banks. A record is rows of 16 words: for each row of a
-//! position in turn, that row of all the block's positions, so that a vector has the same 8 dimensions of 4 positions.
-//! A word packs one value from each of `parts` consecutive runs of 16 dimensions. Q8_0's f32 scales follow, 8 words to
-//! a position, with the block's halves side by side.
+//! A slot's page table gives a page for each 256 positions. A page is cut into *blocks* of 16 or 32 positions, and has a
+//! record for each block and head. Records go to the banks in turn, so even a short context is spread over them.
+//!
+//! Within a record:
+//! - A position's values are packed into words: one f32, two 16-bit values or four bytes. The values of one word are 16
+//!   dimensions apart, and a word is said to have that many `parts`.
+//! - Words come in rows of 16. The record has the first row of every position, then the second row of every position, and
+//!   so on. A vector fetched from it thus has the same 8 dimensions of 4 positions.
+//! - Q8_0's f32 scales come last, 8 words for each position. A row of 16 words has those of position n of the block's
+//!   first half, then those of position n of its second half.
 
 use vttc_ir::{CacheType, Graph, Op, Type, ValueId};
 use vttc_plan::lane::Attend;

@@ -1,4 +1,6 @@
-//! Gives each of several values that fill a row of their own one lane of the same vector, so that one op serves them all.
+//! Packs several values into one vector, so that one costly op, such as an exponential, serves them all.
+//!
+//! A sum over a row leaves the same value in all eight lanes of that row. Packed, each such value keeps just one lane.
 
 use crate::builder::{Builder, Slots, Vector};
 

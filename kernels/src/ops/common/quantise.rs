@@ -32,8 +32,8 @@ pub fn records(layout: Activations, width: usize) -> Records {
 
 /// The unit for values up to a maximum, and what turns them into units.
 fn unit_and_inverse(maximum: Vector<'_>, digits: u32) -> (Vector<'_>, Vector<'_>) {
-    let steps = f32::from(activations::largest(digits));
-    (maximum * (1.0 / steps), maximum.reciprocal() * steps)
+    let largest = f32::from(activations::largest(digits));
+    (maximum * (1.0 / largest), maximum.reciprocal() * largest)
 }
 
 /// Adding 1.5 * 2^(23 + s) and taking it off again rounds to a multiple of 2^s. This is that number for a slice.
@@ -134,7 +134,7 @@ impl<'b> Octet<'b> {
         let (b, slot) = (self.b, |slice: usize, parity: usize| self.slot(half, slice, parity));
         let of_run = |run: usize| (slot(2 * run, 0) + slot(2 * run, 1)) + (slot(2 * run + 1, 0) + slot(2 * run + 1, 1));
         let sums = self.packed.of_four().row_sums(&|index| of_run(2 * index + parity)) * FROM_DIGIT;
-        let nearest = |value: Vector<'b>, step: f32| (value + step * ROUNDER) - step * ROUNDER;
+        let nearest = |value: Vector<'b>, unit: f32| (value + unit * ROUNDER) - unit * ROUNDER;
         let high = nearest(sums, 4096.0);
         let middle = nearest(sums - high, 64.0);
         let first_eight = b.constant(8u32).greater(b.word_index() & 14u32);

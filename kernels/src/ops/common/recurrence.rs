@@ -11,11 +11,11 @@ use crate::builder::{Builder, Scalar};
 pub struct Recurrence<'f, 'b> {
     /// Sets the state to zero.
     pub clear: &'f dyn Fn(),
-    /// Starts reading a copy of the state.
+    /// Starts reading a version of the state.
     pub read: &'f dyn Fn(Scalar<'b>),
     /// Does one row. It waits for its own reads, and so for `read`.
     pub advance: &'f dyn Fn(Scalar<'b>),
-    /// Starts writing a copy of the state.
+    /// Starts writing a version of the state.
     pub write: &'f dyn Fn(Scalar<'b>),
 }
 

@@ -12,7 +12,7 @@ use crate::builder::{Builder, IntoScalar, Scalar, Step};
 use crate::lower::relay::Relay;
 use crate::{RESULT, X};
 
-/// Copying so many takes about as long as the feeder waits for the scaler in a tile.
+/// In a relay TRISC0 waits for TRISC1 in each tile, for about as long as it takes to copy this many rows.
 const ROWS_AFTER_A_TILE: u32 = 3;
 
 fn format(product: &Product) -> &'static Format {
@@ -44,7 +44,8 @@ pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
         return Band::new(b, product, b.item()).for_one_token(safe, &rows);
     }
 
-    // It takes all the core's items, and writes each band's results and reads the next one's addends while it would wait.
+    // With many tokens, one call takes all the core's items. It can then write the results of one band, and read the
+    // addends of the next, in time that it would otherwise spend waiting.
     let relay = relay(product, safe);
     b.step(Step::ReadAs(Some(product.activations())));
     relay.inspect(|_| b.step(Step::PrepareRelay));
@@ -196,7 +197,7 @@ impl<'b> Band<'b> {
         } else {
             run(relay);
         }
-        // The scaler still has two legs to go.
+        // TRISC1 is still scaling the last sums, so there is time for this.
         copy_rest();
         b.step(Step::FinishRelay);
         rows.stage_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64), to);

@@ -2,7 +2,7 @@
 //!
 //! The matrix unit gives the exact integer sum S of each span's weights times activations, and the sum B of its
 //! activations alone. A tile then adds up `S * scale`, and `B * minimum`, span by span, in f32. The relay and the host's
-//! twin follow the same order, so for one token or many, on card or host, the bits agree.
+//! twin follow the same order, so for one token or many, on a chip or the host, the bits agree.
 
 mod band;
 mod digits;

@@ -153,7 +153,7 @@ impl<'b> Stage<'b> {
         sums.slots.at(self.place(slice, group, sums.groups) + 2 * tokens + parity)
     }
 
-    /// Joins the digits' sums into S. Small factors go first, so that only the last step can round.
+    /// Joins the digits' sums into S. Small factors go first, so that only the last addition can round.
     fn join(&self, digits: &Digits, sums: &[Sums<'b>], slice: usize, quarter: usize, tokens: usize) -> Vector<'b> {
         // The sums of a plane of 2 bits come out four times too large.
         let planes = digits.digits.iter().map(|digit| (digit.factor, if digit.bits == 2 { 0.25 } else { 1.0 }));

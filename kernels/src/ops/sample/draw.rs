@@ -48,7 +48,7 @@ pub fn token<'b>(ranking: &Ranking<'b>) -> Scalar<'b> {
     token
 }
 
-/// The last step of MurmurHash3.
+/// The finaliser of MurmurHash3.
 fn mix(word: Scalar<'_>) -> Scalar<'_> {
     let word = (word ^ (word >> 16u32)) * 0x85EB_CA6Bu32;
     let word = (word ^ (word >> 13u32)) * 0xC2B2_AE35u32;

@@ -147,7 +147,7 @@ impl Multiplier {
         self.totals[..tokens].fill([0.0; 32]);
         let blocks = self.blocks.chunks_exact(tokens * self.digits).skip(band.first_tile);
         for (index, (stored, blocks)) in band.stored.chunks(format.tile_bytes(TILE_COLUMNS)).zip(blocks).enumerate() {
-            let columns = (band.columns - index * TILE_COLUMNS).clamp(format.column_step(), TILE_COLUMNS);
+            let columns = (band.columns - index * TILE_COLUMNS).clamp(format.column_multiple(), TILE_COLUMNS);
             let mut codes: [&[u8]; 2] = [&[], &[]];
             let mut rest = stored;
             for (codes, plane) in codes.iter_mut().zip(format.planes) {

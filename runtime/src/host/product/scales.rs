@@ -46,9 +46,9 @@ impl TileScales {
                     let exponents = self.bits(scale_field);
                     self.spans[span] = lanes!(32, |i| f32::from_bits((exponents[i].max(1) - 1) << 23));
                 }
-                Scales::Nested { step, bias, minimum, .. } => {
+                Scales::Nested { factor, bias, minimum, .. } => {
                     let fields = self.bits(scale_field);
-                    self.spans[span] = lanes!(32, |i| (fields[i] as i32 * i32::from(step) + i32::from(bias)) as f32);
+                    self.spans[span] = lanes!(32, |i| (fields[i] as i32 * i32::from(factor) + i32::from(bias)) as f32);
                     if minimum {
                         let fields = self.bits(minimum_field);
                         self.minima[span] = lanes!(32, |i| fields[i] as i32 as f32);

@@ -59,7 +59,7 @@ fn every_path_gives_the_portable_products() {
     let random = &mut Random(1);
     for format in FORMATS {
         for (tokens, digits) in [(1, 1), (2, 2), (3, 1), (9, 2), (13, 1), (32, 1)] {
-            let tail = if format.column_step() < TILE_COLUMNS { 96 } else { TILE_COLUMNS };
+            let tail = if format.column_multiple() < TILE_COLUMNS { 96 } else { TILE_COLUMNS };
             let tiles = [Some(0x77), Some(0x88), Some(0xFF), Some(0x55), None].map(|fill| (TILE_COLUMNS, fill));
             let tiles = [&tiles[..], &[(tail, None)]].concat();
             let stored: Vec<u8> =
