@@ -21,6 +21,13 @@ pub struct Placed {
     pub placement: Placement,
 }
 
+impl std::fmt::Display for Placed {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Placed { schedule, sharding, placement } = self;
+        schedule::Text { schedule, sharding: Some(sharding), placement: Some(placement) }.fmt(out)
+    }
+}
+
 /// It may still be too large; see [`Memory::fits`].
 pub struct Fitted {
     pub placed: Placed,

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use vttc_codegen_tt::Notes;
 use vttc_engine::Monitor;
@@ -10,6 +10,7 @@ use vttc_plan::mailbox::port;
 use vttc_plan::{Command, Home, Manifest, Sections, Work};
 
 use super::arguments::PlanArguments;
+use crate::open::Input;
 use crate::units::printable;
 
 #[derive(clap::Args)]
@@ -29,6 +30,8 @@ enum Pass {
     Fuse,
     /// The graph with each plane's type chosen
     PlaneTypes,
+    /// The schedule with its side tables, as the compiler holds it; needs a model
+    Place,
     /// The commands of each trace, with their cores and barriers
     Schedule,
     /// Each buffer with its address
@@ -42,6 +45,12 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let (sections, notes) = (input.sections(), input.notes()?);
     let out = &mut std::io::BufWriter::new(std::io::stdout().lock());
     match arguments.after {
+        Pass::Place => {
+            let Input::Model(compilation) = &input else {
+                bail!("a plan does not keep that form; give the model, or use `--after schedule`")
+            };
+            write!(out, "{}", compilation.compiled.placed)?;
+        }
         Pass::Schedule => commands(out, &sections.manifest)?,
         Pass::Memory => buffers(out, &sections.manifest)?,
         Pass::Code => code(out, sections, &notes)?,

@@ -17,6 +17,8 @@ use crate::support::{Sandbox, ids};
 fn a_plan_runs_without_its_model() {
     let sandbox = compiled(&small("qwen35-f32"));
     let direct = answer(&sandbox, "model.gguf");
+    assert!(sandbox.ok("dump model.gguf --after place").contains(r#""blk.3.ffn_down": product(weights <- b"#));
+    assert_refused(&sandbox.output("dump plan.bin --after place"), &["give the model"]);
     fs::remove_file(sandbox.path("model.gguf")).unwrap();
     assert_eq!(answer(&sandbox, "plan.bin"), direct);
     for pass in ["trace", "fuse", "plane-types", "schedule", "memory"] {
