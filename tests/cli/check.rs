@@ -4,7 +4,9 @@ use std::io::Write;
 
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
-use vttc_plan::{Plan, PlanWriter, Sections};
+use vttc_plan::lane::{Inst, REGISTERS, S, Transfer};
+use vttc_plan::mailbox::port;
+use vttc_plan::{Access, Extent, Manifest, Mode, Plan, PlanWriter, Sections, abi};
 use vttc_testkit::Config;
 
 use crate::support::{Sandbox, chip_name};
@@ -194,11 +196,23 @@ fn a_kernel_that_skips_the_mask_of_its_window() {
     assert_eq!(findings["bisection"]["verdict"], broken("attention", 0));
 }
 
+/// Has the scheduler end by writing a zero over the page table's second entry.
+fn give_slot_1_page_0(manifest: &mut Manifest) {
+    let (buffer, scheduler) = (manifest.ports[port::PAGES], &mut manifest.traces[0].phases[0].commands[0]);
+    let operand = scheduler.operands.len() as u8;
+    scheduler.operands.push(Access { buffer, mode: Mode::Write, extent: Extent::leading(1) });
+    let program = &mut manifest.programs[0];
+    let [zero, four, scratch] = [0, 1, 2].map(|index| S(REGISTERS + program.scalars.len() as u16 + index));
+    program.scalars.extend([0, 4, abi::SCRATCH + 4]);
+    let write = Inst::Write(Transfer { operand, record: zero, offset: four, bytes: four, scratch });
+    program.code.extend([Inst::Store { value: zero, address: scratch }, write, Inst::Wait]);
+}
+
 #[test]
 fn two_slots_that_share_a_page_are_found_by_replaying_the_batch() {
     let sandbox = sandbox(&Config::preset("llama-q4_k_m"));
     sandbox.ok("compile model.gguf -o model.plan --batch 2 --ctx 64");
-    rewrite(&sandbox, |sections, data| constant(sections, data, "page table").0.copy_within(0..4, 4));
+    rewrite(&sandbox, |sections, _| give_slot_1_page_0(&mut sections.manifest));
     // Two rows of a step now write one address, and threads would race for it.
     let findings = failed_json(&sandbox, &format!("check faulty.plan {SHORT} --threads 1"));
     // Whether a row is overwritten in its own step or later depends on how the rows are dealt out.

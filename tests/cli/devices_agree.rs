@@ -104,6 +104,10 @@ fn a_very_wide_row_agrees() {
     assert_eq!(run("1", "-n 2 --device emu:1"), decoded);
     let prefilled = run(&format!("1,{}", decoded["ids"][0]), "-n 1");
     assert_eq!(prefilled["logprobs"][0], decoded["logprobs"][1]);
+
+    std::fs::write(sandbox.path("prompts.txt"), "Once").unwrap();
+    let findings = sandbox.json("check model.gguf --prompts prompts.txt -n 3 --bisect --precision exact --cores 2");
+    assert_eq!(findings["bisection"]["verdict"]["kind"], "diffuse_drift");
 }
 
 #[test]

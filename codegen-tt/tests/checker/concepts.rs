@@ -1,4 +1,5 @@
-//! What the format can say beyond what the compiler makes: weights that data chooses, other pages, and several chips.
+//! What the format can say beyond what the compiler makes: other pages, narrower extents, weights that data chooses, and
+//! several chips.
 
 use std::io::Write;
 use std::sync::{Arc, LazyLock};
@@ -52,6 +53,17 @@ fn the_host_decides_which_page_a_slot_has() {
     let (given, swapped) = (run(|_| (), &[]), run(|_| (), &[1, 0]));
     assert_eq!((given.1, swapped.1), ([true, false], [false, true]));
     assert_eq!(given.0, swapped.0);
+}
+
+#[test]
+fn the_host_holds_a_command_to_its_extent() {
+    // The tokens are all in the table's first band.
+    let skip_a_band = |manifest: &mut Manifest| {
+        let table = &mut command(manifest, "token_embd").operands[2].extent;
+        (table.first, table.count) = (1, table.count - 1);
+    };
+    let error = load(skip_a_band, Device::Host(HostOptions::default())).unwrap().generate(&Job::new(vec![1], 1));
+    assert!(error.unwrap_err().to_string().contains("reaches outside token_embd.weight"));
 }
 
 const PAIR: [&str; 2] = ["blk.0.ffn_gate", "blk.0.ffn_up"];

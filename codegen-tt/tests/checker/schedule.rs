@@ -5,9 +5,11 @@ use std::sync::LazyLock;
 use vttc_codegen_tt::{Context, Options};
 use vttc_ir::Encoding;
 use vttc_kernels::ops::product::WEIGHTS;
-use vttc_kernels::{Name, RESULT, X};
+use vttc_kernels::{Name, RESULT, STEP, X};
 use vttc_passes::schedule::{Access, Buffer, Command, Contents, L1Addr, Memory, Schedule, Text, verify};
 use vttc_passes::{place, shard};
+use vttc_plan::Work;
+use vttc_plan::lane::{Inst, Transfer};
 use vttc_testkit::Config;
 
 fn schedule_of(config: &Config, cores: u32) -> Schedule {
@@ -106,6 +108,28 @@ fn the_verifier_compares_what_the_traces_stream() {
     let gate_for_up = |s: &mut Schedule| access(s, UP, WEIGHTS).buffer = access(s, GATE, WEIGHTS).buffer;
     refused("from the rings twice", gate_for_up);
     refused("does not take the same weights", gate_for_up);
+}
+
+/// The plan's checker sees that a program does nothing undeclared. This is the converse.
+#[test]
+fn a_kernel_declares_nothing_that_its_program_does_not_do() {
+    let (_, compiled) = crate::hybrid();
+    let (manifest, mut checked) = (&compiled.sections.manifest, 0);
+    for (command, planned) in compiled.placed.schedule.commands.iter().zip(manifest.commands()) {
+        let Work::Lanes(program) = planned.work else { continue };
+        let uses = manifest.programs[program as usize].code.iter().filter_map(|inst| match *inst {
+            Inst::Peek { operand, .. } | Inst::Read(Transfer { operand, .. }) => Some((operand, false)),
+            Inst::Write(Transfer { operand, .. }) => Some((operand, true)),
+            _ => None,
+        });
+        let uses: Vec<(u8, bool)> = uses.collect();
+        for (index, operand) in (0..).zip(command.kernel.operands()).filter(|(_, operand)| operand.name != STEP) {
+            let found = [false, true].map(|writes| uses.contains(&(index, writes)));
+            assert_eq!(found, [operand.reads(), operand.writes()], "`{}` of {}", operand.name, command.name);
+            checked += 1;
+        }
+    }
+    assert!(checked > 100, "only {checked} operands");
 }
 
 #[test]
