@@ -50,23 +50,21 @@ fn is_cramped(placement: &Placement) -> bool {
 }
 
 /// The next thing to try if L1 is too small for these options: half the rows, and at last smaller activations.
-fn leaner(options: ScheduleOptions, placement: &Placement, has_room_for_code: bool) -> Option<ScheduleOptions> {
+fn leaner(options: ScheduleOptions, placement: &Placement) -> Option<ScheduleOptions> {
     if options.rows > OCTET {
-        (is_cramped(placement) || !has_room_for_code).then_some(ScheduleOptions { rows: options.rows / 2, ..options })
+        is_cramped(placement).then_some(ScheduleOptions { rows: options.rows / 2, ..options })
     } else {
         let helps = placement.l1_shortfall > 0 && !options.packs_wide_rows;
         helps.then_some(ScheduleOptions { packs_wide_rows: true, ..options })
     }
 }
 
-/// What the routines take of L1, for the options that have been tried. The context makes no difference to either.
-#[derive(Clone, Copy)]
-struct Overhead {
-    scratch_end: L1Addr,
-    has_room_for_code: bool,
+/// What the routines take, for the options that have been tried. The context makes no difference to either.
+#[derive(Default)]
+struct Overheads {
+    scratch_ends: HashMap<(u32, bool), L1Addr>,
+    code_bytes: HashMap<(u32, bool), u32>,
 }
-
-type Overheads = HashMap<(u32, bool), Overhead>;
 
 fn key(options: &ScheduleOptions) -> (u32, bool) {
     (options.rows, options.packs_wide_rows)
@@ -74,21 +72,18 @@ fn key(options: &ScheduleOptions) -> (u32, bool) {
 
 /// Gives a step as many rows as L1 has room for, up to those asked. `limit` is the model's longest context.
 pub fn fit(graph: &Graph, asked: ScheduleOptions, limit: u32) -> Result<Fitted, Error> {
-    let (mut options, mut overheads) = (asked, Overheads::new());
+    let (mut options, mut overheads) = (asked, Overheads::default());
     loop {
         let (placed, routines) = build(graph, &options)?;
-        // Linking takes longest, and is not needed to rule these options out.
-        let code = leaner(options, &placed.placement, true).is_none().then(|| link::link(&placed, &routines));
-        let has_room_for_code =
-            code.as_ref().is_none_or(|code| 4 * code.words.len() <= L1Layout::MAX_CODE_BYTES as usize);
-        overheads.insert(key(&options), Overhead { scratch_end: routines.scratch_end(), has_room_for_code });
-        match (leaner(options, &placed.placement, has_room_for_code), code) {
-            (Some(next), _) => options = next,
-            (None, code) => {
-                let largest_context = largest_context(graph, asked, &mut overheads, limit)?;
-                return Ok(Fitted { placed, routines, code: code.expect("it was linked"), largest_context });
-            }
+        overheads.scratch_ends.insert(key(&options), routines.scratch_end());
+        if let Some(next) = leaner(options, &placed.placement) {
+            options = next;
+            continue;
         }
+        let code = link::link(&placed, &routines);
+        overheads.code_bytes.insert(key(&options), code.bytes());
+        let largest_context = largest_context(graph, asked, &mut overheads, limit)?;
+        return Ok(Fitted { placed, routines, code, largest_context });
     }
 }
 
@@ -96,15 +91,19 @@ pub fn fit(graph: &Graph, asked: ScheduleOptions, limit: u32) -> Result<Fitted, 
 fn would_fit(graph: &Graph, options: ScheduleOptions, overheads: &mut Overheads) -> Result<bool, Error> {
     let schedule = vttc_passes::lower(graph, &options)?;
     let sharding = vttc_passes::shard(&schedule);
-    let Overhead { scratch_end, has_room_for_code } = *overheads.entry(key(&options)).or_insert_with(|| {
-        // These options are leaner than some whose code had room.
-        Overhead { scratch_end: Routines::build(&schedule, &sharding).scratch_end(), has_room_for_code: true }
-    });
+    let scratch_end = overheads.scratch_ends.entry(key(&options));
+    let scratch_end = *scratch_end.or_insert_with(|| Routines::build(&schedule, &sharding).scratch_end());
     let placement = vttc_passes::place(&schedule, &sharding, scratch_end);
-    match leaner(options, &placement, has_room_for_code) {
-        Some(next) => would_fit(graph, next, overheads),
-        None => Ok(has_room_for_code && Memory::of(&placement, 0, 0).fits()),
+    if let Some(next) = leaner(options, &placement) {
+        return would_fit(graph, next, overheads);
     }
+    if !Memory::of(&placement, 0, 0).fits() {
+        return Ok(false);
+    }
+    let placed = Placed { schedule, sharding, placement };
+    let linked = || link::link(&placed, &Routines::build(&placed.schedule, &placed.sharding)).bytes();
+    let code_bytes = *overheads.code_bytes.entry(key(&options)).or_insert_with(linked);
+    Ok(Memory::of(&placed.placement, code_bytes, 0).fits())
 }
 
 /// The longest context with which the plan fits, in whole pages unless it is the model's limit. 0 if there is none.

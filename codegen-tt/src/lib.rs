@@ -172,7 +172,7 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         skipped: source.skipped,
         tensors: notes::tensors(schedule),
         taps: notes::taps(schedule),
-        memory: Memory::of(&placed.placement, 4 * code.words.len(), largest_context),
+        memory: Memory::of(&placed.placement, code.bytes(), largest_context),
         speed: Speed::of(schedule, estimate),
         routines: notes::routines(&code),
     };

@@ -1,12 +1,12 @@
-//! Builds the routines that a schedule needs, and links them with its commands into the code that every core holds.
+//! Builds the routines that a schedule needs, and links them with its commands into a plan's code.
 
 use std::collections::HashMap;
 
 use rayon::prelude::*;
 use typed_index_collections::TiVec;
-use vttc_kernels::{Built, Call, Code, Kernel, L1Layout, Reach, Route, Shape, TraceCalls};
+use vttc_kernels::{Built, Call, Code, CodeStore, Kernel, L1Layout, Reach, Route, Shape, TraceCalls};
 use vttc_passes::schedule::{Access, CommandId, L1Addr, Memory, RoutineId};
-use vttc_passes::{Address, Schedule, Sharding};
+use vttc_passes::{Address, Placement, Schedule, Sharding};
 
 use crate::fit::Placed;
 use crate::manifest::offset;
@@ -84,6 +84,13 @@ fn call(placed: &Placed, id: CommandId, routine: RoutineId, barrier: bool) -> Ca
     }
 }
 
+/// The code lies on top of the emptiest bank. If even that is full, the plan does not fit and is never stored.
+pub fn store(placement: &Placement) -> CodeStore {
+    let (bank, height) =
+        (0..).zip(&placement.bank_heights).min_by_key(|(_, height)| height.0).expect("there are banks");
+    CodeStore { bank, offset: height.0 as u32 }
+}
+
 pub fn link(placed: &Placed, routines: &Routines) -> Code {
     let Placed { schedule, placement, .. } = placed;
     let traces = schedule.traces.iter_enumerated().map(|(id, trace)| {
@@ -94,6 +101,6 @@ pub fn link(placed: &Placed, routines: &Routines) -> Code {
         TraceCalls { calls: calls.collect(), body, ring: placement.rings[id].0 as u32 }
     });
     let step = offset(&placement.addresses[schedule.ports.step]) as u32;
-    let layout = L1Layout { cores: schedule.options.cores, step };
+    let layout = L1Layout { cores: schedule.options.cores, step, store: store(placement) };
     vttc_kernels::link(&routines.built.raw, &traces.collect::<Vec<_>>(), layout)
 }

@@ -10,12 +10,12 @@ use vttc_passes::{Address, Schedule};
 use vttc_plan::lane::Program;
 use vttc_plan::mailbox::port;
 use vttc_plan::{
-    Access, Buffer, BufferId, Chip, Command, Extent, Home, Image, Kind, Lifetime, Manifest, Phase, RowSet, Segment,
-    Stream, Trace, Work,
+    Access, Buffer, BufferId, Chip, Command, Extent, Home, Image, Kind, Lifetime, Manifest, Overlays, Phase, RowSet,
+    Segment, Stream, Trace, Work,
 };
 
 use crate::fit::Placed;
-use crate::link::Routines;
+use crate::link::{self, Routines};
 
 /// A plan has the schedule's buffers, in the same order.
 pub fn buffer_id(id: schedule::BufferId) -> BufferId {
@@ -42,6 +42,7 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
     };
     let streams = placement.streams.iter().zip(&sharding.banks).map(|(own, &bank)| stream(own, bank));
     let is_recurrent = schedule.buffers.iter().any(|buffer| buffer.contents == Contents::State);
+    let store = link::store(placement);
     Manifest {
         target,
         context,
@@ -62,6 +63,12 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
             scratch_end: routines.scratch_end().0 as u32,
             scaler_entry: code.scaler_entry,
             released: vttc_plan::abi::RELEASED,
+            overlays: Some(Overlays {
+                bank: store.bank,
+                offset: store.offset.into(),
+                resident_bytes: code.resident_bytes,
+                window_bytes: code.window_bytes,
+            }),
         },
     }
 }

@@ -7,11 +7,12 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::scheduler::STATE_VERSIONS;
-use vttc_kernels::{CacheLayout, Code, L1Layout, RESULT};
+use vttc_kernels::{CacheLayout, Code, RESULT};
 use vttc_passes::schedule::{Command, Contents, WeightPart};
 use vttc_passes::{Placement, PlaneDecision, Schedule};
 use vttc_plan::{BufferId, Target};
 
+use crate::link;
 use crate::manifest::buffer_id;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -96,25 +97,23 @@ pub struct Memory {
     /// The same for each core.
     pub l1_workspace: u64,
     pub l1_lower_bound: u64,
-    /// How many more bytes of L1 the plan would need, and how many of those for its code.
+    /// How many more bytes of L1 the plan would need.
     pub l1_shortfall: u64,
-    #[serde(default)]
-    pub code_shortfall: u64,
     /// The longest context that fits with the other options as they are, or 0.
     pub largest_context: u32,
 }
 
 impl Memory {
-    pub(crate) fn of(placement: &Placement, code_bytes: usize, largest_context: u32) -> Memory {
-        let code_shortfall = (code_bytes as u64).saturating_sub(L1Layout::MAX_CODE_BYTES.into());
+    pub(crate) fn of(placement: &Placement, code_bytes: u32, largest_context: u32) -> Memory {
+        let mut bank_heights: Vec<u64> = placement.bank_heights.iter().map(|height| height.0).collect();
+        bank_heights[link::store(placement).bank as usize] += u64::from(code_bytes);
         Memory {
-            bank_heights: placement.bank_heights.iter().map(|height| height.0).collect(),
+            bank_heights,
             dram_workspace: placement.dram_workspace.bytes,
             dram_lower_bound: placement.dram_workspace.lower_bound,
             l1_workspace: placement.l1_workspace.bytes,
             l1_lower_bound: placement.l1_workspace.lower_bound,
-            l1_shortfall: placement.l1_shortfall + code_shortfall,
-            code_shortfall,
+            l1_shortfall: placement.l1_shortfall,
             largest_context,
         }
     }

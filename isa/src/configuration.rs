@@ -7,6 +7,11 @@
 pub const NUMBERS: u32 = 0;
 pub const WORDS: u32 = 1;
 
+/// Where a RISC-V reaches the configuration registers.
+pub const REGISTERS: u32 = 0xFFEF_0000;
+/// Writing this register clears instruction caches: bit 0 is for BRISC, then come the TRISCs and NCRISC.
+pub const INVALIDATE_CODE: u32 = 185;
+
 /// Thread registers.
 pub const CONFIGURATION_SET: u32 = 0;
 pub const DST_OFFSET: u32 = 1;

@@ -16,7 +16,7 @@ pub struct Bank {
     pub kv_cache: u64,
     pub state: u64,
     pub activations: u64,
-    /// Constants that the compiler made, such as the RoPE angles.
+    /// Constants that the compiler made: the RoPE angles and the stored code.
     pub tables: u64,
     pub padding: u64,
 }
@@ -44,9 +44,7 @@ pub struct L1 {
     pub code: u64,
     pub code_capacity: u64,
     pub activations_lower_bound: u64,
-    /// Of both parts, and of the code's alone.
     pub shortfall: u64,
-    pub code_shortfall: u64,
 }
 
 /// What each sequence that can run at once costs in DRAM.
@@ -73,7 +71,7 @@ fn bytes(ranges: &[Range], space: Space, kinds: &[Use]) -> u64 {
 pub fn banks(ranges: &[Range], memory: &Memory) -> Vec<Bank> {
     let bank = |(bank, &height): (u32, &u64)| {
         let [weights, kv_cache, state, tables] =
-            [&[Use::Weight][..], &[Use::KvCache], &[Use::State, Use::Control], &[Use::Table]]
+            [&[Use::Weight][..], &[Use::KvCache], &[Use::State, Use::Control], &[Use::Table, Use::Code]]
                 .map(|kinds| bytes(ranges, Space::Bank(bank), kinds));
         let activations = memory.dram_workspace;
         let padding = height.saturating_sub(total([weights, kv_cache, state, activations, tables]));
@@ -127,7 +125,6 @@ impl L1 {
             code_capacity: Target::L1_BYTES.saturating_sub(code_base).into(),
             activations_lower_bound: memory.l1_lower_bound,
             shortfall: memory.l1_shortfall,
-            code_shortfall: memory.code_shortfall,
         }
     }
 }

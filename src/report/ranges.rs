@@ -1,7 +1,7 @@
 //! Every contiguous range of the card's memory that a plan uses.
 
 use serde::{Serialize, Serializer};
-use vttc_plan::{Buffer, Kind, Place, Sections};
+use vttc_plan::{Buffer, Kind, Overlays, Place, Sections};
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Range<'a> {
@@ -101,10 +101,14 @@ pub fn list(sections: &Sections) -> Vec<Range<'_>> {
     }
     let fixed = [
         ("scratch", Use::Scratch, 0, image.scratch_end.into()),
-        ("code", Use::Code, image.base, sections.code.len() as u64),
+        ("code", Use::Code, image.base, image.l1_bytes(sections.code.len())),
     ];
     for (owner, (name, kind, offset, size)) in (manifest.buffers.len()..).zip(fixed) {
         ranges.push(Range { offset: offset.into(), size, ..lasting(owner, name, kind) });
+    }
+    if let Some(Overlays { bank, offset, .. }) = image.overlays {
+        let code = *ranges.last().expect("the code in L1 was listed");
+        ranges.push(Range { space: Space::Bank(bank), offset, size: sections.code.len() as u64, ..code });
     }
     for (owner, trace) in (manifest.buffers.len() + fixed.len()..).zip(manifest.traces.iter().skip(1)) {
         let (offset, size) = (trace.ring.into(), image.base.saturating_sub(trace.ring).into());

@@ -15,7 +15,6 @@ pub fn explain(sections: &Sections, memory: &Memory, remedies: &[String]) -> Str
     let shortages = [
         (dram_shortage(&dram, &banks), "a smaller model or quantisation"),
         (data_shortage(&l1), "a model with narrower layers"),
-        (code_shortage(&l1), "a quantisation with fewer weight types, or a model with fewer layers"),
     ];
     let (what, otherwise): (Vec<String>, Vec<&str>) =
         shortages.into_iter().filter_map(|(what, otherwise)| Some((what?, otherwise))).unzip();
@@ -57,11 +56,6 @@ fn data_shortage(l1: &L1) -> Option<String> {
     let parts =
         [("activations", l1.activations), ("the page table and requests", l1.control), ("scratch memory", l1.scratch)];
     let [needs, has] = [l1.data(), l1.data_capacity()].map(kibibytes);
-    (l1.shortfall > l1.code_shortfall)
+    (l1.shortfall > 0)
         .then(|| format!("each core needs {needs} of L1 for data, {}, and has {has}", largest(parts, kibibytes)))
-}
-
-fn code_shortage(l1: &L1) -> Option<String> {
-    let [needs, has] = [l1.code, l1.code_capacity].map(kibibytes);
-    (l1.code_shortfall > 0).then(|| format!("each core needs {needs} of L1 for code, and has {has}"))
 }

@@ -58,7 +58,7 @@ fn dram(out: &mut Formatter, summary: &Summary) -> Result {
         ("KV cache", sum.kv_cache, ""),
         ("state", sum.state, "token history, and any recurrent state with its checkpoint"),
         ("activations", sum.activations, &activations),
-        ("tables", sum.tables, "RoPE angles"),
+        ("tables", sum.tables, "RoPE angles, and the code"),
         ("padding", sum.padding, ""),
         ("total", sum.total, &format!("{} bytes", sum.total)),
     ] {

@@ -171,15 +171,10 @@ fn refusal(config: &Config, options: &str) -> (String, Value) {
     let report = sandbox.json(&format!("report model.gguf {options}"));
     let l1 = &report["l1"];
     let data = sum(l1, &["scratch", "control", "activations", "ring", "code_capacity"]);
-    let lacks = [
-        data.saturating_sub(number(&l1["capacity"])),
-        number(&l1["code"]).saturating_sub(number(&l1["code_capacity"])),
-    ];
-    assert_eq!([lacks[0] + lacks[1], lacks[1]], [number(&l1["shortfall"]), number(&l1["code_shortfall"])]);
-    for (part, label, lack) in [("for data", "  all data ", lacks[0]), ("for code", "  code ", lacks[1])] {
-        let row = text.lines().find(|line| line.starts_with(label)).unwrap();
-        assert_eq!([verdict.contains(part), row.contains("too much")], [lack > 0; 2], "{text}");
-    }
+    let lack = data.saturating_sub(number(&l1["capacity"]));
+    assert_eq!(lack, number(&l1["shortfall"]));
+    let row = text.lines().find(|line| line.starts_with("  all data ")).unwrap();
+    assert_eq!([verdict.contains("for data"), row.contains("too much")], [lack > 0; 2], "{text}");
     assert_eq!(
         verdict.contains("DRAM"),
         list(&report["banks"]).iter().any(|it| number(&it["total"]) > number(&it["capacity"]))

@@ -8,7 +8,7 @@ use crate::support::{Sandbox, ids};
 const NOTHING: u32 = 0x13;
 
 /// Runs of instructions, by how each starts. Those marked with `-` are taken out.
-const WAITS: [(&str, &[&str]); 21] = [
+const WAITS: [(&str, &[&str]); 22] = [
     ("the barrier's release", &["-lw x2, 0(x0)", "-bne"]),
     ("the arrivals at the barrier", &["-lw x2, 32(x0)", "-bne"]),
     ("weights in the ring", &["-lw x2, 128(x0)", "-bltu"]),
@@ -28,6 +28,7 @@ const WAITS: [(&str, &[&str]); 21] = [
     ("sums to scale", &["-semwait block=511 semaphores=2 condition=1"]),
     ("a free half of Dst", &["-semwait block=511 semaphores=2 condition=2"]),
     ("the other half's clearing", &["-semwait block=511 semaphores=4", "-semget"]),
+    ("old code to leave the cache", &["-sw x2, 740(x3)"]),
     ("new configuration", &["wrcfg", "-nop"]),
     ("a slow SFPU result", &["sfpmad", "-sfpnop"]),
 ];
@@ -70,7 +71,7 @@ fn every_kind_of_wait_is_missed_when_it_is_gone() {
         });
         let report = String::from_utf8(run("changed.bin").stderr).unwrap();
         println!("{what}: {report}");
-        if !(["race", "stale", "fence", "deadlock", "send register", "semaphore", "ZEROACC"]
+        if !(["race", "stale", "fence", "deadlock", "send register", "semaphore", "ZEROACC", "invalidated"]
             .iter()
             .any(|word| report.contains(word))
             && report.contains("command"))

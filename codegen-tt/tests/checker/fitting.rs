@@ -36,8 +36,7 @@ fn assert_fits(config: Config) {
         Options { precision: Precision::Exact, ..default },
     ] {
         let memory = crate::compile_model(&model, &options).unwrap().notes.memory;
-        let data_shortfall = memory.l1_shortfall - memory.code_shortfall;
-        assert_eq!([memory.dram_shortfall(), data_shortfall], [0, 0], "{options:?}: {memory:?}");
+        assert!(memory.fits(), "{options:?}: {memory:?}");
     }
 }
 
@@ -66,4 +65,16 @@ fn a_hybrid_of_27b() {
 #[test]
 fn a_32b() {
     assert_fits(mixed(shape(Architecture::Qwen2, [64, 5120, 27648, 40, 8, 128, 152_064]), 5));
+}
+
+#[test]
+fn the_code_in_l1_stays_small_however_many_layers_there_are() {
+    let [few, many] = [64, 640].map(|blocks| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        shape(hybrid(48), [blocks, 5120, 17408, 24, 4, 256, 248_320]).write_header_only(file.path()).unwrap();
+        let model = vttc_frontend::open(file.path()).unwrap();
+        let sections = crate::compile_model(&model, &Options::default()).unwrap().sections;
+        sections.manifest.image.l1_bytes(sections.code.len())
+    });
+    assert!(few <= 160 << 10 && many < few + few / 10, "{few} and {many} bytes");
 }

@@ -152,6 +152,10 @@ fn placement() {
     refused("overlaps the weight ring", |m| operand(m, 3).offset = u64::from(m.traces[1].ring) + 64);
     refused("has no weight ring", |m| m.traces[2].ring = m.image.base);
     refused("overlaps the code", |m| operand(m, 3).offset = u64::from(m.image.base) + 64);
+    refused("the stored code", |m| m.image.overlays.as_mut().unwrap().offset -= 64);
+    refused("a bank that the target lacks", |m| m.image.overlays.as_mut().unwrap().bank = 8);
+    refused("longer than the code section", |m| m.image.overlays.as_mut().unwrap().resident_bytes = 1 << 30);
+    refused("the code lies outside its memory", |m| m.image.overlays.as_mut().unwrap().window_bytes = 1 << 20);
 }
 
 #[test]

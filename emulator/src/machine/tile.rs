@@ -30,6 +30,8 @@ pub(crate) enum Status {
 pub(crate) struct Control {
     pub status: Status,
     pub life: u16,
+    /// Its instruction cache has been invalidated since it last ran.
+    pub has_stale_code: bool,
 }
 
 pub(crate) struct TileState {

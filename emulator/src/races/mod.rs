@@ -178,6 +178,10 @@ impl Races {
         Ok(())
     }
 
+    pub fn invalidate_code(&mut self, core: CoreId) {
+        self.cores[core.index()].code_cache.clear();
+    }
+
     /// Called before each instruction.
     pub fn execute(&mut self, core: CoreId, pc: u32, word: u32) -> Result<(), Refusal> {
         let state = &mut self.cores[core.index()];

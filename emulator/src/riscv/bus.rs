@@ -1,7 +1,7 @@
 //! A RISC-V's loads and stores.
 
 use super::{Core, NO_LINE, Then};
-use crate::grid::{RiscV, coordinate};
+use crate::grid::{CoreId, RiscV, coordinate};
 use crate::machine::{Machine, SEND, Status};
 use crate::memory::{L1_BYTES, word_at};
 use crate::tensix::{Pushed, Surroundings};
@@ -12,6 +12,8 @@ const TENSIX_REGISTERS: u32 = 0xFFE0_0000;
 const TENSIX_PUSH: u32 = 0xFFE4_0000;
 const TENSIX_SYNC: u32 = 0xFFE8_0004;
 const SEMAPHORES: u32 = 0xFFE8_0020;
+const CONFIGURATION: u32 = 0xFFEF_0000;
+const INVALIDATE_CODE: u32 = CONFIGURATION + 4 * 185;
 const GATHERING_OFF: u32 = 1 << 18;
 /// How far one TRISC may run ahead of another that shares its Tensix units.
 const SHARED_TENSIX_LEAD: u64 = 32;
@@ -119,6 +121,9 @@ impl Core {
                 races.tensix_drained(self.id, field(word, 7, 5));
             }
             0
+        } else if address == CONFIGURATION {
+            self.thread()?;
+            machine.tiles[self.tile].tensix.first_configuration_word()
         } else if address & !0xFF == TENSIX_REGISTERS {
             machine.tiles[self.tile].tensix.read_register(self.thread()?, field(address, 2, 6) as usize)
         } else {
@@ -157,6 +162,8 @@ impl Core {
             machine.write_noc_register(self.id, self.pc, noc, offset, value, self.time)?;
         } else if address & !0xFF == TENSIX_REGISTERS {
             machine.tiles[self.tile].tensix.write_register(self.thread()?, field(address, 2, 6) as usize, value)?;
+        } else if address == INVALIDATE_CODE {
+            self.invalidate_code(machine, value)?;
         } else if address == TENSIX_SYNC {
             self.thread()?;
         } else if address & !0x1F == SEMAPHORES {
@@ -175,6 +182,19 @@ impl Core {
         }
         self.turn.forget();
         Ok(Then::Next)
+    }
+
+    fn invalidate_code(&mut self, machine: &mut Machine, mask: u32) -> Result<(), Refusal> {
+        require!(self.riscv != RiscV::Ncrisc, "NCRISC cannot reach the configuration registers");
+        for riscv in RiscV::ALL.into_iter().filter(|&riscv| mask >> riscv as u32 & 1 != 0) {
+            let core = CoreId::new(self.tile, riscv);
+            machine.control(core).has_stale_code = true;
+            if let Some(races) = &mut machine.races {
+                races.invalidate_code(core);
+            }
+        }
+        self.forget_stale_code(machine);
+        Ok(())
     }
 
     fn store_l1(&mut self, machine: &mut Machine, address: u32, size: u32, value: u32) -> Result<Then, Refusal> {

@@ -95,6 +95,7 @@ impl Core {
             Status::Woken { by_dram } => self.wake(machine, by_dram),
             _ => self.time = self.time.max(machine.now),
         }
+        self.forget_stale_code(machine);
         loop {
             if self.pc / CODE_LINE_BYTES != self.code_line {
                 if self.time > machine.now + LONGEST_RUN {
@@ -115,6 +116,12 @@ impl Core {
         }
         machine.schedule_core(self.time, self.id);
         Ok(())
+    }
+
+    fn forget_stale_code(&mut self, machine: &mut Machine) {
+        if std::mem::take(&mut machine.control(self.id).has_stale_code) {
+            self.code_cache.fill(NO_LINE);
+        }
     }
 
     fn start(&mut self, machine: &mut Machine, pc: u32) {

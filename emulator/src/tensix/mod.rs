@@ -238,6 +238,10 @@ impl Tensix {
         self.unblock(around)
     }
 
+    pub fn first_configuration_word(&self) -> u32 {
+        self.configuration.first_word()
+    }
+
     pub fn read_register(&mut self, thread: usize, index: usize) -> u32 {
         if let Some(hazards) = &mut self.hazards {
             hazards.core_read_register(thread);

@@ -41,6 +41,10 @@ impl Configuration {
         Configuration([[fresh.then_some(0); REGISTERS]; 2])
     }
 
+    pub fn first_word(&self) -> u32 {
+        self.0[0][0].unwrap_or(u32::MAX)
+    }
+
     #[inline(always)]
     pub fn of(&self, thread: &Thread) -> Result<State<'_>, Refusal> {
         let strange = thread.settings.strange;

@@ -38,8 +38,11 @@ pub const DRAINED: i32 = FILLED + 16;
 pub const WANTED: i32 = FILLED + 32;
 /// Where an atomic's reply lands, unread.
 pub const REPLY: i32 = FILLED + 48;
-const ECHO: i32 = FILLED + 64;
-/// The record after this step's last command.
+/// Stored to only so that other stores are pushed on.
+pub const ECHO: i32 = FILLED + 64;
+/// The address of the list of pieces from which the window was last filled.
+pub const OVERLAY: i32 = FILLED + 68;
+/// The index of this step's last command.
 pub const TRACE_END: i32 = FILLED + 80;
 /// The length of this step's ring in bytes, less its slack.
 pub const RING_BYTES: i32 = FILLED + 84;

@@ -142,6 +142,18 @@ fn await_count(asm: &mut Asm, interface: Reg, counter: i32, until: Reg) {
     asm.branch(Condition::NotEqual, T0, until, top);
 }
 
+/// Reads a number of bytes from a source in a bank to a destination in L1, and waits for them.
+pub fn read_bank(core: &mut Core, bank: u32, [source, destination, bytes]: [Reg; 3]) {
+    let asm = &mut core.asm;
+    BANK_READS.await_free(asm);
+    asm.load(T0, Reg::ZERO, (abi::BANK_READ_TILES + 4 * bank) as i32);
+    for (register, value) in [(SOURCE + TILE, T0), (SOURCE, source), (DESTINATION, destination), (LENGTH, bytes)] {
+        BANK_READS.set(asm, register, value);
+    }
+    BANK_READS.send(asm);
+    wait(core, Traffic { bank_reads: true, ..Traffic::default() });
+}
+
 /// Aims the initiator for host memory at the offset in T2, and returns it.
 pub fn aim_at_host(asm: &mut Asm) -> Initiator {
     let initiator = Initiator::far(asm, 3, T1);

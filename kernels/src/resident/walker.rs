@@ -15,7 +15,7 @@ use vttc_isa::{Alu, Asm, Condition, Label, Reg};
 use vttc_plan::abi;
 use vttc_plan::mailbox::Step;
 
-use super::{Layout, field, pump};
+use super::{Layout, field, pump, switch, table};
 use crate::lower::FIRST_LANE_REGISTER;
 use crate::lower::core::*;
 use crate::lower::noc::{self, Initiator, Traffic};
@@ -50,10 +50,10 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     let initiator = Initiator::far(asm, 2, INITIATOR);
     initiator.await_free(asm);
     initiator.send(asm);
-    // Only after the scheduler does the next command depend on what the barrier brings.
+    // From here on the hub may overwrite the record, if it ends an overlay. Its size is in A.
     let known = asm.label();
-    asm.load(T0, COMMAND, field::INDEX);
-    asm.branch(Condition::NotEqual, T0, ZERO, known);
+    asm.alu_with(Alu::And, T0, A, field::AWAITS, T1);
+    asm.branch(Condition::Equal, T0, ZERO, known);
     core.await_release();
     core.asm.place(known);
     core.asm.call(advance);
@@ -75,7 +75,7 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     core.asm.finish()
 }
 
-fn branch_if_hub(asm: &mut Asm, layout: Layout, target: Label) {
+pub(super) fn branch_if_hub(asm: &mut Asm, layout: Layout, target: Label) {
     asm.load(T0, ZERO, abi::CORE_INDEX as i32);
     asm.constant(T1, layout.cores - 1);
     asm.branch(Condition::Equal, T0, T1, target);
@@ -91,6 +91,7 @@ fn start(core: &mut Core, layout: Layout) {
         asm.constant(T0, u32::MAX);
         asm.store(T0, ZERO, READABLE);
     }
+    asm.store(ZERO, ZERO, OVERLAY);
     first_command(asm);
 
     let (hub, done) = (asm.label(), asm.label());
@@ -112,7 +113,7 @@ fn start(core: &mut Core, layout: Layout) {
 
 fn first_command(asm: &mut Asm) {
     asm.constant(T0, Layout::CODE);
-    asm.load(COMMAND, T0, 0);
+    asm.load(COMMAND, T0, table::SCHEDULER);
 }
 
 fn run_items(asm: &mut Asm, layout: Layout) {
@@ -202,6 +203,7 @@ fn release(core: &mut Core, layout: Layout, advance: Label) {
     core.spin_while(abi::PERMITTED as i32, Condition::NotEqual, BARRIERS);
     let asm = &mut core.asm;
     asm.place(free);
+    asm.load(A, COMMAND, field::SIZE);
     asm.call(advance);
     asm.when(Condition::NotEqual, COMMAND, ZERO, |asm| {
         asm.constant(T2, abi::HOST_STAGE);
@@ -220,17 +222,24 @@ fn release(core: &mut Core, layout: Layout, advance: Label) {
     }
 }
 
-/// A subroutine that moves past a barrier: to the next record, to the scheduler's, or to 0 for a halt.
+/// A subroutine that moves past a barrier: to the next record, to the scheduler's, or to 0 for a halt. It takes the
+/// current record's size in A.
 fn next_command(core: &mut Core, layout: Layout) {
     let asm = &mut core.asm;
-    asm.load(T0, COMMAND, field::INDEX);
+    let (overlay, last) = (asm.label(), asm.label());
+    asm.load(T0, ZERO, abi::COMMAND as i32);
+    asm.load(B, ZERO, TRACE_END);
     asm.when(Condition::NotEqual, T0, ZERO, |asm| {
-        asm.load(A, COMMAND, field::SIZE);
-        asm.load(B, ZERO, TRACE_END);
+        asm.branch(Condition::Equal, T0, B, last);
         asm.alu(Alu::Sub, T0, ZERO, A);
         asm.alu(Alu::Max, A, A, T0);
+        asm.alu_with(Alu::And, T0, A, field::AWAITS, T1);
         asm.alu(Alu::Add, COMMAND, COMMAND, A);
-        asm.when(Condition::Equal, COMMAND, B, first_command);
+        asm.when(Condition::Equal, T0, ZERO, |asm| asm.jump_to(ZERO, Reg::RETURN));
+        asm.alu(Alu::Sub, COMMAND, COMMAND, T0);
+        asm.jump(overlay);
+        asm.place(last);
+        first_command(asm);
         asm.jump_to(ZERO, Reg::RETURN);
     });
 
@@ -243,10 +252,10 @@ fn next_command(core: &mut Core, layout: Layout) {
     asm.alu_with(Alu::Sll, B, B, 2, T1);
     asm.alu_with(Alu::Sll, A, COMMAND, 4, T1);
     asm.alu_with(Alu::Add, A, A, Layout::CODE, T1);
-    asm.load(COMMAND, A, 0);
-    asm.load(CURSOR, A, 12);
+    asm.load(COMMAND, A, table::PIECES);
+    asm.load(CURSOR, A, table::RING);
     asm.alu(Alu::Add, A, A, B);
-    asm.load(T0, A, 4);
+    asm.load(T0, A, table::BODY_LAST);
     asm.store(T0, ZERO, TRACE_END);
 
     asm.constant(TAKEN, 0);
@@ -259,5 +268,7 @@ fn next_command(core: &mut Core, layout: Layout) {
     let asm = &mut core.asm;
     asm.load(T0, B, abi::STREAM as i32 + 8);
     asm.store(T0, ZERO, WANTED);
-    asm.jump_to(ZERO, Reg::RETURN);
+    asm.place(overlay);
+    switch::switch(core, layout);
+    core.asm.jump_to(ZERO, Reg::RETURN);
 }

@@ -1,7 +1,7 @@
 //! Rules about where buffers lie.
 
 use super::require;
-use crate::{Buffer, Home, Kind, Manifest, Place, Target, abi};
+use crate::{Buffer, Home, Kind, Manifest, Overlays, Place, Target, abi};
 
 /// A memory in which buffers can collide. L1 counts as one, since a buffer takes the same range on each core.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,7 +37,7 @@ pub(super) fn spans(manifest: &Manifest, buffer: &Buffer) -> Vec<Span> {
     ranges.take(if buffer.home == Home::Cores { 1 } else { usize::MAX }).collect()
 }
 
-pub(super) fn placement(manifest: &Manifest, code_bytes: u64, found: &mut Vec<String>) {
+pub(super) fn placement(manifest: &Manifest, code_bytes: usize, found: &mut Vec<String>) {
     let image = &manifest.image;
     let mut all = Vec::new();
     for chip in 0..manifest.chips.len() as u32 {
@@ -47,7 +47,11 @@ pub(super) fn placement(manifest: &Manifest, code_bytes: u64, found: &mut Vec<St
             end: u64::from(start) + bytes,
         };
         all.push((l1(0, image.scratch_end.max(abi::SCRATCH).into()), "scratch memory", false));
-        all.push((l1(image.base, code_bytes), "the code", false));
+        all.push((l1(image.base, image.l1_bytes(code_bytes)), "the code", false));
+        if let Some(Overlays { bank, offset, .. }) = image.overlays {
+            let end = offset.saturating_add(code_bytes as u64);
+            all.push((Span { space: Space::Bank { chip, bank }, start: offset, end }, "the stored code", false));
+        }
         for trace in &manifest.traces[1..] {
             let ring = l1(trace.ring, image.base.saturating_sub(trace.ring).into());
             require!(found, ring.start < ring.end, "trace {} has no weight ring", trace.name);
@@ -60,8 +64,12 @@ pub(super) fn placement(manifest: &Manifest, code_bytes: u64, found: &mut Vec<St
             }
         }
     }
+    let resident_bytes = image.overlays.map_or(code_bytes, |overlays| overlays.resident_bytes as usize);
+    require!(found, resident_bytes <= code_bytes, "the resident code is longer than the code section");
+    let has_bank = image.overlays.is_none_or(|overlays| overlays.bank < manifest.target.banks());
+    require!(found, has_bank, "the stored code lies in a bank that the target lacks");
     for entry in [image.compute_entry, image.streamer_entry].into_iter().chain(image.scaler_entry) {
-        let is_inside = entry.checked_sub(image.base).is_some_and(|offset| u64::from(offset) < code_bytes);
+        let is_inside = entry.checked_sub(image.base).is_some_and(|offset| (offset as usize) < resident_bytes);
         require!(found, is_inside, "the entry point {entry:#x} lies outside the code");
     }
     let is_known = [abi::RELEASED, crate::v1::RELEASED].contains(&image.released);

@@ -74,7 +74,7 @@ pub fn violations(sections: &Sections, data_bytes: Option<u64>) -> Result<(), Vi
     let groups: [Rules; 6] = [
         &limits::check,
         &|manifest, found| shapes::check(manifest, data_bytes, found),
-        &|manifest, found| memory::placement(manifest, sections.code.len() as u64, found),
+        &|manifest, found| memory::placement(manifest, sections.code.len(), found),
         &commands::check,
         &streams::check,
         &flow::check,

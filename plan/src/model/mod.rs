@@ -93,4 +93,23 @@ pub struct Image {
     pub scratch_end: u32,
     /// Where the code counts the barriers released: [`crate::abi::RELEASED`], or [`crate::v1::RELEASED`].
     pub released: u32,
+    /// Without these, all of the code section lies in L1.
+    pub overlays: Option<Overlays>,
+}
+
+impl Image {
+    /// What the code takes of L1, given the length of its section.
+    pub fn l1_bytes(&self, section_bytes: usize) -> u64 {
+        self.overlays.map_or(section_bytes as u64, |it| u64::from(it.resident_bytes) + u64::from(it.window_bytes))
+    }
+}
+
+/// The code section lies in DRAM, and the machine code copies parts of it into a window in L1 as it needs them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Overlays {
+    pub bank: u32,
+    pub offset: u64,
+    /// The start of the section, which stays in L1. The window follows it.
+    pub resident_bytes: u32,
+    pub window_bytes: u32,
 }

@@ -261,6 +261,6 @@ impl From<Product> for model::Product {
 
 impl From<Image> for model::Image {
     fn from(Image { base, compute_entry, streamer_entry, scaler_entry, scratch_end }: Image) -> Self {
-        Self { base, compute_entry, streamer_entry, scaler_entry, scratch_end, released: RELEASED }
+        Self { base, compute_entry, streamer_entry, scaler_entry, scratch_end, released: RELEASED, overlays: None }
     }
 }

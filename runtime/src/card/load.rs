@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use vttc_isa::tile::{ALL_HELD, NCRISC_ENTRY, NCRISC_ENTRY_ON, SOFT_RESET, TRISC_ENTRIES_ON, trisc_entry};
-use vttc_plan::{BufferId, CheckedPlan, Manifest, Segment, Stream, abi};
+use vttc_plan::{BufferId, CheckedPlan, Manifest, Overlays, Segment, Stream, abi};
 use zerocopy::IntoBytes;
 
 use super::map::Map;
@@ -48,8 +48,12 @@ impl Card {
             let words = low_words(manifest, &card.map, core, card.chip.host_address())?;
             card.chip.write(card.map.cores[core], 0, words.as_bytes())?;
         }
-        card.set_everywhere(manifest.image.base, &plan.sections.code)?;
-        let image = &manifest.image;
+        let (image, mut resident) = (&manifest.image, &plan.sections.code[..]);
+        if let Some(Overlays { bank, offset, resident_bytes, .. }) = image.overlays {
+            card.chip.write(card.map.banks[bank as usize].noc0, offset, resident)?;
+            resident = &resident[..resident_bytes as usize];
+        }
+        card.set_everywhere(image.base, resident)?;
         for (address, value) in [
             (trisc_entry(0), image.compute_entry),
             (trisc_entry(1), image.scaler_entry.unwrap_or(image.base)),
