@@ -27,7 +27,7 @@ fn shape(schedule: &Schedule, sharding: &Sharding, access: &Access) -> Shape {
         (Some(deal), _) => (Reach::Streams, deal.cores),
         (None, Memory::Dram) => (Reach::Banks, schedule.options.target.banks()),
         (None, Memory::Cores) => (Reach::Cores, schedule.options.cores),
-        (None, Memory::Everywhere | Memory::Leader) => (Reach::Hub, 1),
+        (None, Memory::Everywhere | Memory::Leader) => (Reach::Leader, 1),
         (None, Memory::Host) => (Reach::Host, 1),
     };
     Shape { reach, spread, record_bytes: buffer.record_bytes }

@@ -120,7 +120,7 @@ fn buffers(Placed { schedule, sharding, placement }: &Placed) -> Vec<Buffer> {
             (.., Memory::Dram) => Home::Banks,
             (.., Memory::Cores) => Home::Cores,
             (.., Memory::Everywhere) => Home::Everywhere,
-            (.., Memory::Leader) => Home::Hub,
+            (.., Memory::Leader) => Home::Leader,
             (.., Memory::Host) => Home::Host,
         };
         let data = buffer.is_constant().then_some(data_end);

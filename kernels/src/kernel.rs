@@ -3,7 +3,7 @@
 use bumpalo::Bump;
 use vttc_plan::lane::Program;
 
-use crate::builder::{Builder, Routine, Step};
+use crate::builder::{Builder, Routine, Statement};
 use crate::lower;
 use crate::operand::{Name, Operand, RowSet};
 use crate::ops::product::Product;
@@ -130,7 +130,7 @@ pub enum Reach {
     Banks,
     Streams,
     Cores,
-    Hub,
+    Leader,
     Host,
 }
 
@@ -157,12 +157,16 @@ impl Built {
 
     /// Whether it has work for TRISC1.
     pub(crate) fn relays(&self) -> bool {
-        self.routine.steps.iter().any(|step| matches!(step, Step::StartRelay { .. }))
+        self.routine.statements.iter().any(|step| matches!(step, Statement::StartRelay { .. }))
     }
 
     /// The form that the host runs. The product has none: its twin is in the runtime.
     pub fn program(&self) -> Option<Program> {
-        let code = self.routine.steps.iter().map(|step| if let Step::Lane(inst) = step { Some(*inst) } else { None });
+        let code = self
+            .routine
+            .statements
+            .iter()
+            .map(|step| if let Statement::Lane(inst) = step { Some(*inst) } else { None });
         Some(Program { code: code.collect::<Option<_>>()?, ..self.routine.program.clone() })
     }
 

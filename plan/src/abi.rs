@@ -5,17 +5,17 @@
 /// A card's firmware writes here, on every core, whenever the power state or the throttling changes. tt-metal calls it
 /// `MEM_L1_ARC_FW_SCRATCH`.
 pub const FIRMWARE: std::ops::Range<u32> = 0x10..0x20;
-/// How many barriers the hub has released. The machine code has the word after it.
+/// How many barriers the leader has released. The machine code has the word after it.
 pub const RELEASED: u32 = 0x00;
-/// On the hub: how many times a core has arrived at a barrier.
+/// On the leader: how many times a core has arrived at a barrier.
 pub const ARRIVED: u32 = 0x20;
 /// The index in [`crate::Manifest::commands`] of the command that this core is in.
 pub const COMMAND: u32 = 0x30;
 /// Set by the host, on every core: put a barrier after each command, and hold it for the host.
-pub const STEPPING: u32 = 0x40;
-/// On the hub: the barrier that it holds.
+pub const EAGER: u32 = 0x40;
+/// On the leader: the barrier that it holds.
 pub const HELD: u32 = 0x50;
-/// Set by the host, on the hub: the last barrier that it may release.
+/// Set by the host, on the leader: the last barrier that it may release.
 pub const PERMITTED: u32 = 0x60;
 /// Set by a core when it has stopped for want of work.
 pub const HALTED: u32 = 0x70;
@@ -24,7 +24,7 @@ pub const PRIVATE: u32 = 0x80;
 
 /// From here on are the relocations, which the loader fills in for its card. Tiles are `x | y << 6`.
 pub const CORE_INDEX: u32 = 0x100;
-pub const HUB_TILE: u32 = 0x104;
+pub const LEADER_TILE: u32 = 0x104;
 /// The corners of a NoC 1 multicast that reaches every core, and how many tiles acknowledge it.
 pub const BROADCAST_TILES: u32 = 0x108;
 pub const BROADCAST_ACKS: u32 = 0x10C;

@@ -1,10 +1,10 @@
 //! How block-quantised weights are stored.
 //!
 //! A *band* is 32 rows of a matrix, cut into *tiles* of 256 columns; the last may be shorter, by a multiple of 32. A tile
-//! holds its planes of codes, then its scales. A weight is an integer: the sum of what its codes stand for.
+//! holds its sheets of codes, then its scales. A weight is an integer: the sum of what its codes stand for.
 //!
-//! In a plane, code `((2t + g) * 16 + k) * 16 + c` belongs to column `16t + k` and row `16g + c`, low bits first.
-//! Planes of 1 and 3 bits are [`widen`]ed to 2 and 4 before that holds.
+//! In a sheet, code `((2t + g) * 16 + k) * 16 + c` belongs to column `16t + k` and row `16g + c`, low bits first.
+//! Sheets of 1 and 3 bits are [`widen`]ed to 2 and 4 before that holds.
 //!
 //! The scales of a row are a string of bits, cut into half-words. Half-word n of row `16g + c` is half g of word
 //! `16n + c`.
@@ -18,20 +18,20 @@ pub const PLANE_RECORD_BYTES: u32 = 1024;
 pub struct Format {
     /// The id of the ggml type that it holds.
     pub id: u32,
-    pub planes: &'static [Plane],
+    pub sheets: &'static [Sheet],
     /// Columns that share a scale: 16 or 32.
     pub span: usize,
     pub scales: Scales,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Plane {
+pub struct Sheet {
     pub bits: usize,
     /// What each code stands for.
     pub values: [i8; 16],
 }
 
-impl Plane {
+impl Sheet {
     /// The least and the greatest of its values.
     pub const fn range(&self) -> (i8, i8) {
         let (mut least, mut most, mut code) = (i8::MAX, i8::MIN, 0);
@@ -116,8 +116,8 @@ impl Format {
     pub const fn fuses(&self, digits: u32) -> bool {
         let Scales::Nested { bits, factor, bias, .. } = self.scales else { return false };
         let (mut least, mut most, mut index) = (0, 0, 0);
-        while index < self.planes.len() {
-            let (low, high) = self.planes[index].range();
+        while index < self.sheets.len() {
+            let (low, high) = self.sheets[index].range();
             (least, most, index) = (least + low as i64, most + high as i64, index + 1);
         }
         let (bias, top) = (bias as i64, bias as i64 + factor as i64 * ((1 << bits) - 1));
@@ -132,15 +132,15 @@ impl Format {
         (last.start + last.bits).div_ceil(16)
     }
 
-    /// Where a plane starts in a tile of this width. The scales follow the last plane.
+    /// Where a sheet starts in a tile of this width. The scales follow the last sheet.
     #[inline(always)]
-    pub fn plane_offset(&self, plane: usize, columns: usize) -> usize {
-        self.planes[..plane].iter().map(|plane| plane_bytes(plane.bits, columns)).sum()
+    pub fn sheet_offset(&self, sheet: usize, columns: usize) -> usize {
+        self.sheets[..sheet].iter().map(|sheet| sheet_bytes(sheet.bits, columns)).sum()
     }
 
     #[inline(always)]
     pub fn scales_offset(&self, columns: usize) -> usize {
-        self.plane_offset(self.planes.len(), columns)
+        self.sheet_offset(self.sheets.len(), columns)
     }
 
     #[inline(always)]
@@ -160,21 +160,21 @@ impl Format {
     }
 }
 
-/// Planes are widened in runs of this many bytes, which are two vectors.
+/// Sheets are widened in runs of this many bytes, which are two vectors.
 pub const RUN_BYTES: usize = 256;
 
 #[inline]
-pub fn plane_bytes(bits: usize, columns: usize) -> usize {
+pub fn sheet_bytes(bits: usize, columns: usize) -> usize {
     (BAND_ROWS * columns * bits / 8).next_multiple_of(RUN_BYTES)
 }
 
-/// Bits per code once a plane is widened.
+/// Bits per code once a sheet is widened.
 #[inline]
 pub fn widened_bits(bits: usize) -> usize {
     bits.next_multiple_of(2)
 }
 
-/// Widens a plane of 1 bit, whose runs hold two wide runs in their even and odd bits, or of 3 bits, where three runs
+/// Widens a sheet of 1 bit, whose runs hold two wide runs in their even and odd bits, or of 3 bits, where three runs
 /// hold a fourth in the top bits of their nibbles.
 #[inline(always)]
 pub fn widen(bits: usize, stored: &[u8], wide: &mut [u8]) {
@@ -207,15 +207,15 @@ pub const fn code_value(bits: usize, code: usize) -> i32 {
     }
 }
 
-/// A plane whose codes stand for `factor * value + bias`.
-const fn linear(bits: usize, factor: i32, bias: i32) -> Plane {
+/// A sheet whose codes stand for `factor * value + bias`.
+const fn linear(bits: usize, factor: i32, bias: i32) -> Sheet {
     let mut values = [0; 16];
     let mut code = 0;
     while code < 1 << bits {
         values[code] = (factor * code_value(bits + bits % 2, code) + bias) as i8;
         code += 1;
     }
-    Plane { bits, values }
+    Sheet { bits, values }
 }
 
 const fn nested(bits: usize, factor: i16, bias: i16, unit: f32) -> Scales {
@@ -230,14 +230,14 @@ const SYMMETRIC: Scales = Scales::Halves { minimum: false };
 const SHIFTED: Scales = Scales::Halves { minimum: true };
 
 // The values of ggml's IQ2 and IQ3_XXS grids with both signs, and its `kvalues_iq4nl` and `kvalues_mxfp4`.
-const IQ2: Plane = Plane { bits: 3, values: [-43, -25, -8, 8, 25, 43, 60, 76, 0, 0, 0, 0, 0, 0, 0, 0] };
-const IQ3: Plane = Plane { bits: 4, values: [4, 12, 20, 28, 36, 44, 52, 62, -62, -4, -12, -20, -28, -36, -44, -52] };
-const IQ4: Plane =
-    Plane { bits: 4, values: [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113] };
-const FP4: Plane = Plane { bits: 4, values: [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12] };
+const IQ2: Sheet = Sheet { bits: 3, values: [-43, -25, -8, 8, 25, 43, 60, 76, 0, 0, 0, 0, 0, 0, 0, 0] };
+const IQ3: Sheet = Sheet { bits: 4, values: [4, 12, 20, 28, 36, 44, 52, 62, -62, -4, -12, -20, -28, -36, -44, -52] };
+const IQ4: Sheet =
+    Sheet { bits: 4, values: [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113] };
+const FP4: Sheet = Sheet { bits: 4, values: [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12] };
 
-const fn format(id: u32, planes: &'static [Plane], span: usize, scales: Scales) -> Format {
-    Format { id, planes, span, scales }
+const fn format(id: u32, sheets: &'static [Sheet], span: usize, scales: Scales) -> Format {
+    Format { id, sheets, span, scales }
 }
 
 pub const FORMATS: &[Format] = &[

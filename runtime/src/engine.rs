@@ -9,9 +9,9 @@ use vttc_plan::mailbox::{
 use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::card::Card;
 use crate::chip::Chip;
 use crate::host::{Host, HostOptions};
+use crate::loaded::Loaded;
 use crate::machine::{Machine, Spot, Status};
 use crate::slot::{Resume, Slot};
 use crate::{Error, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS};
@@ -146,7 +146,7 @@ impl Engine {
         }
         let mut machine: Box<dyn Machine> = match device {
             Device::Host(options) => Box::new(Host::load(plan.clone(), options)?),
-            Device::Chip(chip) => Box::new(Card::load(plan.clone(), chip, progress)?),
+            Device::Chip(chip) => Box::new(Loaded::load(plan.clone(), chip, progress)?),
         };
         hand_out_pages(plan.manifest(), &mut *machine)?;
         let slots = plan.manifest().slots as usize;

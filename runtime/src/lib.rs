@@ -2,17 +2,17 @@
 //!
 //! An [`Engine`] holds one plan on one [`Device`]. It takes [`Job`]s and gives back their tokens as [`Update`]s.
 
-mod card;
 pub mod chip;
 mod engine;
 mod error;
 mod host;
+mod loaded;
 mod machine;
 mod slot;
 
-pub use card::try_minus_zero;
 pub use engine::{Device, Engine, Finish, Inspector, Job, Pause, Token, Update};
 pub use error::Error;
 pub use host::HostOptions;
+pub use loaded::try_minus_zero;
 pub use vttc_plan::mailbox::{Candidate, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling};
 pub use vttc_plan::{CheckedPlan, Plan, check};

@@ -7,7 +7,7 @@ use crate::Error;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     Running,
-    /// Stepping, and waiting after this one of [`Manifest::commands`].
+    /// In an eager run, waiting after this one of [`Manifest::commands`].
     Held(usize),
     /// Out of work.
     Halted,
@@ -27,7 +27,7 @@ pub trait Machine: Send {
     /// Repeats a word over every core's scratch memory.
     fn fill_scratch(&mut self, word: u32) -> Result<(), Error>;
     /// Starts a halted machine at the scheduler.
-    fn start(&mut self, stepping: bool) -> Result<(), Error>;
+    fn start(&mut self, eager: bool) -> Result<(), Error>;
     /// Lets it run for a moment, past the command that it is held at if any.
     fn advance(&mut self) -> Result<Status, Error>;
     /// Lowers a halted machine's power.

@@ -40,24 +40,26 @@ impl Timeline {
 
     pub(super) fn summary(&self, phase: Phase, manifest: &Manifest) -> StepTime {
         let commands: Vec<&Command> = manifest.commands().collect();
-        // The hub is the last core, and enters a stage as it releases it.
-        let hub = self.cores.values().next_back().expect("a complete timeline has cores");
-        let end = hub.len() - 1;
+        // The leader is the last core, and enters a stage as it releases it.
+        let leader = self.cores.values().next_back().expect("a complete timeline has cores");
+        let end = leader.len() - 1;
         let spent = |part: fn(&Record) -> u64, from: usize, to: usize| {
             self.cores.values().map(move |own| part(&own[to]) - part(&own[from]))
         };
         let mut by_op: Vec<OpTime> = Vec::new();
         let mut first = 0;
-        for last in (0..end).filter(|&index| commands[hub[index].value as usize].barrier) {
-            let names: Vec<&str> =
-                hub[first..=last].iter().map(|record| split_layer(&commands[record.value as usize].name).1).collect();
+        for last in (0..end).filter(|&index| commands[leader[index].value as usize].barrier) {
+            let names: Vec<&str> = leader[first..=last]
+                .iter()
+                .map(|record| split_layer(&commands[record.value as usize].name).1)
+                .collect();
             let name = names.join(" + ");
             let index = by_op.iter().position(|op| op.name == name).unwrap_or_else(|| {
                 by_op.push(OpTime { name, stages: 0, clocks: 0, compute_clocks: 0 });
                 by_op.len() - 1
             });
             by_op[index].stages += 1;
-            by_op[index].clocks += hub[last + 1].clock - hub[first].clock;
+            by_op[index].clocks += leader[last + 1].clock - leader[first].clock;
             by_op[index].compute_clocks += spent(|record| record.computing, first, last + 1).max().unwrap_or(0);
             first = last + 1;
         }
@@ -68,7 +70,7 @@ impl Timeline {
             dram: share(|r| r.waiting_on_dram),
             waiting: share(|r| r.waiting_on_others),
         };
-        StepTime { phase, clocks: hub[end].clock - hub[0].clock, by_cause, by_op }
+        StepTime { phase, clocks: leader[end].clock - leader[0].clock, by_cause, by_op }
     }
 
     /// Chrome's trace-event JSON, with a process for each core.

@@ -75,7 +75,7 @@ fn stepped(engine: &mut Engine, probe: &Probe, monitor: &dyn Monitor) -> Result<
 }
 
 /// Compares what every op writes, since a later rounding can hide a wrong bit. Then runs the chip again at full
-/// speed, since stepping hides races.
+/// speed, since an eager run hides races.
 pub fn op_by_op(sketch: &Sketch, options: &Options, chip: Shared, monitor: &dyn Monitor) -> Result<()> {
     let compiled = sketch.compile(options)?;
     let plan = sketch.plan(&compiled)?;

@@ -97,7 +97,7 @@ fn the_firmwares_writes_do_not_pass_for_progress_when_they_hang_format_1() {
     assert!(error.contains("stuck in command"), "{error}");
 }
 
-/// Half of the stops are a kill, after which the driver resets the hub alone. The others are Ctrl-C.
+/// Half of the stops are a kill, after which the driver resets the leader alone. The others are Ctrl-C.
 #[test]
 fn a_run_that_is_stopped_at_any_clock_is_followed_by_a_right_one() {
     let small = Config {

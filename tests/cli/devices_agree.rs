@@ -67,7 +67,7 @@ fn long_prompts_agree() {
 }
 
 #[test]
-fn stepping_gives_the_same_bits() {
+fn an_eager_run_gives_the_same_bits() {
     assert_agree(&one_block("qwen35-q4_k_m"), SHORT, "--cores 7", &["--eager", "--eager --device sim"]);
 }
 

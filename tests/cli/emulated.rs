@@ -92,7 +92,7 @@ fn the_profile_has_every_cores_commands_and_spans_the_step() {
 }
 
 #[test]
-fn worse_guesses_and_eager_stepping_are_slower() {
+fn worse_guesses_and_eager_runs_are_slower() {
     let sandbox = Sandbox::with_preset("llama-q4_k_m");
     let speed = |options: &str| {
         sandbox.json(&format!("bench model.gguf --device emu --only decode {options}"))["decode_tokens_per_s"]

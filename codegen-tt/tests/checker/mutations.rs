@@ -27,7 +27,7 @@ fn mutate_field<T: Serialize + DeserializeOwned>(part: &mut T, random: &mut Rand
         "Banks",
         "Cores",
         "Everywhere",
-        "Hub",
+        "Leader",
         "Host",
         "Activation",
         "Control",

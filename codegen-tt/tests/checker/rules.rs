@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use vttc_plan::lane::{Inst, Packing, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Test, Transfer, V};
+use vttc_plan::lane::{CELLS, Inst, Packing, Program, REGISTERS, S, SCALARS, Shortcut, Test, Transfer, V};
 use vttc_plan::mailbox::port;
 use vttc_plan::{
     Access, Buffer, BufferId, Command, Extent, Home, Kind, Manifest, Mode, Product, RowSetId, Sections, Stream, Target,
@@ -212,9 +212,9 @@ fn lane_programs() {
         Inst::Store { value: S(u16::MAX), address: S(0) },
         Inst::Transpose { to: [V(0); 4], from: [V(u16::MAX); 4] },
         Inst::Branch { test: Test::Equal, a: S(0), b: S(0), target: u32::MAX },
-        Inst::Fetch { slot: V(SLOTS - 2), rows: 8, address: S(0) },
-        Inst::Flush { slot: V(0), rows: 3, address: S(0), packing: Packing::Words },
-        Inst::Flush { slot: V(0), rows: 8, address: S(0), packing: Packing::Bfp8 },
+        Inst::Fetch { cell: V(CELLS - 2), rows: 8, address: S(0) },
+        Inst::Flush { cell: V(0), rows: 3, address: S(0), packing: Packing::Words },
+        Inst::Flush { cell: V(0), rows: 8, address: S(0), packing: Packing::Bfp8 },
         Inst::Read(Transfer { bytes: S(u16::MAX), ..transfer(0) }),
     ] {
         refused("is out of range", |m| program(m).code.push(inst));

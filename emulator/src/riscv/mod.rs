@@ -137,8 +137,8 @@ impl Core {
     fn fetch_line(&mut self, machine: &Machine) -> Result<(), Refusal> {
         require!((self.pc as usize) < L1_BYTES && self.pc.is_multiple_of(4), "the pc is not that of a word of L1");
         let line = self.pc / CODE_LINE_BYTES;
-        let slot = line as usize & (self.code_cache.len() - 1);
-        if std::mem::replace(&mut self.code_cache[slot], line) != line {
+        let set = line as usize & (self.code_cache.len() - 1);
+        if std::mem::replace(&mut self.code_cache[set], line) != line {
             let follows = line == self.code_line.wrapping_add(1);
             let Parameters { clocks_per_100_prefetched_lines, code_miss, .. } = machine.parameters;
             self.fetch_debt += if follows { clocks_per_100_prefetched_lines } else { 100 * code_miss };

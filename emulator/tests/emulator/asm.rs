@@ -163,18 +163,18 @@ impl Asm {
         self.lw(T1, T0, 0).branch(condition, T1, other, top)
     }
 
-    /// Fills in a slot, sends, and waits until the slot is free.
-    pub fn send(&mut self, slot: u32, request: Request) -> &mut Asm {
-        self.resend(slot, &request.0)
+    /// Fills in an initiator, sends, and waits until the initiator is free.
+    pub fn send(&mut self, initiator: u32, request: Request) -> &mut Asm {
+        self.resend(initiator, &request.0)
     }
 
-    /// Fills in a slot without sending.
-    pub fn prepare(&mut self, slot: u32, request: Request) -> &mut Asm {
-        request.0.into_iter().fold(self.li(T0, slot), |asm, (offset, value)| asm.li(T1, value).sw(T1, T0, offset))
+    /// Fills in an initiator without sending.
+    pub fn prepare(&mut self, initiator: u32, request: Request) -> &mut Asm {
+        request.0.into_iter().fold(self.li(T0, initiator), |asm, (offset, value)| asm.li(T1, value).sw(T1, T0, offset))
     }
 
-    pub fn resend(&mut self, slot: u32, changes: &[(u32, u32)]) -> &mut Asm {
-        self.li(T0, slot);
+    pub fn resend(&mut self, initiator: u32, changes: &[(u32, u32)]) -> &mut Asm {
+        self.li(T0, initiator);
         for &(offset, value) in changes.iter().chain(&[(0x40, 1)]) {
             self.li(T1, value).sw(T1, T0, offset);
         }

@@ -6,7 +6,7 @@ use vttc_runtime::chip::{ChipError, Tile, open_simulator, simulator_path};
 use crate::asm::*;
 use crate::rig::{DATA, FLAGS, Rig, tile};
 
-const HUB: Tile = Tile { x: 1, y: 2 };
+const LEADER: Tile = Tile { x: 1, y: 2 };
 const CORES: u32 = 3;
 const ROUNDS: u32 = 3;
 const BANK: Tile = Tile { x: 17, y: 14 };
@@ -117,14 +117,14 @@ fn worker(index: u32, own: Tile, has: &impl Fn(&str) -> bool) -> Asm {
         }
         compute(&mut asm, has);
         asm.set(DRAINED, round);
-        send(&mut asm, "the write's ack", Request::write(own, RESULT, HUB, GATHERED + 256 * index, 256), 1);
-        asm.send(NOC1, Request::increment(own, REPLY, HUB, ARRIVED));
-        if own == HUB {
+        send(&mut asm, "the write's ack", Request::write(own, RESULT, LEADER, GATHERED + 256 * index, 256), 1);
+        asm.send(NOC1, Request::increment(own, REPLY, LEADER, ARRIVED));
+        if own == LEADER {
             if has("the arrivals") {
                 asm.li(A, CORES * round).poll(ARRIVED, LT, A);
             }
             let everyone =
-                |from, to, length| Request::multicast(own, from, [tile(3, 2), HUB], to, length).with(28, 0x2_81B2);
+                |from, to, length| Request::multicast(own, from, [tile(3, 2), LEADER], to, length).with(28, 0x2_81B2);
             send(&mut asm, "the multicast's acks", everyone(GATHERED, shared, 256 * CORES), CORES as i32);
             asm.set(GO_SOURCE, round);
             if has("loading back") {
@@ -198,12 +198,15 @@ fn the_rules_of_a_card_are_reported() {
     }
     type Case = (fn(&mut Asm) -> &mut Asm, &'static str);
     fn multicast(control: u32) -> Request {
-        Request::multicast(HUB, SHARED, [HUB, tile(2, 2)], SHARED, 64).with(28, control)
+        Request::multicast(LEADER, SHARED, [LEADER, tile(2, 2)], SHARED, 64).with(28, control)
     }
     let cases: [Case; 14] = [
         (|asm| asm.load(A, 0x1C), "the firmware overwrites"),
         (|asm| asm.send(NOC0, multicast(0x81B2)).send(NOC0, multicast(0x81B2).with(12, DATA)), "without linking them"),
-        (|asm| asm.send(NOC0, multicast(0x81F2)).send(NOC0, Request::write(HUB, DATA, BANK, 0, 64)), "is still open"),
+        (
+            |asm| asm.send(NOC0, multicast(0x81F2)).send(NOC0, Request::write(LEADER, DATA, BANK, 0, 64)),
+            "is still open",
+        ),
         (|asm| asm.vector_store(0, 256).tensix(0x10, 0xC_0000), "ZEROACC in the same clock"),
         (|asm| asm.tensix(0x10, 0xC_0000).vector_store(0, 256), "ZEROACC in the same clock"),
         (|asm| sources(asm).vector_load(0, 0), "from the Matrix to the Vector"),
@@ -213,18 +216,18 @@ fn the_rules_of_a_card_are_reported() {
         (|asm| asm.immediate(0x73, 1, ZERO, ZERO, 0x7C0).tensix(0x04, 0x11), "gathering"),
         (|asm| asm.set(0xFFE0_0000, 1), "may pass queued Tensix instructions"),
         (|asm| asm.set(0xFFE0_0004, 1).tensix(0xB0, 1 << 16 | 76), "may pass the RISC-V's store to GPR 1"),
-        (|asm| asm.send(NOC0, Request::write(HUB, DATA, tile(2, 2), DATA, 4).with(28, 0x209A)), "inline write"),
+        (|asm| asm.send(NOC0, Request::write(LEADER, DATA, tile(2, 2), DATA, 4).with(28, 0x209A)), "inline write"),
         (
             |asm| {
-                asm.send(NOC0, Request::read(BANK, 0, HUB, DATA, 64));
-                asm.send(NOC0, Request::multicast(HUB, SHARED, [HUB, tile(2, 2)], SHARED, 64))
+                asm.send(NOC0, Request::read(BANK, 0, LEADER, DATA, 64));
+                asm.send(NOC0, Request::multicast(LEADER, SHARED, [LEADER, tile(2, 2)], SHARED, 64))
             },
             "both multicasts and reads DRAM",
         ),
     ];
     for (program, text) in cases {
         let mut rig = hostile(1);
-        rig.load(HUB, RiscV::Trisc0, program(Asm::default().prepare_tensix()));
+        rig.load(LEADER, RiscV::Trisc0, program(Asm::default().prepare_tensix()));
         let report = rig.run().expect_err(text).to_string();
         assert!(report.contains(text), "{report}");
     }
@@ -232,11 +235,11 @@ fn the_rules_of_a_card_are_reported() {
 
 #[test]
 fn linked_multicasts_need_no_wait_between_them() {
-    let multicast = |to, control| Request::multicast(HUB, SHARED, [HUB, tile(2, 2)], to, 64).with(28, control);
+    let multicast = |to, control| Request::multicast(LEADER, SHARED, [LEADER, tile(2, 2)], to, 64).with(28, control);
     let (mut rig, mut asm) = (hostile(1), Asm::default());
     asm.load(D, NOC0 + ACKS).addi(D, D, 2).send(NOC0, multicast(DATA, 0x81F2)).send(NOC0, multicast(SHARED, 0x81B2));
-    rig.load(HUB, RiscV::Trisc0, asm.poll(NOC0 + ACKS, NE, D));
-    rig.write(HUB, SHARED, &[7]);
+    rig.load(LEADER, RiscV::Trisc0, asm.poll(NOC0 + ACKS, NE, D));
+    rig.write(LEADER, SHARED, &[7]);
     rig.run().unwrap();
     assert_eq!([DATA, SHARED].map(|address| rig.read(tile(2, 2), address, 1)), [[7], [7]]);
 }
@@ -246,9 +249,9 @@ fn memory_and_registers_start_as_junk() {
     let mut rig = hostile(1);
     let mut asm = Asm::default();
     asm.store(RESULT, A).prepare_tensix().vector_store(3, 0).stall(VECTOR).aim_packer(8, 0, SHARED).pack(4).sync();
-    rig.load(HUB, RiscV::Trisc0, &asm);
+    rig.load(LEADER, RiscV::Trisc0, &asm);
     rig.run().unwrap();
-    for (place, address) in [(BANK, 0), (HUB, DATA), (HUB, RESULT), (HUB, SHARED), (HUB, SHARED + 4)] {
+    for (place, address) in [(BANK, 0), (LEADER, DATA), (LEADER, RESULT), (LEADER, SHARED), (LEADER, SHARED + 4)] {
         assert_ne!(rig.read(place, address, 1), [0], "{address:#x}");
     }
 }

@@ -8,20 +8,20 @@ use std::cell::RefCell;
 
 use vttc_plan::abi::SCRATCH;
 use vttc_plan::activations::Activations;
-use vttc_plan::lane::{Inst, Program, S, SLOTS, Shortcut, Test, Transfer, V};
-use vttc_plan::mailbox::{Row, Step as StepRecord};
+use vttc_plan::lane::{CELLS, Inst, Program, S, Shortcut, Test, Transfer, V};
+use vttc_plan::mailbox::{Row, Step};
 
 use crate::lower::relay::Relay;
 use crate::operand::{Name, Operand, RowSet, STEP};
 
 pub use scalar::{Comparison, IntoScalar, Scalar};
-pub use vector::{Slots, Vector};
+pub use vector::{Cells, Vector};
 
 /// Registers and temporaries are numbered from here until they are allocated.
 const VIRTUAL: u16 = 0x1000;
 
 #[derive(Clone, Debug)]
-pub enum Step {
+pub enum Statement {
     Lane(Inst),
     // The rest are for the product kernel, which has a host twin of its own and is never stored as a lane program.
     /// A word that the command holds: an operand's address, or one of the arguments after those.
@@ -44,14 +44,14 @@ pub enum Step {
     AwaitBroadcast {
         end: S,
     },
-    /// Lets the hub send more of them.
+    /// Lets the leader send more of them.
     Pump,
     /// Takes the core's next item away from the walker, or gives -1.
     NextItem {
         to: S,
     },
     PrepareRelay,
-    /// From here to [`Step::FinishRelay`], TRISC1 has the SFPU.
+    /// From here to [`Statement::FinishRelay`], TRISC1 has the SFPU.
     StartRelay {
         relay: Relay,
         tiles: S,
@@ -99,21 +99,21 @@ pub enum Source {
     Ones,
 }
 
-/// A program with its registers allocated. `program.code` is empty; `steps` stands for it.
+/// A program with its registers allocated. `program.code` is empty; `statements` stands for it.
 #[derive(Clone, Debug)]
 pub struct Routine {
-    pub steps: Vec<Step>,
+    pub statements: Vec<Statement>,
     pub program: Program,
 }
 
 #[derive(Default)]
 struct State {
-    steps: Vec<Step>,
+    statements: Vec<Statement>,
     program: Program,
     operands: Vec<Operand>,
     registers: u16,
     temporaries: u16,
-    slots: u16,
+    cells: u16,
 }
 
 pub struct Builder(RefCell<State>);
@@ -134,14 +134,14 @@ impl Builder {
     }
 
     pub fn finish(self) -> Routine {
-        let State { mut steps, program, .. } = self.0.into_inner();
-        allocate::registers(&mut steps, &program.name);
-        allocate::temporaries(&mut steps, &program.name);
-        Routine { steps, program }
+        let State { mut statements, program, .. } = self.0.into_inner();
+        allocate::registers(&mut statements, &program.name);
+        allocate::temporaries(&mut statements, &program.name);
+        Routine { statements, program }
     }
 
-    pub fn step(&self, step: Step) {
-        self.0.borrow_mut().steps.push(step);
+    pub fn add(&self, statement: Statement) {
+        self.0.borrow_mut().statements.push(statement);
     }
 
     /// Says what the program computes, for a host that knows a quicker way.
@@ -150,7 +150,7 @@ impl Builder {
     }
 
     fn emit(&self, inst: Inst) {
-        self.step(Step::Lane(inst));
+        self.add(Statement::Lane(inst));
     }
 
     /// Reserves scratch memory, aligned for any transfer.
@@ -159,13 +159,13 @@ impl Builder {
         std::mem::replace(end, *end + bytes.next_multiple_of(64) as u32)
     }
 
-    /// Reserves slots, starting at an even one.
-    pub fn slots(&self, count: usize) -> Slots<'_> {
+    /// Reserves cells, starting at an even one.
+    pub fn cells(&self, count: usize) -> Cells<'_> {
         let mut state = self.0.borrow_mut();
-        let first = state.slots;
-        state.slots += count.next_multiple_of(2) as u16;
-        assert!(state.slots <= SLOTS, "{} needs {} slots", state.program.name, state.slots);
-        Slots::new(self, first, count)
+        let first = state.cells;
+        state.cells += count.next_multiple_of(2) as u16;
+        assert!(state.cells <= CELLS, "{} needs {} cells", state.program.name, state.cells);
+        Cells::new(self, first, count)
     }
 
     fn temporary(&self) -> V {
@@ -180,10 +180,10 @@ impl Builder {
         S(VIRTUAL + state.registers - 1)
     }
 
-    /// Adds a step that yields a scalar.
-    pub fn yielding(&self, step: impl FnOnce(S) -> Step) -> Scalar<'_> {
+    /// Adds a statement that yields a scalar.
+    pub fn yielding(&self, statement: impl FnOnce(S) -> Statement) -> Scalar<'_> {
         let to = self.register();
-        self.step(step(to));
+        self.add(statement(to));
         Scalar::register(self, to)
     }
 
@@ -193,7 +193,7 @@ impl Builder {
 
     pub fn load<'b>(&'b self, address: impl IntoScalar<'b>) -> Scalar<'b> {
         let address = address.operand(self);
-        self.yielding(|to| Step::Lane(Inst::Load { to, address }))
+        self.yielding(|to| Statement::Lane(Inst::Load { to, address }))
     }
 
     pub fn store<'b>(&'b self, address: impl IntoScalar<'b>, value: impl IntoScalar<'b>) {
@@ -209,7 +209,7 @@ impl Builder {
 
     pub fn peek<'b>(&'b self, operand: Name, offset: impl IntoScalar<'b>) -> Scalar<'b> {
         let (operand, offset) = (self.position_of(operand), offset.operand(self));
-        self.yielding(|to| Step::Lane(Inst::Peek { to, operand, offset }))
+        self.yielding(|to| Statement::Lane(Inst::Peek { to, operand, offset }))
     }
 
     /// How many rows of this step are in a set.
@@ -219,7 +219,7 @@ impl Builder {
 
     /// The word at `field` of a [`Row`] of this step.
     pub fn row_field<'b>(&'b self, row: Scalar<'b>, field: usize) -> Scalar<'b> {
-        self.peek(STEP, row * size_of::<Row>() + (size_of::<StepRecord>() + field))
+        self.peek(STEP, row * size_of::<Row>() + (size_of::<Step>() + field))
     }
 
     fn transfer<'b>(&'b self, operand: Name, [record, offset, bytes, scratch]: [Scalar<'b>; 4]) -> Transfer {
@@ -260,7 +260,7 @@ impl Builder {
     }
 
     fn position(&self) -> u32 {
-        self.0.borrow().steps.len() as u32
+        self.0.borrow().statements.len() as u32
     }
 
     fn branch(&self, Comparison { test, a, b }: Comparison<'_>, target: u32) {
@@ -273,7 +273,7 @@ impl Builder {
         self.branch(comparison, 0);
         body();
         let after = self.position();
-        if let Step::Lane(Inst::Branch { target, .. }) = &mut self.0.borrow_mut().steps[branch] {
+        if let Statement::Lane(Inst::Branch { target, .. }) = &mut self.0.borrow_mut().statements[branch] {
             *target = after;
         }
     }

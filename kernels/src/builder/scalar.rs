@@ -2,7 +2,7 @@
 
 use vttc_plan::lane::{Inst, REGISTERS, S, ScalarOp, Test};
 
-use super::{Builder, Step, intern};
+use super::{Builder, Statement, intern};
 
 #[derive(Clone, Copy)]
 pub struct Scalar<'b> {
@@ -109,7 +109,7 @@ impl<'b> Scalar<'b> {
             (Rem, _, Some(b)) if b.is_power_of_two() => self.apply(And, b - 1),
             _ => {
                 let (a, b) = (self.operand(builder), other.operand(builder));
-                builder.yielding(|to| Step::Lane(Inst::Scalar { op, to, a, b }))
+                builder.yielding(|to| Statement::Lane(Inst::Scalar { op, to, a, b }))
             }
         }
     }

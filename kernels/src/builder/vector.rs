@@ -1,10 +1,10 @@
-//! Vectors of 32 lanes, and the slots that keep them.
+//! Vectors of 32 lanes, and the cells that keep them.
 
 use vttc_plan::lane::{FIRST_CONSTANT, Inst, Packing, V, VectorOp};
 
 use super::{Builder, IntoScalar, intern};
 
-/// A temporary, a constant, or whatever a slot holds when the vector is used.
+/// A temporary, a constant, or whatever a cell holds when the vector is used.
 #[derive(Clone, Copy)]
 pub struct Vector<'b> {
     builder: &'b Builder,
@@ -82,7 +82,7 @@ impl<'b> Vector<'b> {
         self.ternary(op, self, self)
     }
 
-    /// Only a slot can be set.
+    /// Only a cell can be set.
     pub fn set(self, value: impl IntoVector<'b>) {
         let from = value.vector(self.builder).id;
         self.builder.emit(Inst::Vector { op: VectorOp::Copy, to: self.id, a: from, b: from, c: from });
@@ -251,21 +251,21 @@ impl<'b> std::ops::Neg for Vector<'b> {
     }
 }
 
-/// A run of slots. Two slots are four rows of 16 words in memory.
+/// A run of cells. Two cells are four rows of 16 words in memory.
 #[derive(Clone, Copy)]
-pub struct Slots<'b> {
+pub struct Cells<'b> {
     builder: &'b Builder,
     first: u16,
     count: usize,
 }
 
-impl<'b> Slots<'b> {
-    pub(super) fn new(builder: &'b Builder, first: u16, count: usize) -> Slots<'b> {
-        Slots { builder, first, count }
+impl<'b> Cells<'b> {
+    pub(super) fn new(builder: &'b Builder, first: u16, count: usize) -> Cells<'b> {
+        Cells { builder, first, count }
     }
 
     pub fn at(self, index: usize) -> Vector<'b> {
-        assert!(index < self.count, "slot {index} of {}", self.count);
+        assert!(index < self.count, "cell {index} of {}", self.count);
         Vector { builder: self.builder, id: V(self.first + index as u16) }
     }
 
@@ -273,9 +273,9 @@ impl<'b> Slots<'b> {
         (0..self.count).map(move |index| self.at(index))
     }
 
-    pub fn part(self, start: usize, count: usize) -> Slots<'b> {
-        assert!(start + count <= self.count, "slots {start}+{count} of {}", self.count);
-        Slots { builder: self.builder, first: self.first + start as u16, count }
+    pub fn part(self, start: usize, count: usize) -> Cells<'b> {
+        assert!(start + count <= self.count, "cells {start}+{count} of {}", self.count);
+        Cells { builder: self.builder, first: self.first + start as u16, count }
     }
 
     /// The row of Dst at which they start.
@@ -292,7 +292,7 @@ impl<'b> Slots<'b> {
     }
 
     pub fn fill(self, value: impl IntoVector<'b> + Copy) {
-        self.iter().for_each(|slot| slot.set(value));
+        self.iter().for_each(|cell| cell.set(value));
     }
 
     pub fn fetch(self, address: impl IntoScalar<'b>) {
@@ -303,7 +303,7 @@ impl<'b> Slots<'b> {
     pub fn fetch_rows(self, address: impl IntoScalar<'b>, rows: usize) {
         assert!(rows <= self.rows());
         let address = address.operand(self.builder);
-        self.builder.emit(Inst::Fetch { slot: V(self.first), rows: rows as u16, address });
+        self.builder.emit(Inst::Fetch { cell: V(self.first), rows: rows as u16, address });
     }
 
     pub fn flush(self, address: impl IntoScalar<'b>) {
@@ -312,6 +312,6 @@ impl<'b> Slots<'b> {
 
     pub fn flush_as(self, address: impl IntoScalar<'b>, packing: Packing) {
         let address = address.operand(self.builder);
-        self.builder.emit(Inst::Flush { slot: V(self.first), rows: self.rows() as u16, address, packing });
+        self.builder.emit(Inst::Flush { cell: V(self.first), rows: self.rows() as u16, address, packing });
     }
 }

@@ -8,18 +8,18 @@ use vttc_plan::tile::{self, BAND_ROWS, Field, Format, RUN_BYTES, Scales, TILE_CO
 
 use super::BadScale;
 
-/// For each row of a tile, each weight's code in the first plane, and above that its code in the second.
+/// For each row of a tile, each weight's code in the first sheet, and above that its code in the second.
 type Codes = [[u8; TILE_COLUMNS]; BAND_ROWS];
-const WIDEST_PLANE: usize = BAND_ROWS * TILE_COLUMNS / 2;
+const WIDEST_SHEET: usize = BAND_ROWS * TILE_COLUMNS / 2;
 
 fn weight(format: &Format, codes: u8) -> i8 {
-    let second = format.planes.get(1).map_or(0, |plane| plane.values[usize::from(codes >> 4)]);
-    format.planes[0].values[usize::from(codes & 15)].wrapping_add(second)
+    let second = format.sheets.get(1).map_or(0, |sheet| sheet.values[usize::from(codes >> 4)]);
+    format.sheets[0].values[usize::from(codes & 15)].wrapping_add(second)
 }
 
 /// The codes of each weight. Where two stand for the same, the lower is taken.
 fn code_table(format: &Format) -> [u8; 256] {
-    let count = |plane: usize| format.planes.get(plane).map_or(1, |plane| 1u8 << plane.bits);
+    let count = |sheet: usize| format.sheets.get(sheet).map_or(1, |sheet| 1u8 << sheet.bits);
     let mut table = [0; 256];
     for codes in (0..count(1)).flat_map(|high| (0..count(0)).map(move |low| high << 4 | low)).rev() {
         table[usize::from(weight(format, codes) as u8)] = codes;
@@ -97,7 +97,7 @@ pub(super) fn repack(
     for (index, tile) in band.chunks_mut(format.tile_bytes(TILE_COLUMNS)).enumerate() {
         let start = index * TILE_COLUMNS;
         let width = (columns - start).min(TILE_COLUMNS);
-        let (planes, scales) = tile.split_at_mut(format.scales_offset(width));
+        let (sheets, scales) = tile.split_at_mut(format.scales_offset(width));
         scales.fill(0);
         for (row, bytes) in rows.iter().enumerate() {
             unpack(encoding, &bytes[encoding.row_bytes(start)..encoding.row_bytes(start + width)], &mut fields);
@@ -112,21 +112,21 @@ pub(super) fn repack(
                 scales[scale_offset(half_word, row)..][..2].copy_from_slice(&value.to_le_bytes());
             }
         }
-        for (index, plane) in format.planes.iter().enumerate() {
-            let stored = &mut planes[format.plane_offset(index, width)..format.plane_offset(index + 1, width)];
-            let mut wide = [0; WIDEST_PLANE];
-            match tile::widened_bits(plane.bits) {
+        for (index, sheet) in format.sheets.iter().enumerate() {
+            let stored = &mut sheets[format.sheet_offset(index, width)..format.sheet_offset(index + 1, width)];
+            let mut wide = [0; WIDEST_SHEET];
+            match tile::widened_bits(sheet.bits) {
                 4 => gather_faces::<8>(&codes, 4 * index, width, &mut wide),
                 _ => gather_faces::<4>(&codes, 4 * index, width, &mut wide),
             }
-            narrow(plane.bits, &wide, stored);
+            narrow(sheet.bits, &wide, stored);
         }
     }
     Ok(())
 }
 
-/// Lays out one plane whose 16 codes of a column take `BYTES` bytes.
-fn gather_faces<const BYTES: usize>(codes: &Codes, shift: usize, width: usize, plane: &mut [u8]) {
+/// Lays out one sheet whose 16 codes of a column take `BYTES` bytes.
+fn gather_faces<const BYTES: usize>(codes: &Codes, shift: usize, width: usize, sheet: &mut [u8]) {
     let bits = BYTES / 2;
     for group in 0..2 {
         // First join the rows that share a byte, which vectorises, and only then turn rows into columns.
@@ -137,7 +137,7 @@ fn gather_faces<const BYTES: usize>(codes: &Codes, shift: usize, width: usize, p
                 *joined |= (code >> shift & 15) << place;
             }
         }
-        let faces = plane.as_chunks_mut::<BYTES>().0.as_chunks_mut::<16>().0;
+        let faces = sheet.as_chunks_mut::<BYTES>().0.as_chunks_mut::<16>().0;
         for (slice, face) in faces.iter_mut().skip(group).step_by(2).take(width / 16).enumerate() {
             let rows: [&[u8; 16]; BYTES] = std::array::from_fn(|byte| &joined[byte].as_chunks().0[slice]);
             *face = std::array::from_fn(|column| std::array::from_fn(|byte| rows[byte][column]));
@@ -146,10 +146,10 @@ fn gather_faces<const BYTES: usize>(codes: &Codes, shift: usize, width: usize, p
 }
 
 /// The reverse of [`gather_faces`] for one group of 16 rows.
-fn scatter_faces<const BYTES: usize>(plane: &[u8], group: usize, shift: usize, width: usize, codes: &mut Codes) {
+fn scatter_faces<const BYTES: usize>(sheet: &[u8], group: usize, shift: usize, width: usize, codes: &mut Codes) {
     let bits = BYTES / 2;
     let mut joined = [[0u8; TILE_COLUMNS]; BYTES];
-    let faces = plane.as_chunks::<BYTES>().0.as_chunks::<16>().0;
+    let faces = sheet.as_chunks::<BYTES>().0.as_chunks::<16>().0;
     for (slice, face) in faces.iter().skip(group).step_by(2).take(width / 16).enumerate() {
         for (byte, joined) in joined.iter_mut().enumerate() {
             joined.as_chunks_mut::<16>().0[slice] = std::array::from_fn(|column| face[column][byte]);
@@ -180,20 +180,20 @@ fn narrow(bits: usize, wide: &[u8], stored: &mut [u8]) {
 
 pub(super) fn decode(format: &Format, encoding: Encoding, band: &[u8], rows: Range<usize>, out: &mut [&mut [f32]]) {
     let weights: [i8; 256] = std::array::from_fn(|codes| weight(format, codes as u8));
-    let (columns, mut wide) = (out[0].len(), [0; WIDEST_PLANE]);
+    let (columns, mut wide) = (out[0].len(), [0; WIDEST_SHEET]);
     let mut fields = Fields::default();
     for (index, tile) in band.chunks(format.tile_bytes(TILE_COLUMNS)).enumerate() {
         let start = index * TILE_COLUMNS;
         let width = (columns - start).min(TILE_COLUMNS);
         let mut codes: Codes = [[0; TILE_COLUMNS]; BAND_ROWS];
-        for (index, plane) in format.planes.iter().enumerate() {
-            let mut stored = &tile[format.plane_offset(index, width)..format.plane_offset(index + 1, width)];
-            if plane.bits % 2 == 1 {
-                tile::widen(plane.bits, stored, &mut wide);
+        for (index, sheet) in format.sheets.iter().enumerate() {
+            let mut stored = &tile[format.sheet_offset(index, width)..format.sheet_offset(index + 1, width)];
+            if sheet.bits % 2 == 1 {
+                tile::widen(sheet.bits, stored, &mut wide);
                 stored = &wide;
             }
             for group in rows.start / 16..rows.end.div_ceil(16) {
-                match tile::widened_bits(plane.bits) {
+                match tile::widened_bits(sheet.bits) {
                     4 => scatter_faces::<8>(stored, group, 4 * index, width, &mut codes),
                     _ => scatter_faces::<4>(stored, group, 4 * index, width, &mut codes),
                 }

@@ -48,11 +48,11 @@ pub const TRACE_END: i32 = FILLED + 80;
 pub const RING_BYTES: i32 = FILLED + 84;
 /// How many items the current command has, and how far apart those of a core are.
 pub const ITEMS: i32 = FILLED + 88;
-pub const ITEM_STEP: i32 = FILLED + 92;
+pub const ITEM_STRIDE: i32 = FILLED + 92;
 /// What TRISC1 is to do, and what it took up last.
 pub const HANDOFF: i32 = FILLED + 96;
 pub const LAST_HANDOFF: i32 = FILLED + 112;
-/// On the hub: the subroutine that goes on with a broadcast, or 0, and the bytes that it has yet to send.
+/// On the leader: the subroutine that goes on with a broadcast, or 0, and the bytes that it has yet to send.
 pub const PUMP: i32 = FILLED + 108;
 pub const UNSENT: i32 = FILLED + 100;
 pub const UNSENT_END: i32 = FILLED + 104;
@@ -60,7 +60,7 @@ pub const UNSENT_END: i32 = FILLED + 104;
 pub const SAVED: i32 = FILLED + 116;
 /// Below this address, such a broadcast has landed. It is sent with the release, and so must share its line of L1.
 pub const READABLE: i32 = abi::RELEASED as i32 + 4;
-/// A plane whose codes are all 1, and a face of bf16 that are what a code of 8 would be.
+/// A sheet whose codes are all 1, and a face of bf16 that are what a code of 8 would be.
 pub const ONES: u32 = 0x800;
 pub const EIGHTS: u32 = ONES + 512;
 /// The ring ends here, less its slack: the unpacker's address has then 16 bits, which one instruction sets.
@@ -209,14 +209,14 @@ impl<'a> Core<'a> {
     }
 
     pub fn next_item(&mut self, to: Reg) {
-        self.asm.load(T1, Reg::ZERO, ITEM_STEP);
+        self.asm.load(T1, Reg::ZERO, ITEM_STRIDE);
         self.asm.load(T0, Reg::ZERO, ITEMS);
         self.asm.alu(Alu::Add, ITEM, ITEM, T1);
         self.asm.add(to, ITEM, 0);
         self.asm.when(Condition::AtLeast, ITEM, T0, |asm| asm.constant(to, u32::MAX));
     }
 
-    /// Lets the hub go on with a broadcast.
+    /// Lets the leader go on with a broadcast.
     pub fn pump(&mut self) {
         self.asm.load(T0, Reg::ZERO, PUMP);
         self.asm.when(Condition::NotEqual, T0, Reg::ZERO, |asm| asm.jump_to(T2, T0));

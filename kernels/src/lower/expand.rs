@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use vttc_isa::{Asm, Label};
 use vttc_plan::lane::functions::{self, Lanes};
-use vttc_plan::lane::{FIRST_CONSTANT, Inst, S, SLOTS, Test, V, VECTORS, VectorOp};
+use vttc_plan::lane::{CELLS, FIRST_CONSTANT, Inst, S, Test, V, VECTORS, VectorOp};
 
 use super::reorder::must_precede;
-use crate::builder::{Routine, Step, intern};
+use crate::builder::{Routine, Statement, intern};
 
 pub enum Item<'r> {
     Vector {
@@ -31,7 +31,7 @@ pub enum Item<'r> {
         b: S,
         target: Label,
     },
-    Other(&'r Step),
+    Other(&'r Statement),
 }
 
 impl Item<'_> {
@@ -52,11 +52,13 @@ impl Item<'_> {
     }
 
     /// Whether another unit reads or writes Dst here.
-    pub fn touches_slots(&self) -> bool {
+    pub fn touches_cells(&self) -> bool {
         matches!(
             self,
             Item::Other(
-                Step::Multiply(_) | Step::StartRelay { .. } | Step::Lane(Inst::Fetch { .. } | Inst::Flush { .. })
+                Statement::Multiply(_)
+                    | Statement::StartRelay { .. }
+                    | Statement::Lane(Inst::Fetch { .. } | Inst::Flush { .. })
             )
         )
     }
@@ -102,7 +104,7 @@ impl Expander<'_> {
     }
 
     fn write(&mut self, vector: V) -> V {
-        if vector.0 >= SLOTS {
+        if vector.0 >= CELLS {
             self.names[usize::from(vector.0)] = self.fresh();
         }
         self.read(vector)
@@ -159,29 +161,29 @@ impl Expander<'_> {
 
 /// Also returns the vector constants, with those that the expansions added.
 pub fn expand<'r>(routine: &'r Routine, asm: &mut Asm) -> (Vec<Item<'r>>, Vec<u32>) {
-    let mut labels: Vec<Option<Label>> = vec![None; routine.steps.len() + 1];
-    for target in routine.steps.iter().filter_map(Step::target) {
+    let mut labels: Vec<Option<Label>> = vec![None; routine.statements.len() + 1];
+    for target in routine.statements.iter().filter_map(Statement::target) {
         labels[target].get_or_insert_with(|| asm.label());
     }
     let names = (0..VECTORS as u16).map(V).collect();
     let mut expander =
         Expander { items: Vec::new(), constants: routine.program.vectors.clone(), names, named: 0, latest: None };
-    for (step, label) in routine.steps.iter().zip(&labels) {
+    for (statement, label) in routine.statements.iter().zip(&labels) {
         expander.items.extend(label.map(Item::Label));
-        match *step {
-            Step::Lane(Inst::Vector { op, to, a, b, c }) => expander.vector(op, to, [a, b, c]),
-            Step::Lane(Inst::Transpose { to, from }) => expander.transpose(to, from),
-            Step::Lane(Inst::Splat { to, value }) => {
+        match *statement {
+            Statement::Lane(Inst::Vector { op, to, a, b, c }) => expander.vector(op, to, [a, b, c]),
+            Statement::Lane(Inst::Transpose { to, from }) => expander.transpose(to, from),
+            Statement::Lane(Inst::Splat { to, value }) => {
                 let to = expander.write(to);
                 expander.items.push(Item::Splat { to, value });
             }
-            Step::Lane(Inst::Branch { test, a, b, target }) => {
+            Statement::Lane(Inst::Branch { test, a, b, target }) => {
                 let target = labels[target as usize].expect("each target has a label");
                 expander.items.push(Item::Branch { test, a, b, target });
             }
-            _ => expander.items.push(Item::Other(step)),
+            _ => expander.items.push(Item::Other(statement)),
         }
     }
-    expander.items.extend(labels[routine.steps.len()].map(Item::Label));
+    expander.items.extend(labels[routine.statements.len()].map(Item::Label));
     (expander.items, expander.constants)
 }

@@ -1,4 +1,4 @@
-//! The matrix unit's part of a tile: exact integer sums of planes times activations.
+//! The matrix unit's part of a tile: exact integer sums of sheets times activations.
 
 use std::collections::BTreeSet;
 
@@ -79,7 +79,7 @@ fn settings_for(pass: &Pass, tile: Word, format: &mut u32) -> Vec<(u32, Setting)
 
 /// Ends with both units idle.
 fn passes(core: &mut Core, multiply: &Multiply, tile: Word) {
-    // The ones come last, which leaves the format as BFP4 unless a plane of 2 bits is last.
+    // The ones come last, which leaves the format as BFP4 unless a sheet of 2 bits is last.
     let mut format = BFP4;
     let mut counters = [0; 2];
     for (index, pass) in multiply.passes.iter().enumerate() {
@@ -105,7 +105,7 @@ fn change_format(current: &mut u32, wanted: u32) -> Vec<(u32, Setting)> {
     if std::mem::replace(current, wanted) == wanted {
         return Vec::new();
     }
-    plane_format(wanted).into()
+    sheet_format(wanted).into()
 }
 
 /// The first of each four rows of Dst that take sums.
@@ -172,10 +172,10 @@ fn one_pass(core: &mut Core, multiply: &Multiply, pass: &Pass, digit: u32, count
         let release = u32::from(done_with_a) * RELEASE_A + u32::from(last || slice % 8 == 7) * RELEASE_B;
         let groups: &[(u32, u32)] =
             if ones { &[(release, NEXT_SLICE)] } else { &[(0, NEXT_FACE), (release, NEXT_FACE_AND_SLICE)] };
-        for (&(release, step), &row) in groups.iter().zip(&mut rows) {
+        for (&(release, stride), &row) in groups.iter().zip(&mut rows) {
             core.asm.tensix(match multiply.tokens {
-                1 => GAPOOL.with([release, 1, step, row.into()]),
-                _ => MVMUL.with([release, step, row.into()]),
+                1 => GAPOOL.with([release, 1, stride, row.into()]),
+                _ => MVMUL.with([release, stride, row.into()]),
             });
         }
     }

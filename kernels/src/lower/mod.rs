@@ -20,7 +20,7 @@ use self::matrix::Background;
 use self::relay::feeder;
 use self::vectors::Vectors;
 use crate::Shape;
-use crate::builder::{Routine, Step};
+use crate::builder::{Routine, Statement};
 
 /// A scalar as an instruction can take it.
 #[derive(Clone, Copy)]
@@ -58,8 +58,8 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
         reorder::hide_latency(&mut items);
     }
     let mut vectors = Vectors::new(&items, constants, &mut core);
-    let traffic = noc::Traffic::of(&routine.steps, shapes);
-    let stores = routine.steps.iter().any(|step| matches!(step, Step::Lane(Inst::Store { .. })));
+    let traffic = noc::Traffic::of(&routine.statements, shapes);
+    let stores = routine.statements.iter().any(|statement| matches!(statement, Statement::Lane(Inst::Store { .. })));
     let word = |scalar: S| word(&routine.program, scalar);
 
     let mut background = Background::default();
@@ -81,16 +81,16 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
                 core.asm.branch(condition(*test), a, b, *target);
             }
             Item::Splat { to, value } => vectors.splat(&mut core, position, *to, word(*value)),
-            Item::Other(Step::Multiply(multiply)) => {
-                vectors.forget_slots(&mut core);
+            Item::Other(Statement::Multiply(multiply)) => {
+                vectors.forget_cells(&mut core);
                 let operands = [multiply.tile, multiply.activations, multiply.octet].map(word);
                 background = Background::start(&mut core, multiply, operands, &items[position + 1..]);
             }
-            Item::Other(step) => {
-                if item.touches_slots() {
-                    vectors.forget_slots(&mut core);
+            Item::Other(statement) => {
+                if item.touches_cells() {
+                    vectors.forget_cells(&mut core);
                 }
-                other(&mut core, step, &word, shapes, traffic);
+                other(&mut core, statement, &word, shapes, traffic);
             }
         }
     }
@@ -99,21 +99,21 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
     (core.asm.finish(), core.stalls)
 }
 
-fn other(core: &mut Core, step: &Step, word: &dyn Fn(S) -> Word, shapes: &[Shape], traffic: noc::Traffic) {
-    match step {
-        Step::Argument { to, index } => core.asm.load(register(*to), COMMAND, OPERANDS + 4 * i32::from(*index)),
-        Step::TakeTile { to, bytes } => core.take_tile(register(*to), *bytes),
-        Step::ReleaseTile { bytes } => core.release_tile(*bytes),
-        Step::ReadAs(activations) => core.read_as(*activations),
-        Step::AwaitBroadcast { end } => core.await_broadcast(register(*end)),
-        Step::Pump => core.pump(),
-        Step::NextItem { to } => core.next_item(register(*to)),
-        Step::PrepareRelay => feeder::prepare(core),
-        Step::StartRelay { relay, tiles } => feeder::start(core, *relay, word(*tiles)),
-        Step::RelayTile { relay, operands, staging } => feeder::tile(core, *relay, operands.map(word), *staging),
-        Step::FinishRelay => feeder::finish(core),
-        Step::Multiply(_) => unreachable!("it runs in the background"),
-        Step::Lane(inst) => match *inst {
+fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, shapes: &[Shape], traffic: noc::Traffic) {
+    match statement {
+        Statement::Argument { to, index } => core.asm.load(register(*to), COMMAND, OPERANDS + 4 * i32::from(*index)),
+        Statement::TakeTile { to, bytes } => core.take_tile(register(*to), *bytes),
+        Statement::ReleaseTile { bytes } => core.release_tile(*bytes),
+        Statement::ReadAs(activations) => core.read_as(*activations),
+        Statement::AwaitBroadcast { end } => core.await_broadcast(register(*end)),
+        Statement::Pump => core.pump(),
+        Statement::NextItem { to } => core.next_item(register(*to)),
+        Statement::PrepareRelay => feeder::prepare(core),
+        Statement::StartRelay { relay, tiles } => feeder::start(core, *relay, word(*tiles)),
+        Statement::RelayTile { relay, operands, staging } => feeder::tile(core, *relay, operands.map(word), *staging),
+        Statement::FinishRelay => feeder::finish(core),
+        Statement::Multiply(_) => unreachable!("it runs in the background"),
+        Statement::Lane(inst) => match *inst {
             Inst::Scalar { op, to, a, b } => {
                 let a = core.in_register(word(a), T0);
                 core.alu(alu(op), register(to), a, word(b));
@@ -140,9 +140,9 @@ fn other(core: &mut Core, step: &Step, word: &dyn Fn(S) -> Word, shapes: &[Shape
             }
             Inst::Wait => noc::wait(core, traffic),
             Inst::AwaitInputs => core.await_release(),
-            Inst::Fetch { slot, rows, address } => core.fetch(2 * u32::from(slot.0), rows.into(), word(address)),
-            Inst::Flush { slot, rows, address, packing } => {
-                core.flush(2 * u32::from(slot.0), rows.into(), word(address), packing)
+            Inst::Fetch { cell, rows, address } => core.fetch(2 * u32::from(cell.0), rows.into(), word(address)),
+            Inst::Flush { cell, rows, address, packing } => {
+                core.flush(2 * u32::from(cell.0), rows.into(), word(address), packing)
             }
             Inst::Vector { .. } | Inst::Transpose { .. } | Inst::Splat { .. } | Inst::Branch { .. } => {
                 unreachable!("these have items of their own")

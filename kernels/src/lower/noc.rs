@@ -12,7 +12,7 @@ use vttc_plan::lane::Inst;
 
 use super::Word;
 use super::core::{ACKS, COMMAND, Core, NOC0, NOC1, OPERANDS, T0, T1, T2};
-use crate::builder::Step;
+use crate::builder::Statement;
 use crate::{Reach, Shape};
 
 const CLEAR_OUTSTANDING: i32 = noc::CLEAR_OUTSTANDING - INITIATOR_BYTES;
@@ -101,15 +101,15 @@ pub struct Traffic {
 impl Traffic {
     pub const WRITES: Traffic = Traffic { bank_reads: false, core_reads: false, writes: true };
 
-    pub fn of(steps: &[Step], shapes: &[Shape]) -> Traffic {
+    pub fn of(statements: &[Statement], shapes: &[Shape]) -> Traffic {
         let mut traffic = Traffic::default();
-        for step in steps {
-            match step {
-                Step::Lane(Inst::Write(_)) => traffic.writes = true,
-                Step::Lane(Inst::Read(t)) if shapes[usize::from(t.operand)].reach.is_dram() => {
+        for statement in statements {
+            match statement {
+                Statement::Lane(Inst::Write(_)) => traffic.writes = true,
+                Statement::Lane(Inst::Read(t)) if shapes[usize::from(t.operand)].reach.is_dram() => {
                     traffic.bank_reads = true
                 }
-                Step::Lane(Inst::Read(_)) => traffic.core_reads = true,
+                Statement::Lane(Inst::Read(_)) => traffic.core_reads = true,
                 _ => {}
             }
         }
@@ -181,7 +181,7 @@ pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [recor
         (false, true) => BANK_READS,
         (false, false) => CORE_READS,
     };
-    let is_dealt_out = shape.reach != Reach::Host && shape.reach != Reach::Hub;
+    let is_dealt_out = shape.reach != Reach::Host && shape.reach != Reach::Leader;
 
     // The initiator's answer takes long, so the division goes between asking whether it is free and looking at that.
     let ask = core.asm.here();
@@ -196,7 +196,7 @@ pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [recor
     match shape.reach {
         Reach::Banks => asm.load(T0, T1, if writes { abi::BANK_WRITE_TILES } else { abi::BANK_READ_TILES } as i32),
         Reach::Cores => asm.load(T0, T1, abi::CORE_TILES as i32),
-        Reach::Hub => asm.load(T0, Reg::ZERO, abi::HUB_TILE as i32),
+        Reach::Leader => asm.load(T0, Reg::ZERO, abi::LEADER_TILE as i32),
         Reach::Streams => asm.alu(Alu::Add, T0, T1, T1),
         Reach::Host => {}
     }

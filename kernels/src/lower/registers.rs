@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use vttc_isa::tensix::{SFPCONFIG, SFPLOAD, SFPLOADI, SFPMOV, SFPSTORE};
-use vttc_plan::lane::{FIRST_CONSTANT, SLOTS, V, VECTORS};
+use vttc_plan::lane::{CELLS, FIRST_CONSTANT, V, VECTORS};
 
 use super::core::Core;
 use super::expand::Item;
@@ -13,8 +13,8 @@ pub const ONE: u32 = 10;
 const SETTABLE: std::ops::Range<u32> = 11..15;
 /// Loads and stores in this mode leave the bits as they are.
 pub const BITS: u32 = 4;
-/// Dst's remaining slots take temporaries that are evicted.
-const SPILLS: usize = 256 - SLOTS as usize;
+/// Dst's remaining cells take temporaries that are evicted.
+const SPILLS: usize = 256 - CELLS as usize;
 
 #[derive(Clone, Copy)]
 struct Held {
@@ -40,14 +40,14 @@ pub struct Registers {
     fixed: Vec<(u32, u32)>,
     /// For each vector, where it is used and whether that is a write. Reads come first.
     uses: HashMap<V, Vec<(usize, bool)>>,
-    /// Where registers are emptied, and where only the slots in them are.
+    /// Where registers are emptied, and where only the cells in them are.
     joins: Vec<usize>,
     handovers: Vec<usize>,
     position: usize,
 }
 
-fn is_slot(vector: V) -> bool {
-    vector.0 < SLOTS
+fn is_cell(vector: V) -> bool {
+    vector.0 < CELLS
 }
 
 pub fn load_constant(core: &mut Core, to: u32, bits: u32) {
@@ -93,7 +93,7 @@ impl Registers {
             fixed,
             uses,
             joins: positions(&joins),
-            handovers: positions(&|item| joins(item) || item.touches_slots()),
+            handovers: positions(&|item| joins(item) || item.touches_cells()),
             position: 0,
         }
     }
@@ -110,13 +110,13 @@ impl Registers {
 
     /// What becomes of a vector's present value, from the item at `from` on.
     fn fate(&self, vector: V, from: usize) -> Fate {
-        let ends = if is_slot(vector) { &self.handovers } else { &self.joins };
+        let ends = if is_cell(vector) { &self.handovers } else { &self.joins };
         let end = ends.get(ends.partition_point(|&end| end < from)).copied().unwrap_or(usize::MAX);
         let uses = &self.uses[&vector];
         match uses.get(uses.partition_point(|&(position, _)| position < from)) {
             Some(&(position, false)) if position < end => Fate::ReadAt(position),
             Some(&(position, true)) if position < end => Fate::Dead,
-            _ if is_slot(vector) => Fate::Stored,
+            _ if is_cell(vector) => Fate::Stored,
             _ => Fate::Dead,
         }
     }
@@ -139,14 +139,14 @@ impl Registers {
     }
 
     fn row(&mut self, vector: V) -> u32 {
-        if is_slot(vector) {
+        if is_cell(vector) {
             return 2 * u32::from(vector.0);
         }
         let spent = |spill: &Option<V>| spill.is_none_or(|other| self.fate(other, self.position) == Fate::Dead);
         let own = self.spills.iter().position(|spill| *spill == Some(vector));
         let spill = own.or_else(|| self.spills.iter().position(spent)).expect("too many temporaries are live at once");
         self.spills[spill] = Some(vector);
-        2 * (u32::from(SLOTS) + spill as u32)
+        2 * (u32::from(CELLS) + spill as u32)
     }
 
     fn save(&mut self, core: &mut Core, register: usize) {
@@ -247,7 +247,7 @@ impl Registers {
     pub fn copy(&mut self, core: &mut Core, to: V, from: V) {
         // A store cannot take the last three settable constants.
         let storable = self.find(from).is_none_or(|register| register < 12);
-        if is_slot(to) && storable && (self.constant(from).is_some() || !self.is_spent(from)) {
+        if is_cell(to) && storable && (self.constant(from).is_some() || !self.is_spent(from)) {
             let register = self.read(core, from);
             core.sfpu(SFPSTORE.with([register, BITS, self.row(to)]));
             return self.invalidate(to);
@@ -287,10 +287,10 @@ impl Registers {
         self.held = [None; 8];
     }
 
-    /// Gives Dst the slots that it lacks, and keeps only temporaries and constants.
-    pub fn forget_slots(&mut self, core: &mut Core) {
+    /// Gives Dst the cells that it lacks, and keeps only temporaries and constants.
+    pub fn forget_cells(&mut self, core: &mut Core) {
         for register in 0..8 {
-            if self.held[register].is_some_and(|held| is_slot(held.vector)) {
+            if self.held[register].is_some_and(|held| is_cell(held.vector)) {
                 self.save(core, register);
                 self.held[register] = None;
             }
@@ -298,7 +298,7 @@ impl Registers {
     }
 
     pub fn forget_all(&mut self, core: &mut Core) {
-        self.forget_slots(core);
+        self.forget_cells(core);
         (self.held, self.spills) = ([None; 8], [None; SPILLS]);
     }
 }

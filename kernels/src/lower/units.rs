@@ -13,7 +13,7 @@ use super::Word;
 use super::core::{Core, EIGHTS, ONES, PUSH, T0, T1, T2};
 use super::relay::semaphore;
 
-/// The ways in which a matrix instruction can step through SrcA and SrcB.
+/// The ways in which a matrix instruction can move through SrcA and SrcB.
 pub const NEXT_FACE: u32 = 1;
 pub const NEXT_FACE_AND_SLICE: u32 = 2;
 pub const NEXT_SLICE: u32 = 3;
@@ -32,7 +32,7 @@ pub enum Setting {
 }
 
 /// What makes unpacker A read this format.
-pub fn plane_format(format: u32) -> [(u32, Setting); 2] {
+pub fn sheet_format(format: u32) -> [(u32, Setting); 2] {
     unpack_a_as(format).map(|(register, value)| (register, Setting::Value(value)))
 }
 
@@ -41,7 +41,7 @@ impl Core<'_> {
         self.asm.tensix(SETC16.with([register, value]));
     }
 
-    /// Sets how an address mode steps through SrcA and SrcB, and through Dst and the fidelity phases.
+    /// Sets how an address mode moves through SrcA and SrcB, and through Dst and the fidelity phases.
     pub fn set_mode(&mut self, mode: u32, sources: u32, dst: u32) {
         self.set_thread(SOURCE_MODES + mode, sources);
         self.set_thread(DST_MODES + mode, dst);
@@ -113,14 +113,14 @@ impl Core<'_> {
         let settings =
             [(A_ADDRESS, Setting::Address(address, 0)), (A_DESTINATION, Setting::Value(64 + 16 * first_row))];
         self.configure(UNPACKERS | PACKER | MATRIX | SFPU, &settings);
-        let step = u32::from(rows > 64);
+        let stride = u32::from(rows > 64);
         for done in (0..rows).step_by(64) {
             if done == 0 || rows - done < 64 {
                 self.asm.tensix(SETADCXX.with([UNPACKER_A, 0, 16 * (rows - done).min(64) - 1]));
             }
-            self.asm.tensix(UNPACR.with([0, step, step, 1, 0, 1]));
+            self.asm.tensix(UNPACR.with([0, stride, stride, 1, 0, 1]));
         }
-        if step == 1 {
+        if stride == 1 {
             self.asm.tensix(SETADCZW.with([UNPACKER_A, 0, 15]));
         }
         self.busy |= UNPACKERS;
@@ -193,7 +193,7 @@ impl Core<'_> {
         self.asm.store(Reg::ZERO, T0, 0);
         self.asm.constant(PUSH, TENSIX_PUSH);
 
-        (0..).zip([0, 16, 16 | 8 << 8, 8 << 8]).for_each(|(mode, step)| self.set_mode(mode, step, 0));
+        (0..).zip([0, 16, 16 | 8 << 8, 8 << 8]).for_each(|(mode, stride)| self.set_mode(mode, stride, 0));
         thread_values().for_each(|(register, value)| self.set_thread(register, value));
         for gpr in 0..CARRIERS {
             self.asm.tensix(SETDMAREG.with([2 * gpr + 1, 0]));

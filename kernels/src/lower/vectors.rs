@@ -20,8 +20,8 @@ impl Vectors {
         Vectors(Registers::new(items, constants, core))
     }
 
-    pub fn forget_slots(&mut self, core: &mut Core) {
-        self.0.forget_slots(core);
+    pub fn forget_cells(&mut self, core: &mut Core) {
+        self.0.forget_cells(core);
     }
 
     pub fn forget_all(&mut self, core: &mut Core) {

@@ -54,7 +54,7 @@ impl Kernel for Conv {
 fn record(b: &Builder, channels: usize, taps: usize) {
     let [result, x, tap_plane] = [RESULT, X, TAPS].map(|operand| Plane { operand, width: channels });
     let start = b.item() * TILE_COLUMNS;
-    let (weights, inputs, out) = (b.slots(8 * taps), b.slots(8 * taps), b.slots(8));
+    let (weights, inputs, out) = (b.cells(8 * taps), b.cells(8 * taps), b.cells(8));
     let (weights_at, inputs_at, out_at) = (b.scratch(1024 * taps), b.scratch(1024 * taps), b.scratch(1024));
     let (past, past_bytes) = (8 * (taps - 1), 1024 * (taps - 1));
 

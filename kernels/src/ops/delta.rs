@@ -6,7 +6,7 @@
 use vttc_ir::DeltaRule;
 use vttc_isa::noc::MAX_BYTES;
 
-use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
+use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
 use crate::ops::common::recurrence::Recurrence;
@@ -39,7 +39,7 @@ impl Delta {
     }
 
     /// Scales a head's vector to the given Euclidean length, and leaves it in the form of [`plane::spread_rows`].
-    fn normalise<'b>(&self, address: u32, length: f32, natural: Slots<'b>, spread: Slots<'b>) {
+    fn normalise<'b>(&self, address: u32, length: f32, natural: Cells<'b>, spread: Cells<'b>) {
         plane::fetch_values(natural, address, self.0.head_dim);
         let least = (self.0.epsilon * self.0.epsilon).max(f32::MIN_POSITIVE);
         let factor = plane::sum_of_squares(natural).max(least).reciprocal_root() * length;
@@ -87,8 +87,8 @@ impl Kernel for Delta {
         let (head, start) = (b.item() / (head_dim / self.values()), b.item() * self.values());
 
         let vectors = head_dim / 8;
-        let (query, key, natural) = (b.slots(vectors), b.slots(vectors), b.slots(plane::slots_for(head_dim)));
-        let (state, gates, outputs) = (b.slots(4 * vectors), b.slots(2), b.slots(4));
+        let (query, key, natural) = (b.cells(vectors), b.cells(vectors), b.cells(plane::cells_for(head_dim)));
+        let (state, gates, outputs) = (b.cells(4 * vectors), b.cells(2), b.cells(4));
         let (state_at, outputs_at) = (b.scratch(self.record_bytes()), b.scratch(outputs.bytes()));
         let [query_at, key_at, values_at, result_at] = [(); 4].map(|()| b.scratch(4 * head_dim));
         let gates_at = b.scratch(4 * 64);
@@ -154,7 +154,7 @@ fn softplus(x: Vector<'_>) -> Vector<'_> {
 }
 
 /// Updates the state of four values, one to a row, and returns their outputs likewise.
-fn update<'b>(state: Slots<'b>, values: Vector<'b>, [query, key, gates]: [Slots<'b>; 3]) -> Vector<'b> {
+fn update<'b>(state: Cells<'b>, values: Vector<'b>, [query, key, gates]: [Cells<'b>; 3]) -> Vector<'b> {
     let (mut recalled, mut output) = (None, None);
     for (state, key) in state.iter().zip(key.iter()) {
         state.set(state * gates.at(0));

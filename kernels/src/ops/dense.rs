@@ -6,7 +6,7 @@ use vttc_plan::activations::OCTET;
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::product::{ADDEND, WEIGHTS, addend_operand};
-use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
+use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 use crate::layout::{GROUP_ROWS, Layout, Role};
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
@@ -79,7 +79,7 @@ impl Kernel for Dense {
 impl Dense {
     fn group<'b>(&self, b: &'b Builder, group: Scalar<'b>, [first_row, rows]: [Scalar<'b>; 2]) {
         let (x, tokens) = (Plane { operand: X, width: self.columns }, self.tokens.min(OCTET as usize));
-        let (weights, values, sums) = (b.slots(8 * GROUP_ROWS), b.slots(8), b.slots(GROUP_ROWS * tokens));
+        let (weights, values, sums) = (b.cells(8 * GROUP_ROWS), b.cells(8), b.cells(GROUP_ROWS * tokens));
         let (weights_at, values_at) = (b.scratch(1024 * GROUP_ROWS), b.scratch(1024 * tokens));
         let each_token = |body: &dyn Fn(usize)| {
             body(0);
@@ -97,8 +97,8 @@ impl Dense {
                 plane::fetch_values(values, values_at + 1024 * token as u32, width);
                 for first in [0, 4] {
                     let sums = sums.part(GROUP_ROWS * token + first, 4);
-                    for index in 0..plane::slots_for(width) {
-                        let weight = |row: usize| weights.at(self.slot_of(first + row) + index);
+                    for index in 0..plane::cells_for(width) {
+                        let weight = |row: usize| weights.at(self.cell_of(first + row) + index);
                         (0..4).for_each(|row| sums.at(row).set(weight(row).mul_add(values.at(index), sums.at(row))));
                     }
                 }
@@ -109,7 +109,7 @@ impl Dense {
             one_run(b.variable(self.columns / TILE_COLUMNS), self.columns % TILE_COLUMNS);
         }
 
-        let totals = b.slots(2 * tokens);
+        let totals = b.cells(2 * tokens);
         each_token(&|token| {
             let turned =
                 [0, 4].map(|first| b.transpose(std::array::from_fn(|row| sums.at(GROUP_ROWS * token + first + row))));
@@ -123,11 +123,11 @@ impl Dense {
 
     /// Where the weights of a row of the matrix start in Dst. A word of 16-bit weights holds two rows; when it is widened,
     /// the even row stays in place, and the odd one goes to the second half.
-    fn slot_of(&self, row: usize) -> usize {
+    fn cell_of(&self, row: usize) -> usize {
         8 * if self.encoding == Encoding::F32 { row } else { row / 2 + row % 2 * 4 }
     }
 
-    fn fetch_weights(&self, weights: Slots<'_>, address: u32, width: usize) {
+    fn fetch_weights(&self, weights: Cells<'_>, address: u32, width: usize) {
         let word_rows = if self.encoding == Encoding::F32 { GROUP_ROWS } else { GROUP_ROWS / 2 };
         if width == TILE_COLUMNS {
             weights.part(0, 8 * word_rows).fetch(address);
@@ -136,14 +136,14 @@ impl Dense {
                 plane::fetch_values(weights.part(8 * row, 8), address + (4 * width * row) as u32, width)
             });
         }
-        for slot in (0..8 * word_rows).filter(|slot| word_rows < GROUP_ROWS && slot % 8 < plane::slots_for(width)) {
-            weights.at(32 + slot).set(widen(self.encoding, weights.at(slot), true));
-            weights.at(slot).set(widen(self.encoding, weights.at(slot), false));
+        for cell in (0..8 * word_rows).filter(|cell| word_rows < GROUP_ROWS && cell % 8 < plane::cells_for(width)) {
+            weights.at(32 + cell).set(widen(self.encoding, weights.at(cell), true));
+            weights.at(cell).set(widen(self.encoding, weights.at(cell), false));
         }
     }
 
     /// Lines up a row's eight totals, which are one to a row of two vectors, and writes them.
-    fn output<'b>(&self, b: &'b Builder, [group, row]: [Scalar<'b>; 2], totals_at: Scalar<'b>, work: Slots<'b>) {
+    fn output<'b>(&self, b: &'b Builder, [group, row]: [Scalar<'b>; 2], totals_at: Scalar<'b>, work: Cells<'b>) {
         let [result, addend] = [RESULT, ADDEND].map(|operand| Plane { operand, width: self.outputs });
         let (staged, start) = (b.scratch(256), group * GROUP_ROWS);
         // The addend can be read only 16 values at a time. The eight totals go to the matching half of such a row.

@@ -7,7 +7,7 @@ use vttc_plan::mailbox::Row;
 use vttc_plan::tile::{self, BAND_ROWS, Format, TILE_COLUMNS};
 
 use super::dense;
-use crate::builder::{Builder, IntoScalar, Scalar, Slots};
+use crate::builder::{Builder, Cells, IntoScalar, Scalar};
 use crate::layout::{GROUP_ROWS, Layout};
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
@@ -52,7 +52,7 @@ fn record(b: &Builder, encoding: Encoding, columns: usize) {
     let result = Plane { operand: RESULT, width: columns };
     let (row, run) = b.item().split(result.records());
     let token = b.row_field(row, offset_of!(Row, token));
-    let (values, values_at) = (b.slots(8), b.scratch(1024));
+    let (values, values_at) = (b.cells(8), b.scratch(1024));
     // The ring's slack holds the widest tile.
     let stored_at = b.scratch(crate::RING_SLACK as usize);
     b.await_inputs();
@@ -74,7 +74,7 @@ fn from_dense<'b>(
     encoding: Encoding,
     [token, run]: [Scalar<'b>; 2],
     width: usize,
-    values: Slots<'b>,
+    values: Cells<'b>,
     at: u32,
 ) {
     let (group, row) = token.split(GROUP_ROWS);
@@ -99,7 +99,7 @@ struct Packed<'b> {
 }
 
 impl<'b> Packed<'b> {
-    fn record(&self, token: Scalar<'b>, run: Scalar<'b>, values: Slots<'b>) {
+    fn record(&self, token: Scalar<'b>, run: Scalar<'b>, values: Cells<'b>) {
         let Packed { b, format, width, tile_at, .. } = *self;
         let (band, row) = token.split(BAND_ROWS);
         b.read(TABLE, band, run * format.tile_bytes(TILE_COLUMNS), format.tile_bytes(width), tile_at);
@@ -107,10 +107,10 @@ impl<'b> Packed<'b> {
         self.pick_weights(row);
         plane::fetch_values(values, self.values_at, width);
 
-        let half_words = b.slots(format.half_words(width));
+        let half_words = b.cells(format.half_words(width));
         let scales_at = row % 16u32 * 4u32 + (tile_at as usize + format.scales_offset(width));
-        for (index, slot) in half_words.iter().enumerate() {
-            slot.set(b.splat(b.load(scales_at + 64 * index) >> (row & 16u32)));
+        for (index, cell) in half_words.iter().enumerate() {
+            cell.set(b.splat(b.load(scales_at + 64 * index) >> (row & 16u32)));
         }
         let scales = ScaleReader { format, half_word: &|index| half_words.at(index) };
         // The factors go in the order of ggml's, so that the result has its bits.
@@ -121,21 +121,21 @@ impl<'b> Packed<'b> {
             let minimum = format.has_minimum().then(|| b.stack(spans.map(|span| scales.minimum(span))));
             let offset =
                 minimum.map(|minimum| if scales.is_nested() { -(scales.outer_minimum() * minimum) } else { minimum });
-            for slot in values.part(2 * run, 2).iter() {
-                let scaled = (slot.to_float() - 256.0) * scale;
-                slot.set(offset.map_or(scaled, |offset| scaled + offset));
+            for cell in values.part(2 * run, 2).iter() {
+                let scaled = (cell.to_float() - 256.0) * scale;
+                cell.set(offset.map_or(scaled, |offset| scaled + offset));
             }
         }
     }
 
-    /// Picks one row's codes out of the planes, as words of the weight plus 256. Nothing but a RISC-V can move single
+    /// Picks one row's codes out of the sheets, as words of the weight plus 256. Nothing but a RISC-V can move single
     /// codes between lanes.
     fn pick_weights(&self, row: Scalar<'b>) {
         let Packed { b, format, width, tile_at, values_at } = *self;
         let tables = b.scratch(2 * 64);
-        for (index, plane) in format.planes.iter().enumerate() {
-            for code in 0..1 << plane.bits {
-                let value = i32::from(plane.values[code]) + if index == 0 { 256 } else { 0 };
+        for (index, sheet) in format.sheets.iter().enumerate() {
+            for code in 0..1 << sheet.bits {
+                let value = i32::from(sheet.values[code]) + if index == 0 { 256 } else { 0 };
                 b.store(tables + (64 * index + 4 * code) as u32, value);
             }
         }
@@ -143,26 +143,26 @@ impl<'b> Packed<'b> {
         b.each(width / 16, |slice| {
             // A slice's codes are in one run, and each column's lie a whole number of words after the last one's.
             let number = slice * 512u32 + first_code;
-            let places: Vec<[Scalar; 3]> = (format.planes.iter().enumerate())
-                .map(|(index, plane)| {
-                    self.place(plane.bits, tile_at + format.plane_offset(index, width) as u32, number)
+            let places: Vec<[Scalar; 3]> = (format.sheets.iter().enumerate())
+                .map(|(index, sheet)| {
+                    self.place(sheet.bits, tile_at + format.sheet_offset(index, width) as u32, number)
                 })
                 .collect();
             let to = slice * 64u32 + values_at;
             for column in 0..16 {
-                let values = format.planes.iter().zip(&places).enumerate().map(|(index, (plane, &place))| {
-                    b.load(self.code(plane.bits, place, column) * 4u32 + (tables + 64 * index as u32))
+                let values = format.sheets.iter().zip(&places).enumerate().map(|(index, (sheet, &place))| {
+                    b.load(self.code(sheet.bits, place, column) * 4u32 + (tables + 64 * index as u32))
                 });
-                b.store(to + 4 * column, values.reduce(|a, b| a + b).expect("a plane"));
+                b.store(to + 4 * column, values.reduce(|a, b| a + b).expect("a sheet"));
             }
         });
     }
 
-    /// For the code with this number in a plane: the address of its word, its shift, and which of the runs that share
+    /// For the code with this number in a sheet: the address of its word, its shift, and which of the runs that share
     /// that word it is in. See [`tile::widen`].
-    fn place(&self, bits: usize, plane_at: u32, number: Scalar<'b>) -> [Scalar<'b>; 3] {
+    fn place(&self, bits: usize, sheet_at: u32, number: Scalar<'b>) -> [Scalar<'b>; 3] {
         let (word, shift) = (number * tile::widened_bits(bits)).split(32u32);
-        let (run, offset) = (word / 64u32, word % 64u32 * 4u32 + plane_at);
+        let (run, offset) = (word / 64u32, word % 64u32 * 4u32 + sheet_at);
         let (stored, nth) = match bits {
             1 => (run / 2u32, run % 2u32),
             3 => (run / 4u32 * 3u32, run % 4u32),

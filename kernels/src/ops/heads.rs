@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use vttc_ir::{Pairing, Rope, Slice};
 use vttc_plan::mailbox::Row;
 
-use crate::builder::{Builder, Scalar, Slots};
+use crate::builder::{Builder, Cells, Scalar};
 use crate::ops::common::cache::CacheLayout;
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
@@ -117,7 +117,7 @@ impl Kernel for Heads {
         let (row, run) = b.item().split(self.heads / self.run);
         let (position, first_head) = (b.row_field(row, offset_of!(Row, position)), run * self.run);
         let stride = if self.run > 1 { self.slice().stride } else { head_dim };
-        let [values, others, weights] = [(); 3].map(|()| b.slots(plane::slots_for(head_dim)));
+        let [values, others, weights] = [(); 3].map(|()| b.cells(plane::cells_for(head_dim)));
         let [vector_at, angles_at] = [(); 2].map(|()| b.scratch(values.bytes()));
         let [values_at, results_at] = [stride, head_dim].map(|length| b.scratch(4 * length * self.run + 128));
 
@@ -134,7 +134,7 @@ impl Kernel for Heads {
         if norm.is_some() {
             plane::fetch_values(weights, vector_at, head_dim);
         }
-        let (rows, angles) = (b.slots(head_dim / 8), b.slots(rope.map_or(0, |rope| rope.rotary / 8)));
+        let (rows, angles) = (b.cells(head_dim / 8), b.cells(rope.map_or(0, |rope| rope.rotary / 8)));
         if let Some(rope) = rope {
             plane::fetch_values(others, angles_at, rope.rotary);
             plane::spread_rows(others, angles);
@@ -169,8 +169,8 @@ impl Kernel for Heads {
     }
 }
 
-/// In spread rows the two values of a pair are in the same lane of two slots.
-fn turn<'b>(rope: &Rope, rows: Slots<'b>, angles: Slots<'b>) {
+/// In spread rows the two values of a pair are in the same lane of two cells.
+fn turn<'b>(rope: &Rope, rows: Cells<'b>, angles: Cells<'b>) {
     let pairs = rope.rotary / 16;
     for pair in 0..pairs {
         let (first, second) = match rope.pairing {

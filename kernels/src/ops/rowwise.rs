@@ -9,7 +9,7 @@ use vttc_plan::activations::{Activations, OCTET};
 use vttc_plan::mailbox::Row;
 use vttc_plan::tile::TILE_COLUMNS;
 
-use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
+use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
 use crate::ops::common::quantise::{self, Octet, digits};
@@ -20,7 +20,7 @@ pub const SECOND: Name = Name("second");
 /// What a norm multiplies each row by, if [`NormFactor`] has worked that out.
 pub const FACTORS: Name = Name("factors");
 
-/// A row's factor fills two slots.
+/// A row's factor fills two cells.
 const FACTOR_BYTES: u32 = 256;
 const MAX_NORM: usize = 32768;
 /// Values of a row that a norm holds in Dst at a time.
@@ -96,7 +96,7 @@ impl Kernel for NormFactor {
 
     fn record(&self, b: &Builder) {
         let norm = &self.0;
-        let (source, factor) = (norm.source(b, b.item()), b.slots(2));
+        let (source, factor) = (norm.source(b, b.item()), b.cells(2));
         b.await_inputs();
         let row_at = norm.read_row(b, source);
         b.wait();
@@ -168,7 +168,7 @@ impl Rowwise {
             return b.wait();
         }
 
-        let (values, others, source) = (b.slots(8), b.slots(8), self.source(b, row));
+        let (values, others, source) = (b.cells(8), b.cells(8), self.source(b, row));
         b.await_inputs();
         let first_at = if self.is_norm() { self.read_row(b, source) } else { b.scratch(1024) };
         if !self.is_norm() {
@@ -204,7 +204,7 @@ impl Rowwise {
         let has_rows = !self.vector && self.has_second();
         // Each token has its values, then its factor. The even tokens come first.
         let each = 8 + 2 * usize::from(self.is_norm());
-        let (half, others) = (b.slots(4 * each), b.slots(8));
+        let (half, others) = (b.cells(4 * each), b.cells(8));
         let (halves_at, others_at) = (b.scratch(2 * half.bytes()), b.scratch(1024 * OCTET as usize));
         let values_at = |row: Scalar<'b>| (row % 2u32 * 4u32 + row / 2u32) * (128 * each) + halves_at;
         b.when(rows.at_least(1u32), || {
@@ -245,9 +245,9 @@ impl Rowwise {
         });
     }
 
-    fn apply_to_all<'b>(&self, b: &'b Builder, values: Slots<'b>, others: Slots<'b>, factor: Option<Vector<'b>>) {
+    fn apply_to_all<'b>(&self, b: &'b Builder, values: Cells<'b>, others: Cells<'b>, factor: Option<Vector<'b>>) {
         for first in (0..8).step_by(2).filter(|_| !self.is_copy()) {
-            let [values, others] = [values, others].map(|slots| [slots.at(first), slots.at(first + 1)]);
+            let [values, others] = [values, others].map(|cells| [cells.at(first), cells.at(first + 1)]);
             let results = match &self.kind {
                 Kind::Elementwise(expression) => expression.evaluate(&Pairs(b), &[values, others]),
                 Kind::RmsNorm { .. } => {
@@ -277,11 +277,11 @@ impl Rowwise {
     }
 
     fn sum_of_squares<'b>(&self, b: &'b Builder, row_at: u32) -> Vector<'b> {
-        let run = b.slots(plane::slots_for(self.width.min(NORM_RUN)));
+        let run = b.cells(plane::cells_for(self.width.min(NORM_RUN)));
         let mut sums = [None; 2];
         for done in (0..self.width).step_by(NORM_RUN) {
             let length = (self.width - done).min(NORM_RUN);
-            let run = run.part(0, plane::slots_for(length));
+            let run = run.part(0, plane::cells_for(length));
             plane::fetch_values(run, row_at + 4 * done as u32, length);
             plane::add_squares(&mut sums, run);
         }

@@ -1,4 +1,4 @@
-//! The scheduler, which runs on the hub between steps and keeps the host out of the token loop.
+//! The scheduler, which runs on the leader between steps and keeps the host out of the token loop.
 //!
 //! It reports the last step's tokens, takes new requests, and deals the next step's rows out to the slots. Every
 //! running slot gets one row, in turn if there are more slots than rows; prompts share what is left.

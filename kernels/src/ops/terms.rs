@@ -70,7 +70,7 @@ impl Kernel for Terms {
             (Plane { operand: RESULT, width: self.width }, Plane { operand: TERMS, width: self.tiles * shared });
         let (row, piece) = b.item().split(self.pieces());
         let (start, vectors, held) = (piece * outputs, outputs / 32, RUN / outputs);
-        let (total, run) = (b.slots(vectors), b.slots(vectors * self.tiles.min(held)));
+        let (total, run) = (b.cells(vectors), b.cells(vectors * self.tiles.min(held)));
         let (total_at, terms_at) = (b.scratch(4 * outputs), b.scratch(4 * outputs * self.tiles));
         b.await_inputs();
         residual.read(b, row, start + self.first, outputs, total_at);

@@ -25,7 +25,7 @@ pub struct Call {
     /// How many take part.
     pub cores: u32,
     pub barrier: bool,
-    /// The address and the length of what the hub sends to every core afterwards.
+    /// The address and the length of what the leader sends to every core afterwards.
     pub broadcast: (u32, u32),
     /// Whether the next stage may start before all that has arrived.
     pub is_pumped: bool,
@@ -36,7 +36,7 @@ pub struct Call {
 }
 
 impl Call {
-    /// A multiple of 16, since the hub sends the first word of a record over the NoC.
+    /// A multiple of 16, since the leader sends the first word of a record over the NoC.
     fn record_bytes(&self) -> u32 {
         let table_words = self.streamed.as_ref().map_or(0, |(_, turns)| 2 * turns.len());
         (OPERANDS as u32 + 4 * (self.words.len() + table_words) as u32).next_multiple_of(16)

@@ -1,6 +1,6 @@
 //! Broadcasts the activations of many tokens while the products that take them are already running.
 //!
-//! It is a subroutine that the hub calls between pieces of its own work. If the last packet has landed, it sends
+//! It is a subroutine that the leader calls between pieces of its own work. If the last packet has landed, it sends
 //! another, or now and then tells the cores how far they may read.
 
 use vttc_isa::noc::MAX_BYTES;

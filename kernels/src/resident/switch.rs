@@ -1,13 +1,13 @@
 //! Puts the next overlay into the window, during a barrier.
 //!
-//! Every core is then in its walker or in the scaler's idle loop, and neither lies in the window. The hub reads each
+//! Every core is then in its walker or in the scaler's idle loop, and neither lies in the window. The leader reads each
 //! piece from DRAM and multicasts it before the release, so DRAM is read once and not by every core.
 
 use vttc_isa::configuration::{INVALIDATE_CODE, REGISTERS};
 use vttc_isa::noc::MAX_BYTES;
 use vttc_isa::{Alu, Condition, Reg};
 
-use super::walker::{A, B, branch_if_hub, multicast};
+use super::walker::{A, B, branch_if_leader, multicast};
 use super::{Layout, pump, table};
 use crate::lower::FIRST_LANE_REGISTER;
 use crate::lower::core::{COMMAND, Core, ECHO, OVERLAY, T0, T1};
@@ -24,7 +24,7 @@ const CACHES: u32 = 0b110;
 /// COMMAND points to an overlay's list of pieces, and afterwards to its first record.
 pub fn switch(core: &mut Core, layout: Layout) {
     let asm = &mut core.asm;
-    let (hub, loaded, done) = (asm.label(), asm.label(), asm.label());
+    let (leader, loaded, done) = (asm.label(), asm.label(), asm.label());
     asm.constant(T0, Layout::CODE);
     asm.load(WINDOW, T0, table::WINDOW);
     // A trace's first list is resident, so its address tells whether the window still holds that overlay.
@@ -33,9 +33,9 @@ pub fn switch(core: &mut Core, layout: Layout) {
         asm.branch(Condition::Equal, T0, COMMAND, done);
     });
     asm.store(COMMAND, ZERO, OVERLAY);
-    branch_if_hub(asm, layout, hub);
+    branch_if_leader(asm, layout, leader);
     asm.jump(loaded);
-    asm.place(hub);
+    asm.place(leader);
     copy_pieces(core, layout);
     core.asm.place(loaded);
     invalidate(core);

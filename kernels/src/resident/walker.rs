@@ -1,11 +1,11 @@
 //! TRISC0's main loop: run this core's items of each command, then meet the others at a barrier.
 //!
-//! At a barrier each core awaits its writes' acknowledgements and adds one to a counter on the hub. The hub then
+//! At a barrier each core awaits its writes' acknowledgements and adds one to a counter on the leader. The leader then
 //! multicasts what the stage wrote for everyone, awaits that, and multicasts the barrier's number. Of the activations
 //! of many tokens it sends only the first, and leaves the rest to the [`pump`].
 //!
 //! Each multicast is acknowledged before the next is sent, since two that meet can hang the NoC. Linking them would be
-//! quicker, but a hub that is stopped between two linked packets leaves its NoC interface unusable.
+//! quicker, but a leader that is stopped between two linked packets leaves its NoC interface unusable.
 
 use std::mem::offset_of;
 
@@ -36,9 +36,9 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     core.await_release();
     noc::wait(&mut core, Traffic::WRITES);
     let asm = &mut core.asm;
-    let (barrier, hub, onward) = (asm.label(), asm.label(), asm.label());
+    let (barrier, leader, onward) = (asm.label(), asm.label(), asm.label());
     asm.load(A, COMMAND, field::SIZE);
-    asm.load(B, ZERO, abi::STEPPING as i32);
+    asm.load(B, ZERO, abi::EAGER as i32);
     asm.branch(Condition::AtLeast, A, ZERO, barrier);
     asm.branch(Condition::NotEqual, B, ZERO, barrier);
     asm.alu(Alu::Sub, COMMAND, COMMAND, A);
@@ -46,11 +46,11 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
 
     asm.place(barrier);
     asm.add(BARRIERS, BARRIERS, 1);
-    branch_if_hub(asm, layout, hub);
+    branch_if_leader(asm, layout, leader);
     let initiator = Initiator::far(asm, 2, INITIATOR);
     initiator.await_free(asm);
     initiator.send(asm);
-    // From here on the hub may overwrite the record, if it ends an overlay. Its size is in A.
+    // From here on the leader may overwrite the record, if it ends an overlay. Its size is in A.
     let known = asm.label();
     asm.alu_with(Alu::And, T0, A, field::AWAITS, T1);
     asm.branch(Condition::Equal, T0, ZERO, known);
@@ -59,7 +59,7 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     core.asm.call(advance);
     core.asm.jump(onward);
 
-    core.asm.place(hub);
+    core.asm.place(leader);
     release(&mut core, layout, advance);
     core.asm.place(onward);
     core.asm.branch(Condition::NotEqual, COMMAND, ZERO, top);
@@ -75,7 +75,7 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     core.asm.finish()
 }
 
-pub(super) fn branch_if_hub(asm: &mut Asm, layout: Layout, target: Label) {
+pub(super) fn branch_if_leader(asm: &mut Asm, layout: Layout, target: Label) {
     asm.load(T0, ZERO, abi::CORE_INDEX as i32);
     asm.constant(T1, layout.cores - 1);
     asm.branch(Condition::Equal, T0, T1, target);
@@ -94,17 +94,17 @@ fn start(core: &mut Core, layout: Layout) {
     asm.store(ZERO, ZERO, OVERLAY);
     first_command(asm);
 
-    let (hub, done) = (asm.label(), asm.label());
+    let (leader, done) = (asm.label(), asm.label());
     let initiator = Initiator::far(asm, 2, INITIATOR);
-    branch_if_hub(asm, layout, hub);
+    branch_if_leader(asm, layout, leader);
     initiator.prepare(asm, NOC1, ATOMIC, DESTINATION, 0);
-    asm.load(T0, ZERO, abi::HUB_TILE as i32);
+    asm.load(T0, ZERO, abi::LEADER_TILE as i32);
     initiator.set(asm, SOURCE + TILE, T0);
     for (register, value) in [(SOURCE, abi::ARRIVED), (DESTINATION, REPLY as u32), (LENGTH, INCREMENT), (DATA, 1)] {
         initiator.set_to(asm, register, value);
     }
     asm.jump(done);
-    asm.place(hub);
+    asm.place(leader);
     initiator.prepare(asm, NOC1, MULTICAST, SOURCE, 0);
     asm.load(T0, ZERO, abi::BROADCAST_TILES as i32);
     initiator.set(asm, DESTINATION + TILE, T0);
@@ -135,12 +135,12 @@ fn run_items(asm: &mut Asm, layout: Layout) {
     asm.alu(Alu::Minu, T0, A, B);
     asm.when(Condition::Less, ITEM, T0, |asm| {
         asm.store(B, ZERO, ITEMS);
-        asm.store(A, ZERO, ITEM_STEP);
+        asm.store(A, ZERO, ITEM_STRIDE);
         let top = asm.here();
         asm.load(T0, COMMAND, field::KERNEL);
         asm.add(A, ITEM, 0);
         asm.jump_to(Reg::RETURN, T0);
-        asm.load(T0, ZERO, ITEM_STEP);
+        asm.load(T0, ZERO, ITEM_STRIDE);
         asm.load(B, ZERO, ITEMS);
         asm.alu(Alu::Add, ITEM, ITEM, T0);
         asm.branch(Condition::Less, ITEM, B, top);
@@ -159,7 +159,7 @@ pub(super) fn multicast(asm: &mut Asm, bytes: Reg) {
     asm.alu(Alu::Add, ACKS, ACKS, T0);
 }
 
-/// The hub's side of a barrier.
+/// The leader's side of a barrier.
 fn release(core: &mut Core, layout: Layout, advance: Label) {
     let alone = layout.cores == 1;
     if !alone {
@@ -190,14 +190,14 @@ fn release(core: &mut Core, layout: Layout, advance: Label) {
         core.asm.alu(Alu::Sub, B, T0, B);
         pump::prime(core);
         // The host may look at any core's copy while the barrier is held.
-        core.asm.load(T0, ZERO, abi::STEPPING as i32);
+        core.asm.load(T0, ZERO, abi::EAGER as i32);
         core.asm.branch(Condition::Equal, T0, ZERO, sent);
         pump::drain(core);
         core.asm.place(sent);
     }
 
     let free = core.asm.label();
-    core.asm.load(T0, ZERO, abi::STEPPING as i32);
+    core.asm.load(T0, ZERO, abi::EAGER as i32);
     core.asm.branch(Condition::Equal, T0, ZERO, free);
     core.asm.store(BARRIERS, ZERO, abi::HELD as i32);
     core.spin_while(abi::PERMITTED as i32, Condition::NotEqual, BARRIERS);

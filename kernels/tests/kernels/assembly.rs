@@ -8,7 +8,7 @@ use vttc_kernels::{Kernel, Operand, Reach, Route, RowSet, Shape, disassemble};
 /// Each operand lies as its declaration needs: in the core's own L1, or else spread over four cores.
 fn assembly(kernel: &dyn Kernel) -> String {
     let shape = |operand: Operand| {
-        let (reach, spread) = if operand.route == Route::Local { (Reach::Hub, 1) } else { (Reach::Cores, 4) };
+        let (reach, spread) = if operand.route == Route::Local { (Reach::Leader, 1) } else { (Reach::Cores, 4) };
         Shape { reach, spread, record_bytes: operand.records.bytes.unwrap_or(64) }
     };
     let built = kernel.build(kernel.operands().into_iter().map(shape).collect());

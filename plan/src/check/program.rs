@@ -2,7 +2,7 @@
 
 use super::require;
 use crate::lane::{
-    Attend, FIRST_CONSTANT, Inst, Packing, Program, REGISTERS, S, SCALARS, SLOTS, Shortcut, Transfer, V, VECTORS,
+    Attend, CELLS, FIRST_CONSTANT, Inst, Packing, Program, REGISTERS, S, SCALARS, Shortcut, Transfer, V, VECTORS,
     VectorOp,
 };
 use crate::mailbox::port;
@@ -31,8 +31,8 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
     require!(found, sound, "program {name} has a shortcut for an impossible shape");
     let scalars_exist = |list: &[S]| list.iter().all(|s| usize::from(s.0) < scalars);
     let vectors_exist = |list: &[V]| list.iter().all(|v| usize::from(v.0) < vectors);
-    let in_slots = |slot: V, rows: u16| {
-        slot.0.is_multiple_of(2) && u32::from(slot.0) * 2 + u32::from(rows) <= u32::from(SLOTS) * 2
+    let in_cells = |cell: V, rows: u16| {
+        cell.0.is_multiple_of(2) && u32::from(cell.0) * 2 + u32::from(rows) <= u32::from(CELLS) * 2
     };
     let transfer = |t: &Transfer| scalars_exist(&[t.record, t.offset, t.bytes, t.scratch]);
 
@@ -64,10 +64,10 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
             Inst::Store { value, address } => scalars_exist(&[value, address]),
             Inst::Read(t) | Inst::Write(t) => transfer(&t),
             Inst::Wait | Inst::AwaitInputs => true,
-            Inst::Fetch { slot, rows, address } => in_slots(slot, rows) && scalars_exist(&[address]),
-            Inst::Flush { slot, rows, address, packing } => {
+            Inst::Fetch { cell, rows, address } => in_cells(cell, rows) && scalars_exist(&[address]),
+            Inst::Flush { cell, rows, address, packing } => {
                 let multiple = if packing == Packing::Bfp8 { 16 } else { 4 };
-                in_slots(slot, rows) && rows.is_multiple_of(multiple) && scalars_exist(&[address])
+                in_cells(cell, rows) && rows.is_multiple_of(multiple) && scalars_exist(&[address])
             }
         };
         require!(found, valid, "instruction {index} of program {name} is out of range");
@@ -99,8 +99,8 @@ impl Uses {
             let buffer = manifest.buffer(access.buffer);
             require!(found, !used.writes || access.writes(), "command {name} writes {} without saying so", buffer.name);
             require!(found, !used.reads || access.reads(), "command {name} reads {} without saying so", buffer.name);
-            let on_hub = command.items == 1 && command.first_core == manifest.hub() && command.per_row.is_none();
-            let local = buffer.home == Home::Everywhere || buffer.home == Home::Hub && on_hub;
+            let on_leader = command.items == 1 && command.first_core == manifest.leader() && command.per_row.is_none();
+            let local = buffer.home == Home::Everywhere || buffer.home == Home::Leader && on_leader;
             require!(found, !used.peeks || local, "command {name} looks for {} in the wrong core", buffer.name);
             let settled = !used.writes && (buffer.data.is_some() || access.buffer == manifest.ports[port::STEP]);
             require!(

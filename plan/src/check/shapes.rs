@@ -71,7 +71,7 @@ fn ports(manifest: &Manifest, found: &mut Vec<String>) {
     let history = manifest.slots * mailbox::history_records(manifest.context);
     let table_bytes = (4 * manifest.slots * manifest.pages_per_slot()).next_multiple_of(64);
     let mut wanted = vec![
-        (port::REQUESTS, Kind::Control, Home::Hub, RECORD_BYTES, manifest.slots + 1),
+        (port::REQUESTS, Kind::Control, Home::Leader, RECORD_BYTES, manifest.slots + 1),
         (port::EVENTS, Kind::Control, Home::Host, RECORD_BYTES, mailbox::RING_EVENTS + 1),
         (port::HISTORY, Kind::History, Home::Banks, 4 * mailbox::HISTORY_TOKENS, history),
         (port::STEP, Kind::Control, Home::Everywhere, step_bytes, 1),

@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 /// Scalars below this are registers, and scalar 0 starts as the item's index. The rest are `Program::scalars`.
 pub const REGISTERS: u16 = 18;
 pub const SCALARS: usize = 4096;
-/// Vectors below this are *slots*, which lie in Dst. Only slots keep their value across a branch.
-pub const SLOTS: u16 = 236;
-/// Vectors from `SLOTS` to this are temporaries. The rest are `Program::vectors`, the same word in every lane.
+/// Vectors below this are *cells*, which lie in Dst. Only cells keep their value across a branch.
+pub const CELLS: u16 = 236;
+/// Vectors from `CELLS` to this are temporaries. The rest are `Program::vectors`, the same word in every lane.
 pub const FIRST_CONSTANT: u16 = 768;
 pub const VECTORS: usize = 1024;
 
@@ -139,15 +139,15 @@ pub enum Inst {
     Wait,
     /// Waits for the stage before. Until then a program may only read constants and the step.
     AwaitInputs,
-    /// Copies rows of 16 words from scratch memory to the slots from `slot` on, which is even.
+    /// Copies rows of 16 words from scratch memory to the cells from `cell` on, which is even.
     Fetch {
-        slot: V,
+        cell: V,
         rows: u16,
         address: S,
     },
     /// The reverse, for a multiple of four rows.
     Flush {
-        slot: V,
+        cell: V,
         rows: u16,
         address: S,
         packing: Packing,

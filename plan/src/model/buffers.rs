@@ -65,10 +65,10 @@ pub enum Home {
     Banks,
     /// Records are dealt out to the cores' L1 in turn.
     Cores,
-    /// A copy in each core's L1. Writes go to the hub, which broadcasts them at the barrier.
+    /// A copy in each core's L1. Writes go to the leader, which broadcasts them at the barrier.
     Everywhere,
-    /// The hub's L1 alone.
-    Hub,
+    /// The leader's L1 alone.
+    Leader,
     /// Host memory.
     Host,
     /// Records are dealt out to the streams of as many cores as there are `offsets`, from `first_core` on.
@@ -98,7 +98,7 @@ impl Manifest {
             Home::Banks => self.target.banks(),
             Home::Cores => self.cores(),
             Home::Streams { offsets, .. } => offsets.len() as u32,
-            Home::Everywhere | Home::Hub | Home::Host => 1,
+            Home::Everywhere | Home::Leader | Home::Host => 1,
         }
     }
 
@@ -111,7 +111,7 @@ impl Manifest {
             Home::Banks => (Place::Bank(turn), buffer.offset),
             Home::Cores => (Place::Core(turn), buffer.offset),
             Home::Everywhere => (Place::AllCores, buffer.offset),
-            Home::Hub => (Place::Core(self.hub()), buffer.offset),
+            Home::Leader => (Place::Core(self.leader()), buffer.offset),
             Home::Host => (Place::Host, buffer.offset),
             Home::Streams { first_core, offsets } => {
                 let core = ((first_core + turn) % self.cores()) as usize;

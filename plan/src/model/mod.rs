@@ -52,7 +52,7 @@ impl Manifest {
     }
 
     /// The core that gathers, broadcasts and schedules.
-    pub fn hub(&self) -> u32 {
+    pub fn leader(&self) -> u32 {
         self.cores() - 1
     }
 

@@ -35,8 +35,8 @@ enum Inst {
     Write(Transfer),
     Wait,
     AwaitInputs,
-    Fetch { slot: u16, rows: u16, address: u16 },
-    Flush { slot: u16, rows: u16, address: u16, packing: Packing },
+    Fetch { cell: u16, rows: u16, address: u16 },
+    Flush { cell: u16, rows: u16, address: u16, packing: Packing },
 }
 
 #[derive(Deserialize)]
@@ -82,9 +82,9 @@ impl From<Inst> for model::Inst {
             Inst::Write(transfer) => Self::Write(transfer.into()),
             Inst::Wait => Self::Wait,
             Inst::AwaitInputs => Self::AwaitInputs,
-            Inst::Fetch { slot, rows, address } => Self::Fetch { slot: V(slot), rows, address: S(address) },
-            Inst::Flush { slot, rows, address, packing } => {
-                Self::Flush { slot: V(slot), rows, address: S(address), packing: packing.into() }
+            Inst::Fetch { cell, rows, address } => Self::Fetch { cell: V(cell), rows, address: S(address) },
+            Inst::Flush { cell, rows, address, packing } => {
+                Self::Flush { cell: V(cell), rows, address: S(address), packing: packing.into() }
             }
         }
     }

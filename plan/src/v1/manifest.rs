@@ -58,7 +58,7 @@ enum Home {
     Banks,
     Cores,
     Everywhere,
-    Hub,
+    Leader,
     Host,
     Streams { first_core: u32, offsets: Vec<u64> },
 }
@@ -204,7 +204,7 @@ impl From<Home> for model::Home {
             Home::Banks => Self::Banks,
             Home::Cores => Self::Cores,
             Home::Everywhere => Self::Everywhere,
-            Home::Hub => Self::Hub,
+            Home::Leader => Self::Leader,
             Home::Host => Self::Host,
             Home::Streams { first_core, offsets } => Self::Streams { first_core, offsets },
         }

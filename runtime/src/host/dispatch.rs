@@ -29,7 +29,7 @@ pub mod group {
     pub const BRANCH: u8 = 4;
     pub const TRANSFER: u8 = 8;
     pub const SHUFFLE: u8 = 16;
-    pub const SLOTS: u8 = 32;
+    pub const CELLS: u8 = 32;
     pub const WORD: u8 = 64;
 }
 
@@ -52,7 +52,7 @@ pub fn decode(program: &Program) -> Vec<Decoded> {
             Inst::Branch { .. } => (group::BRANCH, 0),
             Inst::Read(_) | Inst::Write(_) => (group::TRANSFER, 0),
             Inst::Transpose { .. } | Inst::Splat { .. } => (group::SHUFFLE, 0),
-            Inst::Fetch { .. } | Inst::Flush { .. } => (group::SLOTS, 0),
+            Inst::Fetch { .. } | Inst::Flush { .. } => (group::CELLS, 0),
             Inst::Load { .. } | Inst::Store { .. } | Inst::Peek { .. } => (group::WORD, 0),
             Inst::Wait | Inst::AwaitInputs => (0, 0),
         };

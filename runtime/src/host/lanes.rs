@@ -118,21 +118,21 @@ impl Lanes {
                     Inst::Splat { to, value } => file[v(to)] = [scalars[s(value)]; 32],
                     _ => {}
                 }
-            } else if group & SLOTS != 0 {
-                let (Inst::Fetch { slot, rows, address } | Inst::Flush { slot, rows, address, .. }) = *inst else {
+            } else if group & CELLS != 0 {
+                let (Inst::Fetch { cell, rows, address } | Inst::Flush { cell, rows, address, .. }) = *inst else {
                     continue;
                 };
-                let (slots, address, rows) = (&mut file[v(slot)..], scalars[s(address)], usize::from(rows));
+                let (cells, address, rows) = (&mut file[v(cell)..], scalars[s(address)], usize::from(rows));
                 match inst {
                     Inst::Flush { packing, .. } => {
                         let bytes = range(scratch, address, packing.row_bytes() * rows)?;
                         match packing {
-                            Packing::Words => flush(backend, slots, bytes),
-                            Packing::Bf16 => flush_halves(slots, bytes),
-                            Packing::Bfp8 => flush_bytes(backend, slots, bytes.split_at_mut(rows)),
+                            Packing::Words => flush(backend, cells, bytes),
+                            Packing::Bf16 => flush_halves(cells, bytes),
+                            Packing::Bfp8 => flush_bytes(backend, cells, bytes.split_at_mut(rows)),
                         }
                     }
-                    _ => fetch(backend, slots, range(scratch, address, 64 * rows)?),
+                    _ => fetch(backend, cells, range(scratch, address, 64 * rows)?),
                 }
             } else if group & WORD != 0 {
                 match *inst {
@@ -165,8 +165,8 @@ fn transpose(file: &mut [Vector; VECTORS], to: [V; 4], from: [V; 4]) {
 }
 
 #[inline(always)]
-fn fetch(backend: impl Backend, slots: &mut [Vector], bytes: &[u8]) {
-    for ([even, odd], rows) in slots.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks::<64>().0.chunks(4)) {
+fn fetch(backend: impl Backend, cells: &mut [Vector], bytes: &[u8]) {
+    for ([even, odd], rows) in cells.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks::<64>().0.chunks(4)) {
         for ((even, odd), row) in even.as_chunks_mut().0.iter_mut().zip(odd.as_chunks_mut().0).zip(rows) {
             [*even, *odd] = backend.split(row);
         }
@@ -174,8 +174,8 @@ fn fetch(backend: impl Backend, slots: &mut [Vector], bytes: &[u8]) {
 }
 
 #[inline(always)]
-fn flush(backend: impl Backend, slots: &[Vector], bytes: &mut [u8]) {
-    for ([even, odd], rows) in slots.as_chunks().0.iter().zip(bytes.as_chunks_mut::<256>().0) {
+fn flush(backend: impl Backend, cells: &[Vector], bytes: &mut [u8]) {
+    for ([even, odd], rows) in cells.as_chunks().0.iter().zip(bytes.as_chunks_mut::<256>().0) {
         for (index, row) in rows.as_chunks_mut::<64>().0.iter_mut().enumerate() {
             *row = transmute!(backend.interleave(even.as_chunks().0[index], odd.as_chunks().0[index]));
         }
@@ -184,16 +184,16 @@ fn flush(backend: impl Backend, slots: &[Vector], bytes: &mut [u8]) {
 
 /// Stores the upper half of each word.
 #[inline(always)]
-fn flush_halves(slots: &[Vector], bytes: &mut [u8]) {
-    for ([even, odd], rows) in slots.as_chunks().0.iter().zip(bytes.as_chunks_mut::<128>().0) {
+fn flush_halves(cells: &[Vector], bytes: &mut [u8]) {
+    for ([even, odd], rows) in cells.as_chunks().0.iter().zip(bytes.as_chunks_mut::<128>().0) {
         *rows = transmute!(lanes!(32, |i| even[i] >> 16 | odd[i] & 0xFFFF_0000) as Vector);
     }
 }
 
 #[inline(always)]
-fn flush_bytes(backend: impl Backend, slots: &[Vector], (exponents, codes): (&mut [u8], &mut [u8])) {
+fn flush_bytes(backend: impl Backend, cells: &[Vector], (exponents, codes): (&mut [u8], &mut [u8])) {
     for (row, (shared, codes)) in exponents.iter_mut().zip(codes.as_chunks_mut::<16>().0).enumerate() {
-        let [even, odd] = [0, 1].map(|parity| slots[row / 4 * 2 + parity].as_chunks().0[row % 4]);
+        let [even, odd] = [0, 1].map(|parity| cells[row / 4 * 2 + parity].as_chunks().0[row % 4]);
         let words = backend.interleave(even, odd);
         let top = words.iter().fold(0, |top, word| top.max(word >> 23 & 0xFF));
         *shared = top as u8;

@@ -45,7 +45,7 @@ impl Memory {
         let views = manifest.buffers.iter().map(|buffer| {
             let (base, stride) = match buffer.home {
                 Home::Host => (0, 0),
-                Home::Hub | Home::Everywhere => (cores + manifest.hub() as usize * CORE_STRIDE, 0),
+                Home::Leader | Home::Everywhere => (cores + manifest.leader() as usize * CORE_STRIDE, 0),
                 Home::Cores => (cores, CORE_STRIDE),
                 Home::Banks | Home::Streams { .. } => (banks, bank_stride),
             };

@@ -37,7 +37,7 @@ pub struct HostOptions {
 pub struct Host {
     memory: Arc<Memory>,
     pool: Pool,
-    stepping: bool,
+    eager: bool,
     /// The running trace, and those of its phases that have yet to start.
     trace: usize,
     phases: Range<usize>,
@@ -51,7 +51,7 @@ impl Host {
     pub fn load(plan: Arc<CheckedPlan>, options: HostOptions) -> Result<Host, Error> {
         let memory = Arc::new(Memory::new(plan)?);
         let pool = Pool::new(memory.clone(), options).map_err(|error| Error::Host(error.to_string()))?;
-        Ok(Host { memory, pool, stepping: false, trace: 0, phases: 0..0, remaining: 0..0, silence: (0, 0) })
+        Ok(Host { memory, pool, eager: false, trace: 0, phases: 0..0, remaining: 0..0, silence: (0, 0) })
     }
 
     /// How many rows a set has now.
@@ -128,22 +128,22 @@ impl Machine for Host {
         Ok(())
     }
 
-    fn start(&mut self, stepping: bool) -> Result<(), Error> {
-        self.stepping = stepping;
+    fn start(&mut self, eager: bool) -> Result<(), Error> {
+        self.eager = eager;
         Ok(())
     }
 
-    /// One command if stepping. Otherwise a step and the scheduler after it, so that its tokens are out at once.
+    /// One command if eager. Otherwise a step and the scheduler after it, so that its tokens are out at once.
     fn advance(&mut self) -> Result<Status, Error> {
         while let Some(index) = self.next_command()? {
             self.run(index)?;
-            if self.stepping {
+            if self.eager {
                 return Ok(Status::Held(index));
             }
         }
         Ok(match self.schedule()? {
             false => Status::Halted,
-            true if self.stepping => Status::Held(0),
+            true if self.eager => Status::Held(0),
             true => Status::Running,
         })
     }

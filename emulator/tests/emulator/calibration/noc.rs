@@ -116,8 +116,9 @@ fn gather_by_multicast(corner: Tile, readers: u32) -> f64 {
 
 /// 64 producers write to every holder and meet at a barrier; then 104 readers each pull 8 KiB from one holder.
 fn gather_through(holders: &[Tile]) -> f64 {
-    let (tiles, mut hub) = (by_rows(), Asm::default());
-    hub.li(A, 64)
+    let (tiles, mut leader) = (by_rows(), Asm::default());
+    leader
+        .li(A, 64)
         .poll(FLAGS, NE, A)
         .send(NOC1, Request::multicast(tiles[119], FLAGS, [tiles[119], tiles[0]], FLAGS + 16, 4));
     let workers = (0..).zip(&tiles[..104]).map(|(index, &own)| {
@@ -133,7 +134,7 @@ fn gather_through(holders: &[Tile]) -> f64 {
         software(asm.poll(FLAGS + 16, EQ, ZERO)).complete(NOC0, pull, READ_REPLIES, 1);
         (own, Brisc, asm)
     });
-    microseconds(clocks(workers.chain([(tiles[119], Ncrisc, hub)])))
+    microseconds(clocks(workers.chain([(tiles[119], Ncrisc, leader)])))
 }
 
 fn gathers() -> Vec<Figure> {

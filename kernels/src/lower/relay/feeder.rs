@@ -17,8 +17,8 @@ use crate::lower::vectors::LANE_INDEX;
 /// A bank of SrcA has a face of each of two slices, the other group's between them, and then the face of eights.
 const FACES: [u32; 2] = [0, 32];
 const EIGHTS_FACE: u32 = 48;
-/// The sums of a plane of 2 bits come out four times too large, and must count 16 times.
-const HIGH_PLANE_REPEATS: usize = 4;
+/// The sums of a sheet of 2 bits come out four times too large, and must count 16 times.
+const HIGH_SHEET_REPEATS: usize = 4;
 const SUBTRACT_FROM: u32 = 6;
 /// The address modes that no other code relies on.
 const FREE_MODES: std::ops::Range<u32> = 4..8;
@@ -61,11 +61,11 @@ pub fn prepare(core: &mut Core) {
     core.select_numbers();
     let eights =
         [(A_ADDRESS, Setting::Address(Word::Known(EIGHTS), 0)), (A_DESTINATION, Setting::Value(64 + 16 * EIGHTS_FACE))];
-    core.configure(UNPACKERS, &[&eights[..], &plane_format(BF16)].concat());
+    core.configure(UNPACKERS, &[&eights[..], &sheet_format(BF16)].concat());
     core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, 255]));
     (0..2).for_each(|_| core.asm.tensix(UNPACR.with([0, 0, 0, 1, 1, 1])));
     core.busy |= UNPACKERS;
-    core.configure(UNPACKERS, &[&[(A_DESTINATION, Setting::Value(64))][..], &plane_format(BFP4)].concat());
+    core.configure(UNPACKERS, &[&[(A_DESTINATION, Setting::Value(64))][..], &sheet_format(BFP4)].concat());
     (0..2).for_each(|_| core.asm.tensix(CLEARDVALID.with([RELEASE_A])));
     core.select_words();
 }
@@ -130,7 +130,7 @@ struct Aim {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
-    Plane(usize),
+    Sheet(usize),
     Minima,
 }
 
@@ -140,7 +140,7 @@ struct Feeder<'c, 'a> {
     tile: Word,
     activations: Word,
     staging: u32,
-    /// The steps that the free address modes take, and when each was last used.
+    /// The strides that the free address modes take, and when each was last used.
     modes: Vec<(Place, usize)>,
     aim: Option<Aim>,
     /// What unpacker A is set up for.
@@ -189,7 +189,7 @@ impl Feeder<'_, '_> {
             }
         }
         if legs.last() == Some(&(self.relay.legs() - 1, 1)) && self.format != BFP4 {
-            self.core.configure(UNPACKERS, &plane_format(BFP4));
+            self.core.configure(UNPACKERS, &sheet_format(BFP4));
         }
         self.core.asm.tensix(SETADCZW.with([UNPACKER_A, 0, 15]));
         self.core.select_words();
@@ -223,28 +223,28 @@ impl Feeder<'_, '_> {
         (0..self.relay.octets / 2).for_each(|pair| self.core.asm.tensix(ZEROACC.with([1, 1, part / 16 + pair])));
     }
 
-    /// A leg starts with the plane that the unpacker is set up for from the `latest` turn.
+    /// A leg starts with the sheet that the unpacker is set up for from the `latest` turn.
     fn turns(&self, leg: usize, group: u32, latest: Option<Source>) -> Vec<Turn> {
         let (format, half) = (self.relay.format, HALF_ROWS * group);
         let runs = (LEG_SPANS * format.span / 32) as u32;
-        let mut planes: Vec<usize> = (0..format.planes.len()).collect();
-        planes.sort_by_key(|&plane| latest != Some(Source::Plane(plane)));
-        let turn = |plane: usize, index: u32| {
+        let mut sheets: Vec<usize> = (0..format.sheets.len()).collect();
+        sheets.sort_by_key(|&sheet| latest != Some(Source::Sheet(sheet)));
+        let turn = |sheet: usize, index: u32| {
             let sums = |slice: u32| half + row::SUMS + (32 * index + 16 * slice) / format.span as u32 * PART_ROWS;
             let slices = |faces: [u32; 2]| [0, 1].map(|slice| ([faces[slice as usize], OCTET * slice, 0], sums(slice)));
-            let (products, repeats) = match plane {
+            let (products, repeats) = match sheet {
                 0 => ([slices(FACES), slices([EIGHTS_FACE; 2])].concat(), 1),
-                _ => (slices(FACES).into(), HIGH_PLANE_REPEATS),
+                _ => (slices(FACES).into(), HIGH_SHEET_REPEATS),
             };
             Turn {
                 leg,
-                aim: Aim { source: Source::Plane(plane), group, run: runs * leg as u32 + index },
+                aim: Aim { source: Source::Sheet(sheet), group, run: runs * leg as u32 + index },
                 products,
                 repeats,
             }
         };
         let mut turns: Vec<Turn> =
-            planes.iter().flat_map(|&plane| (0..runs).map(move |index| turn(plane, index))).collect();
+            sheets.iter().flat_map(|&sheet| (0..runs).map(move |index| turn(sheet, index))).collect();
         if self.has_minima(leg) {
             // A minimum has one bit more than a phase takes.
             let places = [0, 1].into_iter().flat_map(|phase| [[0, 0, phase], [0, OCTET, phase]]);
@@ -275,15 +275,15 @@ impl Feeder<'_, '_> {
 
     fn set_source(&mut self, source: Source) {
         let (address, format) = match source {
-            Source::Plane(index) => (
-                Setting::Address(self.tile, self.relay.format.plane_offset(index, TILE_COLUMNS) as u32),
-                if self.relay.format.planes[index].bits == 2 { BFP2 } else { BFP4 },
+            Source::Sheet(index) => (
+                Setting::Address(self.tile, self.relay.format.sheet_offset(index, TILE_COLUMNS) as u32),
+                if self.relay.format.sheets[index].bits == 2 { BFP2 } else { BFP4 },
             ),
             Source::Minima => (Setting::Address(Word::Known(self.staging), 0), BF16),
         };
         let mut settings = vec![(A_ADDRESS, address)];
         settings.extend(self.aim.is_none().then_some((B_ADDRESS, Setting::Address(self.activations, 0))));
-        settings.extend(plane_format(format).into_iter().filter(|_| format != self.format));
+        settings.extend(sheet_format(format).into_iter().filter(|_| format != self.format));
         self.core.configure(UNPACKERS | PACKER, &settings);
         self.format = format;
     }
@@ -312,20 +312,20 @@ impl Feeder<'_, '_> {
         self.core.busy |= MATRIX;
     }
 
-    /// An address mode that takes this step, in place of the one that was used least recently.
-    fn mode(&mut self, step: Place) -> u32 {
+    /// An address mode that takes this stride, in place of the one that was used least recently.
+    fn mode(&mut self, stride: Place) -> u32 {
         let now = self.modes.iter().map(|(_, used)| used + 1).max().unwrap_or(0);
-        let index = self.modes.iter().position(|(known, _)| *known == step).unwrap_or_else(|| {
+        let index = self.modes.iter().position(|(known, _)| *known == stride).unwrap_or_else(|| {
             if self.modes.len() < FREE_MODES.len() {
-                self.modes.push((step, now));
+                self.modes.push((stride, now));
             }
-            let is_new = |index: &usize| self.modes[*index].0 == step;
+            let is_new = |index: &usize| self.modes[*index].0 == stride;
             let index =
                 (0..self.modes.len()).min_by_key(|index| (!is_new(index), self.modes[*index].1)).expect("a mode");
-            self.core.set_mode(FREE_MODES.start + index as u32, step[0] | step[1] << 8, step[2] << 13);
+            self.core.set_mode(FREE_MODES.start + index as u32, stride[0] | stride[1] << 8, stride[2] << 13);
             index
         });
-        self.modes[index] = (step, now);
+        self.modes[index] = (stride, now);
         FREE_MODES.start + index as u32
     }
 }

@@ -54,9 +54,9 @@ impl Relay {
     /// Dst is cleared 16 rows at a time.
     pub const LEAST_OCTETS: u32 = 2;
 
-    /// `None` unless the planes need no pre-pass, and the scales come four to a vector.
+    /// `None` unless the sheets need no pre-pass, and the scales come four to a vector.
     pub fn of(product: &Product, format: &'static Format) -> Option<Relay> {
-        let is_direct = match format.planes {
+        let is_direct = match format.sheets {
             [low] => low.bits == 4 && low.values[..2] == [OFFSET, OFFSET + 1],
             [low, high] => low.values[..2] == [OFFSET, OFFSET + 1] && high.bits == 2 && high.values[..2] == [0, 16],
             _ => false,
@@ -68,8 +68,8 @@ impl Relay {
         (is_direct && in_quads && fits && fuses).then(|| Relay { format, activations, octets: activations.octets() })
     }
 
-    /// The first of the slots in which a group's totals end: for each four tokens, the even outputs and then the odd.
-    pub const fn totals_slot(group: usize) -> usize {
+    /// The first of the cells in which a group's totals end: for each four tokens, the even outputs and then the odd.
+    pub const fn totals_cell(group: usize) -> usize {
         (HALF_ROWS as usize * group + row::TOTALS as usize) / 2
     }
 

@@ -127,7 +127,7 @@ impl Scaler<'_, '_> {
         (0..4).for_each(|to| self.core.slow(SFPMAD.with([to, TERM, ONE, SUM, 0]), to, [TERM, ONE, SUM]));
     }
 
-    /// Leaves d and dmin in the first rows of each of registers 4 to 7, by the steps of `half_to_float`.
+    /// Leaves d and dmin in the first rows of each of registers 4 to 7, by the same ops as `half_to_float`.
     fn outer_scales(&mut self) {
         let [sign, normal, magnitude] = [4, 5, 6];
         self.core.sfpu(self.load(sign, row::words(0)));
@@ -170,7 +170,7 @@ impl Scaler<'_, '_> {
         [first, last].into_iter().for_each(|register| store(self, register, 8));
     }
 
-    /// Applies the scales to each octet. Dst's counter steps, so the first octet's instructions serve them all.
+    /// Applies the scales to each octet. Dst's counter advances, so the first octet's instructions serve them all.
     fn sweep(&mut self, is_first: bool, is_last: bool) {
         self.core.sfpu(self.load(TERM, row::SUMS));
         if is_last && !self.relay.format.has_minimum() {

@@ -124,13 +124,13 @@ impl Attend {
             let (row, head) = place(query);
             Plane { operand: QUERIES, width: heads * head_dim }.read(b, row, head * head_dim, head_dim, at);
         });
-        let (quads, partial_length) = (self.cache.block() / 4, 2 + plane::slots_for(head_dim));
-        let (masks, taken) = (b.slots(quads), b.variable(0u32));
+        let (quads, partial_length) = (self.cache.block() / 4, 2 + plane::cells_for(head_dim));
+        let (masks, taken) = (b.cells(quads), b.variable(0u32));
         let shared = Shared {
             b,
             cached: Block::new(b, self.cache),
             packed: Packed::new(b, quads),
-            work: b.slots(partial_length.max(head_dim / 8)),
+            work: b.cells(partial_length.max(head_dim / 8)),
             taken,
         };
 

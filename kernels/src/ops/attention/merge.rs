@@ -44,8 +44,8 @@ impl Kernel for Merge {
         let Visible { first_block, end_block, .. } = attend.visible(b, row);
         // A way that has none of the row's blocks has written no partial.
         let ways = (end_block - first_block).min(attend.ways());
-        let (count, head_bytes) = (plane::slots_for(head_dim), attend.ways() * attend.partial_bytes());
-        let (merged, partial) = (b.slots(2 + count), b.slots(2 + count));
+        let (count, head_bytes) = (plane::cells_for(head_dim), attend.ways() * attend.partial_bytes());
+        let (merged, partial) = (b.cells(2 + count), b.cells(2 + count));
         let (partials_at, results_at) = (b.scratch(run * head_bytes), b.scratch(4 * run * head_dim + 128));
 
         b.await_inputs();
@@ -63,7 +63,7 @@ impl Kernel for Merge {
                 partial.fetch((way + 1u32) * attend.partial_bytes() + at);
                 // Both sides were weighted against their own largest score. Bring them to the larger of the two.
                 let largest = merged.at(0).max(partial.at(0));
-                let [old, new] = [merged, partial].map(|slots| (slots.at(0) - largest).exp());
+                let [old, new] = [merged, partial].map(|cells| (cells.at(0) - largest).exp());
                 merged.at(0).set(largest);
                 merged.iter().zip(partial.iter()).skip(1).for_each(|(sum, more)| sum.set(more.mul_add(new, sum * old)));
             });

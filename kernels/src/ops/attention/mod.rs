@@ -101,7 +101,7 @@ impl Attend {
     /// A partial starts with 64 words, in which the largest score and the total weight alternate. The weighted sum of
     /// the values follows.
     fn partial_bytes(&self) -> usize {
-        256 + 128 * plane::slots_for(self.op.head_dim)
+        256 + 128 * plane::cells_for(self.op.head_dim)
     }
 
     fn visible<'b>(&self, b: &'b Builder, row: Scalar<'b>) -> Visible<'b> {

@@ -9,7 +9,7 @@
 use vttc_plan::lane;
 
 use super::{Attend, Visible};
-use crate::builder::{Builder, Scalar, Slots, Vector};
+use crate::builder::{Builder, Cells, Scalar, Vector};
 use crate::ops::common::cache::Block;
 use crate::ops::common::packed::Packed;
 use crate::ops::common::plane;
@@ -20,25 +20,25 @@ const ABSENT: f32 = lane::Attend::ABSENT;
 /// with these parts in this order.
 #[derive(Clone, Copy)]
 pub struct Head<'b> {
-    pub all: Slots<'b>,
-    query: Slots<'b>,
+    pub all: Cells<'b>,
+    query: Cells<'b>,
     /// The largest score, the total weight, and what the last block shrank the earlier weights by.
-    state: Slots<'b>,
+    state: Cells<'b>,
     /// Of the block's positions, a quad to a vector.
-    weights: Slots<'b>,
+    weights: Cells<'b>,
     /// The weighted sum of the values.
-    sums: Slots<'b>,
+    sums: Cells<'b>,
 }
 
 impl<'b> Head<'b> {
     /// The vectors of each part.
     pub fn lengths(attend: &Attend) -> [usize; 4] {
-        [plane::slots_for(attend.op.head_dim), 4, attend.cache.block() / 4, attend.op.head_dim / 8]
+        [plane::cells_for(attend.op.head_dim), 4, attend.cache.block() / 4, attend.op.head_dim / 8]
     }
 
     pub fn new(b: &'b Builder, attend: &Attend) -> Head<'b> {
         let lengths = Head::lengths(attend);
-        let all = b.slots(lengths.iter().sum());
+        let all = b.cells(lengths.iter().sum());
         let [query, state, weights, sums] =
             std::array::from_fn(|part| all.part(lengths[..part].iter().sum(), lengths[part]));
         Head { all, query, state, weights, sums }
@@ -50,19 +50,19 @@ impl<'b> Head<'b> {
     }
 
     /// The parts from `first` to `last`, both included, and their offset in the record.
-    fn parts(self, first: Slots<'b>, last: Slots<'b>) -> (Slots<'b>, usize) {
-        let start = |slots: Slots| usize::from(slots.row() - self.all.row()) / 2;
+    fn parts(self, first: Cells<'b>, last: Cells<'b>) -> (Cells<'b>, usize) {
+        let start = |cells: Cells| usize::from(cells.row() - self.all.row()) / 2;
         (self.all.part(start(first), start(last) + last.iter().count() - start(first)), 128 * start(first))
     }
 
-    fn fetch(self, first: Slots<'b>, last: Slots<'b>, at: Scalar<'b>) {
-        let (slots, offset) = self.parts(first, last);
-        slots.fetch(at + offset);
+    fn fetch(self, first: Cells<'b>, last: Cells<'b>, at: Scalar<'b>) {
+        let (cells, offset) = self.parts(first, last);
+        cells.fetch(at + offset);
     }
 
-    fn flush(self, first: Slots<'b>, last: Slots<'b>, at: Scalar<'b>) {
-        let (slots, offset) = self.parts(first, last);
-        slots.flush(at + offset);
+    fn flush(self, first: Cells<'b>, last: Cells<'b>, at: Scalar<'b>) {
+        let (cells, offset) = self.parts(first, last);
+        cells.flush(at + offset);
     }
 }
 
@@ -73,7 +73,7 @@ pub struct Shared<'b> {
     pub cached: Block<'b>,
     pub packed: Packed<'b>,
     /// Holds the query while it is scored, and its partial at the end.
-    pub work: Slots<'b>,
+    pub work: Cells<'b>,
     /// How many blocks the way has taken before this one.
     pub taken: Scalar<'b>,
 }
@@ -162,7 +162,7 @@ impl Attend {
     }
 
     /// Joins the four softmaxes of a vector's rows into a partial.
-    pub(super) fn join_rows<'b>(&self, b: &'b Builder, head: Head<'b>, partial: Slots<'b>) {
+    pub(super) fn join_rows<'b>(&self, b: &'b Builder, head: Head<'b>, partial: Cells<'b>) {
         let vectors = self.op.head_dim / 8;
         partial.at(0).set(head.state.at(0).column_max());
         let share = head.state.at(2);

@@ -16,7 +16,7 @@ use vttc_plan::lane::Attend;
 use vttc_plan::lane::functions::ROUNDER;
 
 use super::plane::stack_rows;
-use crate::builder::{Builder, Scalar, Slots, Vector};
+use crate::builder::{Builder, Cells, Scalar, Vector};
 use crate::{Name, Operand, Records, Route, Rows};
 
 const HALF_BIAS: f32 = Attend::HALF_BIAS;
@@ -121,25 +121,25 @@ impl CacheLayout {
     pub(crate) fn store<'b>(
         &self,
         b: &'b Builder,
-        head: Slots<'b>,
+        head: Cells<'b>,
         operand: Name,
         [record, position, staged]: [Scalar<'b>; 3],
     ) {
         let within = position % self.block();
         if self.stored == CacheType::Q8_0 {
-            let (scales, staged) = (b.slots(2), staged + (self.staging_bytes() - 256));
+            let (scales, staged) = (b.cells(2), staged + (self.staging_bytes() - 256));
             quantise(b, head, scales);
             scales.flush(staged);
             let (side, row) = within.split(self.block() / 2);
             b.write(operand, record, row * 64u32 + side * 32u32 + self.scales_offset(), 32u32, staged);
         }
-        let words = b.slots(2 * self.word_rows().div_ceil(4));
+        let words = b.cells(2 * self.word_rows().div_ceil(4));
         for run in 0..self.word_rows().div_ceil(4) {
             for part in 0..self.parts() {
                 let stacked = stack_rows(b, head, std::array::from_fn(|row| (4 * run + row) * self.parts() + part));
                 for (parity, values) in stacked.into_iter().enumerate() {
-                    let (slot, bits) = (words.at(2 * run + parity), self.narrow(values) << (32 / self.parts() * part));
-                    slot.set(if part == 0 { bits } else { bits | slot });
+                    let (cell, bits) = (words.at(2 * run + parity), self.narrow(values) << (32 / self.parts() * part));
+                    cell.set(if part == 0 { bits } else { bits | cell });
                 }
             }
         }
@@ -167,7 +167,7 @@ impl CacheLayout {
 }
 
 /// Replaces spread rows by bytes with 128 added, and puts each 32 values' scale in both halves of the first row.
-fn quantise<'b>(b: &'b Builder, head: Slots<'b>, scales: Slots<'b>) {
+fn quantise<'b>(b: &'b Builder, head: Cells<'b>, scales: Cells<'b>) {
     scales.fill(0.0);
     for index in 0..head.iter().count() / 4 {
         let run = head.part(4 * index, 4);
@@ -182,17 +182,17 @@ fn quantise<'b>(b: &'b Builder, head: Slots<'b>, scales: Slots<'b>) {
 /// A record as f32 in Dst.
 pub(crate) struct Block<'b> {
     layout: CacheLayout,
-    values: Slots<'b>,
-    scales: Slots<'b>,
+    values: Cells<'b>,
+    scales: Cells<'b>,
 }
 
 impl<'b> Block<'b> {
     pub fn new(b: &'b Builder, layout: CacheLayout) -> Block<'b> {
-        let values = b.slots(layout.parts() * layout.word_rows() * layout.block() / 2);
-        Block { layout, values, scales: b.slots(layout.block() / 4) }
+        let values = b.cells(layout.parts() * layout.word_rows() * layout.block() / 2);
+        Block { layout, values, scales: b.cells(layout.block() / 4) }
     }
 
-    /// For positions `4 * quad` to `4 * quad + 3`: the vector that matches slot `index` of a head's spread rows.
+    /// For positions `4 * quad` to `4 * quad + 3`: the vector that matches cell `index` of a head's spread rows.
     pub fn vector(&self, quad: usize, index: usize) -> Vector<'b> {
         let (layout, row) = (&self.layout, index / 2);
         let place = row % layout.parts() * layout.word_rows() + row / layout.parts();
@@ -200,7 +200,7 @@ impl<'b> Block<'b> {
     }
 
     /// Fetches a record and widens it in place. Positions outside `masks` may hold anything, and become zero.
-    pub fn fetch(&self, b: &'b Builder, address: Scalar<'b>, masks: Slots<'b>) {
+    pub fn fetch(&self, b: &'b Builder, address: Scalar<'b>, masks: Cells<'b>) {
         let (layout, quads) = (&self.layout, self.layout.block() / 4);
         self.values.part(0, layout.word_rows() * 2 * quads).fetch(address);
         if layout.stored == CacheType::Q8_0 {
@@ -212,7 +212,7 @@ impl<'b> Block<'b> {
                 CacheType::Bf16 => masks.at(quad) & 0xFFFF_0000u32,
                 _ => masks.at(quad),
             };
-            // A word's own slot takes its first part, so that goes last.
+            // A word's own cell takes its first part, so that goes last.
             for run in (0..layout.head_dim / 32).rev() {
                 let scale = (layout.stored == CacheType::Q8_0).then(|| {
                     let place = (run as u32 & 6) + 8 * (2 * quad / quads) as u32;

@@ -2,13 +2,13 @@
 //!
 //! A sum over a row leaves the same value in all eight lanes of that row. Packed, each such value keeps just one lane.
 
-use crate::builder::{Builder, Slots, Vector};
+use crate::builder::{Builder, Cells, Vector};
 
 /// For four or eight values. Value n has lane n of each row, and with four values lane `n + 4` too.
 #[derive(Clone, Copy)]
 pub struct Packed<'b> {
     /// For each distance d and each `last` below it, at `d - 1 + last`: the runs of d lanes that end at `last` modulo 2d.
-    masks: Slots<'b>,
+    masks: Cells<'b>,
 }
 
 fn rotate(vector: Vector<'_>, distance: usize) -> Vector<'_> {
@@ -17,7 +17,7 @@ fn rotate(vector: Vector<'_>, distance: usize) -> Vector<'_> {
 
 impl<'b> Packed<'b> {
     pub fn new(b: &'b Builder, count: usize) -> Packed<'b> {
-        let masks = b.slots(count - 1);
+        let masks = b.cells(count - 1);
         for (index, mask) in masks.iter().enumerate() {
             let distance = 1 << (index + 1).ilog2();
             let last = index + 1 - distance;
@@ -64,7 +64,7 @@ impl<'b> Packed<'b> {
     }
 
     /// Gives each value all the lanes of its rows again.
-    pub fn unpack(self, packed: Vector<'b>, values: Slots<'b>) {
+    pub fn unpack(self, packed: Vector<'b>, values: Cells<'b>) {
         let (count, distance) = (values.iter().count(), values.iter().count() / 2);
         if count == 1 {
             return values.at(0).set(packed);

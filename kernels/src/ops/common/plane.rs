@@ -3,7 +3,7 @@
 use vttc_plan::tile::TILE_COLUMNS;
 
 use crate::Name;
-use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
+use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 
 /// An operand with rows of `width` values, in records of 256.
 #[derive(Clone, Copy)]
@@ -68,21 +68,21 @@ impl Plane {
     }
 }
 
-/// Slots for `length` values. They come in pairs, of 64 values.
-pub fn slots_for(length: usize) -> usize {
+/// Cells for `length` values. They come in pairs, of 64 values.
+pub fn cells_for(length: usize) -> usize {
     2 * length.div_ceil(64)
 }
 
 /// Fetches `length` values, with zeros in any rows after them.
-pub fn fetch_values<'b>(slots: Slots<'b>, address: impl IntoScalar<'b>, length: usize) {
+pub fn fetch_values<'b>(cells: Cells<'b>, address: impl IntoScalar<'b>, length: usize) {
     if !length.is_multiple_of(64) {
-        slots.part(slots_for(length) - 2, 2).fill(0.0);
+        cells.part(cells_for(length) - 2, 2).fill(0.0);
     }
-    slots.fetch_rows(address, length.div_ceil(16));
+    cells.fetch_rows(address, length.div_ceil(16));
 }
 
 /// Adds up squares lane by lane, in two chains so that the SFPU need not wait for its last result.
-pub fn add_squares<'b>(sums: &mut [Option<Vector<'b>>; 2], values: Slots<'b>) {
+pub fn add_squares<'b>(sums: &mut [Option<Vector<'b>>; 2], values: Cells<'b>) {
     for (index, value) in values.iter().enumerate() {
         sums[index % 2] = value.times_onto(value, sums[index % 2]);
     }
@@ -93,7 +93,7 @@ pub fn total(sums: [Option<Vector<'_>>; 2]) -> Vector<'_> {
     sums.into_iter().flatten().reduce(|a, b| a + b).expect("something to add").column_sum().row_sum()
 }
 
-pub fn sum_of_squares(values: Slots<'_>) -> Vector<'_> {
+pub fn sum_of_squares(values: Cells<'_>) -> Vector<'_> {
     let mut sums = [None; 2];
     add_squares(&mut sums, values);
     total(sums)
@@ -104,8 +104,8 @@ pub fn norm_factor(sum_of_squares: Vector<'_>, length: usize, epsilon: f32) -> V
     sum_of_squares.mul_add(1.0 / length as f32, epsilon).max(f32::MIN_POSITIVE).reciprocal_root()
 }
 
-/// Gives each row of 16 values two slots to itself, as its even and odd values in all four rows.
-pub fn spread_rows<'b>(from: Slots<'b>, to: Slots<'b>) {
+/// Gives each row of 16 values two cells to itself, as its even and odd values in all four rows.
+pub fn spread_rows<'b>(from: Cells<'b>, to: Cells<'b>) {
     let count = to.iter().count();
     for run in 0..count.div_ceil(8) {
         let spread = [0, 1].map(|parity| from.at(2 * run + parity).spread());
@@ -116,7 +116,7 @@ pub fn spread_rows<'b>(from: Slots<'b>, to: Slots<'b>) {
 }
 
 /// The reverse of [`spread_rows`] for the even and the odd vector of any four rows. Rows that do not exist are zero.
-pub fn stack_rows<'b>(b: &'b Builder, spread: Slots<'b>, rows: [usize; 4]) -> [Vector<'b>; 2] {
+pub fn stack_rows<'b>(b: &'b Builder, spread: Cells<'b>, rows: [usize; 4]) -> [Vector<'b>; 2] {
     let vector = |index: usize| if index < spread.iter().count() { spread.at(index) } else { b.constant(0.0) };
     [0, 1].map(|parity| b.stack(rows.map(|row| vector(2 * row + parity))))
 }

@@ -9,7 +9,7 @@ use vttc_plan::lane::functions::ROUNDER;
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::packed::Packed;
-use crate::builder::{Builder, Scalar, Slots, Vector};
+use crate::builder::{Builder, Cells, Scalar, Vector};
 use crate::{Name, Records};
 
 /// 2^-125, which cancels the exponent of the weights' codes.
@@ -51,10 +51,10 @@ fn round<'b>(b: &'b Builder, scaled: Vector<'b>, rounder: Option<Vector<'b>>) ->
     [high].into_iter().chain(low).map(|digit| digit * TO_SRC_B).collect()
 }
 
-/// Quantises the eight slots of `values` and writes them as a record of `operand`.
-pub fn lone_token<'b>(b: &'b Builder, values: Slots<'b>, precision: Precision, operand: Name, record: Scalar<'b>) {
+/// Quantises the eight cells of `values` and writes them as a record of `operand`.
+pub fn lone_token<'b>(b: &'b Builder, values: Cells<'b>, precision: Precision, operand: Name, record: Scalar<'b>) {
     let layout = Activations { tokens: 1, digits: digits(precision) };
-    let (maxima, whole, units) = (b.slots(4), b.slots(8 * layout.digits as usize), b.slots(2));
+    let (maxima, whole, units) = (b.cells(4), b.cells(8 * layout.digits as usize), b.cells(2));
     for run in 0..4 {
         maxima.at(run).set(values.at(2 * run).abs().max(values.at(2 * run + 1).abs()).row_max());
     }
@@ -69,7 +69,7 @@ pub fn lone_token<'b>(b: &'b Builder, values: Slots<'b>, precision: Precision, o
         }
     }
 
-    let (staged, image) = (b.scratch(layout.unit_offset(0) as usize + units.bytes()), b.slots(64));
+    let (staged, image) = (b.scratch(layout.unit_offset(0) as usize + units.bytes()), b.cells(64));
     units.flush(staged + layout.unit_offset(0));
     for digit in 0..layout.digits {
         lone_token_image(b, whole.part(8 * digit as usize, 8), image);
@@ -83,34 +83,34 @@ pub struct Octet<'b> {
     b: &'b Builder,
     layout: Activations,
     /// For each slice and half of the tokens, the even columns and the odd ones.
-    image: Slots<'b>,
-    units: Slots<'b>,
+    image: Cells<'b>,
+    units: Cells<'b>,
     packed: Packed<'b>,
     /// For eight slices.
-    rounders: Slots<'b>,
+    rounders: Cells<'b>,
 }
 
 impl<'b> Octet<'b> {
     pub fn new(b: &'b Builder, layout: Activations) -> Octet<'b> {
-        let (image, units, rounders) = (b.slots(8 * layout.runs() as usize), b.slots(2), b.slots(8));
+        let (image, units, rounders) = (b.cells(8 * layout.runs() as usize), b.cells(2), b.cells(8));
         Octet { b, layout, image, units, packed: Packed::new(b, 8), rounders }
     }
 
-    fn slot(&self, half: usize, slice: usize, parity: usize) -> Vector<'b> {
+    fn cell(&self, half: usize, slice: usize, parity: usize) -> Vector<'b> {
         self.image.at(4 * slice + 2 * half + parity)
     }
 
     /// Quantises half of the tokens. `value` gives one of the eight vectors of one of the four.
     pub fn quantise(&self, half: usize, value: &dyn Fn(usize, usize) -> Vector<'b>) {
-        let (b, slot) = (self.b, |slice: usize, parity: usize| self.slot(half, slice, parity));
+        let (b, cell) = (self.b, |slice: usize, parity: usize| self.cell(half, slice, parity));
         for run in 0..4 {
             let tokens = [0, 1].map(|parity| from_fn(|token| value(token, 2 * run + parity)));
             for (parity, slices) in tokens.map(|tokens| b.transpose(tokens)).into_iter().enumerate() {
-                (0..4).for_each(|slice| slot(4 * run + slice, parity).set(slices[slice]));
+                (0..4).for_each(|slice| cell(4 * run + slice, parity).set(slices[slice]));
             }
         }
         let maxima =
-            [0, 8].map(|first| self.packed.row_maxima(&|at| slot(first + at, 0).abs().max(slot(first + at, 1).abs())));
+            [0, 8].map(|first| self.packed.row_maxima(&|at| cell(first + at, 0).abs().max(cell(first + at, 1).abs())));
         let maximum = maxima[0].max(maxima[1]).row_max().max(LEAST_MAXIMUM);
         let (unit, inverse) = unit_and_inverse(maximum, self.layout.digits);
         self.units.at(half).set(unit);
@@ -120,8 +120,8 @@ impl<'b> Octet<'b> {
                 self.packed.unpack(rounder(b, maxima[slice / 8], maximum), self.rounders);
             }
             for parity in 0..2 {
-                let digits = round(b, slot(slice, parity) * inverse, has_rounder.then(|| self.rounders.at(slice % 8)));
-                digits.into_iter().enumerate().for_each(|(digit, value)| slot(16 * digit + slice, parity).set(value));
+                let digits = round(b, cell(slice, parity) * inverse, has_rounder.then(|| self.rounders.at(slice % 8)));
+                digits.into_iter().enumerate().for_each(|(digit, value)| cell(16 * digit + slice, parity).set(value));
             }
         }
         if self.layout.has_sums() {
@@ -131,15 +131,15 @@ impl<'b> Octet<'b> {
 
     /// Fills the even or the odd columns of the run of sums.
     fn sums(&self, half: usize, parity: usize) {
-        let (b, slot) = (self.b, |slice: usize, parity: usize| self.slot(half, slice, parity));
-        let of_run = |run: usize| (slot(2 * run, 0) + slot(2 * run, 1)) + (slot(2 * run + 1, 0) + slot(2 * run + 1, 1));
+        let (b, cell) = (self.b, |slice: usize, parity: usize| self.cell(half, slice, parity));
+        let of_run = |run: usize| (cell(2 * run, 0) + cell(2 * run, 1)) + (cell(2 * run + 1, 0) + cell(2 * run + 1, 1));
         let sums = self.packed.of_four().row_sums(&|index| of_run(2 * index + parity)) * FROM_DIGIT;
         let nearest = |value: Vector<'b>, unit: f32| (value + unit * ROUNDER) - unit * ROUNDER;
         let high = nearest(sums, 4096.0);
         let middle = nearest(sums - high, 64.0);
         let first_eight = b.constant(8u32).greater(b.word_index() & 14u32);
-        slot(16, parity).set(first_eight.select(sums - high - middle, middle * (1.0 / 64.0)));
-        slot(17, parity).set(high & first_eight);
+        cell(16, parity).set(first_eight.select(sums - high - middle, middle * (1.0 / 64.0)));
+        cell(17, parity).set(high & first_eight);
     }
 
     pub fn write(&self, operand: Name, record: Scalar<'b>, octet: Scalar<'b>) {
@@ -158,7 +158,7 @@ impl<'b> Octet<'b> {
 }
 
 /// Gives each slice eight rows, of which the first four are zero but for the one that its span's sum goes to.
-fn lone_token_image<'b>(b: &'b Builder, whole: Slots<'b>, image: Slots<'b>) {
+fn lone_token_image<'b>(b: &'b Builder, whole: Cells<'b>, image: Cells<'b>) {
     for span in 0..8 {
         let alone = [0, 1].map(|parity| {
             b.transpose(std::array::from_fn(|row| {

@@ -8,7 +8,7 @@ use super::ADDEND;
 use super::digits::{self, PrePass};
 use super::rows::Rows;
 use super::stage::Stage;
-use crate::builder::{Builder, IntoScalar, Scalar, Step};
+use crate::builder::{Builder, IntoScalar, Scalar, Statement};
 use crate::lower::relay::Relay;
 use crate::{RESULT, X};
 
@@ -28,7 +28,7 @@ pub fn relay(product: &Product, safe: bool) -> Option<Relay> {
 }
 
 fn argument(b: &Builder, index: u8) -> Scalar<'_> {
-    b.yielding(|to| Step::Argument { to, index })
+    b.yielding(|to| Statement::Argument { to, index })
 }
 
 /// One of the kernel's arguments, which follow its last operand.
@@ -47,8 +47,8 @@ pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
     // With many tokens, one call takes all the core's items. It can then write the results of one band, and read the
     // addends of the next, in time that it would otherwise spend waiting.
     let relay = relay(product, safe);
-    b.step(Step::ReadAs(Some(product.activations())));
-    relay.inspect(|_| b.step(Step::PrepareRelay));
+    b.add(Statement::ReadAs(Some(product.activations())));
+    relay.inspect(|_| b.add(Statement::PrepareRelay));
     let buffers = [(); 2].map(|()| Rows::scratch(b, product));
     let (item, unwritten, staged) = (b.variable(b.item()), b.variable(-1), b.variable(buffers[0]));
     b.repeat(|| {
@@ -80,11 +80,11 @@ pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
         }
         unwritten.set(band.place);
         staged.set(staged ^ (buffers[0] ^ buffers[1]));
-        item.set(b.yielding(|to| Step::NextItem { to }));
+        item.set(b.yielding(|to| Statement::NextItem { to }));
         item.at_least(0u32)
     });
     rows.write(unwritten, rows.all(), staged ^ (buffers[0] ^ buffers[1]));
-    b.step(Step::ReadAs(None));
+    b.add(Statement::ReadAs(None));
 }
 
 /// The tiles of an item.
@@ -117,10 +117,10 @@ impl<'b> Band<'b> {
         let one_tile = |columns: usize| {
             let bytes = format(product).tile_bytes(columns) as u32;
             if product.tokens > 1 {
-                b.step(Step::AwaitBroadcast { end: (self.activations + record_bytes).operand(b) });
+                b.add(Statement::AwaitBroadcast { end: (self.activations + record_bytes).operand(b) });
             }
-            body(b.yielding(|to| Step::TakeTile { to, bytes }), columns);
-            b.step(Step::ReleaseTile { bytes });
+            body(b.yielding(|to| Statement::TakeTile { to, bytes }), columns);
+            b.add(Statement::ReleaseTile { bytes });
             after();
         };
         b.each(self.tiles, |_| {
@@ -135,7 +135,7 @@ impl<'b> Band<'b> {
     fn stage(&self, safe: bool) -> (Stage<'b>, PrePass<'b>) {
         let stage = Stage::new(self.b, format(self.product), self.product);
         let pre_pass =
-            PrePass { builder: self.b, slots: stage.work, scratch: self.b.scratch(digits::SCRATCH_BYTES), safe };
+            PrePass { builder: self.b, cells: stage.work, scratch: self.b.scratch(digits::SCRATCH_BYTES), safe };
         (stage, pre_pass)
     }
 
@@ -165,7 +165,7 @@ impl<'b> Band<'b> {
         let multiply = |tile: Scalar<'b>, columns: usize| {
             let digits = pre_pass.record(format(self.product), tile, columns);
             b.each(octets, |octet| {
-                b.step(Step::Pump);
+                b.add(Statement::Pump);
                 stage.totals.fetch(octet * bytes + kept);
                 stage.octet(&digits, tile, [self.activations, octet], columns);
                 stage.totals.flush(octet * bytes + kept);
@@ -179,14 +179,14 @@ impl<'b> Band<'b> {
 
     fn by_relay(&self, relay: Relay, rows: &Rows<'b>, [copy_few, copy_rest]: [&dyn Fn(); 2], to: Scalar<'b>) {
         let b = self.b;
-        let (dst, staging) = (b.slots(Relay::totals_slot(1) + 16), b.scratch(512));
-        let totals = [0, 1].map(|group| dst.part(Relay::totals_slot(group), 4 * relay.octets as usize));
+        let (dst, staging) = (b.cells(Relay::totals_cell(1) + 16), b.scratch(512));
+        let totals = [0, 1].map(|group| dst.part(Relay::totals_cell(group), 4 * relay.octets as usize));
         totals.iter().for_each(|totals| totals.fill(0.0));
         let run = |relay: Relay| {
-            b.step(Step::StartRelay { relay, tiles: self.tiles.operand(b) });
+            b.add(Statement::StartRelay { relay, tiles: self.tiles.operand(b) });
             let feed = |tile: Scalar<'b>, _| {
                 let operands = [tile, self.activations].map(|address| address.operand(b));
-                b.step(Step::RelayTile { relay, operands, staging });
+                b.add(Statement::RelayTile { relay, operands, staging });
             };
             self.each_tile(feed, if self.product.by_tile { &|| {} } else { copy_few });
         };
@@ -199,7 +199,7 @@ impl<'b> Band<'b> {
         }
         // TRISC1 is still scaling the last sums, so there is time for this.
         copy_rest();
-        b.step(Step::FinishRelay);
+        b.add(Statement::FinishRelay);
         rows.stage_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64), to);
     }
 }

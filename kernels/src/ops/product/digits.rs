@@ -1,9 +1,9 @@
-//! Splits a format's weights into planes that the unpacker can read, with a pre-pass on the SFPU where needed.
+//! Splits a format's weights into sheets that the unpacker can read, with a pre-pass on the SFPU where needed.
 
-use vttc_plan::tile::{self, Format, Plane, RUN_BYTES};
+use vttc_plan::tile::{self, Format, RUN_BYTES, Sheet};
 
 use super::logic;
-use crate::builder::{Builder, Scalar, Slots, Source, Vector};
+use crate::builder::{Builder, Cells, Scalar, Source, Vector};
 
 /// A weight is `offset` plus each digit times its `factor`.
 pub struct Digits {
@@ -12,13 +12,13 @@ pub struct Digits {
 }
 
 pub struct Digit {
-    /// Planes whose codes add up to the digit.
+    /// Sheets whose codes add up to the digit.
     pub sources: Vec<Source>,
     pub bits: usize,
     pub factor: i32,
 }
 
-/// What the pre-pass makes of a plane once it is widened.
+/// What the pre-pass makes of a sheet once it is widened.
 #[derive(Clone, Copy, PartialEq)]
 enum Recipe {
     /// The codes are the digit.
@@ -31,13 +31,13 @@ enum Recipe {
     Table,
 }
 
-fn recipe(plane: &Plane) -> Recipe {
-    let value = |code: usize| i32::from(plane.values[code]);
-    let digit = |code: usize| tile::code_value(tile::widened_bits(plane.bits), code);
-    let follows = |formula: &dyn Fn(usize) -> i32| (0..1 << plane.bits).all(|code| value(code) == formula(code));
+fn recipe(sheet: &Sheet) -> Recipe {
+    let value = |code: usize| i32::from(sheet.values[code]);
+    let digit = |code: usize| tile::code_value(tile::widened_bits(sheet.bits), code);
+    let follows = |formula: &dyn Fn(usize) -> i32| (0..1 << sheet.bits).all(|code| value(code) == formula(code));
     if follows(&|code| value(0) + (value(1) - value(0)) * digit(code)) {
         Recipe::Linear
-    } else if plane.bits == 3 && follows(&|u| 17 * u as i32 - 43 + ((u ^ u >> 1) & 1) as i32) {
+    } else if sheet.bits == 3 && follows(&|u| 17 * u as i32 - 43 + ((u ^ u >> 1) & 1) as i32) {
         Recipe::Iq2
     } else if follows(&|code| 8 * digit(code) + 4 + 2 * (i32::from(code == 7) - i32::from(code == 8))) {
         Recipe::Iq3
@@ -46,10 +46,10 @@ fn recipe(plane: &Plane) -> Recipe {
     }
 }
 
-/// The factors of a plane's digits, and its share of the offset.
-fn factors(plane: &Plane) -> (Vec<i32>, i32) {
-    match recipe(plane) {
-        Recipe::Linear => (vec![i32::from(plane.values[1]) - i32::from(plane.values[0])], plane.values[0].into()),
+/// The factors of a sheet's digits, and its share of the offset.
+fn factors(sheet: &Sheet) -> (Vec<i32>, i32) {
+    match recipe(sheet) {
+        Recipe::Linear => (vec![i32::from(sheet.values[1]) - i32::from(sheet.values[0])], sheet.values[0].into()),
         Recipe::Iq2 => (vec![17, 1], -43),
         Recipe::Iq3 => (vec![8, 1], 4),
         Recipe::Table => (vec![1, 16], 0),
@@ -57,16 +57,16 @@ fn factors(plane: &Plane) -> (Vec<i32>, i32) {
 }
 
 pub fn digit_count(format: &Format) -> usize {
-    format.planes.iter().map(|plane| factors(plane).0.len()).sum()
+    format.sheets.iter().map(|sheet| factors(sheet).0.len()).sum()
 }
 
-/// A pre-pass needs this many slots, and as many bytes of scratch memory as [`SCRATCH_BYTES`].
-pub const SLOTS: usize = 32 + 4 * 32;
+/// A pre-pass needs this many cells, and as many bytes of scratch memory as [`SCRATCH_BYTES`].
+pub const CELLS: usize = 32 + 4 * 32;
 pub const SCRATCH_BYTES: usize = 4 * 4096;
 
 pub struct PrePass<'b> {
     pub builder: &'b Builder,
-    pub slots: Slots<'b>,
+    pub cells: Cells<'b>,
     pub scratch: u32,
     /// Splits each minus-zero code in two, for a chip that does not unpack it as the simulator does.
     pub safe: bool,
@@ -76,12 +76,12 @@ impl<'b> PrePass<'b> {
     pub fn record(&self, format: &Format, tile: Scalar<'b>, columns: usize) -> Digits {
         let mut all = Digits { digits: Vec::new(), offset: 0 };
         let mut scratch = self.scratch;
-        for (index, plane) in format.planes.iter().enumerate() {
-            let (factors, offset) = factors(plane);
+        for (index, sheet) in format.sheets.iter().enumerate() {
+            let (factors, offset) = factors(sheet);
             all.offset += offset;
-            let start = format.plane_offset(index, columns) as u32;
-            let sources = self.plane(plane, tile, start, columns, &mut scratch);
-            let bits = tile::widened_bits(plane.bits);
+            let start = format.sheet_offset(index, columns) as u32;
+            let sources = self.sheet(sheet, tile, start, columns, &mut scratch);
+            let bits = tile::widened_bits(sheet.bits);
             all.digits.extend(sources.into_iter().zip(factors).map(|(sources, factor)| Digit {
                 sources,
                 bits,
@@ -91,31 +91,31 @@ impl<'b> PrePass<'b> {
         all
     }
 
-    /// Returns the sources of each of a plane's digits.
-    fn plane(
+    /// Returns the sources of each of a sheet's digits.
+    fn sheet(
         &self,
-        plane: &Plane,
+        sheet: &Sheet,
         tile: Scalar<'b>,
         start: u32,
         columns: usize,
         scratch: &mut u32,
     ) -> Vec<Vec<Source>> {
-        let (recipe, bits) = (recipe(plane), tile::widened_bits(plane.bits));
+        let (recipe, bits) = (recipe(sheet), tile::widened_bits(sheet.bits));
         // Widened codes have no sign, and so no minus zero.
-        let split = self.safe && plane.bits == bits;
-        let in_place = !split && plane.bits == bits && recipe != Recipe::Table;
+        let split = self.safe && sheet.bits == bits;
+        let in_place = !split && sheet.bits == bits && recipe != Recipe::Table;
         let stored = Source::Tile { offset: start, bits };
         if in_place && recipe == Recipe::Linear {
             return vec![vec![stored]];
         }
 
-        let vectors = tile::plane_bytes(plane.bits, columns) / RUN_BYTES * 2;
-        let wide_vectors = vectors * bits / plane.bits;
-        let input = self.slots.part(0, vectors);
+        let vectors = tile::sheet_bytes(sheet.bits, columns) / RUN_BYTES * 2;
+        let wide_vectors = vectors * bits / sheet.bits;
+        let input = self.cells.part(0, vectors);
         input.fetch(tile + start);
         let digits = if recipe == Recipe::Linear { 1 } else { 2 };
         let (made, parts) = (digits - usize::from(in_place), 1 + usize::from(split));
-        let output = self.slots.part(32, made * parts * wide_vectors);
+        let output = self.cells.part(32, made * parts * wide_vectors);
         let put = |digit: usize, index: usize, word: Vector<'b>| {
             let words = if split { without_minus_zero(word, bits).to_vec() } else { vec![word] };
             for (part, word) in words.into_iter().enumerate() {
@@ -132,9 +132,9 @@ impl<'b> PrePass<'b> {
                 put(0, index, word);
             }
         };
-        match (recipe, plane.bits) {
-            (Recipe::Table, _) => logic::look_up(self.builder, &plane.values, input, &put),
-            (_, 1 | 3) => widen(plane.bits, input, &derive),
+        match (recipe, sheet.bits) {
+            (Recipe::Table, _) => logic::look_up(self.builder, &sheet.values, input, &put),
+            (_, 1 | 3) => widen(sheet.bits, input, &derive),
             _ => input.iter().enumerate().for_each(|(index, word)| derive(index, word)),
         }
         output.flush(*scratch);
@@ -149,7 +149,7 @@ impl<'b> PrePass<'b> {
 }
 
 /// [`tile::widen`] on the SFPU. A run is two vectors.
-fn widen<'b>(bits: usize, stored: Slots<'b>, put: &dyn Fn(usize, Vector<'b>)) {
+fn widen<'b>(bits: usize, stored: Cells<'b>, put: &dyn Fn(usize, Vector<'b>)) {
     for group in 0..stored.iter().count() / (2 * bits) {
         for parity in 0..2 {
             let word = |run: usize| stored.at(2 * (bits * group + run) + parity);
@@ -172,7 +172,7 @@ fn ends(word: Vector<'_>) -> Vector<'_> {
     twos << 2 & word | twos
 }
 
-/// Two planes that add up to this one. Each has half of the lowest value where this has minus zero.
+/// Two sheets that add up to this one. Each has half of the lowest value where this has minus zero.
 fn without_minus_zero(word: Vector<'_>, bits: usize) -> [Vector<'_>; 2] {
     let signs: u32 = if bits == 4 { 0x8888_8888 } else { 0xAAAA_AAAA };
     let has_magnitude = (word & !signs).int_add(!signs);

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use crate::builder::{Builder, Slots, Vector};
+use crate::builder::{Builder, Cells, Vector};
 
 /// Bit n of `INPUTS[i]` is bit i of n: the truth table of a code's bit.
 const INPUTS: [u16; 4] = [0xAAAA, 0xCCCC, 0xF0F0, 0xFF00];
 
 /// Calls `put` with the BFP4 codes of each value's low digit (0) and high digit (1), for each vector of codes.
-pub fn look_up<'b>(b: &'b Builder, values: &[i8; 16], codes: Slots<'b>, put: &dyn Fn(usize, usize, Vector<'b>)) {
+pub fn look_up<'b>(b: &'b Builder, values: &[i8; 16], codes: Cells<'b>, put: &dyn Fn(usize, usize, Vector<'b>)) {
     let by_code = values.map(|value| {
         let high = (i32::from(value) + 8).div_euclid(16);
         [i32::from(value) - 16 * high, high].map(|digit| if digit < 0 { 8 | -digit & 7 } else { digit })
@@ -22,7 +22,7 @@ pub fn look_up<'b>(b: &'b Builder, values: &[i8; 16], codes: Slots<'b>, put: &dy
             let table = |bit: usize| (0..16).fold(0, |table, code| table | ((by_code[code] >> bit & 1) as u16) << code);
             let words = exchange_bits(std::array::from_fn(|bit| synthesise(table(bit), &mut known)));
             words.into_iter().enumerate().for_each(|(word, codes)| put(digit, first + word, codes));
-            // Few enough must stay alive to fit the spill slots.
+            // Few enough must stay alive to fit the spill cells.
             known.retain(|table, _| INPUTS.contains(table) || matches!(*table, 0 | u16::MAX));
         }
     }

@@ -4,7 +4,7 @@ use vttc_plan::activations::OCTET;
 use vttc_plan::{Addend, Product};
 
 use super::ADDEND;
-use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
+use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 use crate::{RESULT, RowSet};
 
 /// Of a band's outputs for one token.
@@ -53,7 +53,7 @@ impl<'b> Rows<'b> {
     }
 
     /// `totals` has a quarter in each row.
-    pub fn stage_one(&self, totals: Vector<'b>, work: Slots<'b>, to: Scalar<'b>) {
+    pub fn stage_one(&self, totals: Vector<'b>, work: Cells<'b>, to: Scalar<'b>) {
         let [.., third, fourth] = totals.spread();
         work.at(1).set(self.b.stack([third, fourth, third, fourth]));
         work.at(0).set(totals);
@@ -61,7 +61,7 @@ impl<'b> Rows<'b> {
     }
 
     /// `totals` gives the even or the odd outputs of a group, for four tokens.
-    pub fn stage_many(&self, totals: &dyn Fn(usize, usize, usize) -> Vector<'b>, work: Slots<'b>, to: Scalar<'b>) {
+    pub fn stage_many(&self, totals: &dyn Fn(usize, usize, usize) -> Vector<'b>, work: Cells<'b>, to: Scalar<'b>) {
         let tokens = self.product.tokens as usize;
         for octet in 0..tokens / OCTET as usize {
             let turn = |parity| self.b.transpose([0, 1, 2, 3].map(|row| totals(row % 2, 2 * octet + row / 2, parity)));
@@ -75,7 +75,7 @@ impl<'b> Rows<'b> {
         self.stage(work.part(0, tokens), work.part(tokens, tokens), to);
     }
 
-    fn stage(&self, out: Slots<'b>, extra: Slots<'b>, to: Scalar<'b>) {
+    fn stage(&self, out: Cells<'b>, extra: Cells<'b>, to: Scalar<'b>) {
         if self.product.addend != Addend::None {
             extra.fetch(self.addends);
             out.iter().zip(extra.iter()).for_each(|(out, extra)| out.set(out + extra));

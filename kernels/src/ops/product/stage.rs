@@ -13,28 +13,28 @@ use vttc_plan::tile::{Format, TILE_COLUMNS};
 
 use super::digits::{self, Digits};
 use super::scales::ScaleReader;
-use crate::builder::{Builder, IntoScalar, Multiply, Pass, Scalar, Slots, Source, Step, Vector};
+use crate::builder::{Builder, Cells, IntoScalar, Multiply, Pass, Scalar, Source, Statement, Vector};
 
 pub struct Stage<'b> {
     b: &'b Builder,
     format: &'static Format,
     product: Product,
     /// For the pre-pass, then the sums and the factors.
-    pub work: Slots<'b>,
+    pub work: Cells<'b>,
     /// The scales and minima of some spans, as f32: one vector each, or four if they are spread.
-    factors: Slots<'b>,
-    half_words: Slots<'b>,
+    factors: Cells<'b>,
+    half_words: Cells<'b>,
     /// One vector, or one for each quarter of each four tokens.
-    pub totals: Slots<'b>,
+    pub totals: Cells<'b>,
     /// Like the totals: the sums of terms, and of minima, after the first half.
-    first_half: Slots<'b>,
-    units: Slots<'b>,
+    first_half: Cells<'b>,
+    units: Cells<'b>,
 }
 
 /// Where the sums of one digit, or of the ones, lie.
 #[derive(Clone, Copy)]
 struct Sums<'b> {
-    slots: Slots<'b>,
+    cells: Cells<'b>,
     /// 2 for a digit, and 1 for the ones.
     groups: usize,
 }
@@ -60,22 +60,22 @@ impl<'b> Stage<'b> {
         let kinds = 1 + usize::from(format.has_minimum());
         let spans = 128 / format.span;
         let sums_end = (spans * (8 * digits::digit_count(format) + 4)).max(SECOND_HALF_OF_DST);
-        let work = b.slots((sums_end + 4 * spans * kinds).max(digits::SLOTS));
+        let work = b.cells((sums_end + 4 * spans * kinds).max(digits::CELLS));
         Stage {
             b,
             format,
             product: *product,
             work,
             factors: work.part(sums_end, 4 * spans * kinds),
-            half_words: b.slots(format.half_words(TILE_COLUMNS)),
-            totals: b.slots(vectors),
-            first_half: b.slots(vectors * kinds),
-            units: b.slots(2),
+            half_words: b.cells(format.half_words(TILE_COLUMNS)),
+            totals: b.cells(vectors),
+            first_half: b.cells(vectors * kinds),
+            units: b.cells(2),
         }
     }
 
-    /// Returns the slots that take the tile's scales.
-    fn fetch_scales(&self, tile: Scalar<'b>, columns: usize) -> Slots<'b> {
+    /// Returns the cells that take the tile's scales.
+    fn fetch_scales(&self, tile: Scalar<'b>, columns: usize) -> Cells<'b> {
         let count = self.format.half_words(columns);
         let stored = self.factors.part(0, 2 * count.div_ceil(4));
         stored.fetch_rows(tile + self.format.scales_offset(columns), count);
@@ -108,7 +108,7 @@ impl<'b> Stage<'b> {
     }
 
     /// Gives each half-word of the scales a vector with a quarter in each row.
-    fn split_half_words(&self, stored: Slots<'b>, count: usize) {
+    fn split_half_words(&self, stored: Cells<'b>, count: usize) {
         let quarters = |run: usize| [0, 1].map(|parity| stored.at(2 * run + parity)).map(|both| [both, both >> 16]);
         for first in (0..count.div_ceil(4)).step_by(2) {
             let runs: Vec<_> = (first..count.div_ceil(4).min(first + 2)).map(quarters).collect();
@@ -118,7 +118,7 @@ impl<'b> Stage<'b> {
         }
     }
 
-    /// The first of the slots where the matrix unit adds up a slice, within its [`Sums`].
+    /// The first of the cells where the matrix unit adds up a slice, within its [`Sums`].
     fn place(&self, slice: usize, group: usize, groups: usize) -> usize {
         let per_32 = 32 / self.format.span;
         match self.product.tokens {
@@ -134,30 +134,30 @@ impl<'b> Stage<'b> {
         let per_group = 32 / self.format.span * if self.product.tokens == 1 { 4 } else { 16 };
         let (mut passes, mut all) = (Vec::new(), Vec::new());
         for (sources, groups) in digits.digits.iter().map(|digit| (digit.sources.clone(), 2)).chain(ones) {
-            let slots = self.work.part(2 * per_group * all.len(), groups * per_group);
+            let cells = self.work.part(2 * per_group * all.len(), groups * per_group);
             let places =
                 slices.clone().flat_map(|slice| (0..groups).map(move |group| self.place(slice, group, groups)));
-            let rows: Vec<u16> = places.map(|place| slots.row() + 2 * place as u16).collect();
+            let rows: Vec<u16> = places.map(|place| cells.row() + 2 * place as u16).collect();
             passes.extend(sources.into_iter().map(|source| Pass { source, rows: rows.clone() }));
-            all.push(Sums { slots, groups });
+            all.push(Sums { cells, groups });
         }
         let Product { tokens, digits, .. } = self.product;
         let [tile, activations, octet] = operands.map(|scalar| scalar.operand(self.b));
-        self.b.step(Step::Multiply(Multiply { tile, activations, octet, slices, tokens, digits, passes }));
+        self.b.add(Statement::Multiply(Multiply { tile, activations, octet, slices, tokens, digits, passes }));
         all
     }
 
     /// The vector of a quarter's sums that `slice` went to. `tokens` picks the second four.
     fn vector(&self, sums: Sums<'b>, slice: usize, quarter: usize, tokens: usize) -> Vector<'b> {
         let (group, parity) = if sums.groups == 1 { (0, 0) } else { (quarter % 2, quarter / 2) };
-        sums.slots.at(self.place(slice, group, sums.groups) + 2 * tokens + parity)
+        sums.cells.at(self.place(slice, group, sums.groups) + 2 * tokens + parity)
     }
 
     /// Joins the digits' sums into S. Small factors go first, so that only the last addition can round.
     fn join(&self, digits: &Digits, sums: &[Sums<'b>], slice: usize, quarter: usize, tokens: usize) -> Vector<'b> {
-        // The sums of a plane of 2 bits come out four times too large.
-        let planes = digits.digits.iter().map(|digit| (digit.factor, if digit.bits == 2 { 0.25 } else { 1.0 }));
-        let terms: Vec<(i32, f32, Vector)> = (planes.chain([(digits.offset, 1.0)]).zip(sums))
+        // The sums of a sheet of 2 bits come out four times too large.
+        let sheets = digits.digits.iter().map(|digit| (digit.factor, if digit.bits == 2 { 0.25 } else { 1.0 }));
+        let terms: Vec<(i32, f32, Vector)> = (sheets.chain([(digits.offset, 1.0)]).zip(sums))
             .map(|((factor, unit), sums)| (factor, unit, self.vector(*sums, slice, quarter, tokens)))
             .collect();
         let add_up = |part: &dyn Fn(i32) -> i32| {
@@ -220,12 +220,12 @@ impl<'b> Stage<'b> {
     fn decode(&self, scales: &ScaleReader<'_, 'b>, spans: &[usize]) {
         let minima = spans.iter().filter(|_| self.format.has_minimum()).map(|&span| scales.minimum(span));
         let mut values = spans.iter().map(|&span| scales.scale(span)).chain(minima);
-        let mut slots = self.factors.iter();
+        let mut cells = self.factors.iter();
         // One instruction spreads two.
         while let pair @ [_, ..] = &values.by_ref().take(2).collect::<Vec<_>>()[..] {
             let spread = || pair.iter().copied().flat_map(Vector::spread).collect();
             let vectors = if self.product.tokens == 1 { pair.to_vec() } else { spread() };
-            vectors.into_iter().zip(&mut slots).for_each(|(vector, slot)| slot.set(vector));
+            vectors.into_iter().zip(&mut cells).for_each(|(vector, cell)| cell.set(vector));
         }
     }
 
@@ -268,7 +268,7 @@ impl<'b> Stage<'b> {
         let outer: Vec<[Vector; 4]> =
             if is_last { self.outer(&scales).into_iter().map(Vector::spread).collect() } else { Vec::new() };
         for quarter in 0..4 {
-            let of_quarter = |slots: Slots<'b>, first: usize| [0, 4].map(|tokens| slots.at(first + tokens + quarter));
+            let of_quarter = |cells: Cells<'b>, first: usize| [0, 4].map(|tokens| cells.at(first + tokens + quarter));
             let minima = self.format.has_minimum().then(|| of_quarter(self.first_half, 8));
             let kept = Partial(Some(of_quarter(self.first_half, 0)), minima);
             let mut partial = if half == 0 { Partial::default() } else { kept };
@@ -288,7 +288,7 @@ impl<'b> Stage<'b> {
                 self.finish(of_quarter(self.totals, 0), partial, [self.units.at(0), self.units.at(1)], &outer);
             } else {
                 let flat = |partial: Partial<'b, 2>| partial.0.into_iter().chain(partial.1).flatten();
-                flat(kept).zip(flat(partial)).for_each(|(slot, sum)| slot.set(sum));
+                flat(kept).zip(flat(partial)).for_each(|(cell, sum)| cell.set(sum));
             }
         }
     }

@@ -40,8 +40,8 @@ impl Kernel for Choose {
 
 impl Sampler {
     fn choose(&self, b: &Builder) {
-        let (count, bridge) = (plane::slots_for(self.chunks()), Bridge::new(b));
-        let summary = b.slots(3 * count);
+        let (count, bridge) = (plane::cells_for(self.chunks()), Bridge::new(b));
+        let summary = b.cells(3 * count);
         let [logits, marks, weights] = [0, 1, 2].map(|array| summary.part(array * count, count));
         let (at, event) = (b.scratch(summary.bytes()), b.scratch(size_of::<Event>()));
         b.await_inputs();
@@ -63,8 +63,8 @@ impl Sampler {
         b.store(top_count, 0u32);
 
         Wishes::if_any(b, b.item(), |wishes| {
-            let (ranking, kept) = (Ranking::new(self, wishes, bridge), b.slots(2));
-            let [best, log_total] = [0, 1].map(|slot| kept.at(slot));
+            let (ranking, kept) = (Ranking::new(self, wishes, bridge), b.cells(2));
+            let [best, log_total] = [0, 1].map(|cell| kept.at(cell));
             best.set(largest(logits.iter()));
             log_total.set(-b.splat(logprob));
             let logprob = |logit| bridge.one(logprob_of(b.splat(logit), best, log_total));

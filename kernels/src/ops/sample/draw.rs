@@ -11,7 +11,7 @@ use vttc_plan::mailbox::{Row, Sampling, needs};
 
 use super::ranking::{ALL_TOKENS, By, Ranking, ordered};
 use super::{BLOCK, Table, indexed, largest, total};
-use crate::builder::{Scalar, Slots, Vector};
+use crate::builder::{Cells, Scalar, Vector};
 
 /// A round halves the weight that is left, on average. Only scores that are not numbers ever get this far.
 const MAX_ROUNDS: u32 = 256;
@@ -40,8 +40,8 @@ pub fn token<'b>(ranking: &Ranking<'b>) -> Scalar<'b> {
     b.when(count.differs(0u32), || ranking.cut_after(count));
     let token = b.variable(ranking.last_token());
     b.when(count.differs(1u32), || {
-        let (slots, weights) = (b.slots(2), b.scratch(ranking.sampler.table_bytes()));
-        let draw = Draw { ranking, best: slots.at(0), sharpness: slots.at(1), weights };
+        let (cells, weights) = (b.cells(2), b.scratch(ranking.sampler.table_bytes()));
+        let draw = Draw { ranking, best: cells.at(0), sharpness: cells.at(1), weights };
         draw.prepare(count);
         draw.until_kept(token);
     });
@@ -145,7 +145,7 @@ impl<'b> Draw<'_, 'b> {
 
     /// Draws a place by weight: the last one whose predecessors weigh no more than a random share of the whole.
     /// Sums in a fixed order never shrink as a term grows, so a place of no weight is never that one.
-    fn pick(&self, weights: Slots<'b>, serial: Scalar<'b>) -> Scalar<'b> {
+    fn pick(&self, weights: Cells<'b>, serial: Scalar<'b>) -> Scalar<'b> {
         let Ranking { b, bridge, .. } = *self.ranking;
         let share = bridge.one(total(weights.iter()) * self.random(serial));
         let (place, bit) = (b.variable(0u32), b.variable((weights.bytes() / 4).next_power_of_two() / 2));

@@ -18,7 +18,7 @@ use vttc_plan::mailbox::{Request, Row, Sampling};
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::scheduler::{self, REQUESTS};
-use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
+use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 use crate::ops::common::plane::{self, Plane};
 use crate::{Cost, Name, Operand, Records, RowSet, Rows, Timing};
 
@@ -68,7 +68,7 @@ impl Sampler {
 
     /// A row's summary is three arrays with a word for each chunk: its largest logit, its token and its weight.
     fn summary_bytes(&self) -> usize {
-        3 * 128 * plane::slots_for(self.chunks())
+        3 * 128 * plane::cells_for(self.chunks())
     }
 
     /// The operands of both kernels. `used` says what the kernel does with those that pass from one to the other.
@@ -85,7 +85,7 @@ impl Sampler {
     }
 
     fn table_bytes(&self) -> usize {
-        128 * plane::slots_for(self.blocks())
+        128 * plane::cells_for(self.blocks())
     }
 
     fn plane(&self, operand: Name) -> Plane {
@@ -150,25 +150,25 @@ impl<'b> Wishes<'b> {
 #[derive(Clone, Copy)]
 struct Bridge<'b> {
     b: &'b Builder,
-    slots: Slots<'b>,
+    cells: Cells<'b>,
     at: u32,
 }
 
 impl<'b> Bridge<'b> {
     fn new(b: &'b Builder) -> Bridge<'b> {
-        let slots = b.slots(2);
-        Bridge { b, slots, at: b.scratch(slots.bytes()) }
+        let cells = b.cells(2);
+        Bridge { b, cells, at: b.scratch(cells.bytes()) }
     }
 
     fn pair(self, vectors: [Vector<'b>; 2]) -> [Scalar<'b>; 2] {
-        self.slots.iter().zip(vectors).for_each(|(slot, vector)| slot.set(vector));
-        self.slots.flush(self.at);
+        self.cells.iter().zip(vectors).for_each(|(cell, vector)| cell.set(vector));
+        self.cells.flush(self.at);
         [0, 4].map(|offset| self.b.load(self.at + offset))
     }
 
     fn one(self, vector: Vector<'b>) -> Scalar<'b> {
-        self.slots.at(0).set(vector);
-        self.slots.flush(self.at);
+        self.cells.at(0).set(vector);
+        self.cells.flush(self.at);
         self.b.load(self.at)
     }
 }
@@ -181,18 +181,18 @@ fn total<'b>(values: impl Iterator<Item = Vector<'b>>) -> Vector<'b> {
     values.reduce(|a, b| a + b).expect("a value").column_sum().row_sum()
 }
 
-/// Each slot, with the place that each of its lanes has in memory.
-fn indexed<'b>(b: &'b Builder, slots: Slots<'b>) -> impl Iterator<Item = (Vector<'b>, Vector<'b>)> {
-    slots.iter().enumerate().scan(b.word_index(), |index, (slot, value)| {
-        if slot > 0 {
-            *index = index.int_add(if slot % 2 == 1 { 1u32 } else { 63 });
+/// Each cell, with the place that each of its lanes has in memory.
+fn indexed<'b>(b: &'b Builder, cells: Cells<'b>) -> impl Iterator<Item = (Vector<'b>, Vector<'b>)> {
+    cells.iter().enumerate().scan(b.word_index(), |index, (cell, value)| {
+        if cell > 0 {
+            *index = index.int_add(if cell % 2 == 1 { 1u32 } else { 63 });
         }
         Some((*index, value))
     })
 }
 
 /// Makes the values from `count` on absent.
-fn blank_from<'b>(b: &'b Builder, values: Slots<'b>, count: impl IntoScalar<'b>) {
+fn blank_from<'b>(b: &'b Builder, values: Cells<'b>, count: impl IntoScalar<'b>) {
     let count = b.splat(count);
     indexed(b, values).for_each(|(index, value)| value.set(count.greater(index).select(value, ABSENT)));
 }

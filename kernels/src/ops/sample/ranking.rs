@@ -7,7 +7,7 @@ use vttc_plan::mailbox::needs;
 use super::{
     ABSENT, BLOCK, Bridge, LOGITS, SCORES, Sampler, TABLES, Table, Wishes, blank_from, indexed, largest, total,
 };
-use crate::builder::{Builder, IntoScalar, Scalar, Slots, Vector};
+use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 use crate::ops::common::plane;
 
 /// The blocks that are read at a time.
@@ -30,8 +30,8 @@ pub struct Ranking<'b> {
     pub wishes: Wishes<'b>,
     pub bridge: Bridge<'b>,
     /// Room for one table, and for one block.
-    pub table: Slots<'b>,
-    pub block: Slots<'b>,
+    pub table: Cells<'b>,
+    pub block: Cells<'b>,
     /// In scratch memory: each block's largest value, a list of blocks, and a batch of blocks.
     pub maxima: u32,
     list: u32,
@@ -53,8 +53,8 @@ impl<'b> Ranking<'b> {
             sampler,
             wishes,
             bridge,
-            table: b.slots(plane::slots_for(sampler.blocks())),
-            block: b.slots(BLOCK / 32),
+            table: b.cells(plane::cells_for(sampler.blocks())),
+            block: b.cells(BLOCK / 32),
             maxima: b.scratch(sampler.table_bytes()),
             list: b.scratch(4 * sampler.blocks()),
             batch: b.scratch(4 * BLOCK * BATCH),
@@ -112,7 +112,7 @@ impl<'b> Ranking<'b> {
         self.b.wait();
     }
 
-    /// Puts a block's values in its slots.
+    /// Puts a block's values in its cells.
     pub fn open_block(&self, by: By, block: Scalar<'b>) {
         self.read_block(by, block);
         self.fetch_block(block, self.batch.scalar(self.b));
@@ -128,7 +128,7 @@ impl<'b> Ranking<'b> {
         self.value(token)
     }
 
-    /// Each slot of the open block, with a mask of the lanes that are ahead of the cut.
+    /// Each cell of the open block, with a mask of the lanes that are ahead of the cut.
     pub fn ahead(&self, block: Scalar<'b>) -> impl Iterator<Item = (Vector<'b>, Vector<'b>)> + use<'b> {
         let (cut, place) = (self.b.splat(self.cut_value), self.b.splat(self.cut_token - block * BLOCK));
         indexed(self.b, self.block)
@@ -136,7 +136,7 @@ impl<'b> Ranking<'b> {
     }
 
     /// The largest of some values, and the first place that has it.
-    fn leader(&self, values: Slots<'b>) -> (Scalar<'b>, Scalar<'b>) {
+    fn leader(&self, values: Cells<'b>) -> (Scalar<'b>, Scalar<'b>) {
         let best = largest(values.iter());
         let marks = indexed(self.b, values).map(|(index, value)| !best.greater(value) & (index ^ ALL_TOKENS));
         let [best, mark] = self.bridge.pair([best, largest(marks)]);
@@ -203,7 +203,7 @@ impl<'b> Ranking<'b> {
 
     /// Settles the cut bit by bit: the largest value that `count` scores reach, and then the token among its equals.
     fn bisect(&self, count: Scalar<'b>) {
-        let (b, counts) = (self.b, self.b.slots(1).at(0));
+        let (b, counts) = (self.b, self.b.cells(1).at(0));
         let excess = || {
             counts.set(0u32);
             self.each_block_ahead(|block| {

@@ -8,7 +8,7 @@ use super::{
     ALL_TABLES, BLOCK, Bridge, CHUNK, LOGITS, MAX_VOCABULARY, SCORES, SUMMARIES, Sampler, TABLES, Table, Wishes,
     blank_from, greedy_cost, largest, total,
 };
-use crate::builder::{Builder, Scalar, Slots, Vector};
+use crate::builder::{Builder, Cells, Scalar, Vector};
 use crate::ops::common::limits;
 use crate::ops::scheduler::{self, HISTORY};
 use crate::{Cost, Items, Kernel, Name, Operand, RowSet, Timing};
@@ -25,7 +25,7 @@ struct Chunk<'b> {
     index: Scalar<'b>,
     blocks: Scalar<'b>,
     /// Its logits, and where they are in scratch memory.
-    values: Slots<'b>,
+    values: Cells<'b>,
     at: u32,
 }
 
@@ -63,7 +63,7 @@ impl Kernel for Survey {
 impl Sampler {
     fn survey(&self, b: &Builder) {
         let (row, index) = b.item().split(self.chunks());
-        let (values, at) = (b.slots(CHUNK / 32), b.scratch(4 * CHUNK));
+        let (values, at) = (b.cells(CHUNK / 32), b.scratch(4 * CHUNK));
         let remaining = b.variable(self.vocabulary) - index * CHUNK;
         b.await_inputs();
         let blocks = ((remaining + (BLOCK - 1)) / BLOCK).min(CHUNK / BLOCK);
@@ -86,13 +86,13 @@ impl Sampler {
 
 impl<'b> Chunk<'b> {
     fn summarise(&self, remaining: Scalar<'b>) {
-        let (b, values, found) = (self.b, self.values, self.b.slots(6));
+        let (b, values, found) = (self.b, self.values, self.b.cells(6));
         let best = largest(values.iter());
         found.part(0, 2).fill(best);
         // Counting tokens down from the vocabulary's size lets the lowest of equal tokens win a maximum.
         let countdown = b.splat(remaining).int_add(!b.word_index());
-        let marks = values.iter().zip(0u32..).map(|(value, slot)| {
-            let place = slot / 2 * 64 + slot % 2;
+        let marks = values.iter().zip(0u32..).map(|(value, cell)| {
+            let place = cell / 2 * 64 + cell % 2;
             !best.greater(value) & countdown.int_add(1u32.wrapping_sub(place))
         });
         found.part(2, 2).fill(largest(marks));
@@ -112,7 +112,7 @@ impl<'b> Chunk<'b> {
         self.each_block(|block, logits| enter(Table::LargestLogit, block, bridge.one(largest(logits.iter()))));
         b.when(wishes.needs(needs::PENALTIES).differs(0u32), || self.penalise(wishes));
 
-        let sharpness = b.slots(1).at(0);
+        let sharpness = b.cells(1).at(0);
         sharpness.set(wishes.temperature().reciprocal());
         self.each_block(|block, scores| {
             let best = largest(scores.iter());
@@ -127,7 +127,7 @@ impl<'b> Chunk<'b> {
         }
     }
 
-    fn each_block(&self, body: impl FnOnce(Scalar<'b>, Slots<'b>)) {
+    fn each_block(&self, body: impl FnOnce(Scalar<'b>, Cells<'b>)) {
         let values = self.values.part(0, BLOCK / 32);
         self.b.each(self.blocks, |block| {
             values.fetch(block * (4 * BLOCK) + self.at);
@@ -138,8 +138,8 @@ impl<'b> Chunk<'b> {
     /// Turns the logits in scratch memory into scores, and writes those out.
     fn penalise(&self, wishes: Wishes<'b>) {
         let (b, tallies) = (self.b, self.tally_history(wishes));
-        let (counts, factors) = (b.slots(BLOCK / 32), b.slots(4));
-        let [repetition, inverse, presence, frequency] = [0, 1, 2, 3].map(|slot| factors.at(slot));
+        let (counts, factors) = (b.cells(BLOCK / 32), b.cells(4));
+        let [repetition, inverse, presence, frequency] = [0, 1, 2, 3].map(|cell| factors.at(cell));
         repetition.set(wishes.number(offset_of!(Sampling, repetition_penalty)));
         presence.set(wishes.number(offset_of!(Sampling, presence_penalty)));
         frequency.set(wishes.number(offset_of!(Sampling, frequency_penalty)));

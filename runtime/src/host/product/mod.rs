@@ -9,7 +9,7 @@ mod tile;
 
 use std::ops::Range;
 
-use vttc_plan::tile::{Format, TILE_COLUMNS, plane_bytes, widen};
+use vttc_plan::tile::{Format, TILE_COLUMNS, sheet_bytes, widen};
 use vttc_plan::{Access, Addend, Command, Product, ProductOperands};
 use zerocopy::IntoBytes;
 
@@ -150,13 +150,13 @@ impl Multiplier {
             let columns = (band.columns - index * TILE_COLUMNS).clamp(format.column_multiple(), TILE_COLUMNS);
             let mut codes: [&[u8]; 2] = [&[], &[]];
             let mut rest = stored;
-            for (codes, plane) in codes.iter_mut().zip(format.planes) {
-                (*codes, rest) = rest.split_at(plane_bytes(plane.bits, columns));
+            for (codes, sheet) in codes.iter_mut().zip(format.sheets) {
+                (*codes, rest) = rest.split_at(sheet_bytes(sheet.bits, columns));
             }
-            // No format has two planes to widen.
-            let last = format.planes.len() - 1;
-            if format.planes[last].bits % 2 == 1 {
-                widen(format.planes[last].bits, codes[last], &mut *self.widened);
+            // No format has two sheets to widen.
+            let last = format.sheets.len() - 1;
+            if format.sheets[last].bits % 2 == 1 {
+                widen(format.sheets[last].bits, codes[last], &mut *self.widened);
                 codes[last] = &*self.widened;
             }
             self.scales.decode(backend, format, rest, columns);

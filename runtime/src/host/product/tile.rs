@@ -19,7 +19,7 @@ pub struct Tile<'a> {
     pub format: &'a Format,
     #[allow(dead_code, reason = "only a backend that prefetches reads it")]
     pub stored: &'a [u8],
-    /// Its planes, widened to 2 or 4 bits.
+    /// Its sheets, widened to 2 or 4 bits.
     pub codes: [&'a [u8]; 2],
     pub scales: &'a TileScales,
     pub columns: usize,

@@ -26,7 +26,7 @@ struct Recipe {
     lowest: i32,
     /// Weights with too wide a range are taken as two digits of 4 bits.
     digits: usize,
-    /// For each plane, or each digit if there are two, what a code adds to the byte.
+    /// For each sheet, or each digit if there are two, what a code adds to the byte.
     tables: [[u8; 16]; 2],
     /// Pairs of columns that are added up in 16 bits. A span has two such runs or more.
     run: usize,
@@ -38,7 +38,7 @@ impl Recipe {
         let digits = if range > ROOM { 2 } else { 1 };
         let mut code = 0;
         while digits == 2 && code < 16 {
-            (tables[0][code], tables[1][code]) = (tables[0][code] & 15, tables[format.planes.len() - 1][code] >> 4);
+            (tables[0][code], tables[1][code]) = (tables[0][code] & 15, tables[format.sheets.len() - 1][code] >> 4);
             (code, range) = (code + 1, 15);
         }
         let run = 1 << (ROOM / range).ilog2();
@@ -52,8 +52,8 @@ fn twice(bytes: [u8; 16]) -> __m256i {
     _mm256_broadcastsi128_si256(transmute!(bytes))
 }
 
-/// What a plane makes of two columns of a span. The outputs are in the order 0, 4, 1, 5, 2, 6, 3, 7, in which those
-/// of a plane of 2 bits need only one shift.
+/// What a sheet makes of two columns of a span. The outputs are in the order 0, 4, 1, 5, 2, 6, 3, 7, in which those
+/// of a sheet of 2 bits need only one shift.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn look_up(bits: usize, span: &[u8], pair: usize, table: [u8; 16]) -> Pair {
@@ -102,20 +102,20 @@ impl<const F: usize> Kernel<F> {
     const PAIRS: usize = Self::FORMAT.span / 2;
 
     #[inline(always)]
-    fn codes<'a>(tile: &Tile<'a>, span: usize, plane: usize) -> &'a [u8] {
-        let bytes = Self::FORMAT.planes.get(plane).map_or(0, |plane| 8 * Self::PAIRS * widened_bits(plane.bits));
-        &tile.codes[plane][span * bytes..][..bytes]
+    fn codes<'a>(tile: &Tile<'a>, span: usize, sheet: usize) -> &'a [u8] {
+        let bytes = Self::FORMAT.sheets.get(sheet).map_or(0, |sheet| 8 * Self::PAIRS * widened_bits(sheet.bits));
+        &tile.codes[sheet][span * bytes..][..bytes]
     }
 
     #[inline]
     #[target_feature(enable = "avx2")]
     fn weights(codes: [&[u8]; 2], digit: usize, pair: usize) -> Pair {
-        let planes = Self::FORMAT.planes;
+        let sheets = Self::FORMAT.sheets;
         let part = |index: usize| {
-            let plane = index.min(planes.len() - 1);
-            look_up(widened_bits(planes[plane].bits), codes[plane], pair, Self::RECIPE.tables[index])
+            let sheet = index.min(sheets.len() - 1);
+            look_up(widened_bits(sheets[sheet].bits), codes[sheet], pair, Self::RECIPE.tables[index])
         };
-        if Self::RECIPE.digits == 2 || planes.len() == 1 {
+        if Self::RECIPE.digits == 2 || sheets.len() == 1 {
             return part(digit);
         }
         let (low, high) = (part(0), part(1));

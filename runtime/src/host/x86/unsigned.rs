@@ -10,18 +10,18 @@ pub struct Unsigned {
     pub lowest: i32,
     /// The largest byte.
     pub range: usize,
-    /// For each plane, what a code adds to the byte.
+    /// For each sheet, what a code adds to the byte.
     pub tables: [[u8; 16]; 2],
 }
 
 impl Unsigned {
     pub const fn of(format: &Format) -> Unsigned {
         let (mut lowest, mut range, mut tables, mut index) = (0, 0, [[0; 16]; 2], 0);
-        while index < format.planes.len() {
-            let plane = &format.planes[index];
-            let ((least, most), mut code) = (plane.range(), 0);
-            while code < 1 << plane.bits {
-                tables[index][code] = plane.values[code].abs_diff(least);
+        while index < format.sheets.len() {
+            let sheet = &format.sheets[index];
+            let ((least, most), mut code) = (sheet.range(), 0);
+            while code < 1 << sheet.bits {
+                tables[index][code] = sheet.values[code].abs_diff(least);
                 code += 1;
             }
             (lowest, range, index) = (lowest + least as i32, range + most.abs_diff(least) as usize, index + 1);

@@ -24,7 +24,7 @@ macro_rules! table {
     }};
 }
 
-/// Four columns of a plane of 4 bits, from each group's codes.
+/// Four columns of a sheet of 4 bits, from each group's codes.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw")]
 fn nibbles(groups: [[u8; 32]; 2]) -> Pair {
@@ -36,7 +36,7 @@ fn nibbles(groups: [[u8; 32]; 2]) -> Pair {
     [_mm512_and_si512(both, mask), _mm512_and_si512(_mm512_srli_epi16::<4>(both), mask)]
 }
 
-/// Four columns of a plane of 2 bits, from each group's codes.
+/// Four columns of a sheet of 2 bits, from each group's codes.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw")]
 fn crumbs(groups: [[u8; 16]; 2]) -> Pair {
@@ -47,12 +47,12 @@ fn crumbs(groups: [[u8; 16]; 2]) -> Pair {
     [_mm512_and_si512(both, mask), _mm512_and_si512(_mm512_srli_epi16::<2>(both), mask)]
 }
 
-/// What a plane adds to the bytes of 16 columns.
+/// What a sheet adds to the bytes of 16 columns.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw")]
-fn look_up(tile: &Tile, unsigned: &Unsigned, plane: usize, slice: usize) -> [Pair; 4] {
-    let (codes, mut fours) = (tile.codes[plane], [[_mm512_setzero_si512(); 2]; 4]);
-    if widened_bits(tile.format.planes[plane].bits) == 4 {
+fn look_up(tile: &Tile, unsigned: &Unsigned, sheet: usize, slice: usize) -> [Pair; 4] {
+    let (codes, mut fours) = (tile.codes[sheet], [[_mm512_setzero_si512(); 2]; 4]);
+    if widened_bits(tile.format.sheets[sheet].bits) == 4 {
         let faces = &codes.as_chunks().0.as_chunks::<8>().0[slice];
         for (index, four) in fours.iter_mut().enumerate() {
             *four = nibbles([faces[index], faces[4 + index]]);
@@ -63,7 +63,7 @@ fn look_up(tile: &Tile, unsigned: &Unsigned, plane: usize, slice: usize) -> [Pai
             *four = crumbs([faces[index], faces[4 + index]]);
         }
     }
-    let table = _mm512_broadcast_i32x4(transmute!(unsigned.tables[plane]));
+    let table = _mm512_broadcast_i32x4(transmute!(unsigned.tables[sheet]));
     for codes in fours.as_flattened_mut() {
         *codes = _mm512_shuffle_epi8(table, *codes);
     }
@@ -77,7 +77,7 @@ pub fn expand(tile: &Tile, unsigned: &Unsigned, as_words: bool, room: &mut [Pair
     let lowest = _mm512_set1_epi16(unsigned.lowest as i16);
     for slice in 0..tile.columns / 16 {
         let mut fours = look_up(tile, unsigned, 0, slice);
-        if tile.format.planes.len() == 2 {
+        if tile.format.sheets.len() == 2 {
             for (bytes, more) in
                 fours.as_flattened_mut().iter_mut().zip(look_up(tile, unsigned, 1, slice).as_flattened())
             {

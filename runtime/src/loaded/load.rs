@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::map::Map;
 use super::wash::wash;
-use super::{Card, NOT_STARTED, try_minus_zero};
+use super::{Loaded, NOT_STARTED, try_minus_zero};
 use crate::Error;
 use crate::chip::Chip;
 use crate::machine::{Machine, Spot};
@@ -18,42 +18,42 @@ use crate::machine::{Machine, Spot};
 const SAMPLE_EVERY: usize = 1 << 20;
 const LINE: usize = 64;
 
-impl Card {
+impl Loaded {
     pub fn load(
         plan: Arc<CheckedPlan>,
         chip: Box<dyn Chip>,
         progress: &mut dyn FnMut(u64) -> Result<(), Error>,
-    ) -> Result<Card, Error> {
+    ) -> Result<Loaded, Error> {
         if chip.is_card() && !plan.is_safe_on_cards() {
             return Err(Error::OldFormat(plan.version()));
         }
         let manifest = plan.manifest();
         let map = Map::new(manifest, chip.topology())?;
         let progress_seen = (None, 0, Instant::now());
-        let mut card = Card {
+        let mut loaded = Loaded {
             plan: plan.clone(),
             chip,
             map,
             at_full_power: false,
-            stepping: false,
+            eager: false,
             held: 0,
             progress: progress_seen,
         };
-        card.raise_power()?;
-        wash(&mut *card.chip, &card.map.cores)?;
-        if manifest.minus_zero && card.chip.is_card() {
-            try_minus_zero(&mut *card.chip)?;
+        loaded.raise_power()?;
+        wash(&mut *loaded.chip, &loaded.map.cores)?;
+        if manifest.minus_zero && loaded.chip.is_card() {
+            try_minus_zero(&mut *loaded.chip)?;
         }
-        for core in 0..card.map.cores.len() {
-            let words = low_words(manifest, &card.map, core, card.chip.host_address())?;
-            card.chip.write(card.map.cores[core], 0, words.as_bytes())?;
+        for core in 0..loaded.map.cores.len() {
+            let words = low_words(manifest, &loaded.map, core, loaded.chip.host_address())?;
+            loaded.chip.write(loaded.map.cores[core], 0, words.as_bytes())?;
         }
         let (image, mut resident) = (&manifest.image, &plan.sections.code[..]);
         if let Some(Overlays { bank, offset, resident_bytes, .. }) = image.overlays {
-            card.chip.write(card.map.banks[bank as usize].noc0, offset, resident)?;
+            loaded.chip.write(loaded.map.banks[bank as usize].noc0, offset, resident)?;
             resident = &resident[..resident_bytes as usize];
         }
-        card.set_everywhere(image.base, resident)?;
+        loaded.set_everywhere(image.base, resident)?;
         for (address, value) in [
             (trisc_entry(0), image.compute_entry),
             (trisc_entry(1), image.scaler_entry.unwrap_or(image.base)),
@@ -61,22 +61,22 @@ impl Card {
             (NCRISC_ENTRY, image.streamer_entry),
             (NCRISC_ENTRY_ON, 1),
         ] {
-            card.set_everywhere(address, value.as_bytes())?;
+            loaded.set_everywhere(address, value.as_bytes())?;
         }
 
         for (id, buffer) in (0..).map(BufferId).zip(&manifest.buffers) {
             if let Some(contents) = plan.contents(buffer) {
-                card.load_constant(id, contents, progress)?;
+                loaded.load_constant(id, contents, progress)?;
             } else if buffer.starts_as_zeros() {
                 let zeros = vec![0; buffer.record_bytes as usize];
                 (0..buffer.records)
-                    .try_for_each(|record| card.write(Spot { buffer: id, record, offset: 0 }, &zeros))?;
+                    .try_for_each(|record| loaded.write(Spot { buffer: id, record, offset: 0 }, &zeros))?;
             }
         }
-        // If this process dies, the driver makes one write and frees the host memory at once. Only the hub writes there,
+        // If this process dies, the driver makes one write and frees the host memory at once. Only the leader writes there,
         // and without it the others stop at the next barrier.
-        card.chip.write_on_exit(card.map.hub(), SOFT_RESET.into(), ALL_HELD)?;
-        Ok(card)
+        loaded.chip.write_on_exit(loaded.map.leader(), SOFT_RESET.into(), ALL_HELD)?;
+        Ok(loaded)
     }
 
     fn load_constant(
@@ -113,7 +113,7 @@ fn low_words(manifest: &Manifest, map: &Map, core: usize, host_address: u64) -> 
     let (stream, (corners, acknowledgements)) = (&streams[core], map.broadcast());
     put(abi::COMMAND, &[NOT_STARTED]);
     put(abi::CORE_INDEX, &[core as u32]);
-    put(abi::HUB_TILE, &[map.hub().bits()]);
+    put(abi::LEADER_TILE, &[map.leader().bits()]);
     put(abi::BROADCAST_TILES, &[corners]);
     put(abi::BROADCAST_ACKS, &[acknowledgements]);
     put(abi::HOST_ADDRESS, &[host_address as u32, (host_address >> 32) as u32]);

@@ -38,13 +38,13 @@ impl Map {
         })
     }
 
-    pub fn hub(&self) -> Tile {
+    pub fn leader(&self) -> Tile {
         self.cores[self.cores.len() - 1]
     }
 
     /// The corners of a NoC 1 multicast to every core, the far one first, and how many tiles it reaches.
     pub fn broadcast(&self) -> (u32, u32) {
-        let far = Tile { x: self.cores[self.width - 1].x, y: self.hub().y };
+        let far = Tile { x: self.cores[self.width - 1].x, y: self.leader().y };
         (far.bits() << 12 | self.cores[0].bits(), self.cores.len().next_multiple_of(self.width) as u32 - 1)
     }
 
@@ -71,7 +71,7 @@ impl Map {
         match place {
             Place::Bank(bank) => chip.read(self.banks[bank as usize].noc0, address, bytes),
             Place::Core(core) => chip.read(self.cores[core as usize], address, bytes),
-            Place::AllCores => chip.read(self.hub(), address, bytes),
+            Place::AllCores => chip.read(self.leader(), address, bytes),
             Place::Host => chip.read_host(address as usize, bytes),
         }
     }

@@ -1,4 +1,4 @@
-//! A plan on a chip: starting it, watching it, and stepping it.
+//! A plan on a chip: starting it, watching it, and holding it after each command of an eager run.
 
 mod errand;
 mod load;
@@ -26,15 +26,15 @@ const NOT_STARTED: u32 = u32::MAX;
 /// the time alone to say so, and a card's far too fast for the count.
 const PATIENCE: (u64, Duration) = (50_000_000, Duration::from_secs(5));
 
-pub struct Card {
+pub struct Loaded {
     plan: Arc<CheckedPlan>,
     chip: Box<dyn Chip>,
     map: Map,
     at_full_power: bool,
-    stepping: bool,
-    /// The barrier at which the hub was last seen held.
+    eager: bool,
+    /// The barrier at which the leader was last seen held.
     held: u32,
-    /// The hub's command and its count of arrivals, as they were last seen to change, and when by each clock. The count
+    /// The leader's command and its count of arrivals, as they were last seen to change, and when by each clock. The count
     /// of releases will not do: in format 1 the firmware changes that too.
     progress: (Option<[u32; 2]>, u64, Instant),
 }
@@ -49,7 +49,7 @@ fn stage_end(manifest: &Manifest, first: usize) -> Option<usize> {
     trace_ends.all(|trace_end| trace_end != end).then_some(end)
 }
 
-impl Card {
+impl Loaded {
     fn word(&mut self, tile: Tile, address: u32) -> Result<u32, ChipError> {
         let mut word = 0u32;
         self.chip.read(tile, address.into(), word.as_mut_bytes())?;
@@ -69,13 +69,13 @@ impl Card {
     }
 
     fn look(&mut self) -> Result<Option<Status>, ChipError> {
-        let hub = self.map.hub();
-        if self.stepping {
-            self.chip.write(hub, abi::PERMITTED.into(), self.held.as_bytes())?;
+        let leader = self.map.leader();
+        if self.eager {
+            self.chip.write(leader, abi::PERMITTED.into(), self.held.as_bytes())?;
         }
         let clocks = self.chip.advance()?;
         let mut words = [0u32; abi::PRIVATE as usize / 4];
-        self.chip.read(hub, 0, words.as_mut_bytes())?;
+        self.chip.read(leader, 0, words.as_mut_bytes())?;
         let word = |address: u32| words[address as usize / 4];
         if word(abi::HALTED) != 0 {
             self.set_everywhere(SOFT_RESET, ALL_HELD.as_bytes())?;
@@ -84,7 +84,7 @@ impl Card {
         if word(abi::HELD) != self.held {
             self.held = word(abi::HELD);
             self.progress.0 = None;
-            return Ok(Some(Status::Held(self.word(hub, abi::COMMAND)? as usize)));
+            return Ok(Some(Status::Held(self.word(leader, abi::COMMAND)? as usize)));
         }
         let signs = Some([abi::COMMAND, abi::ARRIVED].map(word));
         if signs != self.progress.0 {
@@ -96,7 +96,7 @@ impl Card {
         Ok((clocks.saturating_sub(then) < clocks_allowed || when.elapsed() < PATIENCE.1).then_some(Status::Running))
     }
 
-    /// The first command of the stage that the hub released last.
+    /// The first command of the stage that the leader released last.
     fn stage(&mut self) -> usize {
         let mut command = 0u32;
         // Host memory stays readable after a fault; if not, the scheduler is as good a guess as any.
@@ -125,15 +125,15 @@ impl Card {
     /// A core that has reached the barrier has gone on to the next stage's first command, so the others are stuck.
     fn stuck(&mut self) -> Result<Error, ChipError> {
         let (first, plan) = (self.stage(), self.plan.clone());
-        let ends_stage = |command: &Command| command.barrier || self.stepping;
+        let ends_stage = |command: &Command| command.barrier || self.eager;
         let length = plan.manifest().commands().skip(first).position(ends_stage).unwrap_or(0) + 1;
         let mut late = Vec::new();
         for (core, tile) in self.map.cores.clone().into_iter().enumerate() {
             let command = self.word(tile, abi::COMMAND)?;
-            // Only the hub runs the scheduler, while the others wait in its command.
+            // Only the leader runs the scheduler, while the others wait in its command.
             let works = first > 0 && (first..first + length).contains(&(command as usize));
-            // The hub is last, and stays in the stage for as long as any other does.
-            let is_late = if tile == self.map.hub() { late.is_empty() } else { works || command == NOT_STARTED };
+            // The leader is last, and stays in the stage for as long as any other does.
+            let is_late = if tile == self.map.leader() { late.is_empty() } else { works || command == NOT_STARTED };
             if is_late {
                 late.push(format!("{core} at ({}, {})", tile.x, tile.y));
             }
@@ -146,7 +146,7 @@ impl Card {
     }
 }
 
-impl Machine for Card {
+impl Machine for Loaded {
     fn write(&mut self, spot: Spot, bytes: &[u8]) -> Result<(), Error> {
         Ok(self.map.write(&mut *self.chip, self.plan.manifest(), spot, bytes)?)
     }
@@ -160,16 +160,16 @@ impl Machine for Card {
         Ok(self.set_everywhere(abi::SCRATCH, junk.as_bytes())?)
     }
 
-    fn start(&mut self, stepping: bool) -> Result<(), Error> {
+    fn start(&mut self, eager: bool) -> Result<(), Error> {
         self.raise_power()?;
-        if std::mem::replace(&mut self.stepping, stepping) != stepping {
-            self.set_everywhere(abi::STEPPING, u32::from(stepping).as_bytes())?;
+        if std::mem::replace(&mut self.eager, eager) != eager {
+            self.set_everywhere(abi::EAGER, u32::from(eager).as_bytes())?;
         }
         // A core may have been reset before it saw the last release.
         let address = self.plan.manifest().image.released;
-        let released = self.word(self.map.hub(), address)?;
+        let released = self.word(self.map.leader(), address)?;
         self.set_everywhere(address, released.as_bytes())?;
-        self.chip.write(self.map.hub(), abi::HALTED.into(), &[0; 4])?;
+        self.chip.write(self.map.leader(), abi::HALTED.into(), &[0; 4])?;
         self.chip.write_host(abi::HOST_STAGE as usize, &[0; 4])?;
         self.progress.0 = None;
         let scaler = self.plan.manifest().image.scaler_entry.map_or(0, |_| trisc_held(1));
