@@ -56,7 +56,8 @@ fn answer_chat(model: &Model, chat: &Chat, max_tokens: usize, reply: Reply) -> R
     let mut reply = reply.after(&model.tokenizer, &job.prompt);
     if !chat.conversation.tools.is_empty() {
         let syntax = model.template.as_ref().ok().and_then(ChatTemplate::tool_syntax);
-        let why = "the model's chat template has tool calls in neither the Qwen nor the Llama 3 form";
+        let why = "the model's chat template has no tool calls, or none of the forms that vttc reads \
+            (Qwen, Llama 3, Mistral, GLM, Granite, Nemotron); leave `tools` out";
         let syntax = syntax.ok_or_else(|| ApiError::invalid(Some("tools"), why))?;
         reply.find_calls(ToolCallParser::new(syntax, &chat.conversation.tools), chat.parallel_calls);
     }

@@ -168,6 +168,10 @@ fn the_tool_syntax_is_read_from_the_template() {
     let syntax = |template| ChatTemplate::new(&tiny(template)).unwrap().tool_syntax();
     assert_eq!(syntax("Reply inside <tool_call> tags."), Some(ToolSyntax::Qwen));
     assert_eq!(syntax("<|start_header_id|>ipython"), Some(ToolSyntax::Llama3));
+    assert_eq!(syntax("<tool_call>NAME<arg_key>"), Some(ToolSyntax::Glm));
+    assert_eq!(syntax("[TOOL_CALLS]"), Some(ToolSyntax::Mistral));
+    assert_eq!(syntax("<|tool_call|>"), Some(ToolSyntax::Granite));
+    assert_eq!(syntax("<TOOLCALL>"), Some(ToolSyntax::Nemotron));
     assert_eq!(syntax(TURNS), None);
 }
 
@@ -202,4 +206,13 @@ fn arguments_that_were_cut_short_become_none() {
     let conversation =
         Conversation::from_openai(["{\"text\": \"buy mi", "[1]", ""].map(|text| call(text.into())).into());
     assert_eq!(conversation.unwrap().messages, vec![call(json!({})); 3]);
+}
+
+#[test]
+fn mistrals_templates_get_ids_of_nine_characters() {
+    let calls = json!({"role": "assistant", "tool_calls": [{"id": "call_0123456789ab"}, {"id": "c_1"}]});
+    let conversation = Conversation::new(vec![calls, json!({"role": "tool", "tool_call_id": "call_0123456789ab"})]);
+    let ids = "{% for call in messages[0].tool_calls %}{{ call.id }} {% endfor %}{{ messages[1].tool_call_id }}";
+    assert_eq!(render(&format!("{{# [TOOL_CALLS] #}}{ids}"), &conversation).unwrap(), "3456789ab 0000000c1 3456789ab");
+    assert_eq!(render(ids, &conversation).unwrap(), "call_0123456789ab c_1 call_0123456789ab");
 }

@@ -4,7 +4,7 @@ mod common;
 
 use common::Random;
 use serde_json::json;
-use vttc_text::ToolSyntax::{Llama3, Qwen};
+use vttc_text::ToolSyntax::{Glm, Granite, Llama3, Mistral, Nemotron, Qwen};
 use vttc_text::{ReasoningSplitter, ReplyPart, StopFilter, ToolCallParser, ToolSyntax};
 
 #[test]
@@ -85,9 +85,27 @@ const CALLS: &[(ToolSyntax, &str, &str)] = &[
     (Qwen, r#"A <think> tag <tool_call>{"name": "f"}</tool_call>."#, "A <think> tag«f {}»."),
     (Llama3, r#" {"name": "f", "parameters": {"n": -1.5e3}}"#, r#"«f {"n":-1500.0}»"#),
     (Llama3, r#"<|python_tag|>{"name": "f", "parameters": {}}; {"name": "f", "parameters": {}} "#, "«f {}»«f {}»"),
+    (
+        Glm,
+        "<think>No.</think>\n<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>7</arg_value>\n<arg_key>n</arg_key>\
+         <arg_value>7</arg_value>\n</tool_call><tool_call>g</tool_call>",
+        r#"<think>No.</think>«f {"s":"7","n":7}»«g {}»"#,
+    ),
+    (
+        Mistral,
+        r#"[TOOL_CALLS] [{"name": "f", "arguments": {"n": 1}, "id": "a"}, {"name": "g"}]"#,
+        r#"«f {"n":1}»«g {}»"#,
+    ),
+    (Mistral, r#"So [1].[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}"#, r#"So [1].«f {"n":1}»«g {}»"#),
+    (Granite, r#"<|tool_call|>[{"name": "f", "arguments": {"s": "]"}}]"#, r#"«f {"s":"]"}»"#),
+    (Nemotron, r#"<TOOLCALL>[{"name": "f", "arguments": "{}"}, {"name": "g"}]</TOOLCALL> Done."#, "«f {}»«g {}» Done."),
 ];
 
 const NOT_CALLS: &[(ToolSyntax, &str)] = &[
+    (Glm, "<tool_call>f<arg_key>s</arg_key><arg_value>7</arg_value>"),
+    (Glm, "A <tool_call> tag is text.</tool_call>"),
+    (Mistral, "[TOOL_CALLS][] [TOOL_CALLS]f is [ARGS]{} [TOOL_CALLS]f[ARGS]{\"n\": "),
+    (Nemotron, r#"<TOOLCALL>[{"name": "f"}, 3]</TOOLCALL>"#),
     (Qwen, "a < b <tool_ \n"),
     (Qwen, "<tool_call>{\"name\": oops}</tool_call>"),
     (Qwen, "<tool_call>\n{\"name\": \"f\", \"argu"),

@@ -58,7 +58,7 @@ fn bad_requests_get_openais_errors() {
         assert!(message.contains(&format!("`{name}`")), "{name}: {message}");
     }
     let tools = json!({"tools": [{"type": "function", "function": {"name": "now"}}]});
-    assert!(refusal(server.post(CHAT, with(&request, tools)), 400).contains("neither the Qwen nor"));
+    assert!(refusal(server.post(CHAT, with(&request, tools)), 400).contains("has no tool calls"));
 
     let harmless = json!({
         "model": "any", "user": "u", "n": 1, "logit_bias": {}, "stop": null, "tools": [],

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::{Error, reasoning};
+use crate::{Error, ToolSyntax, reasoning};
 
 const REASONING: &str = "reasoning_content";
 
@@ -82,7 +82,21 @@ fn fit(message: &Value, template: &str) -> Value {
     {
         (fitted[REASONING], fitted["content"]) = (reasoning.into(), answer.into());
     }
+    if ToolSyntax::of_template(template) == Some(ToolSyntax::Mistral) {
+        fitted.get_mut("tool_call_id").into_iter().for_each(fit_mistrals_id);
+        let calls = fitted.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+        calls.filter_map(|call| call.get_mut("id")).for_each(fit_mistrals_id);
+    }
     fitted
+}
+
+/// Mistral's templates refuse a call's id unless it has nine characters. Ids differ at their ends.
+fn fit_mistrals_id(id: &mut Value) {
+    const LENGTH: usize = 9;
+    if let Some(text) = id.as_str().filter(|text| text.chars().count() != LENGTH) {
+        let kept: String = text.chars().filter(char::is_ascii_alphanumeric).collect();
+        *id = format!("{:0>LENGTH$}", &kept[kept.len().saturating_sub(LENGTH)..]).into();
+    }
 }
 
 fn adapt(message: &mut Value) -> Result<(), &'static str> {
