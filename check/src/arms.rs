@@ -1,4 +1,5 @@
-//! The two ways in which a device generates: captured, on its own, and eager, pausing after each command.
+//! The two ways in which the check has a device generate, which it calls arms. In the *captured* arm the device runs
+//! on its own. In the *eager* arm it pauses after each command, so that its results can be read.
 
 use std::ops::ControlFlow;
 

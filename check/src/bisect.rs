@@ -14,7 +14,7 @@ use crate::gate::deviation;
 use crate::record::Recording;
 use crate::reference::Reference;
 
-/// Each costs the reference another copy of the sequence.
+/// How many kinds of plane have their effect on the logits measured. For each, the reference runs the sequence again.
 const KINDS_WEIGHED: usize = 8;
 
 #[derive(Serialize)]
@@ -128,7 +128,7 @@ fn judge(reference: Reference, value: ValueId, dtype: &str, recording: &Recordin
     let span = start..recording.tokens.len();
     let inputs = Inputs { tokens: &recording.tokens[span.clone()], spans: &[span], planes: &planes };
     let mut bounded = bound(graph, value, inputs, reference.weights)?;
-    // A plane's rounding is allowed for only if the plan says that it is narrow.
+    // The bound allows for rounding only if the plan says that this plane is kept in f16 or bf16.
     let narrow = [CacheType::F16, CacheType::Bf16].into_iter().find(|stored| stored.to_string() == dtype);
     if let (Type::Plane { .. }, Some(stored)) = (node.ty, narrow) {
         bounded.allow_rounding(Type::Cache { width, stored });

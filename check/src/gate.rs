@@ -15,13 +15,13 @@ pub struct Scored {
     pub prompt: usize,
     #[serde(flatten)]
     pub run: Run,
-    /// The reference's best logprob less its logprob for the run's token.
+    /// For each token: how much likelier the reference finds its own choice than the run's.
     pub gaps: Vec<f64>,
     /// The reference's own choices.
     pub reference_ids: Vec<u32>,
     /// The reference's logprobs for the run's tokens, in nats.
     pub reference_logprobs: Vec<f64>,
-    /// From the reference's distribution to the device's. Empty where the device's logits were not read.
+    /// The KL divergence of the device's distribution from the reference's. Empty where the device's logits were not read.
     pub kl: Vec<f64>,
     #[serde(skip)]
     logit_deviations: Vec<f64>,
@@ -122,7 +122,7 @@ impl Scored {
         for (&id, logits) in run.ids.iter().zip(logits) {
             let expected = log_softmax(logits);
             let best = (0..logits.len()).rev().max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap_or(0);
-            // A reference that has overflowed vouches for no token.
+            // If the reference has overflowed, the token cannot be checked, and so fails.
             let gap = 1000.0 * (expected[best] - expected[id as usize]);
             gaps.push(if gap.is_nan() { f64::INFINITY } else { gap });
             reference_ids.push(best as u32);

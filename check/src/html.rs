@@ -22,8 +22,8 @@ fn escape(text: &str) -> String {
 
 type Series = (&'static str, fn(&Judged) -> f64);
 
-/// A dot for each op, from the embedding on the left to the logits, on a scale of powers of ten. Zeros lie on its
-/// floor, and whatever is too large or no number on its ceiling.
+/// A dot for each op, from the embedding on the left to the logits, on a scale of powers of ten. Zeros are drawn at
+/// the bottom, and values that are too large or not finite at the top.
 fn plot(ops: &[Judged], [low, high]: [i32; 2], series: &[Series], limit: Option<f64>) -> String {
     let x = |index: usize| LEFT + (RIGHT - LEFT) * (index as f64 + 0.5) / ops.len() as f64;
     let y = |value: f64| {

@@ -31,7 +31,7 @@ pub enum Form {
     Cache { layout: CacheLayout, page_table: BufferId },
 }
 
-/// Whose a row of an output is.
+/// The sequence and the position that a row of an output belongs to.
 #[derive(Clone, Copy)]
 pub struct Place {
     pub row: usize,

@@ -120,7 +120,7 @@ pub fn replay(
     (target, index): (&Scored, usize),
     monitor: &dyn Monitor,
 ) -> Result<(Recording, bool)> {
-    let has_company = dispatcher.slots() > 1 && jobs.len() > 1;
+    let ran_beside_others = dispatcher.slots() > 1 && jobs.len() > 1;
     let record = |mut dispatcher: Dispatcher, jobs: &[Job], job: usize| -> Result<(Recording, bool)> {
         let mut recorder = Recorder::new(graph, probe, job, target.run.prompt_ids.len() + index);
         let runs =
@@ -128,8 +128,9 @@ pub fn replay(
         Ok((recorder.finish(&runs[job])?, (0..=index).all(|token| runs[job].agrees_at(&target.run, token))))
     };
     match record(dispatcher, &[Job::new(target.run.prompt_ids.clone(), index + 1)], 0)? {
-        // The fault may need the other slots. Only a fresh device deals slots and rows out as the first arm's did.
-        (_, false) if has_company => record(reload()?, jobs, target.prompt - 1),
+        // The fault may show only beside other sequences. The plan is loaded anew so that each job gets the same slot
+        // and rows as in the first run.
+        (_, false) if ran_beside_others => record(reload()?, jobs, target.prompt - 1),
         alone => Ok(alone),
     }
 }

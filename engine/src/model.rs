@@ -31,7 +31,8 @@ impl Model {
     pub fn chat_job(&self, conversation: &Conversation, max_tokens: usize) -> Result<Job, Error> {
         let mut job = self.job(self.chat_prompt(conversation)?, max_tokens);
         if self.plan.manifest().is_recurrent() || self.plan.manifest().slots > 1 {
-            // Templates rewrite the assistant's turn once it is history, so only what precedes it is sure to recur.
+            // Templates write the assistant's turn differently once a later message follows it. So the next prompt is only
+            // sure to start with what comes before that turn.
             let history = Conversation { add_generation_prompt: false, ..conversation.clone() };
             let history = self.chat_prompt(&history).unwrap_or_default();
             job.checkpoint = history.iter().zip(&job.prompt).take_while(|(a, b)| a == b).count();

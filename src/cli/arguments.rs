@@ -74,7 +74,7 @@ fn switch(text: &str) -> Result<(String, Value), &'static str> {
     if Conversation::RESERVED.contains(&name) {
         return Err("vttc sets this variable itself; leave it out");
     }
-    // Model cards spell these as Python does.
+    // Models' documentation spells these as Python does.
     let json = match value {
         "True" => "true",
         "False" => "false",

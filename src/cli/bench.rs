@@ -19,7 +19,7 @@ pub struct Arguments {
     /// Time just this
     #[arg(long, value_name = "PHASE", ignore_case = true)]
     only: Option<Phase>,
-    /// Step the commands one at a time from the host
+    /// Have the device wait for the host after every command
     #[arg(long)]
     eager: bool,
     /// On emu: make every guessed parameter twice as bad

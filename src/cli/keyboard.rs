@@ -17,7 +17,8 @@ use super::terminal::Terminal;
 pub struct Keyboard {
     editor: DefaultEditor,
     pub is_terminal: bool,
-    /// While it is set the device is idle and nobody looks at flags, so a signal ends the process.
+    /// Set while waiting for a line. The device is idle then and nothing checks for interrupts, so a signal ends the
+    /// process at once.
     reading: Arc<AtomicBool>,
     terminated: Arc<AtomicBool>,
 }

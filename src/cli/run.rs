@@ -34,7 +34,7 @@ pub struct Arguments {
     /// The most tokens to generate for each prompt
     #[arg(short = 'n', value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]
     tokens: u32,
-    /// Step the commands one at a time from the host
+    /// Have the device wait for the host after every command
     #[arg(long)]
     eager: bool,
     /// Go on past an end-of-text token

@@ -1,6 +1,6 @@
 //! Runs chat templates in a process of their own.
 //!
-//! A template is a program from the model's file. In a few steps it can ask for any amount of memory, or nest values
+//! A template is a program from the model's file. In a few lines it can ask for any amount of memory, or nest values
 //! until the stack overflows, and Rust recovers from neither. The kernel's limits cover every way of doing so.
 
 use std::io::{self, Read, Write};
