@@ -36,8 +36,7 @@ pub struct Fitted {
     pub largest_context: u32,
 }
 
-fn build(graph: &Graph, options: &ScheduleOptions) -> Result<(Placed, Routines), Error> {
-    let schedule = vttc_passes::lower(graph, options)?;
+pub fn build(schedule: Schedule) -> Result<(Placed, Routines), Error> {
     schedule::verify(&schedule)?;
     let sharding = vttc_passes::shard(&schedule);
     let routines = Routines::build(&schedule, &sharding);
@@ -74,7 +73,7 @@ fn key(options: &ScheduleOptions) -> (u32, bool) {
 pub fn fit(graph: &Graph, asked: ScheduleOptions, limit: u32) -> Result<Fitted, Error> {
     let (mut options, mut overheads) = (asked, Overheads::default());
     loop {
-        let (placed, routines) = build(graph, &options)?;
+        let (placed, routines) = build(vttc_passes::lower(graph, &options)?)?;
         overheads.scratch_ends.insert(key(&options), routines.scratch_end());
         if let Some(next) = leaner(options, &placed.placement) {
             options = next;

@@ -7,6 +7,8 @@ mod link;
 mod manifest;
 mod notes;
 mod stored;
+#[cfg(test)]
+mod tests;
 mod upgrade;
 
 use std::io::{Seek, Write};

@@ -112,7 +112,7 @@ impl dyn Kernel + '_ {
     pub fn build(&self, shapes: Vec<Shape>) -> Built {
         let builder = Builder::new(&self.name(), self.operands());
         self.record(&builder);
-        Built { routine: builder.finish(), shapes }
+        Built { routine: builder.finish(|routine| lower::has_room(routine, &shapes)), shapes }
     }
 }
 

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 
 use vttc_plan::abi::SCRATCH;
 use vttc_plan::activations::Activations;
-use vttc_plan::lane::{CELLS, Inst, Program, S, Shortcut, Test, Transfer, V};
+use vttc_plan::lane::{CELLS, Inst, Program, REGISTERS, S, SCALARS, Shortcut, Test, Transfer, V};
 use vttc_plan::mailbox::{Row, Step};
 
 use crate::lower::relay::Relay;
@@ -127,20 +127,38 @@ pub fn intern(pool: &mut Vec<u32>, word: u32) -> u16 {
     index as u16
 }
 
+fn scalar_constant(program: &mut Program, word: u32) -> S {
+    let (index, most) = (intern(&mut program.scalars, word), SCALARS as u16 - REGISTERS);
+    assert!(index < most, "{} has more than {most} scalar constants; compute some of them in a loop", program.name);
+    S(REGISTERS + index)
+}
+
+/// Adds to a program's scratch memory, and returns the address.
+fn reserve(program: &mut Program, bytes: usize) -> u32 {
+    let end = &mut program.scratch_end;
+    std::mem::replace(end, *end + bytes.next_multiple_of(64) as u32)
+}
+
+/// The number of the next scalar or temporary, after `count` of them.
+fn next_virtual(count: &mut u16, program: &Program) -> u16 {
+    let number = VIRTUAL.checked_add(*count);
+    *count += 1;
+    number.unwrap_or_else(|| panic!("{} is too long for a core; use a loop", program.name))
+}
+
 impl Builder {
-    pub fn new(name: &str, operands: Vec<Operand>) -> Builder {
+    pub(crate) fn new(name: &str, operands: Vec<Operand>) -> Builder {
         let program = Program { name: name.into(), scratch_end: SCRATCH, ..Program::default() };
         Builder(RefCell::new(State { program, operands, registers: 1, ..State::default() }))
     }
 
-    pub fn finish(self) -> Routine {
-        let State { mut statements, program, .. } = self.0.into_inner();
-        allocate::registers(&mut statements, &program.name);
-        allocate::temporaries(&mut statements, &program.name);
-        Routine { statements, program }
+    /// `can_lower` tells whether a core has room for a routine's temporaries. If it has not, more are spilled.
+    pub(crate) fn finish(self, can_lower: impl FnOnce(&Routine) -> bool) -> Routine {
+        let State { statements, program, cells, .. } = self.0.into_inner();
+        allocate::allocate(Routine { statements, program }, cells, can_lower)
     }
 
-    pub fn add(&self, statement: Statement) {
+    pub(crate) fn add(&self, statement: Statement) {
         self.0.borrow_mut().statements.push(statement);
     }
 
@@ -155,33 +173,34 @@ impl Builder {
 
     /// Reserves scratch memory, aligned for any transfer.
     pub fn scratch(&self, bytes: usize) -> u32 {
-        let end = &mut self.0.borrow_mut().program.scratch_end;
-        std::mem::replace(end, *end + bytes.next_multiple_of(64) as u32)
+        reserve(&mut self.0.borrow_mut().program, bytes)
     }
 
     /// Reserves cells, starting at an even one.
     pub fn cells(&self, count: usize) -> Cells<'_> {
         let mut state = self.0.borrow_mut();
         let first = state.cells;
-        state.cells += count.next_multiple_of(2) as u16;
-        assert!(state.cells <= CELLS, "{} needs {} cells", state.program.name, state.cells);
+        let (name, end) = (&state.program.name, usize::from(first) + count.next_multiple_of(2));
+        assert!(
+            end <= CELLS.into(),
+            "{name} reserves {end} cells, and there are {CELLS}; reuse some, or work in parts"
+        );
+        state.cells = end as u16;
         Cells::new(self, first, count)
     }
 
     fn temporary(&self) -> V {
-        let mut state = self.0.borrow_mut();
-        state.temporaries += 1;
-        V(VIRTUAL + state.temporaries)
+        let State { temporaries, program, .. } = &mut *self.0.borrow_mut();
+        V(next_virtual(temporaries, program))
     }
 
     fn register(&self) -> S {
-        let mut state = self.0.borrow_mut();
-        state.registers += 1;
-        S(VIRTUAL + state.registers - 1)
+        let State { registers, program, .. } = &mut *self.0.borrow_mut();
+        S(next_virtual(registers, program))
     }
 
     /// Adds a statement that yields a scalar.
-    pub fn yielding(&self, statement: impl FnOnce(S) -> Statement) -> Scalar<'_> {
+    pub(crate) fn yielding(&self, statement: impl FnOnce(S) -> Statement) -> Scalar<'_> {
         let to = self.register();
         self.add(statement(to));
         Scalar::register(self, to)

@@ -1,8 +1,8 @@
 //! Scalars: words in a RISC-V's registers.
 
-use vttc_plan::lane::{Inst, REGISTERS, S, ScalarOp, Test};
+use vttc_plan::lane::{Inst, S, ScalarOp, Test};
 
-use super::{Builder, Statement, intern};
+use super::{Builder, Statement, scalar_constant};
 
 #[derive(Clone, Copy)]
 pub struct Scalar<'b> {
@@ -22,7 +22,7 @@ pub trait IntoScalar<'b>: Sized {
     fn operand(self, builder: &'b Builder) -> S {
         match self.scalar(builder).value {
             Value::Register(register) => register,
-            Value::Known(word) => S(REGISTERS + intern(&mut builder.0.borrow_mut().program.scalars, word)),
+            Value::Known(word) => scalar_constant(&mut builder.0.borrow_mut().program, word),
         }
     }
 }

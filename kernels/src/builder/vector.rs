@@ -1,6 +1,6 @@
 //! Vectors of 32 lanes, and the cells that keep them.
 
-use vttc_plan::lane::{FIRST_CONSTANT, Inst, Packing, V, VectorOp};
+use vttc_plan::lane::{CELLS, FIRST_CONSTANT, Inst, Packing, V, VECTORS, VectorOp};
 
 use super::{Builder, IntoScalar, intern};
 
@@ -30,7 +30,10 @@ impl<'b> IntoVector<'b> for f32 {
 
 impl<'b> IntoVector<'b> for u32 {
     fn vector(self, builder: &'b Builder) -> Vector<'b> {
-        Vector { builder, id: V(FIRST_CONSTANT + intern(&mut builder.0.borrow_mut().program.vectors, self)) }
+        let program = &mut builder.0.borrow_mut().program;
+        let (index, most) = (intern(&mut program.vectors, self), VECTORS as u16 - FIRST_CONSTANT);
+        assert!(index < most, "{} has more than {most} vector constants; fetch some from memory", program.name);
+        Vector { builder, id: V(FIRST_CONSTANT + index) }
     }
 }
 
@@ -82,8 +85,8 @@ impl<'b> Vector<'b> {
         self.ternary(op, self, self)
     }
 
-    /// Only a cell can be set.
     pub fn set(self, value: impl IntoVector<'b>) {
+        assert!(self.id.0 < CELLS, "only a cell can be set");
         let from = value.vector(self.builder).id;
         self.builder.emit(Inst::Vector { op: VectorOp::Copy, to: self.id, a: from, b: from, c: from });
     }

@@ -9,6 +9,9 @@ use vttc_plan::lane::{CELLS, FIRST_CONSTANT, Inst, S, Test, V, VECTORS, VectorOp
 use super::reorder::must_precede;
 use crate::builder::{Routine, Statement, intern};
 
+/// Values are named from here on. That leaves room for the constants that expansions add to a full pool.
+const FIRST_NAME: u16 = VECTORS as u16 + 256;
+
 pub enum Item<'r> {
     Vector {
         op: VectorOp,
@@ -95,8 +98,8 @@ impl Lanes for Expander<'_> {
 impl Expander<'_> {
     /// Names come round again only long after their values have died.
     fn fresh(&mut self) -> V {
-        self.named = (self.named + 1) % (u16::MAX - VECTORS as u16);
-        V(VECTORS as u16 + self.named)
+        self.named = (self.named + 1) % (u16::MAX - FIRST_NAME);
+        V(FIRST_NAME + self.named)
     }
 
     fn read(&self, vector: V) -> V {

@@ -47,11 +47,17 @@ fn word(program: &Program, scalar: S) -> Word {
 pub fn lower(routine: &Routine, shapes: &[Shape], arena: &Bump) -> Vec<u32> {
     // Reordering saves stalls but keeps more values alive, and whether that pays differs from routine to routine.
     let tries = [false, true].map(|reordered| lower_as(routine, shapes, arena, reordered));
-    tries.into_iter().min_by_key(|(words, stalls)| 3 * words.len() + 2 * stalls).expect("two tries").0
+    let best = tries.into_iter().flatten().min_by_key(|(words, stalls)| 3 * words.len() + 2 * stalls);
+    best.expect("the builder has spilled until there is room").0
 }
 
-/// Also returns how often the SFPU waits for its last result.
-fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) -> (Vec<u32>, usize) {
+/// Whether the SFPU's registers and the last cells of Dst can hold the routine's temporaries.
+pub fn has_room(routine: &Routine, shapes: &[Shape]) -> bool {
+    lower_as(routine, shapes, &Bump::new(), false).is_some()
+}
+
+/// Also returns how often the SFPU waits for its last result. `None` if too many temporaries are live at once.
+fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) -> Option<(Vec<u32>, usize)> {
     let mut core = Core::new(Asm::new(arena));
     let (mut items, constants) = expand::expand(routine, &mut core.asm);
     if reordered {
@@ -93,10 +99,13 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
                 other(&mut core, statement, &word, shapes, traffic);
             }
         }
+        if vectors.has_overflowed() {
+            return None;
+        }
     }
     core.join();
     core.asm.jump_to(Reg::ZERO, Reg::RETURN);
-    (core.asm.finish(), core.stalls)
+    Some((core.asm.finish(), core.stalls))
 }
 
 fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, shapes: &[Shape], traffic: noc::Traffic) {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use vttc_isa::tensix::{SFPCONFIG, SFPLOAD, SFPLOADI, SFPMOV, SFPSTORE};
-use vttc_plan::lane::{CELLS, FIRST_CONSTANT, V, VECTORS};
+use vttc_plan::lane::{CELLS, FIRST_CONSTANT, V};
 
 use super::core::Core;
 use super::expand::Item;
@@ -34,6 +34,8 @@ enum Fate {
 pub struct Registers {
     held: [Option<Held>; 8],
     spills: [Option<V>; SPILLS],
+    /// A temporary has found no cell, so the code is wrong and must be thrown away.
+    pub has_overflowed: bool,
     /// Bit n: register n must keep its contents until the current op has been issued.
     pinned: u8,
     constants: Vec<u32>,
@@ -88,6 +90,7 @@ impl Registers {
         Registers {
             held: [None; 8],
             spills: [None; SPILLS],
+            has_overflowed: false,
             pinned: 0,
             constants,
             fixed,
@@ -103,9 +106,7 @@ impl Registers {
     }
 
     fn constant(&self, vector: V) -> Option<u32> {
-        (FIRST_CONSTANT..VECTORS as u16)
-            .contains(&vector.0)
-            .then(|| self.constants[usize::from(vector.0 - FIRST_CONSTANT)])
+        self.constants.get(usize::from(vector.0.checked_sub(FIRST_CONSTANT)?)).copied()
     }
 
     /// What becomes of a vector's present value, from the item at `from` on.
@@ -144,7 +145,9 @@ impl Registers {
         }
         let spent = |spill: &Option<V>| spill.is_none_or(|other| self.fate(other, self.position) == Fate::Dead);
         let own = self.spills.iter().position(|spill| *spill == Some(vector));
-        let spill = own.or_else(|| self.spills.iter().position(spent)).expect("too many temporaries are live at once");
+        let spill = own.or_else(|| self.spills.iter().position(spent));
+        self.has_overflowed |= spill.is_none();
+        let spill = spill.unwrap_or(0);
         self.spills[spill] = Some(vector);
         2 * (u32::from(CELLS) + spill as u32)
     }

@@ -24,6 +24,10 @@ impl Vectors {
         self.0.forget_cells(core);
     }
 
+    pub fn has_overflowed(&self) -> bool {
+        self.0.has_overflowed
+    }
+
     pub fn forget_all(&mut self, core: &mut Core) {
         self.0.forget_all(core);
     }

@@ -1,6 +1,7 @@
 //! The program of an item: takes a band's tiles from the ring, multiplies them, and writes the totals.
 
 use vttc_plan::activations::OCTET;
+use vttc_plan::lane::CELLS;
 use vttc_plan::tile::{Format, TILE_COLUMNS};
 use vttc_plan::{Addend, Product};
 
@@ -179,7 +180,8 @@ impl<'b> Band<'b> {
 
     fn by_relay(&self, relay: Relay, rows: &Rows<'b>, [copy_few, copy_rest]: [&dyn Fn(); 2], to: Scalar<'b>) {
         let b = self.b;
-        let (dst, staging) = (b.cells(Relay::totals_cell(1) + 16), b.scratch(512));
+        // A relay uses all of Dst, so no cell is free for a spill.
+        let (dst, staging) = (b.cells(CELLS.into()), b.scratch(512));
         let totals = [0, 1].map(|group| dst.part(Relay::totals_cell(group), 4 * relay.octets as usize));
         totals.iter().for_each(|totals| totals.fill(0.0));
         let run = |relay: Relay| {
