@@ -1,14 +1,11 @@
 //! Compiles a stored plan anew, in the current format.
 
 use std::fs::File;
-use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use vttc_codegen_tt::Upgrade;
 use vttc_engine::{Amount, Monitor};
 use vttc_plan::{CheckedPlan, Plan};
-
-use crate::output;
 
 fn write(old: &CheckedPlan, file: &File, monitor: &dyn Monitor) -> Result<()> {
     let upgrade = Upgrade::new(old)?;
@@ -25,8 +22,9 @@ fn write(old: &CheckedPlan, file: &File, monitor: &dyn Monitor) -> Result<()> {
 }
 
 /// `path` may be the old plan's own, which stays until the new one is whole.
-pub fn save(old: &CheckedPlan, path: &Path, monitor: &dyn Monitor) -> Result<()> {
-    output::replace(path, &[], monitor, |file| write(old, file, monitor))
+#[cfg(feature = "cli")]
+pub fn save(old: &CheckedPlan, path: &std::path::Path, monitor: &dyn Monitor) -> Result<()> {
+    crate::output::replace(path, &[], monitor, |file| write(old, file, monitor))
 }
 
 /// The new plan, in a file that has no name and goes when the process does.

@@ -6,6 +6,7 @@
 mod cache;
 mod client;
 mod digest;
+mod file;
 mod gguf_names;
 mod model;
 mod name;

@@ -6,8 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::cache::Cache;
 use crate::client::Client;
+use crate::file::ModelFile;
 use crate::gguf_names::{self, MOST_PARTS};
-use crate::model::{Model, ModelFile};
+use crate::model::Model;
 use crate::name::{Choice, Name, stays_inside};
 use crate::{Found, Observer};
 

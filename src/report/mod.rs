@@ -188,6 +188,7 @@ impl<'a> Report<'a> {
         serde_json::to_string(&Json { summary: &self.summary, buffers: &self.buffers }).expect("a report is plain data")
     }
 
+    #[cfg(feature = "cli")]
     pub(crate) fn target_name(&self) -> &'static str {
         self.summary.target
     }
