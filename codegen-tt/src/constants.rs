@@ -5,7 +5,9 @@ use vttc_ir::blocks::decode_row;
 use vttc_ir::{Rope, Weights};
 use vttc_passes::Schedule;
 use vttc_passes::schedule::{Contents, WeightPart};
+use vttc_plan::Manifest;
 
+use crate::manifest::buffer_id;
 use crate::{Error, Rows, StoredWeights};
 
 /// Two batches are in memory at a time: one being made, and one being written.
@@ -21,10 +23,13 @@ pub enum Tensors<'a, 'w> {
     Plan(&'a StoredWeights<'w>),
 }
 
-pub fn write(schedule: &Schedule, tensors: Tensors, sink: &mut Sink) -> Result<(), Error> {
+/// Writes each constant where the manifest says.
+pub fn write(schedule: &Schedule, manifest: &Manifest, tensors: Tensors, sink: &mut Sink) -> Result<(), Error> {
     let (mut making, mut made) = (Vec::new(), Vec::new());
-    let mut offenders = Vec::new();
-    for buffer in schedule.buffers.iter().filter(|buffer| buffer.is_constant()) {
+    let (mut offenders, mut offset) = (Vec::new(), 0);
+    for (id, buffer) in schedule.buffers.iter_enumerated().filter(|(_, buffer)| buffer.is_constant()) {
+        assert_eq!(manifest.buffer(buffer_id(id)).data, Some(offset), "the constants lie back to back");
+        offset += buffer.bytes();
         let (piece_bytes, divisors) = match &buffer.contents {
             Contents::Weight(part) => (part.layout.piece_bytes(), None),
             Contents::Angles { divisors: Some(part), .. } => {
@@ -52,12 +57,15 @@ pub fn write(schedule: &Schedule, tensors: Tensors, sink: &mut Sink) -> Result<(
             written?;
             std::mem::swap(&mut making, &mut made);
             if let Some(row) = bad_row {
-                offenders.push(format!("{} (first in row {row})", buffer.name));
+                let name = if let Contents::Weight(part) = &buffer.contents { &part.tensor } else { &buffer.name };
+                offenders.push((name, row));
                 break;
             }
         }
     }
-    offenders.dedup_by(|a, b| a.split(' ').next() == b.split(' ').next());
+    // A tensor may be in two buffers.
+    offenders.dedup_by_key(|(name, _)| *name);
+    let offenders: Vec<String> = offenders.iter().map(|(name, row)| format!("{name} (first in row {row})")).collect();
     if offenders.is_empty() { Ok(sink(&made)?) } else { Err(Error::NotFinite(offenders)) }
 }
 

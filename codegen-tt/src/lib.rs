@@ -215,7 +215,7 @@ impl Compiled {
         progress: &(dyn Fn(u64) -> std::io::Result<()> + Sync),
     ) -> Result<W, Error> {
         let mut writer = PlanWriter::new(out, &self.sections)?;
-        constants::write(&self.placed.schedule, tensors, &mut |bytes| {
+        constants::write(&self.placed.schedule, &self.sections.manifest, tensors, &mut |bytes| {
             writer.write_all(bytes).and_then(|()| progress(bytes.len() as u64))
         })?;
         Ok(writer.finish()?)

@@ -24,6 +24,7 @@ impl<'p> StoredWeights<'p> {
             let layout = Layout::new(encoding, tensor.rows, tensor.columns, role).filter(|_| sane)?;
             let contents =
                 plan.contents(buffer).filter(|bytes| bytes.len() == layout.record_bytes() * layout.records())?;
+            // Format 1 has a tensor's name nowhere but on its buffer.
             Some((tensor.name.as_ref().unwrap_or(&buffer.name).clone(), tensor.first_row, (layout, contents)))
         });
         let mut stored: HashMap<String, Vec<(Layout, &[u8])>> = HashMap::new();

@@ -29,8 +29,8 @@ pub trait Kernel: std::fmt::Debug + Send + Sync {
         Cost::each_item(timing.one_pass() + timing.dram_wait)
     }
 
-    /// Records what one item does.
-    fn record(&self, b: &Builder);
+    /// Writes down what one item does.
+    fn define(&self, b: &Builder);
 
     /// Kernels with the same key share a routine, if their operands lie alike.
     fn routine_key(&self) -> String {
@@ -111,7 +111,7 @@ impl dyn Kernel + '_ {
     /// `shapes` has an entry for each operand.
     pub fn build(&self, shapes: Vec<Shape>) -> Built {
         let builder = Builder::new(&self.name(), self.operands());
-        self.record(&builder);
+        self.define(&builder);
         Built { routine: builder.finish(|routine| lower::has_room(routine, &shapes)), shapes }
     }
 }

@@ -96,7 +96,7 @@ pub fn place(schedule: &Schedule, sharding: &Sharding, scratch_end: L1Addr) -> P
             .expect("every memory has been filled")
     });
 
-    let ring_end = u64::from(L1Layout::CODE - RING_SLACK);
+    let ring_end = u64::from(L1Layout::RING_END);
     let ring = |&end: &u64| {
         let bytes = ring_end.saturating_sub(end) / u64::from(STREAM_CHUNK) * u64::from(STREAM_CHUNK);
         L1Addr(ring_end - bytes.max(LEAST_RING))

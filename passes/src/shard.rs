@@ -71,7 +71,7 @@ struct Load {
     item_cost: u64,
 }
 
-/// The traces share their streams. Only the widest is short of time to compute, so its costs decide.
+/// The traces share their streams. Only the widest trace is limited by computing, so its costs are balanced.
 fn deal_weights(schedule: &Schedule, banks: &TiVec<CoreId, BankId>) -> TiVec<BufferId, Option<Deal>> {
     let load = |command: &Command| {
         let (weights, item_cost) = (command.streamed()?, command.kernel.as_product()?.relative_cost());
@@ -96,7 +96,7 @@ struct Streams<'a> {
 }
 
 impl Streams<'_> {
-    /// Chooses the cores of a stage's products. Each product goes on from the core after the last of the one before.
+    /// Chooses the cores of a stage's products. Each product starts on the core after the previous product's last.
     fn deal(&mut self, loads: &[Load]) -> Vec<Deal> {
         let all = self.bytes.len() as u32;
         let own = cores_of_their_own(loads, all);

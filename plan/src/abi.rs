@@ -30,8 +30,12 @@ pub const BROADCAST_TILES: u32 = 0x108;
 pub const BROADCAST_ACKS: u32 = 0x10C;
 /// Host memory as the PCIe tile addresses it: the low word, then the high one.
 pub const HOST_ADDRESS: u32 = 0x110;
-/// This core's [`crate::Stream`]: its bank's NoC 0 tile, its offset, its body's bytes and all its bytes.
-pub const STREAM: u32 = 0x120;
+/// This core's [`crate::Stream`]: its bank's NoC 0 tile, and its offset there.
+pub const STREAM_TILE: u32 = 0x120;
+pub const STREAM_OFFSET: u32 = 0x124;
+/// What a step reads of it without the head, and with it.
+pub const STREAM_BODY_BYTES: u32 = 0x128;
+pub const STREAM_BYTES: u32 = STREAM_BODY_BYTES + 4;
 /// A tile for each bank, to read from on NoC 0 and to write to on NoC 1.
 pub const BANK_READ_TILES: u32 = 0x140;
 pub const BANK_WRITE_TILES: u32 = 0x160;

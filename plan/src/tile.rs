@@ -89,8 +89,8 @@ impl Format {
 
     /// The fields of a span's scale and of its minimum.
     ///
-    /// The scales of Q4_K, Q5_K and Q6_K put four spans in a row at the same bits of four half-words in a row, so that
-    /// one vector op cuts out all four. The other fields follow one another.
+    /// The scales of Q4_K, Q5_K and Q6_K put four consecutive spans at the same bits of four consecutive half-words,
+    /// so that one vector op extracts all four. The other fields follow one another.
     #[inline(always)]
     pub fn span_fields(&self, span: usize) -> (Field, Field) {
         let (quad, place) = (span / 4, span % 4);

@@ -22,7 +22,7 @@ pub struct Arguments {
     /// Have the device wait for the host after every command
     #[arg(long)]
     eager: bool,
-    /// On emu: make every guessed parameter twice as bad
+    /// On emu: make every guessed parameter twice as bad, and take DRAM at 460 GB/s
     #[arg(long)]
     pessimistic: bool,
     /// On emu: write the first phase's timeline, for Perfetto

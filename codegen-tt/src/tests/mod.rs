@@ -66,7 +66,7 @@ impl Kernel for Trial {
         Items { count: ITEMS, per_row: None }
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         let [inputs, outputs] = self.records();
         let [input, output] = [inputs, outputs].map(|records| b.scratch(records * RECORD_BYTES));
         b.await_inputs();

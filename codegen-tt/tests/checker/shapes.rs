@@ -91,7 +91,7 @@ fn rows_of(config: &Config, options: &Options) -> (u32, Memory) {
     (compiled.sections.manifest.traces[2].rows, compiled.notes.memory)
 }
 
-/// Each command has a record in the code, and each row of a step its share of every core's copy of the activations.
+/// Each row of a step has its share of every core's copy of the activations.
 #[test]
 fn a_model_that_crowds_l1_gets_fewer_rows() {
     let narrow =
@@ -104,9 +104,6 @@ fn a_model_that_crowds_l1_gets_fewer_rows() {
     }
 
     let deep = |blocks| rows_of(&Config { blocks, ..narrow.clone() }, &Options::default());
-    let depths: Vec<usize> = (1..=400).collect();
-    let (rows, memory) = deep(depths[depths.partition_point(|&blocks| deep(blocks).0 == 32)]);
-    assert!(rows < 32 && memory.fits(), "{rows} rows, {memory:?}");
-    let (_, memory) = deep(400);
-    assert!(!memory.fits() && memory.largest_context == 0, "{memory:?}");
+    let (rows, memory) = deep(400);
+    assert!(rows == 32 && memory.fits(), "more layers take no more L1: {rows} rows, {memory:?}");
 }

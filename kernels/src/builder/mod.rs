@@ -1,4 +1,4 @@
-//! Records a lane program as ordinary Rust runs, with operators for its scalars and vectors.
+//! Writes down a lane program as ordinary Rust runs, with operators for its scalars and vectors.
 
 mod allocate;
 mod scalar;
@@ -219,6 +219,10 @@ impl Builder {
         self.emit(Inst::Store { value: value.operand(self), address: address.operand(self) });
     }
 
+    pub fn operand_count(&self) -> u8 {
+        self.0.borrow().operands.len() as u8
+    }
+
     /// An operand's position in the kernel's declaration.
     pub fn position_of(&self, name: Name) -> u8 {
         let state = self.0.borrow();
@@ -286,7 +290,7 @@ impl Builder {
         self.emit(Inst::Branch { test, a: a.operand(self), b: b.operand(self), target });
     }
 
-    /// Branches over whatever `body` records, if the comparison holds.
+    /// Branches over whatever `body` adds, if the comparison holds.
     fn skip_if(&self, comparison: Comparison<'_>, body: impl FnOnce()) {
         let branch = self.position() as usize;
         self.branch(comparison, 0);

@@ -21,14 +21,14 @@ pub const PUSH: Reg = Reg(7);
 pub const ACKS: Reg = Reg(8);
 /// The barriers that this core has arrived at.
 pub const BARRIERS: Reg = Reg(9);
-/// The current command's record.
+/// The current command's descriptor.
 pub const COMMAND: Reg = Reg(10);
 pub const ITEM: Reg = Reg(11);
 /// The bytes of this step's stream that have been multiplied, and where in the ring the next ones are.
 pub const TAKEN: Reg = Reg(12);
 pub const CURSOR: Reg = Reg(13);
 
-/// Where a command's record has the address of its first operand.
+/// Where a command's descriptor has the address of its first operand.
 pub const OPERANDS: i32 = 32;
 
 /// The bytes of this step's stream that are in the ring, and that have left it.
@@ -243,7 +243,7 @@ impl<'a> Core<'a> {
         self.await_tensix();
         self.asm.store(TAKEN, Reg::ZERO, DRAINED);
         self.asm.alu_with(Alu::Add, CURSOR, CURSOR, bytes, T1);
-        self.asm.constant(T0, LOW_MEMORY_END - crate::RING_SLACK);
+        self.asm.constant(T0, crate::L1Layout::RING_END);
         self.asm.when(Condition::NotBelow, CURSOR, T0, |asm| {
             asm.load(T0, Reg::ZERO, RING_BYTES);
             asm.alu(Alu::Sub, CURSOR, CURSOR, T0);

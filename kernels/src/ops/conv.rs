@@ -46,12 +46,12 @@ impl Kernel for Conv {
         limits::require((2..=MAX_TAPS).contains(&taps), || format!("it has {taps} taps, not 2 to {MAX_TAPS}"))
     }
 
-    fn record(&self, b: &Builder) {
-        record(b, self.channels, self.taps);
+    fn define(&self, b: &Builder) {
+        define(b, self.channels, self.taps);
     }
 }
 
-fn record(b: &Builder, channels: usize, taps: usize) {
+fn define(b: &Builder, channels: usize, taps: usize) {
     let [result, x, tap_plane] = [RESULT, X, TAPS].map(|operand| Plane { operand, width: channels });
     let start = b.item() * TILE_COLUMNS;
     let (weights, inputs, out) = (b.cells(8 * taps), b.cells(8 * taps), b.cells(8));
@@ -87,5 +87,5 @@ fn record(b: &Builder, channels: usize, taps: usize) {
         },
         write: &|version| b.write(STATE, version * x.records() + b.item(), 0u32, past_bytes, inputs_at),
     };
-    recurrence.record(b);
+    recurrence.define(b);
 }

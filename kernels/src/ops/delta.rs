@@ -79,7 +79,7 @@ impl Kernel for Delta {
         Cost::each_item(3.0 * timing.one_pass() + 3.0 * timing.dram_wait)
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         let DeltaRule { key_heads, value_heads, head_dim, .. } = self.0;
         let result = Plane { operand: RESULT, width: value_heads * head_dim };
         let joined = Plane { operand: JOINED, width: (2 * key_heads + value_heads) * head_dim };
@@ -145,7 +145,7 @@ impl Kernel for Delta {
                 result.write(b, row, start, self.values(), result_at);
             },
         };
-        recurrence.record(b);
+        recurrence.define(b);
     }
 }
 

@@ -63,7 +63,7 @@ impl Kernel for Dense {
         Cost::each_item(self.columns.div_ceil(TILE_COLUMNS) as f64 * (timing.one_pass() + timing.dram_wait))
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         let (octet, group) = if self.tokens > OCTET as usize {
             b.item().split(self.outputs.div_ceil(GROUP_ROWS))
         } else {

@@ -43,12 +43,12 @@ impl Kernel for Gather {
         limits::whole_vectors(self.table.columns)
     }
 
-    fn record(&self, b: &Builder) {
-        record(b, self.table.encoding, self.table.columns);
+    fn define(&self, b: &Builder) {
+        define(b, self.table.encoding, self.table.columns);
     }
 }
 
-fn record(b: &Builder, encoding: Encoding, columns: usize) {
+fn define(b: &Builder, encoding: Encoding, columns: usize) {
     let result = Plane { operand: RESULT, width: columns };
     let (row, run) = b.item().split(result.records());
     let token = b.row_field(row, offset_of!(Row, token));
@@ -57,7 +57,7 @@ fn record(b: &Builder, encoding: Encoding, columns: usize) {
     let stored_at = b.scratch(crate::RING_SLACK as usize);
     b.await_inputs();
     let one_run = |width: usize| match method(encoding).expect("a registered type") {
-        Method::Tiles(format) => Packed { b, format, width, tile_at: stored_at, values_at }.record(token, run, values),
+        Method::Tiles(format) => Packed { b, format, width, tile_at: stored_at, values_at }.define(token, run, values),
         Method::Dense => from_dense(b, encoding, [token, run], width, values, stored_at),
     };
     b.when(run.less(columns / TILE_COLUMNS), || one_run(TILE_COLUMNS));
@@ -99,7 +99,7 @@ struct Packed<'b> {
 }
 
 impl<'b> Packed<'b> {
-    fn record(&self, token: Scalar<'b>, run: Scalar<'b>, values: Cells<'b>) {
+    fn define(&self, token: Scalar<'b>, run: Scalar<'b>, values: Cells<'b>) {
         let Packed { b, format, width, tile_at, .. } = *self;
         let (band, row) = token.split(BAND_ROWS);
         b.read(TABLE, band, run * format.tile_bytes(TILE_COLUMNS), format.tile_bytes(width), tile_at);

@@ -112,7 +112,7 @@ impl Kernel for Heads {
         limits::require(rotary.is_multiple_of(unit), || format!("RoPE turns {rotary} values, not a multiple of {unit}"))
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         let vttc_ir::Heads { head_dim, norm, rope, .. } = self.op;
         let (row, run) = b.item().split(self.heads / self.run);
         let (position, first_head) = (b.row_field(row, offset_of!(Row, position)), run * self.run);

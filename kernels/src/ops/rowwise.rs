@@ -72,7 +72,7 @@ impl Kernel for Rowwise {
         if self.is_norm() { limits::at_most(self.width, "values", MAX_NORM) } else { Ok(()) }
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         self.one_item(b);
     }
 
@@ -94,7 +94,7 @@ impl Kernel for NormFactor {
         Items::per_row(self.0.row_set, 1)
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         let norm = &self.0;
         let (source, factor) = (norm.source(b, b.item()), b.cells(2));
         b.await_inputs();

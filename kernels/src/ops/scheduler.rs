@@ -120,7 +120,7 @@ impl Kernel for Scheduler {
         Items::per_step(1)
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         let (state, step) = (b.scratch(self.state_bytes() as usize), b.scratch(self.step_bytes() as usize));
         let results = b.scratch((self.samples() * RECORD_BYTES) as usize);
         b.await_inputs();

@@ -64,7 +64,7 @@ impl Kernel for Terms {
         Cost::each_item(timing.one_pass() + CLOCKS_PER_TERM * self.tiles as f64)
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         let (shared, outputs) = (self.width - self.first, self.outputs());
         let (residual, terms) =
             (Plane { operand: RESULT, width: self.width }, Plane { operand: TERMS, width: self.tiles * shared });

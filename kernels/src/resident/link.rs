@@ -1,20 +1,27 @@
-//! Lays out a plan's code: first the part that stays in L1, then the routines and records that overlays take from DRAM.
+//! Lays out a plan's code: first the part that stays in L1, then the routines and descriptors that overlays take from DRAM.
 
 use std::ops::Range;
 
 use bumpalo::Bump;
 
 use super::overlays::{self, Needs, Overlay};
-use super::{Layout, field, scaler, streamer, walker};
+use super::{Layout, field, scaler, streamer, table, walker};
 use crate::lower::core::OPERANDS;
 use crate::{Built, RowSet};
 
 /// What the code may take of L1, unless a single stage needs more.
 const BUDGET: u32 = 160 << 10;
-/// The room for records in each overlay of a trace that needs several.
-const RECORD_PAGE: u32 = 16 << 10;
+/// The room for descriptors in each overlay of a trace that needs several.
+const DESCRIPTOR_PAGE: u32 = 16 << 10;
 /// A read from DRAM must start at the same place in a line of this many bytes as its destination does.
 const LINE: u32 = 64;
+
+/// Puts each word at its offset in bytes.
+fn by_offset<const N: usize>(fields: [(i32, u32); N]) -> [u32; N] {
+    let mut words = [0; N];
+    fields.into_iter().for_each(|(offset, word)| words[offset as usize / 4] = word);
+    words
+}
 
 /// A command as a core needs it.
 pub struct Call {
@@ -36,22 +43,32 @@ pub struct Call {
 }
 
 impl Call {
-    /// A multiple of 16, since the leader sends the first word of a record over the NoC.
-    fn record_bytes(&self) -> u32 {
+    /// A multiple of 16, since the leader sends the first word of a descriptor over the NoC.
+    fn descriptor_bytes(&self) -> u32 {
         let table_words = self.streamed.as_ref().map_or(0, |(_, turns)| 2 * turns.len());
         (OPERANDS as u32 + 4 * (self.words.len() + table_words) as u32).next_multiple_of(16)
     }
 
-    /// `address` is where the record will lie in L1, and `routine` where its routine will.
-    fn record(&self, index: u32, [address, routine]: [u32; 2], ends_overlay: bool, layout: Layout) -> Vec<u32> {
-        let (size, factor) = (self.record_bytes(), self.per_row.map(|rows| layout.step + rows.count_offset() as u32));
+    /// `address` is where the descriptor will lie in L1, and `routine` where its routine will.
+    fn descriptor(&self, index: u32, [address, routine]: [u32; 2], ends_overlay: bool, layout: Layout) -> Vec<u32> {
+        let (size, factor) =
+            (self.descriptor_bytes(), self.per_row.map(|rows| layout.step + rows.count_offset() as u32));
         let tagged_size =
             if self.barrier { size | (field::AWAITS * u32::from(ends_overlay)) } else { size.wrapping_neg() };
         let (broadcast, broadcast_bytes) = self.broadcast;
         let broadcast_bytes = if self.is_pumped { broadcast_bytes.wrapping_neg() } else { broadcast_bytes };
         let deal = (layout.cores - self.first_core) | self.cores << 16;
-        let mut words =
-            vec![index, routine, self.items, factor.unwrap_or(0), deal, tagged_size, broadcast, broadcast_bytes];
+        let header: [u32; OPERANDS as usize / 4] = by_offset([
+            (field::INDEX, index),
+            (field::KERNEL, routine),
+            (field::ITEMS, self.items),
+            (field::FACTOR, factor.unwrap_or(0)),
+            (field::DEAL, deal),
+            (field::SIZE, tagged_size),
+            (field::BROADCAST, broadcast),
+            (field::BROADCAST_BYTES, broadcast_bytes),
+        ]);
+        let mut words = header.to_vec();
         words.extend(&self.words);
         if let Some((operand, turns)) = &self.streamed {
             words[OPERANDS as usize / 4 + operand] = address + 4 * words.len() as u32;
@@ -115,19 +132,19 @@ impl Code {
 /// A copy from DRAM to every core's L1: its source, its destination and its bytes.
 type Piece = [u32; 3];
 
-/// The longest list of pieces: one for each routine, and one for the records.
+/// The longest list of pieces: one for each routine, and one for the descriptors.
 fn list_bytes(routines: usize) -> u32 {
     ((routines + 1) * size_of::<Piece>()) as u32
 }
 
 /// The first trace is the scheduler, which stays in L1. The code starts with a table of four words for each trace; see
-/// [`super::table`].
+/// [`table`].
 pub fn link(kernels: &[Built], traces: &[TraceCalls], layout: Layout) -> Code {
     let [scheduler] = &traces[0].calls[..] else { panic!("the scheduler is one command") };
     assert_eq!(scheduler.kernel, 0, "routines are in the order of their first use");
     let (mut code, mut arena) = (Code::default(), Bump::new());
     code.add(&vec![0; 4 * traces.len()]);
-    let record = code.add(&vec![0; scheduler.record_bytes() as usize / 4]);
+    let descriptor = code.add(&vec![0; scheduler.descriptor_bytes() as usize / 4]);
     let lists: Vec<u32> =
         traces[1..].iter().map(|_| code.add(&vec![0; list_bytes(kernels.len()) as usize / 4])).collect();
     code.compute_entry = Layout::CODE + code.add_routine("command walker", &walker::assemble(layout, &arena));
@@ -141,15 +158,23 @@ pub fn link(kernels: &[Built], traces: &[TraceCalls], layout: Layout) -> Code {
     let routines: Vec<Range<u32>> = routines.collect();
     code.resident_bytes = routines[0].end;
 
-    let addresses = [record, routines[0].start].map(|offset| Layout::CODE + offset);
-    code.put(record, &scheduler.record(0, addresses, true, layout));
-    code.put(0, &[addresses[0], Layout::CODE + code.resident_bytes]);
+    let addresses = [descriptor, routines[0].start].map(|offset| Layout::CODE + offset);
+    code.put(descriptor, &scheduler.descriptor(0, addresses, true, layout));
+    code.put(0, &by_offset([(table::SCHEDULER, addresses[0]), (table::WINDOW, Layout::CODE + code.resident_bytes)]));
     let (mut linker, mut first) = (Linker { code, routines, layout }, 1);
     for ((entry, trace), list) in (1..).zip(&traces[1..]).zip(lists) {
         let pieces = linker.trace(trace, first);
         let [body_last, last] = [trace.body, trace.calls.len()].map(|count| first + count as u32 - 1);
         linker.code.put(list, pieces.as_flattened());
-        linker.code.put(16 * entry, &[Layout::CODE + list, body_last, last, trace.ring]);
+        linker.code.put(
+            16 * entry,
+            &by_offset([
+                (table::PIECES, Layout::CODE + list),
+                (table::BODY_LAST, body_last),
+                (table::LAST, last),
+                (table::RING, trace.ring),
+            ]),
+        );
         first = last + 1;
     }
     linker.code
@@ -173,25 +198,25 @@ impl Linker {
             let calls = || calls.iter().copied().flatten();
             Needs {
                 routines: distinct(calls().map(|call| call.kernel)),
-                record_bytes: calls().map(Call::record_bytes).sum(),
+                descriptor_bytes: calls().map(Call::descriptor_bytes).sum(),
             }
         };
         let routine_bytes = |needs: &Needs| needs.routines.iter().map(|&routine| sizes[routine]).sum::<u32>();
         let (all, each) = (needs(stages), stages.chunks(1).map(needs).collect::<Vec<Needs>>());
         let largest = |bytes: &dyn Fn(&Needs) -> u32| each.iter().map(bytes).max().unwrap_or(0);
-        // The last record of an overlay is followed by the pieces of the next.
-        let start = |record_bytes: u32| (record_bytes + list_bytes(all.routines.len())).next_multiple_of(LINE);
+        // The last descriptor of an overlay is followed by the pieces of the next.
+        let start = |descriptor_bytes: u32| (descriptor_bytes + list_bytes(all.routines.len())).next_multiple_of(LINE);
 
         let room = BUDGET.saturating_sub(self.code.resident_bytes);
-        let record_bytes = match start(all.record_bytes) + routine_bytes(&all) <= room {
-            true => all.record_bytes,
-            false => all.record_bytes.min(RECORD_PAGE.max(largest(&|needs| needs.record_bytes))),
+        let descriptor_bytes = match start(all.descriptor_bytes) + routine_bytes(&all) <= room {
+            true => all.descriptor_bytes,
+            false => all.descriptor_bytes.min(DESCRIPTOR_PAGE.max(largest(&|needs| needs.descriptor_bytes))),
         };
-        let start = start(record_bytes);
-        overlays::plan(&each, &sizes, record_bytes, start..room.max(start + largest(&routine_bytes)))
+        let start = start(descriptor_bytes);
+        overlays::plan(&each, &sizes, descriptor_bytes, start..room.max(start + largest(&routine_bytes)))
     }
 
-    /// Adds the records of a trace whose first command has this index, and returns the pieces of its first overlay.
+    /// Adds the descriptors of a trace whose first command has this index, and returns the pieces of its first overlay.
     fn trace(&mut self, trace: &TraceCalls, first: u32) -> Vec<Piece> {
         let (stages, window) = (trace.stages(), Layout::CODE + self.code.resident_bytes);
         let (mut following, mut end) = (Vec::new(), first + trace.calls.len() as u32);
@@ -201,21 +226,21 @@ impl Linker {
             let (start, mut words) = (end - calls.len() as u32, Vec::new());
             for (index, call) in (start..).zip(calls) {
                 let addresses = [4 * words.len() as u32, overlay.offsets[&call.kernel]].map(|offset| window + offset);
-                words.extend(call.record(index, addresses, index + 1 == end && !following.is_empty(), self.layout));
+                words.extend(call.descriptor(index, addresses, index + 1 == end && !following.is_empty(), self.layout));
             }
             words.extend(following.as_flattened());
-            let records = self.code.add(&words)..self.code.bytes();
-            (following, end) = (self.pieces(overlay, records), start);
+            let descriptors = self.code.add(&words)..self.code.bytes();
+            (following, end) = (self.pieces(overlay, descriptors), start);
         }
         following
     }
 
-    /// The records come last, since they overwrite the list. Neighbours are joined.
-    fn pieces(&mut self, overlay: &Overlay, records: Range<u32>) -> Vec<Piece> {
+    /// The descriptors come last, since they overwrite the list. Neighbours are joined.
+    fn pieces(&mut self, overlay: &Overlay, descriptors: Range<u32>) -> Vec<Piece> {
         let window = Layout::CODE + self.code.resident_bytes;
         let routines = overlay.loads.iter().map(|&(routine, offset)| (self.routines[routine].clone(), offset));
         let mut pieces: Vec<Piece> = Vec::new();
-        for (Range { start, end }, offset) in routines.chain([(records, 0)]) {
+        for (Range { start, end }, offset) in routines.chain([(descriptors, 0)]) {
             let [source, destination, bytes] =
                 [self.layout.store.offset.wrapping_add(start), window + offset, end - start];
             self.code.window_bytes = self.code.window_bytes.max(offset + bytes);

@@ -16,7 +16,7 @@ pub const STREAM_CHUNK: u32 = 4096;
 /// After the ring, a second copy of its first bytes keeps a tile that wraps around contiguous.
 pub const RING_SLACK: u32 = 12288;
 
-/// The words of a command's record, before its operands.
+/// The words of a command's descriptor, before its operands.
 mod field {
     pub const INDEX: i32 = 0;
     pub const KERNEL: i32 = 4;
@@ -26,9 +26,9 @@ mod field {
     /// Added to a core's index, the lower half is its first item, modulo all the cores. The upper half is how many
     /// cores take part.
     pub const DEAL: i32 = 16;
-    /// The record's size, negated if no barrier follows.
+    /// The descriptor's size, negated if no barrier follows.
     pub const SIZE: i32 = 20;
-    /// Added to the size if the next record is not known until the release: after the scheduler, and after an overlay.
+    /// Added to the size if the next descriptor is not known until the release: after the scheduler, and after an overlay.
     pub const AWAITS: u32 = 1;
     pub const BROADCAST: i32 = 24;
     /// Negated if they follow the release.
@@ -39,10 +39,11 @@ mod field {
 mod table {
     /// The address of its first overlay's list of pieces.
     pub const PIECES: i32 = 0;
-    /// The index of its body's last command. The next word has that of the whole trace's.
+    /// The indices of its body's last command, and of its head's. The walker picks one by adding 0 or 4.
     pub const BODY_LAST: i32 = 4;
+    pub const LAST: i32 = BODY_LAST + 4;
     pub const RING: i32 = 12;
-    /// In the scheduler's place are the addresses of its record and of the window.
+    /// In the scheduler's place are the addresses of its descriptor and of the window.
     pub const SCHEDULER: i32 = 0;
     pub const WINDOW: i32 = 4;
 }
@@ -65,5 +66,5 @@ impl Layout {
     /// Scratch memory, whatever the unpacker reads, and the ring lie below this, and the code from it on.
     pub const CODE: u32 = LOW_MEMORY_END;
     /// Every trace's ring ends here, but for its slack.
-    const RING_END: u32 = Layout::CODE - RING_SLACK;
+    pub const RING_END: u32 = Layout::CODE - RING_SLACK;
 }

@@ -1,7 +1,7 @@
 //! Decides which routines lie where in L1 while each stage of a trace runs.
 //!
 //! The *window* is the part of L1 that holds the running trace's code. An *overlay* is a run of stages during which
-//! the window does not change. It has their commands' records first, and then routines.
+//! the window does not change. It has their commands' descriptors first, and then routines.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use std::ops::Range;
 pub struct Needs {
     /// Indices into the routines' sizes, each once.
     pub routines: Vec<usize>,
-    pub record_bytes: u32,
+    pub descriptor_bytes: u32,
 }
 
 /// A routine, and its offset in the window.
@@ -25,14 +25,14 @@ pub struct Overlay {
     pub offsets: BTreeMap<usize, u32>,
 }
 
-/// `routine_area` must have room for the routines of any one stage, and `record_bytes` for its records.
-pub fn plan(stages: &[Needs], sizes: &[u32], record_bytes: u32, routine_area: Range<u32>) -> Vec<Overlay> {
+/// `routine_area` must have room for the routines of any one stage, and `descriptor_bytes` for its descriptors.
+pub fn plan(stages: &[Needs], sizes: &[u32], descriptor_bytes: u32, routine_area: Range<u32>) -> Vec<Overlay> {
     let mut uses = vec![Vec::new(); sizes.len()];
     for (stage, needs) in stages.iter().enumerate() {
         needs.routines.iter().for_each(|&routine| uses[routine].push(stage));
     }
     let mut window = Window { sizes, uses, area: routine_area, offsets: BTreeMap::new() };
-    let (mut overlays, mut current, mut records) = (Vec::new(), Overlay::default(), 0);
+    let (mut overlays, mut current, mut descriptors) = (Vec::new(), Overlay::default(), 0);
     for (stage, needs) in stages.iter().enumerate() {
         let loads = window.admit(needs, stage).unwrap_or_else(|| {
             // The routines that it has already leave no gap that is wide enough.
@@ -40,12 +40,12 @@ pub fn plan(stages: &[Needs], sizes: &[u32], record_bytes: u32, routine_area: Ra
             window.admit(needs, stage).expect("the window has room for any one stage")
         });
         let is_disturbed = current.offsets.iter().any(|(routine, offset)| window.offsets.get(routine) != Some(offset));
-        if is_disturbed || records + needs.record_bytes > record_bytes {
+        if is_disturbed || descriptors + needs.descriptor_bytes > descriptor_bytes {
             let next = Overlay { stages: stage..stage, ..Overlay::default() };
             overlays.push(std::mem::replace(&mut current, next));
-            records = 0;
+            descriptors = 0;
         }
-        records += needs.record_bytes;
+        descriptors += needs.descriptor_bytes;
         current.stages.end = stage + 1;
         current.loads.extend(loads);
         current.offsets.extend(needs.routines.iter().map(|routine| (*routine, window.offsets[routine])));
@@ -108,7 +108,7 @@ mod tests {
     use super::*;
 
     fn stages(routines: impl IntoIterator<Item = Vec<usize>>) -> Vec<Needs> {
-        routines.into_iter().map(|routines| Needs { routines, record_bytes: 1 }).collect()
+        routines.into_iter().map(|routines| Needs { routines, descriptor_bytes: 1 }).collect()
     }
 
     #[test]

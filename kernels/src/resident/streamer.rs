@@ -29,9 +29,9 @@ pub fn assemble(arena: &Bump) -> Vec<u32> {
     asm.constant(NOC0, noc::initiator(0, 1));
     INITIATOR.prepare(asm, NOC0, noc::READ, DESTINATION, 0);
     asm.fence();
-    asm.load(T0, Reg::ZERO, abi::STREAM as i32);
+    asm.load(T0, Reg::ZERO, abi::STREAM_TILE as i32);
     INITIATOR.set(asm, SOURCE + TILE, T0);
-    asm.load(BASE, Reg::ZERO, abi::STREAM as i32 + 4);
+    asm.load(BASE, Reg::ZERO, abi::STREAM_OFFSET as i32);
     asm.constant(CHUNK, STREAM_CHUNK);
     asm.constant(RING_END, Layout::RING_END);
 

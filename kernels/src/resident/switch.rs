@@ -21,7 +21,7 @@ const BYTES: Reg = Reg(FIRST_LANE_REGISTER + 6);
 /// TRISC0 and TRISC1.
 const CACHES: u32 = 0b110;
 
-/// COMMAND points to an overlay's list of pieces, and afterwards to its first record.
+/// COMMAND points to an overlay's list of pieces, and afterwards to its first descriptor.
 pub fn switch(core: &mut Core, layout: Layout) {
     let asm = &mut core.asm;
     let (leader, loaded, done) = (asm.label(), asm.label(), asm.label());
@@ -64,7 +64,7 @@ fn copy_pieces(core: &mut Core, layout: Layout) {
     asm.alu(Alu::Add, A, A, BYTES);
     asm.alu(Alu::Sub, B, B, BYTES);
     asm.branch(Condition::NotEqual, B, ZERO, packet);
-    // The records are the last piece.
+    // The descriptors are the last piece.
     asm.branch(Condition::NotEqual, START, WINDOW, piece);
     noc::await_acknowledgements(asm);
 }

@@ -50,7 +50,7 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     let initiator = Initiator::far(asm, 2, INITIATOR);
     initiator.await_free(asm);
     initiator.send(asm);
-    // From here on the leader may overwrite the record, if it ends an overlay. Its size is in A.
+    // From here on the leader may overwrite the descriptor, if it ends an overlay. Its size is in A.
     let known = asm.label();
     asm.alu_with(Alu::And, T0, A, field::AWAITS, T1);
     asm.branch(Condition::Equal, T0, ZERO, known);
@@ -222,8 +222,8 @@ fn release(core: &mut Core, layout: Layout, advance: Label) {
     }
 }
 
-/// A subroutine that moves past a barrier: to the next record, to the scheduler's, or to 0 for a halt. It takes the
-/// current record's size in A.
+/// A subroutine that moves past a barrier: to the next descriptor, to the scheduler's, or to 0 for a halt. It takes the
+/// current descriptor's size in A.
 fn next_command(core: &mut Core, layout: Layout) {
     let asm = &mut core.asm;
     let (overlay, last) = (asm.label(), asm.label());
@@ -266,7 +266,7 @@ fn next_command(core: &mut Core, layout: Layout) {
     asm.store(ZERO, ZERO, DRAINED);
     core.load_and_use(ZERO, DRAINED);
     let asm = &mut core.asm;
-    asm.load(T0, B, abi::STREAM as i32 + 8);
+    asm.load(T0, B, abi::STREAM_BODY_BYTES as i32);
     asm.store(T0, ZERO, WANTED);
     asm.place(overlay);
     switch::switch(core, layout);

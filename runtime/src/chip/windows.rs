@@ -1,5 +1,7 @@
 //! The PCI windows through which the host sees a chip's tiles.
 
+use vttc_isa::tile::SOFT_RESET;
+
 use super::{ChipError, Tile};
 
 pub(super) const SMALL_WINDOW_BYTES: u64 = 2 << 20;
@@ -40,6 +42,16 @@ pub(super) trait Bars: Send {
     fn write(&mut self, window: Window, offset: usize, bytes: &[u8]) -> Result<(), ChipError>;
 
     fn read(&mut self, window: Window, offset: usize, bytes: &mut [u8]) -> Result<(), ChipError>;
+
+    /// Returns once the writes through a window have landed. The word at `offset` can be read.
+    fn await_writes(&mut self, _window: Window, _offset: usize) -> Result<(), ChipError> {
+        Ok(())
+    }
+}
+
+/// The word at an address. ttsim cannot read all of a core's control registers, so one stands for its whole page.
+fn readable_near(address: u64) -> u64 {
+    if address >> 12 == u64::from(SOFT_RESET) >> 12 { SOFT_RESET.into() } else { address & !3 }
 }
 
 /// Cuts accesses at the ends of windows, and aims a window only when its target changes.
@@ -62,6 +74,8 @@ impl<B: Bars> Windows<B> {
         while done < bytes.len() {
             let (offset, length) = self.reach(window, tile, address + done as u64, bytes.len() - done)?;
             self.bars.write(window, offset, &bytes[done..][..length])?;
+            let last = address + (done + length - 1) as u64;
+            self.bars.await_writes(window, (readable_near(last) % window.bytes()) as usize)?;
             done += length;
         }
         Ok(())

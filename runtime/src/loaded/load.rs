@@ -118,7 +118,10 @@ fn low_words(manifest: &Manifest, map: &Map, core: usize, host_address: u64) -> 
     put(abi::BROADCAST_ACKS, &[acknowledgements]);
     put(abi::HOST_ADDRESS, &[host_address as u32, (host_address >> 32) as u32]);
     let [offset, body_bytes, bytes] = stream_words(stream)?;
-    put(abi::STREAM, &[stream_tiles[core], offset, body_bytes, bytes]);
+    put(abi::STREAM_TILE, &[stream_tiles[core]]);
+    put(abi::STREAM_OFFSET, &[offset]);
+    put(abi::STREAM_BODY_BYTES, &[body_bytes]);
+    put(abi::STREAM_BYTES, &[bytes]);
     put(abi::BANK_READ_TILES, &map.banks.iter().map(|bank| bank.noc0.bits()).collect::<Vec<u32>>());
     put(abi::BANK_WRITE_TILES, &map.banks.iter().map(|bank| bank.noc1.bits()).collect::<Vec<u32>>());
     put(abi::CORE_TILES, &map.cores.iter().map(|tile| tile.bits()).collect::<Vec<u32>>());

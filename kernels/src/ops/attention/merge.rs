@@ -37,7 +37,7 @@ impl Kernel for Merge {
         Items::per_row(RowSet::All, self.0.op.heads / self.run())
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         let (attend, run) = (&self.0, self.run());
         let Attention { heads, head_dim, .. } = attend.op;
         let (row, place) = b.item().split(heads / run);

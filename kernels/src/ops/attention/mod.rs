@@ -78,7 +78,7 @@ impl Kernel for Attend {
         Cost { item_clocks, busy_items: Some(self.op.kv_heads as u32) }
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         self.offer_shortcut(b);
         self.one_item(b);
     }

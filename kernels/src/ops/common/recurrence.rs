@@ -20,7 +20,7 @@ pub struct Recurrence<'f, 'b> {
 }
 
 impl<'b> Recurrence<'_, 'b> {
-    pub fn record(&self, b: &'b Builder) {
+    pub fn define(&self, b: &'b Builder) {
         let (rows, held) = (b.row_count(RowSet::All), b.variable(-1));
         b.each(rows, |row| {
             let [position, from, to] =

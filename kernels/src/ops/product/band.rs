@@ -1,17 +1,17 @@
 //! The program of an item: takes a band's tiles from the ring, multiplies them, and writes the totals.
 
+use vttc_plan::Product;
 use vttc_plan::activations::OCTET;
 use vttc_plan::lane::CELLS;
 use vttc_plan::tile::{Format, TILE_COLUMNS};
-use vttc_plan::{Addend, Product};
 
-use super::ADDEND;
+use super::Argument;
 use super::digits::{self, PrePass};
+use super::one_tile::OneTile;
 use super::rows::Rows;
-use super::stage::Stage;
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
 use crate::lower::relay::Relay;
-use crate::{RESULT, X};
+use crate::{RING_SLACK, X};
 
 /// In a relay TRISC0 waits for TRISC1 in each tile, for about as long as it takes to copy this many rows.
 const ROWS_AFTER_A_TILE: u32 = 3;
@@ -32,15 +32,13 @@ fn argument(b: &Builder, index: u8) -> Scalar<'_> {
     b.yielding(|to| Statement::Argument { to, index })
 }
 
-/// One of the kernel's arguments, which follow its last operand.
-fn own_argument<'b>(b: &'b Builder, product: &Product, index: u8) -> Scalar<'b> {
-    let last = if product.addend == Addend::None { RESULT } else { ADDEND };
-    argument(b, b.position_of(last) + 1 + index)
+fn own_argument(b: &Builder, which: Argument) -> Scalar<'_> {
+    argument(b, b.operand_count() + which as u8)
 }
 
-pub fn record<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
+pub fn define<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
     b.await_inputs();
-    let rows = Rows::new(b, product, own_argument(b, product, 1));
+    let rows = Rows::new(b, product, own_argument(b, Argument::RowRecords));
     if product.tokens == 1 {
         return Band::new(b, product, b.item()).for_one_token(safe, &rows);
     }
@@ -102,21 +100,22 @@ struct Band<'b> {
 
 impl<'b> Band<'b> {
     fn new(b: &'b Builder, product: &'b Product, item: Scalar<'b>) -> Band<'b> {
-        let (tiles, activations) = (own_argument(b, product, 0), argument(b, b.position_of(X)));
+        let (tiles, activations) = (own_argument(b, Argument::Tiles), argument(b, b.position_of(X)));
         if !product.by_tile {
             return Band { b, product, place: item, tiles, activations };
         }
         let (band, tile) = item.split(tiles);
         let activations = tile * product.activations().record_bytes() + activations;
-        Band { b, product, place: tile * own_argument(b, product, 2) + band, tiles: 1u32.scalar(b), activations }
+        Band { b, product, place: tile * own_argument(b, Argument::Bands) + band, tiles: 1u32.scalar(b), activations }
     }
 
     /// Gives `body` each tile's address and columns, and calls `after` once the tile is given back.
     fn each_tile(&self, body: impl Fn(Scalar<'b>, usize), after: &dyn Fn()) {
         let Band { b, product, .. } = *self;
         let record_bytes = product.activations().record_bytes();
-        let one_tile = |columns: usize| {
+        let take = |columns: usize| {
             let bytes = format(product).tile_bytes(columns) as u32;
+            assert!(bytes <= RING_SLACK, "a tile that wraps around the ring must fit its slack");
             if product.tokens > 1 {
                 b.add(Statement::AwaitBroadcast { end: (self.activations + record_bytes).operand(b) });
             }
@@ -125,57 +124,61 @@ impl<'b> Band<'b> {
             after();
         };
         b.each(self.tiles, |_| {
-            one_tile(TILE_COLUMNS);
+            take(TILE_COLUMNS);
             self.activations.increase(record_bytes);
         });
         if tail(product) > 0 {
-            one_tile(tail(product));
+            take(tail(product));
         }
     }
 
-    fn stage(&self, safe: bool) -> (Stage<'b>, PrePass<'b>) {
-        let stage = Stage::new(self.b, format(self.product), self.product);
+    fn prepare(&self, safe: bool) -> (OneTile<'b>, PrePass<'b>) {
+        let one_tile = OneTile::new(self.b, format(self.product), self.product);
         let pre_pass =
-            PrePass { builder: self.b, cells: stage.work, scratch: self.b.scratch(digits::SCRATCH_BYTES), safe };
-        (stage, pre_pass)
+            PrePass { builder: self.b, cells: one_tile.work, scratch: self.b.scratch(digits::SCRATCH_BYTES), safe };
+        (one_tile, pre_pass)
     }
 
     fn for_one_token(&self, safe: bool, rows: &Rows<'b>) {
-        let (stage, pre_pass) = self.stage(safe);
+        let (one_tile, pre_pass) = self.prepare(safe);
         rows.read_addends(self.place, rows.all());
-        stage.totals.fill(0.0);
+        one_tile.totals.fill(0.0);
         let multiply = |tile: Scalar<'b>, columns: usize| {
-            let digits = pre_pass.record(format(self.product), tile, columns);
-            stage.one_token(&digits, tile, self.activations, columns);
+            let digits = pre_pass.define(format(self.product), tile, columns);
+            one_tile.one_token(&digits, tile, self.activations, columns);
         };
         self.each_tile(multiply, &|| {});
         // This also frees the results of the band before.
         self.b.wait();
         let staged = Rows::scratch(self.b, self.product).scalar(self.b);
-        rows.stage_one(stage.totals.at(0), stage.work, staged);
+        rows.lay_out_one(one_tile.totals.at(0), one_tile.work, staged);
         rows.write(self.place, rows.all(), staged);
     }
 
     /// On one thread, for any format. The totals wait in scratch memory between tiles.
     fn by_octet(&self, safe: bool, rows: &Rows<'b>, to: Scalar<'b>) {
-        let (b, (stage, pre_pass)) = (self.b, self.stage(safe));
-        let (all, bytes) = (self.product.activations().octets() as usize, stage.totals.bytes());
+        let (b, (one_tile, pre_pass)) = (self.b, self.prepare(safe));
+        let (all, bytes) = (self.product.activations().octets() as usize, one_tile.totals.bytes());
         let (kept, octets) = (b.scratch(all * bytes), (rows.count + (OCTET - 1)) / OCTET);
-        stage.totals.fill(0.0);
-        b.each(octets, |octet| stage.totals.flush(octet * bytes + kept));
+        one_tile.totals.fill(0.0);
+        b.each(octets, |octet| one_tile.totals.flush(octet * bytes + kept));
         let multiply = |tile: Scalar<'b>, columns: usize| {
-            let digits = pre_pass.record(format(self.product), tile, columns);
+            let digits = pre_pass.define(format(self.product), tile, columns);
             b.each(octets, |octet| {
                 b.add(Statement::Pump);
-                stage.totals.fetch(octet * bytes + kept);
-                stage.octet(&digits, tile, [self.activations, octet], columns);
-                stage.totals.flush(octet * bytes + kept);
+                one_tile.totals.fetch(octet * bytes + kept);
+                one_tile.octet(&digits, tile, [self.activations, octet], columns);
+                one_tile.totals.flush(octet * bytes + kept);
             });
         };
         self.each_tile(multiply, &|| {});
-        let totals = stage.work.part(0, 8 * all);
+        let totals = one_tile.work.part(0, 8 * all);
         totals.fetch(kept);
-        rows.stage_many(&|group, quad, parity| totals.at(4 * quad + 2 * parity + group), stage.work.part(32, 64), to);
+        rows.lay_out_many(
+            &|group, quad, parity| totals.at(4 * quad + 2 * parity + group),
+            one_tile.work.part(32, 64),
+            to,
+        );
     }
 
     fn by_relay(&self, relay: Relay, rows: &Rows<'b>, [copy_few, copy_rest]: [&dyn Fn(); 2], to: Scalar<'b>) {
@@ -202,6 +205,6 @@ impl<'b> Band<'b> {
         // TRISC1 is still scaling the last sums, so there is time for this.
         copy_rest();
         b.add(Statement::FinishRelay);
-        rows.stage_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64), to);
+        rows.lay_out_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64), to);
     }
 }

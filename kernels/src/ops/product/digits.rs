@@ -73,7 +73,7 @@ pub struct PrePass<'b> {
 }
 
 impl<'b> PrePass<'b> {
-    pub fn record(&self, format: &Format, tile: Scalar<'b>, columns: usize) -> Digits {
+    pub fn define(&self, format: &Format, tile: Scalar<'b>, columns: usize) -> Digits {
         let mut all = Digits { digits: Vec::new(), offset: 0 };
         let mut scratch = self.scratch;
         for (index, sheet) in format.sheets.iter().enumerate() {

@@ -7,9 +7,9 @@
 mod band;
 mod digits;
 mod logic;
+mod one_tile;
 mod rows;
 pub(crate) mod scales;
-mod stage;
 
 use vttc_ir::{Encoding, Precision};
 pub use vttc_plan::Addend;
@@ -41,10 +41,20 @@ pub struct Product {
     pub safe_codes: bool,
 }
 
+/// The words that a command gives the routine after its operands, so that one routine serves many shapes.
+enum Argument {
+    /// The whole tiles in a band.
+    Tiles,
+    /// The records in a row of the result.
+    RowRecords,
+    /// Only if an item is a tile.
+    Bands,
+}
+
 /// What an item is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Split {
-    /// A band. The outputs are the first of a result of this width.
+    /// A band. The product fills the first `outputs` columns of a result that is `width` wide.
     Bands { width: usize },
     /// One tile of a band. The result holds what each tile adds to each output, for [`super::terms`] to sum.
     Tiles,
@@ -137,18 +147,22 @@ impl Kernel for Product {
         Cost::each_item((words - FRAME_WORDS) / copies * clocks_per_word * tiles + FRAME_WORDS * clocks_per_word)
     }
 
-    fn record(&self, b: &Builder) {
-        band::record(b, &self.stored(), self.safe_codes);
+    fn define(&self, b: &Builder) {
+        band::define(b, &self.stored(), self.safe_codes);
     }
 
     fn routine_key(&self) -> String {
         format!("{} {}", self.name(), self.safe_codes)
     }
 
-    /// The whole tiles in a band, the records in a row of the result, and if an item is a tile, the bands.
     fn arguments(&self) -> Vec<u32> {
-        let bands = (self.split == Split::Tiles).then(|| self.bands() as u32);
-        [(self.columns / TILE_COLUMNS) as u32, self.result().per_row].into_iter().chain(bands).collect()
+        let mut words = vec![0; 2 + usize::from(self.split == Split::Tiles)];
+        words[Argument::Tiles as usize] = (self.columns / TILE_COLUMNS) as u32;
+        words[Argument::RowRecords as usize] = self.result().per_row;
+        if self.split == Split::Tiles {
+            words[Argument::Bands as usize] = self.bands() as u32;
+        }
+        words
     }
 
     fn as_product(&self) -> Option<&Product> {

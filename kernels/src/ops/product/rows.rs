@@ -53,15 +53,15 @@ impl<'b> Rows<'b> {
     }
 
     /// `totals` has a quarter in each row.
-    pub fn stage_one(&self, totals: Vector<'b>, work: Cells<'b>, to: Scalar<'b>) {
+    pub fn lay_out_one(&self, totals: Vector<'b>, work: Cells<'b>, to: Scalar<'b>) {
         let [.., third, fourth] = totals.spread();
         work.at(1).set(self.b.stack([third, fourth, third, fourth]));
         work.at(0).set(totals);
-        self.stage(work.part(0, 2), work.part(2, 2), to);
+        self.lay_out(work.part(0, 2), work.part(2, 2), to);
     }
 
     /// `totals` gives the even or the odd outputs of a group, for four tokens.
-    pub fn stage_many(&self, totals: &dyn Fn(usize, usize, usize) -> Vector<'b>, work: Cells<'b>, to: Scalar<'b>) {
+    pub fn lay_out_many(&self, totals: &dyn Fn(usize, usize, usize) -> Vector<'b>, work: Cells<'b>, to: Scalar<'b>) {
         let tokens = self.product.tokens as usize;
         for octet in 0..tokens / OCTET as usize {
             let turn = |parity| self.b.transpose([0, 1, 2, 3].map(|row| totals(row % 2, 2 * octet + row / 2, parity)));
@@ -72,10 +72,10 @@ impl<'b> Rows<'b> {
         if self.product.addend != Addend::None {
             self.b.wait();
         }
-        self.stage(work.part(0, tokens), work.part(tokens, tokens), to);
+        self.lay_out(work.part(0, tokens), work.part(tokens, tokens), to);
     }
 
-    fn stage(&self, out: Cells<'b>, extra: Cells<'b>, to: Scalar<'b>) {
+    fn lay_out(&self, out: Cells<'b>, extra: Cells<'b>, to: Scalar<'b>) {
         if self.product.addend != Addend::None {
             extra.fetch(self.addends);
             out.iter().zip(extra.iter()).for_each(|(out, extra)| out.set(out + extra));

@@ -33,7 +33,7 @@ impl Kernel for Choose {
         greedy_cost(timing)
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         self.0.choose(b);
     }
 }

@@ -55,7 +55,7 @@ impl Kernel for Survey {
         greedy_cost(timing)
     }
 
-    fn record(&self, b: &Builder) {
+    fn define(&self, b: &Builder) {
         self.0.survey(b);
     }
 }

@@ -105,9 +105,13 @@ impl Bars for CardBoard {
 
     fn write(&mut self, window: Window, offset: usize, bytes: &[u8]) -> Result<(), ChipError> {
         self.windows[window.index()].words.write(offset, bytes);
-        // The NoC keeps order only on one route, so it takes a read of the same tile to show that the write has landed.
+        Ok(())
+    }
+
+    /// The NoC keeps order only on one route, so it takes a read of the same tile to show that a write has landed.
+    fn await_writes(&mut self, window: Window, offset: usize) -> Result<(), ChipError> {
         fence(Ordering::SeqCst);
-        self.read(window, (offset + bytes.len() - 1) & !3, &mut [0; 4])
+        self.read(window, offset, &mut [0; 4])
     }
 
     fn read(&mut self, window: Window, offset: usize, bytes: &mut [u8]) -> Result<(), ChipError> {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
+use vttc_isa::tile::NCRISC_ENTRY_ON;
 use zerocopy::IntoBytes;
 
 use super::ioctl::*;
@@ -281,6 +282,7 @@ impl Words for View {
             let value = match self.place(machine, offset) {
                 (tile, _) if machine.reads_ones && tile != Tile::PCIE => u32::MAX,
                 (ARC, address) => machine.read_arc(address),
+                (_, address) if address == u64::from(NCRISC_ENTRY_ON) => panic!("ttsim cannot read this register"),
                 place => *machine.memory.get(&place).unwrap_or(&0),
             };
             word.copy_from_slice(value.as_bytes());

@@ -138,7 +138,9 @@ fn a_write_has_arrived_when_its_call_returns_and_a_window_is_aimed_once() {
     let bank = chip.topology().banks[0].noc0;
     let aims = fake.machine().aims;
     for word in 1..4_u32 {
-        for (tile, address) in [(CORE, 64), (bank, 64), (CORE, SOFT_RESET)] {
+        for (tile, address) in
+            [(CORE, 64), (bank, 64), (CORE, SOFT_RESET), (CORE, vttc_isa::tile::NCRISC_ENTRY_ON.into())]
+        {
             chip.write(tile, address, &word.to_le_bytes()).unwrap();
             assert_eq!(fake.machine().memory.get(&(tile, address)), Some(&word));
         }

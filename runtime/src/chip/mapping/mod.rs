@@ -16,7 +16,9 @@ pub(super) trait Words: Send {
         let (head, body) = ragged_ends(offset, bytes.len());
         let (first, rest) = bytes.split_at_mut(head);
         let (middle, last) = rest.split_at_mut(body);
-        self.load(offset + head, middle);
+        if !middle.is_empty() {
+            self.load(offset + head, middle);
+        }
         for (at, part) in [(offset, first), (offset + head + body, last)] {
             if !part.is_empty() {
                 let mut word = [0; 4];

@@ -1,4 +1,4 @@
-//! One tile of the product on one thread: its integer sums, and the scale stage that adds them to the band's totals.
+//! One tile of the product on one thread: its integer sums, and the scaling that adds them to the band's totals.
 //!
 //! A vector of Dst has only 8 of a band's 32 outputs to a row, so the outputs come in four *quarters*: the even ones of
 //! group 0, the even ones of group 1, then the odd ones likewise. With one token, the four rows of a vector of sums are
@@ -15,7 +15,7 @@ use super::digits::{self, Digits};
 use super::scales::ScaleReader;
 use crate::builder::{Builder, Cells, IntoScalar, Multiply, Pass, Scalar, Source, Statement, Vector};
 
-pub struct Stage<'b> {
+pub struct OneTile<'b> {
     b: &'b Builder,
     format: &'static Format,
     product: Product,
@@ -54,14 +54,14 @@ fn multiply<'b, const N: usize>(a: [Vector<'b>; N], b: [Vector<'b>; N]) -> [Vect
     from_fn(|index| a[index] * b[index])
 }
 
-impl<'b> Stage<'b> {
-    pub fn new(b: &'b Builder, format: &'static Format, product: &Product) -> Stage<'b> {
+impl<'b> OneTile<'b> {
+    pub fn new(b: &'b Builder, format: &'static Format, product: &Product) -> OneTile<'b> {
         let vectors = if product.tokens == 1 { 1 } else { 8 };
         let kinds = 1 + usize::from(format.has_minimum());
         let spans = 128 / format.span;
         let sums_end = (spans * (8 * digits::digit_count(format) + 4)).max(SECOND_HALF_OF_DST);
         let work = b.cells((sums_end + 4 * spans * kinds).max(digits::CELLS));
-        Stage {
+        OneTile {
             b,
             format,
             product: *product,
