@@ -10,7 +10,7 @@ pub mod ops;
 pub mod registry;
 mod resident;
 
-pub use builder::{Builder, Scalar, Vector};
+pub use builder::{Builder, Cells, Scalar, Vector};
 pub use kernel::{Built, Cost, Items, Kernel, Reach, Shape, Timing};
 pub use operand::{Mode, Name, Operand, RESULT, Records, Route, RowSet, Rows, STEP, X};
 pub use ops::common::cache::CacheLayout;

@@ -3,6 +3,7 @@
 //! Each becomes one more command at the end of a small model's prompt step. So it meets the units as the products leave
 //! them, and the next step's products meet them as it leaves them.
 
+mod matrix;
 mod spills;
 
 use std::sync::Arc;

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use vttc_plan::lane::{CELLS, Inst, Packing, Program, REGISTERS, S, SCALARS, Shortcut, Test, Transfer, V};
+use vttc_plan::lane::{CELLS, Inst, MatrixShape, Packing, Program, REGISTERS, S, SCALARS, Shortcut, Test, Transfer, V};
 use vttc_plan::mailbox::port;
 use vttc_plan::{
     Access, Buffer, BufferId, Command, Extent, Home, Kind, Manifest, Mode, Product, RowSetId, Sections, Stream, Target,
@@ -219,6 +219,19 @@ fn lane_programs() {
     ] {
         refused("is out of range", |m| program(m).code.push(inst));
     }
+    let multiply = |cell, rows, depth, right| Inst::MatrixMulAdd {
+        cell: V(cell),
+        shape: MatrixShape { rows, depth },
+        left: S(0),
+        right: S(right),
+    };
+    assert_eq!(violations(|m| program(m).code.push(multiply(CELLS - 4, 8, 256, 0))), [""; 0]);
+    let misplaced = [(2, 8, 16), (CELLS - 4, 16, 16), (u16::MAX - 3, 8, 16)];
+    for (cell, rows, depth) in misplaced.into_iter().chain([(0, 0, 16), (0, 4, 16), (0, 8, 0), (0, 8, 24), (0, 8, 272)])
+    {
+        refused("is out of range", |m| program(m).code.push(multiply(cell, rows, depth, 0)));
+    }
+    refused("is out of range", |m| program(m).code.push(multiply(0, 8, 16, u16::MAX)));
     refused("lacks an operand", |m| program(m).code.push(Inst::Read(transfer(15))));
     refused("a shortcut for an impossible shape", |m| {
         let Shortcut::Attend(op) = m.programs.iter_mut().find_map(|program| program.shortcut.as_mut()).unwrap();

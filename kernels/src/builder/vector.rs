@@ -1,6 +1,6 @@
 //! Vectors of 32 lanes, and the cells that keep them.
 
-use vttc_plan::lane::{CELLS, FIRST_CONSTANT, Inst, Packing, V, VECTORS, VectorOp};
+use vttc_plan::lane::{CELLS, FIRST_CONSTANT, Inst, MatrixShape, Packing, V, VECTORS, VectorOp};
 
 use super::{Builder, IntoScalar, intern};
 
@@ -316,5 +316,19 @@ impl<'b> Cells<'b> {
     pub fn flush_as(self, address: impl IntoScalar<'b>, packing: Packing) {
         let address = address.operand(self.builder);
         self.builder.emit(Inst::Flush { cell: V(self.first), rows: self.rows() as u16, address, packing });
+    }
+
+    /// Adds the product of two matrices in scratch memory to these rows. See [`Inst::MatrixMulAdd`].
+    pub fn matrix_mul_add(self, left: impl IntoScalar<'b>, right: impl IntoScalar<'b>, depth: usize) {
+        let (cell, rows, most) = (V(self.first), self.rows() as u16, MatrixShape::MAX_DEPTH);
+        let shape = MatrixShape { rows, depth: depth.try_into().unwrap_or(u16::MAX) };
+        assert!(
+            shape.fits_at(cell),
+            "the matrix unit takes a multiple of 8 rows from `matrix_cells`, and a depth that is a multiple of 16 up to \
+             {most}; these are {rows} rows from cell {}, and a depth of {depth}",
+            cell.0
+        );
+        let (left, right) = (left.operand(self.builder), right.operand(self.builder));
+        self.builder.emit(Inst::MatrixMulAdd { cell, shape, left, right });
     }
 }

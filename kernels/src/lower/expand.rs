@@ -61,7 +61,7 @@ impl Item<'_> {
             Item::Other(
                 Statement::Multiply(_)
                     | Statement::StartRelay { .. }
-                    | Statement::Lane(Inst::Fetch { .. } | Inst::Flush { .. })
+                    | Statement::Lane(Inst::Fetch { .. } | Inst::Flush { .. } | Inst::MatrixMulAdd { .. })
             )
         )
     }

@@ -3,6 +3,7 @@
 pub mod core;
 mod expand;
 mod matrix;
+mod mul_add;
 pub mod noc;
 mod registers;
 pub mod relay;
@@ -152,6 +153,9 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, shape
             Inst::Fetch { cell, rows, address } => core.fetch(2 * u32::from(cell.0), rows.into(), word(address)),
             Inst::Flush { cell, rows, address, packing } => {
                 core.flush(2 * u32::from(cell.0), rows.into(), word(address), packing)
+            }
+            Inst::MatrixMulAdd { cell, shape, left, right } => {
+                mul_add::mul_add(core, 2 * u32::from(cell.0), shape, [left, right].map(word))
             }
             Inst::Vector { .. } | Inst::Transpose { .. } | Inst::Splat { .. } | Inst::Branch { .. } => {
                 unreachable!("these have items of their own")

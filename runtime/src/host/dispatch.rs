@@ -31,6 +31,7 @@ pub mod group {
     pub const SHUFFLE: u8 = 16;
     pub const CELLS: u8 = 32;
     pub const WORD: u8 = 64;
+    pub const MATRIX: u8 = 128;
 }
 
 #[derive(Clone, Copy)]
@@ -54,6 +55,7 @@ pub fn decode(program: &Program) -> Vec<Decoded> {
             Inst::Transpose { .. } | Inst::Splat { .. } => (group::SHUFFLE, 0),
             Inst::Fetch { .. } | Inst::Flush { .. } => (group::CELLS, 0),
             Inst::Load { .. } | Inst::Store { .. } | Inst::Peek { .. } => (group::WORD, 0),
+            Inst::MatrixMulAdd { .. } => (group::MATRIX, 0),
             Inst::Wait | Inst::AwaitInputs => (0, 0),
         };
         Decoded { inst, group, index }

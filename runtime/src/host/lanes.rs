@@ -7,6 +7,7 @@ use zerocopy::transmute;
 use super::backend::Backend;
 use super::dispatch::group::*;
 use super::dispatch::{self, Decoded, SCALAR_OPS, VECTOR_OPS, with_constant};
+use super::matrix;
 use super::memory::Memory;
 use super::vectors::{self, Vector, lanes};
 
@@ -46,6 +47,13 @@ fn outside(address: u32, bytes: usize) -> String {
 #[inline(always)]
 fn range(scratch: &mut [u8], address: u32, bytes: usize) -> Result<&mut [u8], String> {
     scratch.get_mut(address as usize..address as usize + bytes).ok_or_else(|| outside(address, bytes))
+}
+
+fn matrix_at(scratch: &[u8], address: u32, bytes: usize) -> Result<&[u8], String> {
+    if !address.is_multiple_of(16) {
+        return Err(format!("it multiplies a matrix at {address:#x}, which is not a multiple of 16"));
+    }
+    scratch.get(address as usize..address as usize + bytes).ok_or_else(|| outside(address, bytes))
 }
 
 impl Lanes {
@@ -148,6 +156,11 @@ impl Lanes {
                     }
                     _ => {}
                 }
+            } else if group & MATRIX != 0 {
+                let Inst::MatrixMulAdd { cell, shape, left, right } = *inst else { continue };
+                let left = matrix_at(scratch, scalars[s(left)], shape.left_bytes())?;
+                let right = matrix_at(scratch, scalars[s(right)], shape.right_bytes())?;
+                matrix::mul_add(&mut file[v(cell)..], shape, left, right);
             }
         }
         Ok(())

@@ -5,6 +5,7 @@ mod attention;
 mod backend;
 mod dispatch;
 mod lanes;
+mod matrix;
 mod memory;
 mod pool;
 mod product;
