@@ -38,7 +38,7 @@ mod watched;
 pub use chip::Emulator;
 pub use grid::RiscV;
 pub use options::{Mode, Options};
-pub use parameters::{CLOCKS_PER_SECOND, Parameter, Parameters, Source};
+pub use parameters::{CLOCKS_PER_SECOND, PESSIMISTIC_DRAM_BYTES_PER_SECOND, Parameter, Parameters, Source};
 pub use probe::{Executed, Probe, Record};
 
 /// Why the emulator will not go on. The caller adds who was running, and where.

@@ -2,7 +2,7 @@
 
 pub const CLOCKS_PER_SECOND: f64 = 1.35e9;
 /// Over eight banks. No published decoding has sustained more over a whole token.
-const PESSIMISTIC_DRAM_BYTES_PER_SECOND: f64 = 460e9;
+pub const PESSIMISTIC_DRAM_BYTES_PER_SECOND: f64 = 460e9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {

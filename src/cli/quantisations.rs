@@ -71,7 +71,9 @@ impl fmt::Display for Table {
                 Row { fits: false, .. } => "no",
             };
             let (context, speed) = match row.decode_tokens_per_s {
-                Some(speed) => (row.largest_context.to_string(), format!("{speed:.1}")),
+                Some(speed) => {
+                    (row.largest_context.to_string(), format!("{:.1} to {speed:.1}", crate::report::pessimistic(speed)))
+                }
                 None => ("-".into(), "-".into()),
             };
             line([&row.name, &gigabytes(row.bytes), fits, &context, &speed])?;

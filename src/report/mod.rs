@@ -10,7 +10,8 @@ mod weights;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use vttc_codegen_tt::Notes;
-use vttc_plan::Manifest;
+use vttc_emulator::PESSIMISTIC_DRAM_BYTES_PER_SECOND;
+use vttc_plan::{Manifest, Target};
 
 use self::memory::{Bank, Dram, L1, Layer, Slot};
 use self::ranges::Range;
@@ -95,10 +96,16 @@ struct Plane {
     reason: String,
 }
 
+/// An estimated speed if DRAM gives only what the emulator's pessimistic parameters do.
+pub fn pessimistic(tokens_per_s: f64) -> f64 {
+    tokens_per_s * PESSIMISTIC_DRAM_BYTES_PER_SECOND / Target::P150.bandwidth()
+}
+
 /// For one sequence, at a short context unless the name says otherwise.
 #[derive(Serialize)]
 struct Estimate {
     decode_tokens_per_s: f64,
+    pessimistic_decode_tokens_per_s: f64,
     roofline_tokens_per_s: f64,
     full_context_roofline_tokens_per_s: f64,
 }
@@ -151,6 +158,7 @@ impl<'a> Report<'a> {
             planes: planes.collect(),
             estimate: Estimate {
                 decode_tokens_per_s: speed.estimated_tokens_per_s,
+                pessimistic_decode_tokens_per_s: pessimistic(speed.estimated_tokens_per_s),
                 roofline_tokens_per_s: speed.roofline_tokens_per_s(target, 0),
                 full_context_roofline_tokens_per_s: speed.roofline_tokens_per_s(target, manifest.context),
             },

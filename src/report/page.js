@@ -53,7 +53,7 @@ function showSummary() {
     [decimal(Math.max(0, weights.as_bf16 - weights.stored)), "saved against bf16"],
     [summary.largest_context, "largest context that fits"],
     [decimal(summary.per_slot.total), "for each slot"],
-    [`${estimate.decode_tokens_per_s?.toFixed(1)} tokens/s`, "estimated decoding"],
+    [`${estimate.pessimistic_decode_tokens_per_s?.toFixed(1)} to ${estimate.decode_tokens_per_s?.toFixed(1)} tokens/s`, "estimated decoding"],
     [`${estimate.roofline_tokens_per_s?.toFixed(1)} tokens/s`, "roofline"],
   ]) {
     const box = add(byId("figures"), "div");

@@ -165,7 +165,10 @@ fn sequences(out: &mut Formatter, summary: &Summary) -> Result {
 fn speed(out: &mut Formatter, Summary { estimate, .. }: &Summary) -> Result {
     writeln!(
         out,
-        "Decoding: an estimated {:.1} tokens/s. The roofline is {:.1} tokens/s, and {:.1} with the context full.",
-        estimate.decode_tokens_per_s, estimate.roofline_tokens_per_s, estimate.full_context_roofline_tokens_per_s
+        "Decoding: an estimated {:.1} to {:.1} tokens/s. The roofline is {:.1} tokens/s, and {:.1} with the context full.",
+        estimate.pessimistic_decode_tokens_per_s,
+        estimate.decode_tokens_per_s,
+        estimate.roofline_tokens_per_s,
+        estimate.full_context_roofline_tokens_per_s
     )
 }

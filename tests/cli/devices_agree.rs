@@ -57,6 +57,15 @@ fn every_type_in_one_model_agrees_with_and_without_minus_zero() {
     assert_agree(&Config::preset("columns-576"), SHORT, "", &["--device sim --cores 7 --no-minus-zero"]);
 }
 
+/// Two traces that each fitted the window would take less. So the test above also runs overlays that replace routines.
+#[test]
+fn the_code_of_every_type_does_not_fit_the_window() {
+    let report = Sandbox::with_model(&Config::preset("all-types")).json("report model.gguf --cores 13");
+    let ranges = report["buffers"].as_array().unwrap().iter().filter(|range| range["kind"] == "code");
+    let sizes: Vec<u64> = ranges.map(|range| range["size"].as_u64().unwrap()).collect();
+    assert!(matches!(sizes[..], [l1, stored] if l1 <= 160 << 10 && stored > 2 * l1), "{sizes:?}");
+}
+
 #[test]
 fn long_prompts_agree() {
     let variants = ["--device sim", "--device emu:3", "--device host:portable", "--device sim --no-minus-zero"];

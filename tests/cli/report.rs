@@ -103,6 +103,12 @@ fn the_figures_follow_from_the_model() {
     {
         assert!(text.contains(words), "no {words:?} in:\n{text}");
     }
+    let [low, high] = ["pessimistic_decode_tokens_per_s", "decode_tokens_per_s"]
+        .map(|name| report["estimate"][name].as_f64().unwrap());
+    assert!(
+        text.contains(&format!("{low:.1} to {high:.1} tokens/s")) && (low / high * 512.0).round() == 460.0,
+        "{text}"
+    );
     assert!(list(&report["planes"]).iter().all(|plane| text.contains(plane["reason"].as_str().unwrap())));
 }
 
