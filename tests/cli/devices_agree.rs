@@ -66,6 +66,15 @@ fn the_code_of_every_type_does_not_fit_the_window() {
     assert!(matches!(sizes[..], [l1, stored] if l1 <= 160 << 10 && stored > 2 * l1), "{sizes:?}");
 }
 
+/// The portable device runs the lane program. 288 columns end inside a run and inside a pair of vectors.
+#[test]
+fn the_shortcut_for_unquantised_weights_gives_the_lane_programs_bits() {
+    for encoding in [Encoding::F32, Encoding::F16, Encoding::BF16] {
+        let config = Config { hidden: 288, feed_forward: 608, vocabulary: 523, ..one_block("qwen2-f32") };
+        assert_agree(&config.with_encoding(encoding), LONG, "", &["--device host:portable"]);
+    }
+}
+
 #[test]
 fn long_prompts_agree() {
     let variants = ["--device sim", "--device emu:3", "--device host:portable", "--device sim --no-minus-zero"];

@@ -234,7 +234,11 @@ fn lane_programs() {
     refused("is out of range", |m| program(m).code.push(multiply(0, 8, 16, u16::MAX)));
     refused("lacks an operand", |m| program(m).code.push(Inst::Read(transfer(15))));
     refused("a shortcut for an impossible shape", |m| {
-        let Shortcut::Attend(op) = m.programs.iter_mut().find_map(|program| program.shortcut.as_mut()).unwrap();
+        let op = m.programs.iter_mut().find_map(|program| match &mut program.shortcut {
+            Some(Shortcut::Attend(op)) => Some(op),
+            _ => None,
+        });
+        let op = op.unwrap();
         op.block = 64;
     });
     refused("writes step without saying so", |m| program(m).code.push(Inst::Write(transfer(0))));

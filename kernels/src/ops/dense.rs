@@ -3,6 +3,7 @@
 use vttc_ir::Encoding;
 use vttc_plan::Addend;
 use vttc_plan::activations::OCTET;
+use vttc_plan::lane::{self, Floats, Shortcut};
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::product::{ADDEND, WEIGHTS, addend_operand};
@@ -64,6 +65,7 @@ impl Kernel for Dense {
     }
 
     fn define(&self, b: &Builder) {
+        self.offer_shortcut(b);
         let (octet, group) = if self.tokens > OCTET as usize {
             b.item().split(self.outputs.div_ceil(GROUP_ROWS))
         } else {
@@ -77,6 +79,26 @@ impl Kernel for Dense {
 }
 
 impl Dense {
+    fn offer_shortcut(&self, b: &Builder) {
+        let positions = [RESULT, X, WEIGHTS].map(|name| usize::from(b.position_of(name)));
+        assert_eq!(
+            (positions, GROUP_ROWS),
+            ([lane::Dense::RESULT, lane::Dense::X, lane::Dense::WEIGHTS], lane::Dense::GROUP)
+        );
+        b.offer(Shortcut::Dense(lane::Dense {
+            weights: match self.encoding {
+                Encoding::F16 => Floats::F16,
+                Encoding::BF16 => Floats::Bf16,
+                _ => Floats::F32,
+            },
+            outputs: self.outputs as u32,
+            columns: self.columns as u32,
+            tokens: self.tokens as u32,
+            row_count: self.row_set.count_offset() as u32,
+            addend: self.addend,
+        }));
+    }
+
     fn group<'b>(&self, b: &'b Builder, group: Scalar<'b>, [first_row, rows]: [Scalar<'b>; 2]) {
         let (x, tokens) = (Plane { operand: X, width: self.columns }, self.tokens.min(OCTET as usize));
         let (weights, values, sums) = (b.cells(8 * GROUP_ROWS), b.cells(8), b.cells(GROUP_ROWS * tokens));

@@ -2,8 +2,7 @@
 
 use super::require;
 use crate::lane::{
-    Attend, CELLS, FIRST_CONSTANT, Inst, Packing, Program, REGISTERS, S, SCALARS, Shortcut, Transfer, V, VECTORS,
-    VectorOp,
+    CELLS, FIRST_CONSTANT, Inst, Packing, Program, REGISTERS, S, SCALARS, Shortcut, Transfer, V, VECTORS, VectorOp,
 };
 use crate::mailbox::port;
 use crate::{Command, Home, Manifest};
@@ -27,7 +26,7 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
     let vectors = usize::from(FIRST_CONSTANT) + program.vectors.len();
     require!(found, scalars <= SCALARS && vectors <= VECTORS, "program {name} has too many constants");
     require!(found, program.scratch_end <= manifest.image.scratch_end, "program {name} uses too much scratch memory");
-    let sound = program.shortcut.as_ref().is_none_or(|Shortcut::Attend(op)| op.is_sound());
+    let sound = program.shortcut.as_ref().is_none_or(Shortcut::is_sound);
     require!(found, sound, "program {name} has a shortcut for an impossible shape");
     let scalars_exist = |list: &[S]| list.iter().all(|s| usize::from(s.0) < scalars);
     let vectors_exist = |list: &[V]| list.iter().all(|v| usize::from(v.0) < vectors);
@@ -37,10 +36,10 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
     let transfer = |t: &Transfer| scalars_exist(&[t.record, t.offset, t.bytes, t.scratch]);
 
     let mut uses = Uses::default();
-    if let Some(Shortcut::Attend(_)) = program.shortcut {
-        // The host goes by the shortcut, whatever the code says, and writes its partials.
-        uses.0.resize(Attend::OPERANDS, Use { reads: true, ..Use::default() });
-        uses.0[Attend::PARTIALS] = Use { writes: true, ..Use::default() };
+    if let Some((operands, written)) = program.shortcut.as_ref().map(Shortcut::operands) {
+        // The host goes by the shortcut, whatever the code says.
+        uses.0.resize(operands, Use { reads: true, ..Use::default() });
+        uses.0[written] = Use { writes: true, ..Use::default() };
     }
     let mut early = true;
     for (index, inst) in program.code.iter().enumerate() {

@@ -8,8 +8,11 @@
 //! [`Inst::MatrixMulAdd`] has rules of its own.
 
 pub mod functions;
+mod shortcuts;
 
 use serde::{Deserialize, Serialize};
+
+pub use self::shortcuts::{Attend, Dense, Floats, Shortcut};
 
 /// Scalars below this are registers, and scalar 0 starts as the item's index. The rest are `Program::scalars`.
 pub const REGISTERS: u16 = 18;
@@ -35,54 +38,6 @@ pub struct Program {
     /// The end of the scratch memory that it uses.
     pub scratch_end: u32,
     pub shortcut: Option<Shortcut>,
-}
-
-/// What a program computes, for a host that has quicker code with the same bits. The program stays the definition, so
-/// a runtime may ignore this. Other arithmetic needs another variant.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Shortcut {
-    Attend(Attend),
-}
-
-/// The first of attention's two commands, over an f16 cache with no window. Its operands are the step, the partials,
-/// the queries, the keys, the values and the page table.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Attend {
-    pub kv_heads: u16,
-    /// Query heads for each KV head.
-    pub group: u16,
-    pub head_dim: u16,
-    /// Positions in a record of the cache.
-    pub block: u16,
-    /// Positions in a page.
-    pub page: u16,
-    /// Pages of one slot.
-    pub pages: u32,
-    /// How many softmaxes a KV head's blocks are dealt out to.
-    pub ways: u16,
-    /// The bits of the f32 that queries are multiplied by.
-    pub query_factor: u32,
-}
-
-impl Attend {
-    pub const OPERANDS: usize = 6;
-    /// The one that it writes.
-    pub const PARTIALS: usize = 1;
-    pub const MAX_GROUP: usize = 64;
-    pub const MAX_HEAD: usize = 256;
-    /// The score of a position that is not there.
-    pub const ABSENT: f32 = -1e30;
-    /// An f16 moved into the fields of an f32 is this many times too small.
-    pub const HALF_BIAS: f32 = f32::from_bits((127 + 112) << 23);
-
-    pub(crate) fn is_sound(&self) -> bool {
-        (1..=Self::MAX_GROUP).contains(&self.group.into())
-            && (32..=Self::MAX_HEAD).contains(&self.head_dim.into())
-            && self.head_dim.is_multiple_of(32)
-            && [16, 32].contains(&self.block)
-            && self.page.is_multiple_of(self.block)
-            && ![self.kv_heads, self.page, self.ways].contains(&0)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -77,6 +77,11 @@ pub trait Backend: Copy {
         [lanes!(8, |i| u32::from_le_bytes(words[2 * i])), lanes!(8, |i| u32::from_le_bytes(words[2 * i + 1]))]
     }
 
+    /// The low halves of the even and of the odd ones of 16 words, and then their high halves.
+    fn split_halves(self, row: &[u8; 64]) -> [u16; 32] {
+        lanes!(32, |i| u16::from_le_bytes(row.as_chunks().0[i % 8 * 4 + i / 8 % 2 * 2 + i / 16]))
+    }
+
     /// The 16 words whose even and odd ones these are.
     #[inline(always)]
     fn interleave(self, even: Row, odd: Row) -> [u32; 16] {

@@ -96,8 +96,10 @@ impl Memory {
     /// A record of a constant.
     pub fn constant(&self, access: &Access, record: u32) -> Result<&[u8], String> {
         let bytes = self.views[access.buffer.0 as usize].record_bytes;
-        let (_, start) = self.locate(access, record, 0, bytes)?;
-        Ok(&self.plan.data().unwrap_or_default()[start..start + bytes])
+        match self.locate(access, record, 0, bytes)? {
+            (true, start) => Ok(&self.plan.data().unwrap_or_default()[start..start + bytes]),
+            (false, _) => Err("its weights are not a constant".into()),
+        }
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 mod arena;
 mod attention;
 mod backend;
+mod dense;
 mod dispatch;
 mod lanes;
 mod matrix;

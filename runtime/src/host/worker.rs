@@ -8,6 +8,7 @@ use vttc_plan::lane::{Program, Shortcut};
 
 use super::attention::{self, Attention};
 use super::backend::{Backend, Portable};
+use super::dense::DenseProduct;
 use super::lanes::Lanes;
 use super::memory::Memory;
 use super::product::Multiplier;
@@ -29,8 +30,9 @@ pub struct Worker {
     lanes: Lanes,
     multiplier: Multiplier,
     attention: Attention,
+    dense: DenseProduct,
     shortcuts: bool,
-    /// The run of a command for which the lanes or the multiplier are prepared.
+    /// The run of a command for which the lanes or a product are prepared.
     prepared: u64,
     junk: u64,
     #[cfg(target_arch = "x86_64")]
@@ -43,6 +45,7 @@ impl Worker {
             lanes: Lanes::new(memory.manifest()),
             multiplier: Multiplier::default(),
             attention: Attention::default(),
+            dense: DenseProduct::default(),
             shortcuts: !portable,
             memory,
             prepared: 0,
@@ -63,6 +66,7 @@ impl Worker {
         let program = &self.memory.manifest().programs[index as usize];
         let items = match self.shortcut(program) {
             Some(Shortcut::Attend(op)) => attention::live_items(op, &command.operands[0], &self.memory)?,
+            Some(Shortcut::Dense(op)) => op.groups(),
             None => items,
         };
         Ok((items, items < 2 || items as usize * program.code.len() < BRIEF))
@@ -92,8 +96,17 @@ impl Worker {
         match command.work {
             Work::Lanes(index) => {
                 let program = &memory.manifest().programs[index as usize];
-                if let Some(Shortcut::Attend(op)) = self.shortcut(program) {
-                    return self.attention.items(backend, op, &command.operands, memory, items);
+                match self.shortcut(program) {
+                    Some(Shortcut::Attend(op)) => {
+                        return self.attention.items(backend, op, &command.operands, memory, items);
+                    }
+                    Some(Shortcut::Dense(op)) => {
+                        if is_new {
+                            self.dense.prepare(backend, op, &command.operands, memory)?;
+                        }
+                        return self.dense.items(backend, op, &command.operands, memory, items);
+                    }
+                    None => {}
                 }
                 if is_new {
                     self.lanes.prepare(program);

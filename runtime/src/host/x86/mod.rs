@@ -140,6 +140,22 @@ impl Backend for Avx2 {
     }
 
     #[inline(always)]
+    fn split_halves(self, row: &[u8; 64]) -> [u16; 32] {
+        // In each 16 bytes, this brings the two halves of each kind together in one word.
+        let pairs: [u8; 16] = [0, 1, 8, 9, 4, 5, 12, 13, 2, 3, 10, 11, 6, 7, 14, 15];
+        // SAFETY: `self` proves AVX2.
+        transmute!(unsafe {
+            let ([first, second], pairs): ([__m256i; 2], _) = (transmute!(*row), transmute!([pairs; 2]));
+            let (first, second) = (_mm256_shuffle_epi8(first, pairs), _mm256_shuffle_epi8(second, pairs));
+            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+            [
+                _mm256_permutevar8x32_epi32(_mm256_unpacklo_epi32(first, second), order),
+                _mm256_permutevar8x32_epi32(_mm256_unpackhi_epi32(first, second), order),
+            ]
+        })
+    }
+
+    #[inline(always)]
     fn by_lane(self, stored: &[u8; 64]) -> [u16; 32] {
         let order: [u8; 16] = [0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15];
         // SAFETY: `self` proves AVX2.

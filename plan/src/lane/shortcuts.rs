@@ -1,0 +1,118 @@
+//! The lane programs for which a host may have quicker code.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Addend;
+use crate::activations::MAX_TOKENS;
+
+/// What a program computes, for a host that has quicker code with the same bits. The program stays the definition, so
+/// a runtime may ignore this. Other arithmetic needs another variant.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Shortcut {
+    Attend(Attend),
+    Dense(Dense),
+}
+
+impl Shortcut {
+    pub(crate) fn is_sound(&self) -> bool {
+        match self {
+            Shortcut::Attend(op) => op.is_sound(),
+            Shortcut::Dense(op) => op.is_sound(),
+        }
+    }
+
+    /// How many operands it has, and the one that it writes. It reads the others.
+    pub(crate) fn operands(&self) -> (usize, usize) {
+        match self {
+            Shortcut::Attend(_) => (Attend::OPERANDS, Attend::PARTIALS),
+            Shortcut::Dense(op) => (Dense::ADDEND + usize::from(op.addend != Addend::None), Dense::RESULT),
+        }
+    }
+}
+
+/// The first of attention's two commands, over an f16 cache with no window. Its operands are the step, the partials,
+/// the queries, the keys, the values and the page table.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Attend {
+    pub kv_heads: u16,
+    /// Query heads for each KV head.
+    pub group: u16,
+    pub head_dim: u16,
+    /// Positions in a record of the cache.
+    pub block: u16,
+    /// Positions in a page.
+    pub page: u16,
+    /// Pages of one slot.
+    pub pages: u32,
+    /// How many softmaxes a KV head's blocks are dealt out to.
+    pub ways: u16,
+    /// The bits of the f32 that queries are multiplied by.
+    pub query_factor: u32,
+}
+
+impl Attend {
+    pub const OPERANDS: usize = 6;
+    /// The one that it writes.
+    pub const PARTIALS: usize = 1;
+    pub const MAX_GROUP: usize = 64;
+    pub const MAX_HEAD: usize = 256;
+    /// The score of a position that is not there.
+    pub const ABSENT: f32 = -1e30;
+    /// An f16 moved into the fields of an f32 is this many times too small.
+    pub const HALF_BIAS: f32 = f32::from_bits((127 + 112) << 23);
+
+    fn is_sound(&self) -> bool {
+        (1..=Self::MAX_GROUP).contains(&self.group.into())
+            && (32..=Self::MAX_HEAD).contains(&self.head_dim.into())
+            && self.head_dim.is_multiple_of(32)
+            && [16, 32].contains(&self.block)
+            && self.page.is_multiple_of(self.block)
+            && ![self.kv_heads, self.page, self.ways].contains(&0)
+    }
+}
+
+/// The product with weights that are not quantised.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Dense {
+    pub weights: Floats,
+    pub outputs: u32,
+    pub columns: u32,
+    /// The most rows, and the offset in the step of the word that says how many there are.
+    pub tokens: u32,
+    pub row_count: u32,
+    pub addend: Addend,
+}
+
+impl Dense {
+    /// The positions of its operands.
+    pub const STEP: usize = 0;
+    pub const RESULT: usize = 1;
+    pub const X: usize = 2;
+    pub const WEIGHTS: usize = 3;
+    pub const ADDEND: usize = 4;
+    /// The outputs whose weights are in one record.
+    pub const GROUP: usize = 8;
+
+    pub fn groups(&self) -> u32 {
+        self.outputs.div_ceil(Self::GROUP as u32)
+    }
+
+    fn is_sound(&self) -> bool {
+        (1..=MAX_TOKENS).contains(&self.tokens)
+            && [self.outputs, self.columns].iter().all(|size| (1..=1 << 24).contains(size))
+            && self.columns.is_multiple_of(32)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Floats {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl Floats {
+    pub fn bytes(self) -> usize {
+        if self == Floats::F32 { 4 } else { 2 }
+    }
+}
