@@ -47,7 +47,7 @@ pub fn plan(stages: &[Needs], sizes: &[u32], descriptor_bytes: u32, routine_area
         }
         descriptors += needs.descriptor_bytes;
         current.stages.end = stage + 1;
-        current.loads.extend(loads);
+        current.loads.extend(loads.into_iter().filter(|(routine, _)| !current.offsets.contains_key(routine)));
         current.offsets.extend(needs.routines.iter().map(|routine| (*routine, window.offsets[routine])));
     }
     overlays.push(current);
@@ -137,6 +137,7 @@ mod tests {
                 for &routine in stages[overlay.stages.clone()].iter().flat_map(|needs| &needs.routines) {
                     assert!(window[range(routine, overlay.offsets[&routine])].iter().all(|&it| it == routine));
                 }
+                assert!(overlay.loads.len() <= overlay.offsets.len(), "the list of pieces has room for each only once");
                 assert!(overlay.stages.start == next && (1..=5).contains(&overlay.stages.len()));
                 next = overlay.stages.end;
             }
