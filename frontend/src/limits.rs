@@ -20,6 +20,7 @@ pub const TOKENS: usize = 1 << 20;
 pub const BLOCKS: usize = 1024;
 /// The hidden and feed-forward sizes.
 pub const WIDTH: usize = 1 << 20;
+pub const EXPERTS: usize = 1024;
 pub const HEADS: usize = 1024;
 pub const HEAD_DIM: usize = 4096;
 pub const CONV_TAPS: usize = 64;

@@ -7,8 +7,9 @@ use vttc_ir::{Module, Weights, blocks};
 use vttc_text::Vocabulary;
 
 use crate::architectures::Traced;
-use crate::checkpoint::Tensors;
+use crate::checkpoint::{Tensor, Tensors};
 use crate::files::Buffer;
+use crate::tracer::Stacks;
 
 /// A traced model, whose weights stay in its mapped files.
 pub struct Model {
@@ -24,6 +25,7 @@ pub struct Model {
     pub warnings: Vec<String>,
     files: Vec<PathBuf>,
     tensors: Tensors,
+    stacks: Stacks,
     buffers: Vec<Buffer>,
 }
 
@@ -45,9 +47,21 @@ impl Model {
         mut tensors: Tensors,
         buffers: Vec<Buffer>,
     ) -> Model {
-        let Traced { architecture, module, context_limit, skipped, parts } = traced;
+        let Traced { architecture, module, context_limit, skipped, parts, stacks } = traced;
         tensors.extend(parts);
-        Model { name, architecture, module, vocabulary, context_limit, skipped, warnings, files, tensors, buffers }
+        Model {
+            name,
+            architecture,
+            module,
+            vocabulary,
+            context_limit,
+            skipped,
+            warnings,
+            files,
+            tensors,
+            stacks,
+            buffers,
+        }
     }
 
     /// Every file that the model was read from.
@@ -58,18 +72,25 @@ impl Model {
     /// Rows of a tensor, in its ggml encoding.
     ///
     /// # Panics
-    /// If `name` is not a weight of the module, or has no such rows.
+    /// If `name` is not a weight of the module, or has no such rows, or they are those of more than one expert.
     pub fn rows(&self, name: &str, rows: Range<usize>) -> &[u8] {
-        let tensor = &self.tensors[name];
+        let (tensor, first) = self.holder(name, rows.start);
         let row_bytes = tensor.encoding.row_bytes(tensor.columns());
         let bytes = &self.buffers[tensor.buffer][tensor.bytes.clone()];
-        &bytes[rows.start * row_bytes..rows.end * row_bytes]
+        &bytes[first * row_bytes..(first + rows.len()) * row_bytes]
+    }
+
+    /// The tensor that has a row of a weight, and the row's index there.
+    fn holder(&self, name: &str, row: usize) -> (&Tensor, usize) {
+        let Some(stack) = self.stacks.get(name) else { return (&self.tensors[name], row) };
+        let height = stack[0].shape.get(1).copied().unwrap_or(1);
+        (&stack[row / height], row % height)
     }
 }
 
 impl Weights for Model {
     fn decode_rows(&self, name: &str, rows: Range<usize>, out: &mut [f32]) {
-        blocks::decode_row(self.tensors[name].encoding, self.rows(name, rows), out);
+        blocks::decode_row(self.holder(name, rows.start).0.encoding, self.rows(name, rows), out);
     }
 }
 

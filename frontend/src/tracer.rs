@@ -1,6 +1,8 @@
 //! The handles with which an architecture is written down. A missing or misshapen tensor is noted and tracing goes
 //! on, so a tracer has no error paths and one error names every offender.
 
+mod experts;
+
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,6 +10,7 @@ use std::ops::Range;
 use vttc_ir::elementwise::{Function, X, Y};
 use vttc_ir::{Attention, CacheType, DeltaRule, Graph, Op, Rope, Slice, ValueId};
 
+pub use self::experts::{Mixture, Stacks};
 use crate::checkpoint::{Tensor, Tensors};
 
 pub struct Tracer<'a> {
@@ -24,6 +27,7 @@ pub struct Record {
     pub weights: BTreeMap<String, Option<ValueId>>,
     /// The parts of joined tensors, under the names that they have in a file that keeps them apart.
     pub parts: Tensors,
+    pub stacks: Stacks,
     pub problems: Vec<String>,
 }
 

@@ -20,6 +20,8 @@ macro_rules! require {
     };
 }
 
+mod experts;
+
 /// The type of `op` applied to `operands`.
 pub fn infer(op: &Op, operands: &[Type]) -> Result<Type, Error> {
     result_type(op, operands).map_err(|problem| {
@@ -35,6 +37,7 @@ fn result_type(op: &Op, operands: &[Type]) -> Checked<Type> {
     }
     Ok(match (op, operands) {
         (Op::Token, []) => Token,
+        (Op::Experts(op), _) => experts::result_type(op, operands)?,
         (&Op::Input { width }, []) => size("the width", width).map(|()| Plane { width })?,
         (&Op::Weight { encoding, rows, columns }, []) => {
             size("rows", rows)?;

@@ -4,6 +4,7 @@ pub mod blocks;
 pub mod bounds;
 pub mod elementwise;
 mod error;
+mod experts;
 mod graph;
 mod infer;
 mod module;
@@ -18,6 +19,7 @@ mod weights;
 
 pub use elementwise::Expression;
 pub use error::{Error, Violation};
+pub use experts::{ExpertOp, Routing, Scoring};
 pub use graph::{Graph, Node, ValueId, split_layer};
 pub use infer::infer;
 pub use module::Module;

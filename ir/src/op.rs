@@ -1,6 +1,6 @@
 //! The ops. Tracers emit the plain ones; fusion leaves only those for which [`Op::is_lowered`] holds.
 
-use crate::{CacheType, Encoding, Expression};
+use crate::{CacheType, Encoding, ExpertOp, Expression};
 
 /// Each variant's comment starts with its operands. `vector` is a one-row `Weight`, used with no `Dequant`.
 #[derive(Clone, Debug, PartialEq)]
@@ -8,11 +8,18 @@ pub enum Op {
     /// The id of the token at each position.
     Token,
     /// A plane that a graph of the module has as its output of this node's name.
-    Input { width: usize },
+    Input {
+        width: usize,
+    },
     /// A tensor of the model file, named by its node.
-    Weight { encoding: Encoding, rows: usize, columns: usize },
+    Weight {
+        encoding: Encoding,
+        rows: usize,
+        columns: usize,
+    },
     /// (x): appends x to this node's own cache.
     Store(CacheType),
+    Experts(ExpertOp),
     /// (queries, key cache, value cache)
     Attention(Attention),
     /// (x, taps): `silu` of a causal convolution of each channel. Taps has a row per channel, the current token last.
@@ -29,9 +36,14 @@ pub enum Op {
     /// (x, and a plane or a vector if the expression has a second operand)
     Elementwise(Expression),
     /// (x, vector): normalises each run of values as long as the vector, then multiplies by it.
-    RmsNorm { epsilon: f32 },
+    RmsNorm {
+        epsilon: f32,
+    },
     /// (x, and the vector of frequency divisors if `divided`)
-    Rope { head_dim: usize, rope: Rope },
+    Rope {
+        head_dim: usize,
+        rope: Rope,
+    },
     /// (x)
     Slice(Slice),
 
@@ -40,7 +52,10 @@ pub enum Op {
     /// (x, weight, optional plane or vector to add). x is quantised for block weights and a plane for dense ones.
     Product,
     /// (the operands of `kind`): a plane, or integers if `quantise` is set.
-    Rowwise { kind: Rowwise, quantise: Option<Precision> },
+    Rowwise {
+        kind: Rowwise,
+        quantise: Option<Precision>,
+    },
     /// (x, the norm's vector if any, the divisors if any)
     Heads(Heads),
 }
@@ -174,6 +189,7 @@ impl Op {
             Op::Input { .. } => "input",
             Op::Weight { .. } => "weight",
             Op::Store(_) => "store",
+            Op::Experts(op) => op.mnemonic(),
             Op::Attention(_) => "attention",
             Op::ConvSilu => "conv_silu",
             Op::DeltaRule(_) => "delta_rule",
@@ -198,6 +214,7 @@ impl Op {
             Op::Token
                 | Op::Input { .. }
                 | Op::Weight { .. }
+                | Op::Experts(_)
                 | Op::Attention(_)
                 | Op::ConvSilu
                 | Op::DeltaRule(_)

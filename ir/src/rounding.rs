@@ -17,7 +17,8 @@ pub fn round(ty: Type, rows: &mut [f32]) {
     match ty {
         Type::Quantised { width, precision } => rows.chunks_mut(width).for_each(|row| quantise(precision, row)),
         Type::Cache { width, stored } => rows.chunks_mut(width).for_each(|row| store(stored, row)),
-        Type::Token | Type::Matrix { .. } | Type::Plane { .. } => {}
+        Type::Chosen { .. } => round(ty.of_one_expert(), rows),
+        Type::Token | Type::Matrix { .. } | Type::Plane { .. } | Type::Route { .. } => {}
     }
 }
 
@@ -112,7 +113,7 @@ pub(crate) fn worst_errors(ty: Type, low: &[f32], high: &[f32]) -> Vec<f32> {
             }));
         }
         Type::Cache { stored, .. } => errors.extend(high.iter().map(|high| high * stored.relative_error())),
-        Type::Token | Type::Matrix { .. } | Type::Plane { .. } => errors.resize(high.len(), 0.0),
+        _ => errors.resize(high.len(), 0.0),
     }
     errors
 }

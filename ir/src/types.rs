@@ -155,6 +155,10 @@ pub enum Type {
     Quantised { width: usize, precision: Precision },
     /// `width` values, kept together with those of every earlier position.
     Cache { width: usize, stored: CacheType },
+    /// The indices of a token's `chosen` experts, as f32, and then their weights.
+    Route { experts: usize, chosen: usize },
+    /// `width` values for each of a token's `chosen` experts: f32, or integers of some precision.
+    Chosen { chosen: usize, width: usize, precision: Option<Precision> },
 }
 
 impl Type {
@@ -163,10 +167,21 @@ impl Type {
         !matches!(self, Type::Token | Type::Matrix { .. })
     }
 
+    /// The type of one chosen expert's part. Any other type stays as it is.
+    pub fn of_one_expert(self) -> Type {
+        match self {
+            Type::Chosen { width, precision: Some(precision), .. } => Type::Quantised { width, precision },
+            Type::Chosen { width, precision: None, .. } => Type::Plane { width },
+            other => other,
+        }
+    }
+
     /// Values per token, or per row of a matrix.
     pub fn width(self) -> usize {
         match self {
             Type::Token => 1,
+            Type::Route { chosen, .. } => chosen.saturating_mul(2),
+            Type::Chosen { chosen, width, .. } => chosen.saturating_mul(width),
             Type::Matrix { columns: width, .. }
             | Type::Plane { width }
             | Type::Quantised { width, .. }

@@ -47,7 +47,11 @@ pub fn select_plane_types(graph: &Graph, options: &PlaneOptions) -> (Graph, Vec<
                 (*made, *held) = (stored, stored);
                 Some((stored.to_string(), stored.relative_error(), cache_reason.clone()))
             }
-            (Op::Rowwise { quantise: Some(made), .. }, Type::Quantised { precision: held, .. }) => {
+            (Op::Rowwise { quantise: Some(made), .. }, Type::Quantised { precision: held, .. })
+            | (
+                Op::Experts(vttc_ir::ExpertOp::Dispatch { quantise: Some(made), .. }),
+                Type::Chosen { precision: Some(held), .. },
+            ) => {
                 (*made, *held) = (precision, precision);
                 let reason = "only block products read it, and the matrix unit takes integers";
                 Some((integer_name(precision).into(), precision.relative_error(), reason.into()))

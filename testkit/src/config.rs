@@ -9,7 +9,7 @@ use std::sync::Arc;
 use vttc_ir::Encoding;
 
 use crate::vocabulary::Vocabulary;
-use crate::{Filler, Gguf, Tensor, Tokenizer, Value};
+use crate::{Experts, Filler, Gguf, Tensor, Tokenizer, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Architecture {
@@ -60,6 +60,7 @@ pub struct Config {
     pub blocks: usize,
     pub hidden: usize,
     pub feed_forward: usize,
+    pub experts: Option<Experts>,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
@@ -71,7 +72,7 @@ pub struct Config {
     pub scaling: Scaling,
     pub window: Option<usize>,
     pub tied: bool,
-    /// A matrix's encoding, from its name and its place among the matrices. Vectors and taps are always F32.
+    /// A matrix's encoding, from its name and its place among the matrices. Vectors, taps, routers and biases are F32.
     pub encoding: EncodingChooser,
 }
 
@@ -101,16 +102,19 @@ impl Config {
 
     fn gguf_with(&self, data: &dyn Fn(&Tensor) -> Vec<u8>) -> Gguf {
         let mut gguf = Gguf::default();
-        gguf.set("general.architecture", self.architecture.name());
+        let is_own_architecture = self.experts.is_some() && self.architecture != Architecture::Llama;
+        let architecture = format!("{}{}", self.architecture.name(), if is_own_architecture { "moe" } else { "" });
+        gguf.set("general.architecture", architecture.as_str());
         gguf.set("general.name", self.name.as_str());
         for (key, value) in self.settings() {
-            gguf.set(&format!("{}.{key}", self.architecture.name()), value);
+            gguf.set(&format!("{architecture}.{key}"), value);
         }
         Vocabulary::new(self.tokenizer, self.vocabulary).add_to(&mut gguf);
 
         let mut matrices = 0..;
         for (name, shape) in self.shapes() {
-            let place = if shape.len() > 1 && !name.contains("conv1d") { matrices.next() } else { None };
+            let stays_f32 = ["conv1d", "ffn_gate_inp", ".bias"].iter().any(|part| name.contains(part));
+            let place = if shape.len() > 1 && !stays_f32 { matrices.next() } else { None };
             let tensor = Tensor::new(&name, &shape, place.map_or(Encoding::F32, |place| (self.encoding)(&name, place)));
             gguf.tensors.push(Tensor { data: data(&tensor), ..tensor });
         }
@@ -143,6 +147,7 @@ impl Config {
         if self.heads * self.head_dim != self.hidden {
             keys.extend(["attention.key_length", "attention.value_length"].map(|key| (key, self.head_dim.into())));
         }
+        keys.extend(self.experts.iter().flat_map(|experts| experts.settings(self.feed_forward)));
         keys.extend(self.window.map(|window| ("attention.sliding_window", window.into())));
         match self.scaling {
             Scaling::None | Scaling::Llama3 { .. } => {}
@@ -198,10 +203,15 @@ impl Config {
         shapes.extend([
             ("attn_norm.weight", vec![hidden]),
             (self.delta_net().map_or("ffn_norm.weight", |_| "post_attention_norm.weight"), vec![hidden]),
-            ("ffn_gate.weight", vec![hidden, feed_forward]),
-            ("ffn_up.weight", vec![hidden, feed_forward]),
-            ("ffn_down.weight", vec![feed_forward, hidden]),
         ]);
+        shapes.extend(match self.experts {
+            Some(experts) => experts.shapes(hidden, feed_forward),
+            None => vec![
+                ("ffn_gate.weight", vec![hidden, feed_forward]),
+                ("ffn_up.weight", vec![hidden, feed_forward]),
+                ("ffn_down.weight", vec![feed_forward, hidden]),
+            ],
+        });
         if is_draft {
             shapes.push(("nextn.eh_proj.weight", vec![2 * hidden, hidden]));
             let norms = ["nextn.enorm.weight", "nextn.hnorm.weight", "nextn.shared_head_norm.weight"];

@@ -7,6 +7,7 @@
 
 mod answers;
 mod config;
+mod experts;
 mod gguf;
 mod hugging_face;
 mod notice;
@@ -18,6 +19,7 @@ mod weights;
 
 pub use answers::{Run, answers};
 pub use config::{Architecture, Config, DeltaNet, Scaling};
+pub use experts::Experts;
 pub use gguf::{Gguf, Tensor, Value};
 pub use notice::not_run_on;
 pub use random::Random;

@@ -55,6 +55,7 @@ fn llama() -> Config {
         blocks: 2,
         hidden: 256,
         feed_forward: 512,
+        experts: None,
         heads: 4,
         kv_heads: 2,
         head_dim: 64,

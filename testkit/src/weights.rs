@@ -31,6 +31,7 @@ impl Filler {
             }
             "rope_freqs.weight" => 1.0 + 7.0 * index as f32 / count as f32,
             _ if name.ends_with("norm.weight") => random.between(0.5, 1.5),
+            _ if name.ends_with("ffn_gate_inp_shexp.weight") => random.between(-2.0, 2.0) / (count as f32).sqrt(),
             // Heads that remember from about one token to about fifty.
             _ if name.ends_with("ssm_a") => -1.0 / random.between(1.0, 7.0).powi(2),
             _ => random.between(-0.8, 0.8),
@@ -60,7 +61,9 @@ impl Filler {
         let depth = (4.0 / self.blocks as f32).min(1.0).sqrt();
         let gain = match tensor.name.split('.').nth(2) {
             Some("attn_output") => 0.7 * depth,
-            Some("ffn_down") => 0.6 * depth,
+            Some("ffn_down" | "ffn_down_exps" | "ffn_down_shexp") => 0.6 * depth,
+            // A sharp router gives little weight to the last expert, which rounding may swap for another.
+            Some("ffn_gate_inp") => 2.0,
             Some("ssm_out") => 0.5 * depth,
             _ => 1.0,
         };

@@ -102,7 +102,7 @@ fn wrong_folders_of_safetensors() {
 #[test]
 fn every_setting_that_would_change_the_result_is_named() {
     let settings: [(&str, Value); 5] = [
-        ("llama.expert_count", 8.into()),
+        ("llama.logit_scale", 8.0.into()),
         ("llama.attention.causal", false.into()),
         ("llama.final_logit_softcapping", 30.0.into()),
         ("llama.hidden_activation", "gelu".into()),

@@ -78,7 +78,7 @@ impl<'a> Decoder<'a> {
         gate.apply(self.activation()).times(up, "ffn_gated").linear("ffn_down", self.hidden)
     }
 
-    fn activation(&self) -> Function {
+    pub fn activation(&self) -> Function {
         const KEY: &str = "hidden_activation";
         let name = self.settings.text(KEY).unwrap_or_else(|| "silu".into());
         let known = ACTIVATIONS.iter().find(|(known, _)| *known == name).map(|&(_, function)| function);

@@ -1,4 +1,4 @@
-//! Llama 2 and 3, Mistral and SmolLM2.
+//! Llama 2 and 3, Mistral, Mixtral and SmolLM2.
 
 use vttc_ir::Pairing;
 
@@ -23,6 +23,6 @@ pub fn trace_with<'a>(model: &Decoder<'a>, pairing: Pairing) -> Plane<'a> {
         let k = h.linear("attn_k", keys).rope(head_dim, rope);
         let v = h.linear("attn_v", keys);
         let x = q.attend(k, v, attention).linear("attn_output", hidden).plus(x, "attn_residual");
-        model.feed_forward(x.rms_norm("ffn_norm", epsilon), block).plus(x, "ffn_residual")
+        model.add_feed_forward(x.rms_norm("ffn_norm", epsilon), x, block)
     })
 }

@@ -2,6 +2,7 @@
 
 mod decoder;
 mod llama;
+mod mixture;
 mod qwen2;
 mod qwen3;
 mod qwen35;
@@ -15,15 +16,21 @@ use vttc_ir::{Module, split_layer};
 use crate::checkpoint::{Checkpoint, Tensors};
 use crate::metadata::Value;
 use crate::settings::Settings;
-use crate::tracer::{Plane, Record, Tracer};
+use crate::tracer::{Plane, Record, Stacks, Tracer};
 use crate::{Error, Skipped};
 use decoder::Decoder;
 
 /// Gives the logits.
 type Trace = for<'a> fn(&Decoder<'a>) -> Plane<'a>;
 
-const ARCHITECTURES: [(&str, Trace); 4] =
-    [("llama", llama::trace), ("qwen2", qwen2::trace), ("qwen3", qwen3::trace), ("qwen35", qwen35::trace)];
+const ARCHITECTURES: [(&str, Trace); 6] = [
+    ("llama", llama::trace),
+    ("qwen2", qwen2::trace),
+    ("qwen3", qwen3::trace),
+    ("qwen3moe", qwen3::trace),
+    ("qwen35", qwen35::trace),
+    ("qwen35moe", qwen35::trace),
+];
 
 pub struct Traced {
     pub architecture: String,
@@ -32,6 +39,7 @@ pub struct Traced {
     pub skipped: Vec<Skipped>,
     /// The graph's weights that are parts of a tensor of the file.
     pub parts: Tensors,
+    pub stacks: Stacks,
 }
 
 /// Fails if the checkpoint has any problem, or the reader has already found `problems`.
@@ -72,6 +80,7 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
         skipped: skipped(checkpoint, &decoder, &record),
         module: Module::new(record.graph),
         parts: record.parts,
+        stacks: record.stacks,
     })
 }
 

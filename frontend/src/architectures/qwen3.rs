@@ -17,6 +17,6 @@ pub fn trace<'a>(model: &Decoder<'a>) -> Plane<'a> {
         let k = h.linear("attn_k", keys).head_norm("attn_k_norm", head_dim, epsilon).rope(head_dim, rope);
         let v = h.linear("attn_v", keys);
         let x = q.attend(k, v, attention).linear("attn_output", hidden).plus(x, "attn_residual");
-        model.feed_forward(x.rms_norm("ffn_norm", epsilon), block).plus(x, "ffn_residual")
+        model.add_feed_forward(x.rms_norm("ffn_norm", epsilon), x, block)
     })
 }

@@ -5,7 +5,7 @@ use vttc_ir::{DeltaRule, Pairing, Rope, Slice};
 
 use super::{Decoder, rope};
 use crate::limits;
-use crate::tracer::Plane;
+use crate::tracer::{Mixture, Plane};
 
 pub fn trace<'a>(model: &Decoder<'a>) -> Plane<'a> {
     let rope = model.rope(Pairing::Halves);
@@ -14,8 +14,20 @@ pub fn trace<'a>(model: &Decoder<'a>) -> Plane<'a> {
         let h = x.rms_norm("attn_norm", model.epsilon);
         let mixed = if is_recurrent(model, block) { delta_net(model, h) } else { attention(model, h, block, rope) };
         let x = mixed.plus(x, "attn_residual");
-        model.feed_forward(x.rms_norm("post_attention_norm", model.epsilon), block).plus(x, "ffn_residual")
+        add_feed_forward(model, x, block)
     })
+}
+
+fn add_feed_forward<'a>(model: &Decoder<'a>, x: Plane<'a>, block: usize) -> Plane<'a> {
+    let h = x.rms_norm("post_attention_norm", model.epsilon);
+    if !model.has_experts() {
+        return model.add_feed_forward(h, x, block);
+    }
+    let mixture = model.mixture(block);
+    let shared_width = model.shared_width(&mixture);
+    let shared_width =
+        shared_width.unwrap_or_else(|| model.settings.count_at("feed_forward_length", block, limits::WIDTH));
+    h.mixture(Mixture { shared_width: Some(shared_width), residual: Some(x), ..mixture })
 }
 
 fn is_recurrent(model: &Decoder, block: usize) -> bool {

@@ -24,7 +24,7 @@ fn assert_each_refused(preset: &str, settings: &[(&str, Value)]) {
 #[test]
 fn unsupported_settings_are_named_together() {
     let settings = [
-        ("expert_count", 8.into()),
+        ("logit_scale", 8.0.into()),
         ("attention.causal", false.into()),
         ("attention.value_length", 16.into()),
         ("final_logit_softcapping", 30.0.into()),

@@ -3,6 +3,7 @@
 //! Each count of roundings here covers both sides. `docs/numerics.md` derives them.
 
 mod elementwise;
+mod experts;
 mod sums;
 
 use crate::reference::call::Call;
@@ -55,6 +56,7 @@ impl Bounded {
 
     /// Widens the bounds for an output that is then rounded to `ty`.
     pub fn allow_rounding(&mut self, ty: Type) {
+        let ty = ty.of_one_expert();
         for (expected, bounds) in self.expected.chunks(ty.width()).zip(self.bounds.chunks_mut(ty.width())) {
             add_narrowing(ty, expected, bounds);
         }
@@ -76,6 +78,7 @@ pub fn bound(graph: &Graph, value: ValueId, inputs: Inputs<'_>, weights: &dyn We
             reference::elementwise::evaluate(&call, expression, |number: elementwise::Uncertain| number.error)
         }
         Op::Heads(op) => heads(&call, op),
+        Op::Experts(op) => experts::bounds(&call, op, &expected),
         plain => return Err(Error::Input(format!("no device runs {}; fuse the graph first", plain.mnemonic()))),
     };
     let mut bounded = Bounded { expected, bounds };

@@ -46,11 +46,20 @@ pub(super) fn gather(call: &Call<'_>, expected: &[f32]) -> Vec<f32> {
 }
 
 pub(super) fn product(call: &Call<'_>, expected: &[f32]) -> Vec<f32> {
-    let (encoding, columns) = (weight_encoding(call), call.types[0].width());
+    product_by(call, expected, |x, decode| product::multiply(x, call.width, call.types[0].width(), decode))
+}
+
+/// `multiply` multiplies activations by the rows that it has decoded.
+pub(super) fn product_by(
+    call: &Call<'_>,
+    expected: &[f32],
+    multiply: impl Fn(&[f32], &(dyn Fn(std::ops::Range<usize>, &mut [f32]) + Sync)) -> Vec<f32>,
+) -> Vec<f32> {
+    let (encoding, columns) = (weight_encoding(call), call.types[1].width());
     let device = if encoding.is_dense() { columns.div_ceil(32) + 6 } else { columns.div_ceil(256) + 38 };
     let reference = product::roundings(columns) + 2;
     let magnitudes: Vec<f32> = call.operand(0).iter().map(|x| x.abs()).collect();
-    let bounds = product::multiply(&magnitudes, call.width, columns, &|rows, out| {
+    let bounds = multiply(&magnitudes, &|rows, out| {
         call.decode_rows(1, rows, out);
         out.chunks_mut(columns).for_each(|row| weight_errors(encoding, row, device, reference));
     });

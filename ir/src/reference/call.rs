@@ -98,6 +98,7 @@ impl<'a> Call<'a> {
             Op::ConvSilu => recurrent::convolve(self, |term| term).into_iter().map(rowwise::silu).collect(),
             Op::DeltaRule(shape) => recurrent::delta_rule(self, &shape),
             Op::Store(_) => self.operand(0).into_owned(),
+            Op::Experts(ref op) => super::experts::evaluate(self, op),
             Op::Elementwise(ref expression) | Op::Rowwise { kind: Rowwise::Elementwise(ref expression), .. } => {
                 elementwise::evaluate(self, expression, |value: f32| value)
             }

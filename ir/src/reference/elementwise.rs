@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use super::call::Call;
-use crate::Expression;
 use crate::elementwise::{Arithmetic, Binary};
+use crate::{Expression, Type};
 
 /// Long enough that walking the expression costs little, and short enough to stay in the CPU's cache.
 const RUN: usize = 1024;
@@ -53,7 +53,8 @@ impl<N: Number> Arithmetic for Runs<N> {
 
 /// Computes the expression on numbers of the kind `N`, and gives `result` of each.
 pub(crate) fn evaluate<N: Number>(call: &Call<'_>, expression: &Expression, result: fn(N) -> f32) -> Vec<f32> {
-    let operands: Vec<_> = (0..call.types.len()).map(|operand| call.operand(operand)).collect();
+    let numbers = (0..call.types.len()).filter(|&operand| !matches!(call.types[operand], Type::Route { .. }));
+    let operands: Vec<_> = numbers.map(|operand| call.operand(operand)).collect();
     let mut out = vec![0.0; operands[0].len()];
     out.par_chunks_mut(RUN).enumerate().for_each(|(index, out)| {
         // A vector is shorter than the plane, and repeats.

@@ -7,6 +7,7 @@
 pub(crate) mod attention;
 pub(crate) mod call;
 pub(crate) mod elementwise;
+pub mod experts;
 pub(crate) mod product;
 pub(crate) mod recurrent;
 pub(crate) mod rowwise;

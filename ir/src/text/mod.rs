@@ -15,7 +15,7 @@ mod format1;
 mod parse;
 mod print;
 
-use crate::{CacheType, Pairing, Precision};
+use crate::{CacheType, Pairing, Precision, Scoring};
 
 /// An enum that is written as one word.
 trait Word: Copy + PartialEq + 'static {
@@ -41,4 +41,8 @@ impl Word for Precision {
 
 impl Word for Pairing {
     const WORDS: &[(Self, &str)] = &[(Self::Adjacent, "adjacent"), (Self::Halves, "halves")];
+}
+
+impl Word for Scoring {
+    const WORDS: &[(Self, &str)] = &[(Self::Softmax, "softmax"), (Self::Sigmoid, "sigmoid")];
 }

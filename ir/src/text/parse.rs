@@ -4,6 +4,7 @@ use std::iter::from_fn;
 use std::str::{Chars, FromStr};
 
 use super::{Word, format1};
+use crate::experts::{ExpertOp, Routing};
 use crate::{
     Attention, AttentionOptions, DeltaRule, Encoding, Error, Graph, Heads, Module, Node, Op, Rope, RopeScaling,
     Rowwise, Slice, Type, ValueId,
@@ -93,7 +94,18 @@ fn value_type(text: &str) -> Option<Type> {
     if text == "token" {
         return Some(Type::Token);
     }
+    if let Some((chosen, part)) = text.rsplit_once('*') {
+        let (width, precision) = match value_type(part)? {
+            Type::Plane { width } => (width, None),
+            Type::Quantised { width, precision } => (width, Some(precision)),
+            _ => return None,
+        };
+        return Some(Type::Chosen { chosen: chosen.parse().ok()?, width, precision });
+    }
     let (kind, shape) = text.strip_suffix(']')?.split_once('[')?;
+    if let ("route", Some((chosen, experts))) = (kind, shape.split_once('/')) {
+        return Some(Type::Route { experts: experts.parse().ok()?, chosen: chosen.parse().ok()? });
+    }
     if let Some((rows, columns)) = shape.split_once('x') {
         let encoding = Encoding::from_name(kind)?;
         return Some(Type::Matrix { encoding, rows: rows.parse().ok()?, columns: columns.parse().ok()? });
@@ -190,12 +202,26 @@ impl<'a> Attributes<'a> {
             }
             "rowwise" => Op::Rowwise { kind: self.rowwise()?, quantise: self.optional("quantise", Word::from_word)? },
             "heads" => Op::Heads(self.heads()?),
+            "route" => Op::Experts(ExpertOp::Route(self.routing()?)),
+            "dispatch" => Op::Experts(ExpertOp::Dispatch {
+                expression: self.required("expression", literal)?,
+                quantise: self.optional("quantise", Word::from_word)?,
+            }),
+            "expert_product" => Op::Experts(ExpertOp::Product),
+            "combine" => Op::Experts(ExpertOp::Combine),
             _ => [Token, ConvSilu, Dequant, Gather, MatMul, PackedGather, Product]
                 .into_iter()
                 .find(|op| op.mnemonic() == mnemonic)
                 .or_else(|| format1::op(mnemonic).map(Op::Elementwise))
                 .ok_or_else(|| format!("{mnemonic:?} is not an op"))?,
         })
+    }
+
+    fn routing(&mut self) -> Parsed<Routing> {
+        let mut flag = |key| self.optional(key, literal).map(|flag| flag == Some(true));
+        let (biased, normalised, scaled) = (flag("biased")?, flag("normalised")?, flag("scaled")?);
+        let (chosen, scoring) = (self.number("chosen")?, self.required("scoring", Word::from_word)?);
+        Ok(Routing { chosen, scoring, biased, normalised, scale: self.number("scale")?, scaled })
     }
 
     fn rowwise(&mut self) -> Parsed<Rowwise> {

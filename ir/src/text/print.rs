@@ -3,6 +3,7 @@
 use std::fmt::{Display, Formatter, Result};
 
 use super::Word;
+use crate::experts::{ExpertOp, Routing};
 use crate::{
     Attention, AttentionOptions, CacheType, DeltaRule, Graph, Heads, Module, Op, Precision, Rope, RopeScaling, Rowwise,
     Slice, Type, ValueId,
@@ -35,6 +36,8 @@ impl Display for Type {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match self {
             Type::Token => write!(f, "token"),
+            Type::Route { experts, chosen } => write!(f, "route[{chosen}/{experts}]"),
+            Type::Chosen { chosen, .. } => write!(f, "{chosen}*{}", self.of_one_expert()),
             Type::Matrix { encoding, rows, columns } => write!(f, "{encoding}[{rows}x{columns}]"),
             Type::Plane { width } => write!(f, "f32[{width}]"),
             Type::Quantised { width, precision } => write!(f, "{precision}[{width}]"),
@@ -63,6 +66,7 @@ fn attributes(f: &mut Formatter<'_>, op: &Op) -> Result {
     match *op {
         Op::Weight { encoding, rows, columns } => write!(f, " encoding={encoding} rows={rows} columns={columns}"),
         Op::Store(stored) => write!(f, " as={stored}"),
+        Op::Experts(ref op) => experts(f, op),
         Op::Attention(Attention { heads, kv_heads, head_dim, options: AttentionOptions { scale, window } }) => {
             write!(f, " heads={heads} kv_heads={kv_heads} head_dim={head_dim} scale={scale:?}")?;
             optional(f, "window", window)
@@ -109,5 +113,20 @@ fn rotation(f: &mut Formatter<'_>, rope: Rope) -> Result {
             write!(f, " yarn={factor:?} original_context={original_context}")?;
             write!(f, " beta_fast={beta_fast:?} beta_slow={beta_slow:?} magnitude={magnitude:?}")
         }
+    }
+}
+
+fn experts(f: &mut Formatter<'_>, op: &ExpertOp) -> Result {
+    match *op {
+        ExpertOp::Route(Routing { chosen, scoring, biased, normalised, scale, scaled }) => {
+            write!(f, " chosen={chosen} scoring={} scale={scale:?}", scoring.word())?;
+            let flags = [("biased", biased), ("normalised", normalised), ("scaled", scaled)];
+            flags.into_iter().try_for_each(|(key, is_set)| optional(f, key, is_set.then_some(true)))
+        }
+        ExpertOp::Dispatch { ref expression, quantise } => {
+            write!(f, " expression={expression}")?;
+            optional(f, "quantise", quantise)
+        }
+        ExpertOp::Product | ExpertOp::Combine => Ok(()),
     }
 }

@@ -3,6 +3,7 @@
 mod blocks;
 mod bounds;
 mod elementwise;
+mod experts;
 mod module;
 mod reference;
 mod rounding;

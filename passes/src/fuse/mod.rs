@@ -10,7 +10,7 @@ mod terms;
 
 use std::collections::HashSet;
 
-use vttc_ir::{Encoding, Graph, Op, Precision, ValueId, blocks, verify};
+use vttc_ir::{Encoding, ExpertOp, Graph, Op, Precision, ValueId, blocks, verify};
 
 #[derive(Clone, Copy, Debug)]
 pub struct FuseOptions {
@@ -68,6 +68,7 @@ fn refuse_unsupported_weights(
         let is_supported = |user: ValueId| match graph[user].op {
             Op::Dequant => has_kernel(encoding),
             Op::PackedGather | Op::Product if graph.operands(user)[1] == value => has_kernel(encoding),
+            Op::Experts(ExpertOp::Product) if graph.operands(user)[1] == value => has_kernel(encoding),
             _ => blocks::is_decodable(encoding),
         };
         if !graph.users(value).all(is_supported) && listed.insert(&node.name) {
