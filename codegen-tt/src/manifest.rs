@@ -81,10 +81,10 @@ fn stream(stream: &vttc_passes::Stream, bank: BankId) -> Stream {
 }
 
 fn ports(schedule: &Schedule) -> BTreeMap<String, BufferId> {
-    let schedule::Ports { step, requests, events, history } = schedule.ports;
+    let schedule::Ports { step, requests, events, history, steering } = schedule.ports;
     let pages = schedule.buffers.position(|buffer| buffer.contents == Contents::PageTable);
     let always = [(port::STEP, step), (port::REQUESTS, requests), (port::EVENTS, events), (port::HISTORY, history)];
-    let ports = always.into_iter().chain(pages.map(|pages| (port::PAGES, pages)));
+    let ports = always.into_iter().chain([(port::STEERING, steering)]).chain(pages.map(|pages| (port::PAGES, pages)));
     ports.map(|(name, id)| (name.into(), buffer_id(id))).collect()
 }
 

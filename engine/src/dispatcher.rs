@@ -46,6 +46,8 @@ impl Rate {
 struct Running {
     key: usize,
     stop_tokens: Vec<u32>,
+    /// How many of its given tokens have yet to come.
+    given: usize,
     in_prefill: bool,
     cancelled: bool,
     /// A stop token that the device was not watching for. It is reported once the device has given the slot up.
@@ -171,6 +173,7 @@ impl Dispatcher {
             self.slots[slot] = Some(Running {
                 key,
                 stop_tokens: job.stop_tokens,
+                given: job.given.len(),
                 in_prefill: true,
                 cancelled: false,
                 stopped_at: None,
@@ -182,7 +185,9 @@ impl Dispatcher {
     fn take(&mut self, slot: usize, mut update: Update) -> Result<(), Error> {
         let running = self.slots[slot].as_mut().expect("the engine reports only on slots that were given a job");
         running.in_prefill = false;
-        if running.stopped_at.is_none() {
+        if running.given > 0 {
+            running.given -= 1;
+        } else if running.stopped_at.is_none() {
             running.stopped_at = update.token.take_if(|token| running.stop_tokens.contains(&token.id));
         }
         if running.stopped_at.is_some() {

@@ -10,6 +10,7 @@ mod file;
 pub mod lane;
 pub mod mailbox;
 mod model;
+pub mod steering;
 mod target;
 pub mod tile;
 pub mod v1;

@@ -25,6 +25,8 @@ pub mod port {
     pub const STEP: &str = "step";
     /// The page table. Only a plan with a KV cache has it.
     pub const PAGES: &str = "pages";
+    /// Each slot's [mask and biases](crate::steering). A plan of format 1 lacks it.
+    pub const STEERING: &str = "steering";
 }
 
 pub fn history_records(context: u32) -> u32 {
@@ -84,6 +86,14 @@ pub mod needs {
     pub const DRAW: u32 = 1;
     pub const PENALTIES: u32 = 2;
     pub const TOP_LOGPROBS: u32 = 4;
+    /// The rest are for [`crate::steering`].
+    pub const BIASES: u32 = 8;
+    pub const MASK: u32 = 16;
+    /// The slot gets no row before its mask is there, because a position cannot be fed twice.
+    pub const MASK_FIRST: u32 = 32;
+    pub const GIVEN: u32 = 64;
+    /// With any of these, the row's scores are not its logits.
+    pub const SCORES: u32 = PENALTIES | BIASES | MASK;
 }
 
 impl Sampling {
@@ -140,6 +150,8 @@ pub mod finish {
     pub const LENGTH: u32 = 2;
     /// The event carries no token.
     pub const CANCELLED: u32 = 3;
+    /// Only from the sampler to the scheduler: the row's mask was not there, so it has no token.
+    pub const LATE: u32 = 4;
 }
 
 /// What the scheduler broadcasts. It is followed by a [`Row`] for each row of the longest trace.

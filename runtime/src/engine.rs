@@ -14,7 +14,8 @@ use crate::host::{Host, HostOptions};
 use crate::loaded::Loaded;
 use crate::machine::{Machine, Spot, Status};
 use crate::slot::{Resume, Slot};
-use crate::{Error, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS};
+use crate::steering::{self, Steerer};
+use crate::{Bias, Error, Grammar, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS};
 
 pub enum Device {
     Host(HostOptions),
@@ -29,6 +30,12 @@ pub struct Job {
     pub max_tokens: usize,
     pub stop_tokens: Vec<u32>,
     pub sampling: Sampling,
+    /// At most one for each token.
+    pub biases: Vec<Bias>,
+    pub grammar: Option<Arc<dyn Grammar>>,
+    /// Tokens that the answer must start with, so as to get their logprobs. They count in `max_tokens`, but for stop tokens
+    /// and penalties they are part of the prompt.
+    pub given: Vec<u32>,
     /// Whether to take up from an earlier job's cache where the prompts agree. The tokens are the same either way.
     pub reuse: bool,
     /// How much of this prompt the next one is likely to start with, or 0 if that is not known. A recurrent model keeps
@@ -47,6 +54,9 @@ impl Job {
             max_tokens,
             stop_tokens: Vec::new(),
             sampling: Sampling::default(),
+            biases: Vec::new(),
+            grammar: None,
+            given: Vec::new(),
             reuse: false,
             checkpoint: 0,
             skip: 0,
@@ -70,13 +80,15 @@ pub enum Finish {
     MaxTokens,
     ContextFull,
     Cancelled,
+    /// The job's [`Grammar`] could not say which tokens may come next.
+    GrammarFailed,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Update {
     pub slot: usize,
-    /// Absent only when the job was cancelled.
+    /// Absent only when the job was cancelled, or its grammar failed.
     pub token: Option<Token>,
     /// Set on a job's last update, after which its slot is free.
     pub finish: Option<Finish>,
@@ -118,6 +130,7 @@ pub struct Engine {
     plan: Arc<CheckedPlan>,
     machine: Box<dyn Machine>,
     slots: Vec<Slot>,
+    steerer: Steerer,
     running: bool,
     eager: bool,
     events_read: u32,
@@ -154,6 +167,7 @@ impl Engine {
             plan,
             machine,
             slots: vec![Slot::default(); slots],
+            steerer: Steerer::new(slots),
             running: false,
             eager: false,
             events_read: 0,
@@ -197,6 +211,7 @@ impl Engine {
         if let Some(&token) = job.prompt.iter().find(|&&token| token >= size) {
             return Err(Error::UnknownToken { token, size });
         }
+        steering::validate(manifest, job)?;
         let Sampling { temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, .. } =
             job.sampling;
         let rules = [
@@ -234,7 +249,9 @@ impl Engine {
         let start = resume.position.max(job.skip);
 
         let first_record = index as u32 * mailbox::history_records(manifest.context);
-        for (record, tokens) in (first_record..).zip(job.prompt.chunks(HISTORY_TOKENS as usize)) {
+        self.steerer.start(&mut *self.machine, manifest, index, job)?;
+        let history = [&job.prompt[..], &job.given].concat();
+        for (record, tokens) in (first_record..).zip(history.chunks(HISTORY_TOKENS as usize)) {
             self.machine.write(Spot { buffer: manifest.ports[port::HISTORY], record, offset: 0 }, tokens.as_bytes())?;
         }
         let (slot, room) = (&mut self.slots[index], manifest.context as usize + 1 - job.prompt.len());
@@ -250,7 +267,7 @@ impl Engine {
             stop_count: job.stop_tokens.len() as u32,
             stop_tokens: [0; MAX_STOP_TOKENS],
             sampling: job.sampling,
-            needs: job.sampling.needs(),
+            needs: job.sampling.needs() | steering::needs(manifest, job),
         };
         request.stop_tokens[..job.stop_tokens.len()].copy_from_slice(&job.stop_tokens);
         *slot = Slot {
@@ -290,12 +307,15 @@ impl Engine {
         if self.is_idle() {
             return Ok(Vec::new());
         }
+        let jobs = self.slots.len() - self.free_slots();
+        let failed = self.steerer.deliver(&mut *self.machine, self.plan.manifest(), jobs)?;
+        failed.into_iter().try_for_each(|slot| self.cancel(slot))?;
         if !self.running {
             self.machine.start(self.eager)?;
             self.running = true;
             self.round_trips += 1;
         }
-        let status = self.machine.advance()?;
+        let status = if self.steerer.pending() > 0 { self.machine.advance_to_head() } else { self.machine.advance() }?;
         if let Status::Held(command) = status {
             inspector(&mut Pause { command, machine: &mut *self.machine, manifest: self.plan.manifest() })?;
             self.round_trips += 1;
@@ -352,6 +372,7 @@ impl Engine {
         (slot.fed, slot.busy) = (slot.tokens.len().min(event.fed as usize), finish.is_none());
         self.updates += 1;
         slot.last_used = self.updates;
+        let finish = self.steerer.follow(index, token.as_ref().map(|token| token.id), finish);
         Ok(Update { slot: index, token, finish })
     }
 

@@ -31,6 +31,10 @@ pub enum Error {
     Host(String),
     #[error("interrupted")]
     Interrupted,
+    #[error(
+        "this plan is too old for schemas, logit biases and a prompt's logprobs; run `vttc upgrade PLAN -o PLAN` first"
+    )]
+    Unsteerable,
     #[error("the prompt is empty")]
     EmptyPrompt,
     #[error(

@@ -9,10 +9,13 @@ mod host;
 mod loaded;
 mod machine;
 mod slot;
+mod steering;
 
 pub use engine::{Device, Engine, Finish, Inspector, Job, Pause, Token, Update};
 pub use error::Error;
 pub use host::HostOptions;
 pub use loaded::try_minus_zero;
+pub use steering::{Grammar, Masker};
 pub use vttc_plan::mailbox::{Candidate, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling};
+pub use vttc_plan::steering::{Bias, MAX_BIASES};
 pub use vttc_plan::{CheckedPlan, Plan, check};

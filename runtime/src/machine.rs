@@ -30,6 +30,10 @@ pub trait Machine: Send {
     fn start(&mut self, eager: bool) -> Result<(), Error>;
     /// Lets it run for a moment, past the command that it is held at if any.
     fn advance(&mut self) -> Result<Status, Error>;
+    /// The same while a mask is being worked out. A machine that runs only when it is called returns before the sampler.
+    fn advance_to_head(&mut self) -> Result<Status, Error> {
+        self.advance()
+    }
     /// Lowers a halted machine's power.
     fn park(&mut self) -> Result<(), Error>;
 }

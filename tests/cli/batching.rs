@@ -22,28 +22,28 @@ fn widest(plan: &CheckedPlan) -> usize {
     plan.manifest().traces.iter().map(|trace| trace.rows as usize).max().unwrap()
 }
 
-fn host() -> Device {
+pub fn host() -> Device {
     let mut options = HostOptions::default();
     options.threads = 1;
     Device::Host(options)
 }
 
-fn hostile(seed: u64) -> Device {
+pub fn hostile(seed: u64) -> Device {
     let options = Options { banks: 8, mode: Mode::Full, hostile_seed: Some(seed), parameters: Parameters::default() };
     Device::Chip(Box::new(Emulator::new(options)))
 }
 
-fn load(plan: &Arc<CheckedPlan>, device: Device) -> Engine {
+pub fn load(plan: &Arc<CheckedPlan>, device: Device) -> Engine {
     Engine::load(plan.clone(), device, &mut |_| Ok(())).unwrap()
 }
 
-fn prompt(seed: u64, length: usize) -> Vec<u32> {
+pub fn prompt(seed: u64, length: usize) -> Vec<u32> {
     let mut random = Random::new(seed);
     (0..length).map(|_| random.below(512) as u32).collect()
 }
 
 /// Neighbouring numbers sample in different ways.
-fn job(number: u32, prompt: Vec<u32>, tokens: usize) -> Job {
+pub fn job(number: u32, prompt: Vec<u32>, tokens: usize) -> Job {
     let (greedy, mut job) = (Sampling { seed: [number, 9], ..Sampling::default() }, Job::new(prompt, tokens));
     job.sampling = match number % 4 {
         0 => greedy,
@@ -55,7 +55,7 @@ fn job(number: u32, prompt: Vec<u32>, tokens: usize) -> Job {
 }
 
 /// The tokens with each number as its bits.
-fn bits(tokens: &[Token]) -> Vec<Vec<(u32, u32)>> {
+pub fn bits(tokens: &[Token]) -> Vec<Vec<(u32, u32)>> {
     let of = |token: &Token| {
         let top = token.top.iter().map(|top| (top.token, top.logprob.to_bits()));
         [(token.id, token.logprob.to_bits())].into_iter().chain(top).collect()

@@ -25,5 +25,6 @@ mod report;
 mod safeguards;
 mod sampling;
 mod serve;
+mod steering;
 mod support;
 mod types;

@@ -6,8 +6,9 @@
 use std::mem::offset_of;
 
 use vttc_plan::mailbox::{
-    self, Candidate, Event, HISTORY_TOKENS, Header, RECORD_BYTES, RING_EVENTS, Request, Row, Step, finish,
+    self, Candidate, Event, HISTORY_TOKENS, Header, RECORD_BYTES, RING_EVENTS, Request, Row, Step, finish, needs,
 };
+use vttc_plan::steering::Steering;
 
 use crate::builder::{Builder, IntoScalar, Scalar};
 use crate::{Items, Kernel, Name, Operand, Records, Route, RowSet, Rows, STEP};
@@ -38,7 +39,9 @@ struct Slot {
     last_token: u32,
     /// Its rows in the step being planned.
     rows: u32,
-    unused: [u32; 2],
+    /// 1 while it gets no row for want of its mask.
+    awaits_mask: u32,
+    unused: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -131,7 +134,11 @@ impl Kernel for Scheduler {
         b.wait();
         let program = Program { b, scheduler: self, state, step, written: b.load(state + WRITTEN) };
         b.each(b.row_count(RowSet::Sampled), |sample| {
-            program.report(sample, Record(b, sample * RECORD_BYTES + results))
+            let event = Record(b, sample * RECORD_BYTES + results);
+            let slot = b.row_field(b.row_field(sample, offset_of!(Row, sampled_row)), offset_of!(Row, slot));
+            let outcome = event.get(offset_of!(Event, finish));
+            b.when(outcome.equals(finish::LATE), || program.take_back(slot));
+            b.when(outcome.differs(finish::LATE), || program.report(sample, slot, event));
         });
         let cancellations = b.scratch((self.slots * 16) as usize);
         b.each(self.slots, |slot| program.take_request(slot, Record(b, slot * 16u32 + cancellations)));
@@ -175,10 +182,21 @@ impl<'b> Program<'b> {
         b.when(reason.differs(finish::NOT_YET), || self.slot(slot).set(offset_of!(Slot, running), 0u32));
     }
 
+    /// A row whose mask came too late is fed again when that is there.
+    fn take_back(&self, slot: Scalar<'b>) {
+        let own = self.slot(slot);
+        own.set(offset_of!(Slot, fed), own.get(offset_of!(Slot, fed)) - 1u32);
+        own.set(offset_of!(Slot, awaits_mask), 1u32);
+    }
+
+    fn await_mask_if_it_comes_first(&self, slot: Scalar<'b>) {
+        let comes_first = self.request(slot, offset_of!(Request, needs)) & needs::MASK_FIRST;
+        self.slot(slot).set(offset_of!(Slot, awaits_mask), comes_first.min(1u32));
+    }
+
     /// Appends a sampled token to its slot's history, and tells the host.
-    fn report(&self, sample: Scalar<'b>, event: Record<'b>) {
+    fn report(&self, sample: Scalar<'b>, slot: Scalar<'b>, event: Record<'b>) {
         let b = self.b;
-        let slot = b.row_field(b.row_field(sample, offset_of!(Row, sampled_row)), offset_of!(Row, slot));
         let (own, token) = (self.slot(slot), event.get(offset_of!(Event, chosen) + offset_of!(Candidate, token)));
         let length = own.get(offset_of!(Slot, length));
         let (record, offset) = self.history(slot, length);
@@ -187,10 +205,13 @@ impl<'b> Program<'b> {
         b.write(HISTORY, record, offset, 4u32, staged);
         own.set(offset_of!(Slot, length), length + 1u32);
         own.set(offset_of!(Slot, last_token), token);
+        self.await_mask_if_it_comes_first(slot);
 
         let reason = b.variable(finish::NOT_YET);
         b.when((length + 1u32).at_least(self.request(slot, offset_of!(Request, end))), || reason.set(finish::LENGTH));
-        b.each(self.request(slot, offset_of!(Request, stop_count)), |index| {
+        let stops = b.variable(self.request(slot, offset_of!(Request, stop_count)));
+        b.when(length.less(self.request(slot, Steering::OFFSET + offset_of!(Steering, given_end))), || stops.set(0u32));
+        b.each(stops, |index| {
             let stop = self.request(slot, index * 4u32 + offset_of!(Request, stop_tokens));
             b.when(stop.equals(token), || reason.set(finish::STOP_TOKEN));
         });
@@ -207,6 +228,11 @@ impl<'b> Program<'b> {
             own.set(offset_of!(Slot, running), 1u32);
             own.set(offset_of!(Slot, fed), self.request(slot, offset_of!(Request, start)));
             own.set(offset_of!(Slot, length), self.request(slot, offset_of!(Request, prompt_end)));
+            self.await_mask_if_it_comes_first(slot);
+        });
+        b.when(own.get(offset_of!(Slot, awaits_mask)).differs(0u32), || {
+            let mask_for = self.request(slot, Steering::OFFSET + offset_of!(Steering, mask_for));
+            b.when(mask_for.equals(own.get(offset_of!(Slot, length))), || own.set(offset_of!(Slot, awaits_mask), 0u32));
         });
         b.when(own.get(offset_of!(Slot, running)).differs(0u32), || {
             let cancelled = self.request(slot, offset_of!(Request, cancelled));
@@ -226,7 +252,8 @@ impl<'b> Program<'b> {
                 let own = self.slot(slot);
                 let waiting = own.get(offset_of!(Slot, length)) - own.get(offset_of!(Slot, fed));
                 let given = own.get(offset_of!(Slot, rows));
-                let more = ((waiting * own.get(offset_of!(Slot, running))).min(most) - given).min(free);
+                let runs = own.get(offset_of!(Slot, running)) & (own.get(offset_of!(Slot, awaits_mask)) ^ 1u32);
+                let more = ((waiting * runs).min(most) - given).min(free);
                 own.set(offset_of!(Slot, rows), given + more);
                 free.set(free - more);
                 b.when(more.differs(0u32), || b.store(self.state + FIRST_SLOT, slot + 1u32));

@@ -8,6 +8,7 @@ mod trace;
 
 use typed_index_collections::TiVec;
 use vttc_ir::{Graph, Op};
+use vttc_kernels::ops::sample::STEERING;
 use vttc_kernels::ops::scheduler::{CHOICES, EVENTS, HISTORY, REQUESTS, STATE, Scheduler};
 use vttc_kernels::{Kernel, RowSet, STEP};
 use vttc_plan::activations::OCTET;
@@ -33,7 +34,7 @@ pub fn lower(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, Shape
 
     let trace_rows = shapes.map(|(_, rows)| rows).into();
     let scheduler = Scheduler { slots: options.slots, context: options.context, trace_rows };
-    let (ports, state, choices) = scheduler_buffers(&scheduler, &mut buffers);
+    let (ports, state, choices) = scheduler_buffers(&scheduler, &sampler::survey(graph, options), &mut buffers);
     let mut lowering = Lowering::new(graph, &mut buffers, &mut program, ports, "schedule", 0);
     lowering.start_phase("schedule", None, 0);
     let Ports { requests, events, history, .. } = ports;
@@ -75,13 +76,19 @@ fn ends_in_logits(graph: &Graph) -> Result<(), ShapeError> {
 }
 
 /// The ports, the scheduler's own state, and the buffer in which the sampler leaves its choices.
-fn scheduler_buffers(scheduler: &dyn Kernel, buffers: &mut Buffers) -> (Ports, BufferId, BufferId) {
+fn scheduler_buffers(
+    scheduler: &dyn Kernel,
+    survey: &dyn Kernel,
+    buffers: &mut Buffers,
+) -> (Ports, BufferId, BufferId) {
+    let steering = buffers.lasting("masks and biases", Contents::Control, Memory::Dram, survey, STEERING);
     let mut add = |operand, name, contents, memory| buffers.lasting(name, contents, memory, scheduler, operand);
     let ports = Ports {
         step: add(STEP, "step", Contents::Control, Memory::Everywhere),
         requests: add(REQUESTS, "requests", Contents::Control, Memory::Leader),
         events: add(EVENTS, "events", Contents::Control, Memory::Host),
         history: add(HISTORY, "history", Contents::History, Memory::Dram),
+        steering,
     };
     let state = add(STATE, "slots", Contents::Control, Memory::Leader);
     (ports, state, add(CHOICES, "results", Contents::Control, Memory::Leader))

@@ -1,18 +1,21 @@
 //! The commands that turn logits into tokens.
 
-use vttc_ir::ValueId;
-use vttc_kernels::ops::sample::{Choose, LOGITS, SCORES, SUMMARIES, Sampler, Survey, TABLES};
+use vttc_ir::{Graph, ValueId};
+use vttc_kernels::ops::sample::{Choose, LOGITS, SCORES, STEERING, SUMMARIES, Sampler, Survey, TABLES};
 use vttc_kernels::ops::scheduler::{CHOICES, HISTORY, REQUESTS};
 
 use super::buffers::Wish;
 use super::trace::Lowering;
 use crate::schedule::{BufferId, ScheduleOptions};
 
+pub(super) fn survey(graph: &Graph, &ScheduleOptions { slots, context, .. }: &ScheduleOptions) -> Survey {
+    let logits = graph.logits().expect("the logits are the only output");
+    Survey(Sampler { vocabulary: graph[logits].ty.width(), slots, context })
+}
+
 impl Lowering<'_> {
     pub(super) fn sampler(&mut self, logits: ValueId, choices: BufferId) {
-        let ScheduleOptions { slots, context, .. } = *self.options();
-        let sampler = Sampler { vocabulary: self.width(logits), slots, context };
-        let survey = Survey(sampler);
+        let survey @ Survey(sampler) = survey(self.graph, self.options());
         let shared = [
             (SUMMARIES, self.temporary("summaries", Wish::Cores, &survey, SUMMARIES)),
             // Greedy rows use neither of these, so they take no L1 from the weights.
@@ -20,8 +23,9 @@ impl Lowering<'_> {
             (SCORES, self.temporary("scores", Wish::Dram, &survey, SCORES)),
             (LOGITS, self.input(logits)),
             (REQUESTS, self.ports.requests),
+            (HISTORY, self.ports.history),
         ];
-        self.push("survey".into(), survey, &[&shared[..], &[(HISTORY, self.ports.history)]].concat(), None);
+        self.push("survey".into(), survey, &[&shared[..], &[(STEERING, self.ports.steering)]].concat(), None);
         self.push("choose".into(), Choose(sampler), &[&shared[..], &[(CHOICES, choices)]].concat(), None);
     }
 }

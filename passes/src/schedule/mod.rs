@@ -109,6 +109,7 @@ pub struct Ports {
     pub requests: BufferId,
     pub events: BufferId,
     pub history: BufferId,
+    pub steering: BufferId,
 }
 
 #[derive(Clone, Debug)]

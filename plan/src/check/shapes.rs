@@ -2,7 +2,7 @@
 
 use super::{is_shared, require};
 use crate::mailbox::{self, RECORD_BYTES, Row, Step, port};
-use crate::{Buffer, Home, Kind, Manifest, Members, Target};
+use crate::{Buffer, Home, Kind, Manifest, Members, Target, steering};
 
 const MAX_CHIPS: usize = 4;
 const MAX_SLOTS: u32 = 64;
@@ -78,6 +78,10 @@ fn ports(manifest: &Manifest, found: &mut Vec<String>) {
     ];
     if manifest.buffers.iter().any(|buffer| buffer.kind == Kind::KvCache) {
         wanted.push((port::PAGES, Kind::PageTable, Home::Everywhere, table_bytes, 1));
+    }
+    if manifest.ports.contains_key(port::STEERING) {
+        let bytes = steering::record_bytes(manifest.vocabulary_size as usize) as u32;
+        wanted.push((port::STEERING, Kind::Control, Home::Banks, bytes, manifest.slots));
     }
     for name in manifest.ports.keys() {
         require!(found, wanted.iter().any(|port| port.0 == name), "the runtime has no use for its port {name}");

@@ -150,6 +150,22 @@ impl Machine for Host {
         })
     }
 
+    fn advance_to_head(&mut self) -> Result<Status, Error> {
+        let is_head_next = |host: &Host| {
+            let next = host.memory.manifest().traces[host.trace].phases[host.phases.clone()].first();
+            host.remaining.is_empty() && next.is_none_or(|phase| phase.needs == Some(RowSetId::SAMPLED))
+        };
+        if self.eager || is_head_next(self) {
+            return self.advance();
+        }
+        while !is_head_next(self)
+            && let Some(index) = self.next_command()?
+        {
+            self.run(index)?;
+        }
+        Ok(Status::Running)
+    }
+
     fn park(&mut self) -> Result<(), Error> {
         Ok(())
     }

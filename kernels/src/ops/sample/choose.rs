@@ -2,13 +2,16 @@
 
 use std::mem::offset_of;
 
-use vttc_plan::mailbox::{Candidate, Event, MAX_TOP_LOGPROBS, RECORD_BYTES, Sampling, needs};
+use vttc_plan::mailbox::{
+    self, Candidate, Event, HISTORY_TOKENS, MAX_TOP_LOGPROBS, RECORD_BYTES, Row, Sampling, finish, needs,
+};
+use vttc_plan::steering::Steering;
 
 use super::ranking::{By, Ranking};
-use super::{ABSENT, Bridge, SUMMARIES, Sampler, Wishes, blank_from, draw, greedy_cost, largest, total};
+use super::{ABSENT, Bridge, SUMMARIES, Sampler, Table, Wishes, blank_from, draw, greedy_cost, largest, total};
 use crate::builder::{Builder, IntoScalar, Scalar, Vector};
 use crate::ops::common::plane;
-use crate::ops::scheduler::CHOICES;
+use crate::ops::scheduler::{CHOICES, HISTORY};
 use crate::{Cost, Items, Kernel, Name, Operand, Records, RowSet, Rows, Timing};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,6 +64,8 @@ impl Sampler {
             (event + offset_of!(Event, chosen) as u32, event + offset_of!(Event, top_count) as u32);
         self.report(b, chosen, b.variable(self.vocabulary) - mark, logprob);
         b.store(top_count, 0u32);
+        let outcome = event + offset_of!(Event, finish) as u32;
+        b.store(outcome, finish::NOT_YET);
 
         Wishes::if_any(b, b.item(), |wishes| {
             let (ranking, kept) = (Ranking::new(self, wishes, bridge), b.cells(2));
@@ -79,13 +84,33 @@ impl Sampler {
                     self.report(b, entry, token, logprob(logit));
                 });
             });
-            b.when(wishes.needs(needs::DRAW | needs::PENALTIES).differs(0u32), || {
-                let token = self.existing(draw::token(&ranking));
-                self.report(b, chosen, token, logprob(ranking.logit(token)));
+            let (draws, token) = (b.variable(wishes.needs(needs::DRAW | needs::SCORES)), b.variable(-1));
+            b.when(wishes.needs(needs::MASK).differs(0u32), || {
+                ranking.read_table(Table::Late, ranking.maxima, 0.0);
+                ranking.table.fetch(ranking.maxima);
+                b.when(bridge.one(largest(ranking.table.iter())).differs(0u32), || {
+                    b.store(outcome, finish::LATE);
+                    draws.set(0u32);
+                });
             });
+            b.when(wishes.length().less(wishes.steering(offset_of!(Steering, given_end))), || {
+                token.set(self.existing(self.given(wishes)));
+                draws.set(0u32);
+            });
+            b.when(draws.differs(0u32), || token.set(self.existing(draw::token(&ranking))));
+            b.when(token.at_least(0u32), || self.report(b, chosen, token, logprob(ranking.logit(token))));
         });
         b.write(CHOICES, b.item(), 0u32, size_of::<Event>(), event);
         b.wait();
+    }
+
+    /// The token that the host has put in the history for this row.
+    fn given<'b>(&self, wishes: Wishes<'b>) -> Scalar<'b> {
+        let (b, (record, place)) = (wishes.b, wishes.length().split(HISTORY_TOKENS));
+        let (first, line) = (wishes.row(offset_of!(Row, slot)) * mailbox::history_records(self.context), b.scratch(64));
+        b.read(HISTORY, first + record, (place * 4u32) & !63u32, 64u32, line);
+        b.wait();
+        b.load(place * 4u32 % 64u32 + line)
     }
 
     /// Logits that are not numbers must still give a token that exists.

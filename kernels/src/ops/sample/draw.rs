@@ -30,7 +30,7 @@ struct Draw<'r, 'b> {
     weights: u32,
 }
 
-/// For a row that has penalties or a temperature.
+/// For a row that has scores of its own, or a temperature.
 pub fn token<'b>(ranking: &Ranking<'b>) -> Scalar<'b> {
     let (b, wishes) = (ranking.b, ranking.wishes);
     // A greedy row keeps one token, and 0 stands for all.

@@ -3,21 +3,23 @@
 //! In [`Survey`], an item is one chunk of one row's logits, of which it finds the largest, that one's token, and the
 //! chunk's total weight. In [`Choose`], an item is a row: it joins the chunks and fills in the row's event.
 //!
-//! That is all for a greedy row. For any other, [`Survey`] goes on to turn logits into *scores* by the penalties, and
-//! to fill in a few [`Table`]s with a word for each *block* of 256 tokens. With those, [`Choose`] reads only the blocks
+//! That is all for a greedy row. For any other, [`Survey`] goes on to turn logits into *scores* by the biases,
+//! the penalties and the mask, and to fill in a few [`Table`]s with a word for each *block* of 256 tokens. With those, [`Choose`] reads only the blocks
 //! that matter.
 
 mod choose;
 mod draw;
 mod ranking;
+mod scores;
 mod survey;
 
 use std::mem::offset_of;
 
 use vttc_plan::mailbox::{Request, Row, Sampling};
+use vttc_plan::steering::{MASK_TOKENS, Steering};
 use vttc_plan::tile::TILE_COLUMNS;
 
-use super::scheduler::{self, REQUESTS};
+use super::scheduler::{self, HISTORY, REQUESTS};
 use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 use crate::ops::common::plane::{self, Plane};
 use crate::{Cost, Name, Operand, Records, RowSet, Rows, Timing};
@@ -27,14 +29,16 @@ pub use self::survey::Survey;
 
 pub const SUMMARIES: Name = Name("summaries");
 pub const TABLES: Name = Name("tables");
-/// Written only for rows that have penalties. For the others, the logits are the scores.
+/// Written only for rows that have biases, penalties or a mask. For the others, the logits are the scores.
 pub const SCORES: Name = Name("scores");
 pub const LOGITS: Name = Name("logits");
+/// Each slot's mask and biases.
+pub const STEERING: Name = Name("steering");
 
 const MAX_VOCABULARY: usize = 1 << 20;
 /// Most of the code is skipped in a greedy step, which takes no longer than this (fitted to the emulator).
 const GREEDY_CLOCKS: f64 = 5000.0;
-const CHUNK: usize = 2048;
+const CHUNK: usize = MASK_TOKENS;
 const BLOCK: usize = TILE_COLUMNS;
 const ABSENT: f32 = -1e30;
 /// Keeps the distance to an absent logit finite when it is divided by the temperature.
@@ -53,9 +57,11 @@ enum Table {
     LargestScore,
     /// At the row's temperature, with the block's largest score counting as 1.
     Weight,
+    /// 1 if the row's mask had not arrived when the block was surveyed, and otherwise 0.
+    Late,
 }
 
-const ALL_TABLES: [Table; 3] = [Table::LargestLogit, Table::LargestScore, Table::Weight];
+const ALL_TABLES: [Table; 4] = [Table::LargestLogit, Table::LargestScore, Table::Weight, Table::Late];
 
 impl Sampler {
     fn chunks(&self) -> usize {
@@ -81,6 +87,7 @@ impl Sampler {
             used(SCORES, Records::plane(RowSet::Sampled, self.vocabulary)),
             LOGITS.read(Records::plane(RowSet::Sampled, self.vocabulary)),
             REQUESTS.read(scheduler::requests(self.slots)).looked_up(),
+            HISTORY.read(scheduler::history(self.slots, self.context)).looked_up(),
         ]
     }
 
@@ -108,12 +115,13 @@ struct Wishes<'b> {
 impl<'b> Wishes<'b> {
     /// Runs `body` unless the row is plainly greedy.
     fn if_any(b: &'b Builder, sample: Scalar<'b>, body: impl FnOnce(Wishes<'b>)) {
-        let wishes = Wishes { b, sample, request: b.scratch(size_of::<Request>()) };
+        let end = Steering::OFFSET + size_of::<Steering>();
+        let wishes = Wishes { b, sample, request: b.scratch(end) };
         b.when(b.row_field(sample, offset_of!(Row, needs)).differs(0u32), || {
             // The words before these are the host's to change at any time.
             let start = offset_of!(Request, prompt_end);
             let record = wishes.row(offset_of!(Row, slot)) + 1u32;
-            b.read(REQUESTS, record, start, size_of::<Request>() - start, wishes.request + start as u32);
+            b.read(REQUESTS, record, start, end - start, wishes.request + start as u32);
             b.wait();
             body(wishes);
         });
@@ -130,6 +138,16 @@ impl<'b> Wishes<'b> {
 
     fn request(self, field: usize) -> Scalar<'b> {
         self.b.load(self.request + field as u32)
+    }
+
+    /// A field of the [`Steering`].
+    fn steering(self, field: usize) -> Scalar<'b> {
+        self.request(Steering::OFFSET + field)
+    }
+
+    /// Of the history, before this row's token.
+    fn length(self) -> Scalar<'b> {
+        self.row(offset_of!(Row, position)) + 1u32
     }
 
     /// A field of the [`Sampling`].

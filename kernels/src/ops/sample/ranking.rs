@@ -94,9 +94,9 @@ impl<'b> Ranking<'b> {
     fn start_reading(&self, by: By, block: Scalar<'b>, to: Scalar<'b>) {
         let b = self.b;
         let record = b.item() * self.sampler.blocks() + block;
-        let penalised = if by == By::Score { self.wishes.needs(needs::PENALTIES) } else { 0u32.scalar(b) };
-        b.when(penalised.equals(0u32), || b.read(LOGITS, record, 0u32, 4 * BLOCK, to));
-        b.when(penalised.differs(0u32), || b.read(SCORES, record, 0u32, 4 * BLOCK, to));
+        let scored = if by == By::Score { self.wishes.needs(needs::SCORES) } else { 0u32.scalar(b) };
+        b.when(scored.equals(0u32), || b.read(LOGITS, record, 0u32, 4 * BLOCK, to));
+        b.when(scored.differs(0u32), || b.read(SCORES, record, 0u32, 4 * BLOCK, to));
     }
 
     fn fetch_block(&self, block: Scalar<'b>, from: Scalar<'b>) {
@@ -164,7 +164,9 @@ impl<'b> Ranking<'b> {
     /// Opens each block of scores that may have tokens ahead of the cut.
     pub fn each_block_ahead(&self, body: impl FnOnce(Scalar<'b>)) {
         let b = self.b;
-        let (end, least) = (b.variable(self.list), ordered(self.cut_value));
+        // A mask may leave fewer tokens than the cut is behind.
+        let (end, least) =
+            (b.variable(self.list), ordered(self.cut_value).max(ordered(ABSENT.to_bits().scalar(b)) + 1u32));
         b.each(self.sampler.blocks(), |block| {
             b.when(ordered(b.load(block * 4u32 + self.maxima)).at_least(least), || {
                 b.store(end, block);

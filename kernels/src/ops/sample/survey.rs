@@ -2,31 +2,26 @@
 
 use std::mem::offset_of;
 
-use vttc_plan::mailbox::{self, HISTORY_TOKENS, Request, Row, Sampling, needs};
+use vttc_plan::mailbox::needs;
+use vttc_plan::steering::{self, Steering};
 
 use super::{
-    ALL_TABLES, BLOCK, Bridge, CHUNK, LOGITS, MAX_VOCABULARY, SCORES, SUMMARIES, Sampler, TABLES, Table, Wishes,
+    ALL_TABLES, BLOCK, Bridge, CHUNK, LOGITS, MAX_VOCABULARY, STEERING, SUMMARIES, Sampler, TABLES, Table, Wishes,
     blank_from, greedy_cost, largest, total,
 };
-use crate::builder::{Builder, Cells, Scalar, Vector};
+use crate::builder::{Builder, Cells, Scalar};
 use crate::ops::common::limits;
-use crate::ops::scheduler::{self, HISTORY};
-use crate::{Cost, Items, Kernel, Name, Operand, RowSet, Timing};
+use crate::{Cost, Items, Kernel, Name, Operand, Records, RowSet, Timing};
 
-/// The records of the history that are read at a time.
-const HISTORY_BATCH: u32 = 8;
-/// A token's tally has this bit if it is in the history, and above that how often it is in the output.
-const SEEN: u32 = 1;
-
-struct Chunk<'b> {
-    b: &'b Builder,
-    sampler: &'b Sampler,
-    row: Scalar<'b>,
-    index: Scalar<'b>,
-    blocks: Scalar<'b>,
+pub(super) struct Chunk<'b> {
+    pub b: &'b Builder,
+    pub sampler: &'b Sampler,
+    pub row: Scalar<'b>,
+    pub index: Scalar<'b>,
+    pub blocks: Scalar<'b>,
     /// Its logits, and where they are in scratch memory.
-    values: Cells<'b>,
-    at: u32,
+    pub values: Cells<'b>,
+    pub at: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,7 +34,8 @@ impl Kernel for Survey {
 
     fn operands(&self) -> Vec<Operand> {
         let mut operands = self.0.operands(Name::written);
-        operands.push(HISTORY.read(scheduler::history(self.0.slots, self.0.context)).looked_up());
+        let records = Records::list(steering::record_bytes(self.0.vocabulary), self.0.slots as usize);
+        operands.push(STEERING.read(records).looked_up());
         operands
     }
 
@@ -110,7 +106,10 @@ impl<'b> Chunk<'b> {
         let entries = ALL_TABLES.map(|_| b.scratch(4 * CHUNK / BLOCK));
         let enter = |table: Table, block: Scalar<'b>, word| b.store(block * 4u32 + entries[table as usize], word);
         self.each_block(|block, logits| enter(Table::LargestLogit, block, bridge.one(largest(logits.iter()))));
-        b.when(wishes.needs(needs::PENALTIES).differs(0u32), || self.penalise(wishes));
+        b.when(wishes.needs(needs::SCORES).differs(0u32), || self.score(wishes));
+        // This word was read before the mask, and the host writes it after the mask.
+        let late = b.variable(0u32);
+        b.when(wishes.steering(offset_of!(Steering, mask_for)).differs(wishes.length()), || late.set(1f32.to_bits()));
 
         let sharpness = b.cells(1).at(0);
         sharpness.set(wishes.temperature().reciprocal());
@@ -120,6 +119,7 @@ impl<'b> Chunk<'b> {
             let [best, weight] = bridge.pair([best, weight]);
             enter(Table::LargestScore, block, best);
             enter(Table::Weight, block, weight);
+            enter(Table::Late, block, late);
         });
         for (table, from) in entries.into_iter().enumerate() {
             let offset = self.index * (4 * CHUNK / BLOCK) + table * self.sampler.table_bytes();
@@ -127,69 +127,11 @@ impl<'b> Chunk<'b> {
         }
     }
 
-    fn each_block(&self, body: impl FnOnce(Scalar<'b>, Cells<'b>)) {
+    pub fn each_block(&self, body: impl FnOnce(Scalar<'b>, Cells<'b>)) {
         let values = self.values.part(0, BLOCK / 32);
         self.b.each(self.blocks, |block| {
             values.fetch(block * (4 * BLOCK) + self.at);
             body(block, values);
         });
-    }
-
-    /// Turns the logits in scratch memory into scores, and writes those out.
-    fn penalise(&self, wishes: Wishes<'b>) {
-        let (b, tallies) = (self.b, self.tally_history(wishes));
-        let (counts, factors) = (b.cells(BLOCK / 32), b.cells(4));
-        let [repetition, inverse, presence, frequency] = [0, 1, 2, 3].map(|cell| factors.at(cell));
-        repetition.set(wishes.number(offset_of!(Sampling, repetition_penalty)));
-        presence.set(wishes.number(offset_of!(Sampling, presence_penalty)));
-        frequency.set(wishes.number(offset_of!(Sampling, frequency_penalty)));
-        // A reciprocal is only close, and a penalty of 1 must change nothing.
-        inverse.set(1.0);
-        b.when(wishes.word(offset_of!(Sampling, repetition_penalty)).differs(1f32.to_bits()), || {
-            inverse.set(repetition.reciprocal())
-        });
-        let score = |logit: Vector<'b>, tally: Vector<'b>| {
-            let scaled = logit * logit.greater(0.0).select(inverse, repetition);
-            let loss = (tally >> 1).to_float().mul_add(frequency, presence) & tally.greater(SEEN);
-            tally.greater(0u32).select(scaled - loss, logit)
-        };
-        self.each_block(|block, values| {
-            let offset = block * (4 * BLOCK);
-            counts.fetch(offset + tallies);
-            values.iter().zip(counts.iter()).for_each(|(value, tally)| value.set(score(value, tally)));
-            values.flush(offset + self.at);
-            let record = self.row * self.sampler.blocks() + self.index * (CHUNK / BLOCK) + block;
-            b.write(SCORES, record, 0u32, 4 * BLOCK, offset + self.at);
-        });
-    }
-
-    /// Returns where the tallies of this chunk's tokens are.
-    fn tally_history(&self, wishes: Wishes<'b>) -> u32 {
-        let (b, batch) = (self.b, HISTORY_BATCH * HISTORY_TOKENS);
-        let (tallies, tokens) = (b.scratch(4 * CHUNK), b.scratch(4 * batch as usize));
-        self.values.fill(0u32);
-        self.values.flush(tallies);
-        let length = wishes.row(offset_of!(Row, position)) + 1u32;
-        let done = b.variable(0u32);
-        b.repeat(|| {
-            let count = (length - done).min(batch);
-            let first = wishes.row(offset_of!(Row, slot)) * mailbox::history_records(self.sampler.context);
-            b.each((count + (HISTORY_TOKENS - 1)) / HISTORY_TOKENS, |record| {
-                let to = record * (4 * HISTORY_TOKENS) + tokens;
-                b.read(HISTORY, first + done / HISTORY_TOKENS + record, 0u32, 4 * HISTORY_TOKENS, to);
-            });
-            b.wait();
-            b.each(count, |place| {
-                let token = b.load(place * 4u32 + tokens);
-                b.when((token / CHUNK).equals(self.index), || {
-                    let at = token % CHUNK * 4u32 + tallies;
-                    let past_prompt = done + place + 1u32 - wishes.request(offset_of!(Request, prompt_end));
-                    b.store(at, (b.load(at) | SEEN) + past_prompt.max(0u32).min(1u32) * 2u32);
-                });
-            });
-            done.increase(batch);
-            done.less(length)
-        });
-        tallies
     }
 }
