@@ -6,7 +6,7 @@ use bumpalo::collections::Vec as BumpVec;
 use crate::rv32::{self, Condition, Reg};
 use crate::tensix::Tensix;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Label(usize);
 
 #[derive(Clone, Copy)]

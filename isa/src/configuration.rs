@@ -62,6 +62,8 @@ pub const BFP2: u32 = 15;
 /// Flags of a descriptor and of a format.
 pub const UNCOMPRESSED: u32 = 0x10;
 pub const FULL_SPEED: u32 = 0x20;
+/// Has unpacker A transpose each face.
+pub const TRANSPOSED: u32 = 0x100;
 
 /// For [`FORMATS`]: bf16 sources, f32 in Dst, and the format that the packer starts from.
 pub const fn formats(packed: u32) -> u32 {

@@ -67,13 +67,17 @@ forms! {
     SFPSTORE 0x72 [d 20 4, mode 16 4, row 0 10];
     SFPSTORE_AND_STEP 0x72 [d 20 4, mode 16 4, step 13 3, row 0 10];
     SFPMULI 0x74 [d 4 4, factor 8 16];
+    SFPADDI 0x75 [d 4 4, term 8 16];
     SFPIADD 0x79 [d 4 4, c 8 4, mode 0 4];
     SFPSHFT 0x7A [d 4 4, c 8 4, left 12 12, mode 0 4];
     SFPMOV 0x7C [d 4 4, c 8 4];
+    SFPMOV_NEGATED 0x7C [d 4 4, c 8 4, negate 0 1];
     SFPAND 0x7E [d 4 4, b 12 4, c 8 4, mode 0 4];
     SFPOR 0x7F [d 4 4, b 12 4, c 8 4, mode 0 4];
+    SFPNOT 0x80 [d 4 4, c 8 4];
     SFPMAD 0x84 [d 4 4, a 16 4, b 12 4, c 8 4, negate 0 2];
     SFPSETSGN 0x89 [d 4 4, c 8 4];
+    SFPSETSGN_TO 0x89 [d 4 4, c 8 4, sign 12 1, immediate 0 1];
     SFPENCC 0x8A [value 12 2, mode 0 4];
     SFPTRANSP 0x8C [];
     SFPXOR 0x8D [d 4 4, c 8 4];

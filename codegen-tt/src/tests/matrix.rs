@@ -1,7 +1,7 @@
 //! Lane programs that multiply on the matrix unit.
 
 use vttc_kernels::Builder;
-use vttc_plan::lane::{CELLS, Packing};
+use vttc_plan::lane::{CELLS, DigitShape, Packing};
 use vttc_testkit::Random;
 
 use super::{ITEMS, Trial, assert_give, run};
@@ -121,6 +121,58 @@ fn wider_numbers_are_multiplied_exactly_as_digits() {
     };
     let trial = Trial { input, output_words: SIDE * 16, body: Box::new(body) };
     assert_give([(trial, vec![words(&expected); ITEMS as usize])]);
+}
+
+/// The product replaces what was in the last cells of Dst.
+fn of_digits(shape: DigitShape) -> (Trial, Vec<Vec<u32>>) {
+    let DigitShape { rows, depth, columns, digits, transposes } = shape;
+    let [rows, depth, columns] = [rows, depth, columns].map(usize::from);
+    let mut random = Random::new((rows * 7 + depth * 3 + columns) as u64);
+    let mut matrix = |faces: usize, digits: u8, largest: usize| {
+        let whole = whole_numbers(&mut random, 256 * faces, if digits == 1 { 31 } else { largest });
+        let cut = |face: &[i32]| -> Vec<i32> {
+            let low = face.iter().map(|value| value % 32);
+            face.iter().map(|value| value / 32 * 32).filter(|_| digits == 2).chain(low).collect()
+        };
+        let stored: Vec<i32> = whole.chunks(256).flat_map(cut).collect();
+        (whole, halves(&words(&stored)))
+    };
+    let (left, left_words) = matrix(rows * depth, digits[0], 1000 / depth);
+    let (right, right_words) = matrix(columns * depth, digits[1], 1000);
+    let entry = |index: usize| -> i32 {
+        let (face, row, column) = (index / 256, index / 16 % 16, index % 16);
+        let term = |k: usize| {
+            let within = if transposes { 16 * column + k % 16 } else { 16 * (k % 16) + column };
+            left[256 * (face % rows * depth + k / 16) + 16 * row + k % 16]
+                * right[256 * (face / rows * depth + k / 16) + within]
+        };
+        (0..16 * depth).map(term).sum()
+    };
+    let expected = words(&(0..256 * rows * columns).map(entry).collect::<Vec<_>>());
+    let right_at = 4 * left_words.len() as u32;
+    let body = move |b: &Builder, input: u32, output: u32| {
+        let sums = b.cells(232).part(232 - 8 * rows * columns, 8 * rows * columns);
+        sums.fill(7.0);
+        sums.digit_product(shape, input, input + right_at);
+        sums.flush(output);
+    };
+    let trial = Trial { input: [left_words, right_words].concat(), output_words: expected.len(), body: Box::new(body) };
+    (trial, vec![expected; ITEMS as usize])
+}
+
+#[test]
+fn matrices_of_digits_are_multiplied_exactly() {
+    let shape = |rows, depth, columns, digits, transposes| DigitShape { rows, depth, columns, digits, transposes };
+    assert_give(
+        [
+            shape(1, 1, 1, [1, 1], false),
+            shape(2, 8, 4, [2, 2], false),
+            shape(2, 3, 1, [2, 2], true),
+            shape(1, 1, 18, [1, 1], true),
+            shape(7, 1, 3, [2, 1], false),
+        ]
+        .map(of_digits),
+    );
 }
 
 /// The unit rounds as no plain computation does, so here the emulator and ttsim are the host's only judges.

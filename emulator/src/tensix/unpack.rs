@@ -25,6 +25,7 @@ struct Job {
     count: usize,
     first_row: usize,
     to_dst: bool,
+    transposes: bool,
 }
 
 /// A sign and a magnitude, at the top of `code`, as bf16. Minus zero has an exponent of all ones.
@@ -51,7 +52,7 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
     require!(field(thread.settings.get(41)?, 8 * unpacker as u32, 4) == 0, "only unpacker context 0 is modelled");
     let descriptor = state.get(base)?;
     let format = descriptor & 15;
-    state.expect(base + 8, if is_a { 0xF_F70F } else { 0xF70F }, format)?;
+    let transposes = state.expect(base + 8, if is_a { 0xF_F60F } else { 0xF70F }, format)? & 0x100 != 0;
     let flags = state.expect(base + 9, 1, 1)?;
     let to_dst = is_a && flags & 0x10 != 0;
     let bits = match format {
@@ -109,8 +110,10 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
             "an unpack to SrcA must start at a multiple of {burst} rows"
         );
     }
+    let has_whole_faces = !to_dst && first_row % 16 == 0 && count % 256 == 0;
+    require!(!transposes || has_whole_faces, "only whole faces on their way to SrcA can be transposed");
     let exponent = if bits <= 8 && is_a { state.get(50)? as u8 } else { 0 };
-    Ok(Job { format, bits, exponent, exponents, bytes, count, first_row, to_dst })
+    Ok(Job { format, bits, exponent, exponents, bytes, count, first_row, to_dst, transposes })
 }
 
 impl Tensix {
@@ -212,6 +215,9 @@ impl Tensix {
             _ => {
                 values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, pair)| *value = u16::from_le_bytes(*pair))
             }
+        }
+        for face in values.as_chunks_mut::<256>().0.iter_mut().filter(|_| job.transposes) {
+            (0..16).for_each(|row| (0..row).for_each(|column| face.swap(16 * row + column, 16 * column + row)));
         }
     }
 }

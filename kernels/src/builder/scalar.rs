@@ -105,6 +105,7 @@ impl<'b> Scalar<'b> {
             (Add | Mul | And | Or | Xor, Some(_), None) => other.apply(op, self),
             (Add | Sub | Or | Xor | ShiftLeft | ShiftRight, _, Some(0)) | (Mul | Div, _, Some(1)) => self,
             (Mul | And, _, Some(0)) | (Rem, _, Some(1)) => 0u32.scalar(builder),
+            (Mul, _, Some(b)) if b.is_power_of_two() => self.apply(ShiftLeft, b.ilog2()),
             (Div, _, Some(b)) if b.is_power_of_two() => self.apply(ShiftRight, b.ilog2()),
             (Rem, _, Some(b)) if b.is_power_of_two() => self.apply(And, b - 1),
             _ => {

@@ -1,6 +1,6 @@
 //! Vectors of 32 lanes, and the cells that keep them.
 
-use vttc_plan::lane::{CELLS, FIRST_CONSTANT, Inst, MatrixShape, Packing, V, VECTORS, VectorOp};
+use vttc_plan::lane::{CELLS, DigitShape, FIRST_CONSTANT, Inst, MatrixShape, Packing, V, VECTORS, VectorOp};
 
 use super::{Builder, IntoScalar, intern};
 
@@ -100,6 +100,11 @@ impl<'b> Vector<'b> {
         self.ternary(VectorOp::ExactMulAdd, factor, addend)
     }
 
+    /// Rounds once. Only for a product that is at most half the addend; see [`VectorOp::FusedMulAdd`].
+    pub fn fused_mul_add(self, factor: impl IntoVector<'b>, addend: impl IntoVector<'b>) -> Vector<'b> {
+        self.ternary(VectorOp::FusedMulAdd, factor, addend)
+    }
+
     /// The next partial sum of products.
     pub fn times_onto(self, factor: Vector<'b>, sum: Option<Vector<'b>>) -> Option<Vector<'b>> {
         Some(sum.map_or_else(|| self * factor, |sum| self.mul_add(factor, sum)))
@@ -186,8 +191,7 @@ impl<'b> Vector<'b> {
 
     /// Several at once share their constants, and fill each other's waits.
     pub fn sigmoids<const N: usize>(values: [Vector<'b>; N]) -> [Vector<'b>; N] {
-        // The limit keeps the divisor inside the range of `reciprocal`.
-        values.map(|value| (-value).min(86.0)).map(Vector::exp).map(|power| power + 1.0).map(Vector::reciprocal)
+        values.map(|value| value.unary(VectorOp::Sigmoid))
     }
 
     pub fn silus<const N: usize>(values: [Vector<'b>; N]) -> [Vector<'b>; N] {
@@ -316,6 +320,15 @@ impl<'b> Cells<'b> {
     pub fn flush_as(self, address: impl IntoScalar<'b>, packing: Packing) {
         let address = address.operand(self.builder);
         self.builder.emit(Inst::Flush { cell: V(self.first), rows: self.rows() as u16, address, packing });
+    }
+
+    /// Sets these cells to the product of two matrices in scratch memory. See [`DigitShape`].
+    pub fn digit_product(self, shape: DigitShape, left: impl IntoScalar<'b>, right: impl IntoScalar<'b>) {
+        let cell = V(self.first);
+        let is_whole = self.count == DigitShape::FACE_CELLS * shape.sum_faces();
+        assert!(is_whole && shape.fits_at(cell), "{shape:?} does not fit {} cells from {}", self.count, cell.0);
+        let (left, right) = (left.operand(self.builder), right.operand(self.builder));
+        self.builder.emit(Inst::DigitProduct { cell, shape, left, right });
     }
 
     /// Adds the product of two matrices in scratch memory to these rows. See [`Inst::MatrixMulAdd`].

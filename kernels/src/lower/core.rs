@@ -96,6 +96,13 @@ impl<'a> Core<'a> {
         }
     }
 
+    /// A register and an offset that reach an address.
+    pub fn addressed(&mut self, address: Word, spare: Reg) -> (Reg, i32) {
+        let Word::Known(address) = address else { return (self.in_register(address, spare), 0) };
+        let offset = (address as i32) << 20 >> 20;
+        (self.in_register(Word::Known(address.wrapping_sub(offset as u32)), spare), offset)
+    }
+
     /// May use T1.
     pub fn alu(&mut self, op: Alu, to: Reg, a: Reg, b: Word) {
         match b {

@@ -61,7 +61,9 @@ impl Item<'_> {
             Item::Other(
                 Statement::Multiply(_)
                     | Statement::StartRelay { .. }
-                    | Statement::Lane(Inst::Fetch { .. } | Inst::Flush { .. } | Inst::MatrixMulAdd { .. })
+                    | Statement::Lane(
+                        Inst::Fetch { .. } | Inst::Flush { .. } | Inst::MatrixMulAdd { .. } | Inst::DigitProduct { .. }
+                    )
             )
         )
     }
@@ -118,6 +120,7 @@ impl Expander<'_> {
         let start = self.items.len();
         match op {
             VectorOp::Exp => functions::exp(self, a),
+            VectorOp::Sigmoid => functions::sigmoid(self, a),
             VectorOp::Reciprocal => functions::reciprocal(self, a),
             VectorOp::ReciprocalRoot => functions::reciprocal_root(self, a),
             VectorOp::RowSum => functions::reduce_rows(self, VectorOp::Add, a),
@@ -131,7 +134,7 @@ impl Expander<'_> {
         }
         match self.latest.take() {
             Some((twin, items)) if twin == op && items.end == start => self.interleave(items),
-            _ if matches!(op, VectorOp::Exp | VectorOp::Reciprocal) => {
+            _ if matches!(op, VectorOp::Exp | VectorOp::Sigmoid | VectorOp::Reciprocal) => {
                 self.latest = Some((op, start..self.items.len()))
             }
             _ => {}

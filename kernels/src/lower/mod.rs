@@ -1,6 +1,7 @@
 //! Turns a routine into the machine code of TRISC0, which drives the NoC and every Tensix unit itself.
 
 pub mod core;
+mod digits;
 mod expand;
 mod matrix;
 mod mul_add;
@@ -8,6 +9,7 @@ pub mod noc;
 mod registers;
 pub mod relay;
 mod reorder;
+mod stores;
 pub mod units;
 mod vectors;
 
@@ -19,6 +21,7 @@ use self::core::{COMMAND, Core, OPERANDS, T0, T1};
 use self::expand::Item;
 use self::matrix::Background;
 use self::relay::feeder;
+use self::stores::Stores;
 use self::vectors::Vectors;
 use crate::Shape;
 use crate::builder::{Routine, Statement};
@@ -66,7 +69,7 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
     }
     let mut vectors = Vectors::new(&items, constants, &mut core);
     let traffic = noc::Traffic::of(&routine.statements, shapes);
-    let stores = routine.statements.iter().any(|statement| matches!(statement, Statement::Lane(Inst::Store { .. })));
+    let mut stores = Stores::of(&items);
     let word = |scalar: S| word(&routine.program, scalar);
 
     let mut background = Background::default();
@@ -78,12 +81,13 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
             Item::Label(label) => {
                 vectors.forget_all(&mut core);
                 core.join();
-                core.stored = stores;
+                stores.arrive(&mut core, *label);
                 core.asm.place(*label);
             }
             Item::Branch { test, a, b, target } => {
                 vectors.forget_all(&mut core);
                 core.join();
+                stores.leave(&mut core, *target);
                 let (a, b) = (core.in_register(word(*a), T0), core.in_register(word(*b), T1));
                 core.asm.branch(condition(*test), a, b, *target);
             }
@@ -130,13 +134,13 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, shape
             }
             Inst::Load { to, address } => {
                 core.await_packer();
-                let address = core.in_register(word(address), T0);
-                core.asm.load(register(to), address, 0);
+                let (base, offset) = core.addressed(word(address), T0);
+                core.asm.load(register(to), base, offset);
             }
             Inst::Store { value, address } => {
                 core.await_tensix();
-                let (value, address) = (core.in_register(word(value), T0), core.in_register(word(address), T1));
-                core.asm.store(value, address, 0);
+                let (value, (base, offset)) = (core.in_register(word(value), T0), core.addressed(word(address), T1));
+                core.asm.store(value, base, offset);
                 core.stored = true;
             }
             Inst::Peek { to, operand, offset } => {
@@ -156,6 +160,9 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, shape
             }
             Inst::MatrixMulAdd { cell, shape, left, right } => {
                 mul_add::mul_add(core, 2 * u32::from(cell.0), shape, [left, right].map(word))
+            }
+            Inst::DigitProduct { cell, shape, left, right } => {
+                digits::multiply(core, 2 * u32::from(cell.0), shape, [left, right].map(word))
             }
             Inst::Vector { .. } | Inst::Transpose { .. } | Inst::Splat { .. } | Inst::Branch { .. } => {
                 unreachable!("these have items of their own")

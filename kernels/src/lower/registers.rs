@@ -13,6 +13,8 @@ pub const ONE: u32 = 10;
 const SETTABLE: std::ops::Range<u32> = 11..15;
 /// Loads and stores in this mode leave the bits as they are.
 pub const BITS: u32 = 4;
+/// All bits but the sign. Masking with these takes no register, nor does flipping every bit.
+pub const MAGNITUDE: u32 = 0x7FFF_FFFF;
 /// Dst's remaining cells take temporaries that are evicted.
 const SPILLS: usize = 256 - CELLS as usize;
 
@@ -77,6 +79,7 @@ impl Registers {
         let count = |index: usize| uses.get(&V(FIRST_CONSTANT + index as u16)).map_or(0, Vec::len);
         let mut popular: Vec<(usize, u32)> = (constants.iter().enumerate())
             .filter(|&(index, bits)| count(index) > 3 && fixed.iter().all(|(known, _)| known != bits))
+            .filter(|(_, bits)| ![u32::MAX, MAGNITUDE].contains(bits))
             .map(|(index, &bits)| (count(index) * if bits >> 16 != 0 && bits << 16 != 0 { 2 } else { 1 }, bits))
             .collect();
         popular.sort_unstable_by(|a, b| b.cmp(a));
@@ -105,7 +108,7 @@ impl Registers {
         (self.position, self.pinned) = (position, 0);
     }
 
-    fn constant(&self, vector: V) -> Option<u32> {
+    pub fn constant(&self, vector: V) -> Option<u32> {
         self.constants.get(usize::from(vector.0.checked_sub(FIRST_CONSTANT)?)).copied()
     }
 
@@ -131,6 +134,11 @@ impl Registers {
             Fate::Stored => !held.dirty,
             Fate::Dead => true,
         }
+    }
+
+    /// Whether a register that never changes holds it.
+    pub fn is_fixed(&self, vector: V) -> bool {
+        self.find(vector).is_some_and(|register| register >= 8)
     }
 
     fn find(&self, vector: V) -> Option<u32> {

@@ -9,7 +9,7 @@ const WINDOW: usize = 48;
 
 fn is_slow(item: &Item) -> bool {
     use VectorOp::*;
-    matches!(item, Item::Vector { op: Add | Sub | Mul | ExactMulAdd, .. })
+    matches!(item, Item::Vector { op: Add | Sub | Mul | ExactMulAdd | FusedMulAdd, .. })
 }
 
 fn feeds(earlier: &Item, later: &Item) -> bool {

@@ -37,6 +37,9 @@ pub fn sheet_format(format: u32) -> [(u32, Setting); 2] {
 }
 
 impl Core<'_> {
+    /// How the first address modes move through SrcA, and in the upper byte through SrcB.
+    pub const STRIDES: [u32; 4] = [0, 16, 16 | 8 << 8, 8 << 8];
+
     pub fn set_thread(&mut self, register: u32, value: u32) {
         self.asm.tensix(SETC16.with([register, value]));
     }
@@ -193,7 +196,7 @@ impl Core<'_> {
         self.asm.store(Reg::ZERO, T0, 0);
         self.asm.constant(PUSH, TENSIX_PUSH);
 
-        (0..).zip([0, 16, 16 | 8 << 8, 8 << 8]).for_each(|(mode, stride)| self.set_mode(mode, stride, 0));
+        (0..).zip(Self::STRIDES).for_each(|(mode, stride)| self.set_mode(mode, stride, 0));
         thread_values().for_each(|(register, value)| self.set_thread(register, value));
         for gpr in 0..CARRIERS {
             self.asm.tensix(SETDMAREG.with([2 * gpr + 1, 0]));

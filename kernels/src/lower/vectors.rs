@@ -7,11 +7,14 @@ use vttc_plan::lane::{V, VectorOp};
 use super::Word;
 use super::core::{Core, PUSH, T0, T1};
 use super::expand::Item;
-use super::registers::{ONE, Registers, ZERO, load_constant};
+use super::registers::{MAGNITUDE, ONE, Registers, ZERO, load_constant};
 
 /// The constant register that holds twice each lane's index.
 pub const LANE_INDEX: u32 = 15;
 pub const NEGATE_ADDEND: u32 = 2;
+/// What a swap leaves in its first register.
+const KEEP_SMALLER: u32 = 1;
+const KEEP_LARGER: u32 = 9;
 
 pub struct Vectors(Registers);
 
@@ -35,6 +38,9 @@ impl Vectors {
     pub fn op(&mut self, core: &mut Core, position: usize, op: VectorOp, to: V, from: [V; 3]) {
         use VectorOp::*;
         self.0.begin(position);
+        if let Some(result) = self.with_immediate(core, op, from) {
+            return self.0.define(result, to);
+        }
         let result = match op {
             Copy => return self.0.copy(core, to, from[0]),
             Xor | IntAdd | Greater | Min | Max => self.in_place(core, op, from[0], from[1]),
@@ -51,14 +57,35 @@ impl Vectors {
         self.0.define(result, to);
     }
 
+    /// The ops that have an instruction of their own for a certain constant.
+    fn with_immediate(&mut self, core: &mut Core, op: VectorOp, [a, b, _]: [V; 3]) -> Option<u32> {
+        let bits = self.0.constant(b)?;
+        let unary: fn(u32, u32) -> Tensix = match (op, bits) {
+            (VectorOp::Xor, u32::MAX) => |d, c| SFPNOT.with([d, c]),
+            (VectorOp::Xor, 0x8000_0000) => |d, c| SFPMOV_NEGATED.with([d, c, 1]),
+            (VectorOp::And, MAGNITUDE) => |d, c| SFPSETSGN_TO.with([d, c, 0, 1]),
+            (VectorOp::Add, _) if bits << 16 == 0 && !self.0.is_fixed(b) && self.0.is_spent(a) => {
+                let d = self.0.take(core, a);
+                core.slow(SFPADDI.with([d, bits >> 16]), d, [d; 3]);
+                return Some(d);
+            }
+            _ => return None,
+        };
+        let c = self.0.read(core, a);
+        let d = self.0.result(core);
+        core.sfpu(unary(d, c));
+        Some(d)
+    }
+
     /// The ops that overwrite an operand.
     fn in_place(&mut self, core: &mut Core, op: VectorOp, a: V, b: V) -> u32 {
         if matches!(op, VectorOp::Min | VectorOp::Max) {
             assert_ne!(a, b, "a vector is compared with itself");
-            let (smaller, larger) = (self.0.take(core, a), self.0.take(core, b));
-            core.hasty(SFPSWAP.with([smaller, larger, 1]), &[smaller, larger]);
-            core.sfpu(SFPNOP.with([]));
-            return if op == VectorOp::Min { smaller } else { larger };
+            // A swap leaves a fixed register as it is.
+            let d = self.0.take(core, a);
+            let c = if self.0.is_fixed(b) { self.0.read(core, b) } else { self.0.take(core, b) };
+            core.hasty(SFPSWAP.with([d, c, if op == VectorOp::Min { KEEP_SMALLER } else { KEEP_LARGER }]), &[d, c]);
+            return d;
         }
         let (kept, lost) = if op != VectorOp::Greater && !self.0.is_spent(a) { (a, b) } else { (b, a) };
         let c = self.0.read(core, kept);
@@ -111,7 +138,7 @@ fn three_address(core: &mut Core, op: VectorOp, d: u32, [a, b, c]: [u32; 3]) {
         Sub => core.slow(SFPMAD.with([d, a, ONE, b, NEGATE_ADDEND]), d, [a, b, c]),
         // Adding -0 leaves the sign of a zero product alone.
         Mul => core.slow(SFPMAD.with([d, a, b, ZERO, NEGATE_ADDEND]), d, [a, b, c]),
-        ExactMulAdd => core.slow(SFPMAD.with([d, a, b, c, 0]), d, [a, b, c]),
+        ExactMulAdd | FusedMulAdd => core.slow(SFPMAD.with([d, a, b, c, 0]), d, [a, b, c]),
         And => core.hasty(SFPAND.with([d, a, b, 1]), &[a, b]),
         Or => core.hasty(SFPOR.with([d, a, b, 1]), &[a, b]),
         ShiftLeft(bits) => core.hasty(SFPSHFT.with([d, a, bits.into(), 5]), &[a, d]),

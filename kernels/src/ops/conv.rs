@@ -1,18 +1,22 @@
-//! A causal convolution of each channel, then SiLU. An item is 256 channels of every row.
+//! A causal convolution of each channel, then SiLU. An item is 128 channels of every row.
 
-use vttc_plan::tile::TILE_COLUMNS;
-
-use crate::builder::{Builder, Vector};
+use crate::builder::{Builder, Scalar, Vector};
 use crate::ops::common::limits;
 use crate::ops::common::plane::Plane;
-use crate::ops::common::recurrence::Recurrence;
-use crate::{Items, Kernel, Name, Operand, RESULT, Records, RowSet, Rows, X};
+use crate::ops::common::runs::{NO_VERSION, Runs};
+use crate::{Cost, Items, Kernel, Name, Operand, RESULT, Records, RowSet, Rows, Timing, X};
 
 pub const TAPS: Name = Name("taps");
 /// For each version and item, the last inputs, oldest first.
 pub const STATE: Name = Name("state");
 
 const MAX_TAPS: usize = 8;
+/// Of an item. Fewer would spread over more cores, but each row costs an item a read and a write.
+const CHANNELS: usize = 128;
+const ROW_CELLS: usize = CHANNELS / 32;
+const ROW_BYTES: usize = 4 * CHANNELS;
+/// The most rows that are in Dst at a time.
+const RUN_ROWS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Conv {
@@ -27,7 +31,7 @@ impl Kernel for Conv {
 
     fn operands(&self) -> Vec<Operand> {
         let Conv { channels, taps } = *self;
-        let state = Records::new(4 * TILE_COLUMNS * (taps - 1), Rows::Versions, channels.div_ceil(TILE_COLUMNS));
+        let state = Records::new(ROW_BYTES * (taps - 1), Rows::Versions, channels.div_ceil(CHANNELS));
         vec![
             Operand::step(),
             RESULT.written(Records::plane(RowSet::All, channels)),
@@ -38,7 +42,7 @@ impl Kernel for Conv {
     }
 
     fn items(&self) -> Items {
-        Items::per_step(self.channels.div_ceil(TILE_COLUMNS))
+        Items::per_step(self.channels.div_ceil(CHANNELS))
     }
 
     fn limits(&self) -> Result<(), String> {
@@ -46,46 +50,64 @@ impl Kernel for Conv {
         limits::require((2..=MAX_TAPS).contains(&taps), || format!("it has {taps} taps, not 2 to {MAX_TAPS}"))
     }
 
+    fn cost(&self, timing: Timing) -> Cost {
+        Cost::each_item(timing.one_pass() / 4.0 + timing.dram_wait)
+    }
+
     fn define(&self, b: &Builder) {
         define(b, self.channels, self.taps);
     }
 }
 
-fn define(b: &Builder, channels: usize, taps: usize) {
+fn define<'b>(b: &'b Builder, channels: usize, taps: usize) {
     let [result, x, tap_plane] = [RESULT, X, TAPS].map(|operand| Plane { operand, width: channels });
-    let start = b.item() * TILE_COLUMNS;
-    let (weights, inputs, out) = (b.cells(8 * taps), b.cells(8 * taps), b.cells(8));
-    let (weights_at, inputs_at, out_at) = (b.scratch(1024 * taps), b.scratch(1024 * taps), b.scratch(1024));
-    let (past, past_bytes) = (8 * (taps - 1), 1024 * (taps - 1));
+    let (start, past) = (b.item() * CHANNELS, taps - 1);
+    let [weights, inputs, kept, out] = [taps, past + RUN_ROWS, past, RUN_ROWS].map(|rows| b.cells(ROW_CELLS * rows));
+    let [weights_at, inputs_at, out_at] = [weights, inputs, out].map(|cells| b.scratch(cells.bytes()));
+    let record = |version: Scalar<'b>| b.item() + version * channels.div_ceil(CHANNELS);
 
-    (0..taps).for_each(|tap| tap_plane.read(b, tap, start, TILE_COLUMNS, weights_at + 1024 * tap as u32));
+    (0..taps).for_each(|tap| tap_plane.read(b, tap, start, CHANNELS, weights_at + (ROW_BYTES * tap) as u32));
     b.await_inputs();
-    b.wait();
-    weights.fetch(weights_at);
-    let recurrence = Recurrence {
-        clear: &|| {
-            inputs.part(0, past).fill(0.0);
-            inputs.part(0, past).flush(inputs_at);
+    let runs = Runs {
+        period: RUN_ROWS as u32,
+        read_row: &|[row, index, _]| {
+            x.read(b, row, start, CHANNELS, index * ROW_BYTES + (inputs_at + kept.bytes() as u32));
         },
-        read: &|version| b.read(STATE, version * x.records() + b.item(), 0u32, past_bytes, inputs_at),
-        advance: &|row| {
-            x.read(b, row, start, TILE_COLUMNS, inputs_at + past_bytes as u32);
+        load: &|version, _| {
+            b.when(version.equals(NO_VERSION), || {
+                kept.fill(0.0);
+                kept.flush(inputs_at);
+            });
+            b.when(version.differs(NO_VERSION), || b.read(STATE, record(version), 0u32, kept.bytes(), inputs_at));
             b.wait();
-            inputs.fetch(inputs_at);
-            let convolved = |index: usize| {
-                let terms = (0..taps).map(|tap| (inputs.at(8 * tap + index), weights.at(8 * tap + index)));
-                terms.fold(None, |sum, (input, weight)| input.times_onto(weight, sum)).expect("a tap")
-            };
-            for pair in [0, 2, 4, 6].map(|first| [first, first + 1]) {
-                pair.into_iter()
-                    .zip(Vector::silus(pair.map(convolved)))
-                    .for_each(|(index, value)| out.at(index).set(value));
-            }
-            inputs.part(8, past).flush(inputs_at);
-            out.flush(out_at);
-            result.write(b, row, start, TILE_COLUMNS, out_at);
+            weights.fetch(weights_at);
         },
-        write: &|version| b.write(STATE, version * x.records() + b.item(), 0u32, past_bytes, inputs_at),
+        work: &|run, read_next| {
+            inputs.fetch(inputs_at);
+            kept.fetch(run.rows * ROW_BYTES + inputs_at);
+            kept.flush(inputs_at);
+            b.when(run.kept_in.differs(NO_VERSION), || {
+                b.write(STATE, record(run.kept_in), 0u32, kept.bytes(), inputs_at)
+            });
+            read_next();
+            let convolved = |index: usize| {
+                let term = |tap| (inputs.at(ROW_CELLS * tap + index), weights.at(ROW_CELLS * tap + index % ROW_CELLS));
+                (0..taps).map(term).fold(None, |sum, (input, weight)| input.times_onto(weight, sum)).expect("a tap")
+            };
+            for row in 0..RUN_ROWS {
+                b.when(run.rows.at_least(row + 1), || {
+                    for pair in (0..ROW_CELLS).step_by(2).map(|first| [0, 1].map(|at| ROW_CELLS * row + first + at)) {
+                        let values = Vector::silus(pair.map(convolved));
+                        pair.into_iter().zip(values).for_each(|(index, value)| out.at(index).set(value));
+                    }
+                });
+            }
+            b.wait();
+            out.flush(out_at);
+            b.each(run.rows, |index| {
+                result.write(b, run.first_row + index, start, CHANNELS, index * ROW_BYTES + out_at)
+            });
+        },
     };
-    recurrence.define(b);
+    runs.define(b);
 }

@@ -1,5 +1,5 @@
-//! Norms and elementwise expressions, each with the option of quantising its result. An item is 256 values of one row, or
-//! of an octet of rows if many are quantised.
+//! Norms and elementwise expressions, each with the option of quantising its result. For one row, an item is 256 values.
+//! For many, it is a core's share of the pieces, each of which is 256 values of an octet of rows.
 
 use std::mem::offset_of;
 
@@ -10,18 +10,21 @@ use vttc_plan::mailbox::Row;
 use vttc_plan::tile::TILE_COLUMNS;
 
 use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
+use crate::ops::common::ahead::{self, Ahead};
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
 use crate::ops::common::quantise::{self, Octet, digits};
-use crate::{Items, Kernel, Name, Operand, RESULT, Records, RowSet, Rows, X};
+use crate::{Items, Kernel, Name, Operand, RESULT, Records, RowSet, X};
 
 /// The op's second operand: a norm's vector, or the `x1` of an expression.
 pub const SECOND: Name = Name("second");
 /// What a norm multiplies each row by, if [`NormFactor`] has worked that out.
 pub const FACTORS: Name = Name("factors");
 
-/// A row's factor fills two cells.
-const FACTOR_BYTES: u32 = 256;
+/// A row's factor is repeated up to the NoC's unit of alignment.
+const FACTOR_BYTES: u32 = 16;
+/// A longer expression takes too much code to have a copy for each row of an octet.
+const MOST_UNROLLED_PRIMITIVES: usize = 16;
 const MAX_NORM: usize = 32768;
 /// Values of a row that a norm holds in Dst at a time.
 const NORM_RUN: usize = 3072;
@@ -36,9 +39,21 @@ pub struct Rowwise {
     pub vector: bool,
     /// Row n of the result comes from the nth row of this set.
     pub row_set: RowSet,
+    pub cores: u32,
 }
 
-/// The factor of each row, for a norm that goes by octets. An item is a row.
+/// Where a piece has its parts in scratch memory. In the first three, the even rows come before the odd ones.
+mod part {
+    pub const X: u32 = 0;
+    pub const SECOND: u32 = 8192;
+    pub const RESULT: u32 = 2 * 8192;
+    pub const FACTORS: u32 = 3 * 8192;
+    pub const END: u32 = FACTORS + 128;
+    /// The even rows of a part, or the odd ones.
+    pub const HALF_BYTES: u32 = 4096;
+}
+
+/// The factor of each row, for a norm that goes by octets. A piece is a row.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NormFactor(pub Rowwise);
 
@@ -61,7 +76,7 @@ impl Kernel for Rowwise {
 
     fn items(&self) -> Items {
         if self.goes_by_octets() {
-            Items::per_step((self.blocks() * (self.tokens / OCTET)) as usize)
+            ahead::items(self.blocks() * self.tokens.div_ceil(OCTET), self.cores)
         } else {
             Items::per_row(self.row_set, self.blocks() as usize)
         }
@@ -73,11 +88,11 @@ impl Kernel for Rowwise {
     }
 
     fn define(&self, b: &Builder) {
-        self.one_item(b);
+        if self.goes_by_octets() { self.octets(b) } else { self.lone_row(b) }
     }
 
     fn is_pumped(&self) -> bool {
-        self.goes_by_octets()
+        self.goes_by_octets() && self.quantise.is_some()
     }
 }
 
@@ -91,25 +106,33 @@ impl Kernel for NormFactor {
     }
 
     fn items(&self) -> Items {
-        Items::per_row(self.0.row_set, 1)
+        ahead::items(self.0.tokens, self.0.cores)
     }
 
     fn define(&self, b: &Builder) {
-        let norm = &self.0;
-        let (source, factor) = (norm.source(b, b.item()), b.cells(2));
-        b.await_inputs();
-        let row_at = norm.read_row(b, source);
-        b.wait();
-        factor.fill(norm.factor(b, row_at));
-        factor.flush(row_at);
-        b.write(FACTORS, b.item(), 0u32, FACTOR_BYTES, row_at);
-        b.wait();
+        let (norm, factor) = (&self.0, b.cells(2));
+        let row_bytes = norm.row_bytes();
+        let ahead = Ahead {
+            items: self.items(),
+            pieces: b.row_count(norm.row_set),
+            bytes: row_bytes + factor.bytes(),
+            read_constants: &|_, _| {},
+            read: &|row, at| norm.read_row(b, norm.source(b, row), at),
+            work: &|row, at| {
+                factor.fill(norm.factor(b, at));
+                factor.flush(at + row_bytes);
+                b.wait();
+                let (octet, index) = row.split(OCTET);
+                b.write(FACTORS, octet, index * FACTOR_BYTES, FACTOR_BYTES, at + row_bytes);
+            },
+        };
+        ahead.define(b);
     }
 }
 
 impl Rowwise {
     fn goes_by_octets(&self) -> bool {
-        self.quantise.is_some() && self.tokens > 1
+        self.tokens > 1
     }
 
     pub fn needs_factors(&self) -> bool {
@@ -136,7 +159,7 @@ impl Rowwise {
     }
 
     fn factors(&self) -> Records {
-        Records::new(FACTOR_BYTES as usize, Rows::Of(self.row_set), 1)
+        Records::list((OCTET * FACTOR_BYTES) as usize, self.tokens.div_ceil(OCTET) as usize)
     }
 
     fn planes(&self) -> [Plane; 3] {
@@ -148,30 +171,29 @@ impl Rowwise {
         if self.row_set == RowSet::Sampled { b.row_field(row, offset_of!(Row, sampled_row)) } else { row }
     }
 
-    /// Starts reading a whole row of x, and returns where to.
-    fn read_row<'b>(&self, b: &'b Builder, source: Scalar<'b>) -> u32 {
-        let ([_, first, _], at) = (self.planes(), b.scratch(1024 * self.blocks() as usize));
-        b.each(self.blocks(), |block| first.read(b, source, block * TILE_COLUMNS, TILE_COLUMNS, block * 1024u32 + at));
-        at
+    fn row_bytes(&self) -> usize {
+        1024 * self.blocks() as usize
     }
 
-    fn one_item(&self, b: &Builder) {
+    /// Starts reading a whole row of x.
+    fn read_row<'b>(&self, b: &'b Builder, source: Scalar<'b>, to: Scalar<'b>) {
+        let first = source * self.blocks();
+        b.each(self.blocks(), |block| b.read(X, first + block, 0u32, 1024u32, (block << 10) + to));
+    }
+
+    fn lone_row(&self, b: &Builder) {
         let (row, block) = b.item().split(self.blocks());
         let ([result, first, second], start) = (self.planes(), block * TILE_COLUMNS);
         let second_at = b.scratch(1024);
         if self.vector {
             second.read(b, 0u32, start, TILE_COLUMNS, second_at);
         }
-        if let Some(precision) = self.quantise.filter(|_| self.goes_by_octets()) {
-            b.await_inputs();
-            self.octet(b, precision, [row, block], second_at);
-            return b.wait();
-        }
-
         let (values, others, source) = (b.cells(8), b.cells(8), self.source(b, row));
         b.await_inputs();
-        let first_at = if self.is_norm() { self.read_row(b, source) } else { b.scratch(1024) };
-        if !self.is_norm() {
+        let first_at = b.scratch(if self.is_norm() { self.row_bytes() } else { 1024 }).scalar(b);
+        if self.is_norm() {
+            self.read_row(b, source, first_at);
+        } else {
             first.read(b, source, start, TILE_COLUMNS, first_at);
         }
         if !self.vector && self.has_second() {
@@ -198,51 +220,102 @@ impl Rowwise {
         b.wait();
     }
 
-    fn octet<'b>(&self, b: &'b Builder, precision: Precision, [octet, block]: [Scalar<'b>; 2], vector_at: u32) {
-        let ([_, first, second], start, first_row) = (self.planes(), block * TILE_COLUMNS, octet * OCTET);
-        let rows = (b.row_count(self.row_set) - first_row).min(OCTET);
-        let has_rows = !self.vector && self.has_second();
-        // Each token has its values, then its factor. The even tokens come first.
-        let each = 8 + 2 * usize::from(self.is_norm());
-        let (half, others) = (b.cells(4 * each), b.cells(8));
-        let (halves_at, others_at) = (b.scratch(2 * half.bytes()), b.scratch(1024 * OCTET as usize));
-        let values_at = |row: Scalar<'b>| (row % 2u32 * 4u32 + row / 2u32) * (128 * each) + halves_at;
-        b.when(rows.at_least(1u32), || {
-            b.each(rows, |row| {
-                let (source, to) = (self.source(b, first_row + row), values_at(row));
-                first.read(b, source, start, TILE_COLUMNS, to);
-                if has_rows {
-                    second.read(b, source, start, TILE_COLUMNS, row * 1024u32 + others_at);
-                } else if self.is_norm() {
-                    b.read(FACTORS, first_row + row, 0u32, FACTOR_BYTES, to + 1024u32);
-                }
-            });
-            let result = Octet::new(b, Activations { tokens: self.tokens, digits: digits(precision) });
-            b.wait();
-            if self.vector {
-                others.fetch(vector_at);
-            }
-            // Expressions take too much code to have a copy for each token, as norms do below.
-            let has_loop = !self.is_copy() && !self.is_norm();
-            b.each(if has_loop { rows } else { 0u32.scalar(b) }, |row| {
-                let values = half.part(0, 8);
-                values.fetch(values_at(row));
-                if has_rows {
-                    others.fetch(row * 1024u32 + others_at);
-                }
-                self.apply_to_all(b, values, others, None);
-                values.flush(values_at(row));
-            });
-            for index in 0..2 {
-                half.fetch(halves_at + (index * half.bytes()) as u32);
-                result.quantise(index, &|token, at| {
-                    let value = half.at(each * token + at);
-                    let value = if self.is_norm() { value * half.at(each * token + 8) * others.at(at) } else { value };
-                    if self.may_be_padding(at) { self.without_padding(b, value, start, at) } else { value }
-                });
-            }
-            result.write(RESULT, block, octet);
+    /// Runs `body` for each of a piece's rows, with the piece's block and the row's place in a part.
+    fn each_row<'b>(&self, b: &'b Builder, piece: Scalar<'b>, body: impl FnOnce([Scalar<'b>; 3])) {
+        let (octet, block) = piece.split(self.blocks());
+        let first = octet * OCTET;
+        b.each((b.row_count(self.row_set) - first).min(OCTET), |index| {
+            body([first + index, block, (index << 12 | index << 9) & 0x1C00u32]);
         });
+    }
+
+    fn octets(&self, b: &Builder) {
+        let ([half, others], factors) =
+            ([32, if self.vector { 8 } else { 32 }].map(|count| b.cells(count)), b.cells(4));
+        let ahead = Ahead {
+            items: self.items(),
+            pieces: (b.row_count(self.row_set) + (OCTET - 1)) / OCTET * self.blocks(),
+            bytes: part::END as usize,
+            read_constants: &|piece, at| {
+                if self.vector {
+                    b.read(SECOND, piece.split(self.blocks()).1, 0u32, 1024u32, at + part::SECOND);
+                }
+            },
+            read: &|piece, at| {
+                self.each_row(b, piece, |[row, block, place]| {
+                    let (record, to) = (self.source(b, row) * self.blocks() + block, at + place);
+                    b.read(X, record, 0u32, 1024u32, to + part::X);
+                    if !self.vector && self.has_second() {
+                        b.read(SECOND, record, 0u32, 1024u32, to + part::SECOND);
+                    }
+                });
+                if self.is_norm() {
+                    b.read(FACTORS, piece / self.blocks(), 0u32, OCTET * FACTOR_BYTES, at + part::FACTORS);
+                }
+            },
+            work: &|piece, at| self.piece(b, piece, at, [half, others, factors]),
+        };
+        ahead.define(b);
+    }
+
+    fn piece<'b>(&self, b: &'b Builder, piece: Scalar<'b>, at: Scalar<'b>, [half, others, factors]: [Cells<'b>; 3]) {
+        let (octet, block) = piece.split(self.blocks());
+        if self.vector {
+            others.fetch(at + part::SECOND);
+        }
+        let fetch = |parity: Scalar<'b>| {
+            for (token, factor) in (0u32..).zip(factors.iter()).filter(|_| self.is_norm()) {
+                factor.set(b.splat(b.load(parity * FACTOR_BYTES + at + (part::FACTORS + 2 * token * FACTOR_BYTES))));
+            }
+            let from = parity * part::HALF_BYTES + at;
+            half.fetch(from + part::X);
+            if !self.vector && self.has_second() {
+                others.fetch(from + part::SECOND);
+            }
+        };
+        let others_of = |token: usize| if self.vector { others } else { others.part(8 * token, 8) };
+        let apply = || {
+            (0..4).for_each(|token| {
+                self.apply_to_all(b, half.part(8 * token, 8), others_of(token), Some(factors.at(token)))
+            })
+        };
+        let is_long = matches!(&self.kind, Kind::Elementwise(it) if it.primitives() > MOST_UNROLLED_PRIMITIVES);
+        if is_long || self.quantise.is_none() {
+            b.each(2u32, |parity| {
+                fetch(parity);
+                apply();
+                half.flush(parity * part::HALF_BYTES + at + part::RESULT);
+            });
+        }
+        let Some(precision) = self.quantise else {
+            b.wait();
+            return self.each_row(b, piece, |[row, block, place]| {
+                b.write(RESULT, row * self.blocks() + block, 0u32, 1024u32, at + place + part::RESULT);
+            });
+        };
+
+        let result = Octet::new(b, Activations { tokens: self.tokens, digits: digits(precision) });
+        for parity in 0..2 {
+            if is_long {
+                half.fetch(at + (part::RESULT + parity * part::HALF_BYTES));
+            } else {
+                fetch(parity.scalar(b));
+            }
+            if !is_long && !self.is_norm() {
+                apply();
+            }
+            result.quantise(parity as usize, &|token, index| {
+                let value = half.at(8 * token + index);
+                let value = if self.is_norm() { value * factors.at(token) * others.at(index) } else { value };
+                if self.may_be_padding(index) {
+                    self.without_padding(b, value, block * TILE_COLUMNS, index)
+                } else {
+                    value
+                }
+            });
+        }
+        b.wait();
+        result.write(RESULT, block, octet);
     }
 
     fn apply_to_all<'b>(&self, b: &'b Builder, values: Cells<'b>, others: Cells<'b>, factor: Option<Vector<'b>>) {
@@ -271,12 +344,12 @@ impl Rowwise {
     }
 
     /// What a norm multiplies the row at this address by.
-    fn factor<'b>(&self, b: &'b Builder, row_at: u32) -> Vector<'b> {
+    fn factor<'b>(&self, b: &'b Builder, row_at: Scalar<'b>) -> Vector<'b> {
         let Kind::RmsNorm { epsilon } = self.kind else { unreachable!("only a norm has a factor") };
         plane::norm_factor(self.sum_of_squares(b, row_at), self.width, epsilon)
     }
 
-    fn sum_of_squares<'b>(&self, b: &'b Builder, row_at: u32) -> Vector<'b> {
+    fn sum_of_squares<'b>(&self, b: &'b Builder, row_at: Scalar<'b>) -> Vector<'b> {
         let run = b.cells(plane::cells_for(self.width.min(NORM_RUN)));
         let mut sums = [None; 2];
         for done in (0..self.width).step_by(NORM_RUN) {

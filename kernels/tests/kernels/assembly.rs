@@ -18,7 +18,7 @@ fn assembly(kernel: &dyn Kernel) -> String {
 #[test]
 fn the_factor_of_a_norm() {
     let kind = Kind::RmsNorm { epsilon: 1e-6 };
-    let norm = Rowwise { kind, width: 64, quantise: None, tokens: 8, vector: true, row_set: RowSet::All };
+    let norm = Rowwise { kind, width: 64, quantise: None, tokens: 1, vector: true, row_set: RowSet::All, cores: 1 };
     insta::assert_snapshot!(assembly(&NormFactor(norm)));
 }
 

@@ -3,7 +3,7 @@
 use vttc_ir::Encoding;
 use vttc_ir::blocks::decode_row;
 use vttc_plan::lane::VectorOp::{self, *};
-use vttc_plan::lane::functions::{Lanes, exp, half_to_float, reciprocal, reciprocal_root};
+use vttc_plan::lane::functions::{Lanes, exp, half_to_float, reciprocal, reciprocal_root, sigmoid};
 
 /// One lane, as the lane language defines it.
 struct Lane;
@@ -31,6 +31,10 @@ impl Lanes for Lane {
             ExactMulAdd => {
                 assert_eq!(f64::from(x * y), f64::from(x) * f64::from(y), "a core may fuse only an exact product");
                 float(x * y + z)
+            }
+            FusedMulAdd => {
+                assert!((x * y).abs() <= z.abs() / 2.0, "a core rounds once only if the addend is twice the product");
+                float(x.mul_add(y, z))
             }
             Min => std::cmp::min_by(a, b, order),
             Max => std::cmp::max_by(a, b, order),
@@ -62,6 +66,14 @@ fn assert_within(ulps: f64, ours: fn(&mut Lane, u32) -> u32, exact: fn(f64) -> f
 fn exp_is_within_4_ulp_and_clamps_its_argument() {
     assert_within(4.0, exp, f64::exp, between(0.0, 88.0).chain(between(-0.0, -86.0)));
     assert_within(4.0, exp, |x| x.clamp(-86.0, 88.0).exp(), [f32::NEG_INFINITY, -100.0, 89.0, f32::MAX].into_iter());
+}
+
+/// The bounds allow it 15 roundings, and an ulp is at most two.
+#[test]
+fn the_sigmoid_is_within_7_ulp_and_clamps_its_argument() {
+    let exact = |x: f64| 1.0 / (1.0 + (-x.clamp(-86.0, 86.0)).exp());
+    let beyond = [f32::NEG_INFINITY, -100.0, 89.0, f32::MAX];
+    assert_within(7.0, sigmoid, exact, between(0.0, 86.0).chain(between(-0.0, -86.0)).chain(beyond));
 }
 
 #[test]

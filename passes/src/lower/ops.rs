@@ -46,8 +46,8 @@ impl Lowering<'_> {
 
     fn rowwise(&mut self, value: ValueId, operands: &[ValueId], kind: vttc_ir::Rowwise, quantise: Option<Precision>) {
         let (width, vector) = (self.width(value), operands.get(1).is_some_and(|&second| self.is_weight(second)));
-        let kernel =
-            rowwise::Rowwise { kind, width, quantise, tokens: self.tokens_of(value), vector, row_set: self.row_set };
+        let (tokens, row_set, cores) = (self.tokens_of(value), self.row_set, self.options().cores);
+        let kernel = rowwise::Rowwise { kind, width, quantise, tokens, vector, row_set, cores };
         let mut bound = vec![(RESULT, self.result(value, &kernel))];
         bound.extend(self.inputs(&[X, rowwise::SECOND], operands));
         if kernel.needs_factors() {

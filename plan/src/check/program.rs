@@ -68,6 +68,7 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
                 let multiple = if packing == Packing::Bfp8 { 16 } else { 4 };
                 in_cells(cell, rows) && rows.is_multiple_of(multiple) && scalars_exist(&[address])
             }
+            Inst::DigitProduct { cell, shape, left, right } => shape.fits_at(cell) && scalars_exist(&[left, right]),
             Inst::MatrixMulAdd { cell, shape, left, right } => shape.fits_at(cell) && scalars_exist(&[left, right]),
         };
         require!(found, valid, "instruction {index} of program {name} is out of range");

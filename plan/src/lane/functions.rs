@@ -85,6 +85,50 @@ fn refine_reciprocal<L: Lanes>(l: &mut L, x: L::Value, y: L::Value) -> L::Value 
     l.binary(Mul, y, factor)
 }
 
+/// 1/(1 + e^-x), with x clamped to ±86. Its series are arranged so that a core may fuse each step.
+#[inline(always)]
+pub fn sigmoid<L: Lanes>(l: &mut L, x: L::Value) -> L::Value {
+    // ln 2 in two parts, both so short that their multiples are exact.
+    const LN_2_HIGH: f32 = 45_426.0 / 65_536.0;
+    const LN_2_LOW: f32 = 1.5 / 1_048_576.0;
+    let x = l.with(Max, x, -86.0);
+    let x = l.with(Min, x, 86.0);
+    // e^-x is 2^k e^-r.
+    let factor = l.word((-std::f32::consts::LOG2_E).to_bits());
+    let rounded = fused(l, x, factor, ROUNDER);
+    let exponent = l.unary(ShiftLeft(23), rounded);
+    let k = l.with(Add, rounded, -ROUNDER);
+    let (high, low) = (l.word(LN_2_HIGH.to_bits()), l.word(LN_2_LOW.to_bits()));
+    let r = l.ternary(ExactMulAdd, k, high, x);
+    let r = l.ternary(ExactMulAdd, k, low, r);
+    // A minimax fit for |r| up to ln(2)/2, which errs by 1.1e-7.
+    let sum = l.word((-17f32 / 2048.0).to_bits());
+    let sum = fused(l, sum, r, 0.041_891_076);
+    let sum = fused(l, sum, r, -0.166_672_23);
+    let sum = fused(l, sum, r, 0.499_992_28);
+    let sum = fused(l, sum, r, -1.0);
+    let sum = fused(l, sum, r, 1.0);
+    let power = l.binary(IntAdd, sum, exponent);
+    let divisor = l.with(Add, power, 1.0);
+
+    // The guess is too small by a share e of at most 0.052, and 1/(1 - e) is the sum of e's powers.
+    let y = guess(l, 0x7EF2_FFFF, divisor);
+    let (one, product) = (l.word(1f32.to_bits()), l.binary(Mul, divisor, y));
+    let e = l.binary(Sub, one, product);
+    let sum = l.binary(Add, e, one);
+    let sum = fused(l, sum, e, 1.0);
+    let sum = fused(l, sum, e, 1.0);
+    let sum = fused(l, sum, e, 1.0);
+    let sum = fused(l, sum, e, 1.0);
+    l.binary(Mul, y, sum)
+}
+
+#[inline(always)]
+fn fused<L: Lanes>(l: &mut L, a: L::Value, b: L::Value, constant: f32) -> L::Value {
+    let c = l.word(constant.to_bits());
+    l.ternary(FusedMulAdd, a, b, c)
+}
+
 /// 1/√x for a positive x, by three Newton iterations.
 #[inline(always)]
 pub fn reciprocal_root<L: Lanes>(l: &mut L, x: L::Value) -> L::Value {

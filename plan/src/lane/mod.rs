@@ -7,11 +7,13 @@
 //! Float arithmetic is IEEE's, one rounding per multiply and per add, with subnormals flushed going in and out. Only
 //! [`Inst::MatrixMulAdd`] has rules of its own.
 
+mod digits;
 pub mod functions;
 mod shortcuts;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::digits::{DigitShape, FaceProduct};
 pub use self::shortcuts::{Attend, Dense, Floats, Shortcut};
 
 /// Scalars below this are registers, and scalar 0 starts as the item's index. The rest are `Program::scalars`.
@@ -122,6 +124,14 @@ pub enum Inst {
         left: S,
         right: S,
     },
+    /// On the matrix unit, multiplies two matrices of digits in scratch memory, and leaves the exact product in the cells
+    /// from `cell` on, which is a multiple of eight. See [`DigitShape`].
+    DigitProduct {
+        cell: V,
+        shape: DigitShape,
+        left: S,
+        right: S,
+    },
 }
 
 /// `rows` by `depth` values, times `depth` by 16.
@@ -215,6 +225,9 @@ pub enum VectorOp {
     RowSum,
     RowMax,
     HalfToFloat,
+    Sigmoid,
+    /// `a * b + c`, rounded once. Only for a product of at most half of a `c` beyond ±2^-100: there a core's is IEEE's.
+    FusedMulAdd,
 }
 
 impl VectorOp {
@@ -223,7 +236,7 @@ impl VectorOp {
         use VectorOp::*;
         match self {
             LaneIndex => 0,
-            MulAdd | ExactMulAdd => 3,
+            MulAdd | ExactMulAdd | FusedMulAdd => 3,
             Add | Sub | Mul | Min | Max | Greater | And | Or | Xor | IntAdd => 2,
             _ => 1,
         }

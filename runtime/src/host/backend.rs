@@ -59,6 +59,12 @@ pub trait Backend: Copy {
         lanes!(8, |i| add::<Self>(mul::<Self>(a[i], b[i]), c[i]))
     }
 
+    /// The same where the product is exact, so that it may be fused.
+    #[inline(always)]
+    fn exact_mul_add(self, a: [f32; 8], b: [f32; 8], c: [f32; 8]) -> [f32; 8] {
+        self.mul_add(a, b, c)
+    }
+
     /// The sum of each row, in the order of [`vttc_plan::lane::functions::reduce_rows`].
     fn row_sums(self, rows: [[f32; 8]; 4]) -> [f32; 4] {
         let add = add::<Self>;

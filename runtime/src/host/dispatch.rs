@@ -8,12 +8,12 @@ use std::mem::discriminant;
 use vttc_plan::lane::{Inst, Program, ScalarOp, VectorOp};
 
 #[rustfmt::skip]
-pub const VECTOR_OPS: [VectorOp; 25] = {
+pub const VECTOR_OPS: [VectorOp; 27] = {
     use VectorOp::*;
     [
         Copy, Add, Sub, Mul, MulAdd, ExactMulAdd, Min, Max, Greater, And, Or, Xor, ShiftLeft(0), ShiftRight(0),
         ShiftRightSigned(0), IntAdd, ToFloat, Rotate, LaneIndex, Exp, Reciprocal, ReciprocalRoot, RowSum, RowMax,
-        HalfToFloat,
+        HalfToFloat, Sigmoid, FusedMulAdd,
     ]
 };
 
@@ -55,7 +55,7 @@ pub fn decode(program: &Program) -> Vec<Decoded> {
             Inst::Transpose { .. } | Inst::Splat { .. } => (group::SHUFFLE, 0),
             Inst::Fetch { .. } | Inst::Flush { .. } => (group::CELLS, 0),
             Inst::Load { .. } | Inst::Store { .. } | Inst::Peek { .. } => (group::WORD, 0),
-            Inst::MatrixMulAdd { .. } => (group::MATRIX, 0),
+            Inst::MatrixMulAdd { .. } | Inst::DigitProduct { .. } => (group::MATRIX, 0),
             Inst::Wait | Inst::AwaitInputs => (0, 0),
         };
         Decoded { inst, group, index }

@@ -1,10 +1,13 @@
 //! Evaluates lane programs. Every address that a program computes is checked here.
 
-use vttc_plan::lane::{FIRST_CONSTANT, Inst, Packing, Program, REGISTERS, S, SCALARS, Transfer, V, VECTORS};
+use vttc_plan::lane::{
+    DigitShape, FIRST_CONSTANT, Inst, Packing, Program, REGISTERS, S, SCALARS, Transfer, V, VECTORS,
+};
 use vttc_plan::{Access, Manifest};
 use zerocopy::transmute;
 
 use super::backend::Backend;
+use super::digits::DigitProduct;
 use super::dispatch::group::*;
 use super::dispatch::{self, Decoded, SCALAR_OPS, VECTOR_OPS, with_constant};
 use super::matrix;
@@ -26,6 +29,7 @@ pub struct Lanes {
     /// Starts with the bytes before `origin`, which align it.
     scratch: Vec<u8>,
     origin: usize,
+    digits: DigitProduct,
 }
 
 /// The checker has bounded these indices. Saying so again spares a test and a branch for each.
@@ -61,7 +65,8 @@ impl Lanes {
         let decoded = manifest.programs.iter().map(dispatch::decode).collect();
         let scratch = vec![0; manifest.image.scratch_end as usize + 64];
         let origin = scratch.as_ptr().addr().wrapping_neg() % 64;
-        Lanes { decoded, file: Box::new(File([[0; 32]; VECTORS])), scalars: Box::new([0; SCALARS]), scratch, origin }
+        let (file, scalars) = (Box::new(File([[0; 32]; VECTORS])), Box::new([0; SCALARS]));
+        Lanes { decoded, file, scalars, scratch, origin, digits: DigitProduct::default() }
     }
 
     pub fn fill(&mut self, word: u32) {
@@ -157,6 +162,12 @@ impl Lanes {
                     _ => {}
                 }
             } else if group & MATRIX != 0 {
+                if let Inst::DigitProduct { cell, shape, left, right } = *inst {
+                    let [left_bytes, right_bytes] = shape.faces().map(|faces| faces * DigitShape::FACE_BYTES);
+                    let left = matrix_at(scratch, scalars[s(left)], left_bytes)?;
+                    let right = matrix_at(scratch, scalars[s(right)], right_bytes)?;
+                    self.digits.multiply(backend, &mut file[v(cell)..], shape, left, right);
+                }
                 let Inst::MatrixMulAdd { cell, shape, left, right } = *inst else { continue };
                 let left = matrix_at(scratch, scalars[s(left)], shape.left_bytes())?;
                 let right = matrix_at(scratch, scalars[s(right)], shape.right_bytes())?;

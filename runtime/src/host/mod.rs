@@ -4,6 +4,7 @@ mod arena;
 mod attention;
 mod backend;
 mod dense;
+mod digits;
 mod dispatch;
 mod lanes;
 mod matrix;

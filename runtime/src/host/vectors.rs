@@ -68,6 +68,7 @@ impl<B: Backend> Lanes for Arithmetic<B> {
             MulAdd | ExactMulAdd => {
                 lanes!(32, |i| add::<B>(mul::<B>(float(a[i]), float(b[i])), float(c[i])).to_bits())
             }
+            FusedMulAdd => lanes!(32, |i| float(a[i]).mul_add(float(b[i]), float(c[i])).to_bits()),
             Min => lanes!(32, |i| ordered(ordered(a[i]).min(ordered(b[i])) as u32) as u32),
             Max => lanes!(32, |i| larger(float(a[i]), float(b[i])).to_bits()),
             Greater => lanes!(32, |i| if ordered(a[i]) > ordered(b[i]) { u32::MAX } else { 0 }),
@@ -81,7 +82,7 @@ impl<B: Backend> Lanes for Arithmetic<B> {
             ToFloat => lanes!(32, |i| ((a[i] & 0x7FFF_FFFF) as i32 as f32).to_bits() | a[i] & 0x8000_0000),
             Rotate => zerocopy::transmute!(lanes!(4, |row| self.0.rotate(a.as_chunks().0[row])) as [Row; 4]),
             LaneIndex => lanes!(32, |i| 2 * i as u32),
-            Copy | Exp | Reciprocal | ReciprocalRoot | RowSum | RowMax | HalfToFloat => a,
+            Copy | Exp | Reciprocal | ReciprocalRoot | RowSum | RowMax | HalfToFloat | Sigmoid => a,
         }
     }
 }
@@ -105,6 +106,7 @@ pub fn apply<B: Backend>(
                     file[to] = unit.unary($shift(bits), file[a])
                 })*
                 Exp => file[to] = functions::exp(unit, file[a]),
+                Sigmoid => file[to] = functions::sigmoid(unit, file[a]),
                 Reciprocal => file[to] = functions::reciprocal(unit, file[a]),
                 ReciprocalRoot => file[to] = functions::reciprocal_root(unit, file[a]),
                 RowSum => file[to] = functions::reduce_rows(unit, Add, file[a]),
@@ -113,6 +115,6 @@ pub fn apply<B: Backend>(
             }
         };
     }
-    arms!(Copy Add Sub Mul MulAdd ExactMulAdd Min Max Greater And Or Xor IntAdd ToFloat Rotate LaneIndex;
+    arms!(Copy Add Sub Mul MulAdd ExactMulAdd FusedMulAdd Min Max Greater And Or Xor IntAdd ToFloat Rotate LaneIndex;
         ShiftLeft ShiftRight ShiftRightSigned);
 }

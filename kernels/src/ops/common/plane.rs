@@ -61,9 +61,17 @@ impl Plane {
         });
     }
 
-    pub fn write<'b>(self, b: &'b Builder, row: Scalar<'b>, start: Scalar<'b>, length: usize, from: u32) {
+    pub fn write<'b>(
+        self,
+        b: &'b Builder,
+        row: Scalar<'b>,
+        start: Scalar<'b>,
+        length: usize,
+        from: impl IntoScalar<'b>,
+    ) {
+        let from = from.scalar(b);
         self.pieces(row, start, [length; 2], |[record, offset], bytes, done| {
-            b.write(self.operand, record, offset, bytes, from + done as u32);
+            b.write(self.operand, record, offset, bytes, from + done);
         });
     }
 }

@@ -199,6 +199,12 @@ impl Backend for Avx2 {
     }
 
     #[inline(always)]
+    fn exact_mul_add(self, a: [f32; 8], b: [f32; 8], c: [f32; 8]) -> [f32; 8] {
+        // SAFETY: `self` proves FMA.
+        transmute!(unsafe { _mm256_fmadd_ps(transmute!(a), transmute!(b), transmute!(c)) })
+    }
+
+    #[inline(always)]
     fn row_sums(self, rows: [[f32; 8]; 4]) -> [f32; 4] {
         let [[a, e], [b, f], [c, g], [d, h]]: [[__m128; 2]; 4] = transmute!(rows);
         // SAFETY: `self` proves AVX2.
