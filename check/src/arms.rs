@@ -9,6 +9,7 @@ use vttc_engine::{Amount, Dispatcher, Event, Inspector, Monitor, Update};
 use vttc_runtime::{Job, Pause};
 
 use crate::probe::Probe;
+use crate::routing::Choices;
 
 /// A prompt and what followed it, as in a RUN.json.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -20,6 +21,8 @@ pub struct Run {
     /// For each token, if they were read.
     #[serde(skip)]
     pub logits: Vec<Vec<f32>>,
+    #[serde(skip)]
+    pub choices: Choices,
 }
 
 impl Run {
@@ -52,19 +55,28 @@ pub fn generate(
     Ok(runs)
 }
 
-/// The eager arm, with the logits of each token.
+/// The eager arm, with the logits of each token and the experts of each position.
 pub fn eager(dispatcher: &mut Dispatcher, jobs: &[Job], probe: &Probe, monitor: &dyn Monitor) -> Result<Vec<Run>> {
-    let mut logits = vec![Vec::new(); jobs.len()];
+    let mut seen = vec![Run::default(); jobs.len()];
     let mut inspector = |pause: &mut Pause, in_slot: &[Option<usize>]| {
-        if let Some(output) = probe.output(pause).filter(|output| output.value == probe.logits) {
-            for place in probe.places(pause, &output)? {
-                if let Some(&Some(job)) = in_slot.get(place.slot) {
-                    logits[job].push(output.read(pause, place)?);
+        let Some(output) = probe.output(pause) else { return Ok(()) };
+        let route = probe.routes.get(&output.value);
+        if route.is_none() && output.value != probe.logits {
+            return Ok(());
+        }
+        for place in probe.places(pause, &output)? {
+            let Some(&Some(job)) = in_slot.get(place.slot) else { continue };
+            let row = output.read(pause, place)?;
+            match route {
+                Some(name) => {
+                    let experts = row[..row.len() / 2].iter().map(|&index| index as usize).collect();
+                    seen[job].choices.insert((name.clone(), place.position), experts);
                 }
+                None => seen[job].logits.push(row),
             }
         }
         Ok(())
     };
     let runs = generate(dispatcher, jobs, Some(&mut inspector), monitor)?;
-    Ok(runs.into_iter().zip(logits).map(|(run, logits)| Run { logits, ..run }).collect())
+    Ok(runs.into_iter().zip(seen).map(|(run, Run { logits, choices, .. })| Run { logits, choices, ..run }).collect())
 }

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use crate::arms::Run;
 use crate::reference::Reference;
+use crate::routing::{Follower, Tally};
 
 /// 4 GiB of logits from the reference, and as many from the device.
 const MAX_LOGITS: usize = 1 << 30;
@@ -23,6 +24,9 @@ pub struct Scored {
     pub reference_logprobs: Vec<f64>,
     /// The KL divergence of the device's distribution from the reference's. Empty where the device's logits were not read.
     pub kl: Vec<f64>,
+    /// The first position at which the device's experts are no near-tie with the reference's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub misrouted: Option<usize>,
     #[serde(skip)]
     logit_deviations: Vec<f64>,
 }
@@ -44,6 +48,9 @@ pub struct Summary {
     /// Tokens whose logprob is NaN or infinite.
     pub not_finite: usize,
     pub arms: Option<Arms>,
+    /// If the model has experts, and the device's were read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub routing: Option<Tally>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -65,8 +72,9 @@ pub struct Gate {
 
 impl Gate {
     pub fn passed(&self) -> bool {
-        let Summary { prompts_beyond_band, not_finite, arms, .. } = self.summary;
-        prompts_beyond_band == 0 && not_finite == 0 && arms.is_none_or(|arms| arms.different_bits == 0)
+        let Summary { prompts_beyond_band, not_finite, arms, routing, .. } = self.summary;
+        let routes_well = routing.is_none_or(|tally| tally.divergences == 0);
+        prompts_beyond_band == 0 && not_finite == 0 && routes_well && arms.is_none_or(|arms| arms.different_bits == 0)
     }
 }
 
@@ -90,7 +98,7 @@ pub fn score(reference: Reference, mut runs: Vec<Run>, eager: Option<Vec<Run>>, 
             arms.different_bits += different_bits;
         }
         if different_bits == 0 {
-            captured.logits = eager.logits;
+            (captured.logits, captured.choices) = (eager.logits, eager.choices);
         } else {
             runs.push(eager);
             numbers.push(index + 1);
@@ -104,12 +112,16 @@ pub fn score(reference: Reference, mut runs: Vec<Run>, eager: Option<Vec<Run>>, 
         rows.extend(start - run.ids.len()..start);
         sequences.push(sequence);
     }
-    let logits = reference.run(&sequences.iter().map(Vec::as_slice).collect::<Vec<_>>(), &rows, &mut |_, _| {})?;
+    let mut follower = Follower::new(reference, &runs, sequences.iter().map(Vec::len), band);
+    let sequences: Vec<&[u32]> = sequences.iter().map(Vec::as_slice).collect();
+    let logits = reference.run(&sequences, &rows, &mut |value, rows| follower.observe(value, rows))?;
+    let Follower { tally, first_divergences, .. } = follower;
     let mut logits = logits.chunks(reference.vocabulary());
     let mut runs: Vec<Scored> =
         numbers.into_iter().zip(runs).map(|(n, run)| Scored::new(n, run, &mut logits)).collect();
+    runs.iter_mut().zip(first_divergences).for_each(|(run, position)| run.misrouted = position);
 
-    let summary = summarise(&runs, prompts, arms, band);
+    let summary = Summary { routing: (tally.routes > 0).then_some(tally), ..summarise(&runs, prompts, arms, band) };
     let eager_runs = runs.split_off(prompts);
     Ok(Gate { band, summary, runs, eager_runs })
 }
@@ -132,7 +144,7 @@ impl Scored {
                 1000.0 * expected.iter().zip(log_softmax(&own)).map(|(p, q)| p.exp() * (p - q)).sum::<f64>()
             }));
         }
-        Scored { prompt, run, gaps, reference_ids, reference_logprobs, kl, logit_deviations }
+        Scored { prompt, run, gaps, reference_ids, reference_logprobs, kl, misrouted: None, logit_deviations }
     }
 
     /// How far each of the run's logprobs is from the reference's.
@@ -159,6 +171,7 @@ fn summarise(all: &[Scored], prompts: usize, arms: Option<Arms>, band: f64) -> S
         logit_deviation: mean(all.iter().flat_map(|run| run.logit_deviations.iter().copied())).unwrap_or(0.0),
         not_finite: all[..prompts].iter().flat_map(|run| &run.run.logprobs).filter(|x| !x.is_finite()).count(),
         arms,
+        routing: None,
     }
 }
 

@@ -8,6 +8,7 @@ pub mod html;
 pub mod probe;
 pub mod record;
 pub mod reference;
+pub mod routing;
 pub mod run_file;
 #[cfg(test)]
 mod tests;

@@ -1,5 +1,7 @@
 //! Reads the output of an op from a device that has paused after it.
 
+mod experts;
+
 use anyhow::{Context, Result};
 use vttc_codegen_tt::Notes;
 use vttc_ir::{Graph, Type, ValueId};
@@ -11,6 +13,7 @@ use vttc_plan::{BufferId, Manifest, RowSet, RowSetId};
 use vttc_runtime::{Error, Pause};
 use zerocopy::FromBytes;
 
+pub use self::experts::ExpertsForm;
 use crate::BAD_NOTES;
 
 /// Where a command leaves a value.
@@ -29,6 +32,7 @@ pub enum Form {
     Plane,
     Quantised(Activations),
     Cache { layout: CacheLayout, page_table: BufferId },
+    Experts(ExpertsForm),
 }
 
 /// The sequence and the position that a row of an output belongs to.
@@ -45,6 +49,8 @@ pub struct Probe {
     /// For each command.
     outputs: Vec<Option<Output>>,
     pub logits: ValueId,
+    /// The names of the values that are routes.
+    pub routes: std::collections::HashMap<ValueId, String>,
 }
 
 impl Probe {
@@ -80,6 +86,11 @@ impl Probe {
                         let layout = CacheLayout::of(graph, value, manifest.context)?;
                         (Form::Cache { layout, page_table: page_table? }, layout.record_bytes())
                     }
+                    Type::Route { .. } | Type::Chosen { .. } => {
+                        let command = trace.commands().nth(command)?;
+                        let form = ExpertsForm::new(manifest, (trace, command), graph, value, buffer.record_bytes)?;
+                        (Form::Experts(form), form.record_bytes() as usize)
+                    }
                     _ => return None,
                 };
                 (buffer.record_bytes as usize == record_bytes).then_some(())?;
@@ -87,7 +98,9 @@ impl Probe {
             }
         }
         let logits = graph.logits().filter(|&logits| graph[logits].ty.width() == manifest.vocabulary_size as usize)?;
-        Some(Probe { step: manifest.ports[port::STEP], row_sets: manifest.row_sets.clone(), outputs, logits })
+        let routes = values.into_iter().filter(|&value| matches!(graph[value].ty, Type::Route { .. }));
+        let routes = routes.map(|value| (value, graph[value].name.clone())).collect();
+        Some(Probe { step: manifest.ports[port::STEP], row_sets: manifest.row_sets.clone(), outputs, logits, routes })
     }
 
     /// What the command that has just finished completes.
@@ -121,6 +134,7 @@ impl Output {
         let records: Vec<usize> = match self.form {
             Form::Plane => (place.row * blocks..(place.row + 1) * blocks).collect(),
             Form::Quantised(_) => (0..blocks).collect(),
+            Form::Experts(form) => return form.records(pause, place.row as u32),
             Form::Cache { layout, page_table } => {
                 let table = pause.read(page_table, 0)?;
                 let entry = table.as_chunks().0.get(place.slot * layout.pages + place.position / CacheLayout::PAGE);
@@ -133,12 +147,15 @@ impl Output {
 
     /// One row, as the numbers that it stands for.
     pub fn read(&self, pause: &mut Pause, place: Place) -> Result<Vec<f32>, Error> {
+        if let Form::Experts(form) = self.form {
+            return form.read(pause, self.buffer, place.row as u32);
+        }
         let mut values = vec![0.0; self.width];
         let run = if let Form::Cache { layout, .. } = self.form { layout.head_dim } else { TILE_COLUMNS };
         for (record, values) in self.records(pause, place)?.into_iter().zip(values.chunks_mut(run)) {
             let bytes = pause.read(self.buffer, record)?;
             match self.form {
-                Form::Plane => {
+                Form::Plane | Form::Experts(_) => {
                     values.iter_mut().zip(bytes.as_chunks().0).for_each(|(x, b)| *x = f32::from_le_bytes(*b))
                 }
                 Form::Quantised(layout) if place.row >= layout.tokens as usize => {

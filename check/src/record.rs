@@ -95,7 +95,9 @@ impl<'a> Recorder<'a> {
 pub fn choose(gate: &Gate) -> (&Scored, usize) {
     let divergent = gate.runs.iter().chain(&gate.eager_runs).filter_map(|run| {
         let mut tokens = run.gaps.iter().zip(&run.run.logprobs);
-        Some((run, tokens.position(|(&gap, logprob)| gap > gate.band || !logprob.is_finite())?))
+        let misrouted = run.misrouted.map(|position| (position + 1).saturating_sub(run.run.prompt_ids.len()));
+        let beyond = tokens.position(|(&gap, logprob)| gap > gate.band || !logprob.is_finite());
+        Some((run, beyond.into_iter().chain(misrouted).min()?))
     });
     let disputed = gate.eager_runs.iter().filter_map(|eager| {
         let captured = &gate.runs[eager.prompt - 1];

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use anyhow::{Context, Result};
 use vttc_codegen_tt::Notes;
 use vttc_engine::{Amount, Interrupted, Monitor};
-use vttc_ir::{Graph, Op, Type, ValueId, Weights};
+use vttc_ir::{ExpertOp, Graph, Op, Type, ValueId, Weights};
 
 use crate::BAD_NOTES;
 
@@ -38,6 +38,9 @@ impl Reference<'_> {
                 Type::Matrix { rows, columns, .. } => (rows * columns) as u64,
                 _ => 0,
             },
+            Op::Experts(ExpertOp::Product) => {
+                (self.graph[value].ty.width() * self.graph[self.graph.operands(value)[1]].ty.width()) as u64
+            }
             _ => 0,
         }
     }

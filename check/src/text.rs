@@ -2,6 +2,7 @@
 
 use crate::bisect::{Bisection, Judged, Verdict};
 use crate::gate::{Gate, Scored};
+use crate::routing::Tally;
 use crate::{Bisected, Findings};
 
 fn gap_row(run: &Scored, arm: &str, band: f64) -> String {
@@ -28,6 +29,13 @@ fn gate(gate: &Gate) -> Vec<String> {
             summary.tokens, summary.near_ties, summary.divergences
         ),
     );
+    if let Some(Tally { routes, near_ties, divergences }) = summary.routing {
+        let same = routes - near_ties - divergences;
+        add(
+            "choices of experts",
+            format!("{routes}: {same} as the reference, {near_ties} near-ties, {divergences} divergences"),
+        );
+    }
     add("worst gap", format!("{:.1} millinats", summary.worst_gap));
     if let Some((mean, worst)) = summary.mean_logprob_difference.zip(summary.worst_logprob_difference) {
         add("logprob difference", format!("mean {mean:.2}, worst {worst:.1} millinats"));

@@ -19,6 +19,8 @@ const BARRIER_CLOCKS: f64 = 1200.0;
 const DRAM_READ_CLOCKS: f64 = 3000.0;
 const BROADCAST_BYTES_PER_CLOCK: f64 = 30.0;
 const DRAM_EFFICIENCY: f64 = 0.98;
+/// Of DRAM's rate, while the cores read experts.
+const EXPERTS_EFFICIENCY: f64 = 0.8;
 /// The scheduler and the gather, before which the streamers are idle.
 const STEP_CLOCKS: f64 = 20_000.0;
 
@@ -30,10 +32,11 @@ pub fn tokens_per_s(placed: &Placed, routines: &Routines, code: &Code) -> f64 {
     let (mut total, mut in_rings) = (STEP_CLOCKS, 0.0);
     for stage in schedule.stages(decode) {
         let mut by_core: TiVec<CoreId, f64> = ti_vec![0.0; cores as usize];
-        let (mut bytes, mut fixed) = (0.0, BARRIER_CLOCKS);
+        let (mut bytes, mut chosen, mut fixed) = (0.0, 0.0, BARRIER_CLOCKS);
         for &id in stage {
             let command = &schedule.commands[id];
             bytes += dram_bytes(schedule, command);
+            chosen += crate::notes::chosen_bytes(schedule, command) as f64;
             if let Some(sent) = schedule.broadcast(command) {
                 fixed += schedule.buffers[sent].bytes() as f64 / BROADCAST_BYTES_PER_CLOCK;
             }
@@ -49,8 +52,10 @@ pub fn tokens_per_s(placed: &Placed, routines: &Routines, code: &Code) -> f64 {
                 by_core[core] += cost.item_clocks * f64::from(items);
             }
         }
-        let clocks = by_core.into_iter().fold((bytes - in_rings) / rate, f64::max) + fixed;
-        in_rings = (in_rings + clocks * rate - bytes).min(capacity);
+        // Experts cannot be read ahead.
+        let waits = ((bytes - in_rings).max(0.0) + chosen / EXPERTS_EFFICIENCY) / rate;
+        let clocks = by_core.into_iter().fold(waits, f64::max) + fixed;
+        in_rings = (in_rings + clocks * rate - bytes - chosen).min(capacity);
         total += clocks;
     }
     Target::CLOCK_HZ / total

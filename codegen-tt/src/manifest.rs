@@ -38,10 +38,14 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
     let (programs, program_of) = programs(routines);
     let work = |command: CommandId| match schedule.commands[command].kernel.as_product() {
         Some(product) => Work::Product(product.stored()),
-        None => Work::Lanes(program_of[routines.used[command]].expect("every other kernel is a lane program")),
+        None => match schedule.commands[command].kernel.as_expert_product() {
+            Some(product) => Work::ExpertProduct(product),
+            None => Work::Lanes(program_of[routines.used[command]].expect("every other kernel is a lane program")),
+        },
     };
     let streams = placement.streams.iter().zip(&sharding.banks).map(|(own, &bank)| stream(own, bank));
     let is_recurrent = schedule.buffers.iter().any(|buffer| buffer.contents == Contents::State);
+    let has_experts = schedule.commands.iter().any(|command| command.kernel.as_expert_product().is_some());
     let store = link::store(placement);
     Manifest {
         target,
@@ -49,7 +53,7 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
         slots,
         vocabulary_size: vocabulary as u32,
         state_versions: if is_recurrent { STATE_VERSIONS } else { 0 },
-        minus_zero: !safe_codes && sharding.streamed.iter().any(Option::is_some),
+        minus_zero: !safe_codes && (has_experts || sharding.streamed.iter().any(Option::is_some)),
         chips: vec![Chip { streams: streams.collect() }],
         buffers: buffers(placed),
         row_sets: RowSet::of_the_step(buffer_id(schedule.ports.step), schedule.traces[schedule.widest()].rows, slots),

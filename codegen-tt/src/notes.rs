@@ -149,12 +149,13 @@ impl Speed {
             Contents::Weight(part) => Some(file_bytes(part)),
             _ => None,
         });
+        let chosen = schedule.commands_of(schedule.decode()).map(|id| chosen_bytes(schedule, &schedule.commands[id]));
         let per_slot = |contents: Contents| {
             let buffers = schedule.buffers.iter().filter(|buffer| buffer.contents == contents);
             buffers.map(|buffer| buffer.bytes()).sum::<u64>() / u64::from(schedule.options.slots)
         };
         Speed {
-            weight_bytes: weights.sum(),
+            weight_bytes: weights.sum::<u64>() + chosen.sum::<u64>(),
             state_bytes: per_slot(Contents::State) / u64::from(STATE_VERSIONS),
             bytes_per_position: per_slot(Contents::KvCache)
                 / (u64::from(schedule.options.pages()) * CacheLayout::PAGE as u64),
@@ -167,6 +168,16 @@ impl Speed {
         let cache_bytes = self.bytes_per_position as f64 * f64::from(position);
         target.bandwidth() / (self.weight_bytes as f64 + self.state_bytes as f64 + cache_bytes)
     }
+}
+
+/// What a command reads of the experts for one row, at their size in the model file.
+pub(crate) fn chosen_bytes(schedule: &Schedule, command: &Command) -> u64 {
+    let Some(mixture) = command.kernel.reads_experts() else { return 0 };
+    let all = command.accesses.iter().map(|access| match &schedule.buffers[access.buffer].contents {
+        Contents::Weight(part) => file_bytes(part),
+        _ => 0,
+    });
+    all.sum::<u64>() / u64::from(mixture.experts) * u64::from(mixture.chosen)
 }
 
 fn file_bytes(WeightPart { layout, .. }: &WeightPart) -> u64 {

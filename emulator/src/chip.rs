@@ -51,6 +51,12 @@ impl Emulator {
         self.probe()
     }
 
+    /// In [`crate::Mode::TimingOnly`], has a tile's packer write random words, and not zeros, while the watched word has
+    /// one of these values. That is for code whose time depends on what it has computed.
+    pub fn pack_noise_during(&mut self, values: impl IntoIterator<Item = u32>) {
+        self.machine.noisy = values.into_iter().collect();
+    }
+
     /// The clocks that have passed.
     pub fn clocks(&self) -> u64 {
         self.machine.now

@@ -1,6 +1,7 @@
 //! What a kernel declares about itself, and a kernel once it is built.
 
 use bumpalo::Bump;
+use vttc_plan::experts::{ExpertProduct, Mixture};
 use vttc_plan::lane::Program;
 
 use crate::builder::{Builder, Routine, Statement};
@@ -45,6 +46,16 @@ pub trait Kernel: std::fmt::Debug + Send + Sync {
     /// Whether its readers wait for each part of its broadcast result themselves, so that the barrier need not.
     fn is_pumped(&self) -> bool {
         false
+    }
+
+    /// Of the weights that it looks up, each row then reads the chosen experts' share.
+    fn reads_experts(&self) -> Option<Mixture> {
+        None
+    }
+
+    /// As with [`Kernel::as_product`], the host has code of its own for it.
+    fn as_expert_product(&self) -> Option<ExpertProduct> {
+        None
     }
 
     /// A product of block weights has no lane program: the host has code of its own for it.

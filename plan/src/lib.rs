@@ -6,6 +6,7 @@
 pub mod abi;
 pub mod activations;
 mod check;
+pub mod experts;
 mod file;
 pub mod lane;
 pub mod mailbox;

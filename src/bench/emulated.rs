@@ -5,7 +5,8 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use vttc_emulator::{CLOCKS_PER_SECOND, Emulator, Mode, Options, Parameters};
 use vttc_engine::Monitor;
-use vttc_plan::{CheckedPlan, Plan, abi};
+use vttc_plan::experts::ROUTER;
+use vttc_plan::{CheckedPlan, Manifest, Plan, Work, abi};
 use vttc_runtime::{Device, Engine};
 
 use super::timeline::Timeline;
@@ -32,6 +33,7 @@ pub fn emulate(
         device: "emu".into(),
         basis: "emulated",
         roofline_tokens_per_s: Some(roofline),
+        experts: routers(manifest).next().map(|_| "drawn at random"),
         ..Figures::default()
     };
     let widest = manifest.traces.iter().map(|trace| trace.rows).max().unwrap_or(1);
@@ -53,6 +55,12 @@ pub fn emulate(
     Ok((figures, timelines.swap_remove(0)))
 }
 
+/// The commands that choose experts. With no arithmetic, every row would get the same ones.
+fn routers(manifest: &Manifest) -> impl Iterator<Item = u32> {
+    let is_router = |work: Work| matches!(work, Work::Lanes(index) if manifest.programs[index as usize].name == ROUTER);
+    (0..).zip(manifest.commands()).filter(move |(_, command)| is_router(command.work)).map(|(index, _)| index)
+}
+
 /// Also returns how often the step waited for the host.
 fn one_step(
     plan: &Arc<CheckedPlan>,
@@ -65,6 +73,7 @@ fn one_step(
     let banks = plan.manifest().target.banks() as usize;
     let mut emulator = Emulator::new(Options { banks, mode: Mode::TimingOnly, hostile_seed: None, parameters });
     let probe = emulator.watch(abi::COMMAND);
+    emulator.pack_noise_during(routers(plan.manifest()));
     let mut engine = Engine::load(plan.clone(), Device::Chip(Box::new(emulator)), &mut |_| Ok(()))?;
     engine.set_eager(settings.eager);
     for job in settings.jobs(phase, plan.manifest()) {

@@ -47,6 +47,9 @@ pub struct Figures {
     device: String,
     /// `measured`, `simulated` or `emulated`.
     basis: &'static str,
+    /// How the experts were chosen, if not by the model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    experts: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     decode_tokens_per_s: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -98,7 +101,8 @@ impl Figures {
 
 impl std::fmt::Display for Figures {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        writeln!(f, "{} on {}", self.basis, self.device)?;
+        let experts = self.experts.map(|how| format!(", with the experts {how}")).unwrap_or_default();
+        writeln!(f, "{} on {}{experts}", self.basis, self.device)?;
         let rates = [
             ("decode", self.decode_tokens_per_s),
             ("prefill", self.prefill_tokens_per_s),

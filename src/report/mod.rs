@@ -151,7 +151,7 @@ impl<'a> Report<'a> {
             dram,
             banks,
             l1: L1::of(&buffers, &notes.memory, manifest.image.base),
-            weights: Weights::of(manifest, &notes.tensors),
+            weights: Weights::of(manifest, &notes.tensors, speed.weight_bytes),
             layers: memory::layers(manifest),
             skipped_bytes: total(notes.skipped.iter().map(|skipped| skipped.bytes)),
             skipped: skipped.collect(),

@@ -51,6 +51,7 @@ function showSummary() {
   for (const [figure, label] of [
     [times(weights.stored, weights.in_file), "the weights' size in the file"],
     [decimal(Math.max(0, weights.as_bf16 - weights.stored)), "saved against bf16"],
+    [decimal(weights.read_per_token), `read for a token, of ${decimal(weights.stored)} of weights`],
     [summary.largest_context, "largest context that fits"],
     [decimal(summary.per_slot.total), "for each slot"],
     [`${estimate.pessimistic_decode_tokens_per_s?.toFixed(1)} to ${estimate.decode_tokens_per_s?.toFixed(1)} tokens/s`, "estimated decoding"],

@@ -105,6 +105,8 @@ fn weights(out: &mut Formatter, Summary { weights, .. }: &Summary) -> Result {
         let remark = format!("{growth:.3} times their size in the file; {}", count(sizes.tensors, "tensor"));
         row(out, &printable(name), gigabytes(sizes.stored), &remark)?;
     }
+    let share = format!("{:.1}% of their size in the file", 100.0 * ratio(weights.read_per_token, weights.all.in_file));
+    row(out, "a token reads", gigabytes(weights.read_per_token), &share)?;
     let expanded = gigabytes(weights.all.as_bf16);
     match weights.all.as_bf16.saturating_sub(weights.all.stored) {
         0 => writeln!(out, "  As bf16 they would take {expanded}: keep-quant saves nothing here."),

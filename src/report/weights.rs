@@ -10,6 +10,8 @@ use super::{groups, total};
 pub struct Weights {
     #[serde(flatten)]
     pub all: Sizes,
+    /// What one decoded token reads of them, at their size in the file.
+    pub read_per_token: u64,
     /// The largest first.
     pub types: Vec<WeightType>,
     /// The encoding of each buffer that is a weight.
@@ -47,13 +49,14 @@ impl Sizes {
 
 impl Weights {
     /// Each tensor's buffer must exist.
-    pub fn of(manifest: &Manifest, tensors: &[Tensor]) -> Weights {
+    pub fn of(manifest: &Manifest, tensors: &[Tensor], read_per_token: u64) -> Weights {
         let mut types: Vec<WeightType> = (groups(tensors, |tensor| tensor.encoding.clone()).into_iter())
             .map(|(name, tensors)| WeightType { name, sizes: Sizes::of(manifest, &tensors) })
             .collect();
         types.sort_by_key(|each| std::cmp::Reverse(each.sizes.stored));
         Weights {
             all: Sizes::of(manifest, &tensors.iter().collect::<Vec<_>>()),
+            read_per_token,
             types,
             encodings: tensors.iter().map(|tensor| (tensor.buffer.0 as usize, tensor.encoding.clone())).collect(),
         }

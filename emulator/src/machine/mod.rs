@@ -54,6 +54,8 @@ pub(crate) struct Machine {
     pub junk: Option<Junk>,
     pub races: Option<Box<Races>>,
     pub watched: Option<u32>,
+    /// The values of the watched word during which the packer writes noise.
+    pub noisy: std::collections::BTreeSet<u32>,
     pub records: Vec<Record>,
 }
 
@@ -76,6 +78,7 @@ impl Machine {
             races: junk.map(|_| Box::default()),
             junk,
             watched: None,
+            noisy: Default::default(),
             records: Vec::new(),
         }
     }

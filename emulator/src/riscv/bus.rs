@@ -220,6 +220,9 @@ impl Core {
             machine.changed(self.tile, range, self.time, self.riscv == RiscV::Ncrisc);
         }
         if machine.watched == Some(address) && self.riscv == RiscV::Trisc0 {
+            let seed = u64::from(value) << 32 | self.tile as u64;
+            machine.tiles[self.tile].tensix.noise =
+                machine.noisy.contains(&value).then(|| crate::memory::Junk(seed).fork());
             machine.records.push(Record {
                 tile: coordinate(self.tile),
                 clock: self.time,

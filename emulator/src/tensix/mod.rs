@@ -95,6 +95,8 @@ struct Semaphore {
 
 pub(crate) struct Tensix {
     arithmetic: bool,
+    /// What the packer writes when there is no arithmetic, if not zeros.
+    pub noise: Option<Junk>,
     pub dst_may_be_gated: bool,
     threads: [Thread; 3],
     configuration: Configuration,
@@ -174,6 +176,7 @@ impl Tensix {
         let counter = Counter::new(fresh);
         Tensix {
             arithmetic,
+            noise: None,
             dst_may_be_gated: true,
             threads: std::array::from_fn(|_| Thread {
                 blocked: VecDeque::new(),

@@ -99,7 +99,10 @@ impl Tensix {
         let (length, target) = ((row_count * columns * size.max(2)) as u64, &mut around.l1[bytes]);
         let words = rows.clone().flat_map(|row| &self.dst.row(row)[..columns]);
         match (self.arithmetic, size) {
-            (false, _) => target.fill(0),
+            (false, _) => match &mut self.noise {
+                Some(noise) => noise.fill(target),
+                None => target.fill(0),
+            },
             (true, 1) => {
                 target.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(to, row)| *to = to_bfp8(self.dst.row(row)).1)
             }

@@ -5,6 +5,7 @@ pub(crate) mod common;
 pub mod conv;
 pub mod delta;
 pub mod dense;
+pub mod experts;
 pub mod gather;
 pub mod heads;
 pub mod product;

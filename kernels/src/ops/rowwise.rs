@@ -363,7 +363,7 @@ impl Rowwise {
 }
 
 /// Expressions are computed on two vectors at a time, so that the SFPU works on one while the other's result is due.
-struct Pairs<'b>(&'b Builder);
+pub(super) struct Pairs<'b>(pub &'b Builder);
 
 impl<'b> Arithmetic for Pairs<'b> {
     type Value = [Vector<'b>; 2];

@@ -1,6 +1,7 @@
 //! Turns a fused graph into a schedule: a trace for the scheduler, one for decoding, and one for prompts and batches.
 
 mod buffers;
+mod experts;
 mod ops;
 mod product;
 mod sampler;
@@ -24,9 +25,6 @@ pub struct ShapeError(Vec<String>);
 
 pub fn lower(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, ShapeError> {
     stands_alone(graph)?;
-    if let Some(value) = graph.values().find(|&value| matches!(graph[value].op, Op::Experts(_))) {
-        return Err(ShapeError(vec![format!("{}: no kernel runs a mixture of experts", graph[value].name)]));
-    }
     ends_in_logits(graph)?;
     let shapes = [("decode", 1), ("prefill", options.rows)];
     let (mut buffers, mut program) = (Buffers::new(options), Program::default());

@@ -21,6 +21,7 @@ impl Lowering<'_> {
         match graph[value].op {
             Op::Token | Op::Weight { .. } => {}
             Op::Product => self.product(value, operands),
+            Op::Experts(ref op) => self.experts(value, operands, op),
             Op::PackedGather => self.gather(value, operands[1]),
             Op::Rowwise { ref kind, quantise } => self.rowwise(value, operands, kind.clone(), quantise),
             Op::Heads(op) => self.heads(value, operands, op),

@@ -25,6 +25,8 @@ pub(super) struct Lowering<'a> {
     pub tokens: u32,
     /// The buffer of each value so far. Weights have none here.
     pub holds: Vec<Option<BufferId>>,
+    /// The table of groups of each route that has one.
+    pub tables: std::collections::HashMap<ValueId, BufferId>,
     program: &'a mut Program,
     trace: Trace,
 }
@@ -39,7 +41,17 @@ impl<'a> Lowering<'a> {
         rows: u32,
     ) -> Lowering<'a> {
         let (holds, trace) = (vec![None; graph.value_count()], Trace { name, rows, phases: Vec::new() });
-        Lowering { graph, buffers, ports, row_set: RowSet::All, tokens: rows, holds, program, trace }
+        Lowering {
+            graph,
+            buffers,
+            ports,
+            row_set: RowSet::All,
+            tokens: rows,
+            holds,
+            tables: Default::default(),
+            program,
+            trace,
+        }
     }
 
     pub fn options(&self) -> &ScheduleOptions {

@@ -1,6 +1,6 @@
 //! Rules about single phases and commands.
 
-use super::{MAX_VIOLATIONS, is_shared, product, program, require};
+use super::{MAX_VIOLATIONS, experts, is_shared, product, program, require};
 use crate::{Command, Extent, Home, Kind, Manifest, Phase, Trace, Word, Work};
 
 const MAX_OPERANDS: usize = 16;
@@ -15,6 +15,7 @@ pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
             {
                 match command.work {
                     Work::Product(product) => product::check(manifest, trace, command, product, found),
+                    Work::ExpertProduct(product) => experts::check(manifest, trace, command, product, found),
                     Work::Lanes(index) => match uses.get(index as usize) {
                         Some(uses) => uses.check(manifest, command, found),
                         None => found.push(format!("command {} runs a program that does not exist", command.name)),
@@ -28,6 +29,7 @@ pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
 fn phase(manifest: &Manifest, trace: &Trace, phase: &Phase, found: &mut Vec<String>) {
     let name = format!("phase {} of trace {}", phase.name, trace.name);
     require!(found, phase.commands.last().is_some_and(|last| last.barrier), "{name} does not end at a barrier");
+    experts::early_starts(phase, found);
     // No command reads the count for it, so that must be in a buffer that always holds something.
     let is_decided = phase.needs.is_none_or(|id| {
         let set = manifest.row_sets.get(id.0 as usize);

@@ -12,11 +12,13 @@
 //! - the commands of a stage do not write records that another of them reads or writes;
 //! - the segments that a phase takes of each stream are exactly the bands that its products take, in that order, and
 //!   every alternative of a chosen segment lies inside its buffer;
+//! - a product of experts has a record for every band of every expert, and for every group and choice that a step can have;
 //! - lane programs name only registers, operands and targets that exist, and use each operand as its command says.
 //!
 //! Addresses that a lane program computes are checked by the host device as it runs. Machine code is not examined.
 
 mod commands;
+mod experts;
 mod flow;
 mod limits;
 mod memory;

@@ -85,6 +85,7 @@ pub enum Work {
     Lanes(u32),
     /// An item is a band of weights. It has [`ProductOperands`].
     Product(Product),
+    ExpertProduct(crate::experts::ExpertProduct),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

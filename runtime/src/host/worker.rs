@@ -11,7 +11,7 @@ use super::backend::{Backend, Portable};
 use super::dense::DenseProduct;
 use super::lanes::Lanes;
 use super::memory::Memory;
-use super::product::Multiplier;
+use super::product::{Experts, Multiplier};
 
 /// Handing items to another thread takes about as long as this many instructions.
 const BRIEF: usize = 1000;
@@ -29,6 +29,7 @@ pub struct Worker {
     memory: Arc<Memory>,
     lanes: Lanes,
     multiplier: Multiplier,
+    experts: Experts,
     attention: Attention,
     dense: DenseProduct,
     shortcuts: bool,
@@ -44,6 +45,7 @@ impl Worker {
         Worker {
             lanes: Lanes::new(memory.manifest()),
             multiplier: Multiplier::default(),
+            experts: Experts::default(),
             attention: Attention::default(),
             dense: DenseProduct::default(),
             shortcuts: !portable,
@@ -62,6 +64,9 @@ impl Worker {
     /// How many of a command's items need to run, and whether one thread is done with them sooner than several.
     pub fn weigh(&self, command: usize, items: u32) -> Result<(u32, bool), String> {
         let command = self.memory.command(command);
+        if let Work::ExpertProduct(op) = &command.work {
+            return Ok((Experts::new(op, &command.operands, &self.memory)?.item_count(op), false));
+        }
         let Work::Lanes(index) = command.work else { return Ok((items, items < 2)) };
         let program = &self.memory.manifest().programs[index as usize];
         let items = match self.shortcut(program) {
@@ -114,6 +119,12 @@ impl Worker {
                 for item in items {
                     self.lanes.run(backend, index as usize, &command.operands, memory, item)?;
                 }
+            }
+            Work::ExpertProduct(ref op) => {
+                if is_new {
+                    self.experts = Experts::new(op, &command.operands, memory)?;
+                }
+                self.experts.items((backend, &mut self.multiplier), op, &command.operands, memory, items)?;
             }
             Work::Product(product) => {
                 if is_new {

@@ -40,7 +40,9 @@ pub fn define<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
     b.await_inputs();
     let rows = Rows::new(b, product, own_argument(b, Argument::RowRecords));
     if product.tokens == 1 {
-        return Band::new(b, product, b.item()).for_one_token(safe, &rows);
+        let band = Band::new(b, product, b.item());
+        rows.read_addends(band.place, rows.all());
+        return rows.write(band.place, rows.all(), band.for_one_token(safe, &rows));
     }
 
     // With many tokens, one call takes all the core's items. It can then write the results of one band, and read the
@@ -86,6 +88,48 @@ pub fn define<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
     b.add(Statement::ReadAs(None));
 }
 
+/// Where a band's operands are for a kernel that fetches them itself.
+pub struct Source<'b> {
+    pub activations_at: u32,
+    /// If the product has an addend: the band's biases, twice.
+    pub biases_at: u32,
+    /// Takes the bytes of the next tile, and gives its address.
+    pub next_tile: &'b dyn Fn(u32) -> Scalar<'b>,
+}
+
+/// Sets the core up for [`multiply_from`], which `body` may then call.
+pub fn with_activations(b: &Builder, product: &Product, safe: bool, body: impl FnOnce()) {
+    if product.tokens == 1 {
+        return body();
+    }
+    b.add(Statement::ReadAs(Some(product.activations())));
+    relay(product, safe).inspect(|_| b.add(Statement::PrepareRelay));
+    body();
+    b.add(Statement::ReadAs(None));
+}
+
+/// Multiplies one band by `count` rows, and returns the address of their totals.
+pub fn multiply_from<'b>(
+    b: &'b Builder,
+    product: &'b Product,
+    safe: bool,
+    count: Scalar<'b>,
+    from: Source<'b>,
+) -> Scalar<'b> {
+    let (tiles, activations) = ((product.columns as usize / TILE_COLUMNS).scalar(b), b.variable(from.activations_at));
+    let band = Band { b, product, place: 0u32.scalar(b), tiles, activations, next_tile: Some(from.next_tile) };
+    let rows = Rows::given(b, product, count, from.biases_at);
+    if product.tokens == 1 {
+        return band.for_one_token(safe, &rows);
+    }
+    let staged = Rows::scratch(b, product).scalar(b);
+    match relay(product, safe) {
+        Some(relay) => band.by_relay(relay, &rows, [&|| {}, &|| {}], staged),
+        None => band.by_octet(safe, &rows, staged),
+    }
+    staged
+}
+
 /// The tiles of an item.
 struct Band<'b> {
     b: &'b Builder,
@@ -96,17 +140,26 @@ struct Band<'b> {
     tiles: Scalar<'b>,
     /// The next one's record.
     activations: Scalar<'b>,
+    /// Without it, the tiles come through the ring.
+    next_tile: Option<&'b dyn Fn(u32) -> Scalar<'b>>,
 }
 
 impl<'b> Band<'b> {
     fn new(b: &'b Builder, product: &'b Product, item: Scalar<'b>) -> Band<'b> {
         let (tiles, activations) = (own_argument(b, Argument::Tiles), argument(b, b.position_of(X)));
         if !product.by_tile {
-            return Band { b, product, place: item, tiles, activations };
+            return Band { b, product, place: item, tiles, activations, next_tile: None };
         }
         let (band, tile) = item.split(tiles);
         let activations = tile * product.activations().record_bytes() + activations;
-        Band { b, product, place: tile * own_argument(b, Argument::Bands) + band, tiles: 1u32.scalar(b), activations }
+        Band {
+            b,
+            product,
+            place: tile * own_argument(b, Argument::Bands) + band,
+            tiles: 1u32.scalar(b),
+            activations,
+            next_tile: None,
+        }
     }
 
     /// Gives `body` each tile's address and columns, and calls `after` once the tile is given back.
@@ -115,6 +168,9 @@ impl<'b> Band<'b> {
         let record_bytes = product.activations().record_bytes();
         let take = |columns: usize| {
             let bytes = format(product).tile_bytes(columns) as u32;
+            if let Some(next_tile) = self.next_tile {
+                return body(next_tile(bytes), columns);
+            }
             assert!(bytes <= RING_SLACK, "a tile that wraps around the ring must fit its slack");
             if product.tokens > 1 {
                 b.add(Statement::AwaitBroadcast { end: (self.activations + record_bytes).operand(b) });
@@ -139,9 +195,9 @@ impl<'b> Band<'b> {
         (one_tile, pre_pass)
     }
 
-    fn for_one_token(&self, safe: bool, rows: &Rows<'b>) {
+    /// Returns the address of the totals.
+    fn for_one_token(&self, safe: bool, rows: &Rows<'b>) -> Scalar<'b> {
         let (one_tile, pre_pass) = self.prepare(safe);
-        rows.read_addends(self.place, rows.all());
         one_tile.totals.fill(0.0);
         let multiply = |tile: Scalar<'b>, columns: usize| {
             let digits = pre_pass.define(format(self.product), tile, columns);
@@ -152,7 +208,7 @@ impl<'b> Band<'b> {
         self.b.wait();
         let staged = Rows::scratch(self.b, self.product).scalar(self.b);
         rows.lay_out_one(one_tile.totals.at(0), one_tile.work, staged);
-        rows.write(self.place, rows.all(), staged);
+        staged
     }
 
     /// On one thread, for any format. The totals wait in scratch memory between tiles.

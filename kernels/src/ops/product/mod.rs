@@ -4,7 +4,7 @@
 //! activations alone. A tile then adds up `S * scale`, and `B * minimum`, span by span, in f32. The relay and the host's
 //! twin follow the same order, so for one token or many, on a chip or the host, the bits agree.
 
-mod band;
+pub(super) mod band;
 mod digits;
 mod logic;
 mod one_tile;

@@ -18,13 +18,27 @@ pub struct Rows<'b> {
     pub count: Scalar<'b>,
     row_records: Scalar<'b>,
     addends: u32,
+    /// How many rows of addends are there. They repeat.
+    addend_rows: usize,
 }
 
 impl<'b> Rows<'b> {
     pub fn new(b: &'b Builder, product: &'b Product, row_records: Scalar<'b>) -> Rows<'b> {
         let set = if product.rows == RowSet::Sampled.id() { RowSet::Sampled } else { RowSet::All };
         let count = if product.tokens == 1 { 1u32.scalar(b) } else { b.row_count(set) };
-        Rows { b, product, count, row_records, addends: Self::scratch(b, product) }
+        Rows {
+            b,
+            product,
+            count,
+            row_records,
+            addends: Self::scratch(b, product),
+            addend_rows: product.tokens.max(2) as usize,
+        }
+    }
+
+    /// For laying out alone. Any addend is two rows at this address, and the same for all.
+    pub fn given(b: &'b Builder, product: &'b Product, count: Scalar<'b>, addends: u32) -> Rows<'b> {
+        Rows { b, product, count, row_records: product.row_records.scalar(b), addends, addend_rows: 2 }
     }
 
     /// Room for one band.
@@ -77,8 +91,9 @@ impl<'b> Rows<'b> {
 
     fn lay_out(&self, out: Cells<'b>, extra: Cells<'b>, to: Scalar<'b>) {
         if self.product.addend != Addend::None {
+            let extra = extra.part(0, self.addend_rows);
             extra.fetch(self.addends);
-            out.iter().zip(extra.iter()).for_each(|(out, extra)| out.set(out + extra));
+            out.iter().zip(extra.iter().cycle()).for_each(|(out, extra)| out.set(out + extra));
         }
         out.flush(to);
     }

@@ -3,6 +3,7 @@
 //! A band's 32 outputs lie in the lanes in the order that AVX2's shuffles leave them in; see [`output_of`].
 
 mod activations;
+mod experts;
 pub mod portable;
 mod scales;
 mod tile;
@@ -14,6 +15,7 @@ use vttc_plan::{Access, Addend, Command, Product, ProductOperands};
 use zerocopy::IntoBytes;
 
 pub use self::activations::{Block, Slice};
+pub use self::experts::Experts;
 use self::scales::TileScales;
 pub use self::tile::{SpanSums, Tile};
 use super::backend::Backend;
@@ -87,13 +89,26 @@ impl Multiplier {
         memory: &Memory,
     ) -> Result<(), String> {
         let (x, count) = (operands_of(product, operands)?.x, memory.manifest().row_set(product.rows).count);
-        self.tokens = memory.word(count)?.clamp(1, product.tokens) as usize;
+        self.take_rows(backend, product, (x, 0), memory.word(count)?, memory)
+    }
+
+    /// The same for `rows` rows, whose records start at `first`.
+    #[inline(always)]
+    pub fn take_rows(
+        &mut self,
+        backend: impl Backend,
+        product: &Product,
+        (x, first): (&Access, u32),
+        rows: u32,
+        memory: &Memory,
+    ) -> Result<(), String> {
+        self.tokens = rows.clamp(1, product.tokens) as usize;
         self.digits = product.digits as usize;
         let (format, layout) = (format_of(product)?, product.activations());
         self.record.resize(layout.record_bytes() as usize, 0);
         let per_tile = self.tokens * self.digits;
         self.blocks.resize(tiles(product) as usize * per_tile, Block::ZERO);
-        for (record, blocks) in (0..).zip(self.blocks.chunks_exact_mut(per_tile)) {
+        for (record, blocks) in (first..).zip(self.blocks.chunks_exact_mut(per_tile)) {
             memory.read(x, record, 0, &mut self.record)?;
             activations::read(backend, &self.record, layout, format.span, blocks);
         }

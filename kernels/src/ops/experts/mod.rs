@@ -1,0 +1,91 @@
+//! A mixture of experts; [`vttc_plan::experts`] has its terms and its records.
+//!
+//! The experts' matrices are spread over the banks, and are in no stream. Any core can then take any part of any
+//! expert, and while a router runs, DRAM goes on filling the rings with the weights that are known.
+
+mod combine;
+mod dense;
+mod dispatch;
+mod group;
+mod product;
+mod route;
+mod steering;
+
+use vttc_ir::Precision;
+use vttc_plan::activations::{Activations, MAX_TOKENS, OCTET};
+use vttc_plan::experts::{Mixture, ROUTES_IN_RECORD};
+use vttc_plan::tile::TILE_COLUMNS;
+
+pub use self::combine::{Combine, SHARED, SHARED_GATE};
+pub use self::dense::DenseExperts;
+pub use self::dispatch::{Dispatch, SECOND};
+pub use self::group::Grouping;
+pub use self::product::BlockExperts;
+pub use self::route::{Router, SCALES};
+use crate::{Name, Operand, Records, Route, RowSet, Rows, digits};
+
+/// Each row's route.
+pub const ROUTES: Name = Name("routes");
+/// The table of groups, or in a trace of one row its route.
+pub const GROUPS: Name = Name("groups");
+pub const BIASES: Name = Name("biases");
+
+/// A core holds a group's quantised activations in scratch memory, and a smaller group is taken if they exceed this.
+const GROUP_BYTES: usize = 192 << 10;
+
+/// What all the kernels of a layer know.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Layer {
+    pub mixture: Mixture,
+    pub row_set: RowSet,
+    /// How many items share work whose amount only the step knows.
+    pub shares: u32,
+}
+
+/// The most choices in a group, for steps of so many rows and for these widths of quantised activations.
+pub fn group_size(rows: u32, inputs: &[(usize, Precision)]) -> u32 {
+    let fits = |&tokens: &u32| {
+        let bytes = |precision| Activations { tokens, digits: digits(precision) }.record_bytes() as usize;
+        inputs.iter().all(|&(width, precision)| width.div_ceil(TILE_COLUMNS) * bytes(precision) <= GROUP_BYTES)
+    };
+    // Two octets are the fewest that a relay takes.
+    let mut sizes = [MAX_TOKENS, 2 * OCTET].into_iter().skip(usize::from(rows <= 2 * OCTET));
+    if rows == 1 { 1 } else { sizes.find(fits).unwrap_or(OCTET) }
+}
+
+impl Layer {
+    fn routes(&self) -> Records {
+        Records::list(
+            self.mixture.routes_record_bytes() as usize,
+            self.mixture.rows.div_ceil(ROUTES_IN_RECORD) as usize,
+        )
+    }
+
+    fn table(&self) -> Records {
+        Records::list(self.mixture.table_bytes() as usize, 1)
+    }
+
+    fn groups_operand(&self) -> Operand {
+        if self.mixture.has_table() { GROUPS.read(self.table()).by(Route::Local) } else { GROUPS.read(self.routes()) }
+    }
+
+    /// `width` f32 values for each choice.
+    fn for_each_choice(&self, width: usize) -> Records {
+        Records { rows: Rows::Fixed(self.mixture.choices()), ..Records::vector(width) }
+    }
+
+    fn activations(&self, precision: Precision) -> Activations {
+        Activations { tokens: self.mixture.group_size, digits: digits(precision) }
+    }
+
+    /// `width` quantised values for each group.
+    fn for_each_group(&self, width: usize, precision: Precision) -> Records {
+        let rows = Rows::Fixed(self.mixture.most_groups());
+        Records::new(self.activations(precision).record_bytes() as usize, rows, width.div_ceil(TILE_COLUMNS))
+    }
+
+    /// The operand with every expert's biases.
+    fn biases(&self, outputs: usize) -> Operand {
+        BIASES.read(Records::vector(self.mixture.experts as usize * outputs)).looked_up()
+    }
+}

@@ -1,0 +1,131 @@
+//! The commands of a mixture of experts.
+
+use vttc_ir::{ExpertOp, Op, Routing, Type, ValueId};
+use vttc_kernels::layout::Role;
+use vttc_kernels::ops::experts::{
+    self, BIASES, BlockExperts, Combine, DenseExperts, Dispatch, GROUPS, Grouping, Layer, ROUTES, Router, SCALES,
+    SECOND, SHARED, SHARED_GATE,
+};
+use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
+use vttc_kernels::registry::{Method, method};
+use vttc_kernels::{Kernel, Name, RESULT, X};
+use vttc_plan::experts::Mixture;
+
+use super::buffers::{Wish, weight_part};
+use super::trace::Lowering;
+use crate::schedule::BufferId;
+
+/// Even for a plan of few cores, the host's threads should all have work.
+const LEAST_SHARES: u32 = 8;
+
+impl Lowering<'_> {
+    pub(super) fn experts(&mut self, value: ValueId, operands: &[ValueId], op: &ExpertOp) {
+        let graph = self.graph;
+        let is_route = |value: &&ValueId| matches!(graph[**value].ty, Type::Route { .. });
+        let route = *operands.iter().find(is_route).unwrap_or(&value);
+        let layer = self.layer(route);
+        match *op {
+            ExpertOp::Route(routing) => self.route(value, operands, layer, routing),
+            ExpertOp::Dispatch { ref expression, quantise } => {
+                let (width, from_plane) =
+                    (self.width_for_one(value), matches!(graph[operands[0]].ty, Type::Plane { .. }));
+                let kernel = Dispatch { layer, expression: expression.clone(), width, quantise, from_plane };
+                let mut bound = self.named(&[X, SECOND], &operands[..operands.len() - 1]);
+                bound.extend(kernel.goes_by_octets().then(|| (GROUPS, self.tables[&route])));
+                self.complete_for_experts(value, kernel, bound);
+            }
+            ExpertOp::Product => self.expert_product(value, operands, layer),
+            ExpertOp::Combine => {
+                let (has_shared, has_addend) = (operands.len() >= 4, operands.len() % 2 == 1);
+                let kernel = Combine { layer, width: self.width(value), has_shared, has_addend };
+                let names: &[Name] =
+                    if has_shared { &[X, ROUTES, SHARED, SHARED_GATE, ADDEND] } else { &[X, ROUTES, ADDEND] };
+                let mut bound = self.named(names, operands);
+                bound.push((RESULT, self.result(value, &kernel)));
+                self.complete(value, kernel, &bound);
+            }
+        }
+    }
+
+    fn layer(&self, route: ValueId) -> Layer {
+        let Type::Route { experts, chosen } = self.graph[route].ty else { unreachable!("the verifier saw a route") };
+        let quantised = self.graph.users(route).filter_map(|user| match self.graph[user].ty {
+            Type::Chosen { width, precision, .. } => Some((width, precision?)),
+            _ => None,
+        });
+        let (rows, group_size) = (self.rows(), experts::group_size(self.rows(), &quantised.collect::<Vec<_>>()));
+        let mixture = Mixture { experts: experts as u32, chosen: chosen as u32, rows, group_size };
+        Layer { mixture, row_set: self.row_set, shares: self.options().cores.max(LEAST_SHARES) }
+    }
+
+    fn width_for_one(&self, value: ValueId) -> usize {
+        self.graph[value].ty.of_one_expert().width()
+    }
+
+    fn named(&mut self, names: &[Name], values: &[ValueId]) -> Vec<(Name, BufferId)> {
+        names.iter().zip(values).map(|(&name, &value)| (name, self.input(value))).collect()
+    }
+
+    /// The experts' values come and go in small pieces, which DRAM would be slow to take.
+    fn complete_for_experts(
+        &mut self,
+        value: ValueId,
+        kernel: impl Kernel + 'static,
+        mut bound: Vec<(Name, BufferId)>,
+    ) {
+        let result = self.temporary(&self.graph[value].name, Wish::CoresIfAtAll, &kernel, RESULT);
+        self.holds[value.index()] = Some(result);
+        bound.push((RESULT, result));
+        self.complete(value, kernel, &bound);
+    }
+
+    fn route(&mut self, value: ValueId, operands: &[ValueId], layer: Layer, routing: Routing) {
+        let names = [Some(X), routing.biased.then_some(BIASES), routing.scaled.then_some(SCALES)];
+        let bound = self.named(&Vec::from_iter(names.into_iter().flatten()), operands);
+        self.complete_for_experts(value, Router { layer, routing }, bound);
+        if layer.mixture.has_table() {
+            let (name, kernel, routes) = (self.part_of(value, "groups"), Grouping(layer), self.input(value));
+            let table = self.temporary(&name, Wish::Everywhere, &kernel, GROUPS);
+            self.tables.insert(value, table);
+            self.push(name, kernel, &[(GROUPS, table), (ROUTES, routes)], None);
+        }
+    }
+
+    fn expert_product(&mut self, value: ValueId, operands: &[ValueId], layer: Layer) {
+        let (graph, &[x, matrix, route, ref biases @ ..]) = (self.graph, operands) else {
+            unreachable!("the verifier saw these")
+        };
+        let Type::Matrix { encoding, columns, .. } = graph[matrix].ty else {
+            unreachable!("the verifier saw a matrix")
+        };
+        let (outputs, biased) = (self.width_for_one(value), !biases.is_empty());
+        let weights = self.buffers.weight(matrix, weight_part(graph, matrix, Role::Matrix, None), 1);
+        let groups = self.tables.get(&route).copied().unwrap_or_else(|| self.input(route));
+        let mut bound = vec![(WEIGHTS, weights), (X, self.input(x)), (GROUPS, groups)];
+        bound.extend(self.named(&[BIASES], biases));
+
+        let (Some(Method::Tiles(format)), Type::Chosen { precision: Some(precision), .. }) =
+            (method(encoding), graph[x].ty)
+        else {
+            return self.complete_for_experts(value, DenseExperts { layer, encoding, outputs, columns, biased }, bound);
+        };
+        let product = Product {
+            format,
+            outputs,
+            columns,
+            tokens: layer.mixture.group_size,
+            row_set: layer.row_set,
+            precision,
+            addend: if biased { Addend::Vector } else { Addend::None },
+            split: Split::Bands { width: outputs },
+            safe_codes: self.options().safe_codes,
+        };
+        // If x is made from an earlier product of this route, a whole stage lies between the route and x.
+        let is_same_layer = |source: ValueId| {
+            graph[source].op == Op::Experts(ExpertOp::Product) && graph.operands(source).contains(&route)
+        };
+        let starts_early = graph.operands(x).into_iter().any(is_same_layer);
+        let stagger = if graph.users(x).any(|other| other < value) { layer.shares / 2 } else { 0 };
+        self.complete_for_experts(value, BlockExperts { layer, product, starts_early, stagger }, bound);
+    }
+}
