@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
-use vttc_codegen_tt::{Compiled, Context, Memory, Options, Skipped, Source};
+use vttc_codegen_tt::{Compiled, Context, Memory, Options, Pool, Skipped, Source};
 use vttc_engine::{Amount, Monitor};
 use vttc_frontend::Model;
 use vttc_ir::{CacheType, Precision};
@@ -60,6 +60,11 @@ impl Compilation {
         Ok(Compilation { model, download, options, compiled })
     }
 
+    #[cfg(feature = "cli")]
+    pub fn with_options(self, options: Options) -> Result<Compilation> {
+        Compilation::of(self.model, self.download, options)
+    }
+
     /// The same with real weights, if these are still on the hub.
     pub fn downloaded(&self, monitor: &dyn Monitor) -> Result<Option<Compilation>> {
         let finish = |download: &Download| Compilation::of(download.finish(monitor)?, None, self.options);
@@ -79,6 +84,13 @@ impl Compilation {
             ("--target p150", Options { target: Target::P150, ..given }),
             ("--cores 120", Options { cores: Target::CORES, ..given }),
         ];
+        if matches!(given.pool, Pool::Positions(_)) {
+            changes.push(("without --pool", Options { pool: Pool::Whole, ..given }));
+        }
+        let one_context = format!("--pool {}", self.compiled.sections.manifest.context);
+        if given.slots > 1 {
+            changes.push((&one_context, Options { pool: Pool::OneContext, ..given }));
+        }
         changes.retain(|(_, options)| *options != given);
         let memory = |options: &Options| compile(&self.model, options).ok().map(|compiled| compiled.notes.memory);
         let shorter =

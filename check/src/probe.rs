@@ -9,7 +9,7 @@ use vttc_kernels::CacheLayout;
 use vttc_plan::activations::{Activations, MAX_TOKENS};
 use vttc_plan::mailbox::{Row, Step, port};
 use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
-use vttc_plan::{BufferId, Manifest, RowSet, RowSetId};
+use vttc_plan::{BufferId, Kind, Manifest, RowSet, RowSetId};
 use vttc_runtime::{Error, Pause};
 use zerocopy::FromBytes;
 
@@ -31,7 +31,7 @@ pub struct Output {
 pub enum Form {
     Plane,
     Quantised(Activations),
-    Cache { layout: CacheLayout, page_table: BufferId },
+    Cache { layout: CacheLayout, page_table: BufferId, page_positions: usize },
     Experts(ExpertsForm),
 }
 
@@ -41,6 +41,8 @@ pub struct Place {
     pub row: usize,
     pub slot: usize,
     pub position: usize,
+    /// Of the state.
+    version: usize,
 }
 
 pub struct Probe {
@@ -83,8 +85,13 @@ impl Probe {
                         (Form::Quantised(layout), bytes as usize)
                     }
                     Type::Cache { .. } => {
-                        let layout = CacheLayout::of(graph, value, manifest.context)?;
-                        (Form::Cache { layout, page_table: page_table? }, layout.record_bytes())
+                        let most_rows = manifest.traces.iter().map(|trace| trace.rows).max()?;
+                        let mut layout = CacheLayout::of(graph, value, manifest.context, most_rows)?;
+                        // Format 1 has longer pages, and no rings.
+                        layout.pages = manifest.pages_per_slot() as usize;
+                        layout.ring = layout.ring.filter(|_| buffer.kind == Kind::State);
+                        let page_positions = manifest.page_positions() as usize;
+                        (Form::Cache { layout, page_table: page_table?, page_positions }, layout.record_bytes())
                     }
                     Type::Route { .. } | Type::Chosen { .. } => {
                         let command = trace.commands().nth(command)?;
@@ -115,9 +122,9 @@ impl Probe {
         let step = pause.read(self.step, 0)?;
         let place = |(row, member): (usize, u32)| {
             let entry = step.get(size_of::<Step>() + member as usize * size_of::<Row>()..);
-            let (Row { position, slot, .. }, _) = (entry.and_then(|bytes| Row::read_from_prefix(bytes).ok()))
+            let (Row { position, slot, state_to, .. }, _) = (entry.and_then(|bytes| Row::read_from_prefix(bytes).ok()))
                 .ok_or_else(|| nonsense("its step names a row that does not exist"))?;
-            Ok(Place { row, slot: slot as usize, position: position as usize })
+            Ok(Place { row, slot: slot as usize, position: position as usize, version: state_to as usize })
         };
         members.into_iter().enumerate().map(place).collect()
     }
@@ -135,11 +142,13 @@ impl Output {
             Form::Plane => (place.row * blocks..(place.row + 1) * blocks).collect(),
             Form::Quantised(_) => (0..blocks).collect(),
             Form::Experts(form) => return form.records(pause, place.row as u32),
-            Form::Cache { layout, page_table } => {
-                let table = pause.read(page_table, 0)?;
-                let entry = table.as_chunks().0.get(place.slot * layout.pages + place.position / CacheLayout::PAGE);
-                let page = u32::from_le_bytes(*entry.ok_or_else(|| nonsense("a row lies outside the page table"))?);
-                (0..layout.heads).map(|head| layout.record_of(page as usize, head, place.position)).collect()
+            Form::Cache { layout, page_table, page_positions } => {
+                let (table, index) = (pause.read(page_table, 0)?, place.position / page_positions);
+                let entry = table.as_chunks().0.get(place.slot * layout.pages + index);
+                let listed = u32::from_le_bytes(*entry.ok_or_else(|| nonsense("a row lies outside the page table"))?);
+                let page = layout.ring.map_or(listed as usize, |ring| place.version * ring + index % ring);
+                let at = page * page_positions + place.position % page_positions;
+                (0..layout.heads).map(|head| layout.record_of(at, head)).collect()
             }
         };
         Ok(records.into_iter().map(|record| record as u32).collect())

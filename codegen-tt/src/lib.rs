@@ -27,10 +27,12 @@ pub use fit::Placed;
 pub use notes::{Decision, Memory, Notes, Routine, Skipped, Speed, Tap, Tensor};
 pub use stored::StoredWeights;
 pub use upgrade::Upgrade;
+pub use vttc_passes::schedule::Pool;
 
 pub const DEFAULT_CONTEXT: u32 = 4096;
 pub const MAX_CONTEXT: u32 = 1 << 22;
 pub const MAX_SLOTS: u32 = 64;
+pub const MAX_POOL: u32 = MAX_SLOTS * MAX_CONTEXT;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Context {
@@ -39,6 +41,8 @@ pub enum Context {
     Default,
     /// The largest that fits, up to the model's limit.
     Largest,
+    /// The same, up to this many positions.
+    AtMost(u32),
     Positions(u32),
 }
 
@@ -47,6 +51,7 @@ pub struct Options {
     pub target: Target,
     pub context: Context,
     pub slots: u32,
+    pub pool: Pool,
     pub cores: u32,
     pub cache: Option<CacheType>,
     pub precision: Precision,
@@ -60,6 +65,7 @@ impl Default for Options {
             target: Target::default(),
             context: Context::Default,
             slots: 1,
+            pool: Pool::default(),
             cores: Target::CORES,
             cache: None,
             precision: Precision::default(),
@@ -119,16 +125,28 @@ fn verified(module: Module, pass: &'static str) -> Result<Module, Error> {
 
 /// Looks at no weight, so it takes a moment whatever the model's size.
 pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
-    let Options { target, slots, cores, cache, precision, safe_codes, .. } = *options;
+    let Options { target, slots, pool, cores, cache, precision, safe_codes, .. } = *options;
     let limit = source.context_limit.clamp(1, MAX_CONTEXT as usize) as u32;
-    let asked =
-        if let Context::Positions(positions) = options.context { positions } else { DEFAULT_CONTEXT.min(limit) };
-    for (what, value, most) in
-        [("cores", cores, Target::CORES), ("batch", slots, MAX_SLOTS), ("context", asked, MAX_CONTEXT)]
-    {
+    let pooled = if let Pool::Positions(positions) = pool { positions } else { MAX_POOL };
+    let longest = limit.min(pooled);
+    let asked = match options.context {
+        Context::Positions(positions) => positions,
+        Context::AtMost(positions) => positions.min(longest),
+        Context::Default | Context::Largest => DEFAULT_CONTEXT.min(longest),
+    };
+    for (what, value, most) in [
+        ("cores", cores, Target::CORES),
+        ("batch", slots, MAX_SLOTS),
+        ("pool", pooled, MAX_POOL),
+        ("context", asked, MAX_CONTEXT),
+    ] {
         if !(1..=most).contains(&value) {
             return Err(Error::Options(format!("the {what} must be from 1 to {most}, not {value}")));
         }
+    }
+    if pooled < asked {
+        let problem = format!("a pool of {pooled} cannot hold one context of {asked}; raise --pool, or lower --ctx");
+        return Err(Error::Options(problem));
     }
 
     let traced = verified(source.module.clone(), "trace")?;
@@ -147,17 +165,17 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
 
     let fit = |context: u32| {
         let (rows, packs_wide_rows) = (MAX_TOKENS, false);
-        fit::fit(
-            typed.main(),
-            ScheduleOptions { target, cores, context, slots, rows, safe_codes, packs_wide_rows },
-            limit,
-        )
+        let asked = ScheduleOptions { target, cores, context, slots, pool, rows, safe_codes, packs_wide_rows };
+        fit::fit(typed.main(), asked, longest)
+    };
+    let is_better = |largest: u32| match options.context {
+        Context::Largest => largest != asked,
+        Context::AtMost(_) => largest < asked,
+        Context::Default | Context::Positions(_) => false,
     };
     let Fitted { placed, routines, code, largest_context } = match fit(asked)? {
         // Starting over makes the very plan that this number would.
-        Fitted { largest_context: largest @ 1.., .. } if options.context == Context::Largest && largest != asked => {
-            fit(largest)?
-        }
+        Fitted { largest_context: largest @ 1.., .. } if is_better(largest) => fit(largest)?,
         fitted => fitted,
     };
 

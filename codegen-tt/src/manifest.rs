@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use typed_index_collections::TiVec;
-use vttc_kernels::ops::scheduler::STATE_VERSIONS;
 use vttc_kernels::{Code, L1Layout};
 use vttc_passes::schedule::{self, BankId, CommandId, Contents, Memory, RoutineId, ScheduleOptions, TraceId};
 use vttc_passes::{Address, Schedule};
@@ -44,7 +43,6 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
         },
     };
     let streams = placement.streams.iter().zip(&sharding.banks).map(|(own, &bank)| stream(own, bank));
-    let is_recurrent = schedule.buffers.iter().any(|buffer| buffer.contents == Contents::State);
     let has_experts = schedule.commands.iter().any(|command| command.kernel.as_expert_product().is_some());
     let store = link::store(placement);
     Manifest {
@@ -52,7 +50,8 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
         context,
         slots,
         vocabulary_size: vocabulary as u32,
-        state_versions: if is_recurrent { STATE_VERSIONS } else { 0 },
+        pool_pages: Some(schedule.options.pool_pages()),
+        state_versions: if schedule.has_state() { schedule.options.versions() } else { 0 },
         minus_zero: !safe_codes && (has_experts || sharding.streamed.iter().any(Option::is_some)),
         chips: vec![Chip { streams: streams.collect() }],
         buffers: buffers(placed),
@@ -112,7 +111,7 @@ fn buffers(Placed { schedule, sharding, placement }: &Placed) -> Vec<Buffer> {
             Contents::Angles { .. } => Kind::Table,
             Contents::PageTable => Kind::PageTable,
             Contents::KvCache => Kind::KvCache,
-            Contents::State => Kind::State,
+            Contents::State | Contents::Window(_) => Kind::State,
             Contents::History => Kind::History,
             Contents::Activation => Kind::Activation,
             Contents::Control => Kind::Control,

@@ -6,7 +6,6 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 use vttc_kernels::layout::Role;
-use vttc_kernels::ops::scheduler::STATE_VERSIONS;
 use vttc_kernels::{CacheLayout, Code, RESULT};
 use vttc_passes::schedule::{Command, Contents, WeightPart};
 use vttc_passes::{Placement, PlaneDecision, Schedule};
@@ -137,6 +136,11 @@ pub struct Speed {
     pub state_bytes: u64,
     /// What each earlier position adds from the KV cache.
     pub bytes_per_position: u64,
+    /// The same for the layers with a ring, and the widest of their windows.
+    #[serde(default)]
+    pub window_bytes_per_position: u64,
+    #[serde(default)]
+    pub window: u32,
     /// By the static cost model, at a short context.
     pub estimated_tokens_per_s: f64,
 }
@@ -150,22 +154,31 @@ impl Speed {
             _ => None,
         });
         let chosen = schedule.commands_of(schedule.decode()).map(|id| chosen_bytes(schedule, &schedule.commands[id]));
-        let per_slot = |contents: Contents| {
-            let buffers = schedule.buffers.iter().filter(|buffer| buffer.contents == contents);
-            buffers.map(|buffer| buffer.bytes()).sum::<u64>() / u64::from(schedule.options.slots)
+        let all = |contents: Contents| {
+            schedule.buffers.iter().filter(|buffer| buffer.contents == contents).map(|it| it.bytes()).sum::<u64>()
         };
+        let (options, page) = (schedule.options, CacheLayout::PAGE as u64);
+        let (mut window_bytes_per_position, mut window) = (0, 0);
+        for buffer in &schedule.buffers {
+            let Contents::Window(own) = buffer.contents else { continue };
+            let ring = CacheLayout::ring_pages(own as usize, options.rows) as u64;
+            window_bytes_per_position += buffer.bytes() / (u64::from(options.versions()) * ring * page);
+            window = own.max(window);
+        }
         Speed {
             weight_bytes: weights.sum::<u64>() + chosen.sum::<u64>(),
-            state_bytes: per_slot(Contents::State) / u64::from(STATE_VERSIONS),
-            bytes_per_position: per_slot(Contents::KvCache)
-                / (u64::from(schedule.options.pages()) * CacheLayout::PAGE as u64),
+            state_bytes: all(Contents::State) / u64::from(options.versions()),
+            bytes_per_position: all(Contents::KvCache) / (u64::from(options.pool_pages()) * page),
+            window_bytes_per_position,
+            window,
             estimated_tokens_per_s,
         }
     }
 
     /// The card's bandwidth over the bytes that a token must read.
     pub fn roofline_tokens_per_s(&self, target: Target, position: u32) -> f64 {
-        let cache_bytes = self.bytes_per_position as f64 * f64::from(position);
+        let cache_bytes = self.bytes_per_position as f64 * f64::from(position)
+            + self.window_bytes_per_position as f64 * f64::from(position.min(self.window));
         target.bandwidth() / (self.weight_bytes as f64 + self.state_bytes as f64 + cache_bytes)
     }
 }

@@ -7,7 +7,7 @@ use vttc_passes::schedule::{Contents, WeightPart};
 use vttc_plan::CheckedPlan;
 
 use crate::constants::Tensors;
-use crate::{Compiled, Context, Error, Notes, Options, Source, StoredWeights, compile};
+use crate::{Compiled, Context, Error, Notes, Options, Pool, Source, StoredWeights, compile};
 
 /// A plan of the current format, whose weights are still those of the old one.
 pub struct Upgrade<'p> {
@@ -75,6 +75,8 @@ fn options(plan: &CheckedPlan, notes: &Notes, typed: &Graph) -> Result<Options, 
         target: manifest.target,
         context: Context::Positions(manifest.context),
         slots: manifest.slots,
+        pool: (manifest.pool_pages.filter(|&pages| pages != manifest.slots * manifest.pages_per_slot()))
+            .map_or(Pool::Whole, |pages| Pool::Positions(pages * manifest.page_positions())),
         cores: manifest.cores(),
         cache,
         precision: precision.ok_or_else(|| Error::Notes("name no known precision".into()))?,

@@ -12,7 +12,7 @@ use crate::monitor::{Interrupted, Monitor};
 /// What has happened to a job. Each comes with the key that the job was added under.
 #[derive(Debug)]
 pub enum Event {
-    /// It has a slot, whose cache already held this many tokens of its prompt.
+    /// It has reached the device, whose cache already held this many tokens of its prompt.
     Started {
         cached: usize,
     },
@@ -48,6 +48,7 @@ struct Running {
     stop_tokens: Vec<u32>,
     /// How many of its given tokens have yet to come.
     given: usize,
+    has_started: bool,
     in_prefill: bool,
     cancelled: bool,
     /// A stop token that the device was not watching for. It is reported once the device has given the slot up.
@@ -157,6 +158,12 @@ impl Dispatcher {
             self.decode.time += start.elapsed();
             self.decode.tokens += updates.len();
         }
+        for (slot, running) in self.slots.iter_mut().enumerate() {
+            if let Some(running) = running.as_mut().filter(|it| !it.has_started && self.engine.has_started(slot)) {
+                running.has_started = true;
+                self.events.push((running.key, Event::Started { cached: self.engine.reused(slot) }));
+            }
+        }
         for update in updates {
             self.take(update.slot, Update { token: update.token, finish: update.finish })?;
         }
@@ -169,11 +176,11 @@ impl Dispatcher {
         {
             let slot = self.engine.submit(&jobs::for_device(&job))?;
             self.prefill.tokens += job.prompt.len();
-            self.events.push((key, Event::Started { cached: self.engine.reused(slot) }));
             self.slots[slot] = Some(Running {
                 key,
                 stop_tokens: job.stop_tokens,
                 given: job.given.len(),
+                has_started: false,
                 in_prefill: true,
                 cancelled: false,
                 stopped_at: None,

@@ -30,7 +30,7 @@ impl Model {
     /// A greedy job for the assistant's next turn, which leaves a cache that the turn after can take up.
     pub fn chat_job(&self, conversation: &Conversation, max_tokens: usize) -> Result<Job, Error> {
         let mut job = self.job(self.chat_prompt(conversation)?, max_tokens);
-        if self.plan.manifest().is_recurrent() || self.plan.manifest().slots > 1 {
+        if self.plan.manifest().is_recurrent() || self.plan.manifest().pool_pages.is_none() {
             // Templates write the assistant's turn differently once a later message follows it. So the next prompt is only
             // sure to start with what comes before that turn.
             let history = Conversation { add_generation_prompt: false, ..conversation.clone() };

@@ -56,7 +56,7 @@ pub enum Rows {
     Positions,
     /// Each page of the KV cache.
     Pages,
-    /// Each version of each slot's recurrent state.
+    /// Each version of the state.
     Versions,
 }
 

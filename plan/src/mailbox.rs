@@ -2,6 +2,7 @@
 //!
 //! The host puts a prompt in a slot's history, writes its [`Request`] and then changes the request's serial. The
 //! device feeds the prompt, generates until it meets a stop token or the limit, and appends an [`Event`] per token.
+//! A [`Lease`] beside the request says which parts of the pool the slot may use.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -15,7 +16,11 @@ pub const RING_EVENTS: u32 = 1024;
 pub const HISTORY_TOKENS: u32 = 256;
 
 /// The positions in a page of the KV cache. Word `slot * pages_per_slot + n` of the page table has a slot's nth page.
-pub const PAGE_POSITIONS: u32 = 256;
+pub const PAGE_POSITIONS: u32 = 128;
+/// As a [`Row::state_to`]: what the row makes of the state is not stored.
+pub const NO_STATE: u32 = u32::MAX;
+/// As a [`Lease::copied_page`].
+pub const NO_PAGE: u32 = u32::MAX;
 
 /// The names of a plan's ports.
 pub mod port {
@@ -53,8 +58,8 @@ pub struct Request {
     pub prompt_end: u32,
     /// Finish when the history has this many tokens.
     pub end: u32,
-    /// Positions before `checkpoint` update version `kept_version` of the recurrent state, which is 0 or 1. That version
-    /// then stays as it is, while later positions update the other.
+    /// Only format 1, which has no [`Lease`], reads these two. Positions before `checkpoint` update the slot's version
+    /// `kept_version` of the recurrent state, and later ones its other version.
     pub checkpoint: u32,
     pub kept_version: u32,
     pub stop_count: u32,
@@ -62,6 +67,30 @@ pub struct Request {
     pub sampling: Sampling,
     /// [`Sampling::needs`].
     pub needs: u32,
+}
+
+/// What the host lends a slot of the pool. It is handed over with the [`Request`].
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Lease {
+    /// The positions that the page table has pages for. The slot waits there, until the host raises this.
+    pub room: u32,
+    /// Tokens in the history. It is more than the prompt if the request was set aside before.
+    pub length: u32,
+    /// The first step begins by copying this page to `first_page`, which is that of [`Request::start`].
+    pub copied_page: u32,
+    pub first_page: u32,
+    /// The version that holds the state at [`Request::start`].
+    pub version: u32,
+    /// Positions before the nth checkpoint update the nth of these versions, and the rest update the last.
+    pub checkpoints: [u32; Lease::CHECKPOINTS],
+    pub versions: [u32; Lease::CHECKPOINTS + 1],
+}
+
+impl Lease {
+    /// Where it is in a slot's record of the requests.
+    pub const OFFSET: usize = RECORD_BYTES as usize - size_of::<Lease>();
+    pub const CHECKPOINTS: usize = 2;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -162,7 +191,9 @@ pub struct Step {
     pub trace: u32,
     pub rows: u32,
     pub samples: u32,
-    pub unused: [u32; 5],
+    /// How many slots begin this step with a copy of a page or of their windows.
+    pub copies: u32,
+    pub unused: [u32; 4],
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -171,7 +202,7 @@ pub struct Row {
     pub token: u32,
     pub position: u32,
     pub slot: u32,
-    /// The recurrent state to read and to write, as `slot * state_versions + version`.
+    /// The versions of the state to read and to write.
     pub state_from: u32,
     pub state_to: u32,
     /// In entry n: the row that is the nth to want logits.

@@ -30,6 +30,7 @@ impl Steering {
 }
 
 const _: () = assert!(size_of::<crate::mailbox::Request>() <= Steering::OFFSET);
+const _: () = assert!(Steering::OFFSET + size_of::<Steering>() <= crate::mailbox::Lease::OFFSET);
 
 /// Added to a token's logit.
 #[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]

@@ -1,5 +1,7 @@
 //! The host's side of generation: hand prompts over, start the device, and read tokens from its ring.
 
+mod slots;
+
 use std::mem::offset_of;
 use std::sync::Arc;
 
@@ -9,11 +11,12 @@ use vttc_plan::mailbox::{
 use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest};
 use zerocopy::{FromZeros, IntoBytes};
 
+use self::slots::{Slot, Standing};
+use crate::cache::{Cache, Fixed, PoolUsage};
 use crate::chip::Chip;
 use crate::host::{Host, HostOptions};
 use crate::loaded::Loaded;
 use crate::machine::{Machine, Spot, Status};
-use crate::slot::{Resume, Slot};
 use crate::steering::{self, Steerer};
 use crate::{Bias, Error, Grammar, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS};
 
@@ -38,8 +41,8 @@ pub struct Job {
     pub given: Vec<u32>,
     /// Whether to take up from an earlier job's cache where the prompts agree. The tokens are the same either way.
     pub reuse: bool,
-    /// How much of this prompt the next one is likely to start with, or 0 if that is not known. A recurrent model keeps
-    /// a copy of its state from there.
+    /// How much of this prompt the next one is likely to start with, or 0 if that is not known. A model with recurrent
+    /// layers or windows keeps a copy of its state from there.
     pub checkpoint: usize,
     /// For benchmarks: treat this many tokens as fed, whatever the cache holds.
     #[doc(hidden)]
@@ -131,20 +134,13 @@ pub struct Engine {
     machine: Box<dyn Machine>,
     slots: Vec<Slot>,
     steerer: Steerer,
+    cache: Cache,
     running: bool,
     eager: bool,
     events_read: u32,
     events_acknowledged: u32,
-    updates: u64,
+    jobs: u64,
     round_trips: u64,
-}
-
-/// Gives each slot pages for its whole context. The slots' pages alternate, so short sequences all use the first ones.
-fn hand_out_pages(manifest: &Manifest, machine: &mut dyn Machine) -> Result<(), Error> {
-    let Some(&buffer) = manifest.ports.get(port::PAGES) else { return Ok(()) };
-    let (slots, pages) = (manifest.slots, manifest.pages_per_slot());
-    let table: Vec<u32> = (0..slots).flat_map(|slot| (0..pages).map(move |page| page * slots + slot)).collect();
-    machine.write(Spot { buffer, record: 0, offset: 0 }, table.as_bytes())
 }
 
 impl Engine {
@@ -157,24 +153,27 @@ impl Engine {
         if plan.manifest().chips.len() > 1 {
             return Err(Error::Unsupported("is for several chips"));
         }
-        let mut machine: Box<dyn Machine> = match device {
+        let machine: Box<dyn Machine> = match device {
             Device::Host(options) => Box::new(Host::load(plan.clone(), options)?),
             Device::Chip(chip) => Box::new(Loaded::load(plan.clone(), chip, progress)?),
         };
-        hand_out_pages(plan.manifest(), &mut *machine)?;
-        let slots = plan.manifest().slots as usize;
-        Ok(Engine {
+        let mut engine = Engine {
+            slots: vec![Slot::new(); plan.manifest().slots as usize],
+            cache: Cache::new(plan.manifest()),
+            steerer: Steerer::new(plan.manifest().slots as usize),
             plan,
             machine,
-            slots: vec![Slot::default(); slots],
-            steerer: Steerer::new(slots),
             running: false,
             eager: false,
             events_read: 0,
             events_acknowledged: 0,
-            updates: 0,
+            jobs: 0,
             round_trips: 0,
-        })
+        };
+        if let Cache::Fixed(_) = engine.cache {
+            engine.write_pages(0, 0, &Fixed::page_table(engine.plan.manifest()))?;
+        }
+        Ok(engine)
     }
 
     pub fn plan(&self) -> &Arc<CheckedPlan> {
@@ -192,7 +191,7 @@ impl Engine {
     }
 
     pub fn free_slots(&self) -> usize {
-        self.slots.iter().filter(|slot| !slot.busy).count()
+        self.slots.iter().filter(|slot| slot.standing == Standing::Free).count()
     }
 
     /// Whether there is nothing left to poll for.
@@ -200,9 +199,19 @@ impl Engine {
         !self.running && self.free_slots() == self.slots.len()
     }
 
-    /// How many tokens of its prompt a slot's job found in the cache.
+    /// How many tokens of its prompt a slot's job found in the cache, once it has started.
     pub fn reused(&self, slot: usize) -> usize {
-        self.slots[slot].reused
+        self.slots[slot].reused.unwrap_or(0)
+    }
+
+    /// Whether a slot's job has reached the device. Until then it waits for the pool.
+    pub fn has_started(&self, slot: usize) -> bool {
+        self.slots[slot].reused.is_some()
+    }
+
+    /// `None` for a plan of format 1, which has no pool.
+    pub fn pool_usage(&self) -> Option<PoolUsage> {
+        if let Cache::Pool(pool) = &self.cache { Some(pool.usage()) } else { None }
     }
 
     /// Says what is wrong with a job, without needing a device.
@@ -235,18 +244,36 @@ impl Engine {
         }
     }
 
-    /// Gives a job a free slot, and returns that. It joins the others at the next step.
+    /// Gives a job a free slot, and returns that. It joins the others at the next step, or once the pool has room.
     pub fn submit(&mut self, job: &Job) -> Result<usize, Error> {
         let plan = self.plan.clone();
         let manifest = plan.manifest();
         Engine::validate(manifest, job)?;
-        let free = self.slots.iter().enumerate().filter(|(_, slot)| !slot.busy).map(|(index, slot)| {
-            let resume = if job.reuse { slot.resume(&job.prompt, manifest.is_recurrent()) } else { Resume::default() };
-            (index, resume, slot.rank(resume))
-        });
-        let best = free.rev().max_by_key(|&(_, _, rank)| rank);
-        let (index, resume, _) = best.ok_or(Error::NoFreeSlot(self.slots.len()))?;
-        let start = resume.position.max(job.skip);
+        let room = manifest.context as usize + 1 - job.prompt.len();
+        let mut request = Request {
+            prompt_end: job.prompt.len() as u32,
+            end: (job.prompt.len() + job.max_tokens.min(room)) as u32,
+            stop_count: job.stop_tokens.len() as u32,
+            sampling: job.sampling,
+            needs: job.sampling.needs() | steering::needs(manifest, job),
+            ..Request::new_zeroed()
+        };
+        request.stop_tokens[..job.stop_tokens.len()].copy_from_slice(&job.stop_tokens);
+        let mut slot = Slot {
+            standing: Standing::Waiting,
+            request,
+            tokens: job.prompt.clone(),
+            reuse: job.reuse,
+            checkpoint: job.checkpoint,
+            skip: job.skip,
+            arrival: self.jobs,
+            limited_by_context: job.max_tokens > room,
+            ..Slot::new()
+        };
+        let mut free = (0..self.slots.len()).filter(|&index| self.slots[index].standing == Standing::Free);
+        let index =
+            if let Cache::Fixed(fixed) = &self.cache { fixed.choose(free, &slot.wanted()) } else { free.next() };
+        let index = index.ok_or(Error::NoFreeSlot(self.slots.len()))?;
 
         let first_record = index as u32 * mailbox::history_records(manifest.context);
         self.steerer.start(&mut *self.machine, manifest, index, job)?;
@@ -254,36 +281,9 @@ impl Engine {
         for (record, tokens) in (first_record..).zip(history.chunks(HISTORY_TOKENS as usize)) {
             self.machine.write(Spot { buffer: manifest.ports[port::HISTORY], record, offset: 0 }, tokens.as_bytes())?;
         }
-        let (slot, room) = (&mut self.slots[index], manifest.context as usize + 1 - job.prompt.len());
-        let (serial, checkpoint) = (slot.serial.wrapping_add(1), job.checkpoint.clamp(start, job.prompt.len()));
-        let mut request = Request {
-            serial: slot.serial,
-            cancelled: slot.serial,
-            start: start as u32,
-            prompt_end: job.prompt.len() as u32,
-            end: (job.prompt.len() + job.max_tokens.min(room)) as u32,
-            checkpoint: checkpoint as u32,
-            kept_version: resume.version,
-            stop_count: job.stop_tokens.len() as u32,
-            stop_tokens: [0; MAX_STOP_TOKENS],
-            sampling: job.sampling,
-            needs: job.sampling.needs() | steering::needs(manifest, job),
-        };
-        request.stop_tokens[..job.stop_tokens.len()].copy_from_slice(&job.stop_tokens);
-        *slot = Slot {
-            serial,
-            busy: true,
-            tokens: job.prompt.clone(),
-            fed: start,
-            checkpoint,
-            kept_version: resume.version,
-            recurring: if job.checkpoint > 0 || manifest.is_recurrent() { checkpoint } else { job.prompt.len() },
-            last_used: self.updates,
-            reused: resume.position,
-            limited_by_context: job.max_tokens > room,
-        };
-        self.write_request(index + 1, 0, request.as_bytes())?;
-        self.write_request(index + 1, offset_of!(Request, serial), serial.as_bytes())?;
+        slot.request.serial = self.slots[index].request.serial;
+        (self.slots[index], self.jobs) = (slot, self.jobs + 1);
+        self.share_out()?;
         Ok(index)
     }
 
@@ -294,8 +294,8 @@ impl Engine {
 
     /// Ends a slot's job before the next step. Its last update still comes.
     pub fn cancel(&mut self, slot: usize) -> Result<(), Error> {
-        let serial = self.slots[slot].serial;
-        self.write_request(slot + 1, offset_of!(Request, cancelled), serial.as_bytes())
+        self.slots[slot].is_cancelled = true;
+        self.recall(slot)
     }
 
     /// Lets the device work for a moment, and returns what it has produced.
@@ -304,9 +304,20 @@ impl Engine {
     }
 
     pub fn poll_inspecting(&mut self, inspector: &mut Inspector) -> Result<Vec<Update>, Error> {
-        if self.is_idle() {
-            return Ok(Vec::new());
+        let mut updates = self.drop_cancelled();
+        if updates.is_empty() && !self.is_idle() {
+            self.advance(inspector)?;
+            let heard = self.events_read;
+            updates = self.read_events()?;
+            if self.events_read == heard {
+                return Ok(updates);
+            }
         }
+        self.share_out()?;
+        Ok(updates)
+    }
+
+    fn advance(&mut self, inspector: &mut Inspector) -> Result<(), Error> {
         let jobs = self.slots.len() - self.free_slots();
         let failed = self.steerer.deliver(&mut *self.machine, self.plan.manifest(), jobs)?;
         failed.into_iter().try_for_each(|slot| self.cancel(slot))?;
@@ -321,7 +332,7 @@ impl Engine {
             self.round_trips += 1;
         }
         self.running = status != Status::Halted;
-        self.read_events()
+        Ok(())
     }
 
     fn read_events(&mut self) -> Result<Vec<Update>, Error> {
@@ -336,7 +347,7 @@ impl Engine {
                 event.as_mut_bytes(),
             )?;
             self.events_read = self.events_read.wrapping_add(1);
-            updates.push(self.take(&event)?);
+            updates.extend(self.take(&event)?);
         }
         if self.events_read.wrapping_sub(self.events_acknowledged) >= RING_EVENTS / 4 {
             self.events_acknowledged = self.events_read;
@@ -345,13 +356,14 @@ impl Engine {
         Ok(updates)
     }
 
-    fn take(&mut self, event: &Event) -> Result<Update, Error> {
+    /// `None` if the event only says that a job has been set aside.
+    fn take(&mut self, event: &Event) -> Result<Option<Update>, Error> {
         let (index, manifest) = (event.slot as usize, self.plan.manifest());
         let has_token = event.finish != finish::CANCELLED;
         let sound = |slot: &&mut Slot| {
             let in_range =
                 slot.tokens.len() <= manifest.context as usize && event.chosen.token < manifest.vocabulary_size;
-            slot.busy && (in_range || !has_token)
+            slot.is_on_device() && (in_range || !has_token)
         };
         let Some(slot) = self.slots.get_mut(index).filter(sound) else {
             return Err(Error::Fault {
@@ -369,11 +381,18 @@ impl Engine {
         let top = || event.top[..MAX_TOP_LOGPROBS.min(event.top_count as usize)].to_vec();
         let token = has_token.then(|| Token { id: event.chosen.token, logprob: event.chosen.logprob, top: top() });
         slot.tokens.extend(token.as_ref().map(|token| token.id));
-        (slot.fed, slot.busy) = (slot.tokens.len().min(event.fed as usize), finish.is_none());
-        self.updates += 1;
-        slot.last_used = self.updates;
+        self.cache.note(index, &slot.tokens[..slot.tokens.len().min(event.fed as usize)], finish.is_some());
+        if let Cache::Pool(pool) = &mut self.cache
+            && (slot.standing, has_token, slot.is_cancelled) == (Standing::Leaving, false, false)
+        {
+            (slot.standing, pool.jobs_set_aside) = (Standing::Waiting, pool.jobs_set_aside + 1);
+            return Ok(None);
+        }
+        if finish.is_some() {
+            slot.standing = Standing::Free;
+        }
         let finish = self.steerer.follow(index, token.as_ref().map(|token| token.id), finish);
-        Ok(Update { slot: index, token, finish })
+        Ok(Some(Update { slot: index, token, finish }))
     }
 
     /// Runs one job alone, to its end.
@@ -404,7 +423,7 @@ impl Engine {
                 }
             }
         }
-        self.slots.iter_mut().for_each(|slot| slot.fed = 0);
+        self.cache = Cache::new(self.plan.manifest());
         self.machine.fill_scratch(word)
     }
 }

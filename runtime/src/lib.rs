@@ -2,15 +2,16 @@
 //!
 //! An [`Engine`] holds one plan on one [`Device`]. It takes [`Job`]s and gives back their tokens as [`Update`]s.
 
+mod cache;
 pub mod chip;
 mod engine;
 mod error;
 mod host;
 mod loaded;
 mod machine;
-mod slot;
 mod steering;
 
+pub use cache::PoolUsage;
 pub use engine::{Device, Engine, Finish, Inspector, Job, Pause, Token, Update};
 pub use error::Error;
 pub use host::HostOptions;

@@ -6,6 +6,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
+use vttc_runtime::PoolUsage;
 
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 const BUCKET_SECONDS: [f64; 13] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
@@ -32,6 +33,9 @@ pub struct Metrics {
     pub generated_tokens: Counter,
     pub first_token: Histogram,
     pub whole_request: Histogram,
+    /// In the order of [`Metrics::follow_pool`].
+    pool_gauges: [Gauge; 4],
+    pool_counters: [Counter; 2],
 }
 
 fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
@@ -48,6 +52,12 @@ impl Metrics {
         gauge("queue_limit", "Requests that can wait").set(queue as i64);
         let running = gauge("requests_running", "Requests that have a slot");
         let waiting = gauge("requests_waiting", "Requests that wait for a slot");
+        let pool_gauges = [
+            gauge("pool_pages", "Pages of the KV pool, of 128 positions each"),
+            gauge("pool_pages_used", "Pages that running requests hold"),
+            gauge("pool_pages_cached", "Pages that are kept for later prompts"),
+            gauge("pool_checkpoints", "Checkpoints of recurrent state or of windows that are kept"),
+        ];
 
         let outcomes = Family::<[(&str, &str); 1], Counter>::default();
         let outcomes = add(&mut registry, "requests", "Requests for a completion, by how they ended", outcomes);
@@ -55,6 +65,10 @@ impl Metrics {
         let prompt_tokens = counter("prompt_tokens", "Tokens of prompts, cached or not");
         let cached_tokens = counter("cached_tokens", "Tokens of prompts found in the cache");
         let generated_tokens = counter("generated_tokens", "Tokens that the device generated");
+        let pool_counters = [
+            counter("pool_pages_evicted", "Cached pages that were given to another request"),
+            counter("requests_set_aside", "Times that a request gave up its pages to an older one"),
+        ];
 
         let mut histogram = |name, help| add(&mut registry, name, help, Histogram::new(BUCKET_SECONDS));
         Metrics {
@@ -68,6 +82,16 @@ impl Metrics {
             prompt_tokens,
             cached_tokens,
             generated_tokens,
+            pool_gauges,
+            pool_counters,
+        }
+    }
+
+    pub fn follow_pool(&self, usage: PoolUsage) {
+        let levels = [usage.pages, usage.used_pages, usage.cached_pages, usage.checkpoints];
+        self.pool_gauges.iter().zip(levels).for_each(|(gauge, level)| _ = gauge.set(level as i64));
+        for (counter, count) in self.pool_counters.iter().zip([usage.evicted_pages, usage.jobs_set_aside]) {
+            counter.inc_by(count - counter.get());
         }
     }
 

@@ -11,6 +11,8 @@ pub struct CompileOptions {
     pub context: Context,
     /// Sequences that can run at once, from 1 to 64.
     pub batch: u32,
+    /// Positions in the KV pool that all sequences share. `None` is a whole context for each.
+    pub pool: Option<u32>,
     /// Cores to use, from 1 to 120.
     pub cores: u32,
     /// How the KV cache is stored. `None` is f16, or f32 with [`Precision::Exact`].
@@ -73,6 +75,7 @@ impl Default for CompileOptions {
             target: Target::P150,
             context: Context::Default,
             batch: 1,
+            pool: None,
             cores: vttc_plan::Target::CORES,
             kv: None,
             precision: Precision::Balanced,
@@ -94,6 +97,7 @@ impl CompileOptions {
                 Context::Positions(positions) => codegen::Context::Positions(positions),
             },
             slots: self.batch,
+            pool: self.pool.map_or(codegen::Pool::Whole, codegen::Pool::Positions),
             cores: self.cores,
             cache: self.kv.map(|kv| match kv {
                 KvType::F32 => CacheType::F32,

@@ -6,13 +6,17 @@ use anyhow::ensure;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use serde_json::{Map, Value};
-use vttc_codegen_tt::{MAX_CONTEXT, MAX_SLOTS};
+use vttc_codegen_tt::{self as codegen, MAX_CONTEXT, MAX_POOL, MAX_SLOTS, Options, Pool};
 use vttc_engine::Monitor;
 use vttc_text::Conversation;
 
+use crate::compile::Compilation;
 use crate::device::{DeviceName, MAX_THREADS};
 use crate::open::Input;
 use crate::{CompileOptions, Context, Device, KvType, Precision, Target};
+
+/// What `chat` and `serve` take where it fits, unless they are told a context or a batch.
+const TALKING_CONTEXT: u32 = 32 << 10;
 
 /// A plan, or a model with the options to compile it by.
 #[derive(Args)]
@@ -36,6 +40,9 @@ pub struct CompileArguments {
     /// Sequences that can run at once [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_SLOTS)))]
     batch: Option<u32>,
+    /// Positions in the KV pool that all sequences share [default: --batch times --ctx]
+    #[arg(long, value_name = "N", value_parser = pool)]
+    pool: Option<u32>,
     /// Cores to use [default: 120]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(vttc_plan::Target::CORES)))]
     cores: Option<u32>,
@@ -98,17 +105,23 @@ pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     })
 }
 
-fn context(text: &str) -> Result<Context, String> {
+fn positions(text: &str, most: u32) -> Option<u32> {
     let text = text.trim().to_ascii_lowercase();
-    if text == "max" {
+    let (digits, unit) = text.strip_suffix('k').map_or((&*text, 1), |digits| (digits, 1024));
+    digits.parse::<u32>().ok()?.checked_mul(unit).filter(|positions| (1..=most).contains(positions))
+}
+
+fn context(text: &str) -> Result<Context, String> {
+    if text.trim().eq_ignore_ascii_case("max") {
         return Ok(Context::Largest);
     }
-    let (digits, unit) = text.strip_suffix('k').map_or((&*text, 1), |digits| (digits, 1024));
-    let positions = digits.parse::<u32>().ok().and_then(|number| number.checked_mul(unit));
-    let positions = positions.filter(|positions| (1..=MAX_CONTEXT).contains(positions));
-    positions
+    positions(text, MAX_CONTEXT)
         .map(Context::Positions)
         .ok_or_else(|| format!("give a number from 1 to {MAX_CONTEXT}, such as 8192 or 8k, or `max`"))
+}
+
+fn pool(text: &str) -> Result<u32, String> {
+    positions(text, MAX_POOL).ok_or_else(|| format!("give a number from 1 to {MAX_POOL}, such as 65536 or 64k"))
 }
 
 impl CompileArguments {
@@ -118,6 +131,7 @@ impl CompileArguments {
             target: self.target.unwrap_or(defaults.target),
             context: self.ctx.unwrap_or(defaults.context),
             batch: self.batch.unwrap_or(defaults.batch),
+            pool: self.pool,
             cores: self.cores.unwrap_or(defaults.cores),
             kv: self.kv,
             precision: self.precision.unwrap_or(defaults.precision),
@@ -135,6 +149,22 @@ impl PlanArguments {
         let untouched = self.options == CompileArguments::default();
         ensure!(untouched, "{} is compiled already; compile options apply only to a model", self.path.display());
         Input::of_plan(&self.path)
+    }
+
+    /// The same for conversations. A model with neither `--ctx` nor `--batch` gets a long context, and these slots.
+    pub fn open_for_talking(&self, slots: u32, monitor: &dyn Monitor) -> anyhow::Result<Input> {
+        if vttc_plan::is_plan(&self.path) || self.options.ctx.is_some() || self.options.batch.is_some() {
+            return self.open(monitor);
+        }
+        let given = self.options.options().for_compiler();
+        let pool = if given.pool == Pool::Whole { Pool::OneContext } else { given.pool };
+        let options = Options { context: codegen::Context::AtMost(TALKING_CONTEXT), slots, pool, ..given };
+        let mut compilation = Compilation::new(&self.path, options, monitor)?;
+        if slots > 1 && !compilation.compiled.notes.memory.fits() {
+            monitor.note(format_args!("{slots} slots do not fit; trying one"));
+            compilation = compilation.with_options(Options { slots: 1, ..options })?;
+        }
+        Ok(Input::Model(Box::new(compilation)))
     }
 
     /// What no output may replace, given the result of [`PlanArguments::open`].

@@ -18,6 +18,9 @@ use crate::Sampling;
 const HINT: &str = "Ctrl-C ends a reply, /clear forgets the conversation, and /exit or Ctrl-D leaves.";
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "Given a model and neither --ctx nor --batch, the context is 32k, the model's limit or what fits."
+)]
 pub struct Arguments {
     /// A system message to open the conversation with
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -39,7 +42,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
-    let input = arguments.plan.open(terminal)?.for_device(arguments.device.device, terminal)?;
+    let input = arguments.plan.open_for_talking(1, terminal)?.for_device(arguments.device.device, terminal)?;
     let model = template::model(input, terminal)?;
     if let Err(error) = &model.template {
         bail!("{error}");

@@ -18,7 +18,13 @@ use crate::device::DeviceName;
 /// Clients of these have always found the reasoning in `content`.
 const INLINE_ARCHITECTURES: [&str; 4] = ["llama", "qwen2", "qwen3", "qwen35"];
 
+const USUAL_SLOTS: u32 = 4;
+
 #[derive(clap::Args)]
+#[command(
+    after_help = "Given a model and neither --ctx nor --batch, four slots share a pool of one context, which is \
+    32k, the model's limit or what fits."
+)]
 #[command(mut_arg("temperature", |argument| {
     argument.help("Draw tokens at random, more evenly the higher this is; 0 takes the likeliest [default: 1]")
 }))]
@@ -88,7 +94,7 @@ pub fn run(arguments: Arguments, monitor: Arc<dyn Monitor>) -> Result<()> {
     let is_mapped =
         matches!(device.device, DeviceName::Host | DeviceName::PortableHost) && vttc_plan::is_plan(&plan.path);
     let watch = is_mapped.then(|| PlanWatch::new(&plan.path)).transpose()?;
-    let input = plan.open(&*monitor)?.for_device(device.device, &*monitor)?;
+    let input = plan.open_for_talking(USUAL_SLOTS, &*monitor)?.for_device(device.device, &*monitor)?;
     // Before the slow work, so that a port in use is reported at once.
     let address = SocketAddr::new(*host, arguments.port);
     let listener =

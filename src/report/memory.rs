@@ -56,6 +56,20 @@ pub struct Slot {
     pub kv_cache_per_position: u64,
 }
 
+/// The KV cache that all slots share, and the checkpoints of their state.
+#[derive(Serialize)]
+pub struct Pool {
+    /// In a plan of format 1, each slot has its own part.
+    pub shared: bool,
+    pub positions: u64,
+    pub pages: u32,
+    pub page_positions: u32,
+    pub bytes: u64,
+    /// The versions of the state beyond one for each slot, and what they take together.
+    pub checkpoints: u32,
+    pub checkpoint_bytes: u64,
+}
+
 #[derive(Serialize)]
 pub struct Layer {
     pub name: String,
@@ -133,6 +147,23 @@ impl Slot {
     pub fn of(dram: &Dram, slots: u32, kv_cache_per_position: u64) -> Slot {
         let [kv_cache, state] = [dram.sum.kv_cache, dram.sum.state].map(|bytes| bytes / u64::from(slots));
         Slot { total: total([kv_cache, state]), kv_cache, state, kv_cache_per_position }
+    }
+}
+
+impl Pool {
+    pub fn of(manifest: &Manifest) -> Pool {
+        let bytes = |kind| total(manifest.buffers.iter().filter(|buffer| buffer.kind == kind).map(Buffer::bytes));
+        let (pages, page_positions) = (manifest.pages(), manifest.page_positions());
+        let checkpoints = manifest.state_versions.saturating_sub(manifest.slots);
+        Pool {
+            shared: manifest.pool_pages.is_some(),
+            positions: u64::from(pages) * u64::from(page_positions),
+            pages,
+            page_positions,
+            bytes: bytes(Kind::KvCache),
+            checkpoints,
+            checkpoint_bytes: bytes(Kind::State) / u64::from(manifest.state_versions.max(1)) * u64::from(checkpoints),
+        }
     }
 }
 

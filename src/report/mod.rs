@@ -13,7 +13,7 @@ use vttc_codegen_tt::Notes;
 use vttc_emulator::PESSIMISTIC_DRAM_BYTES_PER_SECOND;
 use vttc_plan::{Manifest, Target};
 
-use self::memory::{Bank, Dram, L1, Layer, Slot};
+use self::memory::{Bank, Dram, L1, Layer, Pool, Slot};
 use self::ranges::Range;
 pub(crate) use self::shortage::explain;
 use self::weights::Weights;
@@ -69,6 +69,7 @@ struct Summary {
     /// The most tokens of a step, of prompts and of sequences together.
     rows: u32,
     per_slot: Slot,
+    pool: Pool,
     dram: Dram,
     banks: Vec<Bank>,
     l1: L1,
@@ -148,6 +149,7 @@ impl<'a> Report<'a> {
             slots: manifest.slots,
             rows: manifest.traces.iter().map(|trace| trace.rows).max().unwrap_or(1),
             per_slot: Slot::of(&dram, manifest.slots, speed.bytes_per_position),
+            pool: Pool::of(manifest),
             dram,
             banks,
             l1: L1::of(&buffers, &notes.memory, manifest.image.base),

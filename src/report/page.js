@@ -54,6 +54,8 @@ function showSummary() {
     [decimal(weights.read_per_token), `read for a token, of ${decimal(weights.stored)} of weights`],
     [summary.largest_context, "largest context that fits"],
     [decimal(summary.per_slot.total), "for each slot"],
+    [decimal(summary.pool.bytes), `for a pool of ${summary.pool.positions} positions`],
+    ...(summary.pool.checkpoints ? [[decimal(summary.pool.checkpoint_bytes), "for checkpoints"]] : []),
     [`${estimate.pessimistic_decode_tokens_per_s?.toFixed(1)} to ${estimate.decode_tokens_per_s?.toFixed(1)} tokens/s`, "estimated decoding"],
     [`${estimate.roofline_tokens_per_s?.toFixed(1)} tokens/s`, "roofline"],
   ]) {

@@ -40,14 +40,15 @@ pub enum Use {
     Code,
 }
 
-impl From<Kind> for Use {
-    fn from(kind: Kind) -> Use {
-        match kind {
+impl From<&vttc_plan::Buffer> for Use {
+    fn from(buffer: &vttc_plan::Buffer) -> Use {
+        match buffer.kind {
             Kind::Weight => Use::Weight,
             Kind::Table | Kind::PageTable => Use::Table,
             Kind::KvCache => Use::KvCache,
             Kind::State | Kind::History => Use::State,
             Kind::Activation => Use::Activation,
+            Kind::Control if buffer.home == vttc_plan::Home::Banks => Use::State,
             Kind::Control => Use::Control,
         }
     }
@@ -85,7 +86,7 @@ pub fn list(sections: &Sections) -> Vec<Range<'_>> {
     };
     let mut ranges = Vec::new();
     for (owner, buffer @ Buffer { name, kind, .. }) in manifest.buffers.iter().enumerate() {
-        let mut range = lasting(owner, name.as_str(), Use::from(*kind));
+        let mut range = lasting(owner, name.as_str(), Use::from(buffer));
         if let Some(life) = buffer.lifetime.filter(|_| *kind == Kind::Activation) {
             range.trace = manifest.traces.get(life.trace as usize).map(|trace| trace.name.as_str());
             (range.first, range.last) = (life.first, life.last);

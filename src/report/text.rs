@@ -56,7 +56,7 @@ fn dram(out: &mut Formatter, summary: &Summary) -> Result {
     for (label, bytes, remark) in [
         ("weights", sum.weights, ""),
         ("KV cache", sum.kv_cache, ""),
-        ("state", sum.state, "token history, and any recurrent state with its checkpoint"),
+        ("state", sum.state, "token history, and any recurrent state or windows with their checkpoints"),
         ("activations", sum.activations, &activations),
         ("tables", sum.tables, "RoPE angles, and the code"),
         ("padding", sum.padding, ""),
@@ -144,7 +144,7 @@ fn planes(out: &mut Formatter, summary: &Summary) -> Result {
 }
 
 fn sequences(out: &mut Formatter, summary: &Summary) -> Result {
-    let slot = &summary.per_slot;
+    let (slot, pool) = (&summary.per_slot, &summary.pool);
     writeln!(
         out,
         "\nEach slot costs {}: {} of KV cache ({} a position) and {} of state.",
@@ -153,6 +153,14 @@ fn sequences(out: &mut Formatter, summary: &Summary) -> Result {
         gigabytes(slot.kv_cache_per_position),
         gigabytes(slot.state)
     )?;
+    if pool.shared {
+        let pages = count(pool.pages as usize, "page");
+        writeln!(out, "The slots share a pool of {} positions: {pages}, {}.", pool.positions, gigabytes(pool.bytes))?;
+    }
+    if pool.checkpoints > 0 {
+        let checkpoints = count(pool.checkpoints as usize, "checkpoint");
+        writeln!(out, "Of the state, {} is for {checkpoints}.", gigabytes(pool.checkpoint_bytes))?;
+    }
     match summary.largest_context {
         0 => writeln!(out, "No context fits."),
         largest if largest == summary.context_limit => {

@@ -63,21 +63,21 @@ pub fn bits(tokens: &[Token]) -> Vec<Vec<(u32, u32)>> {
     tokens.iter().map(of).collect()
 }
 
-struct Guest {
-    job: Job,
+pub struct Guest {
+    pub job: Job,
     /// It comes once the engine has given this many updates, or has nothing else to do, and a slot is free.
-    joins_after: usize,
-    cancelled_after: Option<usize>,
+    pub joins_after: usize,
+    pub cancelled_after: Option<usize>,
 }
 
 impl Guest {
-    fn new(job: Job, joins_after: usize) -> Guest {
+    pub fn new(job: Job, joins_after: usize) -> Guest {
         Guest { job, joins_after, cancelled_after: None }
     }
 }
 
 /// Checks each guest against its job run alone, and returns whose each update was.
-fn serve(engine: &mut Engine, alone: &mut Engine, guests: &[Guest]) -> Vec<usize> {
+pub fn serve(engine: &mut Engine, alone: &mut Engine, guests: &[Guest]) -> Vec<usize> {
     let mut outcomes = vec![(Vec::new(), None); guests.len()];
     let (mut in_slot, mut order, mut next) = (vec![0; engine.free_slots()], Vec::new(), 0);
     while next < guests.len() || !engine.is_idle() {
@@ -103,7 +103,9 @@ fn serve(engine: &mut Engine, alone: &mut Engine, guests: &[Guest]) -> Vec<usize
         }
     }
     for (index, (guest, (tokens, finish))) in guests.iter().zip(outcomes).enumerate() {
-        let (mut expected, mut end) = alone.generate(&guest.job).unwrap();
+        let mut cold = guest.job.clone();
+        cold.reuse = false;
+        let (mut expected, mut end) = alone.generate(&cold).unwrap();
         if let Some(least) = guest.cancelled_after {
             expected.truncate(tokens.len().max(least));
             end = Finish::Cancelled;
@@ -192,7 +194,7 @@ fn a_prompt_may_be_fed_in_pieces_of_any_size() {
 }
 
 /// Runs a job that may reuse the cache, and returns its reply and how many tokens it reused.
-fn turn(engine: &mut Engine, alone: &mut Engine, prompt: &[u32], checkpoint: usize) -> (Vec<u32>, usize) {
+pub fn turn(engine: &mut Engine, alone: &mut Engine, prompt: &[u32], checkpoint: usize) -> (Vec<u32>, usize) {
     let mut job = job(2, prompt.to_vec(), 3);
     job.sampling.top_logprobs = 1;
     let expected = alone.generate(&job).unwrap().0;

@@ -21,6 +21,7 @@ mod odd_card;
 mod odd_input;
 mod pinned;
 mod plans;
+mod pool;
 mod report;
 mod safeguards;
 mod sampling;

@@ -7,5 +7,6 @@ mod load;
 pub mod models;
 mod options;
 mod other_apis;
+mod pool;
 mod refusals;
 mod strain;

@@ -132,6 +132,7 @@ fn shapes() {
     refused("has no phase", |m| m.traces[1].phases.clear());
     refused("has 1 versions of its state", |m| m.state_versions = 1);
     refused("records for each version", |m| m.state_versions = 7);
+    refused("its pool has 0 pages", |m| m.pool_pages = Some(0));
     refused("records for each page", |m| first(m, Kind::KvCache).records -= 1);
     refused("the set of rows", |m| m.row_sets[0].count.buffer = m.ports[port::REQUESTS]);
     refused("the set of rows", |m| m.row_sets[0].count.offset = 1 << 20);

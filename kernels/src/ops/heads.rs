@@ -150,8 +150,7 @@ impl Kernel for Heads {
             }
             rope.inspect(|rope| turn(rope, rows, angles));
             if let Some(cache) = self.cache {
-                let slot = b.row_field(row, offset_of!(Row, slot));
-                let record = cache.locate(b, [slot, first_head + index, position]);
+                let record = cache.locate(b, row, [first_head + index, position]);
                 let staged = index * cache.staging_bytes() + b.scratch(self.run * cache.staging_bytes());
                 return cache.store(b, rows, RESULT, [record, position, staged]);
             }

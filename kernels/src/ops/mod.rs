@@ -3,6 +3,7 @@
 pub mod attention;
 pub(crate) mod common;
 pub mod conv;
+pub mod copy;
 pub mod delta;
 pub mod dense;
 pub mod experts;

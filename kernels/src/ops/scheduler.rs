@@ -1,17 +1,20 @@
 //! The scheduler, which runs on the leader between steps and keeps the host out of the token loop.
 //!
 //! It reports the last step's tokens, takes new requests, and deals the next step's rows out to the slots. Every
-//! running slot gets one row, in turn if there are more slots than rows; prompts share what is left.
+//! running slot gets one row, in turn if there are more slots than rows; prompts share what is left. A slot goes no
+//! further than the host has given it pages for.
 
 use std::mem::offset_of;
 
 use vttc_plan::mailbox::{
-    self, Candidate, Event, HISTORY_TOKENS, Header, RECORD_BYTES, RING_EVENTS, Request, Row, Step, finish, needs,
+    self, Candidate, Event, HISTORY_TOKENS, Header, Lease, NO_PAGE, RECORD_BYTES, RING_EVENTS, Request, Row, Step,
+    finish, needs,
 };
 use vttc_plan::steering::Steering;
 
+use super::copy::{self, COPIES, Copy};
 use crate::builder::{Builder, IntoScalar, Scalar};
-use crate::{Items, Kernel, Name, Operand, Records, Route, RowSet, Rows, STEP};
+use crate::{CacheLayout, Items, Kernel, Name, Operand, Records, Route, RowSet, Rows, STEP};
 
 /// What the scheduler remembers from step to step.
 pub const STATE: Name = Name("state");
@@ -20,9 +23,6 @@ pub const REQUESTS: Name = Name("requests");
 pub const CHOICES: Name = Name("choices");
 pub const HISTORY: Name = Name("history");
 pub const EVENTS: Name = Name("events");
-
-/// Of each slot's recurrent state: the one in use, and a checkpoint.
-pub const STATE_VERSIONS: u32 = 2;
 
 /// The state starts with these words, and has one [`Slot`] for each slot after them.
 const WRITTEN: u32 = 0;
@@ -41,7 +41,10 @@ struct Slot {
     rows: u32,
     /// 1 while it gets no row for want of its mask.
     awaits_mask: u32,
-    unused: u32,
+    /// The version that holds its state.
+    version: u32,
+    /// The page that it has yet to copy.
+    copied_page: u32,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -50,6 +53,8 @@ pub struct Scheduler {
     pub context: u32,
     /// The rows of each trace from trace 1 on, ascending.
     pub trace_rows: Vec<u32>,
+    /// Whether any cache is a ring.
+    pub has_rings: bool,
 }
 
 /// A record in scratch memory.
@@ -71,6 +76,7 @@ struct Program<'b> {
     scheduler: &'b Scheduler,
     state: u32,
     step: u32,
+    copies: u32,
     written: Scalar<'b>,
 }
 
@@ -114,6 +120,7 @@ impl Kernel for Scheduler {
             STATE.updated(Records::list(self.state_bytes() as usize, 1)),
             REQUESTS.read(requests(self.slots)).by(Route::Local),
             CHOICES.read(Records::new(RECORD_BYTES as usize, Rows::Fixed(self.samples()), 1)),
+            COPIES.written(copy::list(self.slots)),
             HISTORY.updated(history(self.slots, self.context)).looked_up(),
             EVENTS.written(Records::list(RECORD_BYTES as usize, 1 + RING_EVENTS as usize)).looked_up(),
         ]
@@ -132,7 +139,8 @@ impl Kernel for Scheduler {
             b.read(CHOICES, sample, 0u32, RECORD_BYTES, sample * RECORD_BYTES + results)
         });
         b.wait();
-        let program = Program { b, scheduler: self, state, step, written: b.load(state + WRITTEN) };
+        let copies = b.scratch(self.slots as usize * size_of::<Copy>());
+        let program = Program { b, scheduler: self, state, step, copies, written: b.load(state + WRITTEN) };
         b.each(b.row_count(RowSet::Sampled), |sample| {
             let event = Record(b, sample * RECORD_BYTES + results);
             let slot = b.row_field(b.row_field(sample, offset_of!(Row, sampled_row)), offset_of!(Row, slot));
@@ -164,6 +172,10 @@ impl<'b> Program<'b> {
 
     fn request(&self, slot: Scalar<'b>, field: impl IntoScalar<'b>) -> Scalar<'b> {
         self.b.peek(REQUESTS, slot * RECORD_BYTES + (field.scalar(self.b) + RECORD_BYTES))
+    }
+
+    fn lease(&self, slot: Scalar<'b>, field: usize) -> Scalar<'b> {
+        self.request(slot, Lease::OFFSET + field)
     }
 
     /// The record and the offset of a position's token.
@@ -227,7 +239,9 @@ impl<'b> Program<'b> {
             own.set(offset_of!(Slot, serial), serial);
             own.set(offset_of!(Slot, running), 1u32);
             own.set(offset_of!(Slot, fed), self.request(slot, offset_of!(Request, start)));
-            own.set(offset_of!(Slot, length), self.request(slot, offset_of!(Request, prompt_end)));
+            own.set(offset_of!(Slot, length), self.lease(slot, offset_of!(Lease, length)));
+            own.set(offset_of!(Slot, version), self.lease(slot, offset_of!(Lease, version)));
+            own.set(offset_of!(Slot, copied_page), self.lease(slot, offset_of!(Lease, copied_page)));
             self.await_mask_if_it_comes_first(slot);
         });
         b.when(own.get(offset_of!(Slot, awaits_mask)).differs(0u32), || {
@@ -240,6 +254,27 @@ impl<'b> Program<'b> {
         });
     }
 
+    /// How many positions a slot could feed in this step.
+    fn ready(&self, slot: Scalar<'b>) -> Scalar<'b> {
+        let (b, own) = (self.b, self.slot(slot));
+        let ready = b.variable(0u32);
+        b.when(own.get(offset_of!(Slot, awaits_mask)).less(own.get(offset_of!(Slot, running))), || {
+            let fed = own.get(offset_of!(Slot, fed));
+            let end = b.variable(own.get(offset_of!(Slot, length)).min(self.lease(slot, offset_of!(Lease, room))));
+            if self.scheduler.has_rings {
+                // A step must not overwrite what its first row sees, and rings change version only between steps.
+                let pages = CacheLayout::step_pages(self.scheduler.rows());
+                end.set(end.min((fed / CacheLayout::PAGE + pages) * CacheLayout::PAGE));
+                for index in 0..Lease::CHECKPOINTS {
+                    let checkpoint = self.lease(slot, offset_of!(Lease, checkpoints) + 4 * index);
+                    b.when(fed.less(checkpoint), || end.set(end.min(checkpoint)));
+                }
+            }
+            ready.set(end - fed);
+        });
+        ready
+    }
+
     /// Gives each running slot one row, then more for its prompt, while there are any. The next step starts
     /// behind the slot that was served last.
     fn deal_rows(&self, free: Scalar<'b>) {
@@ -250,10 +285,8 @@ impl<'b> Program<'b> {
             b.each(slots, |turn| {
                 let slot = (first + turn) % slots;
                 let own = self.slot(slot);
-                let waiting = own.get(offset_of!(Slot, length)) - own.get(offset_of!(Slot, fed));
                 let given = own.get(offset_of!(Slot, rows));
-                let runs = own.get(offset_of!(Slot, running)) & (own.get(offset_of!(Slot, awaits_mask)) ^ 1u32);
-                let more = ((waiting * runs).min(most) - given).min(free);
+                let more = (self.ready(slot).min(most) - given).min(free);
                 own.set(offset_of!(Slot, rows), given + more);
                 free.set(free - more);
                 b.when(more.differs(0u32), || b.store(self.state + FIRST_SLOT, slot + 1u32));
@@ -268,8 +301,9 @@ impl<'b> Program<'b> {
         b.when(unread.at_least(RING_EVENTS - scheduler.rows() - 2 * scheduler.slots), || free.set(0u32));
         self.deal_rows(free);
 
-        let (rows, samples) = (b.variable(0u32), b.variable(0u32));
+        let (rows, samples, copies) = (b.variable(0u32), b.variable(0u32), b.variable(0u32));
         b.each(scheduler.slots, |slot| {
+            b.when(self.slot(slot).get(offset_of!(Slot, rows)).differs(0u32), || self.list_copy(slot, copies));
             b.each(self.slot(slot).get(offset_of!(Slot, rows)), |_| {
                 self.fill_row(slot, self.row(rows));
                 let own = self.slot(slot);
@@ -281,15 +315,51 @@ impl<'b> Program<'b> {
                 rows.increase(1u32);
             });
         });
-        let trace = b.variable(0u32);
+        b.store(self.step + offset_of!(Step, copies) as u32, copies);
+        b.when(copies.differs(0u32), || b.write(COPIES, 0u32, 0u32, copies * size_of::<Copy>(), self.copies));
+        // The trace of one row copies nothing.
+        let (trace, width) = (b.variable(0u32), rows.max(copies.min(1u32) * 2u32));
         for (index, fewer) in [0].iter().chain(&scheduler.trace_rows).take(scheduler.trace_rows.len()).enumerate() {
-            b.when(rows.at_least(fewer + 1), || trace.set(index + 1));
+            b.when(width.at_least(fewer + 1), || trace.set(index + 1));
         }
         for (field, value) in
             [(offset_of!(Step, trace), trace), (offset_of!(Step, rows), rows), (offset_of!(Step, samples), samples)]
         {
             b.store(self.step + field as u32, value);
         }
+    }
+
+    /// The version of the state that a slot's position updates.
+    fn version_at(&self, slot: Scalar<'b>, position: Scalar<'b>) -> Scalar<'b> {
+        let field = self.b.variable(Lease::OFFSET + offset_of!(Lease, versions));
+        for index in 0..Lease::CHECKPOINTS {
+            let checkpoint = self.lease(slot, offset_of!(Lease, checkpoints) + 4 * index);
+            self.b.when(position.at_least(checkpoint), || field.increase(4u32));
+        }
+        self.request(slot, field)
+    }
+
+    /// Lists what must be copied before a slot's next position, if anything.
+    fn list_copy(&self, slot: Scalar<'b>, count: Scalar<'b>) {
+        let (b, own) = (self.b, self.slot(slot));
+        let (page, is_needed) = (own.get(offset_of!(Slot, copied_page)), b.variable(0u32));
+        let entry = Record(b, count * size_of::<Copy>() + self.copies);
+        (0..size_of::<Copy>()).step_by(4).for_each(|field| entry.set(field, 0u32));
+        let list = |pair: usize, from: Scalar<'b>, to: Scalar<'b>| {
+            entry.set(pair, from);
+            entry.set(pair + 4, to);
+            is_needed.set(1u32);
+        };
+        b.when(page.differs(NO_PAGE), || {
+            list(offset_of!(Copy, pages), page, self.lease(slot, offset_of!(Lease, first_page)));
+            own.set(offset_of!(Slot, copied_page), NO_PAGE);
+        });
+        if self.scheduler.has_rings {
+            let fed = own.get(offset_of!(Slot, fed));
+            let (from, to) = (own.get(offset_of!(Slot, version)), self.version_at(slot, fed));
+            b.when(from.differs(to), || list(offset_of!(Copy, versions), from, to));
+        }
+        count.increase(is_needed);
     }
 
     /// Describes a slot's next position, and counts it as fed.
@@ -300,16 +370,16 @@ impl<'b> Program<'b> {
         row.set(offset_of!(Row, slot), slot);
         row.set(offset_of!(Row, position), position);
         row.set(offset_of!(Row, token), own.get(offset_of!(Slot, last_token)));
-        b.when(position.less(self.request(slot, offset_of!(Request, prompt_end))), || {
-            // The host wrote these tokens to DRAM. Sixteen of them come at a time.
+        b.when(position.less(self.lease(slot, offset_of!(Lease, length))), || {
+            // These tokens are only in DRAM. Sixteen of them come at a time.
             let (tokens, (record, offset)) = (b.scratch(64), self.history(slot, position));
             b.read(HISTORY, record, offset & !63u32, 64u32, tokens);
             b.wait();
             row.set(offset_of!(Row, token), b.load(offset % 64u32 + tokens));
         });
-        let kept = slot * STATE_VERSIONS + self.request(slot, offset_of!(Request, kept_version));
-        let past = position - self.request(slot, offset_of!(Request, checkpoint));
-        row.set(offset_of!(Row, state_from), kept ^ past.max(0u32).min(1u32));
-        row.set(offset_of!(Row, state_to), kept ^ (past + 1u32).max(0u32).min(1u32));
+        let version = self.version_at(slot, position);
+        row.set(offset_of!(Row, state_from), own.get(offset_of!(Slot, version)));
+        row.set(offset_of!(Row, state_to), version);
+        own.set(offset_of!(Slot, version), version);
     }
 }

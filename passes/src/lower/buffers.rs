@@ -113,6 +113,10 @@ impl Buffers {
         self.once(Shared::KeptBy(op), |buffers| buffers.lasting(name, contents, Memory::Dram, kernel, operand))
     }
 
+    pub fn kept_by(&self, op: ValueId) -> Option<BufferId> {
+        self.shared.get(&Shared::KeptBy(op)).copied()
+    }
+
     pub fn activation(&mut self, name: &str, wish: Wish, records: &Records, trace_rows: u32) -> BufferId {
         let size @ [bytes, count] = self.size(records, trace_rows);
         let share = u64::from(count.div_ceil(self.options.cores)) * u64::from(bytes);

@@ -9,9 +9,10 @@ mod trace;
 
 use typed_index_collections::TiVec;
 use vttc_ir::{Graph, Op};
+use vttc_kernels::ops::copy::COPIES;
 use vttc_kernels::ops::sample::STEERING;
 use vttc_kernels::ops::scheduler::{CHOICES, EVENTS, HISTORY, REQUESTS, STATE, Scheduler};
-use vttc_kernels::{Kernel, RowSet, STEP};
+use vttc_kernels::{CacheLayout, Kernel, RowSet, STEP};
 use vttc_plan::activations::OCTET;
 
 use self::buffers::Buffers;
@@ -31,18 +32,21 @@ pub fn lower(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, Shape
     let mut traces: TiVec<TraceId, Trace> = TiVec::new();
 
     let trace_rows = shapes.map(|(_, rows)| rows).into();
-    let scheduler = Scheduler { slots: options.slots, context: options.context, trace_rows };
-    let (ports, state, choices) = scheduler_buffers(&scheduler, &sampler::survey(graph, options), &mut buffers);
+    let mut caches = graph.values().filter_map(|value| CacheLayout::of(graph, value, options.context, options.rows));
+    let has_rings = caches.any(|cache| cache.ring.is_some());
+    let scheduler = Scheduler { slots: options.slots, context: options.context, trace_rows, has_rings };
+    let (ports, [state, choices, copies]) =
+        scheduler_buffers(&scheduler, &sampler::survey(graph, options), &mut buffers);
     let mut lowering = Lowering::new(graph, &mut buffers, &mut program, ports, "schedule", 0);
     lowering.start_phase("schedule", None, 0);
     let Ports { requests, events, history, .. } = ports;
     let bound = [(STATE, state), (REQUESTS, requests), (CHOICES, choices), (HISTORY, history), (EVENTS, events)];
-    lowering.push("schedule".into(), scheduler, &bound, None);
+    lowering.push("schedule".into(), scheduler, &[&bound[..], &[(COPIES, copies)]].concat(), None);
     traces.push(lowering.finish());
 
     for (name, rows) in shapes {
         let mut lowering = Lowering::new(graph, &mut buffers, &mut program, ports, name, rows);
-        model(&mut lowering, rows, choices);
+        model(&mut lowering, rows, choices, copies);
         let trace = traces.push_and_get_key(lowering.finish());
         broken_limits(&program, &traces[trace].phases)?;
     }
@@ -73,12 +77,8 @@ fn ends_in_logits(graph: &Graph) -> Result<(), ShapeError> {
     ends_well.then_some(()).ok_or_else(problem)
 }
 
-/// The ports, the scheduler's own state, and the buffer in which the sampler leaves its choices.
-fn scheduler_buffers(
-    scheduler: &dyn Kernel,
-    survey: &dyn Kernel,
-    buffers: &mut Buffers,
-) -> (Ports, BufferId, BufferId) {
+/// The ports; and the scheduler's own state, the buffer in which the sampler leaves its choices, and the list of copies.
+fn scheduler_buffers(scheduler: &dyn Kernel, survey: &dyn Kernel, buffers: &mut Buffers) -> (Ports, [BufferId; 3]) {
     let steering = buffers.lasting("masks and biases", Contents::Control, Memory::Dram, survey, STEERING);
     let mut add = |operand, name, contents, memory| buffers.lasting(name, contents, memory, scheduler, operand);
     let ports = Ports {
@@ -88,14 +88,17 @@ fn scheduler_buffers(
         history: add(HISTORY, "history", Contents::History, Memory::Dram),
         steering,
     };
-    let state = add(STATE, "slots", Contents::Control, Memory::Leader);
-    (ports, state, add(CHOICES, "results", Contents::Control, Memory::Leader))
+    let own = [(STATE, "slots"), (CHOICES, "results"), (COPIES, "copies")];
+    (ports, own.map(|(operand, name)| add(operand, name, Contents::Control, Memory::Leader)))
 }
 
-fn model(lowering: &mut Lowering, rows: u32, choices: BufferId) {
+fn model(lowering: &mut Lowering, rows: u32, choices: BufferId, copies: BufferId) {
     let graph = lowering.graph;
     let body = graph.value_count() - HEAD_VALUES;
     lowering.start_phase("body", None, rows);
+    if rows > 1 {
+        lowering.copy_caches(copies);
+    }
     graph.values().take(body).for_each(|value| lowering.op(value));
     lowering.start_phase("head", Some(RowSet::Sampled), head_tokens(rows, lowering.options().slots));
     graph.values().skip(body).for_each(|value| lowering.op(value));

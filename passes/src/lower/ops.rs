@@ -2,7 +2,7 @@
 
 use vttc_ir::{Graph, Op, Precision, Type, ValueId};
 use vttc_kernels::layout::Role;
-use vttc_kernels::ops::{attention, conv, delta, gather, heads, rowwise};
+use vttc_kernels::ops::{attention, conv, copy, delta, gather, heads, rowwise};
 use vttc_kernels::{CacheLayout, Kernel, Name, RESULT, RowSet, X, digits};
 use vttc_plan::activations::{Activations, OCTET};
 use vttc_plan::tile::TILE_COLUMNS;
@@ -35,6 +35,17 @@ impl Lowering<'_> {
                 self.recurrent(value, delta::Delta(op), &inputs, delta::STATE);
             }
             _ => unreachable!("fusion leaves only lowered ops, and inputs were refused"),
+        }
+    }
+
+    /// The caches must have their buffers, from an earlier trace.
+    pub(super) fn copy_caches(&mut self, copies: BufferId) {
+        let cache = |value| Some((self.cache_layout(value)?, self.buffers.kept_by(value)?));
+        let caches: Vec<_> = self.graph.values().filter_map(cache).collect();
+        for some in caches.chunks(copy::CACHES.len()) {
+            let (caches, buffers): (Vec<_>, Vec<_>) = some.iter().copied().unzip();
+            let bound: Vec<_> = copy::CACHES.into_iter().zip(buffers).chain([(copy::COPIES, copies)]).collect();
+            self.push("copy caches".into(), copy::CopyCaches { caches, slots: self.options().slots }, &bound, None);
         }
     }
 
@@ -126,7 +137,7 @@ impl Lowering<'_> {
     }
 
     fn cache_layout(&self, value: ValueId) -> Option<CacheLayout> {
-        CacheLayout::of(self.graph, value, self.options().context)
+        CacheLayout::of(self.graph, value, self.options().context, self.options().rows)
     }
 
     /// The buffer of a plane, a cache, or a weight that is used as a plane.
@@ -148,7 +159,12 @@ impl Lowering<'_> {
     pub(super) fn result(&mut self, value: ValueId, kernel: &dyn Kernel) -> BufferId {
         let node = &self.graph[value];
         let buffer = match node.ty {
-            Type::Cache { .. } => self.buffers.kept(value, &node.name, Contents::KvCache, kernel, RESULT),
+            Type::Cache { .. } => {
+                let ring = self.cache_layout(value).and_then(|cache| cache.ring);
+                let window = ring.and(CacheLayout::window(self.graph, value));
+                let contents = window.map_or(Contents::KvCache, |window| Contents::Window(window as u32));
+                self.buffers.kept(value, &node.name, contents, kernel, RESULT)
+            }
             Type::Quantised { .. } => self.temporary(&node.name, Wish::Everywhere, kernel, RESULT),
             _ if self.row_set == RowSet::Sampled => self.temporary(&node.name, Wish::CoresIfAtAll, kernel, RESULT),
             _ => self.temporary(&node.name, Wish::Cores, kernel, RESULT),

@@ -14,7 +14,6 @@ use std::sync::Arc;
 use typed_index_collections::TiVec;
 use vttc_ir::{Rope, ValueId};
 use vttc_kernels::layout::Layout;
-use vttc_kernels::ops::scheduler::STATE_VERSIONS;
 use vttc_kernels::{CacheLayout, Items, Kernel, Name, Operand, Records, Route, RowSet, Rows};
 use vttc_plan::Target;
 
@@ -28,6 +27,7 @@ pub struct ScheduleOptions {
     pub cores: u32,
     pub context: u32,
     pub slots: u32,
+    pub pool: Pool,
     /// The most rows of the trace for prompts and batches.
     pub rows: u32,
     /// Do without the minus-zero codes.
@@ -35,6 +35,17 @@ pub struct ScheduleOptions {
     /// Hold the widest quantised activations of a single row as those of eight rows are held. That takes about half the
     /// L1, and more time.
     pub packs_wide_rows: bool,
+}
+
+/// The size of the KV cache that all slots share.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pool {
+    /// A context for each slot.
+    #[default]
+    Whole,
+    OneContext,
+    /// It is rounded up to whole pages.
+    Positions(u32),
 }
 
 #[derive(Clone, Debug)]
@@ -70,8 +81,10 @@ pub enum Contents {
     /// The host fills it in.
     PageTable,
     KvCache,
-    /// Recurrent state, in [`STATE_VERSIONS`] for each slot.
+    /// Recurrent state, in [`ScheduleOptions::versions`].
     State,
+    /// The cache of layers that see only the last so many positions: a ring for each version.
+    Window(u32),
     /// Each slot's tokens.
     History,
     /// A value that one trace writes and reads within a step.
@@ -156,9 +169,22 @@ pub struct Extent {
 }
 
 impl ScheduleOptions {
-    /// Pages of the KV cache for each slot.
+    /// The pages of one context.
     pub fn pages(&self) -> u32 {
         self.context.div_ceil(CacheLayout::PAGE as u32)
+    }
+
+    /// Of the state, for all slots together: one in use and a checkpoint for each.
+    pub fn versions(&self) -> u32 {
+        2 * self.slots
+    }
+
+    pub fn pool_pages(&self) -> u32 {
+        match self.pool {
+            Pool::Whole => self.slots * self.pages(),
+            Pool::OneContext => self.pages(),
+            Pool::Positions(positions) => positions.div_ceil(CacheLayout::PAGE as u32),
+        }
     }
 
     /// What a kernel's declaration comes to in a trace of so many rows.
@@ -168,8 +194,8 @@ impl ScheduleOptions {
             Rows::Of(RowSet::All) => trace_rows,
             Rows::Of(RowSet::Sampled) => trace_rows.min(self.slots),
             Rows::Positions => self.context,
-            Rows::Pages => self.slots * self.pages(),
-            Rows::Versions => self.slots * STATE_VERSIONS,
+            Rows::Pages => self.pool_pages(),
+            Rows::Versions => self.versions(),
         };
         Extent { rows, per_row: records.per_row, touched: records.touched.clone() }
     }
@@ -196,6 +222,10 @@ impl Schedule {
 
     pub fn commands_of(&self, trace: TraceId) -> impl Iterator<Item = CommandId> {
         self.stages(trace).flatten().copied()
+    }
+
+    pub fn has_state(&self) -> bool {
+        self.buffers.iter().any(|buffer| matches!(buffer.contents, Contents::State | Contents::Window(_)))
     }
 
     /// What a command writes for every core to have, if anything.

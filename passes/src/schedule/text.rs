@@ -65,6 +65,7 @@ impl Text<'_> {
             Contents::PageTable => "page table".into(),
             Contents::KvCache => "KV cache".into(),
             Contents::State => "state".into(),
+            Contents::Window(positions) => format!("window of {positions}"),
             Contents::History => "history".into(),
             Contents::Activation => "activation".into(),
             Contents::Control => "control".into(),

@@ -6,6 +6,9 @@ use crate::{Buffer, Home, Kind, Manifest, Members, Target, steering};
 
 const MAX_CHIPS: usize = 4;
 const MAX_SLOTS: u32 = 64;
+/// The host keeps a record of each page and of each version.
+const MAX_PAGES: u32 = 1 << 22;
+const MAX_VERSIONS: u32 = 1024;
 const MAX_ROWS: u32 = 64;
 
 pub(super) fn check(manifest: &Manifest, data_bytes: Option<u64>, found: &mut Vec<String>) {
@@ -76,7 +79,7 @@ fn ports(manifest: &Manifest, found: &mut Vec<String>) {
         (port::HISTORY, Kind::History, Home::Banks, 4 * mailbox::HISTORY_TOKENS, history),
         (port::STEP, Kind::Control, Home::Everywhere, step_bytes, 1),
     ];
-    if manifest.buffers.iter().any(|buffer| buffer.kind == Kind::KvCache) {
+    if manifest.buffers.iter().any(|buffer| matches!(buffer.kind, Kind::KvCache | Kind::PageTable)) {
         wanted.push((port::PAGES, Kind::PageTable, Home::Everywhere, table_bytes, 1));
     }
     if manifest.ports.contains_key(port::STEERING) {
@@ -97,17 +100,19 @@ fn ports(manifest: &Manifest, found: &mut Vec<String>) {
 
 /// The page table and the step's rows lead into these buffers.
 fn kept(manifest: &Manifest, found: &mut Vec<String>) {
-    let (slots, versions) = (u64::from(manifest.slots), manifest.state_versions);
+    let (pages, versions) = (manifest.pages(), manifest.state_versions);
     let has_state = manifest.buffers.iter().any(|buffer| buffer.kind == Kind::State);
-    // The runtime keeps a checkpoint beside the state in use.
-    require!(found, if has_state { versions >= 2 } else { versions == 0 }, "it has {versions} versions of its state");
+    // The runtime keeps a checkpoint beside each state in use.
+    let possible = if has_state { 2 * manifest.slots..=MAX_VERSIONS } else { 0..=0 };
+    require!(found, possible.contains(&versions), "it has {versions} versions of its state");
+    require!(found, (manifest.pages_per_slot()..=MAX_PAGES).contains(&pages), "its pool has {pages} pages");
     for buffer in &manifest.buffers {
         let (parts, what) = match buffer.kind {
-            Kind::KvCache => (slots * u64::from(manifest.pages_per_slot()), "page"),
-            Kind::State => (slots * u64::from(versions), "version"),
+            Kind::KvCache => (pages, "page"),
+            Kind::State => (versions, "version"),
             _ => continue,
         };
-        let is_even = u64::from(buffer.records).is_multiple_of(parts);
+        let is_even = buffer.records.is_multiple_of(parts);
         require!(found, is_even, "buffer {} does not have equally many records for each {what}", buffer.name);
     }
 }

@@ -42,7 +42,7 @@ pub enum Kind {
     KvCache,
     /// Which page of the KV cache holds each of a slot's positions. It starts as zeros, and the host fills it in.
     PageTable,
-    /// Recurrent state, in [`Manifest::state_versions`] for each slot.
+    /// Recurrent state, or the cache of a layer with a window, in [`Manifest::state_versions`].
     State,
     /// Each slot's tokens.
     History,

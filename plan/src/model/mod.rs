@@ -24,7 +24,9 @@ pub struct Manifest {
     /// Sequences that can run at once.
     pub slots: u32,
     pub vocabulary_size: u32,
-    /// How many versions of its recurrent state each slot has, or 0 if there is no such state.
+    /// The pages of the KV cache, which all slots share. Format 1 has no pool: each slot has pages of its own.
+    pub pool_pages: Option<u32>,
+    /// How many versions of the state there are for all slots together, or 0 if there is no state.
     pub state_versions: u32,
     /// Whether the machine code relies on the minus-zero codes of BFP4 and BFP2.
     pub minus_zero: bool,
@@ -69,14 +71,23 @@ impl Manifest {
         self.traces.iter().flat_map(Trace::commands)
     }
 
-    /// Whether slots carry recurrent state, which cannot be rewound to an earlier position.
+    /// Whether slots carry recurrent state or windows, which cannot be rewound to an earlier position.
     pub fn is_recurrent(&self) -> bool {
         self.state_versions > 0
     }
 
-    /// The entries that each slot has in the page table. The KV cache has as many pages for each slot.
+    pub fn page_positions(&self) -> u32 {
+        if self.pool_pages.is_some() { mailbox::PAGE_POSITIONS } else { crate::v1::PAGE_POSITIONS }
+    }
+
+    /// The entries that each slot has in the page table.
     pub fn pages_per_slot(&self) -> u32 {
-        self.context.div_ceil(mailbox::PAGE_POSITIONS)
+        self.context.div_ceil(self.page_positions())
+    }
+
+    /// The pages of the KV cache.
+    pub fn pages(&self) -> u32 {
+        self.pool_pages.unwrap_or(self.slots.saturating_mul(self.pages_per_slot()))
     }
 }
 

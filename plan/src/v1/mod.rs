@@ -9,6 +9,7 @@ mod manifest;
 
 /// Where its machine code counts barriers. A card's firmware writes to the same word; see [`crate::abi::FIRMWARE`].
 pub const RELEASED: u32 = 0x10;
+pub const PAGE_POSITIONS: u32 = 256;
 
 pub(crate) fn decode(bytes: &[u8]) -> postcard::Result<crate::Manifest> {
     postcard::from_bytes::<manifest::Manifest>(bytes).map(Into::into)

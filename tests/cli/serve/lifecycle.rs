@@ -39,7 +39,7 @@ fn a_full_queue_refuses_and_a_dropped_client_makes_room() {
 fn a_client_that_does_not_read_holds_nobody_up() {
     // 8 MB, where Linux buffers at most 4 for a socket's writer.
     let (word, tokens) = ("long".repeat(512), 4000);
-    let server = Server::start(&reciting(&[word.as_bytes(); 2], None), "model.gguf");
+    let server = Server::start(&reciting(&[word.as_bytes(); 2], None), "model.gguf --batch 1");
     let stalled = server.events(COMPLETIONS, &lasting(tokens));
     assert_eq!(server.whole(COMPLETIONS, &lasting(1)).text, word);
     assert_eq!(server.outcomes("finished"), 2);

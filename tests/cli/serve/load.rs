@@ -3,26 +3,22 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
-use vttc_testkit::Random;
+use vttc_testkit::{Config, Random};
 
 use super::client::{Answer, CHAT, COMPLETIONS, Server, said, with};
-use super::models::tiny;
+use super::models::{tiny, tiny_hybrid};
 use crate::support::Sandbox;
 
-const REQUESTS: usize = 1000;
 const CLIENTS: usize = 32;
 /// Prime, so that each kind of request comes streamed, whole and dropped.
 const KINDS: usize = 97;
 const WARM_UP: usize = 300;
-/// A leak of one connection's 8 KiB buffer in every fourth request after the warm-up would pass this.
-const GROWTH_KIB: usize = (REQUESTS - WARM_UP) * 2;
 
 /// Prompts of many lengths that share their beginnings, so that caches are reused too.
-fn request(kind: usize) -> (&'static str, Value) {
+fn request(kind: usize, longest_reply: usize) -> (&'static str, Value) {
     let (mut random, words) = (Random::new(kind as u64), ["the", "sky", "is", "blue"]);
     let text = Vec::from_iter((0..1 + random.below(20)).map(|_| words[random.below(words.len())])).join(" ");
-    let common =
-        json!({"max_tokens": 2 + random.below(12), "temperature": random.below(2), "seed": kind, "stop": "e t"});
+    let common = json!({"max_tokens": 2 + random.below(longest_reply), "temperature": random.below(2), "seed": kind, "stop": "e t"});
     match kind % 2 {
         0 => (CHAT, with(&with(&common, said(&text)), json!({"logprobs": true, "top_logprobs": 2}))),
         _ => (COMPLETIONS, with(&common, json!({"prompt": text, "logprobs": 1}))),
@@ -37,9 +33,23 @@ fn private_kib(server: &Server) -> usize {
 
 #[test]
 fn a_thousand_requests_get_the_answers_that_they_get_alone() {
-    let sandbox = Sandbox::with_model(&tiny());
-    let server = Server::start(&sandbox, "model.gguf --batch 8 --cores 4");
-    let requests: Vec<_> = (0..KINDS).map(request).collect();
+    assert_load_changes_nothing(&tiny(), 1000, 4096, 12);
+}
+
+#[test]
+#[ignore = "takes several minutes"]
+fn five_thousand_long_requests_get_the_answers_that_they_get_alone() {
+    for config in [tiny(), tiny_hybrid()] {
+        assert!(assert_load_changes_nothing(&config, 5000, 384, 200).metric("requests_set_aside_total") > 0);
+    }
+}
+
+/// The pool is a quarter of the slots' contexts.
+fn assert_load_changes_nothing(config: &Config, count: usize, context: usize, longest_reply: usize) -> Server {
+    let sandbox = Sandbox::with_model(config);
+    let server =
+        Server::start(&sandbox, &format!("model.gguf --batch 8 --ctx {context} --pool {} --cores 4", 2 * context));
+    let requests: Vec<_> = (0..KINDS).map(|kind| request(kind, longest_reply)).collect();
     let alone: Vec<_> = requests.iter().map(|(path, request)| server.whole(path, request)).collect();
 
     let send = |number: usize| {
@@ -53,7 +63,7 @@ fn a_thousand_requests_get_the_answers_that_they_get_alone() {
             assert_eq!(Answer::of_stream(server.events(path, request)), *expected, "{request}");
         }
     };
-    let [warm, after] = [0..WARM_UP, WARM_UP..REQUESTS].map(|numbers| {
+    let [warm, after] = [0..WARM_UP, WARM_UP..count].map(|numbers| {
         let next = AtomicUsize::new(numbers.start);
         let take = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|number| numbers.contains(number));
         std::thread::scope(|scope| {
@@ -65,8 +75,12 @@ fn a_thousand_requests_get_the_answers_that_they_get_alone() {
         private_kib(&server)
     });
 
-    println!("private memory: {warm} KiB after {WARM_UP} requests, {after} KiB after {REQUESTS}");
-    assert_eq!((server.outcomes("dropped"), server.outcomes("finished")), (REQUESTS / 10, KINDS + REQUESTS / 10 * 9));
+    println!("private memory: {warm} KiB after {WARM_UP} requests, {after} KiB after {count}");
+    // A short context may be full before the server finds its client gone.
+    let [dropped, finished] = ["dropped", "finished"].map(|outcome| server.outcomes(outcome));
+    assert!(dropped + finished == KINDS + count && (dropped == count / 10 || context < 4000 && dropped > 0));
     assert!(server.metric("cached_tokens_total") > 0);
-    assert!(after <= warm + GROWTH_KIB);
+    // A leak of one connection's 8 KiB buffer in every fourth request after the warm-up would pass this.
+    assert!(after <= warm + (count - WARM_UP) * 2);
+    server
 }

@@ -13,6 +13,16 @@ pub fn tiny() -> Config {
     Config { blocks: 1, hidden: HIDDEN, feed_forward: 64, heads: 1, kv_heads: 1, context: CONTEXT, ..preset }
 }
 
+/// A recurrent block, and one with attention.
+pub fn tiny_hybrid() -> Config {
+    Config { blocks: 2, hidden: HIDDEN, feed_forward: 64, context: CONTEXT, ..Config::preset("qwen35-f32") }
+}
+
+pub fn tiny_windowed() -> Config {
+    let Config { blocks, hidden, feed_forward, heads, kv_heads, context, .. } = tiny();
+    Config { blocks, hidden, feed_forward, heads, kv_heads, context, window: Some(8), ..Config::preset("llama-f32") }
+}
+
 pub fn holding(gguf: &Gguf) -> Sandbox {
     let sandbox = Sandbox::new();
     gguf.write(&sandbox.path("model.gguf")).unwrap();

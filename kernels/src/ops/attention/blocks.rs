@@ -107,8 +107,7 @@ impl Attend {
             (row, kv_head * group + query - row * group)
         };
         let start_reading = |operands: &[Name], block: Scalar<'b>, to: Scalar<'b>| {
-            let slot = b.row_field(last_row, offset_of!(Row, slot));
-            let record = self.cache.locate(b, [slot, kv_head, block * self.cache.block()]);
+            let record = self.cache.locate(b, last_row, [kv_head, block * self.cache.block()]);
             for &operand in operands {
                 b.read(operand, record, 0u32, record_bytes, to + record_bytes * usize::from(operand == VALUES));
             }

@@ -1,7 +1,10 @@
 //! The layout of a paged key or value cache, and its conversions.
 //!
-//! A slot's page table gives a page for each 256 positions. A page is cut into *blocks* of 16 or 32 positions, and has a
+//! A slot's page table gives a page for each 128 positions. A page is cut into *blocks* of 16 or 32 positions, and has a
 //! record for each block and head. Records go to the banks in turn, so even a short context is spread over them.
+//!
+//! The cache of layers with a window is not in the pool. Each version of the state has a *ring* of pages for it, just long
+//! enough for the window and a step, which the positions go round.
 //!
 //! Within a record:
 //! - A position's values are packed into words: one f32, two 16-bit values or four bytes. The values of one word are 16
@@ -11,9 +14,12 @@
 //! - Q8_0's f32 scales come last, 8 words for each position. A row of 16 words has those of position n of the block's
 //!   first half, then those of position n of its second half.
 
+use std::mem::offset_of;
+
 use vttc_ir::{CacheType, Graph, Op, Type, ValueId};
 use vttc_plan::lane::Attend;
 use vttc_plan::lane::functions::ROUNDER;
+use vttc_plan::mailbox::Row;
 
 use super::plane::stack_rows;
 use crate::builder::{Builder, Cells, Scalar, Vector};
@@ -28,6 +34,8 @@ pub struct CacheLayout {
     pub head_dim: usize,
     /// Pages of one slot.
     pub pages: usize,
+    /// The pages of its ring, if it has one.
+    pub ring: Option<usize>,
 }
 
 impl CacheLayout {
@@ -35,11 +43,28 @@ impl CacheLayout {
     /// The operand that has each slot's pages.
     pub const PAGES: Name = Name("pages");
 
-    /// `None` unless the value is a cache.
-    pub fn of(graph: &Graph, value: ValueId, context: u32) -> Option<CacheLayout> {
+    /// `None` unless the value is a cache. `rows` is the most that any step has.
+    pub fn of(graph: &Graph, value: ValueId, context: u32, rows: u32) -> Option<CacheLayout> {
         let (Type::Cache { width, stored }, Op::Heads(op)) = (graph[value].ty, &graph[value].op) else { return None };
         let pages = (context as usize).div_ceil(Self::PAGE);
-        Some(CacheLayout { stored, heads: width / op.head_dim, head_dim: op.head_dim, pages })
+        let ring = Self::window(graph, value).map(|window| Self::ring_pages(window, rows)).filter(|&ring| ring < pages);
+        Some(CacheLayout { stored, heads: width / op.head_dim, head_dim: op.head_dim, pages, ring })
+    }
+
+    /// The most positions of a cache that a row attends to, if all its readers have a window.
+    pub fn window(graph: &Graph, cache: ValueId) -> Option<usize> {
+        let window = |user: ValueId| if let Op::Attention(op) = &graph[user].op { op.options.window } else { None };
+        graph.users(cache).map(window).try_fold(1, |widest, window| Some(window?.max(widest)))
+    }
+
+    /// Those that a step's first row looks back to, and those that the step writes.
+    pub fn ring_pages(window: usize, rows: u32) -> usize {
+        (window - 1).div_ceil(Self::PAGE) + Self::step_pages(rows)
+    }
+
+    /// How many pages of a ring one step may write to.
+    pub fn step_pages(rows: u32) -> usize {
+        (rows as usize).div_ceil(Self::PAGE).clamp(2, 4)
     }
 
     /// As many positions as Dst holds in f32 beside attention's other vectors.
@@ -73,17 +98,18 @@ impl CacheLayout {
 
     /// The cache as an operand.
     pub(crate) fn records(&self) -> Records {
-        Records::new(self.record_bytes(), Rows::Pages, self.records_in_page())
+        let rows = if self.ring.is_some() { Rows::Versions } else { Rows::Pages };
+        Records::new(self.record_bytes(), rows, self.ring.unwrap_or(1) * self.records_in_page())
     }
 
-    /// The operand through which [`CacheLayout::locate`] finds a page.
+    /// The operand through which [`CacheLayout::place`] finds a page.
     pub(crate) fn page_table() -> Operand {
         Self::PAGES.read(Records::WORDS).by(Route::Local)
     }
 
-    /// The record of a head at a position of a page.
-    pub fn record_of(&self, page: usize, head: usize, position: usize) -> usize {
-        (page * Self::PAGE + position % Self::PAGE) / self.block() * self.heads + head
+    /// The record of a head at a [`CacheLayout::place`].
+    pub fn record_of(&self, place: usize, head: usize) -> usize {
+        place / self.block() * self.heads + head
     }
 
     /// The values that a record holds for a position.
@@ -105,11 +131,19 @@ impl CacheLayout {
         }
     }
 
-    /// [`CacheLayout::record_of`] on a core, by way of the page table.
-    pub(crate) fn locate<'b>(&self, b: &'b Builder, [slot, head, position]: [Scalar<'b>; 3]) -> Scalar<'b> {
+    /// Where a position of a row's sequence is, among the positions of all pages.
+    pub(crate) fn place<'b>(&self, b: &'b Builder, row: Scalar<'b>, position: Scalar<'b>) -> Scalar<'b> {
         let (index, within) = position.split(Self::PAGE);
-        let page = b.peek(Self::PAGES, (slot * self.pages + index) * 4u32);
-        (page * Self::PAGE + within) / self.block() * self.heads + head
+        let page = match self.ring {
+            Some(ring) => b.row_field(row, offset_of!(Row, state_to)) * ring + index % ring,
+            None => b.peek(Self::PAGES, (b.row_field(row, offset_of!(Row, slot)) * self.pages + index) * 4u32),
+        };
+        page * Self::PAGE + within
+    }
+
+    /// [`CacheLayout::record_of`] on a core, for a position of a row's sequence.
+    pub(crate) fn locate<'b>(&self, b: &'b Builder, row: Scalar<'b>, [head, position]: [Scalar<'b>; 2]) -> Scalar<'b> {
+        self.place(b, row, position) / self.block() * self.heads + head
     }
 
     /// The scratch memory that storing a head takes: for its words, and then for its scales.

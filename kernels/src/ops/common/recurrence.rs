@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use vttc_plan::mailbox::Row;
+use vttc_plan::mailbox::{NO_STATE, Row};
 
 use crate::RowSet;
 use crate::builder::{Builder, Scalar};
@@ -32,7 +32,7 @@ impl<'b> Recurrence<'_, 'b> {
             held.set(to);
             let next = b.variable(-1);
             b.when((row + 1u32).less(rows), || next.set(b.row_field(row + 1u32, offset_of!(Row, state_to))));
-            b.when(next.differs(to), || (self.write)(to));
+            b.when(next.differs(to), || b.when(to.differs(NO_STATE), || (self.write)(to)));
             b.wait();
         });
     }
