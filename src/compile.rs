@@ -55,8 +55,9 @@ impl Compilation {
         Compilation::of(vttc_frontend::open(path)?, None, options)
     }
 
-    pub fn of(model: Model, download: Option<Download>, options: Options) -> Result<Compilation> {
+    pub fn of(mut model: Model, download: Option<Download>, options: Options) -> Result<Compilation> {
         let compiled = compile(&model, &options)?;
+        model.settle_context(compiled.sections.manifest.context as usize);
         Ok(Compilation { model, download, options, compiled })
     }
 

@@ -66,5 +66,7 @@ pub struct Checkpoint<'a> {
     pub format: Format,
     pub metadata: Metadata<'a>,
     pub tensors: Tensors,
+    /// The bytes that the tensors lie in.
+    pub buffers: Vec<&'a [u8]>,
     pub vocabulary_size: usize,
 }

@@ -9,7 +9,7 @@ use vttc_text::Vocabulary;
 use crate::architectures::Traced;
 use crate::checkpoint::{Tensor, Tensors};
 use crate::files::Buffer;
-use crate::tracer::Stacks;
+use crate::tracer::{ROPE_DIVISORS, ShortDivisors, Stacks};
 
 /// A traced model, whose weights stay in its mapped files.
 pub struct Model {
@@ -27,6 +27,7 @@ pub struct Model {
     tensors: Tensors,
     stacks: Stacks,
     buffers: Vec<Buffer>,
+    short_divisors: Option<ShortDivisors>,
 }
 
 /// A tensor that no graph uses.
@@ -45,9 +46,10 @@ impl Model {
         warnings: Vec<String>,
         files: Vec<PathBuf>,
         mut tensors: Tensors,
-        buffers: Vec<Buffer>,
+        mut buffers: Vec<Buffer>,
     ) -> Model {
-        let Traced { architecture, module, context_limit, skipped, parts, stacks } = traced;
+        let Traced { architecture, module, context_limit, skipped, parts, stacks, computed, short_divisors } = traced;
+        buffers.extend(computed);
         tensors.extend(parts);
         Model {
             name,
@@ -61,6 +63,15 @@ impl Model {
             tensors,
             stacks,
             buffers,
+            short_divisors,
+        }
+    }
+
+    /// Says how long a context the model is compiled for, on which the weights of LongRoPE depend. Until then they are
+    /// those for a long one. The module stays as it is.
+    pub fn settle_context(&mut self, context: usize) {
+        if let Some(short) = self.short_divisors.take().filter(|short| context <= short.context) {
+            self.tensors.insert(ROPE_DIVISORS.into(), short.tensor);
         }
     }
 

@@ -107,6 +107,11 @@ impl<'a> Settings<'a> {
         self.read(key, "a positive number", |value| value.number().filter(|number| number.is_normal() && *number > 0.0))
     }
 
+    /// A positive number for which 0 stands for none.
+    pub fn unless_zero(&self, key: &str) -> Option<f32> {
+        self.get(key).filter(|value| value.number() != Some(0.0)).and_then(|_| self.positive(key))
+    }
+
     pub fn integer(&self, key: &str, range: RangeInclusive<usize>) -> Option<usize> {
         let expected = format!("a whole number from {} to {}", range.start(), range.end());
         self.read(key, expected, |value| value.integer().filter(|integer| range.contains(integer)))

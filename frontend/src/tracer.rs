@@ -1,6 +1,7 @@
 //! The handles with which an architecture is written down. A missing or misshapen tensor is noted and tracing goes
 //! on, so a tracer has no error paths and one error names every offender.
 
+mod constants;
 mod experts;
 
 use std::cell::{Cell, RefCell};
@@ -8,13 +9,16 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use vttc_ir::elementwise::{Function, X, Y};
-use vttc_ir::{Attention, CacheType, DeltaRule, Graph, Op, Rope, Slice, ValueId};
+use vttc_ir::{Attention, CacheType, DeltaRule, Expression, Graph, Op, Rope, Slice, ValueId};
 
+pub use self::constants::ShortDivisors;
 pub use self::experts::{Mixture, Stacks};
-use crate::checkpoint::{Tensor, Tensors};
+use crate::checkpoint::{Checkpoint, Tensor, Tensors};
+use crate::files::Buffer;
 
 pub struct Tracer<'a> {
     tensors: &'a Tensors,
+    buffers: &'a [&'a [u8]],
     /// The block being traced, which prefixes names.
     block: Cell<Option<usize>>,
     record: RefCell<Record>,
@@ -28,6 +32,9 @@ pub struct Record {
     /// The parts of joined tensors, under the names that they have in a file that keeps them apart.
     pub parts: Tensors,
     pub stacks: Stacks,
+    /// The bytes of the parts that no file holds. They follow the checkpoint's buffers.
+    pub computed: Vec<Buffer>,
+    pub short_divisors: Option<ShortDivisors>,
     pub problems: Vec<String>,
 }
 
@@ -46,8 +53,8 @@ const EMBEDDING: &str = "token_embd.weight";
 pub const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 impl<'a> Tracer<'a> {
-    pub fn new(tensors: &'a Tensors) -> Tracer<'a> {
-        Tracer { tensors, block: Cell::new(None), record: RefCell::default() }
+    pub fn new(Checkpoint { tensors, buffers, .. }: &'a Checkpoint) -> Tracer<'a> {
+        Tracer { tensors, buffers, block: Cell::new(None), record: RefCell::default() }
     }
 
     pub fn finish(&self) -> Record {
@@ -58,12 +65,20 @@ impl<'a> Tracer<'a> {
         self.tensors.contains_key(tensor) || self.record.borrow().parts.contains_key(tensor)
     }
 
-    /// The embedding of each token.
-    pub fn embed(&'a self, vocabulary: usize, width: usize) -> Plane<'a> {
-        let token = self.add(Op::Token, "token".into(), &[]);
-        let table = self.dequantised(EMBEDDING.into(), "token_embd", vocabulary, width);
-        let id = self.add(Op::Gather, "token_embd".into(), &[token, table]);
-        Plane { tracer: self, id, width, stem: "token_embd" }
+    /// Whether the block that is being traced has this tensor.
+    pub fn block_has(&self, tensor: &str) -> bool {
+        self.has(&self.scoped(tensor))
+    }
+
+    /// Each token's row of the table `NAME.weight`.
+    pub fn embed(&'a self, name: &'static str, vocabulary: usize, width: usize) -> Plane<'a> {
+        let known = {
+            let graph = &self.record.borrow().graph;
+            graph.values().find(|&value| graph[value].op == Op::Token)
+        };
+        let token = known.or_else(|| self.add(Op::Token, "token".into(), &[]));
+        let table = self.dequantised(format!("{name}.weight"), name, vocabulary, width);
+        Plane { tracer: self, id: self.add(Op::Gather, name.into(), &[token, table]), width, stem: name }
     }
 
     fn scoped(&self, name: &str) -> String {
@@ -182,20 +197,29 @@ impl<'a> Plane<'a> {
         self.tracer.separate(joined, parts, "bias", [1, total], Tensor::values);
     }
 
-    /// The output head. A model without one uses its embedding table.
-    pub fn logits(self, vocabulary: usize) -> Plane<'a> {
+    /// The output head. A model without one uses its embedding table. Any `finish`, an expression of the product, comes
+    /// before the bias, which may be what suppresses tokens.
+    pub fn logits(self, vocabulary: usize, finish: Option<Expression>) -> Plane<'a> {
         let head = if self.tracer.has("output.weight") { "output.weight" } else { EMBEDDING };
-        self.project(head.into(), "output", vocabulary)
+        let product = self.product(head.into(), "output", vocabulary);
+        finish.map_or(product, |finish| product.map(finish, "output_scaled")).biased()
     }
 
     fn project(self, tensor: String, stem: &'static str, width: usize) -> Plane<'a> {
+        self.product(tensor, stem, width).biased()
+    }
+
+    fn product(self, tensor: String, stem: &'static str, width: usize) -> Plane<'a> {
         let matrix = self.tracer.dequantised(tensor, stem, width, self.width);
-        let product = Plane { width, stem, ..self.then(Op::MatMul, stem, &[matrix]) };
-        let bias = format!("{stem}.bias");
-        if self.tracer.has(&self.tracer.scoped(&bias)) {
-            product.then_suffixed(Op::Elementwise(X + Y), "biased", &[self.tracer.vector(&bias, width)])
+        Plane { width, stem, ..self.then(Op::MatMul, stem, &[matrix]) }
+    }
+
+    fn biased(self) -> Plane<'a> {
+        let bias = format!("{}.bias", self.stem);
+        if self.tracer.block_has(&bias) {
+            self.then_suffixed(Op::Elementwise(X + Y), "biased", &[self.tracer.vector(&bias, self.width)])
         } else {
-            product
+            self
         }
     }
 
@@ -206,6 +230,20 @@ impl<'a> Plane<'a> {
     /// An RMS norm of each head, all with the same weights.
     pub fn head_norm(self, name: &str, head_dim: usize, epsilon: f32) -> Plane<'a> {
         self.then(Op::RmsNorm { epsilon }, name, &[self.tracer.vector(&format!("{name}.weight"), head_dim)])
+    }
+
+    /// An RMS norm of each head that has no weights.
+    pub fn bare_norm(self, label: &str, head_dim: usize, epsilon: f32) -> Plane<'a> {
+        self.then(Op::RmsNorm { epsilon }, label, &[self.tracer.ones(head_dim)])
+    }
+
+    /// An RMS norm whose weights are those of the tensor `name`, times `factor`.
+    pub fn scaled_norm(self, name: &str, factor: f32, epsilon: f32) -> Plane<'a> {
+        self.then(
+            Op::RmsNorm { epsilon },
+            &format!("{name}_norm").replace('.', "_"),
+            &[self.tracer.scaled_vector(name, self.width, factor)],
+        )
     }
 
     pub fn rope(self, head_dim: usize, rope: Rope) -> Plane<'a> {
@@ -220,8 +258,24 @@ impl<'a> Plane<'a> {
 
     /// Caches `keys` and `values`, and attends to them with these queries.
     pub fn attend(self, keys: Plane, values: Plane, attention: Attention) -> Plane<'a> {
-        let caches = [keys, values].map(|plane| plane.then_suffixed(Op::Store(CacheType::F32), "cache", &[]).id);
-        self.then(Op::Attention(attention), "attention", &caches)
+        self.attend_to([keys.cached(), values.cached()], None, attention)
+    }
+
+    pub fn cached(self) -> Plane<'a> {
+        self.then_suffixed(Op::Store(CacheType::F32), "cache", &[])
+    }
+
+    /// Attends to [`Plane::cached`] keys and values, which may be an earlier block's.
+    pub fn attend_to(self, caches: [Plane; 2], latent_queries: Option<Plane>, attention: Attention) -> Plane<'a> {
+        let mut operands: Vec<_> = caches.into_iter().chain(latent_queries).map(|plane| plane.id).collect();
+        operands.extend(attention.options.sinks.then(|| self.tracer.vector("attn_sinks.weight", attention.heads)));
+        let width = attention.heads * attention.value_dim();
+        Plane { width, ..self.then(Op::Attention(attention), "attention", &operands) }
+    }
+
+    /// The same values, after which later ops are labelled differently.
+    pub fn called(self, stem: &'static str) -> Plane<'a> {
+        Plane { stem, ..self }
     }
 
     pub fn conv_silu(self, name: &str, taps: usize) -> Plane<'a> {
@@ -242,6 +296,15 @@ impl<'a> Plane<'a> {
 
     pub fn sigmoid(self) -> Plane<'a> {
         self.then_suffixed(Op::Elementwise(X.sigmoid()), "sigmoid", &[])
+    }
+
+    pub fn map(self, expression: Expression, label: &str) -> Plane<'a> {
+        self.then(Op::Elementwise(expression), label, &[])
+    }
+
+    /// An expression of this plane and another.
+    pub fn combine(self, expression: Expression, other: Plane, label: &str) -> Plane<'a> {
+        self.then(Op::Elementwise(expression), label, &[other.id])
     }
 
     pub fn times(self, other: Plane, label: &str) -> Plane<'a> {

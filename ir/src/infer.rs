@@ -1,7 +1,7 @@
 //! The type that each op gives, and what it asks of its operands.
 
 use crate::{
-    Attention, AttentionOptions, CacheType, DeltaRule, Encoding, Error, Expression, Heads, Op, Rope, RopeScaling,
+    Attention, AttentionOptions, CacheType, DeltaRule, Encoding, Error, Expression, Gain, Heads, Op, Rope, RopeScaling,
     Rowwise, Slice, Type,
 };
 
@@ -47,9 +47,10 @@ fn result_type(op: &Op, operands: &[Type]) -> Checked<Type> {
             Matrix { encoding, rows, columns }
         }
         (&Op::Store(stored), &[Plane { width }]) => cache(width, width, stored)?,
-        (Op::Attention(shape), &[Plane { width }, Cache { width: keys, .. }, Cache { width: values, .. }]) => {
-            attention(shape, width, [keys, values])?
-        }
+        (
+            Op::Attention(shape),
+            &[Plane { width }, Cache { width: keys, .. }, Cache { width: values, .. }, ref others @ ..],
+        ) => attention(shape, width, [keys, values], others)?,
         (Op::ConvSilu, &[Plane { width }, Matrix { rows, .. }]) => {
             require!(rows == width, "the taps need a row for each of the {width} channels");
             Plane { width }
@@ -194,6 +195,11 @@ fn rotation(rope: &Rope, head_dim: usize) -> Checked {
     let rotary = rope.rotary;
     require!(rotary.is_multiple_of(2) && (2..=head_dim).contains(&rotary), "{rotary} of {head_dim} values cannot turn");
     positive("the RoPE base", rope.base)?;
+    match rope.gain {
+        Gain::None => {}
+        Gain::Constant(gain) => positive("the RoPE gain", gain)?,
+        Gain::Stepped { rate, period } => positive("the gain's rate", rate).and(size("the gain's period", period))?,
+    }
     match rope.scaling {
         RopeScaling::None => Ok(()),
         RopeScaling::Linear { factor } => positive("the RoPE factor", factor),
@@ -207,8 +213,10 @@ fn rotation(rope: &Rope, head_dim: usize) -> Checked {
     }
 }
 
-fn attention(shape: &Attention, width: usize, caches: [usize; 2]) -> Checked<Type> {
-    let Attention { heads, kv_heads, head_dim, options: AttentionOptions { scale, window } } = *shape;
+fn attention(shape: &Attention, width: usize, caches: [usize; 2], others: &[Type]) -> Checked<Type> {
+    let Attention { heads, kv_heads, head_dim, options: AttentionOptions { scale, window, sinks, latent } } = *shape;
+    let value_dim = shape.value_dim();
+    size("the values' head size", value_dim)?;
     size("heads", heads)?;
     size("kv_heads", kv_heads)?;
     size("head_dim", head_dim)?;
@@ -216,8 +224,17 @@ fn attention(shape: &Attention, width: usize, caches: [usize; 2]) -> Checked<Typ
     require!(window != Some(0), "the window must hold the query's own position");
     require!(heads % kv_heads == 0, "{kv_heads} KV heads do not divide {heads} heads");
     require!(width == heads * head_dim, "the queries should be {heads} heads of {head_dim}");
-    require!(caches == [kv_heads * head_dim; 2], "each cache should hold {kv_heads} heads of {head_dim}");
-    Ok(Type::Plane { width })
+    for (width, size) in caches.into_iter().zip([head_dim, value_dim]) {
+        require!(width == kv_heads * size, "a cache should hold {kv_heads} heads of {size}");
+    }
+    require!(others.len() == usize::from(latent.is_some()) + usize::from(sinks), "{WRONG_OPERANDS}");
+    if latent.is_some() {
+        same_plane(others[0], heads * value_dim)?;
+    }
+    if sinks {
+        vector(others[others.len() - 1], heads)?;
+    }
+    Ok(Type::Plane { width: heads * value_dim })
 }
 
 fn delta_rule(shape: &DeltaRule, width: usize) -> Checked<Type> {

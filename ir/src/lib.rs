@@ -24,7 +24,7 @@ pub use graph::{Graph, Node, ValueId, split_layer};
 pub use infer::infer;
 pub use module::Module;
 pub use op::{
-    Attention, AttentionOptions, DeltaRule, Heads, Op, Pairing, Precision, Rope, RopeScaling, Rowwise, Slice,
+    Attention, AttentionOptions, DeltaRule, Gain, Heads, Op, Pairing, Precision, Rope, RopeScaling, Rowwise, Slice,
 };
 pub use types::{CacheType, Encoding, Type};
 pub use verify::{verify, verify_module};

@@ -20,7 +20,7 @@ pub enum Op {
     /// (x): appends x to this node's own cache.
     Store(CacheType),
     Experts(ExpertOp),
-    /// (queries, key cache, value cache)
+    /// (queries, key cache, value cache, the latent queries if any, the vector of sinks if any)
     Attention(Attention),
     /// (x, taps): `silu` of a causal convolution of each channel. Taps has a row per channel, the current token last.
     ConvSilu,
@@ -107,6 +107,19 @@ pub struct Rope {
     /// Each frequency is divided by an entry of a vector, as in Llama 3.
     pub divided: bool,
     pub scaling: RopeScaling,
+    pub gain: Gain,
+}
+
+/// What the values that turn are also multiplied by.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Gain {
+    None,
+    Constant(f32),
+    /// `1 + rate · ln(1 + ⌊position / period⌋)`
+    Stepped {
+        rate: f32,
+        period: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +162,11 @@ pub struct AttentionOptions {
     pub scale: f32,
     /// How many positions a query sees, its own included.
     pub window: Option<usize>,
+    /// Each query head has one more score, its *sink*, which is not scaled and has no value.
+    pub sinks: bool,
+    /// The values have heads of this size, and also serve as a second part of the keys: each score gains the product
+    /// of the value and a *latent query*, before it is scaled.
+    pub latent: Option<usize>,
 }
 
 /// Value head n uses key head `n % key_heads`. q and k are divided by `max(length, epsilon)`, q also by √head_dim.
@@ -163,7 +181,14 @@ pub struct DeltaRule {
 impl AttentionOptions {
     /// Scores are divided by √head_dim, and a query sees all positions so far.
     pub fn usual(head_dim: usize) -> AttentionOptions {
-        AttentionOptions { scale: 1.0 / (head_dim as f32).sqrt(), window: None }
+        AttentionOptions { scale: 1.0 / (head_dim as f32).sqrt(), window: None, sinks: false, latent: None }
+    }
+}
+
+impl Attention {
+    /// The size of a head of the values, and of the result.
+    pub fn value_dim(&self) -> usize {
+        self.options.latent.unwrap_or(self.head_dim)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::f32::consts::TAU;
 
-use crate::{Pairing, Rope, RopeScaling};
+use crate::{Gain, Pairing, Rope, RopeScaling};
 
 impl Rope {
     /// The cosine and sine of each pair at `position`. `divisors` has an entry for each pair.
@@ -16,6 +16,11 @@ impl Rope {
                 let last = self.pair_that_turns(beta_slow, original_context).ceil().min(self.rotary as f32 - 1.0);
                 (1.0 / factor, Some((first, (last - first).max(0.001))), magnitude)
             }
+        };
+        let magnitude = match self.gain {
+            Gain::None => magnitude,
+            Gain::Constant(gain) => magnitude * gain,
+            Gain::Stepped { rate, period } => magnitude * (1.0 + rate * libm::logf((1 + position / period) as f32)),
         };
         let undivided = std::iter::successors(Some(position as f32), |angle| Some(angle * ratio));
         let turn = |(pair, undivided): (usize, f32)| {

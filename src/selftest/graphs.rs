@@ -2,7 +2,9 @@
 
 use vttc_ir::Encoding::{self, F32, Q4_0, Q4_K};
 use vttc_ir::elementwise::{Function, X, Y};
-use vttc_ir::{Attention, AttentionOptions, CacheType, DeltaRule, Op, Pairing, Rope, RopeScaling, Slice, ValueId};
+use vttc_ir::{
+    Attention, AttentionOptions, CacheType, DeltaRule, Gain, Op, Pairing, Rope, RopeScaling, Slice, ValueId,
+};
 
 use super::sketch::Sketch;
 
@@ -42,7 +44,8 @@ pub fn underflow() -> Sketch {
 pub fn attention(cache: CacheType) -> Sketch {
     let (heads, head_dim) = (2, 64);
     let pairing = if matches!(cache, CacheType::F32 | CacheType::Bf16) { Pairing::Adjacent } else { Pairing::Halves };
-    let rope = Rope { rotary: head_dim, pairing, base: 1e4, divided: false, scaling: RopeScaling::None };
+    let rope =
+        Rope { rotary: head_dim, pairing, base: 1e4, divided: false, scaling: RopeScaling::None, gain: Gain::None };
     let (mut s, x) = embedded(Q4_0, 64);
     let [both, keys, values] = [2 * heads, 1, 1].map(|count| s.project(x, Q4_0, count * head_dim));
     let [queries, gate] = [0, 1].map(|which| s.op(Op::Slice(Slice::of_pairs(which, head_dim)), &[both]));

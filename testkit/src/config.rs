@@ -9,7 +9,7 @@ use std::sync::Arc;
 use vttc_ir::Encoding;
 
 use crate::vocabulary::Vocabulary;
-use crate::{Experts, Filler, Gguf, Tensor, Tokenizer, Value};
+use crate::{Experts, Family, Filler, Gguf, Tensor, Tokenizer, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Architecture {
@@ -17,6 +17,7 @@ pub enum Architecture {
     Qwen2,
     Qwen3,
     Qwen35(DeltaNet),
+    Family(Family),
 }
 
 impl Architecture {
@@ -26,6 +27,7 @@ impl Architecture {
             Architecture::Qwen2 => "qwen2",
             Architecture::Qwen3 => "qwen3",
             Architecture::Qwen35(_) => "qwen35",
+            Architecture::Family(family) => family.name(),
         }
     }
 }
@@ -86,7 +88,7 @@ impl Config {
 
     pub fn gguf(&self) -> Gguf {
         let filler = Filler { seed: self.seed, blocks: self.blocks };
-        self.gguf_with(&|tensor| filler.data(tensor))
+        self.gguf_with(&|tensor| self.family_data(tensor).unwrap_or_else(|| filler.data(tensor)))
     }
 
     /// A file whose weights are a hole, so that a model of any size costs only its header.
@@ -102,17 +104,19 @@ impl Config {
 
     fn gguf_with(&self, data: &dyn Fn(&Tensor) -> Vec<u8>) -> Gguf {
         let mut gguf = Gguf::default();
-        let is_own_architecture = self.experts.is_some() && self.architecture != Architecture::Llama;
+        let is_own_architecture = self.experts.is_some()
+            && self.architecture != Architecture::Llama
+            && self.family().is_none_or(|it| it == Family::Granite);
         let architecture = format!("{}{}", self.architecture.name(), if is_own_architecture { "moe" } else { "" });
         gguf.set("general.architecture", architecture.as_str());
         gguf.set("general.name", self.name.as_str());
-        for (key, value) in self.settings() {
+        for (key, value) in self.settings().into_iter().chain(self.family_settings()) {
             gguf.set(&format!("{architecture}.{key}"), value);
         }
         Vocabulary::new(self.tokenizer, self.vocabulary).add_to(&mut gguf);
 
         let mut matrices = 0..;
-        for (name, shape) in self.shapes() {
+        for (name, shape) in self.reshaped(self.shapes()) {
             let stays_f32 = ["conv1d", "ffn_gate_inp", ".bias"].iter().any(|part| name.contains(part));
             let place = if shape.len() > 1 && !stays_f32 { matrices.next() } else { None };
             let tensor = Tensor::new(&name, &shape, place.map_or(Encoding::F32, |place| (self.encoding)(&name, place)));
@@ -229,7 +233,7 @@ impl Config {
             ("attn_output.weight", vec![q, self.hidden]),
         ];
         match self.architecture {
-            Architecture::Llama => {}
+            Architecture::Llama | Architecture::Family(_) => {}
             Architecture::Qwen2 => {
                 shapes.extend([("attn_q.bias", vec![q]), ("attn_k.bias", vec![kv]), ("attn_v.bias", vec![kv])]);
             }

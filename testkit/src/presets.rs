@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use vttc_ir::Encoding::{self, *};
 
-use crate::{Architecture, Config, DeltaNet, Scaling, Tokenizer};
+use crate::{Architecture, Config, DeltaNet, Family, Gemma4, Scaling, Tokenizer};
 
 const NARROW_BLOCKS: [Encoding; 7] = [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4];
 const WIDE_BLOCKS: [Encoding; 11] = [Q4_K, Q6_K, Q5_K, Q3_K, Q2_K, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS];
@@ -14,6 +14,7 @@ impl Config {
     /// - `all-types`: 18 block types, F16, BF16 and F32
     /// - `columns-576`: the types with blocks of 32, in rows that end in a partial tile
     /// - `linear` and `yarn`: scaled RoPE
+    /// - one or two of each [`Family`], named likewise
     pub fn presets() -> Vec<Config> {
         let mut presets = Vec::new();
         for model in [llama(), llama3(), qwen2(), qwen3(), qwen35()] {
@@ -29,6 +30,7 @@ impl Config {
             Config { name: "linear".into(), blocks: 1, scaling: Scaling::Linear { factor: 4.0 }, ..llama3() },
             Config { name: "yarn".into(), blocks: 1, scaling: yarn, ..qwen3() },
         ]);
+        presets.extend(families());
         presets
     }
 
@@ -116,4 +118,49 @@ fn qwen35() -> Config {
         tied: false,
         ..qwen3()
     }
+}
+
+/// Their windows and their RoPE's first contexts are so short that a few tokens outgrow them.
+fn families() -> Vec<Config> {
+    let of = |family, name: &str, seed| Config {
+        name: name.into(),
+        seed,
+        architecture: Architecture::Family(family),
+        feed_forward: 256,
+        ..llama()
+    };
+    let gemma =
+        |family, name, seed| Config { window: Some(8), rope_base: 1e6, epsilon: 1e-6, ..of(family, name, seed) };
+    let sizes = Gemma4 { window_head_dim: 128, window_kv_heads: 2, own_embedding: 0, sharing_blocks: 0 };
+    let gemma4 = |sizes, name, seed| Config {
+        heads: 2,
+        kv_heads: 1,
+        tokenizer: Tokenizer::Characters,
+        tied: true,
+        ..gemma(Family::Gemma4(sizes), name, seed)
+    };
+    let sharing = Gemma4 { window_head_dim: 64, own_embedding: 64, sharing_blocks: 2, ..sizes };
+    vec![
+        Config { tokenizer: Tokenizer::BytePairs("refact"), ..of(Family::Granite, "granite-f32", 11) },
+        Config {
+            blocks: 6,
+            hidden: 64,
+            feed_forward: 64,
+            heads: 2,
+            kv_heads: 1,
+            head_dim: 32,
+            scaling: Scaling::Linear { factor: 8.0 },
+            ..gemma(Family::Gemma3, "gemma3-f32", 12)
+        },
+        Config { head_dim: 512, encoding: Arc::new(q4_k_m), ..gemma4(sizes, "gemma4-q4_k_m", 13) },
+        Config { blocks: 4, hidden: 96, feed_forward: 96, head_dim: 128, ..gemma4(sharing, "gemma4-e-f32", 14) },
+        Config {
+            blocks: 1,
+            tokenizer: Tokenizer::BytePairs("tekken"),
+            scaling: Scaling::Yarn { factor: 16.0, original_context: 8 },
+            ..of(Family::Mistral3, "mistral3-f32", 15)
+        },
+        // A name with `phi3` in it would change how text is split.
+        Config { blocks: 1, tokenizer: Tokenizer::BytePairs("gpt-4o"), ..of(Family::Phi3, "phi4-f32", 16) },
+    ]
 }

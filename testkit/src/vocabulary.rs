@@ -5,6 +5,8 @@ use crate::{Gguf, Value};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tokenizer {
     SentencePiece,
+    /// Gemma 4's BPE on characters.
+    Characters,
     /// Byte-level BPE behind the pre-tokenizer that llama.cpp knows by this name.
     BytePairs(&'static str),
 }
@@ -39,7 +41,7 @@ pub struct Vocabulary {
 impl Vocabulary {
     pub fn new(tokenizer: Tokenizer, size: usize) -> Vocabulary {
         let (mut tokens, space, bos, eos) = match tokenizer {
-            Tokenizer::SentencePiece => (sentence_piece_base(), '▁', "<s>", "</s>"),
+            Tokenizer::SentencePiece | Tokenizer::Characters => (sentence_piece_base(), '▁', "<s>", "</s>"),
             Tokenizer::BytePairs(_) => (byte_symbols(), 'Ġ', "<|endoftext|>", "<|im_end|>"),
         };
         let specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
@@ -57,7 +59,8 @@ impl Vocabulary {
         }
         tokens.extend(specials.map(|token| (token.into(), CONTROL)));
         tokens.extend((tokens.len()..size).map(|id| (format!("[PAD{id}]"), UNUSED)));
-        let add_bos = matches!(tokenizer, Tokenizer::SentencePiece | Tokenizer::BytePairs("llama-bpe"));
+        let add_bos =
+            matches!(tokenizer, Tokenizer::SentencePiece | Tokenizer::Characters | Tokenizer::BytePairs("llama-bpe"));
         Vocabulary { tokenizer, tokens, merges, bos, eos, add_bos }
     }
 
@@ -74,6 +77,10 @@ impl Vocabulary {
                 set("scores", Value::array((0..self.tokens.len()).map(|id| -(id as f32))));
                 set("unknown_token_id", self.id("<unk>").into());
                 set("eot_token_id", self.id("<|im_end|>").into());
+            }
+            Tokenizer::Characters => {
+                set("model", "gemma4".into());
+                set("merges", Value::array(self.merges.iter().map(String::as_str)));
             }
             Tokenizer::BytePairs(pre) => {
                 set("model", "gpt2".into());

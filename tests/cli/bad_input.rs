@@ -106,7 +106,7 @@ fn every_setting_that_would_change_the_result_is_named() {
         ("llama.attention.causal", false.into()),
         ("llama.final_logit_softcapping", 30.0.into()),
         ("llama.hidden_activation", "gelu".into()),
-        ("llama.rope.scaling.attn_factor", 1.2.into()),
+        ("llama.attention.temperature_scale", 1.2.into()),
     ];
     let keys = settings.each_ref().map(|(key, _)| *key);
     assert_change_refused(|gguf| settings.into_iter().for_each(|(key, value)| gguf.set(key, value)), &keys);

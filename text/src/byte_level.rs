@@ -43,7 +43,7 @@ pub(crate) fn unspell(token: &str, bytes: &mut Vec<u8>) {
 }
 
 /// The merges in order of rank. To keep the hash table small, it holds only indices into this list.
-struct Joins {
+pub(crate) struct Joins {
     /// Each a pair of ids, and the id that they become.
     merges: Vec<((u32, u32), u32)>,
     ranks: HashTable<u32>,
@@ -51,7 +51,7 @@ struct Joins {
 }
 
 impl Joins {
-    fn new(merges: Vec<((u32, u32), u32)>) -> Self {
+    pub fn new(merges: Vec<((u32, u32), u32)>) -> Self {
         let (mut ranks, hasher) = (HashTable::with_capacity(merges.len()), RandomState::default());
         let pair_of = |rank: &u32| merges[*rank as usize].0;
         for (&(pair, _), rank) in merges.iter().zip(0..) {
@@ -62,7 +62,7 @@ impl Joins {
     }
 
     #[inline]
-    fn get(&self, pair: (u32, u32)) -> Option<Join> {
+    pub fn get(&self, pair: (u32, u32)) -> Option<Join> {
         let &rank = self.ranks.find(self.hasher.hash_one(pair), |&rank| self.merges[rank as usize].0 == pair)?;
         Some(Join { rank, id: self.merges[rank as usize].1 })
     }

@@ -6,6 +6,7 @@
 //! the result depend on where the stream was cut.
 
 mod byte_level;
+mod characters;
 mod chat;
 mod decoder;
 mod error;

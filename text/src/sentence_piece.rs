@@ -9,12 +9,31 @@ use crate::symbols::Symbols;
 /// How tokens spell a space.
 pub(crate) const SPACE: &str = "\u{2581}";
 
-const NO_TOKEN: u32 = u32::MAX;
+pub(crate) const NO_TOKEN: u32 = u32::MAX;
 
 /// The byte that a token such as `<0x0A>` stands for.
 pub(crate) fn byte_of(token: &str) -> Option<u8> {
     let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
     u8::from_str_radix(digits, 16).ok()
+}
+
+/// The text with its spaces as tokens spell them.
+pub(crate) fn spell(text: &[u8], space_prefix: bool) -> Vec<u8> {
+    let mut spelled = Vec::with_capacity(text.len());
+    for &byte in space_prefix.then_some(&b' ').into_iter().chain(text) {
+        match byte {
+            b' ' => spelled.extend_from_slice(SPACE.as_bytes()),
+            _ => spelled.push(byte),
+        }
+    }
+    spelled
+}
+
+/// Where each character starts, and then the end. As in llama.cpp, a character's first byte gives its length, even if
+/// the bytes after it are not valid.
+pub(crate) fn character_starts(run: &[u8]) -> Vec<u32> {
+    let after = |&at: &u32| run.get(at as usize).map(|&lead| (at as usize + utf8_width(lead)).min(run.len()) as u32);
+    successors(Some(0), after).collect()
 }
 
 pub(crate) struct SentencePiece {
@@ -42,18 +61,8 @@ impl SentencePiece {
     }
 
     pub fn encode(&self, text: &[u8], merger: &mut Merger, out: &mut Vec<u32>) {
-        let mut spelled = Vec::with_capacity(text.len());
-        for &byte in self.space_prefix.then_some(&b' ').into_iter().chain(text) {
-            match byte {
-                b' ' => spelled.extend_from_slice(SPACE.as_bytes()),
-                _ => spelled.push(byte),
-            }
-        }
-        for run in spelled.chunks(MAX_RUN_BYTES) {
-            // As in llama.cpp, a character's first byte gives its length, even if the bytes after it are not valid.
-            let after =
-                |&at: &u32| run.get(at as usize).map(|&lead| (at as usize + utf8_width(lead)).min(run.len()) as u32);
-            let starts: Vec<u32> = successors(Some(0), after).collect();
+        for run in spell(text, self.space_prefix).chunks(MAX_RUN_BYTES) {
+            let starts = character_starts(run);
             let bytes = |from: usize, to: usize| &run[starts[from] as usize..starts[to] as usize];
             merger.merge(
                 (1..starts.len()).map(|end| self.ids.get(bytes(end - 1, end)).unwrap_or(NO_TOKEN)),

@@ -6,6 +6,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 
 use crate::pre_tokenizer::utf8_width;
+use crate::vocabulary::kind;
 
 /// Tokens that end generation whatever their type says. These lists follow llama.cpp's `llama-vocab.cpp`.
 const ENDS: &[&str] = &[
@@ -75,12 +76,40 @@ const INFILL: &[&str] = &[
     "<|middle|>",
 ];
 
-pub(crate) fn ends_generation(token: &str) -> bool {
-    token.ends_with(['>', ']', '[']) && ENDS.contains(&token)
+/// The markers of gpt-oss's messages, which a reply must keep in order to be read.
+const HARMONY: &[&str] = &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"];
+/// Tokens that keep the white space after them where other special tokens drop it.
+pub(crate) const NEVER_STRIP: &[&str] = &["<unk>", "<s>", "<|endoftext|>"];
+
+/// What llama.cpp concludes from a token's text. In two cases that depends on which other tokens there are.
+pub(crate) struct Names {
+    /// `<|end|>` closes only one of a reply's messages.
+    has_channels: bool,
+    /// `</s>` is an HTML tag, as in Gemma 4.
+    has_html_tags: bool,
 }
 
-pub(crate) fn is_control_by_name(token: &str) -> bool {
-    ends_generation(token) || (token.ends_with('>') && INFILL.contains(&token))
+impl Names {
+    pub fn new(tokens: &[String]) -> Names {
+        let has = |name: &str| tokens.iter().any(|token| token == name);
+        let has_channels = (has("<|return|>") || has("<|flush|>")) && (has("<|call|>") || has("<|calls|>"));
+        Names { has_channels, has_html_tags: has("<|tool_response>") }
+    }
+
+    pub fn ends_generation(&self, token: &str) -> bool {
+        self.kind(token) == Some(kind::CONTROL) && ENDS.contains(&token)
+    }
+
+    /// The type that a token has whatever the file says.
+    pub fn kind(&self, token: &str) -> Option<u8> {
+        match token {
+            _ if !token.ends_with(['>', ']', '[']) => None,
+            "<|end|>" if self.has_channels => Some(kind::USER_DEFINED),
+            "</s>" if self.has_html_tags => Some(kind::NORMAL),
+            _ if HARMONY.contains(&token) => Some(kind::USER_DEFINED),
+            _ => (ENDS.contains(&token) || INFILL.contains(&token)).then_some(kind::CONTROL),
+        }
+    }
 }
 
 pub(crate) enum Fragment {

@@ -3,17 +3,19 @@
 use std::ops::Range;
 
 use crate::byte_level::{self, ByteLevel};
+use crate::characters::Characters;
 use crate::merge::Merger;
 use crate::pipeline::Pipeline;
 use crate::sentence_piece::{self, SentencePiece};
-use crate::special::{self, Fragment, Specials};
+use crate::special::{self, Fragment, Names, Specials};
 use crate::symbols::{Strings, Symbols};
-use crate::vocabulary::kind;
+use crate::vocabulary::{CHARACTERS, kind};
 use crate::{Decoder, Error, SuggestedSampling, Vocabulary};
 
 enum Model {
     ByteLevel(Box<ByteLevel>),
     SentencePiece(Box<SentencePiece>),
+    Characters(Box<Characters>),
     Checkpoint(Pipeline),
 }
 
@@ -28,6 +30,7 @@ pub struct Tokenizer {
     pub(crate) eos: Option<u32>,
     pub(crate) add_bos: bool,
     add_eos: bool,
+    strips_after_specials: bool,
     pub(crate) chat_template: Option<String>,
     pub(crate) tool_template: Option<String>,
     sampling: SuggestedSampling,
@@ -44,11 +47,12 @@ impl Tokenizer {
         let (mut pieces, mut is_control) = (Strings::new(), Vec::with_capacity(count));
         let mut end_tokens = vocabulary.end_of_turn;
         end_tokens.extend(eos);
+        let names = Names::new(&vocabulary.tokens);
         for (token, id) in vocabulary.tokens.iter().zip(0u32..) {
             let stated = vocabulary.token_types.get(id as usize).copied().unwrap_or(kind::NORMAL);
             // llama.cpp goes by a token's name. In a `tokenizer.json`, an ordinary token is ordinary whatever it spells.
             let goes_by_name = vocabulary.tokenizer_json.is_none() || stated != kind::NORMAL;
-            let kind = if goes_by_name && special::is_control_by_name(token) { kind::CONTROL } else { stated };
+            let kind = names.kind(token).filter(|_| goes_by_name).unwrap_or(stated);
             let is_special = matches!(kind, kind::UNKNOWN | kind::CONTROL | kind::USER_DEFINED);
             pieces.push_with(|bytes| match kind {
                 _ if is_special => bytes.extend_from_slice(token.as_bytes()),
@@ -58,7 +62,7 @@ impl Tokenizer {
                 _ => {}
             });
             is_control.push(matches!(kind, kind::UNKNOWN | kind::CONTROL));
-            end_tokens.extend((goes_by_name && special::ends_generation(token)).then_some(id));
+            end_tokens.extend((goes_by_name && names.ends_generation(token)).then_some(id));
             if is_special {
                 specials.insert(token.as_bytes(), id);
             }
@@ -75,6 +79,9 @@ impl Tokenizer {
         let model = match (&vocabulary.tokenizer_json, pre) {
             (Some(json), _) => Model::Checkpoint(Pipeline::new(json, count)?),
             (None, Some(pre)) => Model::ByteLevel(Box::new(ByteLevel::new(pre, ids, count as u32, &vocabulary.merges))),
+            (None, None) if vocabulary.model == CHARACTERS => {
+                Model::Characters(Box::new(Characters::new(ids, &vocabulary.merges)))
+            }
             (None, None) => {
                 let space_prefix = vocabulary.add_space_prefix.unwrap_or(true);
                 Model::SentencePiece(Box::new(SentencePiece::new(ids, vocabulary.scores, unknown, space_prefix)))
@@ -92,6 +99,7 @@ impl Tokenizer {
             eos,
             add_bos,
             add_eos,
+            strips_after_specials: vocabulary.strips_after_specials,
             chat_template,
             tool_template,
             sampling,
@@ -115,6 +123,9 @@ impl Tokenizer {
             Model::SentencePiece(model) => {
                 self.around_specials(text, literal, |text, ids| model.encode(text, &mut merger, ids))
             }
+            Model::Characters(model) => {
+                self.around_specials(text, literal, |text, ids| model.encode(text, &mut merger, ids))
+            }
             Model::Checkpoint(pipeline) => pipeline.encode(text, &self.specials.breaks(text, literal))?,
         })
     }
@@ -126,11 +137,20 @@ impl Tokenizer {
         literal: &[Range<usize>],
         mut encode: impl FnMut(&[u8], &mut Vec<u32>),
     ) -> Vec<u32> {
-        let mut ids = Vec::new();
+        let (mut ids, mut strips) = (Vec::new(), false);
         for fragment in self.specials.partition(text, literal) {
             match fragment {
-                Fragment::Token(id) => ids.push(id),
-                Fragment::Text(span) => encode(&text[span], &mut ids),
+                Fragment::Token(id) => {
+                    ids.push(id);
+                    let keeps = |name: &&str| name.as_bytes() == self.piece(id);
+                    strips = self.strips_after_specials && !special::NEVER_STRIP.iter().any(keeps);
+                }
+                Fragment::Text(span) => {
+                    let is_dropped = |byte: &u8| strips && matches!(byte, b'\t'..=b'\r' | b' ');
+                    if let Some(start) = span.clone().find(|&at| !is_dropped(&text[at])) {
+                        encode(&text[start..span.end], &mut ids);
+                    }
+                }
             }
         }
         ids

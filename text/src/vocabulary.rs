@@ -17,6 +17,7 @@ pub(crate) mod kind {
 
 pub(crate) const BYTE_LEVEL: &str = "gpt2";
 pub(crate) const SENTENCE_PIECE: &str = "llama";
+pub(crate) const CHARACTERS: &str = "gemma4";
 
 /// Far above any real vocabulary, and low enough that ids and ranks fit in 32 bits.
 pub(crate) const MAX_ENTRIES: usize = 1 << 22;
@@ -27,7 +28,7 @@ const MAX_TOKEN_BYTES: usize = 2048;
 /// [`Vocabulary::check`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Vocabulary {
-    /// `gpt2` for byte-level BPE, `llama` for SentencePiece.
+    /// `gpt2` for byte-level BPE, `llama` for SentencePiece, `gemma4` for BPE on characters.
     pub model: String,
     /// llama.cpp's name for the pre-tokenizer. Empty means `default`; SentencePiece has none.
     pub pre: String,
@@ -47,6 +48,9 @@ pub struct Vocabulary {
     pub add_bos: Option<bool>,
     pub add_eos: Option<bool>,
     pub add_space_prefix: Option<bool>,
+    /// White space after a special token is dropped, as Phi-3 has it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub strips_after_specials: bool,
     pub chat_template: Option<String>,
     /// The template named `tool_use`, for conversations with tools.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -92,9 +96,9 @@ impl Vocabulary {
                 self.pre,
                 Self::pre_tokenizers().collect::<Vec<_>>().join(", ")
             )),
-            BYTE_LEVEL | SENTENCE_PIECE => {}
+            BYTE_LEVEL | SENTENCE_PIECE | CHARACTERS => {}
             other => faults.push(format!(
-                "the tokenizer model {other:?} is not supported (supported: {BYTE_LEVEL}, {SENTENCE_PIECE})"
+                "the tokenizer model {other:?} is not supported (supported: {BYTE_LEVEL}, {SENTENCE_PIECE}, {CHARACTERS})"
             )),
         }
         self.check_tables(&mut faults);
@@ -150,8 +154,9 @@ impl Vocabulary {
     }
 
     pub(crate) fn adds_bos(&self) -> bool {
-        let usual = self.model == SENTENCE_PIECE || self.pre_tokenizer().is_some_and(|pre| pre.whole_words);
-        self.add_bos.unwrap_or(usual)
+        let usual = self.model == SENTENCE_PIECE || self.pre_tokenizer().is_some_and(|pre| pre.adds_bos);
+        // Early files of Gemma 4 wrongly say no, and llama.cpp overrules them.
+        self.model == CHARACTERS || self.add_bos.unwrap_or(usual)
     }
 
     pub(crate) fn unknown_id(&self) -> Option<u32> {

@@ -23,7 +23,11 @@ fn cases() -> impl Iterator<Item = (&'static str, Vocabulary)> {
     // Real vocabularies lack some bytes, and merges can name what is no token.
     let mut gaps = common::byte_level("gpt-2");
     gaps.tokens.iter_mut().enumerate().skip(20).step_by(7).for_each(|(id, token)| *token = format!("[gap{id}]"));
-    common::each_byte_level().chain([("gaps", gaps), ("sentencepiece", pieces), ("sentencepiece-bare", bare)])
+    let mut phi3 = Vocabulary { strips_after_specials: true, ..pieces.clone() };
+    // llama.cpp insists on this token in a model of that name.
+    *phi3.tokens.last_mut().unwrap() = "<|endoftext|>".into();
+    let others = [("gaps", gaps), ("sentencepiece", pieces), ("sentencepiece-bare", bare)];
+    common::each_byte_level().chain(others).chain([("phi3", phi3), ("gemma4", common::characters())])
 }
 
 fn summary(name: &str, ids: &[u32]) -> String {
@@ -82,6 +86,9 @@ fn gguf(vocabulary: &Vocabulary) -> Vec<u8> {
     let entry =
         |(key, value): (&str, Option<Vec<u8>>)| Some([string(&format!("tokenizer.ggml.{key}")), value?].concat());
     let mut entries = vec![[string("general.architecture"), text.clone(), string("llama")].concat()];
+    entries.extend(
+        vocabulary.strips_after_specials.then(|| [string("general.name"), text.clone(), string("Phi3")].concat()),
+    );
     entries.extend(keys.into_iter().filter_map(entry));
     [b"GGUF\x03\0\0\0".into(), count(0), count(entries.len()), entries.concat(), vec![0; 32]].concat()
 }

@@ -137,5 +137,5 @@ fn a_head_size_that_no_kernel_takes_is_reported_once() {
     let config = Config { blocks: 26, hidden: 320, heads: 4, head_dim: 80, ..Config::preset("llama-f32") };
     let error = crate::compile(&config.gguf(), &Options::default()).1.err().unwrap().to_string();
     let [_, line] = error.lines().collect::<Vec<_>>()[..] else { panic!("{error}") };
-    assert!(line.ends_with("its head size 80 is not a multiple of 32 up to 256 (likewise 103 more ops)"), "{line}");
+    assert!(line.ends_with("its head size 80 is not a multiple of 32 up to 512 (likewise 103 more ops)"), "{line}");
 }

@@ -1,7 +1,7 @@
 //! The sizes and the parts that all the decoder-only architectures share.
 
 use vttc_ir::elementwise::Function;
-use vttc_ir::{Attention, AttentionOptions, Pairing, Rope};
+use vttc_ir::{Attention, AttentionOptions, Expression, Pairing, Rope};
 
 use super::rope;
 use crate::checkpoint::{Checkpoint, Format};
@@ -20,8 +20,8 @@ pub struct Decoder<'a> {
     pub hidden: usize,
     pub head_dim: usize,
     pub epsilon: f32,
-    vocabulary: usize,
-    tracer: &'a Tracer<'a>,
+    pub vocabulary: usize,
+    pub tracer: &'a Tracer<'a>,
 }
 
 const HEADS: &str = "attention.head_count";
@@ -67,51 +67,99 @@ impl<'a> Decoder<'a> {
 
     /// The embedding, `block` for each block, the last norm and the head.
     pub fn stack(&self, block: impl Fn(Plane<'a>, usize) -> Plane<'a>) -> Plane<'a> {
-        let x = self.tracer.embed(self.vocabulary, self.hidden).blocks(self.blocks, block);
-        x.rms_norm("output_norm", self.epsilon).logits(self.vocabulary)
+        self.head(self.embedding().blocks(self.blocks, block), None)
+    }
+
+    pub fn embedding(&self) -> Plane<'a> {
+        self.tracer.embed("token_embd", self.vocabulary, self.hidden)
+    }
+
+    /// The last norm and the logits, with any expression that scales or caps them.
+    pub fn head(&self, x: Plane<'a>, finish: Option<Expression>) -> Plane<'a> {
+        x.rms_norm("output_norm", self.epsilon).logits(self.vocabulary, finish)
+    }
+
+    /// The queries, keys and values.
+    pub fn projections(&self, h: Plane<'a>, Attention { heads, kv_heads, head_dim, .. }: Attention) -> [Plane<'a>; 3] {
+        let parts = [("attn_q", heads * head_dim), ("attn_k", kv_heads * head_dim), ("attn_v", kv_heads * head_dim)];
+        h.may_join("attn_qkv", &parts);
+        parts.map(|(name, width)| h.linear(name, width))
     }
 
     /// A gated feed-forward network.
     pub fn feed_forward(&self, h: Plane<'a>, block: usize) -> Plane<'a> {
+        self.gated(h, block, self.activation())
+    }
+
+    pub fn gated(&self, h: Plane<'a>, block: usize, activation: Function) -> Plane<'a> {
         let width = self.settings.count_at("feed_forward_length", block, limits::WIDTH);
         let (gate, up) = (h.linear("ffn_gate", width), h.linear("ffn_up", width));
-        gate.apply(self.activation()).times(up, "ffn_gated").linear("ffn_down", self.hidden)
+        gate.apply(activation).times(up, "ffn_gated").linear("ffn_down", self.hidden)
     }
 
     pub fn activation(&self) -> Function {
+        self.activation_or(Function::Silu)
+    }
+
+    pub fn activation_or(&self, usual: Function) -> Function {
         const KEY: &str = "hidden_activation";
-        let name = self.settings.text(KEY).unwrap_or_else(|| "silu".into());
+        let Some(name) = self.settings.text(KEY) else { return usual };
         let known = ACTIVATIONS.iter().find(|(known, _)| *known == name).map(|&(_, function)| function);
         known.unwrap_or_else(|| {
             let names: Vec<&str> = ACTIVATIONS.iter().map(|&(name, _)| name).collect();
             self.settings.refuse(KEY, format_args!("the supported activations are {}", names.join(", ")));
-            Function::Silu
+            usual
         })
     }
 
+    /// Conversion to GGUF reorders the rows of Llama's q and k, so that the values which turn together are neighbours.
+    pub fn llama_pairing(&self) -> Pairing {
+        if self.format == Format::Gguf { Pairing::Adjacent } else { Pairing::Halves }
+    }
+
     pub fn rope(&self, pairing: Pairing) -> Rope {
-        rope::read(self.settings, self.head_dim, self.context, pairing, self.tracer.has(ROPE_DIVISORS))
+        let rope = rope::read(self.settings, self.head_dim, self.context, pairing);
+        let has_factors = self.tracer.has("rope_factors_long.weight");
+        if has_factors && !self.tracer.has(ROPE_DIVISORS) {
+            self.tracer.choose_divisors_later(rope.rotary / 2, rope::original_context(self.settings, self.context));
+        }
+        if self.settings.text("rope.scaling.type").as_deref() == Some("longrope") && !has_factors {
+            self.settings
+                .refuse("rope.scaling.type", "the file lacks its `rope_factors_long` and `rope_factors_short`");
+        }
+        Rope { divided: self.tracer.has(ROPE_DIVISORS), ..rope }
     }
 
     pub fn attention(&self, block: usize) -> Attention {
+        self.attention_with(block, self.head_dim, self.window(block, None))
+    }
+
+    pub fn attention_with(&self, block: usize, head_dim: usize, window: Option<usize>) -> Attention {
         let settings = self.settings;
         let heads = settings.count_at(HEADS, block, limits::HEADS);
         let kv_heads = settings.get(KV_HEADS).map_or(heads, |_| settings.count_at(KV_HEADS, block, limits::HEADS));
         if !heads.is_multiple_of(kv_heads) {
             settings.refuse(KV_HEADS, "must divide the number of query heads");
         }
-        let options = AttentionOptions { window: self.window(block), ..AttentionOptions::usual(self.head_dim) };
-        Attention { heads, kv_heads, head_dim: self.head_dim, options }
+        let window = window.filter(|&window| window < self.context);
+        Attention {
+            heads,
+            kv_heads,
+            head_dim,
+            options: AttentionOptions { window, ..AttentionOptions::usual(head_dim) },
+        }
     }
 
-    /// The pattern is a flag for each block, or a number n, which means that every nth block has no window.
-    fn window(&self, block: usize) -> Option<usize> {
+    /// The pattern is a flag for each block, or a number n, which means that every nth block has no window. `period`
+    /// is the architecture's own n, if it has one.
+    pub fn window(&self, block: usize, period: Option<usize>) -> Option<usize> {
         const PATTERN: &str = "attention.sliding_window_pattern";
         let window = self.settings.integer("attention.sliding_window", 0..=limits::CONTEXT)?;
         let slides = match self.settings.get(PATTERN) {
             Some(Value::Array { .. }) => self.settings.read_at(PATTERN, block, "a flag", |flag| flag.flag())?,
-            _ => self.settings.integer(PATTERN, 0..=limits::BLOCKS).is_none_or(|n| !(block + 1).is_multiple_of(n)),
+            _ => (self.settings.integer(PATTERN, 0..=limits::BLOCKS).or(period))
+                .is_none_or(|n| !(block + 1).is_multiple_of(n)),
         };
-        (slides && (1..self.context).contains(&window)).then_some(window)
+        (slides && window > 0).then_some(window)
     }
 }

@@ -43,6 +43,18 @@ impl<'a> Decoder<'a> {
         }
     }
 
+    /// Adds to `x` what GLM and DeepSeek have: a dense network in the first blocks, and in the others experts whose routing
+    /// the file describes, with a shared one.
+    pub fn add_late_experts(&self, h: Plane<'a>, x: Plane<'a>, block: usize, usual: Scoring) -> Plane<'a> {
+        let dense_blocks = self.settings.integer("leading_dense_block_count", 0..=limits::BLOCKS).unwrap_or(0);
+        if !self.has_experts() || block < dense_blocks {
+            return self.feed_forward(h, block).plus(x, "ffn_residual");
+        }
+        let mixture = self.mixture(block);
+        let (routing, shared_width) = (self.stated_routing(&mixture, usual), self.shared_width(&mixture));
+        h.mixture(Mixture { routing, shared_width, residual: Some(x), ..mixture })
+    }
+
     /// The shared expert's width, or that of as many routed ones as it counts for. `None` if there is none.
     pub fn shared_width(&self, mixture: &Mixture) -> Option<usize> {
         let stated = self.settings.integer("expert_shared_feed_forward_length", 0..=limits::WIDTH);
@@ -51,7 +63,6 @@ impl<'a> Decoder<'a> {
     }
 
     /// The routing of an architecture whose files describe it. `usual` is for those that name no function.
-    #[allow(dead_code, reason = "no tracer calls it yet")]
     pub fn stated_routing(&self, mixture: &Mixture, usual: Scoring) -> Routing {
         let scoring = match self.settings.integer("expert_gating_func", 0..=2) {
             Some(1) => Scoring::Softmax,

@@ -1,8 +1,15 @@
 //! One tracer for each architecture.
 
 mod decoder;
+mod gemma3;
+mod gemma4;
+mod glm4moe;
+mod gpt_oss;
+mod granite;
 mod llama;
+mod mistral3;
 mod mixture;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen35;
@@ -14,22 +21,31 @@ use std::path::Path;
 use vttc_ir::{Module, split_layer};
 
 use crate::checkpoint::{Checkpoint, Tensors};
+use crate::files::Buffer;
 use crate::metadata::Value;
 use crate::settings::Settings;
-use crate::tracer::{Plane, Record, Stacks, Tracer};
+use crate::tracer::{Plane, Record, ShortDivisors, Stacks, Tracer};
 use crate::{Error, Skipped};
 use decoder::Decoder;
 
 /// Gives the logits.
 type Trace = for<'a> fn(&Decoder<'a>) -> Plane<'a>;
 
-const ARCHITECTURES: [(&str, Trace); 6] = [
+const ARCHITECTURES: &[(&str, Trace)] = &[
+    ("gemma3", gemma3::trace),
+    ("gemma4", gemma4::trace),
+    ("glm4moe", glm4moe::trace),
+    ("gpt-oss", gpt_oss::trace),
+    ("granite", granite::trace),
+    ("granitemoe", granite::trace),
     ("llama", llama::trace),
+    ("mistral3", mistral3::trace),
+    ("phi3", phi3::trace),
     ("qwen2", qwen2::trace),
     ("qwen3", qwen3::trace),
-    ("qwen3moe", qwen3::trace),
     ("qwen35", qwen35::trace),
     ("qwen35moe", qwen35::trace),
+    ("qwen3moe", qwen3::trace),
 ];
 
 pub struct Traced {
@@ -40,6 +56,8 @@ pub struct Traced {
     /// The graph's weights that are parts of a tensor of the file.
     pub parts: Tensors,
     pub stacks: Stacks,
+    pub computed: Vec<Buffer>,
+    pub short_divisors: Option<ShortDivisors>,
 }
 
 /// Fails if the checkpoint has any problem, or the reader has already found `problems`.
@@ -48,7 +66,7 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
     let named = checkpoint.metadata.get("general.architecture");
     let known = ARCHITECTURES.iter().find(|(name, _)| named == Some(&Value::Text(name.as_bytes())));
     let Some((architecture, trace)) = known else {
-        let supported = ARCHITECTURES.map(|(name, _)| name).join(", ");
+        let supported = ARCHITECTURES.iter().map(|&(name, _)| name).collect::<Vec<_>>().join(", ");
         let problem = match named {
             Some(name) => format!("the architecture {name} is not supported; vttc has {supported}"),
             None => "the key `general.architecture` is missing".into(),
@@ -58,7 +76,7 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
     };
 
     let settings = Settings::new(&checkpoint.metadata, architecture);
-    let tracer = Tracer::new(&checkpoint.tensors);
+    let tracer = Tracer::new(checkpoint);
     let decoder = Decoder::new(checkpoint, &settings, &tracer);
     trace(&decoder);
     unread::refuse_settings(&settings);
@@ -81,6 +99,8 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
         module: Module::new(record.graph),
         parts: record.parts,
         stacks: record.stacks,
+        computed: record.computed,
+        short_divisors: record.short_divisors,
     })
 }
 

@@ -6,5 +6,5 @@ use super::{Decoder, llama};
 use crate::tracer::Plane;
 
 pub fn trace<'a>(model: &Decoder<'a>) -> Plane<'a> {
-    llama::trace_with(model, Pairing::Halves)
+    llama::trace_with(model, [model.rope(Pairing::Halves); 2])
 }

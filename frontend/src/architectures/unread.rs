@@ -38,6 +38,16 @@ const SETTINGS: [(&str, &[f32], &str); 24] = [
     ("rope.scaling.yarn_attn_factor", &[1.0], "this variant of YaRN"),
 ];
 
+/// The endings of such tensors' names.
+const MODIFIERS: [&str; 6] = [
+    ".scale",
+    "norm.bias",
+    "attn_sinks.weight",
+    "ffn_norm_ada_down.weight",
+    "ffn_latent_down.weight",
+    "dense_2.weight",
+];
+
 pub fn refuse_settings(settings: &Settings) {
     for (key, harmless, feature) in SETTINGS {
         let is_harmless = |value: &Value| value.number().is_some_and(|number| harmless.contains(&number));
@@ -55,7 +65,7 @@ pub fn refuse_settings(settings: &Settings) {
 /// Tensors and keys that modify a weight that is used.
 pub fn weight_modifiers(checkpoint: &Checkpoint, record: &Record) -> Vec<String> {
     let unread = checkpoint.tensors.keys().filter(|name| !record.weights.contains_key(*name));
-    let scales = unread.filter(|name| name.ends_with(".scale") || name.ends_with("norm.bias"));
+    let scales = unread.filter(|name| MODIFIERS.iter().any(|ending| name.ends_with(ending)));
     let scales = scales.map(|name| format!("tensor {} would change the result, and is not supported", quoted(name)));
     let is_rotated = checkpoint.metadata.keys().any(|key| key.starts_with("prism.hadamard."));
     let rotation = "the `prism.hadamard.*` keys say that its weights are rotated, which is not supported; \

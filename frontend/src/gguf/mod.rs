@@ -41,6 +41,9 @@ pub fn open_parts(mut parts: Vec<Buffer>) -> Result<Model, Error> {
         vttc_text::SuggestedSampling::read(["temp", "top_k", "top_p", "min_p", "penalty_repeat"], |key| {
             metadata.get(&format!("general.sampling.{key}"))?.number()
         });
+    // No key says so: llama.cpp goes by the model's name.
+    vocabulary.strips_after_specials =
+        metadata.contains_key("general.name") && ["phi3", "phi-3"].iter().any(|phi| name.to_lowercase().contains(phi));
     let vocabulary_size = vocabulary.tokens.len();
     let suppressed = keys.list(SUPPRESSED, "token ids", 0..=limits::TOKENS, |id| id.integer()).unwrap_or_default();
     let bias = suppression::suppress(&suppressed, vocabulary_size, &mut tensors, &parts);
@@ -49,7 +52,8 @@ pub fn open_parts(mut parts: Vec<Buffer>) -> Result<Model, Error> {
     if problems.is_empty() {
         problems.extend(vocabulary.check().err().map(|error| error.to_string()));
     }
-    let checkpoint = Checkpoint { format: Format::Gguf, metadata, tensors, vocabulary_size };
+    let buffers = parts.iter().chain(&bias).map(|buffer| &buffer[..]).collect();
+    let checkpoint = Checkpoint { format: Format::Gguf, metadata, tensors, buffers, vocabulary_size };
     let traced = architectures::trace(&checkpoint, path, problems)?;
     let Checkpoint { tensors, .. } = checkpoint;
     let files = parts.iter().map(|part| part.path.clone()).collect();

@@ -55,6 +55,7 @@ pub fn read(keys: &Settings) -> Vocabulary {
         tool_template: keys.get("chat_template.tool_use").and_then(Value::text),
         sampling: Default::default(),
         tokenizer_json: None,
+        strips_after_specials: false,
         tokens,
     }
 }

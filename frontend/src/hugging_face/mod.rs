@@ -41,9 +41,11 @@ pub fn open(path: &Path) -> Result<Model, Error> {
     }
     let vocabulary = read_vocabulary(&mut folder, &config, &generation, &mut problems)?;
     let (metadata, vocabulary_size) = (translation.metadata, config.vocab_size);
-    let checkpoint = Checkpoint { format: Format::Safetensors, metadata, tensors, vocabulary_size };
+    let bytes = buffers.iter().map(|buffer| &buffer[..]).collect();
+    let checkpoint = Checkpoint { format: Format::Safetensors, metadata, tensors, buffers: bytes, vocabulary_size };
     let traced = architectures::trace(&checkpoint, path, problems)?;
-    Ok(Model::new(folder.model_name(), traced, vocabulary, warnings, folder.files, checkpoint.tensors, buffers))
+    let Checkpoint { tensors, .. } = checkpoint;
+    Ok(Model::new(folder.model_name(), traced, vocabulary, warnings, folder.files, tensors, buffers))
 }
 
 /// Sets aside a stored head that is a copy of the embedding. One that differs was trained after the two were untied,

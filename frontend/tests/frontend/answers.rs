@@ -11,6 +11,9 @@ use crate::{open, open_path};
 /// In nats. Both sides work in f32 on the same weights and differ only in rounding: about √n·2⁻²⁴ of a value for a
 /// sum of n ≤ 1024 terms. That is 2e-5 of a logit of 10 for each of at most 20 products in a row.
 const TOLERANCE: f32 = 20.0 * 2e-5;
+/// llama.cpp rounds GELU's input and output to f16, by up to 2⁻¹¹ of each. With signs at random, each of up to six
+/// blocks then moves a logit of 2.5 by about that share.
+const GELU_TOLERANCE: f32 = 6.0 * 2.5 / 2048.0;
 
 /// For each of llama.cpp's tokens, how far the model's logprob for it, or its best one, is from llama.cpp's.
 fn differences(model: &Model, run: &Run) -> Vec<f32> {
@@ -34,7 +37,8 @@ fn assert_answers(model: &Model, preset: &str) {
         assert_eq!(tokenizer.encode(run.prompt.as_bytes()).unwrap(), run.prompt_ids, "{preset}");
         let differences = differences(model, &run);
         assert_eq!(differences.len(), 12);
-        assert!(differences.iter().all(|difference| *difference < TOLERANCE), "{preset}: {differences:?}");
+        let tolerance = if model.architecture.starts_with("gemma") { GELU_TOLERANCE } else { TOLERANCE };
+        assert!(differences.iter().all(|difference| *difference < tolerance), "{preset}: {differences:?}");
     }
 }
 

@@ -33,7 +33,7 @@ fn unsupported_settings_are_named_together() {
         ("rope.section_order", "zyxt".into()),
         ("hidden_activation", "gelu".into()),
         ("rope.scaling.type", "longrope".into()),
-        ("rope.scaling.attn_factor", 1.2.into()),
+        ("rope.scaling.yarn_log_multiplier", 1.2.into()),
         ("rope.freq_base", Value::array([1e4, 1e6])),
     ];
     assert_each_refused("llama-f32", &settings);

@@ -67,16 +67,18 @@ pub(super) fn product_by(
 }
 
 pub(super) fn attention(call: &Call<'_>, shape: &Attention) -> Vec<f32> {
-    let of_score = gamma(dot_roundings(shape.head_dim) + 2) * shape.options.scale;
+    let of_score = gamma(dot_roundings(shape.head_dim + shape.options.latent.unwrap_or(0)) + 2) * shape.options.scale;
     each_head(call, shape, |view, bounds| {
         let mut mixed = vec![0.0; bounds.len()];
         view.mix(&mut mixed);
         let positions = view.keys.len();
-        let blocks = positions.div_ceil(SOFTMAX_BLOCK) + 1;
+        let blocks = positions.div_ceil(SOFTMAX_BLOCK) + 1 + usize::from(shape.options.sinks);
         let of_sums = gamma(2 * (SOFTMAX_BLOCK + ROUNDINGS_PER_BLOCK * blocks) + positions + RECIPROCAL + 3);
         // The relative error of each position's weight before the weights are normalised.
-        let weight_errors: Vec<f32> = (view.keys.iter().zip(&view.scores))
-            .map(|(key, score)| of_score * absolute_dot(view.query, key) + gamma(2) * -score + gamma(EXP * blocks))
+        let weight_errors: Vec<f32> = (view.keys.iter().zip(&view.values))
+            .map(|(key, value)| absolute_dot(view.query, key) + absolute_dot(view.latent_query, value))
+            .zip(&view.scores)
+            .map(|(terms, score)| of_score * terms + gamma(2) * -score + gamma(EXP * blocks))
             .map(f32::exp_m1)
             .collect();
         let least_total = (1.0 - absolute_dot(&weight_errors, &view.probabilities)).max(0.0);

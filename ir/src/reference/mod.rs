@@ -34,7 +34,7 @@ pub struct Inputs<'a> {
 /// Whether `op` reads earlier positions of its operand number `operand`.
 pub fn reads_history(op: &Op, operand: usize) -> bool {
     match op {
-        Op::Attention(_) => operand > 0,
+        Op::Attention(_) => matches!(operand, 1 | 2),
         Op::ConvSilu | Op::DeltaRule(_) => true,
         _ => false,
     }

@@ -6,7 +6,7 @@ use std::str::{Chars, FromStr};
 use super::{Word, format1};
 use crate::experts::{ExpertOp, Routing};
 use crate::{
-    Attention, AttentionOptions, DeltaRule, Encoding, Error, Graph, Heads, Module, Node, Op, Rope, RopeScaling,
+    Attention, AttentionOptions, DeltaRule, Encoding, Error, Gain, Graph, Heads, Module, Node, Op, Rope, RopeScaling,
     Rowwise, Slice, Type, ValueId,
 };
 
@@ -184,7 +184,12 @@ impl<'a> Attributes<'a> {
                 heads: self.number("heads")?,
                 kv_heads: self.number("kv_heads")?,
                 head_dim: self.number("head_dim")?,
-                options: AttentionOptions { scale: self.number("scale")?, window: self.optional("window", literal)? },
+                options: AttentionOptions {
+                    scale: self.number("scale")?,
+                    window: self.optional("window", literal)?,
+                    sinks: self.optional("sinks", literal)?.unwrap_or(false),
+                    latent: self.optional("latent", literal)?,
+                },
             }),
             "delta_rule" => Op::DeltaRule(DeltaRule {
                 key_heads: self.number("key_heads")?,
@@ -264,6 +269,10 @@ impl<'a> Attributes<'a> {
         };
         let pairing = self.required("pairing", Word::from_word)?;
         let divided = self.optional("divided", literal)?.unwrap_or(false);
-        Ok(Some(Rope { rotary, pairing, base: self.number("base")?, divided, scaling }))
+        let gain = match self.optional("gain_rate", literal)? {
+            Some(rate) => Gain::Stepped { rate, period: self.number("gain_period")? },
+            None => self.optional("gain", literal)?.map_or(Gain::None, Gain::Constant),
+        };
+        Ok(Some(Rope { rotary, pairing, base: self.number("base")?, divided, scaling, gain }))
     }
 }

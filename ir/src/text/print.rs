@@ -5,8 +5,8 @@ use std::fmt::{Display, Formatter, Result};
 use super::Word;
 use crate::experts::{ExpertOp, Routing};
 use crate::{
-    Attention, AttentionOptions, CacheType, DeltaRule, Graph, Heads, Module, Op, Precision, Rope, RopeScaling, Rowwise,
-    Slice, Type, ValueId,
+    Attention, AttentionOptions, CacheType, DeltaRule, Gain, Graph, Heads, Module, Op, Precision, Rope, RopeScaling,
+    Rowwise, Slice, Type, ValueId,
 };
 
 impl Display for Graph {
@@ -67,9 +67,12 @@ fn attributes(f: &mut Formatter<'_>, op: &Op) -> Result {
         Op::Weight { encoding, rows, columns } => write!(f, " encoding={encoding} rows={rows} columns={columns}"),
         Op::Store(stored) => write!(f, " as={stored}"),
         Op::Experts(ref op) => experts(f, op),
-        Op::Attention(Attention { heads, kv_heads, head_dim, options: AttentionOptions { scale, window } }) => {
+        Op::Attention(Attention { heads, kv_heads, head_dim, options }) => {
+            let AttentionOptions { scale, window, sinks, latent } = options;
             write!(f, " heads={heads} kv_heads={kv_heads} head_dim={head_dim} scale={scale:?}")?;
-            optional(f, "window", window)
+            optional(f, "window", window)?;
+            optional(f, "sinks", sinks.then_some(true))?;
+            optional(f, "latent", latent)
         }
         Op::DeltaRule(DeltaRule { key_heads, value_heads, head_dim, epsilon }) => {
             write!(f, " key_heads={key_heads} value_heads={value_heads} head_dim={head_dim} epsilon={epsilon:?}")
@@ -106,6 +109,11 @@ fn heads(f: &mut Formatter<'_>, op: Heads) -> Result {
 fn rotation(f: &mut Formatter<'_>, rope: Rope) -> Result {
     write!(f, " rotary={} pairing={} base={:?}", rope.rotary, rope.pairing.word(), rope.base)?;
     optional(f, "divided", rope.divided.then_some(true))?;
+    match rope.gain {
+        Gain::None => {}
+        Gain::Constant(gain) => write!(f, " gain={gain:?}")?,
+        Gain::Stepped { rate, period } => write!(f, " gain_rate={rate:?} gain_period={period}")?,
+    }
     match rope.scaling {
         RopeScaling::None => Ok(()),
         RopeScaling::Linear { factor } => write!(f, " linear={factor:?}"),

@@ -136,8 +136,12 @@ fn narrow_types_use_most_of_their_bound_and_no_more() {
 #[test]
 fn attention() {
     for positions in [20, 1000] {
-        let shape =
-            Attention { heads: 1, kv_heads: 1, head_dim: 128, options: AttentionOptions { scale: 0.2, window: None } };
+        let shape = Attention {
+            heads: 1,
+            kv_heads: 1,
+            head_dim: 128,
+            options: AttentionOptions { scale: 0.2, ..AttentionOptions::usual(128) },
+        };
         let (query, keys, values) = (numbers(1, 128), numbers(2, positions * 128), numbers(3, positions * 128));
         let cache = Type::Cache { width: 128, stored: CacheType::F32 };
         let case = Case::new(Op::Attention(shape), &[(plane(128), &query), (cache, &keys), (cache, &values)]);

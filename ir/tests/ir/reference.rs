@@ -72,7 +72,7 @@ fn attention_is_causal_windowed_and_grouped() {
         heads: 4,
         kv_heads: 2,
         head_dim: 1,
-        options: AttentionOptions { scale: 3f32.ln(), window: Some(2) },
+        options: AttentionOptions { scale: 3f32.ln(), window: Some(2), ..AttentionOptions::usual(1) },
     };
     let cache = Type::Cache { width: 2, stored: CacheType::F32 };
     let (keys, values) = ([0.0, 0.0, 1.0, 1.0, 0.0, 0.0], [4.0, -4.0, 8.0, -8.0, 0.0, 0.0]);

@@ -6,10 +6,16 @@ use std::ops::Range;
 use vttc_ir::blocks::{decode_row, random_blocks};
 use vttc_ir::bounds::{Bounded, bound};
 use vttc_ir::reference::{Inputs, evaluate};
-use vttc_ir::{Encoding, Graph, Node, Op, Pairing, Rope, RopeScaling, Type, ValueId, Weights};
+use vttc_ir::{Encoding, Gain, Graph, Node, Op, Pairing, Rope, RopeScaling, Type, ValueId, Weights};
 
-pub const ROPE: Rope =
-    Rope { rotary: 8, pairing: Pairing::Adjacent, base: 5e4, divided: false, scaling: RopeScaling::None };
+pub const ROPE: Rope = Rope {
+    rotary: 8,
+    pairing: Pairing::Adjacent,
+    base: 5e4,
+    divided: false,
+    scaling: RopeScaling::None,
+    gain: Gain::None,
+};
 
 /// A 64-bit linear congruential generator.
 pub struct Random(pub u64);

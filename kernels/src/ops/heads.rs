@@ -2,13 +2,14 @@
 
 use std::mem::offset_of;
 
-use vttc_ir::{Pairing, Rope, Slice};
+use vttc_ir::{Rope, Slice};
 use vttc_plan::mailbox::Row;
 
-use crate::builder::{Builder, Cells, Scalar};
+use crate::builder::{Builder, Scalar};
 use crate::ops::common::cache::CacheLayout;
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
+use crate::ops::common::rotation::turn;
 use crate::{Items, Kernel, Name, Operand, RESULT, Records, RowSet, Rows, X};
 
 /// The vector that the norm multiplies by.
@@ -102,14 +103,13 @@ impl Kernel for Heads {
     }
 
     fn limits(&self) -> Result<(), String> {
-        limits::head_size(self.op.head_dim)?;
+        limits::wide_head_size(self.op.head_dim)?;
         let Slice { start, stride, .. } = self.slice();
         limits::require((start | stride).is_multiple_of(32), || {
             format!("it takes a slice from {start} of each {stride} values; both must be multiples of 32")
         })?;
-        let Some(Rope { rotary, pairing, .. }) = self.op.rope else { return Ok(()) };
-        let unit = if pairing == Pairing::Adjacent { 16 } else { 32 };
-        limits::require(rotary.is_multiple_of(unit), || format!("RoPE turns {rotary} values, not a multiple of {unit}"))
+        let Some(Rope { rotary, .. }) = self.op.rope else { return Ok(()) };
+        limits::require(rotary.is_multiple_of(16), || format!("RoPE turns {rotary} values, not a multiple of 16"))
     }
 
     fn define(&self, b: &Builder) {
@@ -148,11 +148,14 @@ impl Kernel for Heads {
             if rope.is_some() || self.cache.is_some() {
                 plane::spread_rows(values, rows);
             }
-            rope.inspect(|rope| turn(rope, rows, angles));
+            rope.inspect(|rope| turn(b, rope, rows, angles));
             if let Some(cache) = self.cache {
-                let record = cache.locate(b, row, [first_head + index, position]);
-                let staged = index * cache.staging_bytes() + b.scratch(self.run * cache.staging_bytes());
-                return cache.store(b, rows, RESULT, [record, position, staged]);
+                let (pieces, cells) = (head_dim / cache.head_dim, cache.head_dim / 8);
+                return (0..pieces).for_each(|piece| {
+                    let record = cache.locate(b, row, [(first_head + index) * pieces + piece, position]);
+                    let staged = index * cache.staging_bytes() + b.scratch(self.run * cache.staging_bytes());
+                    cache.store(b, rows.part(piece * cells, cells), RESULT, [record, position, staged]);
+                });
             }
             for run in (0..head_dim.div_ceil(64)).filter(|_| rope.is_some()) {
                 let stacked = plane::stack_rows(b, rows, std::array::from_fn(|row| 4 * run + row));
@@ -165,20 +168,5 @@ impl Kernel for Heads {
             result.write(b, row, first_head * head_dim, self.run * head_dim, results_at);
         }
         b.wait();
-    }
-}
-
-/// In spread rows the two values of a pair are in the same lane of two cells.
-fn turn<'b>(rope: &Rope, rows: Cells<'b>, angles: Cells<'b>) {
-    let pairs = rope.rotary / 16;
-    for pair in 0..pairs {
-        let (first, second) = match rope.pairing {
-            Pairing::Adjacent => (2 * pair, 2 * pair + 1),
-            Pairing::Halves => (pair, pair + pairs),
-        };
-        let (x, y, cosine, sine) = (rows.at(first), rows.at(second), angles.at(first), angles.at(second));
-        let turned = (x * cosine - y * sine, x * sine + y * cosine);
-        x.set(turned.0);
-        y.set(turned.1);
     }
 }

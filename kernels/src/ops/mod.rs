@@ -9,6 +9,7 @@ pub mod dense;
 pub mod experts;
 pub mod gather;
 pub mod heads;
+pub mod logits;
 pub mod product;
 pub mod rowwise;
 pub mod sample;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use egg::Id;
-use vttc_ir::{Graph, Type, ValueId};
+use vttc_ir::{Graph, Heads, Op, Type, ValueId};
 
 use super::FuseError;
 use super::facts::Terms;
@@ -81,6 +81,15 @@ fn order_by_depth(graph: &Graph) -> Graph {
     let mut depths = vec![0; graph.value_count()];
     for value in graph.values() {
         depths[value.index()] = graph.operands(value).iter().map(|x| depths[x.index()] + 1).max().unwrap_or(0);
+    }
+    // Many parts of one plane, such as each block's own embedding, would all take memory from the start.
+    let is_part = |value: ValueId| {
+        matches!(graph[value].op, Op::Heads(Heads { slice: Some(_), norm: None, rope: None, store: None, .. }))
+            && graph.users(graph.operands(value)[0]).count() > 2
+    };
+    for value in graph.values().filter(|&value| is_part(value)) {
+        let latest = graph.users(value).map(|user| depths[user.index()] - 1).min();
+        depths[value.index()] = latest.unwrap_or(depths[value.index()]);
     }
     let plane_names: HashSet<&str> = (graph.values().map(|value| &graph[value]))
         .filter(|node| matches!(node.ty, Type::Plane { .. }))

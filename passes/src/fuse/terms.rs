@@ -144,8 +144,9 @@ pub fn head_dim(graph: &Graph, value: ValueId) -> usize {
             lengths.find(|&length| slice.length.is_multiple_of(length)).unwrap_or(slice.length)
         }
         // A store follows the attention that reads it.
-        _ => (graph.users(value))
-            .find_map(|user| if let Op::Attention(shape) = graph[user].op { Some(shape.head_dim) } else { None })
-            .unwrap_or(graph[value].ty.width()),
+        _ => {
+            let heads = |user| if let Op::Attention(shape) = graph[user].op { Some(shape.kv_heads) } else { None };
+            graph[value].ty.width() / graph.users(value).find_map(heads).unwrap_or(1)
+        }
     }
 }

@@ -8,7 +8,7 @@ mod sampler;
 mod trace;
 
 use typed_index_collections::TiVec;
-use vttc_ir::{Graph, Op};
+use vttc_ir::{Graph, Op, Rowwise};
 use vttc_kernels::ops::copy::COPIES;
 use vttc_kernels::ops::sample::STEERING;
 use vttc_kernels::ops::scheduler::{CHOICES, EVENTS, HISTORY, REQUESTS, STATE, Scheduler};
@@ -64,14 +64,20 @@ fn stands_alone(graph: &Graph) -> Result<(), ShapeError> {
     if problems.is_empty() { Ok(()) } else { Err(ShapeError(problems)) }
 }
 
-/// The last norm and the product after it are the *head*, which runs only for the rows that want logits.
-const HEAD_VALUES: usize = 2;
+/// The last norm, the product after it and any expression of that product are the *head*, which runs only for the rows
+/// that want logits.
+fn head_values(graph: &Graph) -> usize {
+    let logits = graph.logits().expect("the logits are the only output");
+    let is_expression = matches!(graph[logits].op, Op::Rowwise { kind: Rowwise::Elementwise(_), .. });
+    2 + usize::from(is_expression && graph.operands(logits)[1..].iter().all(|&second| !graph[second].ty.has_rows()))
+}
 
 fn ends_in_logits(graph: &Graph) -> Result<(), ShapeError> {
-    let logits = graph.logits().expect("the logits are the only output");
-    let ends_well = graph[logits].op == Op::Product && {
-        let x = graph.operands(logits)[0];
-        matches!(graph[x].op, Op::Rowwise { .. }) && x.index() + HEAD_VALUES == graph.value_count()
+    let (logits, count) = (graph.logits().expect("the logits are the only output"), head_values(graph));
+    let product = if count > 2 { graph.operands(logits)[0] } else { logits };
+    let ends_well = graph[product].op == Op::Product && {
+        let x = graph.operands(product)[0];
+        matches!(graph[x].op, Op::Rowwise { .. }) && x.index() + count == graph.value_count()
     };
     let problem = || ShapeError(vec![format!("{}: the logits must be a product of the last norm", graph[logits].name)]);
     ends_well.then_some(()).ok_or_else(problem)
@@ -94,7 +100,7 @@ fn scheduler_buffers(scheduler: &dyn Kernel, survey: &dyn Kernel, buffers: &mut 
 
 fn model(lowering: &mut Lowering, rows: u32, choices: BufferId, copies: BufferId) {
     let graph = lowering.graph;
-    let body = graph.value_count() - HEAD_VALUES;
+    let body = graph.value_count() - head_values(graph);
     lowering.start_phase("body", None, rows);
     if rows > 1 {
         lowering.copy_caches(copies);

@@ -2,7 +2,7 @@
 
 use vttc_ir::{Graph, Op, Precision, Type, ValueId};
 use vttc_kernels::layout::Role;
-use vttc_kernels::ops::{attention, conv, copy, delta, gather, heads, rowwise};
+use vttc_kernels::ops::{attention, conv, copy, delta, gather, heads, logits, rowwise};
 use vttc_kernels::{CacheLayout, Kernel, Name, RESULT, RowSet, X, digits};
 use vttc_plan::activations::{Activations, OCTET};
 use vttc_plan::tile::TILE_COLUMNS;
@@ -23,6 +23,14 @@ impl Lowering<'_> {
             Op::Product => self.product(value, operands),
             Op::Experts(ref op) => self.experts(value, operands, op),
             Op::PackedGather => self.gather(value, operands[1]),
+            Op::Rowwise { kind: vttc_ir::Rowwise::Elementwise(ref expression), .. }
+                if graph.logits() == Some(value) =>
+            {
+                let kernel = logits::Logits { expression: expression.clone(), width: self.width(value) };
+                let mut bound = vec![(RESULT, self.result(value, &kernel))];
+                bound.extend(self.inputs(&[X, rowwise::SECOND], operands));
+                self.complete(value, kernel, &bound);
+            }
             Op::Rowwise { ref kind, quantise } => self.rowwise(value, operands, kind.clone(), quantise),
             Op::Heads(op) => self.heads(value, operands, op),
             Op::Attention(op) => self.attention(value, operands, op),
@@ -96,11 +104,18 @@ impl Lowering<'_> {
         let partials = (attention::PARTIALS, self.temporary(&name, Wish::CoresIfAtAll, &attend, attention::PARTIALS));
         let mut bound = self.inputs(&[attention::QUERIES, attention::KEYS, attention::VALUES], operands);
         bound.extend([partials, (CacheLayout::PAGES, self.buffers.page_table())]);
-        self.push(name, attend, &bound, None);
+        bound.extend(op.options.latent.map(|_| (attention::LATENT_QUERIES, self.input(operands[3]))));
+        if attention::is_wide(&op) {
+            let values = self.cache_layout(operands[2]).expect("the verifier saw a cache");
+            self.push(name, attention::Wide { whole: attend, values }, &bound, None);
+        } else {
+            self.push(name, attend, &bound, None);
+        }
 
         let merge = attention::Merge(attend);
-        let result = self.result(value, &merge);
-        self.complete(value, merge, &[(RESULT, result), partials]);
+        let mut bound = vec![(RESULT, self.result(value, &merge)), partials];
+        bound.extend(op.options.sinks.then(|| (attention::SINKS, self.input(operands[operands.len() - 1]))));
+        self.complete(value, merge, &bound);
     }
 
     /// `inputs` names the op's operands.

@@ -6,8 +6,8 @@ use std::ops::Range;
 use vttc_ir::blocks::{decode_row, random_blocks};
 use vttc_ir::elementwise::{Function, X, Y};
 use vttc_ir::{
-    Attention, AttentionOptions, CacheType, DeltaRule, Encoding, Graph, Op, Pairing, Rope, RopeScaling, Slice, ValueId,
-    Weights,
+    Attention, AttentionOptions, CacheType, DeltaRule, Encoding, Gain, Graph, Op, Pairing, Rope, RopeScaling, Slice,
+    ValueId, Weights,
 };
 
 const WIDTH: usize = 64;
@@ -62,7 +62,14 @@ impl Model {
 
     pub fn rope(&mut self, name: &str, x: ValueId, divisors: Option<ValueId>) -> ValueId {
         let divided = divisors.is_some();
-        let rope = Rope { rotary: 16, pairing: Pairing::Halves, base: 1e4, divided, scaling: RopeScaling::None };
+        let rope = Rope {
+            rotary: 16,
+            pairing: Pairing::Halves,
+            base: 1e4,
+            divided,
+            scaling: RopeScaling::None,
+            gain: Gain::None,
+        };
         self.add(Op::Rope { head_dim: HEAD, rope }, name, &[&[x], divisors.as_slice()].concat())
     }
 
@@ -70,8 +77,12 @@ impl Model {
         let k = self.add(Op::Store(CacheType::F32), "k_cache", &[k]);
         let v = self.add(Op::Store(CacheType::F32), "v_cache", &[v]);
         let kv_heads = self.graph[k].ty.width() / HEAD;
-        let shape =
-            Attention { heads: 2, kv_heads, head_dim: HEAD, options: AttentionOptions { scale: 0.25, window: None } };
+        let shape = Attention {
+            heads: 2,
+            kv_heads,
+            head_dim: HEAD,
+            options: AttentionOptions { scale: 0.25, ..AttentionOptions::usual(HEAD) },
+        };
         self.add(Op::Attention(shape), "attention", &[q, k, v])
     }
 

@@ -129,3 +129,16 @@ pub fn sentence_piece() -> Vocabulary {
     vocabulary.scores = vocabulary.tokens.iter().map(|_| 5.0 - random.below(50) as f32).collect();
     vocabulary
 }
+
+/// The same pieces, joined by merges in random order as in Gemma 4.
+pub fn characters() -> Vocabulary {
+    let (mut random, pieces) = (Random(4), sentence_piece());
+    let normal = pieces.tokens.iter().zip(&pieces.token_types).filter(|(_, kind)| **kind == 1);
+    let normal: BTreeSet<&str> = normal.map(|(token, _)| token.as_str()).collect();
+    let cuts = normal.iter().flat_map(|token| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
+    let cuts = cuts.filter(|(left, right)| normal.contains(left) && normal.contains(right));
+    let mut merges: Vec<_> = cuts.map(|(left, right)| (random.below(1 << 30), format!("{left} {right}"))).collect();
+    merges.sort();
+    let merges = merges.into_iter().map(|(_, merge)| merge).collect();
+    Vocabulary { model: "gemma4".into(), merges, add_bos: Some(false), ..pieces.clone() }
+}

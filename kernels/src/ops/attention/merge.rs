@@ -1,8 +1,6 @@
 //! Joins the partials of each query head into its result.
 
-use vttc_ir::Attention;
-
-use super::{Attend, PARTIALS, Visible};
+use super::{Attend, PARTIALS, SINKS, Visible};
 use crate::builder::Builder;
 use crate::ops::common::plane::{self, Plane};
 use crate::ops::heads::run_of;
@@ -29,8 +27,10 @@ impl Kernel for Merge {
     }
 
     fn operands(&self) -> Vec<Operand> {
-        let result = Records::plane(RowSet::All, self.0.op.heads * self.0.op.head_dim);
-        vec![Operand::step(), RESULT.written(result), PARTIALS.read(self.0.partials())]
+        let result = Records::plane(RowSet::All, self.0.op.heads * self.0.op.value_dim());
+        let mut operands = vec![Operand::step(), RESULT.written(result), PARTIALS.read(self.0.partials())];
+        operands.extend(self.0.op.options.sinks.then(|| SINKS.read(Records::vector(self.0.op.heads))));
+        operands
     }
 
     fn items(&self) -> Items {
@@ -39,7 +39,7 @@ impl Kernel for Merge {
 
     fn define(&self, b: &Builder) {
         let (attend, run) = (&self.0, self.run());
-        let Attention { heads, head_dim, .. } = attend.op;
+        let (heads, head_dim) = (attend.op.heads, attend.op.value_dim());
         let (row, place) = b.item().split(heads / run);
         let Visible { first_block, end_block, .. } = attend.visible(b, row);
         // A way that has none of the row's blocks has written no partial.
@@ -48,6 +48,11 @@ impl Kernel for Merge {
         let (merged, partial) = (b.cells(2 + count), b.cells(2 + count));
         let (partials_at, results_at) = (b.scratch(run * head_bytes), b.scratch(4 * run * head_dim + 128));
 
+        let sinks_at = attend.op.options.sinks.then(|| {
+            let (length, at) = (heads.next_multiple_of(16), b.scratch(4 * heads));
+            Plane { operand: SINKS, width: heads }.read(b, 0u32, 0u32, length, at);
+            at
+        });
         b.await_inputs();
         b.each(run, |head| {
             let (first, to) = ((b.item() * run + head) * attend.ways(), head * head_bytes + partials_at);
@@ -67,7 +72,16 @@ impl Kernel for Merge {
                 merged.at(0).set(largest);
                 merged.iter().zip(partial.iter()).skip(1).for_each(|(sum, more)| sum.set(more.mul_add(new, sum * old)));
             });
-            let (values, inverse) = (merged.part(2, count), merged.at(1).reciprocal());
+            let inverse = match sinks_at {
+                None => merged.at(1).reciprocal(),
+                Some(sinks_at) => {
+                    let sink = b.splat(b.load((place * run + head) * 4u32 + sinks_at));
+                    let largest = merged.at(0).max(sink);
+                    let [old, new] = [merged.at(0), sink].map(|score| (score - largest).exp());
+                    old * merged.at(1).mul_add(old, new).reciprocal()
+                }
+            };
+            let values = merged.part(2, count);
             values.iter().for_each(|value| value.set(value * inverse));
             values.flush(head * (4 * head_dim) + results_at);
         });

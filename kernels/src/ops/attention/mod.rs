@@ -9,10 +9,13 @@
 //!
 //! A *query* is one query head of one row. Those of a KV head are numbered row by row, and an item of [`Attend`] takes a
 //! run of them, so that the rows of a prompt share the work of reading a block.
+//!
+//! [`Wide`] takes the place of [`Attend`] where a block's keys or values do not fit Dst at once.
 
 mod blocks;
 mod merge;
 mod softmax;
+mod wide;
 
 use std::mem::offset_of;
 
@@ -23,6 +26,7 @@ use vttc_plan::mailbox::Row;
 
 pub use self::merge::Merge;
 use self::softmax::Head;
+pub use self::wide::{Wide, is_wide};
 use crate::builder::{Builder, IntoScalar, Scalar};
 use crate::ops::common::cache::CacheLayout;
 use crate::ops::common::{limits, plane};
@@ -31,6 +35,8 @@ use crate::{Cost, Items, Kernel, Name, Operand, Records, RowSet, Rows, Timing};
 pub const QUERIES: Name = Name("queries");
 pub const KEYS: Name = Name("keys");
 pub const VALUES: Name = Name("values");
+pub const LATENT_QUERIES: Name = Name("latent queries");
+pub const SINKS: Name = Name("sinks");
 pub const PARTIALS: Name = Name("partials");
 
 /// More ways cost more in merging than they save.
@@ -68,7 +74,7 @@ impl Kernel for Attend {
     }
 
     fn limits(&self) -> Result<(), String> {
-        limits::head_size(self.op.head_dim)?;
+        limits::wide_head_size(self.op.head_dim)?;
         limits::at_most(self.group(), "query heads for each KV head", lane::Attend::MAX_GROUP)
     }
 
@@ -95,13 +101,14 @@ struct Visible<'b> {
 impl Attend {
     /// It fixes the order of the sums, so it must not depend on the number of cores that a plan uses.
     fn ways(&self) -> usize {
-        (Target::CORES as usize / self.op.kv_heads).clamp(1, MAX_WAYS)
+        let items = if is_wide(&self.op) { self.op.heads } else { self.op.kv_heads };
+        (Target::CORES as usize / items).clamp(1, MAX_WAYS)
     }
 
     /// A partial starts with 64 words, in which the largest score and the total weight alternate. The weighted sum of
     /// the values follows.
     fn partial_bytes(&self) -> usize {
-        256 + 128 * plane::cells_for(self.op.head_dim)
+        256 + 128 * plane::cells_for(self.op.value_dim())
     }
 
     fn visible<'b>(&self, b: &'b Builder, row: Scalar<'b>) -> Visible<'b> {

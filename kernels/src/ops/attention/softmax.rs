@@ -25,7 +25,7 @@ pub struct Head<'b> {
     /// The largest score, the total weight, and what the last block shrank the earlier weights by.
     state: Cells<'b>,
     /// Of the block's positions, a quad to a vector.
-    weights: Cells<'b>,
+    pub weights: Cells<'b>,
     /// The weighted sum of the values.
     sums: Cells<'b>,
 }
@@ -49,6 +49,11 @@ impl<'b> Head<'b> {
         self.flush(self.sums, self.sums, at);
     }
 
+    /// Keeps what [`Attend::weigh`] needs of the block's scores.
+    pub fn flush_weights(self, at: Scalar<'b>) {
+        self.flush(self.state, self.weights, at);
+    }
+
     /// The parts from `first` to `last`, both included, and their offset in the record.
     fn parts(self, first: Cells<'b>, last: Cells<'b>) -> (Cells<'b>, usize) {
         let start = |cells: Cells| usize::from(cells.row() - self.all.row()) / 2;
@@ -67,6 +72,7 @@ impl<'b> Head<'b> {
 }
 
 /// What all queries of an item use while they take a block.
+#[derive(Clone, Copy)]
 pub struct Shared<'b> {
     pub b: &'b Builder,
     /// The block's keys, and later its values.
@@ -102,23 +108,36 @@ impl Attend {
         row: Scalar<'b>,
         block: Scalar<'b>,
     ) {
-        let Shared { b, cached: keys, packed, taken, .. } = shared;
-        let [largest, total, shrink] = [0, 1, 2].map(|index| head.state.at(index));
         head.fetch(head.query, head.state, at);
+        self.multiply(shared, head.query, head.weights, false);
+        self.soften(shared, head, row, block);
+        head.flush_weights(at);
+    }
+
+    /// Leaves each position's products with the query in its row of `dots`, or adds them to what is there.
+    pub(super) fn multiply<'b>(&self, shared: &Shared<'b>, given: Cells<'b>, dots: Cells<'b>, adds: bool) {
+        let query = shared.work.part(0, self.op.head_dim / 8);
+        given.iter().for_each(|values| values.set(values * self.query_factor()));
+        plane::spread_rows(given, query);
+        for first in (0..self.cache.block() / 4).step_by(4) {
+            let mut sums: [_; 4] = std::array::from_fn(|quad| adds.then(|| dots.at(first + quad)));
+            for (index, query) in query.iter().enumerate() {
+                for (quad, sum) in sums.iter_mut().enumerate() {
+                    *sum = shared.cached.vector(first + quad, index).times_onto(query, *sum);
+                }
+            }
+            (first..).zip(sums.into_iter().flatten()).for_each(|(quad, sum)| dots.at(quad).set(sum));
+        }
+    }
+
+    /// Turns the products that are in the head's weights into weights.
+    pub(super) fn soften<'b>(&self, shared: &Shared<'b>, head: Head<'b>, row: Scalar<'b>, block: Scalar<'b>) {
+        let Shared { b, packed, taken, .. } = shared;
+        let [largest, total, shrink] = [0, 1, 2].map(|index| head.state.at(index));
         b.when(taken.equals(0u32), || {
             largest.set(ABSENT);
             total.set(0.0);
         });
-        let query = shared.work.part(0, self.op.head_dim / 8);
-        head.query.iter().for_each(|values| values.set(values * self.query_factor()));
-        plane::spread_rows(head.query, query);
-        for first in (0..self.cache.block() / 4).step_by(4) {
-            let mut dots = [None; 4];
-            for (index, query) in query.iter().enumerate() {
-                (0..4).for_each(|quad| dots[quad] = keys.vector(first + quad, index).times_onto(query, dots[quad]));
-            }
-            (first..).zip(dots.into_iter().flatten()).for_each(|(quad, dot)| head.weights.at(quad).set(dot));
-        }
         // One lane for each position of the block lets one exponential serve them all.
         let sums = packed.row_sums(&|quad| head.weights.at(quad));
         let is_seen = self.presence(b, row, block);
@@ -134,7 +153,6 @@ impl Attend {
         });
         total.set(head.weights.iter().fold(total, |total, weight| total + weight));
         head.weights.iter().for_each(|weight| weight.set(weight * self.cache.factor()));
-        head.flush(head.state, head.weights, at);
     }
 
     /// Adds a block's weighted values.

@@ -6,6 +6,8 @@
 //! The cache of layers with a window is not in the pool. Each version of the state has a *ring* of pages for it, just long
 //! enough for the window and a step, which the positions go round.
 //!
+//! A head that attention takes in *pieces* is stored as if each piece were a head.
+//!
 //! Within a record:
 //! - A position's values are packed into words: one f32, two 16-bit values or four bytes. The values of one word are 16
 //!   dimensions apart, and a word is said to have that many `parts`.
@@ -23,6 +25,7 @@ use vttc_plan::mailbox::Row;
 
 use super::plane::stack_rows;
 use crate::builder::{Builder, Cells, Scalar, Vector};
+use crate::ops::attention::is_wide;
 use crate::{Name, Operand, Records, Route, Rows};
 
 const HALF_BIAS: f32 = Attend::HALF_BIAS;
@@ -42,13 +45,17 @@ impl CacheLayout {
     pub const PAGE: usize = vttc_plan::mailbox::PAGE_POSITIONS as usize;
     /// The operand that has each slot's pages.
     pub const PAGES: Name = Name("pages");
+    pub(crate) const MAX_PIECE: usize = 128;
 
     /// `None` unless the value is a cache. `rows` is the most that any step has.
     pub fn of(graph: &Graph, value: ValueId, context: u32, rows: u32) -> Option<CacheLayout> {
         let (Type::Cache { width, stored }, Op::Heads(op)) = (graph[value].ty, &graph[value].op) else { return None };
         let pages = (context as usize).div_ceil(Self::PAGE);
         let ring = Self::window(graph, value).map(|window| Self::ring_pages(window, rows)).filter(|&ring| ring < pages);
-        Some(CacheLayout { stored, heads: width / op.head_dim, head_dim: op.head_dim, pages, ring })
+        let is_wide = graph.users(value).any(|user| matches!(graph[user].op, Op::Attention(shape) if is_wide(&shape)));
+        let mut pieces = (32..=Self::MAX_PIECE).rev().step_by(32).filter(|_| is_wide);
+        let head_dim = pieces.find(|&piece| op.head_dim.is_multiple_of(piece)).unwrap_or(op.head_dim);
+        Some(CacheLayout { stored, heads: width / head_dim, head_dim, pages, ring })
     }
 
     /// The most positions of a cache that a row attends to, if all its readers have a window.
@@ -214,6 +221,7 @@ fn quantise<'b>(b: &'b Builder, head: Cells<'b>, scales: Cells<'b>) {
 }
 
 /// A record as f32 in Dst.
+#[derive(Clone, Copy)]
 pub(crate) struct Block<'b> {
     layout: CacheLayout,
     values: Cells<'b>,
@@ -224,6 +232,11 @@ impl<'b> Block<'b> {
     pub fn new(b: &'b Builder, layout: CacheLayout) -> Block<'b> {
         let values = b.cells(layout.parts() * layout.word_rows() * layout.block() / 2);
         Block { layout, values, scales: b.cells(layout.block() / 4) }
+    }
+
+    /// The same cells, for records that are no larger.
+    pub fn reused_for(self, layout: CacheLayout) -> Block<'b> {
+        Block { layout, ..self }
     }
 
     /// For positions `4 * quad` to `4 * quad + 3`: the vector that matches cell `index` of a head's spread rows.

@@ -2,8 +2,19 @@
 
 use vttc_plan::lane::Attend;
 
+/// As many values as Dst holds beside their angles and their norm's weights.
+const MAX_WIDE_HEAD: usize = 512;
+
 pub fn head_size(size: usize) -> Result<(), String> {
-    let most = Attend::MAX_HEAD;
+    head_size_up_to(size, Attend::MAX_HEAD)
+}
+
+/// For the kernels that take a long head in pieces.
+pub fn wide_head_size(size: usize) -> Result<(), String> {
+    head_size_up_to(size, MAX_WIDE_HEAD)
+}
+
+fn head_size_up_to(size: usize, most: usize) -> Result<(), String> {
     require(size.is_multiple_of(32) && size <= most, || {
         format!("its head size {size} is not a multiple of 32 up to {most}")
     })

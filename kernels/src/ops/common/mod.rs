@@ -7,4 +7,5 @@ pub mod packed;
 pub mod plane;
 pub mod quantise;
 pub mod recurrence;
+pub mod rotation;
 pub mod runs;

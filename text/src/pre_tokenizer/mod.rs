@@ -1,10 +1,13 @@
 //! Cuts text into the words that byte-level BPE merges within.
 //!
 //! Models define this by regular expressions with look-ahead (see llama.cpp's `llama-vocab.cpp`). Here each is a
-//! function that measures the first word of a text, which cannot fail and keeps the time linear. The functions see one
-//! byte per character: ASCII stands for itself, and any other character for its class.
+//! function that measures the first word of a text, which cannot fail and keeps the time linear. The functions see only
+//! the characters' classes.
 
-use unicode_general_category::{GeneralCategory, get_general_category};
+mod classes;
+mod deepseek;
+
+use classes::*;
 
 /// Returns the length, at least 1, of the first word of a text that is not empty.
 type Stage = fn(&[u8]) -> usize;
@@ -13,24 +16,38 @@ pub(crate) struct PreTokenizer {
     names: &'static [&'static str],
     /// Each stage cuts the words of the one before.
     stages: &'static [Stage],
-    /// A word that is a token skips the merges. In llama.cpp the same families add a start token by default.
+    /// A word that is a token skips the merges.
     pub whole_words: bool,
+    /// Unless the file says otherwise, a start token comes before the text.
+    pub adds_bos: bool,
+}
+
+const fn row(names: &'static [&'static str], stages: &'static [Stage]) -> PreTokenizer {
+    PreTokenizer { names, stages, whole_words: false, adds_bos: false }
 }
 
 const TABLE: &[PreTokenizer] = &[
-    PreTokenizer { names: &["default"], stages: &[punctuation, gpt2, numbers, digit_triples], whole_words: false },
-    PreTokenizer { names: &["gpt-2", "phi-2", "mpt", "olmo"], stages: &[gpt2], whole_words: false },
+    row(&["default"], &[punctuation, gpt2, numbers, digit_triples]),
+    row(&["gpt-2", "phi-2", "mpt", "olmo", "granite-docling"], &[gpt2]),
+    row(&["smollm", "starcoder", "refact", "command-r"], &[single_numbers, gpt2]),
     PreTokenizer {
-        names: &["smollm", "starcoder", "refact", "command-r"],
-        stages: &[single_numbers, gpt2],
-        whole_words: false,
+        whole_words: true,
+        adds_bos: true,
+        ..row(&["llama-bpe", "llama3", "llama-v3", "falcon3"], &[llama3])
     },
-    PreTokenizer { names: &["llama-bpe", "llama3", "llama-v3", "falcon3"], stages: &[llama3], whole_words: true },
-    PreTokenizer { names: &["smaug-bpe", "dbrx"], stages: &[llama3], whole_words: false },
-    PreTokenizer { names: &["qwen2", "deepseek-r1-qwen", "megrez"], stages: &[qwen2], whole_words: false },
-    PreTokenizer { names: &["qwen35"], stages: &[qwen35], whole_words: false },
-    PreTokenizer { names: &["tekken"], stages: &[tekken], whole_words: true },
+    row(&["smaug-bpe", "dbrx", "chatglm-bpe"], &[llama3]),
+    PreTokenizer { whole_words: true, ..row(&["glm4"], &[llama3]) },
+    row(&["qwen2", "deepseek-r1-qwen", "megrez"], &[qwen2]),
+    row(&["qwen35"], &[qwen35]),
+    PreTokenizer { whole_words: true, adds_bos: true, ..row(&["tekken", "pixtral"], &[tekken]) },
+    row(&["gpt-4o", "llama4", "kanana2"], &[gpt_4o]),
+    row(&["deepseek-llm"], deepseek::LLM),
+    row(&["deepseek-coder"], deepseek::CODER),
+    row(&["deepseek-v3"], deepseek::V3),
 ];
+
+/// Cuts only around runs of newlines.
+pub(crate) const LINES: PreTokenizer = row(&[], &[|text| run_or_gap(text, |class| class == b'\n')]);
 
 impl PreTokenizer {
     pub fn named(name: &str) -> Option<&'static Self> {
@@ -65,75 +82,6 @@ fn cut(stages: &[Stage], mut text: &[u8], visit: &mut impl FnMut(usize)) {
 /// The length of a UTF-8 sequence, going by its first byte alone.
 pub(crate) fn utf8_width(lead: u8) -> usize {
     lead.leading_ones().clamp(1, 4) as usize
-}
-
-const LETTER: u8 = 0x80;
-const MARK: u8 = 0x81;
-const NUMBER: u8 = 0x82;
-const PUNCTUATION: u8 = 0x83;
-const SPACE: u8 = 0x84;
-const OTHER: u8 = 0x85;
-
-/// Returns the repaired text, and the class of each of its characters.
-fn classify(mut text: &[u8]) -> (Vec<u8>, Vec<u8>) {
-    let (mut repaired, mut classes) = (Vec::with_capacity(text.len()), Vec::with_capacity(text.len()));
-    while let Some(&lead) = text.first() {
-        let sequence = &text[..utf8_width(lead).min(text.len())];
-        let class = match sequence {
-            [0..0x80] => Some(lead),
-            // llama.cpp lets encoded surrogates through.
-            [0xED, 0xA0..0xC0, 0x80..0xC0] => Some(OTHER),
-            _ => str::from_utf8(sequence).ok().and_then(|valid| valid.chars().next()).map(class_of),
-        };
-        repaired.extend_from_slice(if class.is_some() { sequence } else { "\u{FFFD}".as_bytes() });
-        classes.push(class.unwrap_or(OTHER));
-        text = &text[if class.is_some() { sequence.len() } else { 1 }..];
-    }
-    (repaired, classes)
-}
-
-fn class_of(character: char) -> u8 {
-    use GeneralCategory::*;
-    match get_general_category(character) {
-        _ if character.is_whitespace() => SPACE,
-        // The only letters that llama.cpp's Unicode 15.1 adds to the table's 15.0.
-        _ if ('\u{2EBF0}'..='\u{2EE5D}').contains(&character) => LETTER,
-        UppercaseLetter | LowercaseLetter | TitlecaseLetter | ModifierLetter | OtherLetter => LETTER,
-        NonspacingMark | SpacingMark | EnclosingMark => MARK,
-        DecimalNumber | LetterNumber | OtherNumber => NUMBER,
-        ConnectorPunctuation | DashPunctuation | OpenPunctuation | ClosePunctuation | InitialPunctuation
-        | FinalPunctuation | OtherPunctuation => PUNCTUATION,
-        _ => OTHER,
-    }
-}
-
-fn is_letter(class: u8) -> bool {
-    class.is_ascii_alphabetic() || class == LETTER
-}
-
-fn is_letter_or_mark(class: u8) -> bool {
-    is_letter(class) || class == MARK
-}
-
-fn is_number(class: u8) -> bool {
-    class.is_ascii_digit() || class == NUMBER
-}
-
-fn is_space(class: u8) -> bool {
-    matches!(class, b'\t'..=b'\r' | b' ' | SPACE)
-}
-
-fn is_line_end(class: u8) -> bool {
-    matches!(class, b'\r' | b'\n')
-}
-
-fn is_symbol(class: u8) -> bool {
-    !(is_space(class) || is_letter(class) || is_number(class))
-}
-
-/// `[^\r\n\p{L}\p{N}]`: what may stand before the letters of a word.
-fn may_lead(class: u8) -> bool {
-    !(is_line_end(class) || is_letter(class) || is_number(class))
 }
 
 /// `X*`
@@ -177,7 +125,7 @@ fn run_or_gap(text: &[u8], is: impl Fn(u8) -> bool) -> usize {
 
 /// `[\p{P}$+<=>^~|]+`
 fn punctuation(text: &[u8]) -> usize {
-    run_or_gap(text, |class| class == PUNCTUATION || (class.is_ascii_punctuation() && class != b'`'))
+    run_or_gap(text, |class| is_wide(class, PUNCTUATION) || (class.is_ascii_punctuation() && class != b'`'))
 }
 
 /// `\p{N}+`
@@ -230,8 +178,16 @@ fn gpt4_family(text: &[u8], in_word: impl Fn(u8) -> bool, most_digits: usize) ->
         .unwrap_or_else(|| lines_or_spaces(text))
 }
 
-/// A word ends before a capital that follows a small letter. As in llama.cpp, a letter outside ASCII counts as both.
 fn tekken(text: &[u8]) -> usize {
+    cased_family(text, false, 1)
+}
+
+fn gpt_4o(text: &[u8]) -> usize {
+    cased_family(text, true, 3)
+}
+
+/// A word ends before a capital that follows a small letter. As in llama.cpp, a letter outside ASCII counts as both.
+fn cased_family(text: &[u8], keeps_contractions: bool, most_digits: usize) -> usize {
     let is_upper = |class: u8| is_letter_or_mark(class) && !class.is_ascii_lowercase();
     let is_lower = |class: u8| is_letter_or_mark(class) && !class.is_ascii_uppercase();
     // `upper* lower+`
@@ -244,7 +200,10 @@ fn tekken(text: &[u8]) -> usize {
     ending_in_lower(lead)
         .or_else(|| ending_in_lower(0))
         .or_else(|| run_after(lead, text, is_upper))
-        .or_else(|| is_number(text[0]).then_some(1))
+        .map(|end| {
+            end + contraction(&text[end..], <[u8]>::eq_ignore_ascii_case).filter(|_| keeps_contractions).unwrap_or(0)
+        })
+        .or_else(|| run_after(0, &text[..most_digits.min(text.len())], is_number))
         .or_else(|| {
             let end = spaced_run(text, is_symbol)?;
             Some(end + run(&text[end..], |class| is_line_end(class) || class == b'/'))
