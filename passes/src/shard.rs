@@ -46,6 +46,8 @@ pub fn shard(schedule: &Schedule) -> Sharding {
             let mut next = 0;
             deals.extend(stage.iter().map(|&id| &schedule.commands[id]).map(|command| match command.streamed() {
                 Some(weights) => streamed[weights].expect("all traces take the same weights"),
+                // Its items read the banks that are near the cores of their numbers.
+                None if command.kernel.as_expert_product().is_some() => Deal { first: CoreId(0), cores },
                 None if needs_the_leader(schedule, command) => Deal { first: CoreId(cores - 1), cores },
                 None => {
                     let (first, items) = (CoreId(next), command.items());

@@ -136,7 +136,7 @@ fn at_most(word: u32, most: u32) -> u32 {
     (word & i32::MAX as u32).min(most)
 }
 
-/// Multiplies each group by its expert's matrix. An item is an even share of all the groups' bands.
+/// Multiplies each group by its expert's matrix. An item is a core's share of all the groups' bands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ExpertProduct {
     pub mixture: Mixture,

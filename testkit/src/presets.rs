@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use vttc_ir::Encoding::{self, *};
 
-use crate::{Architecture, Config, DeltaNet, Family, Gemma4, Scaling, Tokenizer};
+use crate::{Architecture, Config, DeltaNet, Experts, Family, Gemma4, Scaling, Tokenizer};
 
 const NARROW_BLOCKS: [Encoding; 7] = [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4];
 const WIDE_BLOCKS: [Encoding; 11] = [Q4_K, Q6_K, Q5_K, Q3_K, Q2_K, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS];
 
 impl Config {
     /// - `llama-f32`, `llama3-f32`, `qwen2-f32`, `qwen3-f32` and `qwen35-f32`, and each as `…-q4_k_m`
+    /// - `mixtral-f32`, `qwen3moe-q4_k_m` and `qwen35moe-q4_k_m`: mixtures of experts
     /// - `all-types`: 18 block types, F16, BF16 and F32
     /// - `columns-576`: the types with blocks of 32, in rows that end in a partial tile
     /// - `linear` and `yarn`: scaled RoPE
@@ -31,6 +32,7 @@ impl Config {
             Config { name: "yarn".into(), blocks: 1, scaling: yarn, ..qwen3() },
         ]);
         presets.extend(families());
+        presets.extend(mixtures());
         presets
     }
 
@@ -38,6 +40,18 @@ impl Config {
     pub fn preset(name: &str) -> Config {
         Config::presets().into_iter().find(|preset| preset.name == name).unwrap_or_else(|| panic!("no preset {name}"))
     }
+}
+
+fn mixtures() -> Vec<Config> {
+    let with =
+        |name: &str, experts, model| Config { name: name.into(), experts: Some(experts), feed_forward: 256, ..model };
+    let quantised = |model| Config { encoding: Arc::new(q4_k_m), blocks: 2, ..model };
+    let gated_shared = Experts { shared: Some(512), joined: true, ..Experts::new(3, 8) };
+    vec![
+        with("mixtral-f32", Experts::new(2, 4), llama()),
+        with("qwen3moe-q4_k_m", Experts::new(3, 8), quantised(qwen3())),
+        with("qwen35moe-q4_k_m", gated_shared, quantised(qwen35())),
+    ]
 }
 
 fn q4_k_m(name: &str, _place: usize) -> Encoding {

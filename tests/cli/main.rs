@@ -11,6 +11,7 @@ mod converter;
 mod devices;
 mod devices_agree;
 mod emulated;
+mod experts;
 mod files;
 mod fine_tunes;
 mod guards;

@@ -1,6 +1,7 @@
 //! The compiler against the plan checker: what it makes passes, and what is corrupted does not.
 
 mod concepts;
+mod experts;
 mod fitting;
 mod mutations;
 mod rules;

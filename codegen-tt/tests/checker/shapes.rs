@@ -61,6 +61,7 @@ fn options(random: &mut Random) -> Options {
         cache: pick(random, &caches),
         precision: pick(random, &[Precision::Balanced, Precision::Exact]),
         safe_codes: random.below(4) == 0,
+        ..Options::default()
     }
 }
 

@@ -53,8 +53,8 @@ impl Lowering<'_> {
             Type::Chosen { width, precision, .. } => Some((width, precision?)),
             _ => None,
         });
-        let (rows, group_size) = (self.rows(), experts::group_size(self.rows(), &quantised.collect::<Vec<_>>()));
-        let mixture = Mixture { experts: experts as u32, chosen: chosen as u32, rows, group_size };
+        let mut mixture = Mixture { experts: experts as u32, chosen: chosen as u32, rows: self.rows(), group_size: 1 };
+        mixture.group_size = experts::group_size(mixture, &quantised.collect::<Vec<_>>());
         Layer { mixture, row_set: self.row_set, shares: self.options().cores.max(LEAST_SHARES) }
     }
 
@@ -125,7 +125,10 @@ impl Lowering<'_> {
             graph[source].op == Op::Experts(ExpertOp::Product) && graph.operands(source).contains(&route)
         };
         let starts_early = graph.operands(x).into_iter().any(is_same_layer);
-        let stagger = if graph.users(x).any(|other| other < value) { layer.shares / 2 } else { 0 };
-        self.complete_for_experts(value, BlockExperts { layer, product, starts_early, stagger }, bound);
+        let has_one_input = !layer.mixture.has_table() && matches!(graph[graph.operands(x)[0]].ty, Type::Plane { .. });
+        let is_staggered = graph.users(x).any(|other| other < value);
+        let (cores, banks) = (self.options().cores, self.options().target.banks());
+        let kernel = BlockExperts { layer, product, starts_early, has_one_input, is_staggered, cores, banks };
+        self.complete_for_experts(value, kernel, bound);
     }
 }

@@ -3,6 +3,7 @@
 //! The experts' matrices are spread over the banks, and are in no stream. Any core can then take any part of any
 //! expert, and while a router runs, DRAM goes on filling the rings with the weights that are known.
 
+mod chunks;
 mod combine;
 mod dense;
 mod dispatch;
@@ -10,6 +11,7 @@ mod group;
 mod product;
 mod route;
 mod steering;
+mod teams;
 
 use vttc_ir::Precision;
 use vttc_plan::activations::{Activations, MAX_TOKENS, OCTET};
@@ -42,14 +44,15 @@ pub struct Layer {
     pub shares: u32,
 }
 
-/// The most choices in a group, for steps of so many rows and for these widths of quantised activations.
-pub fn group_size(rows: u32, inputs: &[(usize, Precision)]) -> u32 {
+/// The most choices in a group, for these widths of quantised activations.
+pub fn group_size(Mixture { experts, chosen, rows, .. }: Mixture, inputs: &[(usize, Precision)]) -> u32 {
     let fits = |&tokens: &u32| {
         let bytes = |precision| Activations { tokens, digits: digits(precision) }.record_bytes() as usize;
         inputs.iter().all(|&(width, precision)| width.div_ceil(TILE_COLUMNS) * bytes(precision) <= GROUP_BYTES)
     };
-    // Two octets are the fewest that a relay takes.
-    let mut sizes = [MAX_TOKENS, 2 * OCTET].into_iter().skip(usize::from(rows <= 2 * OCTET));
+    // Where few experts fill more, groups have two octets, the fewest that a relay takes. Fewer bytes then move.
+    let mut sizes =
+        [MAX_TOKENS, 2 * OCTET].into_iter().skip(usize::from(rows <= 2 * OCTET || rows * chosen <= experts * OCTET));
     if rows == 1 { 1 } else { sizes.find(fits).unwrap_or(OCTET) }
 }
 

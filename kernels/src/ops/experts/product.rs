@@ -1,15 +1,18 @@
 //! The product with experts of a block format. Its arithmetic is that of [`Product`].
 //!
-//! The work comes in *pieces*, each a band of one group's expert. An item takes a run of them, so that it reads few groups'
-//! activations. It reads the weights itself, a *chunk* of some tiles ahead.
+//! The work comes in *pieces*, each a band of one group's expert. Each core has one item, which takes a run of its
+//! [`Team`]'s pieces, so that it needs few groups' activations. It reads the weights itself, in [`Chunks`].
 
 use vttc_isa::noc::MAX_BYTES;
+use vttc_plan::activations::MAX_TOKENS;
 use vttc_plan::experts::{ExpertProduct, Mixture};
 use vttc_plan::tile::{BAND_ROWS, TILE_COLUMNS};
 
+use super::chunks::Chunks;
 use super::steering::Steering;
+use super::teams::Team;
 use super::{BIASES, Layer};
-use crate::builder::{Builder, IntoScalar, Scalar, Statement};
+use crate::builder::{Builder, Scalar, Statement};
 use crate::ops::common::limits;
 use crate::ops::product::{Addend, Product, WEIGHTS, band};
 use crate::{Cost, Items, Kernel, Operand, RESULT, Records, Timing, X};
@@ -27,8 +30,12 @@ pub struct BlockExperts {
     pub product: Product,
     /// See [`ExpertProduct::starts_early`].
     pub starts_early: bool,
-    /// Less than the shares. It moves the odd pieces to other items than those of a product in the same stage.
-    pub stagger: u32,
+    /// All groups have the same activations.
+    pub has_one_input: bool,
+    /// Its odd pieces go to other cores than those of the product before it, in the same stage.
+    pub is_staggered: bool,
+    pub cores: u32,
+    pub banks: u32,
 }
 
 impl Kernel for BlockExperts {
@@ -37,8 +44,8 @@ impl Kernel for BlockExperts {
     }
 
     fn operands(&self) -> Vec<Operand> {
-        let (layer, Product { outputs, columns, precision, .. }) = (self.layer, self.product);
-        let weights = Records::list(self.band_bytes() as usize, (layer.mixture.experts * self.bands()) as usize);
+        let (layer, Product { format, outputs, columns, precision, .. }) = (self.layer, self.product);
+        let weights = Records::list(format.band_bytes(columns), layer.mixture.experts as usize * self.bands() as usize);
         let mut operands = vec![
             Operand::step(),
             WEIGHTS.read(weights).looked_up(),
@@ -51,7 +58,7 @@ impl Kernel for BlockExperts {
     }
 
     fn items(&self) -> Items {
-        Items::per_step(self.layer.shares as usize)
+        Items::per_step(self.cores as usize)
     }
 
     fn limits(&self) -> Result<(), String> {
@@ -60,7 +67,7 @@ impl Kernel for BlockExperts {
 
     fn cost(&self, timing: Timing) -> Cost {
         let (columns, Timing { words, clocks_per_word, .. }) = (self.product.columns, timing);
-        let pieces = f64::from(self.layer.mixture.chosen * self.bands()) / f64::from(self.layer.shares);
+        let pieces = f64::from(self.layer.mixture.chosen * self.bands()) / f64::from(self.cores);
         let copies = if columns > TILE_COLUMNS && !columns.is_multiple_of(TILE_COLUMNS) { 2.0 } else { 1.0 };
         let band = (words - FRAME_WORDS) / copies * columns.div_ceil(TILE_COLUMNS) as f64 + FRAME_WORDS;
         Cost::each_item(pieces.max(1.0) * band * clocks_per_word)
@@ -71,18 +78,19 @@ impl Kernel for BlockExperts {
             b.await_inputs();
         }
         let steering = Steering::new(b, self.layer.mixture);
-        let stagger = b.yielding(|to| Statement::Argument { to, index: b.operand_count() });
-        let [first, end] = [b.item(), b.item() + 1u32].map(|share| self.first_piece(b, steering, share, stagger));
-        b.when(first.less(end), || self.pieces(b, steering, b.variable(first), end));
+        // Every team needs all the groups' activations, which for many rows are large.
+        let team = Team::new(b, self.cores, self.banks, self.layer.mixture.rows <= MAX_TOKENS);
+        let [first, end] = [team.rank, team.rank + 1u32].map(|rank| self.first_piece(b, steering, team, rank));
+        b.when(first.less(end), || self.pieces(b, steering, team, [b.variable(first), end]));
         b.wait();
     }
 
     fn routine_key(&self) -> String {
-        format!("{:?}", BlockExperts { stagger: 0, ..*self })
+        format!("{:?}", BlockExperts { is_staggered: false, ..*self })
     }
 
     fn arguments(&self) -> Vec<u32> {
-        vec![self.stagger]
+        vec![self.is_staggered.into()]
     }
 
     fn reads_experts(&self) -> Option<Mixture> {
@@ -100,29 +108,20 @@ impl BlockExperts {
         (self.product.outputs / BAND_ROWS) as u32
     }
 
-    fn band_bytes(&self) -> u32 {
-        self.product.format.band_bytes(self.product.columns) as u32
-    }
-
     fn is_biased(&self) -> bool {
         self.product.addend != Addend::None
     }
 
-    /// The first piece of a share, such that all shares take about as long.
-    fn first_piece<'b>(
-        &self,
-        b: &'b Builder,
-        steering: Steering<'b>,
-        share: Scalar<'b>,
-        stagger: Scalar<'b>,
-    ) -> Scalar<'b> {
-        let (bands, shares, groups) = (self.bands(), self.layer.shares, steering.group_count());
+    /// Which of its team's pieces the core of this rank starts with, such that all take about as long.
+    fn first_piece<'b>(&self, b: &'b Builder, steering: Steering<'b>, team: Team<'b>, rank: Scalar<'b>) -> Scalar<'b> {
+        let (bands, groups) = (self.bands(), steering.group_count());
         let part_of = |total: Scalar<'b>| {
-            let (each, odd) = total.split(shares);
-            share * each + (share * odd + stagger) / shares
+            let is_staggered = b.yielding(|to| Statement::Argument { to, index: b.operand_count() });
+            let (each, odd) = total.split(team.size);
+            rank * each + (rank * odd + is_staggered * (team.size / 2u32)) / team.size
         };
         if !self.layer.mixture.has_table() {
-            return part_of(groups * bands);
+            return part_of(team.pieces_before(groups * bands));
         }
         // A relay mostly waits for DRAM, which takes as long for any group. Otherwise the time goes by the octets.
         let is_relay = band::relay(&self.product.stored(), self.product.safe_codes).is_some();
@@ -138,16 +137,17 @@ impl BlockExperts {
         });
         let before = time_before(group);
         let band = (start - before * bands) / (time_before(group + 1u32) - before);
-        (group * bands + band).max(0u32).min(groups * bands)
+        team.pieces_before((group * bands + band).max(0u32).min(groups * bands))
     }
 
-    fn pieces<'b>(&self, b: &'b Builder, steering: Steering<'b>, piece: Scalar<'b>, end: Scalar<'b>) {
-        let (product, safe) = (self.product.stored(), self.product.safe_codes);
+    fn pieces<'b>(&self, b: &'b Builder, steering: Steering<'b>, team: Team<'b>, [piece, end]: [Scalar<'b>; 2]) {
+        let (product, safe, bands) = (self.product.stored(), self.product.safe_codes, self.bands());
         let record_of = |piece: Scalar<'b>| {
-            let (group, band) = piece.split(self.bands());
-            steering.expert(group) * self.bands() + band
+            let place @ (group, _) = team.piece(piece, bands);
+            let expert = steering.expert(group);
+            expert * bands + team.band(place, expert, bands)
         };
-        let weights = Chunks::start(b, self, record_of(piece));
+        let weights = Chunks::start(b, self.product.format, self.product.columns, record_of(piece));
         if self.starts_early {
             b.await_inputs();
         }
@@ -157,8 +157,8 @@ impl BlockExperts {
         let held = b.variable(-1);
         band::with_activations(b, &product, safe, || {
             b.repeat(|| {
-                let (group, own) = b.variable(piece).split(self.bands());
-                b.when(group.differs(held), || {
+                let (group, own) = (b.variable(team.piece(piece, bands).0), weights.record % bands);
+                b.when(if self.has_one_input { held.less(0u32) } else { held.differs(group) }, || {
                     held.set(group);
                     b.each(tiles, |tile| {
                         for done in (0..record_bytes).step_by(MAX_BYTES as usize) {
@@ -190,67 +190,5 @@ impl BlockExperts {
                 piece.less(end)
             })
         });
-    }
-}
-
-/// Two buffers for chunks: one is multiplied while the other fills.
-#[derive(Clone, Copy)]
-struct Chunks<'b> {
-    b: &'b Builder,
-    chunk_bytes: u32,
-    band_bytes: u32,
-    /// Takes either buffer's address to the other's.
-    flip: u32,
-    /// The buffer that is filling, and the record and the offset that it is read from.
-    filling: Scalar<'b>,
-    record: Scalar<'b>,
-    offset: Scalar<'b>,
-    /// The record of the band after that, or -1.
-    following: Scalar<'b>,
-    /// What is left in the other buffer.
-    tile: Scalar<'b>,
-    end: Scalar<'b>,
-}
-
-impl<'b> Chunks<'b> {
-    fn start(b: &'b Builder, kernel: &BlockExperts, record: Scalar<'b>) -> Chunks<'b> {
-        let (tile_bytes, band_bytes) = (kernel.product.format.tile_bytes(TILE_COLUMNS) as u32, kernel.band_bytes());
-        let chunk_bytes = if band_bytes <= MAX_BYTES { band_bytes } else { MAX_BYTES / tile_bytes * tile_bytes };
-        let [first, second] = [(); 2].map(|()| b.scratch(chunk_bytes as usize));
-        let [offset, following, tile, end] = [(); 4].map(|()| b.variable(0u32));
-        let (filling, record) = (b.variable(first), b.variable(record));
-        let chunks =
-            Chunks { b, chunk_bytes, band_bytes, flip: first ^ second, filling, record, offset, following, tile, end };
-        chunks.read();
-        chunks
-    }
-
-    /// Of the chunk that is filling.
-    fn bytes(self) -> Scalar<'b> {
-        (self.band_bytes.scalar(self.b) - self.offset).min(self.chunk_bytes)
-    }
-
-    fn read(self) {
-        self.b.read(WEIGHTS, self.record, self.offset, self.bytes(), self.filling);
-    }
-
-    /// The address of the next tile. The one before must be done with.
-    fn take(self, bytes: u32) -> Scalar<'b> {
-        let Chunks { b, filling, record, offset, tile, end, .. } = self;
-        b.when(tile.at_least(end), || {
-            tile.set(filling);
-            end.set(filling + self.bytes());
-            filling.set(filling ^ self.flip);
-            offset.increase(self.chunk_bytes);
-            b.when(offset.at_least(self.band_bytes), || {
-                offset.set(0u32);
-                record.set(self.following);
-            });
-            b.wait();
-            b.when(record.at_least(0u32), || self.read());
-        });
-        let taken = b.variable(tile);
-        tile.increase(bytes);
-        taken
     }
 }
