@@ -6,12 +6,14 @@
 //! Nothing here prints, takes a signal, opens a file or knows HTTP. Long work reports to its caller's [`Monitor`].
 
 mod dispatcher;
+mod grammar;
 mod jobs;
 mod model;
 mod monitor;
 mod reply;
 
 pub use dispatcher::{Dispatcher, Event, Inspector, Rate, Update};
+pub use grammar::{GRAMMAR_FAILED, Grammars};
 pub use jobs::{random, seed, validate};
 pub use model::Model;
 pub use monitor::{Amount, Interrupted, Monitor, Progress, Silent};

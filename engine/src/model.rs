@@ -1,9 +1,11 @@
 //! Turns a prompt or a conversation into a job.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use vttc_runtime::{CheckedPlan, Job};
-use vttc_text::{ChatTemplate, Conversation, Error, Tokenizer};
+use vttc_text::{ChatTemplate, Conversation, Dialect, Error, Tokenizer};
+
+use crate::Grammars;
 
 /// A plan with what it takes to talk to it.
 pub struct Model {
@@ -12,9 +14,27 @@ pub struct Model {
     pub tokenizer: Tokenizer,
     /// A model without a usable template can still complete text.
     pub template: Result<ChatTemplate, Error>,
+    pub dialect: Dialect,
+    grammars: OnceLock<Result<Grammars, String>>,
 }
 
 impl Model {
+    pub fn new(
+        name: String,
+        plan: Arc<CheckedPlan>,
+        tokenizer: Tokenizer,
+        template: Result<ChatTemplate, Error>,
+    ) -> Model {
+        let dialect = template.as_ref().map(|template| template.dialect(&tokenizer)).unwrap_or_default();
+        Model { name, plan, tokenizer, template, dialect, grammars: OnceLock::new() }
+    }
+
+    /// They are built when they are first needed.
+    pub fn grammars(&self) -> Result<&Grammars, String> {
+        let build = || Grammars::new(&self.tokenizer, self.plan.manifest().vocabulary_size, &self.dialect);
+        self.grammars.get_or_init(build).as_ref().map_err(String::clone)
+    }
+
     /// A greedy job that ends at an end token, and takes up what the cache holds of its prompt.
     pub fn job(&self, prompt: Vec<u32>, max_tokens: usize) -> Job {
         let mut job = Job::new(prompt, max_tokens);

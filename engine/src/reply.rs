@@ -1,7 +1,12 @@
 //! A job's tokens to text and tool calls.
 
+use std::collections::VecDeque;
+
+use serde_json::Value;
 use vttc_runtime::{Finish, Token};
-use vttc_text::{Decoder, ReasoningSplitter, ReplyPart, StopFilter, Tokenizer, ToolCallParser, opened_reasoning};
+use vttc_text::{
+    ChannelParser, Decoder, Demands, Dialect, ReasoningSplitter, ReplyPart, StopFilter, Tokenizer, ToolCallParser,
+};
 
 use crate::Update;
 
@@ -13,11 +18,14 @@ pub enum Ending {
     MaxTokens,
     ContextFull,
     Cancelled,
+    GrammarFailed,
 }
 
 /// What one token adds to a reply.
 #[derive(Default)]
 pub struct Piece {
+    /// The first token of a prompt that is scored, which comes before `token` and has no logprob.
+    pub unscored: Option<u32>,
     /// Absent for an end token.
     pub token: Option<Token>,
     /// How many characters the tokens before it had completed.
@@ -29,8 +37,16 @@ pub struct Piece {
 pub struct Reply {
     /// Text that the reply starts with though the model did not write it, until it is sent.
     opening: String,
+    /// Of a prompt that is scored: its first token until that is sent, and the offsets of those that have yet to come.
+    unscored: Option<u32>,
+    given: VecDeque<usize>,
+    /// Whether nothing but that prompt is wanted.
+    is_mute: bool,
     decoder: Decoder,
     stops: StopFilter,
+    dialect: Dialect,
+    /// In place of the next two.
+    channels: Option<ChannelParser>,
     calls: Option<ToolCallParser>,
     reasoning: Option<ReasoningSplitter>,
     /// Control tokens that stay in the text, since they give it its structure.
@@ -48,8 +64,13 @@ impl Reply {
     pub fn new(stops: Vec<String>, ignore_eos: bool) -> Reply {
         Reply {
             opening: String::new(),
+            unscored: None,
+            given: VecDeque::new(),
+            is_mute: false,
             decoder: Decoder::new(true),
             stops: StopFilter::new(stops),
+            dialect: Dialect::default(),
+            channels: None,
             calls: None,
             reasoning: None,
             tags: Vec::new(),
@@ -63,9 +84,10 @@ impl Reply {
         }
     }
 
-    /// For a chat: starts the reply with `<think>` if its prompt ends so.
-    pub fn after(self, tokenizer: &Tokenizer, prompt: &[u32]) -> Reply {
-        Reply { tags: ReasoningSplitter::TAGS.into(), ..self }.starting_with(opened_reasoning(tokenizer, prompt))
+    /// For a chat: reads the reply in this dialect, and starts it with what its prompt has begun, such as `<think>`.
+    pub fn after(self, dialect: Dialect, tokenizer: &Tokenizer, prompt: &[u32]) -> Reply {
+        let channels = dialect.has_channels().then(ChannelParser::default);
+        Reply { dialect, channels, tags: dialect.tags(false), ..self }.starting_with(dialect.opening(tokenizer, prompt))
     }
 
     /// Stop strings do not apply to this text.
@@ -73,15 +95,56 @@ impl Reply {
         Reply { opening, ..self }
     }
 
-    /// Gives the reasoning as [`ReplyPart::Reasoning`], without its tags.
-    pub fn separate_reasoning(&mut self) {
-        self.reasoning = Some(ReasoningSplitter::default());
+    /// For a job that is given all but the first of these tokens, whose text the reply [starts with](Reply::starting_with).
+    pub fn scoring(self, tokenizer: &Tokenizer, prompt: &[u32]) -> Reply {
+        let (mut rest, mut characters) = (self.opening.as_bytes(), 0);
+        let offset = |&id: &u32| {
+            // The text lacks a start token, and the space that some tokenizers put first.
+            let forms = [Some(tokenizer.piece(id)), tokenizer.piece(id).strip_prefix(b" ")];
+            let own = forms.into_iter().flatten().find(|form| rest.starts_with(form)).unwrap_or_default();
+            rest = &rest[own.len()..];
+            let before = characters;
+            characters += own.iter().filter(|&&byte| byte & 0xC0 != 0x80).count();
+            before
+        };
+        let mut given: VecDeque<_> = prompt.iter().map(offset).collect();
+        given.pop_front();
+        Reply { unscored: prompt.first().copied(), given, characters: self.opening.chars().count(), ..self }
     }
 
-    /// Unless `parallel`, the first call ends the reply.
-    pub fn find_calls(&mut self, parser: ToolCallParser, parallel: bool) {
-        self.tags.extend(parser.syntax().tags());
-        (self.calls, self.max_calls) = (Some(parser), if parallel { usize::MAX } else { 1 });
+    /// Drops what the model adds. A job must ask for a token, even if only its prompt is wanted.
+    pub fn muted(self) -> Reply {
+        Reply { is_mute: true, ..self }
+    }
+
+    /// Whether the next token is the model's own.
+    pub fn is_generating(&self) -> bool {
+        self.given.is_empty() && !self.is_mute
+    }
+
+    /// Gives the reasoning as [`ReplyPart::Reasoning`], without its tags.
+    pub fn separate_reasoning(&mut self) {
+        match &mut self.channels {
+            Some(channels) => channels.separate_reasoning(),
+            None => self.reasoning = Some(ReasoningSplitter::new(self.dialect.reasoning)),
+        }
+    }
+
+    /// Finds calls of these tools, in the dialect's syntax. Unless `parallel`, the first call ends the reply.
+    pub fn find_calls(&mut self, tools: &[Value], parallel: bool) {
+        let parser = |syntax| ToolCallParser::new(syntax, tools).reasoning_between(self.dialect.reasoning);
+        match &mut self.channels {
+            Some(channels) => channels.find_calls(),
+            None => self.calls = self.dialect.calls.map(parser),
+        }
+        (self.tags, self.max_calls) = (self.dialect.tags(true), if parallel { usize::MAX } else { 1 });
+    }
+
+    /// For a job whose grammar was compiled from these demands. It comes after [`Reply::find_calls`].
+    pub fn hold(&mut self, demands: &Demands) {
+        self.tags = self.dialect.grammar_tags(!demands.tools.is_empty());
+        self.calls = self.calls.take().map(|parser| parser.holding(&demands.tools));
+        self.channels.iter_mut().for_each(ChannelParser::hold);
     }
 
     /// Set by the job's last update at the latest. If it is set earlier, the job should be cancelled.
@@ -105,10 +168,12 @@ impl Reply {
     }
 
     /// `None` once the reply has ended.
-    pub fn push(&mut self, tokenizer: &Tokenizer, update: Update) -> Option<Piece> {
+    pub fn push(&mut self, tokenizer: &Tokenizer, mut update: Update) -> Option<Piece> {
         if self.ending.is_some() {
             return None;
         }
+        let given = self.given.pop_front().map(|offset| (update.token.take(), offset));
+        update.token.take_if(|_| self.is_mute);
         self.tokens += usize::from(update.token.is_some());
         let is_end = |token: &Token| !self.ignore_eos && tokenizer.end_tokens().contains(&token.id);
         let at_end_token = update.token.as_ref().is_some_and(is_end);
@@ -135,17 +200,19 @@ impl Reply {
             passed += &self.stops.finish();
         }
         let stopped = at_end_token || self.stops.stopped();
-        let parts = self.split(passed, last || stopped);
+        let parts = self.split(passed, last || stopped, token.is_some());
         let parts = self.take_reasoning_out(parts, last || stopped, token.is_some());
         self.ending = match update.finish {
             _ if self.call_count == self.max_calls || (stopped && self.call_count > 0) => Some(Ending::ToolCalls),
             _ if stopped => Some(Ending::Stop),
+            Some(Finish::GrammarFailed) => Some(Ending::GrammarFailed),
             None => None,
             Some(Finish::Cancelled) => Some(Ending::Cancelled),
             Some(Finish::ContextFull) => Some(Ending::ContextFull),
             Some(_) => Some(Ending::MaxTokens),
         };
-        Some(Piece { token, offset, parts })
+        let (token, offset) = given.unwrap_or((token, offset));
+        Some(Piece { unscored: self.unscored.take(), token, offset, parts })
     }
 
     fn take_reasoning_out(&mut self, parts: Vec<ReplyPart>, last: bool, has_token: bool) -> Vec<ReplyPart> {
@@ -159,14 +226,17 @@ impl Reply {
         parts
     }
 
-    fn split(&mut self, text: String, last: bool) -> Vec<ReplyPart> {
-        let Some(parser) = &mut self.calls else {
-            return Vec::from_iter((!text.is_empty()).then_some(ReplyPart::Text(text)));
+    fn split(&mut self, text: String, last: bool, has_token: bool) -> Vec<ReplyPart> {
+        let mut parts = match (&mut self.channels, &mut self.calls) {
+            (Some(channels), _) => {
+                let was_reasoning = channels.is_reasoning();
+                let parts = channels.push(&text, last);
+                self.reasoning_tokens += usize::from(has_token && (was_reasoning || channels.is_reasoning()));
+                parts
+            }
+            (_, Some(parser)) => [parser.push(&text), if last { parser.finish() } else { Vec::new() }].concat(),
+            _ => Vec::from_iter((!text.is_empty()).then_some(ReplyPart::Text(text))),
         };
-        let mut parts = parser.push(&text);
-        if last {
-            parts.extend(parser.finish());
-        }
         parts.retain(|part| {
             let wanted = self.call_count < self.max_calls;
             self.call_count += usize::from(wanted && matches!(part, ReplyPart::Call(_)));

@@ -4,6 +4,7 @@
 //! (`api`) only translates: from its JSON to a `Request`, and from the worker's events back to its JSON.
 
 mod api;
+mod constrain;
 mod error;
 mod health;
 mod http;

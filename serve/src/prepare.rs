@@ -2,11 +2,11 @@
 
 use vttc_engine::{Model, Reply};
 use vttc_runtime::{Job, Sampling};
-use vttc_text::{ChatTemplate, ToolCallParser};
+use vttc_text::Dialect;
 
-use crate::Reasoning;
 use crate::error::ApiError;
-use crate::request::{Chat, Input, Prompt, Request};
+use crate::request::{Chat, Echo, Format, Input, Prompt, Request};
+use crate::{Reasoning, constrain};
 
 /// One of a request's answers: a job that the dispatcher will accept, and the reader of its tokens.
 pub struct Choice {
@@ -21,24 +21,21 @@ pub fn choices(model: &Model, request: &Request) -> Result<Vec<Choice>, ApiError
     let reply = Reply::new(request.stops.clone(), request.ignore_eos);
     let firsts = match &request.input {
         Input::Chat(chat) => vec![answer_chat(model, chat, request.max_tokens, reply)?],
-        Input::Prompts { prompts, echo } => {
-            let answer = |prompt: &Prompt| {
-                let (ids, echoed) = match prompt {
-                    Prompt::Text(text) => {
-                        let ids = model.tokenizer.encode(text.as_bytes());
-                        (ids.map_err(|error| ApiError::invalid(Some("prompt"), error))?, echo.then(|| text.clone()))
-                    }
-                    Prompt::Ids(ids) => (ids.clone(), None),
-                };
-                let job = checked(model, model.job(ids, request.max_tokens))?;
-                let echoed = echoed.or_else(|| echo.then(|| model.tokenizer.decode(&job.prompt, false)));
-                Ok((job, reply.clone().starting_with(echoed.unwrap_or_default())))
-            };
-            prompts.iter().map(answer).collect::<Result<_, ApiError>>()?
+        Input::Prompts { prompts, echo, format } => {
+            let answer = |prompt| answer_prompt(model, prompt, *echo, request.max_tokens, reply.clone());
+            let mut answers = prompts.iter().map(answer).collect::<Result<Vec<_>, _>>()?;
+            hold_all(model, format.as_ref(), &mut answers)?;
+            answers
         }
     };
+    let size = model.plan.manifest().vocabulary_size;
+    if let Some(bias) = request.biases.iter().find(|bias| bias.token >= size) {
+        let why = format!("`logit_bias` has token {}, which is outside the model's vocabulary of {size}", bias.token);
+        return Err(ApiError::invalid(Some("logit_bias"), why));
+    }
     let mut choices = Vec::new();
     for (mut job, reply) in firsts {
+        job.biases = request.biases.clone();
         if request.ignore_eos {
             job.stop_tokens.clear();
         }
@@ -51,17 +48,56 @@ pub fn choices(model: &Model, request: &Request) -> Result<Vec<Choice>, ApiError
     Ok(choices)
 }
 
-fn answer_chat(model: &Model, chat: &Chat, max_tokens: usize, reply: Reply) -> Result<(Job, Reply), ApiError> {
-    let job = model.chat_job(&chat.conversation, max_tokens).map_err(|error| template_error(chat, error))?;
-    let mut reply = reply.after(&model.tokenizer, &job.prompt);
-    if !chat.conversation.tools.is_empty() {
-        let syntax = model.template.as_ref().ok().and_then(ChatTemplate::tool_syntax);
-        let why = "the model's chat template has no tool calls, or none of the forms that vttc reads \
-            (Qwen, Llama 3, Mistral, GLM, Granite, Nemotron); leave `tools` out";
-        let syntax = syntax.ok_or_else(|| ApiError::invalid(Some("tools"), why))?;
-        reply.find_calls(ToolCallParser::new(syntax, &chat.conversation.tools), chat.parallel_calls);
+fn answer_prompt(
+    model: &Model,
+    prompt: &Prompt,
+    echo: Echo,
+    max_tokens: usize,
+    reply: Reply,
+) -> Result<(Job, Reply), ApiError> {
+    let ids = match prompt {
+        Prompt::Text(text) => {
+            model.tokenizer.encode(text.as_bytes()).map_err(|error| ApiError::invalid(Some("prompt"), error))?
+        }
+        Prompt::Ids(ids) => ids.clone(),
+    };
+    let mut job = checked(model, model.job(ids, max_tokens.max(1)))?;
+    let mut reply = match (echo, prompt) {
+        (Echo::No, _) => reply,
+        (_, Prompt::Text(text)) => reply.starting_with(text.clone()),
+        (_, Prompt::Ids(ids)) => reply.starting_with(model.tokenizer.decode(ids, false)),
+    };
+    if echo == Echo::WithLogprobs {
+        reply = reply.scoring(&model.tokenizer, &job.prompt);
+        job.given = job.prompt.split_off(1);
+        job.max_tokens = job.given.len().saturating_add(max_tokens).max(1);
     }
-    if chat.reasoning == Reasoning::Separate {
+    Ok((job, if max_tokens == 0 { reply.muted() } else { reply }))
+}
+
+/// Plain prompts have no dialect, so their answers share a grammar.
+fn hold_all(model: &Model, format: Option<&Format>, answers: &mut [(Job, Reply)]) -> Result<(), ApiError> {
+    let Some(format) = format else { return Ok(()) };
+    let grammar = constrain::compile(model, &constrain::of_format(format), Some(format), &Dialect::default(), &[])?;
+    answers.iter_mut().for_each(|(job, _)| job.grammar = Some(grammar.clone()));
+    Ok(())
+}
+
+fn answer_chat(model: &Model, chat: &Chat, max_tokens: usize, reply: Reply) -> Result<(Job, Reply), ApiError> {
+    let mut job = model.chat_job(&chat.conversation, max_tokens).map_err(|error| template_error(chat, error))?;
+    let mut reply = reply.after(model.dialect, &model.tokenizer, &job.prompt);
+    if !chat.conversation.tools.is_empty() {
+        let why = "the model's chat template has no tool calls, or none of the forms that vttc reads \
+            (Qwen, Llama 3, Mistral, GLM, Gemma 4, gpt-oss, Granite, Phi, Nemotron); leave `tools` out";
+        model.dialect.calls.ok_or_else(|| ApiError::invalid(Some("tools"), why))?;
+        reply.find_calls(&chat.conversation.tools, !chat.calls.just_one);
+    }
+    if let Some(demands) = constrain::of_chat(model, chat)? {
+        job.grammar = Some(constrain::compile(model, &demands, chat.format.as_ref(), &model.dialect, &job.prompt)?);
+        reply.hold(&demands);
+    }
+    // Reasoning in the text would keep it from being JSON.
+    if chat.reasoning == Reasoning::Separate || chat.format.is_some() {
         reply.separate_reasoning();
     }
     Ok((job, reply))

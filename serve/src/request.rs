@@ -1,6 +1,7 @@
 //! What a request asks for, whichever API it came through.
 
-use vttc_runtime::Sampling;
+use serde_json::Value;
+use vttc_runtime::{Bias, Sampling};
 use vttc_text::Conversation;
 
 use crate::Reasoning;
@@ -18,16 +19,39 @@ pub struct Request {
     /// All but the seed.
     pub sampling: Sampling,
     pub seed: Option<u64>,
+    pub biases: Vec<Bias>,
     pub stream: bool,
 }
 
 pub enum Input {
-    /// With `echo`, each answer starts with its prompt.
-    Prompts {
-        prompts: Vec<Prompt>,
-        echo: bool,
-    },
-    Chat(Chat),
+    Prompts { prompts: Vec<Prompt>, echo: Echo, format: Option<Format> },
+    Chat(Box<Chat>),
+}
+
+/// Whether each answer starts with its prompt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Echo {
+    No,
+    Text,
+    WithLogprobs,
+}
+
+/// An answer must be JSON that is valid under this schema.
+pub struct Format {
+    pub schema: Value,
+    /// For errors to name.
+    pub parameter: &'static str,
+}
+
+/// What a request demands of calls.
+#[derive(Default)]
+pub struct CallRules {
+    /// The names of the tools whose arguments must be valid.
+    pub strict: Vec<String>,
+    /// If only some tools may be called.
+    pub only: Option<Vec<String>>,
+    pub is_forced: bool,
+    pub just_one: bool,
 }
 
 pub enum Prompt {
@@ -37,7 +61,8 @@ pub enum Prompt {
 
 pub struct Chat {
     pub conversation: Conversation,
-    pub parallel_calls: bool,
+    pub calls: CallRules,
+    pub format: Option<Format>,
     pub reasoning: Reasoning,
     /// The parameter that holds the messages, for errors to name.
     pub parameter: &'static str,

@@ -6,7 +6,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::UnboundedSender;
-use vttc_engine::{Dispatcher, Ending, Piece, Reply, Update};
+use vttc_engine::{Dispatcher, Ending, GRAMMAR_FAILED, Piece, Reply, Update};
 use vttc_runtime::Error;
 use vttc_text::Tokenizer;
 
@@ -138,7 +138,7 @@ impl Worker<'_> {
     fn accept(&mut self, dispatcher: &mut Dispatcher, Order { choices, client }: Order) {
         let (mut usage, unfinished) = (Usage::default(), choices.len());
         let add = |(Choice { job, reply, counts_prompt }, key)| {
-            let prompt_tokens = job.prompt.len();
+            let prompt_tokens = job.prompt.len() + job.given.len();
             usage.prompt += if counts_prompt { prompt_tokens } else { 0 };
             dispatcher.add(key, job);
             OpenChoice { reply, prompt_tokens, counts_prompt }
@@ -173,7 +173,7 @@ impl Worker<'_> {
     fn pass_on(&mut self, dispatcher: &mut Dispatcher, key: usize, update: Update) -> Result<(), Error> {
         let (number, choice, has_left_slot) = (key / MAX_CHOICES, key % MAX_CHOICES, update.finish.is_some());
         let Some(open) = self.open.get_mut(&number) else { return Ok(()) };
-        if update.token.is_some() {
+        if update.token.is_some() && open.choices[choice].reply.is_generating() {
             self.metrics.generated_tokens.inc();
             if !std::mem::replace(&mut open.has_token, true) {
                 self.metrics.first_token.observe(open.client.arrived.elapsed().as_secs_f64());
@@ -190,11 +190,12 @@ impl Worker<'_> {
         open.usage.completion += reply.tokens();
         open.usage.reasoning += reply.reasoning_tokens();
         open.unfinished -= 1;
-        _ = open.client.events.send(Event::Ended {
-            choice,
-            ending,
-            stop_string: reply.stop_string().map(String::from),
-        });
+        if ending == Ending::GrammarFailed {
+            (0..open.choices.len()).try_for_each(|other| dispatcher.cancel(number * MAX_CHOICES + other))?;
+        } else {
+            let stop_string = reply.stop_string().map(String::from);
+            _ = open.client.events.send(Event::Ended { choice, ending, stop_string });
+        }
         if open.unfinished == 0
             && let Some(open) = self.open.remove(&number)
         {
@@ -209,6 +210,14 @@ impl Worker<'_> {
             self.metrics.whole_request.observe(client.arrived.elapsed().as_secs_f64());
         }
         let has = |ending| choices.iter().any(|choice| choice.reply.ending() == Some(ending));
+        if has(Ending::GrammarFailed) {
+            self.metrics.count(Outcome::Failed);
+            return client.close(
+                self.log,
+                "its grammar failed",
+                Event::Failed(ApiError::invalid(None, GRAMMAR_FAILED)),
+            );
+        }
         self.metrics.count(if has(Ending::Cancelled) { Outcome::Dropped } else { Outcome::Finished });
         let endings = [
             (Ending::Cancelled, "the client left"),

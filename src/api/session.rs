@@ -1,9 +1,9 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use vttc_engine::{Dispatcher, Event, Monitor, Silent, Update};
+use vttc_engine::{Dispatcher, Event, GRAMMAR_FAILED, Monitor, Reply, Silent, Update};
 use vttc_runtime::{CheckedPlan, Job};
-use vttc_text::{Decoder, Tokenizer};
+use vttc_text::{Decoder, Demands, Dialect, ReplyPart, Tokenizer};
 
 use super::{Device, Error, ErrorKind, Request};
 use crate::device;
@@ -12,6 +12,8 @@ use crate::device;
 pub struct Session {
     pub(crate) dispatcher: Dispatcher,
     tokenizer: Tokenizer,
+    /// For jobs under a grammar in this dialect: a completion's text is then only its answer, without the reasoning.
+    pub(crate) dialect: Option<Dialect>,
 }
 
 /// What has been generated for a request.
@@ -70,7 +72,7 @@ impl Session {
         monitor: &dyn Monitor,
     ) -> anyhow::Result<Session> {
         let engine = device::load(plan, device.name, device.threads, monitor)?;
-        Ok(Session { dispatcher: Dispatcher::new(engine), tokenizer })
+        Ok(Session { dispatcher: Dispatcher::new(engine), tokenizer, dialect: None })
     }
 
     /// Runs one request to its end.
@@ -124,13 +126,36 @@ impl Session {
     ) -> anyhow::Result<Vec<Completion>> {
         let mut completions: Vec<Completion> = jobs.iter().map(Completion::of).collect();
         let mut decoders = vec![Decoder::new(false); jobs.len()];
+        let reply = |job: &Job| {
+            let mut reply = Reply::new(Vec::new(), false).after(self.dialect?, &self.tokenizer, &job.prompt);
+            reply.hold(&Demands::default());
+            reply.separate_reasoning();
+            Some(reply)
+        };
+        let mut replies: Vec<_> = jobs.iter().map(reply).collect();
         self.dispatcher.run(jobs, monitor, None, |index, event| {
             let Event::Update(update) = event else { return Ok(ControlFlow::Continue(())) };
-            completions[index].push(update, &mut decoders[index], &self.tokenizer);
+            anyhow::ensure!(update.finish != Some(vttc_runtime::Finish::GrammarFailed), GRAMMAR_FAILED);
+            completions[index].text += &match &mut replies[index] {
+                Some(reply) => answer_text(&update, reply, &self.tokenizer),
+                None => text(&update, &mut decoders[index], &self.tokenizer),
+            };
+            completions[index].push(update);
             watch(index, &completions)
         })?;
         Ok(completions)
     }
+}
+
+fn text(update: &Update, decoder: &mut Decoder, tokenizer: &Tokenizer) -> String {
+    let text = update.token.as_ref().map(|token| decoder.push(tokenizer, token.id)).unwrap_or_default();
+    if update.finish.is_some() { text + &decoder.finish() } else { text }
+}
+
+fn answer_text(update: &Update, reply: &mut Reply, tokenizer: &Tokenizer) -> String {
+    let piece = reply.push(tokenizer, Update { token: update.token.clone(), finish: update.finish });
+    let parts = piece.into_iter().flat_map(|piece| piece.parts);
+    parts.filter_map(|part| if let ReplyPart::Text(text) = part { Some(text) } else { None }).collect()
 }
 
 impl std::fmt::Debug for Session {
@@ -144,14 +169,12 @@ impl Completion {
         Completion { prompt_ids: job.prompt.clone(), tokens: Vec::new(), text: String::new(), finish: None }
     }
 
-    fn push(&mut self, update: Update, decoder: &mut Decoder, tokenizer: &Tokenizer) {
+    fn push(&mut self, update: Update) {
         if let Some(token) = update.token {
-            self.text += &decoder.push(tokenizer, token.id);
             let top = token.top.iter().map(|top| Alternative { id: top.token, logprob: top.logprob }).collect();
             self.tokens.push(Token { id: token.id, logprob: token.logprob, top });
         }
         if let Some(finish) = update.finish {
-            self.text += &decoder.finish();
             self.finish = Some(match finish {
                 vttc_runtime::Finish::MaxTokens => Finish::Length,
                 vttc_runtime::Finish::ContextFull => Finish::Context,

@@ -141,6 +141,14 @@ impl CompileArguments {
 }
 
 impl PlanArguments {
+    /// Gives a model this context and this batch, each unless it was given.
+    pub fn suggest(&mut self, context: u32, batch: u32) {
+        if !vttc_plan::is_plan(&self.path) {
+            self.options.ctx.get_or_insert(Context::Positions(context));
+            self.options.batch.get_or_insert(batch);
+        }
+    }
+
     /// Of an `hf:` model it fetches only the headers. The weights come when the plan is made.
     pub fn open(&self, monitor: &dyn Monitor) -> anyhow::Result<Input> {
         if !vttc_plan::is_plan(&self.path) {

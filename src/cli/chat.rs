@@ -104,7 +104,7 @@ impl Chat<'_> {
     /// Streams the reply, and adds the turn to the conversation.
     fn answer(&mut self, question: &str, job: Job) -> Result<()> {
         let (tokenizer, prompt_tokens) = (&self.model.tokenizer, job.prompt.len());
-        let mut reply = Reply::new(Vec::new(), false).after(tokenizer, &job.prompt);
+        let mut reply = Reply::new(Vec::new(), false).after(self.model.dialect, tokenizer, &job.prompt);
         let (mut text, mut cached_tokens, mut out) = (String::new(), 0, std::io::stdout());
         // An interrupt ends the reply and not the chat, so `Dispatcher::run`, which fails at one, will not do.
         self.dispatcher.add(0, job);

@@ -9,6 +9,7 @@ mod completions;
 mod devices;
 mod dump;
 mod keyboard;
+mod perplexity;
 mod plan_watch;
 mod quantisations;
 mod report;
@@ -46,6 +47,8 @@ enum Command {
     Serve(serve::Arguments),
     /// Compare a device with the f32 reference, and find the op at fault
     Check(check::Arguments),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Arguments),
     /// Print the graph after a pass, the commands, the buffers or the machine code
     Dump(dump::Arguments),
     /// Time decoding and prefill
@@ -70,6 +73,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Chat(arguments) => chat::run(arguments, &terminal),
         Command::Serve(arguments) => serve::run(arguments, terminal.clone()),
         Command::Check(arguments) => check::run(arguments, &*terminal),
+        Command::Perplexity(arguments) => perplexity::run(arguments, &*terminal),
         Command::Dump(arguments) => dump::run(arguments, &*terminal),
         Command::Bench(arguments) => bench::run(arguments, &*terminal),
         Command::Devices(arguments) => devices::run(arguments, &*terminal),

@@ -3,13 +3,15 @@
 use std::ffi::OsString;
 use std::io::Write;
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Serialize;
-use vttc_engine::Monitor;
-use vttc_runtime::MAX_TOP_LOGPROBS;
-use vttc_text::{Conversation, Tokenizer};
+use serde_json::Value;
+use vttc_engine::{Grammars, Monitor};
+use vttc_plan::Manifest;
+use vttc_runtime::{Job, MAX_TOP_LOGPROBS};
+use vttc_text::{ChatTemplate, Conversation, Demands, Dialect, Tokenizer};
 
 use super::arguments::{DeviceArguments, PlanArguments};
 use super::sampling::SamplingArguments;
@@ -34,6 +36,9 @@ pub struct Arguments {
     /// The most tokens to generate for each prompt
     #[arg(short = 'n', value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]
     tokens: u32,
+    /// Hold each answer to a JSON Schema, given as such or as a file
+    #[arg(long, value_name = "SCHEMA|FILE")]
+    json_schema: Option<PathBuf>,
     /// Have the device wait for the host after every command
     #[arg(long)]
     eager: bool,
@@ -93,19 +98,28 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
         (_, Some(path)) => text_files::read_prompts(path)?,
         _ => Vec::new(),
     };
+    let schema = arguments.json_schema.as_deref().map(read_schema).transpose()?;
     let (plan, tokenizer) =
         arguments.plan.open(monitor)?.for_device(arguments.device.device, monitor)?.into_plan_and_tokenizer(monitor)?;
-    let prompts =
-        if arguments.chat { as_messages(&tokenizer, &texts)? } else { texts.into_iter().map(Prompt::Text).collect() };
+    let template = arguments.chat.then(|| template::open(&tokenizer)).transpose()?;
+    let prompts = match &template {
+        Some(template) => as_messages(template, &tokenizer, &texts)?,
+        None => texts.into_iter().map(Prompt::Text).collect(),
+    };
     let prompts = prompts.into_iter().chain(arguments.ids.clone().map(Prompt::Ids));
     let sampling = arguments.sampling.sampling(&tokenizer, monitor)?;
     let requests: Vec<Request> = prompts.map(|prompt| request(&arguments, prompt, sampling.clone())).collect();
     // Before the device is loaded, which can take minutes.
-    let jobs = Request::jobs(&requests, plan.manifest(), &tokenizer)?;
+    let mut jobs = Request::jobs(&requests, plan.manifest(), &tokenizer)?;
+    let dialect = template.filter(|_| schema.is_some()).map(|template| template.dialect(&tokenizer));
+    if let Some(schema) = schema {
+        hold(&mut jobs, schema, &dialect.unwrap_or_default(), plan.manifest(), &tokenizer)?;
+    }
 
     let mut printer = Printer { shows_text: !arguments.json, context: plan.manifest().context, index: 0, bytes: 0 };
     let mut session = Session::new(plan, tokenizer, &arguments.device.chosen(), monitor)?;
     session.dispatcher.set_eager(arguments.eager);
+    session.dialect = dialect;
     let completions = session
         .run(&jobs, monitor, |_, completions| printer.catch_up(completions, monitor).map(ControlFlow::Continue))?;
     if arguments.json {
@@ -121,8 +135,29 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     Ok(())
 }
 
-fn as_messages(tokenizer: &Tokenizer, texts: &[Vec<u8>]) -> Result<Vec<Prompt>> {
-    let template = template::open(tokenizer)?;
+fn read_schema(given: &Path) -> Result<Value> {
+    let inline = given.to_str().filter(|text| text.trim_start().starts_with('{')).map(String::from);
+    let text = inline.map_or_else(|| text_files::read(given, "schema"), Ok)?;
+    let schema: Value = serde_json::from_str(&text).context("--json-schema is not JSON")?;
+    ensure!(
+        schema.is_object() || schema.is_boolean(),
+        r#"--json-schema must be an object, such as {{"type": "object"}}"#
+    );
+    Ok(schema)
+}
+
+fn hold(jobs: &mut [Job], schema: Value, dialect: &Dialect, manifest: &Manifest, tokenizer: &Tokenizer) -> Result<()> {
+    let refusal = |why| anyhow!("--json-schema cannot be enforced: {why}");
+    let grammars = Grammars::new(tokenizer, manifest.vocabulary_size, dialect).map_err(refusal)?;
+    let demands = Demands { format: Some(schema), ..Demands::default() };
+    for job in jobs {
+        job.grammar = Some(grammars.compile(&demands, dialect, tokenizer, &job.prompt).map_err(refusal)?);
+        vttc_engine::validate(manifest, job)?;
+    }
+    Ok(())
+}
+
+fn as_messages(template: &ChatTemplate, tokenizer: &Tokenizer, texts: &[Vec<u8>]) -> Result<Vec<Prompt>> {
     let encode = |text: &Vec<u8>| {
         let content = str::from_utf8(text).context("--chat needs a prompt in UTF-8")?;
         let message = serde_json::json!({"role": "user", "content": content});

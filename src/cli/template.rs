@@ -34,7 +34,8 @@ pub fn check(source: &str) -> Result<(), Error> {
 pub fn model(input: Input, monitor: &dyn Monitor) -> anyhow::Result<Model> {
     let name = input.notes()?.name.clone();
     let (plan, tokenizer) = input.into_plan_and_tokenizer(monitor)?;
-    Ok(Model { name, plan, template: open(&tokenizer), tokenizer })
+    let template = open(&tokenizer);
+    Ok(Model::new(name, plan, tokenizer, template))
 }
 
 fn render_in_child(order: &[u8]) -> Result<String, Error> {

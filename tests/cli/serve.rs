@@ -2,6 +2,7 @@
 
 mod answers;
 pub mod client;
+mod constrained;
 mod lifecycle;
 mod load;
 pub mod models;

@@ -97,8 +97,8 @@ def test_a_stop_sequence_and_errors(claude: Anthropic) -> None:
     assert (message.content[-1].text, message.stop_reason, message.stop_sequence) == ("Sure", "stop_sequence", ", now")
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         claude.with_options(api_key="wrong").messages.create(**MESSAGE, max_tokens=1)
-    with pytest.raises(anthropic.BadRequestError, match="cannot be forced"):
-        claude.messages.create(**MESSAGE, max_tokens=1, tool_choice={"type": "any"})
+    with pytest.raises(anthropic.BadRequestError, match="not among"):
+        claude.messages.create(**MESSAGE, max_tokens=1, tool_choice={"type": "tool", "name": "other"})
 
 
 def test_chat_completions(agent: OpenAI) -> None:

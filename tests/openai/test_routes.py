@@ -118,7 +118,7 @@ def test_errors(client: OpenAI, stream: bool) -> None:
         client.completions.create(model="any", prompt=[5] * 300, stream=stream)
     assert too_long.value.code == "context_length_exceeded"
     with pytest.raises(openai.BadRequestError) as unsupported:
-        client.chat.completions.create(**CHAT, logit_bias={"5": 1}, stream=stream)
+        client.chat.completions.create(**CHAT, logit_bias={"five": 1}, stream=stream)
     assert (unsupported.value.type, unsupported.value.param) == ("invalid_request_error", "logit_bias")
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").chat.completions.create(**CHAT, stream=stream)

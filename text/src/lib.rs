@@ -3,13 +3,17 @@
 //! A [`Tokenizer`] gives the ids that llama.cpp gives for a GGUF file's [`Vocabulary`], and those of the `tokenizers`
 //! library for a checkpoint's. A [`ChatTemplate`] turns a [`Conversation`] into a prompt. A reply streams through a
 //! [`Decoder`], a [`StopFilter`], a [`ToolCallParser`] and a [`ReasoningSplitter`], in that order; none of them lets
-//! the result depend on where the stream was cut.
+//! the result depend on where the stream was cut. The template's [`Dialect`] says which tags those look for, and writes the
+//! grammar that holds a reply to some [`Demands`].
 
 mod byte_level;
+mod channels;
 mod characters;
 mod chat;
 mod decoder;
+mod dialect;
 mod error;
+mod grammar;
 mod hugging_face;
 mod merge;
 mod pipeline;
@@ -23,10 +27,13 @@ mod tokenizer;
 mod tool_calls;
 mod vocabulary;
 
+pub use channels::ChannelParser;
 pub use chat::{ChatTemplate, Conversation, Renderer, render_order};
 pub use decoder::Decoder;
+pub use dialect::Dialect;
 pub use error::Error;
-pub use reasoning::{ReasoningSplitter, opened_reasoning};
+pub use grammar::{Calls, Demands, Tool};
+pub use reasoning::{ReasoningSplitter, ReasoningTags};
 pub use stop::StopFilter;
 pub use tokenizer::Tokenizer;
 pub use tool_calls::{ReplyPart, ToolCall, ToolCallParser, ToolSyntax};

@@ -1,30 +1,46 @@
-//! The `<think>` block with which some models start a reply.
+//! The block of reasoning with which some models start a reply.
 
+use crate::ReplyPart;
 use crate::stop::possible_start;
-use crate::{ReplyPart, Tokenizer};
 
-pub const OPEN: &str = "<think>";
-pub const CLOSE: &str = "</think>";
-/// Room for the tag and some white space, even at a token for each byte.
-const TAIL_TOKENS: usize = 16;
-
-/// The end of a prompt from its `<think>` on, if the template has opened the block for the model. A reply needs this in
-/// front of it to be whole.
-pub fn opened_reasoning(tokenizer: &Tokenizer, prompt: &[u32]) -> String {
-    let tail = tokenizer.decode(&prompt[prompt.len().saturating_sub(TAIL_TOKENS)..], true);
-    tail.trim_end().strip_suffix(OPEN).map_or("", |before| &tail[before.len()..]).to_owned()
+/// What stands around the reasoning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReasoningTags {
+    pub open: &'static str,
+    pub close: &'static str,
 }
 
-/// A reply's reasoning and its answer, which is empty if the block was never closed.
-pub fn split(reply: &str) -> Option<(&str, &str)> {
-    let inside = reply.trim_start().strip_prefix(OPEN)?;
-    let (reasoning, answer) = inside.split_once(CLOSE).unwrap_or((inside, ""));
-    Some((reasoning.trim_matches('\n'), answer.trim_start_matches('\n')))
+impl Default for ReasoningTags {
+    fn default() -> Self {
+        Self { open: "<think>", close: "</think>" }
+    }
+}
+
+impl ReasoningTags {
+    pub const MISTRAL: Self = Self { open: "[THINK]", close: "[/THINK]" };
+    pub const GEMMA: Self = Self { open: "<|channel>thought", close: "<channel|>" };
+
+    pub(crate) fn of_template(source: &str) -> Self {
+        [Self::MISTRAL, Self::GEMMA].into_iter().find(|tags| source.contains(tags.close)).unwrap_or_default()
+    }
+
+    /// The parts of them that may be control tokens.
+    pub(crate) fn tokens(self) -> [&'static str; 2] {
+        [self.open.split_inclusive('>').next().unwrap_or(self.open), self.close]
+    }
+
+    /// A reply's reasoning and its answer, which is empty if the block was never closed.
+    pub(crate) fn split(self, reply: &str) -> Option<(&str, &str)> {
+        let inside = reply.trim_start().strip_prefix(self.open)?;
+        let (reasoning, answer) = inside.split_once(self.close).unwrap_or((inside, ""));
+        Some((reasoning.trim_matches('\n'), answer.trim_start_matches('\n')))
+    }
 }
 
 /// Takes the reasoning out of a streamed reply. The tags, and the newlines beside them, are dropped.
 #[derive(Clone, Debug, Default)]
 pub struct ReasoningSplitter {
+    tags: ReasoningTags,
     place: Place,
     held: String,
     /// Whether nothing but newlines has come since the last tag.
@@ -40,8 +56,9 @@ enum Place {
 }
 
 impl ReasoningSplitter {
-    /// The tags that it must be shown, even where they are control tokens.
-    pub const TAGS: [&str; 2] = [OPEN, CLOSE];
+    pub fn new(tags: ReasoningTags) -> Self {
+        Self { tags, ..Self::default() }
+    }
 
     /// The parts that this one decides. A call ends the reasoning, even without a closing tag.
     pub fn push(&mut self, part: ReplyPart) -> Vec<ReplyPart> {
@@ -52,20 +69,20 @@ impl ReasoningSplitter {
         };
         self.held += &text;
         if self.place == Place::Start {
-            match self.held.trim_start().strip_prefix(OPEN) {
+            match self.held.trim_start().strip_prefix(self.tags.open) {
                 Some(inside) => (self.held, self.place, self.after_tag) = (inside.into(), Place::Reasoning, true),
-                None if OPEN.starts_with(self.held.trim_start()) => return Vec::new(),
+                None if self.tags.open.starts_with(self.held.trim_start()) => return Vec::new(),
                 None => self.place = Place::Answer,
             }
         }
         let mut parts = Vec::new();
         if self.place == Place::Reasoning {
-            let close = self.held.find(CLOSE);
-            let end = close.unwrap_or_else(|| possible_start(&self.held, CLOSE));
+            let close = self.held.find(self.tags.close);
+            let end = close.unwrap_or_else(|| possible_start(&self.held, self.tags.close));
             let length = self.held[..end].trim_end_matches('\n').len();
             parts.extend(self.release(length));
             let Some(close) = close else { return parts };
-            self.held.drain(..close - length + CLOSE.len());
+            self.held.drain(..close - length + self.tags.close.len());
             (self.place, self.after_tag) = (Place::Answer, true);
         }
         parts.extend(self.release(self.held.len()));

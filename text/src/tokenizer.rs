@@ -161,6 +161,11 @@ impl Tokenizer {
         self.bos.filter(|_| self.add_bos).into_iter().chain(ids).chain(self.eos.filter(|_| self.add_eos)).collect()
     }
 
+    /// The token that the model wants at the start of a prompt, if any.
+    pub fn start_token(&self) -> Option<u32> {
+        self.bos.filter(|_| self.add_bos)
+    }
+
     /// The bytes of a token, which need not be whole characters. Unused tokens and unknown ids have none.
     pub fn piece(&self, id: u32) -> &[u8] {
         self.pieces.get(id)

@@ -172,7 +172,31 @@ fn the_tool_syntax_is_read_from_the_template() {
     assert_eq!(syntax("[TOOL_CALLS]"), Some(ToolSyntax::Mistral));
     assert_eq!(syntax("<|tool_call|>"), Some(ToolSyntax::Granite));
     assert_eq!(syntax("<TOOLCALL>"), Some(ToolSyntax::Nemotron));
+    assert_eq!(syntax("<|tool|><|/tool|><|tool_call|>"), Some(ToolSyntax::Phi));
+    assert_eq!(syntax("<|tool_call>call:"), Some(ToolSyntax::Gemma));
+    assert_eq!(syntax("<|channel|>final<|message|>"), Some(ToolSyntax::Harmony));
     assert_eq!(syntax(TURNS), None);
+}
+
+#[test]
+fn an_earlier_turn_and_the_tools_go_where_each_family_reads_them() {
+    let call = json!({"function": {"name": "f", "arguments": {"a": 1}}});
+    let turn = json!({"role": "assistant", "content": "Wait.", "reasoning_content": "So.", "tool_calls": [call]});
+    let mut conversation =
+        Conversation { tools: vec![json!({"function": {"name": "f"}})], ..Conversation::new(vec![turn]) };
+    conversation.set_reasoning_effort("none");
+    let shown = |sign: &str, more: &str| {
+        let each = "{% for m in messages %}{{ m.tools }}|{{ m.thinking }}|{{ m.content }};{% endfor %}";
+        render(&format!("{{# {sign} #}}{each}{more}"), &conversation).unwrap()
+    };
+    assert_eq!(shown("[/THINK]", ""), "||[THINK]So.[/THINK]Wait.;");
+    assert_eq!(
+        shown("<|channel|><|message|>", "{{ reasoning_effort + tools[0].function.description }}"),
+        "|So.\nWait.|;low"
+    );
+    let phi = shown("<|/tool|>", "");
+    assert!(phi.starts_with(r#"[{"name":"f"}]||You"#), "{phi}");
+    assert!(phi.ends_with(r#"Wait.<|tool_call|>[{"name":"f","arguments":{"a":1}}]<|/tool_call|>;"#), "{phi}");
 }
 
 #[test]

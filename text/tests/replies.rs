@@ -4,8 +4,8 @@ mod common;
 
 use common::Random;
 use serde_json::json;
-use vttc_text::ToolSyntax::{Glm, Granite, Llama3, Mistral, Nemotron, Qwen};
-use vttc_text::{ReasoningSplitter, ReplyPart, StopFilter, ToolCallParser, ToolSyntax};
+use vttc_text::ToolSyntax::{Gemma, Glm, Granite, Llama3, Mistral, Nemotron, Phi, Qwen};
+use vttc_text::{ChannelParser, ReasoningSplitter, ReplyPart, StopFilter, ToolCallParser, ToolSyntax};
 
 #[test]
 fn a_reply_ends_before_the_first_stop_string_to_be_completed() {
@@ -48,12 +48,15 @@ fn parse(syntax: ToolSyntax, stream: &[&str]) -> String {
     let mut parser = ToolCallParser::new(syntax, &[tool]);
     let mut parts: Vec<_> = stream.iter().flat_map(|text| parser.push(text)).collect();
     parts.extend(parser.finish());
-    let show = |part| match part {
+    parts.into_iter().map(show).collect()
+}
+
+fn show(part: ReplyPart) -> String {
+    match part {
         ReplyPart::Text(text) => text,
         ReplyPart::Reasoning(text) => format!("‹{text}›"),
         ReplyPart::Call(call) => format!("«{} {}»", call.name, call.arguments),
-    };
-    parts.into_iter().map(show).collect()
+    }
 }
 
 const CALLS: &[(ToolSyntax, &str, &str)] = &[
@@ -99,9 +102,16 @@ const CALLS: &[(ToolSyntax, &str, &str)] = &[
     (Mistral, r#"So [1].[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}"#, r#"So [1].«f {"n":1}»«g {}»"#),
     (Granite, r#"<|tool_call|>[{"name": "f", "arguments": {"s": "]"}}]"#, r#"«f {"s":"]"}»"#),
     (Nemotron, r#"<TOOLCALL>[{"name": "f", "arguments": "{}"}, {"name": "g"}]</TOOLCALL> Done."#, "«f {}»«g {}» Done."),
+    (Phi, r#"<|tool_call|>[{"name": "f", "arguments": {"n": 1}}]<|/tool_call|>"#, r#"«f {"n":1}»"#),
+    (
+        Gemma,
+        r#"So.<|tool_call>call:f{a b:[1.5, None,{<|"|>k<|"|>:"j"}],s:<|"|>},"é<|"|>}<tool_call|><|tool_call>call:g{}<tool_call|>"#,
+        r#"So.«f {"a b":[1.5,null,{"k":"j"}],"s":"},\"é"}»«g {}»"#,
+    ),
 ];
 
 const NOT_CALLS: &[(ToolSyntax, &str)] = &[
+    (Gemma, "<|tool_call>call:f{s:bare}<tool_call|> <|tool_call>call:f{n:1"),
     (Glm, "<tool_call>f<arg_key>s</arg_key><arg_value>7</arg_value>"),
     (Glm, "A <tool_call> tag is text.</tool_call>"),
     (Mistral, "[TOOL_CALLS][] [TOOL_CALLS]f is [ARGS]{} [TOOL_CALLS]f[ARGS]{\"n\": "),
@@ -199,6 +209,37 @@ fn reasoning_is_split_off_wherever_the_stream_is_cut() {
                 }
             }
             assert_eq!(found, [reasoning, answer]);
+        }
+    }
+}
+
+#[test]
+fn gpt_osss_channels_are_told_apart_wherever_the_stream_is_cut() {
+    let mut random = Random(7);
+    for (reply, expected) in [
+        (
+            "<|channel|>analysis<|message|>So <|e<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
+            "‹So <|e›Yes.",
+        ),
+        (
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant\
+             <|channel|>commentary to=functions.f <|constrain|>json<|message|>{\"n\": 1}",
+            r#"Wait.«f {"n":1}»"#,
+        ),
+        (" to=functions.f<|channel|>commentary json<|message|>{}<|end|>", "«f {}»"),
+        ("<|channel|>commentary to=functions.f<|message|>{\"n\": ", "{\"n\": "),
+        ("<|channel|>analysis to=python<|message|>1 + 1", "‹1 + 1›"),
+        ("<|channel|>fin", ""),
+        ("Just text.", "Just text."),
+    ] {
+        let reply = format!("<|start|>assistant{reply}");
+        for _ in 0..100 {
+            let mut parser = ChannelParser::default();
+            parser.separate_reasoning();
+            parser.find_calls();
+            let stream = random.cut(&reply).into_iter().map(|text| (text, false)).chain([("", true)]);
+            let found: String = stream.flat_map(|(text, last)| parser.push(text, last)).map(show).collect();
+            assert_eq!(found.replace("›‹", ""), expected);
         }
     }
 }

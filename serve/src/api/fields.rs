@@ -1,11 +1,12 @@
 //! Takes a request's parameters one by one, and gathers every fault. The parameters that the APIs share are here too.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use vttc_runtime::Sampling;
+use vttc_runtime::{Bias, MAX_BIASES, Sampling};
 use vttc_text::Conversation;
 
 use crate::Defaults;
@@ -29,7 +30,6 @@ const IGNORED: [&str; 11] = [
     "cache_prompt",
     "verbosity",
 ];
-pub const NOT_STRICT: &str = "cannot be strict, since arguments are not held to their schema";
 
 #[derive(Deserialize)]
 #[serde(untagged)]
@@ -171,12 +171,30 @@ impl<'a> Fields<'a> {
         }
     }
 
+    /// OpenAI's object from ids to amounts, or llama.cpp's list of pairs, in which `false` bans a token.
+    fn biases(&mut self) -> Vec<Bias> {
+        let Some(given) = self.take::<Value>("logit_bias", "anything") else { return Vec::new() };
+        let entry = |id: Option<u32>, amount: &Value| {
+            let amount = if amount == false { Some(-100.0) } else { amount.as_f64() };
+            Some((id?, amount.filter(|amount| amount.abs() <= 100.0)? as f32))
+        };
+        let id = |pair: &Value| pair[0].as_u64()?.try_into().ok();
+        let amounts: Option<BTreeMap<_, _>> = match &given {
+            Value::Object(all) => all.iter().map(|(id, amount)| entry(id.parse().ok(), amount)).collect(),
+            Value::Array(pairs) => pairs.iter().map(|pair| entry(id(pair), &pair[1])).collect(),
+            _ => None,
+        };
+        let why = format!("must give up to {MAX_BIASES} token ids a number from -100 to 100 each");
+        let amounts = self.check("logit_bias", amounts.filter(|amounts| amounts.len() <= MAX_BIASES).ok_or(why));
+        amounts.into_iter().flatten().map(|(token, amount)| Bias { token, amount }).collect()
+    }
+
     /// A request for one answer, with the parameters that every API takes.
     pub fn request(&mut self, input: Option<Input>, max_tokens: usize, stops: Vec<String>) -> Option<Request> {
         let (sampling, seed) = (self.sampling(), self.take::<Integer>("seed", "a 64-bit integer"));
         let (ignore_eos, stream) = (self.flag("ignore_eos").unwrap_or(false), self.flag("stream").unwrap_or(false));
-        let seed = seed.map(Integer::bits).or(self.defaults.seed);
-        Some(Request { input: input?, copies: 1, max_tokens, stops, ignore_eos, sampling, seed, stream })
+        let (seed, biases) = (seed.map(Integer::bits).or(self.defaults.seed), self.biases());
+        Some(Request { input: input?, copies: 1, max_tokens, stops, ignore_eos, sampling, seed, biases, stream })
     }
 
     /// From messages and tools in the form of `/v1/chat/completions`. The template's variables come from
@@ -198,13 +216,6 @@ impl<'a> Fields<'a> {
             conversation.switches.entry(name).or_insert_with(|| value.clone());
         }
         Some(conversation)
-    }
-
-    /// Whether the tools are on offer, by OpenAI's `tool_choice`.
-    pub fn offers_tools(&mut self) -> bool {
-        let expected = r#""auto" or "none", since a call cannot be forced"#;
-        let choice = self.take_if("tool_choice", expected, |choice: &String| choice == "auto" || choice == "none");
-        choice.is_none_or(|choice| choice == "auto")
     }
 }
 

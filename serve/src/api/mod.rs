@@ -3,6 +3,7 @@
 //! Nothing here knows the network. Reading knows no model either, so that it can be fuzzed.
 
 mod completions;
+mod demands;
 mod fields;
 mod messages;
 mod responses;

@@ -30,7 +30,7 @@ enum Tokens {
 pub fn count_tokens(body: &[u8], model: &Model, defaults: &Defaults) -> Result<Value, ApiError> {
     let mut fields = Fields::new(body, defaults)?;
     let chat = messages::chat(&mut fields);
-    Ok(json!({"input_tokens": prepare::chat_ids(model, &fields.finish(chat)?)?.len()}))
+    Ok(json!({"input_tokens": prepare::chat_ids(model, &*fields.finish(chat)?)?.len()}))
 }
 
 pub fn tokenize(body: &[u8], model: &Model, defaults: &Defaults) -> Result<Tokenized, ApiError> {
@@ -39,7 +39,7 @@ pub fn tokenize(body: &[u8], model: &Model, defaults: &Defaults) -> Result<Token
     let adds_special = ["add_special", "add_special_tokens"].map(|name| fields.flag(name));
     let ids = if fields.peek("messages").is_some() {
         let chat = completions::chat(&mut fields);
-        prepare::chat_ids(model, &fields.finish(chat)?)?
+        prepare::chat_ids(model, &*fields.finish(chat)?)?
     } else {
         // vLLM, whose text is a `prompt`, adds the start token by default, and llama.cpp does not.
         let name = if fields.peek("prompt").is_some() { "prompt" } else { "content" };

@@ -106,8 +106,8 @@ fn what_cannot_be_done_is_refused_in_each_apis_own_form() {
     let server = Server::start(&Sandbox::with_model(&tiny()), "model.gguf");
     let faults = json!({
         "input": [{"role": "user", "content": [{"type": "input_image"}]}, {"type": "item_reference", "id": "a"}],
-        "previous_response_id": "resp_1", "text": {"format": {"type": "json_object"}}, "tool_choice": "required",
-        "tools": [{"type": "function", "name": "f", "strict": true}], "background": true, "reasoning": {"effort": "some"},
+        "previous_response_id": "resp_1", "text": {"format": {"type": "grammar"}}, "tool_choice": "required",
+        "tools": [{"type": "custom", "name": "f"}], "background": true, "reasoning": {"effort": "some"},
         "include": ["message.output_text.logprobs"],
     });
     let message = refusal(server.post(RESPONSES, &faults), 400);

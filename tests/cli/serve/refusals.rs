@@ -49,7 +49,7 @@ fn bad_requests_get_openais_errors() {
     }
     let request = with(&said("hi"), json!({"max_tokens": 1}));
     let faults = json!({
-        "n": 0, "reasoning_effort": "some", "skip_special_tokens": false, "logit_bias": {"5": 1}, "response_format": {"type": "json_object"}, "tool_choice": "required",
+        "n": 0, "reasoning_effort": "some", "skip_special_tokens": false, "logit_bias": {"5": 101}, "response_format": {"type": "json_schema"}, "tool_choice": "required",
         "temperature": 3, "max_tokens": 0, "top_logprobs": 2, "stop": 5, "seed": 0.5, "mirostat": 1,
         "chat_template_kwargs": {"add_generation_prompt": false},
     });

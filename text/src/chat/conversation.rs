@@ -2,15 +2,14 @@
 
 use serde_json::{Map, Value};
 
-use crate::{Error, ToolSyntax, reasoning};
-
-const REASONING: &str = "reasoning_content";
+use super::fit::fit;
+use crate::Error;
 
 /// The arguments of `apply_chat_template`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conversation {
-    /// Objects with a `role` and a `content`. A template that has no `developer` role gets `system` for it, and one that
-    /// reads `reasoning_content` gets an earlier reply's `<think>` block there.
+    /// Objects with a `role` and a `content`. A template that has no `developer` role gets `system` for it, and an
+    /// earlier reply's reasoning goes where the template reads it.
     pub messages: Vec<Value>,
     /// Function definitions in OpenAI's form.
     pub tools: Vec<Value>,
@@ -61,41 +60,12 @@ impl Conversation {
 
     pub(super) fn context(&self, template: &str) -> Map<String, Value> {
         let mut context = self.switches.clone();
-        context.insert("messages".into(), self.messages.iter().map(|message| fit(message, template)).collect());
+        context.insert("messages".into(), self.messages.clone().into());
         context.insert("tools".into(), (!self.tools.is_empty()).then(|| self.tools.clone()).into());
         context.insert("add_generation_prompt".into(), self.add_generation_prompt.into());
         context.entry("documents").or_insert(Value::Null);
+        fit(&mut context, template);
         context
-    }
-}
-
-/// Puts a message where this template will look for it.
-fn fit(message: &Value, template: &str) -> Value {
-    let mut fitted = message.clone();
-    if message["role"] == "developer" && !template.contains("developer") {
-        fitted["role"] = "system".into();
-    }
-    if message["role"] == "assistant"
-        && message[REASONING].is_null()
-        && let Some((reasoning, answer)) = message["content"].as_str().and_then(reasoning::split)
-        && template.contains(REASONING)
-    {
-        (fitted[REASONING], fitted["content"]) = (reasoning.into(), answer.into());
-    }
-    if ToolSyntax::of_template(template) == Some(ToolSyntax::Mistral) {
-        fitted.get_mut("tool_call_id").into_iter().for_each(fit_mistrals_id);
-        let calls = fitted.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
-        calls.filter_map(|call| call.get_mut("id")).for_each(fit_mistrals_id);
-    }
-    fitted
-}
-
-/// Mistral's templates refuse a call's id unless it has nine characters. Ids differ at their ends.
-fn fit_mistrals_id(id: &mut Value) {
-    const LENGTH: usize = 9;
-    if let Some(text) = id.as_str().filter(|text| text.chars().count() != LENGTH) {
-        let kept: String = text.chars().filter(char::is_ascii_alphanumeric).collect();
-        *id = format!("{:0>LENGTH$}", &kept[kept.len().saturating_sub(LENGTH)..]).into();
     }
 }
 

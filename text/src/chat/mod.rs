@@ -1,6 +1,7 @@
 //! Renders a conversation with the model's own template, as `apply_chat_template` of transformers does.
 
 mod conversation;
+mod fit;
 mod guard;
 mod json;
 mod order;
@@ -14,7 +15,7 @@ use order::Order;
 pub use order::{Renderer, render_order};
 
 use crate::special::Specials;
-use crate::{Error, Tokenizer, ToolSyntax};
+use crate::{Dialect, Error, Tokenizer, ToolSyntax};
 
 /// Put after a message that is to be continued, to find where the template has written its end.
 const END_MARK: &str = "VTTC-CONTINUES-HERE";
@@ -54,6 +55,10 @@ impl ChatTemplate {
     /// How this template tells the model to call tools, if it is a way that [`crate::ToolCallParser`] reads.
     pub fn tool_syntax(&self) -> Option<ToolSyntax> {
         ToolSyntax::of_template(self.source(true))
+    }
+
+    pub fn dialect(&self, tokenizer: &Tokenizer) -> Dialect {
+        Dialect::new(self.source(true), tokenizer)
     }
 
     fn source(&self, with_tools: bool) -> &str {

@@ -1,18 +1,19 @@
 //! Finds tool calls in a streamed reply. What looks like a call but is none stays text.
 
-mod schema;
-mod syntax;
+pub(crate) mod gemma;
+pub(crate) mod schema;
+pub(crate) mod syntax;
 
 use std::sync::Arc;
 
 use serde_json::Value;
 
 pub use self::syntax::ToolSyntax;
-use self::syntax::{Miss, expect, function, json_call};
-use crate::reasoning;
+use self::syntax::{HELD, Miss, expect, function, json_call};
+use crate::ReasoningTags;
 use crate::stop::possible_start;
 
-const PYTHON_TAG: &str = "<|python_tag|>";
+pub(crate) const PYTHON_TAG: &str = "<|python_tag|>";
 
 /// A model's request to run a function.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,7 +42,7 @@ enum Next {
     Undecided,
 }
 
-/// Where a reply is with its `<think>` block.
+/// Where a reply is with its reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Reasoning {
     MayStart,
@@ -53,6 +54,7 @@ enum Reasoning {
 #[derive(Clone, Debug)]
 pub struct ToolCallParser {
     syntax: ToolSyntax,
+    tags: ReasoningTags,
     /// The `function` object of each tool on offer.
     functions: Arc<[Value]>,
     unread: String,
@@ -70,6 +72,7 @@ impl ToolCallParser {
         let functions = tools.iter().map(|tool| tool.get("function").unwrap_or(tool).clone()).collect();
         Self {
             syntax,
+            tags: ReasoningTags::default(),
             functions,
             unread: String::new(),
             space: String::new(),
@@ -79,8 +82,16 @@ impl ToolCallParser {
         }
     }
 
-    pub fn syntax(&self) -> ToolSyntax {
-        self.syntax
+    /// For a model whose reasoning does not stand between `<think>` tags.
+    pub fn reasoning_between(self, tags: ReasoningTags) -> Self {
+        Self { tags, ..self }
+    }
+
+    /// Says which functions' arguments a grammar holds to their schemas, and so how those are written.
+    pub fn holding(self, tools: &[crate::Tool]) -> Self {
+        let held = tools.iter().filter_map(|tool| Some((&tool.name, tool.schema.as_ref()?)));
+        let held = held.map(|(name, schema)| serde_json::json!({"name": name, "parameters": schema, HELD: true}));
+        Self { functions: held.chain(self.functions.iter().cloned()).collect(), ..self }
     }
 
     /// The parts that this text decides.
@@ -132,7 +143,7 @@ impl ToolCallParser {
     /// Passes the reasoning on as text, with any call that the model only considers. `None` once it is over.
     fn think(&mut self, text: &str, open: &str, ended: bool) -> Option<Next> {
         if self.reasoning == Reasoning::MayStart {
-            self.reasoning = match expect(text.trim_start(), reasoning::OPEN) {
+            self.reasoning = match expect(text.trim_start(), self.tags.open) {
                 Ok(_) => Reasoning::Open,
                 Err(Miss::NoCall) => Reasoning::Over,
                 Err(Miss::CutShort) => return Some(Next::Undecided),
@@ -141,8 +152,8 @@ impl ToolCallParser {
         if self.reasoning == Reasoning::Over {
             return None;
         }
-        match before(text, open).min(before(text, reasoning::CLOSE)) {
-            0 if text.starts_with(reasoning::CLOSE) => {}
+        match before(text, open).min(before(text, self.tags.close)) {
+            0 if text.starts_with(self.tags.close) => {}
             // A model that ends its turn with calls means them, even if it forgot to close the block.
             0 if text.starts_with(open) => match self.only_calls(text, open, ended) {
                 Ok(()) => {}

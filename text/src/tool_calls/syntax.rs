@@ -2,14 +2,19 @@
 
 use serde_json::{Map, Value};
 
-use super::ToolCall;
-use super::schema::typed;
+use super::schema::{Bare, Fields, typed};
+use super::{ToolCall, gemma};
+use crate::channels;
 
-const TOOL_CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];
-const KEY: [&str; 2] = ["<arg_key>", "</arg_key>"];
-const VALUE: [&str; 2] = ["<arg_value>", "</arg_value>"];
-const CALL_ID: &str = "[CALL_ID]";
-const ARGUMENTS: &str = "[ARGS]";
+pub const TOOL_CALL: [&str; 2] = ["<tool_call>", "</tool_call>"];
+pub const KEY: [&str; 2] = ["<arg_key>", "</arg_key>"];
+pub const VALUE: [&str; 2] = ["<arg_value>", "</arg_value>"];
+pub const CALL_ID: &str = "[CALL_ID]";
+pub const ARGUMENTS: &str = "[ARGS]";
+pub const FUNCTION: [&str; 2] = ["<function=", "</function>"];
+pub const PARAMETER: [&str; 2] = ["<parameter=", "</parameter>"];
+/// Set in a function's definition if a grammar holds its arguments to their schema.
+pub const HELD: &str = "held";
 
 /// How a model writes a call. All but Llama 3's may stand anywhere after the reasoning. A *list* is a JSON list of
 /// `{"name": …, "arguments": …}`.
@@ -28,6 +33,12 @@ pub enum ToolSyntax {
     Nemotron,
     /// At the start of the reply: `{"name": …, "parameters": …}`, perhaps after `<|python_tag|>`.
     Llama3,
+    /// A list between `<|tool_call|>` and `<|/tool_call|>`.
+    Phi,
+    /// `call:NAME{KEY:VALUE,…}` between `<|tool_call>` and `<tool_call|>`, with strings between `<|"|>` tags.
+    Gemma,
+    /// gpt-oss's, which a [`crate::ChannelParser`] reads.
+    Harmony,
 }
 
 pub(super) enum Miss {
@@ -37,16 +48,29 @@ pub(super) enum Miss {
 }
 
 /// What was read, and the text after it.
-type Parsed<'a, T> = Result<(T, &'a str), Miss>;
+pub(super) type Parsed<'a, T> = Result<(T, &'a str), Miss>;
 
 impl ToolSyntax {
     pub(crate) fn of_template(source: &str) -> Option<Self> {
         let is_used = |syntax: &Self| match syntax {
             Self::Glm => source.contains(TOOL_CALL[0]) && source.contains(KEY[0]),
             Self::Llama3 => source.contains("<|start_header_id|>") && source.contains("ipython"),
+            Self::Phi => source.contains("<|/tool|>"),
+            Self::Harmony => source.contains(channels::CHANNEL) && source.contains(channels::MESSAGE),
             tagged => tagged.open().is_some_and(|tag| source.contains(tag)),
         };
-        [Self::Glm, Self::Qwen, Self::Llama3, Self::Mistral, Self::Granite, Self::Nemotron].into_iter().find(is_used)
+        use ToolSyntax::*;
+        [Glm, Qwen, Llama3, Mistral, Phi, Granite, Nemotron, Gemma, Harmony].into_iter().find(is_used)
+    }
+
+    /// Whether this template shows calls whose name stands outside any JSON.
+    pub(crate) fn names_first(self, source: &str) -> bool {
+        match self {
+            Self::Qwen => source.contains(FUNCTION[0]),
+            Self::Mistral => source.contains(ARGUMENTS),
+            Self::Glm | Self::Gemma | Self::Harmony => true,
+            Self::Granite | Self::Nemotron | Self::Llama3 | Self::Phi => false,
+        }
     }
 
     /// The tags that a parser must be shown, even where they are control tokens.
@@ -54,35 +78,40 @@ impl ToolSyntax {
         let inner: &[&str] = match self {
             Self::Glm => &[KEY[0], KEY[1], VALUE[0], VALUE[1]],
             Self::Mistral => &[CALL_ID, ARGUMENTS],
+            Self::Gemma => &[gemma::QUOTE],
             _ => &[],
         };
         self.open().into_iter().chain(self.close()).chain(inner.iter().copied())
     }
 
-    pub(super) fn open(self) -> Option<&'static str> {
+    pub(crate) fn open(self) -> Option<&'static str> {
         match self {
             Self::Qwen | Self::Glm => Some(TOOL_CALL[0]),
             Self::Mistral => Some("[TOOL_CALLS]"),
-            Self::Granite => Some("<|tool_call|>"),
+            Self::Granite | Self::Phi => Some("<|tool_call|>"),
+            Self::Gemma => Some("<|tool_call>"),
             Self::Nemotron => Some("<TOOLCALL>"),
-            Self::Llama3 => None,
+            Self::Llama3 | Self::Harmony => None,
         }
     }
 
-    pub(super) fn close(self) -> Option<&'static str> {
+    pub(crate) fn close(self) -> Option<&'static str> {
         match self {
             Self::Qwen | Self::Glm => Some(TOOL_CALL[1]),
             Self::Nemotron => Some("</TOOLCALL>"),
-            Self::Mistral | Self::Granite | Self::Llama3 => None,
+            Self::Phi => Some("<|/tool_call|>"),
+            Self::Gemma => Some("<tool_call|>"),
+            Self::Mistral | Self::Granite | Self::Llama3 | Self::Harmony => None,
         }
     }
 
     /// Reads what stands between the tags.
     pub(super) fn body<'a>(self, text: &'a str, functions: &[Value]) -> Parsed<'a, Vec<ToolCall>> {
         let (call, after) = match (self, text.chars().next().ok_or(Miss::CutShort)?) {
-            (Self::Granite | Self::Nemotron, _) | (Self::Mistral, '[') => return json_list(text),
+            (Self::Granite | Self::Nemotron | Self::Phi, _) | (Self::Mistral, '[') => return json_list(text),
             (Self::Mistral, _) => named_json_call(text)?,
-            (Self::Llama3, _) | (_, '{') => json_call(text)?,
+            (Self::Gemma, _) => gemma::call(text)?,
+            (Self::Llama3 | Self::Harmony, _) | (_, '{') => json_call(text)?,
             (Self::Qwen, _) | (_, '<') => element_call(text, functions)?,
             (Self::Glm, _) => key_value_call(text, functions)?,
         };
@@ -94,11 +123,31 @@ pub(super) fn function<'a>(functions: &'a [Value], name: &str) -> Option<&'a Val
     functions.iter().find(|function| function["name"] == name)
 }
 
-fn parameters<'a>(functions: &'a [Value], name: &str) -> &'a Value {
-    function(functions, name).map_or(&Value::Null, |function| &function["parameters"])
+/// An argument that ends at a closing tag, and the text after that. `trim` takes off what a template puts around it.
+fn argument<'a>(text: &'a str, close: &str, function: &Value, key: &str, trim: fn(&str) -> &str) -> Parsed<'a, Value> {
+    let parameters = &function["parameters"];
+    let held = Fields::of(parameters, parameters).filter(|_| function[HELD] == true);
+    let bare = held.and_then(|fields| Some(Bare::of(fields.properties?.get(key)?, parameters)));
+    // The closing tag may stand in a string of JSON.
+    if matches!(bare, Some(None)) && text.trim_start().starts_with(['{', '[', '"']) {
+        let (value, after) = json(text.trim_start(), "")?;
+        return Ok((value, expect(after.trim_start(), close)?));
+    }
+    let (text, after) = text.split_once(close).ok_or(Miss::CutShort)?;
+    let value = match bare {
+        None => typed(trim(text), parameters, key),
+        Some(None) => serde_json::from_str(text).map_err(|_| Miss::NoCall)?,
+        Some(Some(bare)) => bare.read(trim(text)),
+    };
+    Ok((value, after))
 }
 
-fn call(name: &str, arguments: impl Into<Value>) -> ToolCall {
+fn without_newlines(text: &str) -> &str {
+    let text = text.strip_prefix('\n').unwrap_or(text);
+    text.strip_suffix('\n').unwrap_or(text)
+}
+
+pub(super) fn call(name: &str, arguments: impl Into<Value>) -> ToolCall {
     ToolCall { name: name.into(), arguments: arguments.into().to_string() }
 }
 
@@ -111,9 +160,13 @@ fn between<'a>(text: &'a str, [open, close]: [&str; 2]) -> Parsed<'a, &'a str> {
     expect(text.trim_start(), open)?.split_once(close).ok_or(Miss::CutShort)
 }
 
+pub fn is_in_words(character: char) -> bool {
+    character.is_alphanumeric() || "_-.:/".contains(character)
+}
+
 /// A function's name or a call's id.
-fn word(text: &str) -> Parsed<'_, &str> {
-    match text.find(|next: char| !next.is_alphanumeric() && !"_-.:/".contains(next)) {
+pub(super) fn word(text: &str) -> Parsed<'_, &str> {
+    match text.find(|next| !is_in_words(next)) {
         None => Err(Miss::CutShort),
         Some(0) => Err(Miss::NoCall),
         Some(length) => Ok(text.split_at(length)),
@@ -121,7 +174,7 @@ fn word(text: &str) -> Parsed<'_, &str> {
 }
 
 /// A JSON value that starts with `bracket`.
-fn json<'a>(text: &'a str, bracket: &str) -> Parsed<'a, Value> {
+pub(super) fn json<'a>(text: &'a str, bracket: &str) -> Parsed<'a, Value> {
     expect(text, bracket)?;
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
     let value = values.next().ok_or(Miss::CutShort)?;
@@ -164,17 +217,16 @@ fn named_json_call(text: &str) -> Parsed<'_, ToolCall> {
 
 /// `<function=…>…</function>`.
 fn element_call<'a>(text: &'a str, functions: &[Value]) -> Parsed<'a, ToolCall> {
-    let ((name, mut rest), mut arguments) = (between(text, ["<function=", ">"])?, Map::new());
+    let ((name, mut rest), mut arguments) = (between(text, [FUNCTION[0], ">"])?, Map::new());
     loop {
-        match expect(rest.trim_start(), "</function>") {
+        match expect(rest.trim_start(), FUNCTION[1]) {
             Err(Miss::NoCall) => {}
             end => return Ok((call(name, arguments), end?)),
         }
-        let (key, after) = between(rest, ["<parameter=", ">"])?;
-        let (value, after) = after.split_once("</parameter>").ok_or(Miss::CutShort)?;
-        let value = value.strip_prefix('\n').unwrap_or(value);
-        arguments
-            .insert(key.into(), typed(value.strip_suffix('\n').unwrap_or(value), parameters(functions, name), key));
+        let (key, after) = between(rest, [PARAMETER[0], ">"])?;
+        let function = function(functions, name).unwrap_or(&Value::Null);
+        let (value, after) = argument(after, PARAMETER[1], function, key, without_newlines)?;
+        arguments.insert(key.into(), value);
         rest = after;
     }
 }
@@ -188,8 +240,9 @@ fn key_value_call<'a>(text: &'a str, functions: &[Value]) -> Parsed<'a, ToolCall
             end => return end.map(|_| (call(name, arguments), rest)),
         }
         let (key, after) = between(rest, KEY)?;
-        let (value, after) = between(after, VALUE)?;
-        arguments.insert(key.into(), typed(value, parameters(functions, name), key));
+        let function = function(functions, name).unwrap_or(&Value::Null);
+        let (value, after) = argument(expect(after.trim_start(), VALUE[0])?, VALUE[1], function, key, |text| text)?;
+        arguments.insert(key.into(), value);
         rest = after;
     }
 }

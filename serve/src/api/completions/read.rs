@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use vttc_runtime::MAX_TOP_LOGPROBS;
 
 use super::Form;
-use crate::api;
-use crate::api::fields::{EFFORTS, Fields, NOT_STRICT, OneOrMany, is_effort};
-use crate::request::{Chat, Input, MAX_CHOICES, Prompt, Request};
+use crate::api::fields::{EFFORTS, Fields, OneOrMany, is_effort};
+use crate::api::{self, demands};
+use crate::request::{Chat, Echo, Format, Input, MAX_CHOICES, Prompt, Request};
 
 /// OpenAI's default for `/v1/completions`.
 const COMPLETION_TOKENS: usize = 16;
@@ -36,20 +36,30 @@ pub fn read_chat(fields: &mut Fields) -> Option<(Request, api::Form)> {
 }
 
 pub fn read_text(fields: &mut Fields) -> Option<(Request, api::Form)> {
-    let max_tokens = fields.token_limit("max_tokens").unwrap_or(COMPLETION_TOKENS);
+    let (top_logprobs, echo) = (top_count(fields, "logprobs"), fields.flag("echo").unwrap_or(false));
+    let wants_only_the_prompt = echo && fields.peek("max_tokens").is_some_and(|limit| limit == 0);
+    let max_tokens =
+        if wants_only_the_prompt { fields.take("max_tokens", "0") } else { fields.token_limit("max_tokens") };
     fields.require("prompt");
     let prompts = fields.take::<OneOrMany<TextOrIds>>("prompt", "a string, a list of token ids, or a list of either");
     let prompt = |given| match given {
         TextOrIds::Text(text) => Prompt::Text(text),
         TextOrIds::Ids(ids) => Prompt::Ids(ids),
     };
-    let (top_logprobs, echo) = (top_count(fields, "logprobs"), fields.flag("echo").unwrap_or(false));
-    if echo && top_logprobs.is_some() {
-        fields.fault("echo", "cannot go with `logprobs`, since the prompt's tokens are not scored");
+    let (format, scored) =
+        (response_format(fields), if top_logprobs.is_some() { Echo::WithLogprobs } else { Echo::Text });
+    let echo = if echo { scored } else { Echo::No };
+    if echo == Echo::WithLogprobs && format.is_some() {
+        fields.fault("response_format", "cannot go with both `echo` and `logprobs`");
     }
-    let input =
-        prompts.map(|given| Input::Prompts { prompts: given.into_vec().into_iter().map(prompt).collect(), echo });
-    read_rest(fields, input, max_tokens, top_logprobs)
+    let prompts = prompts.map(|given| given.into_vec().into_iter().map(prompt).collect());
+    let input = prompts.map(|prompts| Input::Prompts { prompts, echo, format });
+    read_rest(fields, input, max_tokens.unwrap_or(COMPLETION_TOKENS), top_logprobs)
+}
+
+fn response_format(fields: &mut Fields) -> Option<Format> {
+    let given = fields.take("response_format", "anything");
+    demands::format(fields, "response_format", given)
 }
 
 fn read_rest(
@@ -62,9 +72,7 @@ fn read_rest(
     let copies = fields.take_if("n", &expected, |copies| (1..=MAX_CHOICES).contains(copies)).unwrap_or(1);
     let stream_options = fields.take::<StreamOptions>("stream_options", "an object with a boolean include_usage");
     fields.ignore(&["prediction", "separate_reasoning", "stream_reasoning"]);
-    fields.only_as(json!({
-        "best_of": copies, "suffix": "", "logit_bias": {}, "response_format": {"type": "text"}, "modalities": ["text"],
-    }));
+    fields.only_as(json!({"best_of": copies, "suffix": "", "modalities": ["text"]}));
     // Routers for vLLM and SGLang add those servers' defaults to what they pass on.
     fields.only_as(json!({
         "skip_special_tokens": true, "spaces_between_special_tokens": true, "no_stop_trim": false,
@@ -94,10 +102,12 @@ fn top_count(fields: &mut Fields, name: &str) -> Option<u32> {
 }
 
 /// All that goes into the prompt.
-pub fn chat(fields: &mut Fields) -> Option<Chat> {
+pub fn chat(fields: &mut Fields) -> Option<Box<Chat>> {
     fields.require("messages");
     let messages = fields.take_if("messages", "a list of at least one message", |list: &Vec<Value>| !list.is_empty());
-    let (tools, parallel_calls) = (tools(fields), fields.flag("parallel_tool_calls").unwrap_or(true));
+    let (mut tools, format) = (tools(fields), response_format(fields));
+    let strict = demands::strict_names(tools.iter().map(|tool| &tool["function"]));
+    let calls = demands::openai_calls(fields, &mut tools, strict);
     let effort = fields.take_if("reasoning_effort", EFFORTS, |effort: &String| is_effort(effort));
     let continues = fields.flag("continue_final_message").unwrap_or(false);
     let opens_turn = fields.flag("add_generation_prompt").unwrap_or(true) && !continues;
@@ -107,16 +117,12 @@ pub fn chat(fields: &mut Fields) -> Option<Chat> {
             conversation.set_reasoning_effort(effort);
         }
     })?;
-    Some(Chat { conversation, parallel_calls, reasoning: fields.defaults.chat_reasoning, parameter: "messages" })
+    let reasoning = fields.defaults.chat_reasoning;
+    Some(Box::new(Chat { conversation, calls, format, reasoning, parameter: "messages" }))
 }
 
 fn tools(fields: &mut Fields) -> Vec<Value> {
     let is_function = |tool: &Value| tool["type"] == "function" && tool["function"]["name"].is_string();
     let expected = r#"a list of {"type": "function", "function": {"name": ...}}"#;
-    let tools = fields.take_if("tools", expected, |tools: &Vec<Value>| tools.iter().all(is_function));
-    let tools = tools.unwrap_or_default();
-    if tools.iter().any(|tool| tool["function"]["strict"] == true) {
-        fields.fault("tools", NOT_STRICT);
-    }
-    if fields.offers_tools() { tools } else { Vec::new() }
+    fields.take_if("tools", expected, |tools: &Vec<Value>| tools.iter().all(is_function)).unwrap_or_default()
 }

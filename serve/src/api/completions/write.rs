@@ -51,7 +51,10 @@ impl Writer for Answer {
     fn take(&mut self, event: Event) -> Vec<Chunk> {
         let index = match event {
             Event::Piece { piece, .. }
-                if piece.parts.is_empty() && !(self.form.logprobs && piece.token.is_some()) && self.streams =>
+                if piece.parts.is_empty()
+                    && !(self.form.logprobs && piece.token.is_some())
+                    && piece.unscored.is_none()
+                    && self.streams =>
             {
                 return Vec::new();
             }
@@ -142,7 +145,7 @@ impl Answer {
             }
         }
         let reason = own.ending.map(|ending| match ending {
-            Ending::Stop | Ending::Cancelled => "stop",
+            Ending::Stop | Ending::Cancelled | Ending::GrammarFailed => "stop",
             Ending::ToolCalls => "tool_calls",
             Ending::MaxTokens | Ending::ContextFull => "length",
         });
@@ -186,12 +189,18 @@ impl Answer {
             }
             by_spelling
         };
-        json!({
-            "tokens": tokens().map(|token| self.spelling(token.id)).collect::<Value>(),
-            "token_logprobs": tokens().map(|token| token.logprob.max(LOWEST_LOGPROB)).collect::<Value>(),
-            "top_logprobs": tokens().map(likeliest).collect::<Value>(),
-            "text_offset": pieces.iter().filter(|piece| piece.token.is_some()).map(|piece| piece.offset).collect::<Value>(),
-        })
+        let mut columns: [Vec<Value>; 4] = Default::default();
+        for piece in pieces {
+            let unscored = piece.unscored.map(|id| [self.spelling(id).into(), Value::Null, Value::Null, 0.into()]);
+            let scored = piece.token.as_ref().map(|token| {
+                let logprob = token.logprob.max(LOWEST_LOGPROB);
+                [self.spelling(token.id).into(), logprob.into(), likeliest(token).into(), piece.offset.into()]
+            });
+            for row in unscored.into_iter().chain(scored) {
+                columns.iter_mut().zip(row).for_each(|(column, value)| column.push(value));
+            }
+        }
+        Value::from_iter(["tokens", "token_logprobs", "top_logprobs", "text_offset"].into_iter().zip(columns))
     }
 
     fn scored(&self, id: u32, logprob: f32) -> Value {

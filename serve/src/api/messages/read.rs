@@ -3,7 +3,8 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::api::fields::{EFFORTS, Fields, NOT_STRICT, is_effort};
+use crate::api::demands;
+use crate::api::fields::{EFFORTS, Fields, is_effort};
 use crate::api::turns::{Turns, function, text_of};
 use crate::request::{Chat, Input, Request};
 
@@ -13,14 +14,7 @@ struct Thinking {
     kind: String,
 }
 
-#[derive(Deserialize)]
-struct ToolChoice {
-    #[serde(rename = "type")]
-    kind: String,
-    disable_parallel_tool_use: Option<bool>,
-}
-
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct OutputConfig {
     effort: Option<String>,
     format: Option<Value>,
@@ -34,7 +28,7 @@ pub fn read(fields: &mut Fields) -> Option<Request> {
 }
 
 /// All that goes into the prompt.
-pub fn chat(fields: &mut Fields) -> Option<Chat> {
+pub fn chat(fields: &mut Fields) -> Option<Box<Chat>> {
     fields.ignore(&[
         "cache_control",
         "context_management",
@@ -45,17 +39,15 @@ pub fn chat(fields: &mut Fields) -> Option<Chat> {
     ]);
     let messages = messages(fields);
     let listed = fields.take::<Vec<Value>>("tools", "a list of tools").unwrap_or_default();
-    let tools = fields.check("tools", listed.iter().map(tool).collect::<Result<Vec<_>, _>>()).unwrap_or_default();
-    let expected = r#"of the type "auto" or "none", since a call cannot be forced"#;
-    let choice =
-        fields.take_if("tool_choice", expected, |choice: &ToolChoice| ["auto", "none"].contains(&&*choice.kind));
-    let tools = if choice.as_ref().is_some_and(|choice| choice.kind == "none") { Vec::new() } else { tools };
-    let parallel_calls = choice.and_then(|choice| choice.disable_parallel_tool_use) != Some(true);
+    let mut tools = fields.check("tools", listed.iter().map(tool).collect::<Result<Vec<_>, _>>()).unwrap_or_default();
+    let calls = demands::anthropic_calls(fields, &mut tools, demands::strict_names(listed.iter()));
 
     let thinking = fields.take::<Thinking>("thinking", "an object with a type");
-    let expected = format!("an object whose effort is {EFFORTS}, with no format, since output is not held to a schema");
-    let is_plain = |config: &OutputConfig| config.format.is_none() && config.effort.as_deref().is_none_or(is_effort);
-    let effort = fields.take_if("output_config", &expected, is_plain).and_then(|config| config.effort);
+    let has_effort = |config: &OutputConfig| config.effort.as_deref().is_none_or(is_effort);
+    let config = fields.take_if("output_config", &format!("an object whose effort is {EFFORTS}"), has_effort);
+    let (OutputConfig { effort, format }, older) =
+        (config.unwrap_or_default(), fields.take("output_format", "anything"));
+    let format = demands::format(fields, "output_config", format).or(demands::format(fields, "output_format", older));
     let conversation = fields.conversation(("messages", messages), tools, |conversation| {
         // A conversation that ends with the assistant's words asks for the rest of them.
         let is_begun = |last: &Value| last["role"] == "assistant" && last["tool_calls"].is_null();
@@ -68,7 +60,8 @@ pub fn chat(fields: &mut Fields) -> Option<Chat> {
             conversation.set_reasoning_effort(&effort);
         }
     })?;
-    Some(Chat { conversation, parallel_calls, reasoning: fields.defaults.other_reasoning, parameter: "messages" })
+    let reasoning = fields.defaults.other_reasoning;
+    Some(Box::new(Chat { conversation, calls, format, reasoning, parameter: "messages" }))
 }
 
 fn messages(fields: &mut Fields) -> Option<Vec<Value>> {
@@ -122,9 +115,5 @@ fn tool(tool: &Value) -> Result<Value, &'static str> {
     let name = tool["name"].as_str().filter(|_| tool["input_schema"].is_object());
     let name =
         name.ok_or("must each have a name and an input_schema; the tools that Anthropic defines are not supported")?;
-    if tool["strict"] == true {
-        Err(NOT_STRICT)
-    } else {
-        Ok(function(name, &tool["description"], &tool["input_schema"]))
-    }
+    Ok(function(name, &tool["description"], &tool["input_schema"]))
 }

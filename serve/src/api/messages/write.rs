@@ -36,7 +36,7 @@ impl Writer for Answer {
                 let stop_string = stop_string.filter(|_| ending == Ending::Stop);
                 self.message["stop_reason"] = Value::from(match ending {
                     Ending::Stop if stop_string.is_some() => "stop_sequence",
-                    Ending::Stop | Ending::Cancelled => "end_turn",
+                    Ending::Stop | Ending::Cancelled | Ending::GrammarFailed => "end_turn",
                     Ending::ToolCalls => "tool_use",
                     Ending::MaxTokens => "max_tokens",
                     Ending::ContextFull => "model_context_window_exceeded",

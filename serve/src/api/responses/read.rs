@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::Form;
 use crate::api;
-use crate::api::fields::{EFFORTS, Fields, NOT_STRICT, is_effort};
+use crate::api::demands::{self, full_name};
+use crate::api::fields::{EFFORTS, Fields, is_effort};
 use crate::api::turns::{Turns, function, text_of};
 use crate::request::{Chat, Input, Request};
 
@@ -29,16 +30,17 @@ pub fn read(fields: &mut Fields) -> Option<(Request, api::Form)> {
     let given = |name, absent: Value| fields.peek(name).cloned().unwrap_or(absent);
     let mut settings =
         json!({"store": false, "tools": given("tools", json!([])), "tool_choice": given("tool_choice", json!("auto"))});
-    for name in ["instructions", "max_output_tokens", "temperature", "top_p"] {
+    for name in ["instructions", "max_output_tokens", "temperature", "top_p", "text"] {
         settings[name] = given(name, Value::Null);
     }
+    settings["parallel_tool_calls"] = given("parallel_tool_calls", true.into());
 
     let (messages, mut namespaced) = (messages(fields), HashMap::new());
     let listed = fields.take::<Vec<Value>>("tools", "a list of tools").unwrap_or_default();
-    let tools = fields.check("tools", tools(&listed, &mut namespaced)).unwrap_or_default();
-    let tools = if fields.offers_tools() { tools } else { Vec::new() };
-    let parallel_calls = fields.flag("parallel_tool_calls").unwrap_or(true);
-    settings["parallel_tool_calls"] = parallel_calls.into();
+    let (mut tools, strict) = fields.check("tools", tools(&listed, &mut namespaced)).unwrap_or_default();
+    let calls = demands::openai_calls(fields, &mut tools, strict);
+    let text = fields.take::<TextOptions>("text", "an object");
+    let format = demands::format(fields, "text", text.and_then(|text| text.format));
 
     let has_effort = |options: &ReasoningOptions| options.effort.as_deref().is_none_or(is_effort);
     let reasoning = fields.take_if("reasoning", &format!("an object whose effort is {EFFORTS}"), has_effort);
@@ -50,7 +52,7 @@ pub fn read(fields: &mut Fields) -> Option<(Request, api::Form)> {
     refuse_the_impossible(fields);
     let reasoning = fields.defaults.other_reasoning;
     let input = conversation
-        .map(|conversation| Input::Chat(Chat { conversation, parallel_calls, reasoning, parameter: "input" }));
+        .map(|conversation| Input::Chat(Box::new(Chat { conversation, calls, format, reasoning, parameter: "input" })));
     let max_tokens = fields.token_limit("max_output_tokens").unwrap_or(usize::MAX);
     Some((fields.request(input, max_tokens, Vec::new())?, api::Form::Responses(Form { settings, namespaced })))
 }
@@ -61,12 +63,6 @@ fn refuse_the_impossible(fields: &mut Fields) {
             fields.fault(name, "is not supported, since nothing is stored; send the whole conversation as `input`");
         }
     }
-    let is_plain = |options: &TextOptions| options.format.as_ref().is_none_or(|format| format["type"] == "text");
-    fields.take_if(
-        "text",
-        r#"an object whose format is {"type": "text"}, since output is not held to a schema"#,
-        is_plain,
-    );
     // What else can be included belongs to hosted tools, to images or to encrypted reasoning, and there are none.
     let has_no_logprobs = |list: &Vec<String>| !list.iter().any(|name| name.ends_with(".logprobs"));
     fields.take_if("include", "a list without logprobs, which /v1/chat/completions gives", has_no_logprobs);
@@ -117,12 +113,12 @@ fn add_item(turns: &mut Turns, item: &Value) -> Result<(), &'static str> {
     Ok(())
 }
 
-fn full_name(namespace: Option<&str>, name: &str) -> String {
-    namespace.map_or_else(|| name.into(), |namespace| format!("{namespace}__{name}"))
-}
-
-fn tools(listed: &[Value], namespaced: &mut HashMap<String, (String, String)>) -> Result<Vec<Value>, &'static str> {
-    let mut functions = Vec::new();
+/// Their definitions, and the names of the strict ones.
+fn tools(
+    listed: &[Value],
+    namespaced: &mut HashMap<String, (String, String)>,
+) -> Result<(Vec<Value>, Vec<String>), &'static str> {
+    let (mut functions, mut strict) = (Vec::new(), Vec::new());
     for entry in listed {
         let (namespace, members) = match (entry["type"].as_str().unwrap_or_default(), &entry["tools"]) {
             ("namespace", Value::Array(members)) => (entry["name"].as_str(), members.as_slice()),
@@ -133,13 +129,11 @@ fn tools(listed: &[Value], namespaced: &mut HashMap<String, (String, String)>) -
             let name = tool["name"].as_str().filter(|_| tool["type"] == "function");
             let name =
                 name.ok_or(r#"must be a list of {"type": "function", "name": ...}, or of namespaces of those"#)?;
-            if tool["strict"] == true {
-                return Err(NOT_STRICT);
-            }
             let known_as = full_name(namespace, name);
+            strict.extend((tool["strict"] == true).then(|| known_as.clone()));
             functions.push(function(&known_as, &tool["description"], &tool["parameters"]));
             namespaced.extend(namespace.map(|namespace| (known_as, (namespace.into(), name.into()))));
         }
     }
-    Ok(functions)
+    Ok((functions, strict))
 }
