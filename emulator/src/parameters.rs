@@ -98,7 +98,11 @@ parameters! {
     /// Wormhole's rates; nobody has measured Blackhole's.
     unpack_bfp4_rate = 64, capacity, Guess;
     unpack_bfp2_rate = 16, capacity, Guess;
+    /// Of bytes that are integers, or are transposed. The manual gives bytes 128, and says nothing of transposing.
+    unpack_cache_rate = 64, capacity, Guess;
     pack_rate = 64, capacity, Rows("19");
+    /// Where the packer adds to L1, which it must then also read.
+    pack_add_rate = 32, capacity, Guess;
     pack_latency = 11, cost, Rows("19");
     /// Of all L1's banks: 32, taken to be as wide as Wormhole's.
     l1_rate = 512, capacity, Guess;

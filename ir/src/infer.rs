@@ -116,6 +116,9 @@ fn plane_or_vector(found: Type, width: usize) -> Checked {
 
 fn cache(width: usize, run: usize, stored: CacheType) -> Checked<Type> {
     require!(stored != CacheType::Q8_0 || run.is_multiple_of(32), "a q8_0 cache needs a multiple of 32, not {run}");
+    if let CacheType::Int12 { head_dim } | CacheType::Int8 { head_dim } = stored {
+        require!(head_dim > 0 && usize::from(head_dim) == run, "an {stored} cache cannot hold heads of {run}");
+    }
     Ok(Type::Cache { width, stored })
 }
 

@@ -9,6 +9,10 @@ const UNIT_RUN: usize = 256;
 /// The values that share one shift.
 const SHIFT_RUN: usize = 16;
 const Q8_0_RUN: usize = 32;
+/// The most units of a key in the integer cache, and the least unit and scale there.
+pub(crate) const MAX_KEY: f32 = 2015.0;
+pub(crate) const LEAST_UNIT: f32 = 1.0 / (1u64 << 40) as f32;
+pub(crate) const LEAST_SCALE: f32 = 1.0 / (1 << 30) as f32;
 const F16_MAX: f32 = f16::MAX.to_f32_const();
 const F16_MIN: f32 = f16::MIN_POSITIVE.to_f32_const();
 
@@ -40,7 +44,27 @@ pub fn store(stored: CacheType, row: &mut [f32]) {
         CacheType::F16 => row.iter_mut().for_each(|x| *x = to_f16(*x)),
         CacheType::Bf16 => row.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
         CacheType::Q8_0 => row.chunks_mut(Q8_0_RUN).for_each(|run| round_to_multiples(run, largest(run) / 127.0)),
+        CacheType::Int8 { head_dim } => {
+            row.chunks_mut(head_dim.into()).for_each(|head| round_to_multiples(head, value_scale(head)))
+        }
+        CacheType::Int12 { head_dim } => row.chunks_mut(head_dim.into()).for_each(|head| {
+            let unit = key_unit(head);
+            for value in head {
+                // Neither digit can be 32.
+                let high = 64.0 * (*value / unit / 64.0).round_ties_even();
+                *value = (high + (*value / unit - high).clamp(-31.0, 31.0).round_ties_even()) * unit;
+            }
+        }),
     }
+}
+
+pub(crate) fn value_scale(head: &[f32]) -> f32 {
+    (largest(head) / 127.0).max(LEAST_SCALE)
+}
+
+/// The least power of two that brings a head within [`MAX_KEY`].
+fn key_unit(head: &[f32]) -> f32 {
+    f32::from_bits(((largest(head) * (1.0 / MAX_KEY)).max(LEAST_UNIT).to_bits() + 0x007F_FFFF) & 0x7F80_0000)
 }
 
 pub(crate) fn largest(values: &[f32]) -> f32 {
@@ -77,13 +101,14 @@ impl Precision {
 }
 
 impl CacheType {
-    /// The most that storing moves a value in range, as a share of it; for `Q8_0`, of the largest of its 32.
+    /// The most that storing moves a value in range, as a share of it; for integers, of the largest of its [`CacheType::run`].
     pub fn relative_error(self) -> f32 {
         match self {
             CacheType::F32 => 0.0,
             CacheType::F16 => 1.0 / 2048.0,
             CacheType::Bf16 => 1.0 / 256.0,
-            CacheType::Q8_0 => 0.5 / 127.0,
+            CacheType::Q8_0 | CacheType::Int8 { .. } => 0.5 / 127.0,
+            CacheType::Int12 { .. } => 2.0 / MAX_KEY,
         }
     }
 }
@@ -105,6 +130,12 @@ pub(crate) fn worst_errors(ty: Type, low: &[f32], high: &[f32]) -> Vec<f32> {
             for run in high.chunks(Q8_0_RUN) {
                 errors.extend(std::iter::repeat_n(largest(run) * stored.relative_error(), run.len()));
             }
+        }
+        Type::Cache { stored: CacheType::Int8 { head_dim }, .. } => {
+            high.chunks(head_dim.into()).for_each(|head| errors.extend(vec![0.5 * value_scale(head); head.len()]))
+        }
+        Type::Cache { stored: CacheType::Int12 { head_dim }, .. } => {
+            high.chunks(head_dim.into()).for_each(|head| errors.extend(vec![key_unit(head); head.len()]))
         }
         Type::Cache { stored: stored @ CacheType::F16, .. } => {
             errors.extend(low.iter().zip(high).map(|(&low, &high)| {

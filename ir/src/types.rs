@@ -140,6 +140,25 @@ pub enum CacheType {
     Bf16,
     /// Integers in ±127 with an f32 scale for each 32 values.
     Q8_0,
+    /// Keys for the matrix unit: integers in ±2015, with a power of two for each head.
+    Int12 {
+        head_dim: u16,
+    },
+    /// Values for the matrix unit: integers in ±127, with an f32 scale for each head.
+    Int8 {
+        head_dim: u16,
+    },
+}
+
+impl CacheType {
+    /// How many values share a scale, if it holds integers.
+    pub fn run(self) -> Option<usize> {
+        match self {
+            CacheType::F32 | CacheType::F16 | CacheType::Bf16 => None,
+            CacheType::Q8_0 => Some(32),
+            CacheType::Int12 { head_dim } | CacheType::Int8 { head_dim } => Some(head_dim.into()),
+        }
+    }
 }
 
 /// All but `Matrix` have a leading token dimension, whose length each trace fixes.

@@ -15,11 +15,15 @@ pub const INVALIDATE_CODE: u32 = 185;
 /// Thread registers.
 pub const CONFIGURATION_SET: u32 = 0;
 pub const DST_OFFSET: u32 = 1;
+/// 1 has the matrix unit take SrcB's format from [`FORMATS`], whatever it was unpacked from.
+pub const SRC_B_STATED: u32 = 3;
 /// 4 sends an unpack to SrcA where its address says, and 0 is for an unpack to Dst.
 pub const SRC_A_FROM_ADDRESS: u32 = 5;
 /// The first of eight each: how an *address mode* moves through SrcA and SrcB, and through Dst and the fidelity phases.
 pub const SOURCE_MODES: u32 = 12;
 pub const DST_MODES: u32 = 28;
+/// The first of four: how the packer moves through Dst.
+pub const PACK_MODES: u32 = 37;
 
 /// The thread registers that hold settings. The others are commands.
 pub fn thread_settings() -> impl Iterator<Item = u32> {
@@ -38,15 +42,24 @@ pub const FORMATS: u32 = 1;
 /// Writing to this one zeroes its whole set.
 pub const RESET_SET: u32 = 4;
 pub const PACK_ROW_BYTES: u32 = 12;
+/// The bytes of Dst for a step of the packer's Z counter, and in its upper half those of L1 for its output's Y counter.
+pub const PACK_PLANE_BYTES: u32 = 13;
+pub const PACK_OUTPUT_STRIDE: u32 = 14;
+pub const PACK_READS: u32 = 18;
+/// The exponent that unpacker A gives all its values.
+pub const A_EXPONENT: u32 = 50;
 /// For BFP8, the Z counter of unpacker B's output moves on by this many values.
 pub const B_OUTPUT_STRIDE: u32 = 59;
 pub const A_DESCRIPTOR: u32 = 64;
 pub const PACK_EXPONENT_LINES: u32 = 68;
 pub const PACK_ADDRESS: u32 = 69;
 pub const PACK_FORMATS: u32 = 70;
+pub const PACK_ONTO: u32 = 71;
 pub const A_FORMAT: u32 = 72;
 pub const A_ADDRESS: u32 = 76;
 pub const A_DESTINATION: u32 = 84;
+/// The values for a step of unpacker A's Y counter.
+pub const A_LINE: u32 = 86;
 pub const B_DESCRIPTOR: u32 = 112;
 pub const B_DEPTH: u32 = 113;
 pub const B_FORMAT: u32 = 120;
@@ -54,10 +67,14 @@ pub const B_ADDRESS: u32 = 124;
 pub const PACK_ROW: u32 = 180;
 
 /// Formats of numbers.
+pub const F32: u32 = 0;
+pub const F16: u32 = 1;
 pub const BF16: u32 = 5;
 pub const BFP8: u32 = 6;
 pub const BFP4: u32 = 7;
 pub const INT32: u32 = 8;
+/// A sign and a magnitude.
+pub const INT8: u32 = 14;
 pub const BFP2: u32 = 15;
 /// Flags of a descriptor and of a format.
 pub const UNCOMPRESSED: u32 = 0x10;
@@ -69,6 +86,14 @@ pub const TRANSPOSED: u32 = 0x100;
 pub const fn formats(packed: u32) -> u32 {
     0x60AA_0000 | packed << 25
 }
+
+/// For [`FORMATS`]: the matrix unit multiplies whole numbers, and the packer takes f32.
+pub const INTEGER_FORMATS: u32 = 0xE000_0000 | INT8 << 21 | INT8 << 17;
+/// A flag of [`PACK_READS`].
+pub const ROUND_TO_F16: u32 = 8;
+/// For [`PACK_ONTO`]: the packer adds to what L1 has. It needs that flag of [`PACK_FORMATS`], or zeros would overwrite.
+pub const PACK_ADDS: u32 = 1 << 19;
+pub const NO_ZERO_FLAGS: u32 = 4;
 
 /// For [`PACK_FORMATS`]: no conversion.
 pub const fn pack_formats(packed: u32) -> u32 {

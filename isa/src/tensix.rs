@@ -49,13 +49,16 @@ macro_rules! forms {
 forms! {
     NOP 0x02 [];
     REPLAY 0x04 [count 4 6, record 0 2];
+    REPLAY_FROM 0x04 [first 14 5, count 4 6, record 0 2];
     ZEROACC 0x10 [mode 19 2, wide 18 1, group 0 10];
     MVMUL 0x26 [release 22 2, step 14 3, row 0 10];
     GAPOOL 0x34 [release 22 2, sum 19 1, step 15 3, row 0 10];
     CLEARDVALID 0x36 [release 22 2];
     SETRWC 0x37 [rewind 0 4];
     PACR 0x41 [last 0 1];
+    PACR_ROWS 0x41 [step 15 2, rows 8 4, last 0 1];
     UNPACR 0x42 [unit 23 1, step_out 19 2, step_in 15 2, context 7 1, hand_over 6 1, last 0 1];
+    UNPACR_LINES 0x42 [unit 23 1, lines 17 2, context 7 1, hand_over 6 1, last 0 1];
     UNPACR_NOP 0x43 [unit 23 1, action 0 12];
     SETDMAREG 0x45 [half 0 7, value 8 16];
     SETADC 0x50 [units 21 3, output 20 1, counter 18 2, value 0 16];
@@ -63,18 +66,21 @@ forms! {
     SETADCZW 0x54 [units 21 3, z 6 3, set 0 4];
     SETADCXX 0x5E [units 21 3, first 0 10, last 10 10];
     SFPLOAD 0x70 [d 20 4, mode 16 4, row 0 10];
+    SFPLOAD_AND_STEP 0x70 [d 20 4, mode 16 4, step 13 3, row 0 10];
     SFPLOADI 0x71 [d 20 4, mode 16 4, value 0 16];
     SFPSTORE 0x72 [d 20 4, mode 16 4, row 0 10];
     SFPSTORE_AND_STEP 0x72 [d 20 4, mode 16 4, step 13 3, row 0 10];
     SFPMULI 0x74 [d 4 4, factor 8 16];
     SFPADDI 0x75 [d 4 4, term 8 16];
     SFPIADD 0x79 [d 4 4, c 8 4, mode 0 4];
+    SFPIADD_IMMEDIATE 0x79 [d 4 4, c 8 4, term 12 12, mode 0 4];
     SFPSHFT 0x7A [d 4 4, c 8 4, left 12 12, mode 0 4];
     SFPMOV 0x7C [d 4 4, c 8 4];
     SFPMOV_NEGATED 0x7C [d 4 4, c 8 4, negate 0 1];
     SFPAND 0x7E [d 4 4, b 12 4, c 8 4, mode 0 4];
     SFPOR 0x7F [d 4 4, b 12 4, c 8 4, mode 0 4];
     SFPNOT 0x80 [d 4 4, c 8 4];
+    SFPSETEXP 0x82 [d 4 4, c 8 4, exponent 12 8, mode 0 4];
     SFPMAD 0x84 [d 4 4, a 16 4, b 12 4, c 8 4, negate 0 2];
     SFPSETSGN 0x89 [d 4 4, c 8 4];
     SFPSETSGN_TO 0x89 [d 4 4, c 8 4, sign 12 1, immediate 0 1];

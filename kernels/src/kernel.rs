@@ -2,7 +2,7 @@
 
 use bumpalo::Bump;
 use vttc_plan::experts::{ExpertProduct, Mixture};
-use vttc_plan::lane::Program;
+use vttc_plan::lane::{Program, Shortcut};
 
 use crate::builder::{Builder, Routine, Statement};
 use crate::lower;
@@ -168,11 +168,18 @@ impl Built {
 
     /// Whether it has work for TRISC1.
     pub(crate) fn relays(&self) -> bool {
-        self.routine.statements.iter().any(|step| matches!(step, Statement::StartRelay { .. }))
+        self.routine
+            .statements
+            .iter()
+            .any(|step| matches!(step, Statement::StartRelay { .. } | Statement::StartSweep { .. }))
     }
 
     /// The form that the host runs. The product has none: its twin is in the runtime.
     pub fn program(&self) -> Option<Program> {
+        let Program { name, shortcut, .. } = &self.routine.program;
+        if shortcut.as_ref().is_some_and(Shortcut::is_twin) {
+            return Some(Program { name: name.clone(), shortcut: shortcut.clone(), ..Program::default() });
+        }
         let code = self
             .routine
             .statements

@@ -1,7 +1,8 @@
 //! Plane-type selection: how each value of a fused graph is held, and why. It never looks at a weight's numbers.
 
 use vttc_ir::elementwise::{X, Y};
-use vttc_ir::{CacheType, Graph, Heads, Op, Precision, Rowwise, Type, ValueId};
+use vttc_ir::{CacheType, Encoding, Graph, Heads, Op, Precision, Rowwise, Type, ValueId};
+use vttc_plan::integer_attention::IntegerAttend;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PlaneOptions {
@@ -35,7 +36,7 @@ const SMALLEST_FIRST: [CacheType; 4] = [CacheType::Q8_0, CacheType::Bf16, CacheT
 ///
 /// A `Q8_0` cache needs heads that are a multiple of 32 long; [`vttc_ir::verify`] names those that are not.
 pub fn select_plane_types(graph: &Graph, options: &PlaneOptions) -> (Graph, Vec<PlaneDecision>) {
-    let (stored, cache_reason) = choose_cache(options);
+    let (usual, wants_integers) = (choose_cache(options), wants_integers(graph, options));
     let precision = options.precision;
     let mut selected = Graph::default();
     let mut decisions = Vec::new();
@@ -44,8 +45,11 @@ pub fn select_plane_types(graph: &Graph, options: &PlaneOptions) -> (Graph, Vec<
         let decision = match (&mut node.op, &mut node.ty) {
             (_, Type::Token | Type::Matrix { .. }) => None,
             (Op::Heads(Heads { store: Some(made), .. }) | Op::Store(made), Type::Cache { stored: held, .. }) => {
+                let integers = wants_integers.then(|| integer_cache(graph, value)).flatten();
+                let reason = "attention runs on the matrix unit, which takes integers; --kv f16 is finer, but slower";
+                let (stored, reason) = integers.map_or_else(|| usual.clone(), |stored| (stored, reason.into()));
                 (*made, *held) = (stored, stored);
-                Some((stored.to_string(), stored.relative_error(), cache_reason.clone()))
+                Some((stored.to_string(), stored.relative_error(), reason))
             }
             (Op::Rowwise { quantise: Some(made), .. }, Type::Quantised { precision: held, .. })
             | (
@@ -72,6 +76,31 @@ fn integer_name(precision: Precision) -> &'static str {
         Precision::Balanced => "int8+shift",
         Precision::Exact => "int15",
     }
+}
+
+/// Whoever keeps all weights in F32 wants accuracy more than speed.
+fn wants_integers(graph: &Graph, options: &PlaneOptions) -> bool {
+    let is_narrow = |value| matches!(graph[value].ty, Type::Matrix { encoding, .. } if encoding != Encoding::F32);
+    options.cache.is_none() && options.precision == Precision::Balanced && graph.values().any(is_narrow)
+}
+
+/// A cache's type as integers, if the matrix unit can run every op that reads it or its partner.
+fn integer_cache(graph: &Graph, cache: ValueId) -> Option<CacheType> {
+    let first = graph.users(cache).next()?;
+    let (Op::Attention(shape), &[_, keys, values, ..]) = (&graph[first].op, &graph.operands(first)[..]) else {
+        return None;
+    };
+    let is_taken = |user: ValueId| {
+        let Op::Attention(op) = &graph[user].op else { return false };
+        let has_shape = op.options.latent.is_none() && IntegerAttend::takes(op.head_dim, op.heads / op.kv_heads);
+        has_shape && op.head_dim == shape.head_dim && graph.operands(user)[1..3] == [keys, values]
+    };
+    let suits = |cache: ValueId| {
+        matches!(&graph[cache].op, Op::Heads(op) if op.head_dim == shape.head_dim) && graph.users(cache).all(is_taken)
+    };
+    let head_dim = shape.head_dim as u16;
+    let stored = if cache == keys { CacheType::Int12 { head_dim } } else { CacheType::Int8 { head_dim } };
+    (keys != values && suits(keys) && suits(values)).then_some(stored)
 }
 
 fn choose_cache(options: &PlaneOptions) -> (CacheType, String) {

@@ -8,6 +8,7 @@ pub mod activations;
 mod check;
 pub mod experts;
 mod file;
+pub mod integer_attention;
 pub mod lane;
 pub mod mailbox;
 mod model;

@@ -15,7 +15,8 @@ pub struct CompileOptions {
     pub pool: Option<u32>,
     /// Cores to use, from 1 to 120.
     pub cores: u32,
-    /// How the KV cache is stored. `None` is f16, or f32 with [`Precision::Exact`].
+    /// How the KV cache is stored. `None` is integers for the matrix unit, or f16 if all weights are F32, or f32 with
+    /// [`Precision::Exact`].
     pub kv: Option<KvType>,
     /// How finely activations are kept.
     pub precision: Precision,

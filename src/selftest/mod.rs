@@ -136,6 +136,9 @@ fn kernels(session: &mut Session, few: Options) -> Result<()> {
         let options = Options { cache: Some(cache), ..few };
         session.against_host(&format!("RoPE and attention, {cache} cache"), graphs::attention(cache), options)?;
     }
+    // Two blocks, so that the packer adds one's sums to the other's.
+    let long = Options { context: Context::Positions(160), ..few };
+    session.against_host("RoPE and attention, integer cache", graphs::attention(CacheType::F16), long)?;
     session.against_host("convolution, delta rule and gates", graphs::recurrence(), few)
 }
 

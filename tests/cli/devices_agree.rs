@@ -137,7 +137,7 @@ fn exact_precision_agrees() {
 #[test]
 fn a_sliding_window_agrees_across_pages() {
     let windowed = Config { window: Some(20), ..one_block("llama-q4_k_m") };
-    assert_agree(&windowed, [72, 3], "--cores 3", &["--device sim"]);
+    assert_agree(&windowed, [72, 3], "--cores 3 --kv f16", &["--device sim"]);
     let run = |config: &Config| runs(&Sandbox::with_model(config), [72, 3], "");
     assert_ne!(run(&windowed), run(&one_block("llama-q4_k_m")), "the window has no effect");
 }
@@ -146,7 +146,7 @@ fn a_sliding_window_agrees_across_pages() {
 fn every_head_size_agrees() {
     for head_dim in [32, 64, 96, 128, 256] {
         let config = Config { head_dim, heads: 3, kv_heads: 1, hidden: 64, ..one_block("qwen3-f32") };
-        assert_agree(&config.with_encoding(Encoding::Q4_0), SHORT, "--cores 3", &["--device sim"]);
+        assert_agree(&config.with_encoding(Encoding::Q4_0), SHORT, "--cores 3 --kv f16", &["--device sim"]);
     }
 }
 
@@ -155,7 +155,7 @@ fn every_head_size_agrees() {
 fn the_hosts_shortcut_for_attention_changes_no_bit() {
     for (head_dim, heads, kv_heads, prompt) in [(32, 16, 16, 270), (96, 6, 2, 40), (256, 2, 1, 40)] {
         let config = Config { head_dim, heads, kv_heads, hidden: 32, feed_forward: 32, ..one_block("qwen3-f32") };
-        assert_agree(&config.with_encoding(Encoding::Q4_0), [prompt, 2], "", &["--device host:portable"]);
+        assert_agree(&config.with_encoding(Encoding::Q4_0), [prompt, 2], "--kv f16", &["--device host:portable"]);
     }
 }
 

@@ -117,7 +117,8 @@ fn the_last_slot_is_filled_to_its_last_position(simulated: bool) {
 
 fn junk_in_scratch_memory_and_padding_changes_nothing(simulated: bool) {
     let dense = small().with_encoding(Encoding::F16);
-    for (config, options) in [(hybrid(), "--kv f16"), (small(), "--kv q8_0 --precision exact"), (dense, "--kv bf16")] {
+    let cases = [(hybrid(), "--kv f16"), (small(), "--kv q8_0 --precision exact"), (dense.clone(), "--kv bf16")];
+    for (config, options) in cases.into_iter().chain([(dense, "")]) {
         let run = Vouched::new(&config.gguf(), &format!("--cores 7 --ctx 32 {options}"), "abc", "-n 2");
         let mut engine = run.load(simulated);
         // NaNs in every float type, the largest f32, minus infinity, and noise.

@@ -16,6 +16,7 @@ mod files;
 mod fine_tunes;
 mod guards;
 mod hub;
+mod integer_attention;
 mod interfaces;
 mod library;
 mod odd_card;

@@ -88,8 +88,8 @@ fn the_figures_follow_from_the_model() {
     assert_eq!(report["weights"]["as_bf16"], used.iter().map(|t| 2 * t.shape.iter().product::<usize>()).sum::<usize>());
     assert_eq!((list(&report["skipped"]).len(), number(&report["skipped_bytes"])), (draft.len(), bytes(&draft) as u64));
 
-    // Two of the four blocks keep keys and values, as f16.
-    let per_position = 2 * 2 * config.kv_heads * config.head_dim * 2;
+    // Two of the four blocks keep keys and values, in two bytes and in one, each with an f32 for a head.
+    let per_position = 2 * config.kv_heads * (3 * config.head_dim + 8);
     assert_eq!(report["per_slot"]["kv_cache_per_position"], per_position);
     assert_eq!(report["dram"]["kv_cache"], 2 * 1024 * per_position);
     let alone = sandbox.json("report model.gguf --ctx 1024");

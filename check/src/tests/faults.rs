@@ -80,11 +80,50 @@ fn a_kv_row_that_is_overwritten_later() {
     let mut rig = rig("llama-q4_k_m");
     let recording = rig.record(PROMPT, DECODED, &mut |row| {
         if row.name == "blk.0.attn_v_cache" && row.place.position == 13 {
-            // A record starts with 64 bytes of each position, so the new row stays whole.
-            row.edit_records(|bytes| bytes[..64 * 13].fill(0));
+            // A record starts with 16 bytes of each position, so the new row stays whole.
+            row.edit_records(|bytes| bytes[..16 * 13].fill(0));
         }
     });
     assert_eq!(broken(&rig.bisect(&recording)), ["blk.0.attention"]);
+}
+
+#[test]
+fn an_integer_key_without_its_low_digit() {
+    rig("llama-q4_k_m").plant("attn_k_cache", 0, |row| {
+        if row.place.position == 13 {
+            row.edit_records(|bytes| bytes[16 * 13..16 * 14].fill(0));
+        }
+    });
+}
+
+#[test]
+fn an_integer_value_whose_scale_is_two_percent_off() {
+    rig("llama-q4_k_m").plant("attn_v_cache", 1, |row| {
+        if row.place.position == 13 {
+            row.edit_records(|bytes| {
+                let scale = &mut bytes[64 * 64..].as_chunks_mut().0[13];
+                *scale = (f32::from_le_bytes(*scale) * 1.02).to_le_bytes();
+            });
+        }
+    });
+}
+
+#[test]
+fn integer_attention_whose_total_is_two_percent_off() {
+    rig("llama-q4_k_m")
+        .plant("attention", 1, |row| row.edit_plane(|values| values.iter_mut().for_each(|x| *x *= 1.02)));
+}
+
+#[test]
+fn sound_runs_of_integer_attention_stay_inside_their_bounds() {
+    for (preset, window) in [("llama3-q4_k_m", None), ("qwen3-q4_k_m", None), ("llama-q4_k_m", Some(50))] {
+        let mut rig = Rig::new(&Config { blocks: 1, window, ..Config::preset(preset) }, Options::default());
+        let recording = rig.record(135, DECODED, &mut |_| {});
+        let bisection = rig.bisect(&recording);
+        assert_eq!(broken(&bisection), [""; 0], "{preset}");
+        let ops = bisection.ops.iter().filter(|op| op.op == "attention" || op.dtype.contains('/'));
+        assert_eq!(ops.inspect(|op| println!("| {} | {} | {:.4} |", op.op, op.dtype, op.ratio.unwrap())).count(), 3);
+    }
 }
 
 #[test]

@@ -4,6 +4,8 @@
 //! loading a *flag*: a word written by a RISC-V, an atomic, the host, or a NoC write of at most 16 bytes. A transfer or
 //! a Tensix access is *settled* in the epoch in which its core sees it finish, on a counter or by a sync. Two accesses
 //! to a byte, one a write, race unless the second core has heard of the epoch that settled the first.
+//!
+//! A sync also settles those accesses of the tile's other threads that its thread has waited for, by way of a semaphore.
 
 mod errata;
 mod order;
@@ -15,8 +17,8 @@ pub(crate) mod units;
 use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use errata::Erratum;
 use order::{Access, Knowledge, Means, Moment, Touch};
@@ -24,7 +26,7 @@ use order::{Access, Knowledge, Means, Moment, Touch};
 use self::units::{Finished, Issued};
 use crate::grid::{CORES, CoreId, Node, TILES, coordinate};
 use crate::request::Counter;
-use crate::{Refusal, field};
+use crate::{Refusal, RiscV, field};
 
 const UNSETTLED: u32 = u32::MAX;
 
@@ -53,7 +55,8 @@ pub(crate) struct Flight {
 #[derive(Clone, Copy)]
 enum Proof {
     StoresLanded(u32),
-    TensixIdle,
+    /// With all that the thread has waited for.
+    TensixIdle(Finished),
 }
 
 #[derive(Default)]
@@ -69,7 +72,8 @@ struct CoreState {
     /// The lines loaded since the last fence. Nothing is evicted, so that luck hides nothing.
     data_cache: HashMap<usize, Vec<u8>>,
     code_cache: Vec<u32>,
-    tensix: Vec<Arc<AtomicU32>>,
+    /// Each access of its thread that is not yet settled, and what it knew when it issued that.
+    tensix: Vec<(Arc<Access>, Knowledge)>,
     /// The NoC, counters and mark of each request that is not yet settled.
     requests: Vec<(usize, [Option<Counter>; 2], Arc<AtomicU32>)>,
 }
@@ -129,7 +133,15 @@ impl Space {
 impl Races {
     fn access(&mut self, means: Means, core: CoreId, pc: u32, settled: u32, news: Option<Knowledge>) -> Arc<Access> {
         self.serial += 1;
-        Arc::new(Access { means, core, pc, serial: self.serial, settled: Arc::new(settled.into()), news })
+        Arc::new(Access {
+            means,
+            core,
+            pc,
+            serial: self.serial,
+            settled: Arc::new(settled.into()),
+            witness: OnceLock::new(),
+            news,
+        })
     }
 
     /// Ends the core's epoch, and returns what it knew in it.
@@ -197,14 +209,30 @@ impl Races {
                 0x13 | 0x03 | 0x67 => [field(word, 15, 5); 2],
                 _ => return Ok(()),
             };
+            let mut waited_for = None;
             for (_, proof) in state.proofs.extract_if(.., |(register, _)| sources.contains(register)) {
                 match proof {
                     Proof::StoresLanded(epoch) => state.landed = state.landed.max(epoch),
-                    Proof::TensixIdle => state.tensix.drain(..).for_each(|mark| mark.store(state.epoch, Relaxed)),
+                    Proof::TensixIdle(finished) => waited_for = Some(finished),
                 }
             }
+            waited_for.inspect(|finished| self.settle_tensix(core, finished));
         }
         Ok(())
+    }
+
+    fn settle_tensix(&mut self, core: CoreId, finished: &Finished) {
+        let epoch = self.cores[core.index()].epoch;
+        for issuer in [RiscV::Trisc0, RiscV::Trisc1, RiscV::Trisc2].map(|trisc| CoreId::new(core.tile(), trisc)) {
+            let is_over = |(access, _): &mut (Arc<Access>, Knowledge)| {
+                issuer == core || matches!(access.means, Means::Tensix(issued) if finished.covers(issued))
+            };
+            for (access, known) in self.cores[issuer.index()].tensix.extract_if(.., is_over) {
+                access.settled.store(epoch, Relaxed);
+                access.witness.get_or_init(|| core);
+                self.knowledge[core.index()].learn(&known);
+            }
+        }
     }
 
     fn prove_by(&mut self, core: CoreId, register: u32, proof: Proof) {
@@ -291,19 +319,19 @@ impl Races {
         bytes: Range<usize>,
     ) -> Result<(), Refusal> {
         let access = self.access(Means::Tensix(instruction), core, pc, UNSETTLED, None);
-        self.cores[core.index()].tensix.push(access.settled.clone());
-        let knowledge = self.knowledge[core.index()].clone();
+        let knowledge = self.publish(core);
+        self.cores[core.index()].tensix.push((access.clone(), knowledge.clone()));
         let touch =
             Touch { access: &access, writes: instruction.packs(), knowledge: &knowledge, finished: Some(finished) };
         self.touch(Space::L1(core.tile()), bytes, touch)
     }
 
-    pub fn tensix_drained(&mut self, core: CoreId, register: u32) {
-        self.prove_by(core, register, Proof::TensixIdle);
+    pub fn tensix_drained(&mut self, core: CoreId, register: u32, finished: Finished) {
+        self.prove_by(core, register, Proof::TensixIdle(finished));
     }
 
     pub fn host_write(&mut self, space: Space, bytes: Range<usize>) {
-        let access = self.access(Means::Host, CoreId::new(0, crate::RiscV::Brisc), 0, 0, Some(self.host.clone()));
+        let access = self.access(Means::Host, CoreId::new(0, RiscV::Brisc), 0, 0, Some(self.host.clone()));
         self.shadows[space.index()].overwrite(bytes, access);
     }
 
@@ -317,7 +345,9 @@ impl Races {
     pub fn reset(&mut self, core: CoreId) {
         let state = &mut self.cores[core.index()];
         let requests = state.requests.iter().map(|(.., mark)| mark);
-        requests.chain(&state.tensix).for_each(|mark| mark.store(state.epoch, Relaxed));
+        requests
+            .chain(state.tensix.iter().map(|(access, _)| &access.settled))
+            .for_each(|mark| mark.store(state.epoch, Relaxed));
         *state = CoreState { epoch: state.epoch, landed: state.epoch, ..CoreState::default() };
         let news = self.publish(core);
         self.host.learn(&news);

@@ -1,7 +1,7 @@
 //! Accesses, and what makes one follow another.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use super::units::{Finished, Issued};
 use super::{Space, UNSETTLED};
@@ -58,13 +58,16 @@ pub(super) struct Access {
     /// Counts all accesses.
     pub serial: u64,
     pub settled: Arc<AtomicU32>,
+    /// The core whose epoch that is, if a sync has settled it.
+    pub witness: OnceLock<CoreId>,
     /// What a load of the written word learns, if it is a flag.
     pub news: Option<Knowledge>,
 }
 
 impl Access {
     pub fn is_known(&self, knowledge: &Knowledge) -> bool {
-        self.means == Means::Host || knowledge.covers(Moment { core: self.core, epoch: self.settled.load(Relaxed) })
+        let core = *self.witness.get().unwrap_or(&self.core);
+        self.means == Means::Host || knowledge.covers(Moment { core, epoch: self.settled.load(Relaxed) })
     }
 
     pub fn name(&self, writes: bool) -> &'static str {

@@ -118,7 +118,11 @@ impl Core {
             };
             answered = answered.max(idle);
             if let Some(races) = &mut machine.races {
-                races.tensix_drained(self.id, field(word, 7, 5));
+                races.tensix_drained(
+                    self.id,
+                    field(word, 7, 5),
+                    machine.tiles[self.tile].tensix.finished(self.thread()?),
+                );
             }
             0
         } else if address == CONFIGURATION {

@@ -97,6 +97,8 @@ pub(super) fn compute(registers: &mut [Lanes; 16], word: u32) {
         0x7E => each(b_or_d, c, |b, c| b & c),
         0x7F => each(b_or_d, c, |b, c| b | c),
         0x80 => each(c, c, |c, _| !c),
+        0x82 if mode == 1 => each(c, c, |c, _| c & 0x807F_FFFF | (immediate as u32) << 23),
+        0x82 => each(c, d, |c, d| c & 0x807F_FFFF | d & 0x7F80_0000),
         0x8D => each(d, c, |d, c| d ^ c),
         0x89 if mode == 1 => each(c, c, |c, _| c & !SIGN | (immediate as u32) << 31),
         0x89 => each(c, d, |c, d| c & !SIGN | d & SIGN),

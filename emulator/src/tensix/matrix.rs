@@ -1,6 +1,6 @@
-//! The matrix unit, with bf16 sources and an f32 Dst.
+//! The matrix unit, with bf16 sources and an f32 Dst, or with integers in both.
 
-use super::unpack::{BF16, BFP4};
+use super::unpack::{BF16, BFP4, F16, INT8};
 use super::{Surroundings, Tensix, dst};
 use crate::memory::DST_ROWS;
 use crate::races::units::Unit;
@@ -191,14 +191,18 @@ impl Tensix {
         };
         let thread = &self.threads[index];
         let state = self.configuration.of(thread)?;
-        let formats = state.expect(1, 0xA000_0000, 0x2000_0000)?;
+        let formats = state.expect(1, 0x2000_0000, 0x2000_0000)?;
+        let takes_integers = formats >> 31 != 0;
         state.expect(0, 0x10, 0)?;
         state.expect(2, 1, 0)?;
         for (which, source) in self.sources.iter().enumerate() {
             let stated = thread.settings.get(2 + which)? & 1 != 0;
             let format =
                 if stated { field(formats, 17 + 4 * which as u32, 4) } else { source.formats[source.matrix_bank] };
-            require!(matches!(format, 0 | BF16..=BFP4), "the matrix unit cannot take format {format}");
+            let is_known = if takes_integers { format == INT8 } else { matches!(format, 0 | BF16..=BFP4) };
+            require!(is_known, "the matrix unit cannot take format {format}");
+            let held = source.formats[source.matrix_bank];
+            require!(matches!(held, F16 | INT8) == takes_integers, "format {held} read as {format} is not modelled");
         }
         let (a_row, b_row) = (thread.rows[0].get("SrcA row")? as usize, thread.rows[1].get("SrcB row")? as usize);
         let (rows, phase) = (dst::rows(thread.dst_row(word)?, count)?, thread.rows[3].get("fidelity phase")?);
@@ -217,7 +221,9 @@ impl Tensix {
             hazards.use_state(issued, state.id)?;
             hazards.use_dst(issued, rows.clone(), true)?;
         }
-        if self.arithmetic {
+        if self.arithmetic && takes_integers {
+            self.add_integer_products(a_row, b_row, rows.clone(), phase);
+        } else if self.arithmetic {
             self.add_products(a_row, b_row, rows.clone(), phase);
         }
 
@@ -231,6 +237,30 @@ impl Tensix {
         self.threads[index].apply_address_mode(mode, true)?;
         self.release_unless_disabled(index, word, start)?;
         Ok(true)
+    }
+
+    /// The phases take the upper 3 or the lower 5 of SrcA's 8 bits, and the upper 6 or the lower 4 of SrcB's 10. Dst has a
+    /// sign and a magnitude, which saturates.
+    fn add_integer_products(&mut self, a_row: usize, b_row: usize, rows: std::ops::Range<usize>, phase: u32) {
+        let [a, b] = [0, 1].map(|which| &self.sources[which].banks[self.sources[which].matrix_bank]);
+        let number = |value: u16, bits: u16| {
+            let magnitude = if value & 0x7C00 == 0 { 0 } else { i32::from(value & bits) };
+            if value & 0x8000 == 0 { magnitude } else { -magnitude }
+        };
+        let (a_bits, b_bits) = (if phase & 1 != 0 { 0x1F } else { 0xE0 }, if phase & 2 != 0 { 0xF } else { 0x3F0 });
+        let a: [[i32; 16]; 16] = std::array::from_fn(|k| a[a_row + k].map(|value| number(value, a_bits)));
+        for (row, b) in rows.zip(&b[b_row..]) {
+            let mut sums = [0; 16];
+            for (a, b) in a.iter().zip(b.map(|value| number(value, b_bits))) {
+                sums.iter_mut().zip(a).for_each(|(sum, a)| *sum += a * b);
+            }
+            let old = *self.dst.row(row);
+            *self.dst.row_to_write(row) = std::array::from_fn(|column| {
+                let magnitude = (old[column] & !SIGN) as i32;
+                let total = if old[column] & SIGN == 0 { magnitude } else { -magnitude }.saturating_add(sums[column]);
+                total as u32 & SIGN | total.unsigned_abs().min(!SIGN)
+            });
+        }
     }
 
     fn add_products(&mut self, a_row: usize, b_row: usize, rows: std::ops::Range<usize>, phase: u32) {

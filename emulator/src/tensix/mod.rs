@@ -18,7 +18,7 @@ use state::{Configuration, Counter, Settings};
 use crate::grid::CoreId;
 use crate::l1_ports::L1Ports;
 use crate::memory::Junk;
-use crate::races::units::{Hazards, Unit};
+use crate::races::units::{Finished, Hazards, Unit};
 use crate::races::{Erratum, Races};
 use crate::{Parameters, Refusal};
 
@@ -140,6 +140,7 @@ const fn encoding(opcode: u32) -> Option<(u32, u32)> {
         0x7C | 0x90 | 0x92 | 0x94 | 0x96 | 0x97 => (0xFFF, VECTOR),
         0x7E | 0x7F => (0xFFF1, VECTOR),
         0x80 | 0x8D => (0xFF0, VECTOR),
+        0x82 => (0x0F_FFF3, VECTOR),
         0x84 => (0x0F_FFF3, VECTOR),
         0x89 => (0x1FF1, VECTOR),
         0x8A => (0x300F, VECTOR),
@@ -220,6 +221,11 @@ impl Tensix {
             hazards.drained(index);
         }
         Some(thread.done.into_iter().fold(thread.time, u64::max))
+    }
+
+    /// What the thread is known to have waited for.
+    pub fn finished(&self, index: usize) -> Finished {
+        self.hazards.as_ref().map(|hazards| hazards.finished[index]).unwrap_or_default()
     }
 
     /// Acts on the bits of the soft reset register that belong to the packers and to the banks of SrcA and SrcB.

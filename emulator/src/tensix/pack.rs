@@ -1,7 +1,7 @@
-//! PACR: from Dst to L1, as raw words, bf16 or BFP8.
+//! PACR: from Dst to L1, as raw words, bf16, f16, BFP8 or bytes. It can add f32 to what L1 has.
 
 use super::state::{ADDRESS_MASKS, State};
-use super::unpack::{BF16, BFP8};
+use super::unpack::{BF16, BFP8, F16, INT8};
 use super::{Pushed, Surroundings, Tensix, dst};
 use crate::l1_ports::Client;
 use crate::memory::{L1_BYTES, span};
@@ -12,6 +12,19 @@ use crate::{Refusal, field};
 fn to_bf16(bits: u32) -> u16 {
     let magnitude = ((bits & 0x7FFF_FFFF).min(0x7F80_0000) + 0x8000) >> 16;
     if magnitude < 0x80 { 0 } else { (bits >> 16 & 0x8000 | magnitude) as u16 }
+}
+
+/// Ties go away from zero, and too large a number becomes all ones.
+fn to_f16(bits: u32) -> u16 {
+    let (sign, magnitude) = (bits >> 16 & 0x8000, ((bits & 0x7FFF_FFFF).min(0x7F80_0000) + 0x1000) >> 13);
+    if magnitude < 0x400 { 0 } else { (sign | magnitude.saturating_sub(112 << 10).min(0x7FFF)) as u16 }
+}
+
+/// As IEEE adds, with subnormals flushed.
+fn sum(old: u32, new: u32) -> u32 {
+    let flushed = |bits: u32| if field(bits, 23, 8) == 0 { bits & 1 << 31 } else { bits };
+    let sum = f32::from_bits(flushed(old)) + f32::from_bits(flushed(new));
+    if sum.is_nan() { 0x7FC0_0000 } else { flushed(sum.to_bits()) }
 }
 
 /// A row's shared exponent and its codes. Each value is rounded to 7 bits, and again to the place of the largest.
@@ -27,31 +40,33 @@ fn to_bfp8(row: &[u32; 16]) -> (u8, [u8; 16]) {
     (top as u8, codes)
 }
 
-/// Checks that nothing but a plain copy is asked for, and returns the bytes of one value.
-fn value_bytes(state: State) -> Result<usize, Refusal> {
+/// Checks that nothing more is asked for than is modelled. Returns the format, and whether the values are added.
+fn format_of(state: State) -> Result<(u32, bool), Refusal> {
     let format = field(state.get(1)?, 25, 4);
-    require!(matches!(format, 0 | BF16 | BFP8 | 8), "the packer's format {format} is not modelled");
+    require!(matches!(format, 0 | F16 | BF16 | BFP8 | 8 | INT8), "the packer's format {format} is not modelled");
     state.expect(70, 0x5F_FFF2, format * 0x110)?;
-    state.expect(18, if matches!(format, BF16 | BFP8) { 0xD } else { 0x9 }, 1)?;
+    state.expect(18, if matches!(format, 0 | 8) { 0x9 } else { 0xF }, if format == F16 { 9 } else { 1 })?;
     state.expect(2, 0x3C, 0)?;
     state.expect(20, u32::MAX, 0)?;
     state.expect(24, 0x7_FFFF, 0xFFFF)?;
     state.expect(68, 0xFFFF, 0)?;
-    state.expect(71, 0x1F_FFFF, 0)?;
+    let adds = state.expect(71, if format == 0 { 0x17_FFFF } else { 0x1F_FFFF }, 0)? & 1 << 19 != 0;
+    require!(!adds || state.get(70)? & 4 != 0, "zeros overwrite the packer's sums unless bit 2 of register 70 is set");
     let reads = field(state.expect(28, 1 << 23, 0)?, 8, 8);
     require!((1..=16).contains(&reads), "the packer's reads per plane, in register 28, must be 1 to 16");
-    Ok(match format {
-        BFP8 => 1,
-        BF16 => 2,
-        _ => 4,
-    })
+    Ok((format, adds))
 }
 
 impl Tensix {
     pub(super) fn pack(&mut self, index: usize, pushed: &Pushed, around: &mut Surroundings) -> Result<(), Refusal> {
         let (word, thread) = (pushed.word, &self.threads[index]);
         let state = self.configuration.of(thread)?;
-        let size = value_bytes(state)?;
+        let (format, adds) = format_of(state)?;
+        let size = match format {
+            BFP8 | INT8 => 1,
+            F16 | BF16 => 2,
+            _ => 4,
+        };
         let [input, output] = &thread.addresses[2];
         let columns = output[0].get("packer X")? as usize + 1;
         let row_count = match (field(word, 8, 4), columns) {
@@ -80,7 +95,7 @@ impl Tensix {
             }
         };
         let bytes = span("L1", L1_BYTES, address, row_count * columns * size)?;
-        let exponents = span("L1", L1_BYTES, exponent_address, if size == 1 { row_count } else { 0 })?;
+        let exponents = span("L1", L1_BYTES, exponent_address, if format == BFP8 { row_count } else { 0 })?;
         require!(word & 1 == 0 || exponents.end.is_multiple_of(16), "padding of the exponents is not modelled");
         self.pack_address = (word & 1 == 0).then_some([exponents.end, bytes.end]);
 
@@ -103,6 +118,15 @@ impl Tensix {
                 Some(noise) => noise.fill(target),
                 None => target.fill(0),
             },
+            (true, 1) if format == INT8 => {
+                let byte = |word: u32| (word >> 24 & 0x80 | (word & 0x7FFF_FFFF).min(127)) as u8;
+                target.iter_mut().zip(words).for_each(|(to, &word)| *to = byte(word))
+            }
+            (true, 2) if format == F16 => {
+                target.as_chunks_mut().0.iter_mut().zip(words).for_each(|(to, &word)| *to = to_f16(word).to_le_bytes())
+            }
+            (true, 4) if adds => (target.as_chunks_mut().0.iter_mut().zip(words))
+                .for_each(|(to, &word)| *to = sum(u32::from_le_bytes(*to), word).to_le_bytes()),
             (true, 1) => {
                 target.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(to, row)| *to = to_bfp8(self.dst.row(row)).1)
             }
@@ -112,7 +136,8 @@ impl Tensix {
             }
         }
 
-        let (start, alone) = (self.enter(index, Unit::Packer, 0), length.div_ceil(around.parameters.pack_rate));
+        let rate = if adds { around.parameters.pack_add_rate } else { around.parameters.pack_rate };
+        let (start, alone) = (self.enter(index, Unit::Packer, 0), length.div_ceil(rate));
         let end = start + alone + around.ports.delay(Client::Packer, start, alone, length, around.parameters);
         self.occupy(index, Unit::Packer, end, end + around.parameters.pack_latency);
         let thread = &mut self.threads[index];

@@ -8,10 +8,12 @@ use crate::races::units::Unit;
 use crate::{Refusal, field};
 
 const F32: u32 = 0;
+pub(super) const F16: u32 = 1;
 pub(super) const BF16: u32 = 5;
 pub(super) const BFP8: u32 = 6;
 pub(super) const BFP4: u32 = 7;
 const INT32: u32 = 8;
+pub(super) const INT8: u32 = 14;
 const BFP2: u32 = 15;
 
 /// What one UNPACR moves.
@@ -57,7 +59,9 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
     let to_dst = is_a && flags & 0x10 != 0;
     let bits = match format {
         F32 | INT32 if to_dst => 32,
-        BF16 if !to_dst => 16,
+        BF16 | F16 if !to_dst => 16,
+        // With bit 15 of register 1 they would have no sign.
+        INT8 if is_a && !to_dst => state.expect(1, 1 << 15, 0).map(|_| 8)?,
         BFP8 | BFP4 | BFP2 if is_a && !to_dst && flags & 0x100 != 0 => [8, 4, 2][(format - BFP8).min(2) as usize],
         BFP8 if !is_a && flags & 0x100 == 0 && descriptor & 0x20 == 0 => 8,
         _ => refuse!("unpacker {unpacker} cannot take format {format} with configuration {flags:#x}"),
@@ -155,6 +159,7 @@ impl Tensix {
 
         let parameters = around.parameters;
         let rate = match job.bits {
+            8 if job.transposes || job.format == INT8 => parameters.unpack_cache_rate,
             32 => parameters.unpack_dst_rate,
             4 => parameters.unpack_bfp4_rate,
             2 => parameters.unpack_bfp2_rate,
@@ -206,6 +211,11 @@ impl Tensix {
         match job.bits {
             2 => expand_all::<4>(bytes, job.exponent, values),
             4 => expand_all::<2>(bytes, job.exponent, values),
+            // Src holds an integer as an f16 whose exponent says only that it is not zero.
+            8 if job.format == INT8 => values.iter_mut().zip(bytes).for_each(|(value, &code)| {
+                *value =
+                    u16::from(code & 0x80) << 8 | if code & 0x7F == 0 { 0 } else { 16 << 10 | u16::from(code & 0x7F) }
+            }),
             8 => {
                 for (row, (values, bytes)) in values.chunks_mut(16).zip(bytes.chunks(16)).enumerate() {
                     let exponent = job.exponents.as_ref().map_or(job.exponent, |exponents| l1[exponents.start + row]);

@@ -69,6 +69,8 @@ fn examine(word: u32) -> Option<Use> {
         0x7E | 0x7F | 0x89 | 0x8D if mode == 0 && immediate == 0 => plain(c | d),
         0x89 if mode == 1 => plain(c),
         0x80 => plain(c),
+        0x82 if mode == 1 => plain(c),
+        0x82 if mode == 2 && immediate == 0 => plain(c | d),
         0x8A if mode == 0 && immediate == 0 || mode == 10 && immediate != 1 => plain(0),
         0x8C => plain(0xFF),
         0x8F => plain(0),

@@ -197,3 +197,41 @@ fn rows_of_bfp8() {
     }
     compare(&asm, &input, 16 * 2048, 3_542_696_127);
 }
+
+/// Packs weights as f16 and values as bytes, multiplies them as integers, and adds a row at a time to what L1 has.
+#[test]
+fn integer_products_and_their_formats() {
+    let (mut random, mut asm) = (Random(5), Asm::default());
+    let mut input = Vec::new();
+    asm.prepare_tensix().setting(3, 1).setting(13, 16 | 8 << 8).setting(29, 1 << 13).setting(38, 3);
+    for round in 0..12 {
+        let (address, weights) = (DATA + 4 * input.len() as u32, OUTPUT + 16384 * round);
+        let [values, sums, floats] = [2048, 4096, 8192].map(|offset| weights + offset);
+        input.extend((0..1024).map(|_| if round % 3 == 0 { random.float() } else { 0x4480_0000 | random.word() >> 9 }));
+        input.extend((0..1024).map(|_| random.word() & 0x8000_00FF));
+        asm.aim_at_dst(address, 0, 1024).unpack(0, false).stall(UNPACKERS);
+        asm.aim_at_dst(address + 4096, 64, 1024).unpack(0, false).stall(UNPACKERS);
+        asm.aim_packer(1, 0, weights).configure_all(&[(12, 32 << 16), (18, 9)]).pack(64).stall(PACKER).configure(18, 1);
+        asm.aim_packer(14, 64, values).configure(12, 16 << 16).pack(64).stall(PACKER);
+
+        // The numbers of the first 64 rows, with their exponents changed, are added to themselves in another order.
+        for (opcode, fields) in
+            [(0x70, 4 << 16), (0x70, 1 << 20 | 4 << 16 | 2), (0x82, 1 << 8 | 2), (0x82, 9 << 12 | 0x11)]
+        {
+            asm.tensix(opcode, fields);
+        }
+        asm.vector_store(0, 4).vector_store(1, 6).stall(VECTOR).aim_packer(0, 0, floats).pack(64).stall(PACKER);
+        asm.aim_packer(0, 0, floats).configure_all(&[(70, 5), (71, 1 << 19)]);
+        (0..20).fold(&mut asm, |asm, row| asm.tensix(0x41, 1 << 15 | 1 << 8 | u32::from(row == 19)));
+        asm.stall(PACKER).configure_all(&[(71, 0), (1, 0xE1DC_0000), (112, 0x11), (120, 0x21)]);
+
+        asm.aim_at_sources(14, values, weights).configure(72, 0x2E | (round & 1) << 8);
+        asm.unpack(0, true).unpack(1, true).tensix(0x37, 15);
+        for step in 0..21 {
+            let release = if step == 20 { 3 << 22 } else { 0 };
+            asm.tensix(0x26, release | 1 << 14 | (64 + 8 * random.below(8)));
+        }
+        asm.stall(MATRIX).aim_packer(8, 64, sums).pack(64).stall(PACKER).sync();
+    }
+    compare(&asm, &input, 12 * 4096, 0);
+}

@@ -4,6 +4,7 @@
 
 mod elementwise;
 mod experts;
+mod integer_attention;
 mod sums;
 
 use crate::reference::call::Call;
@@ -70,6 +71,9 @@ pub fn bound(graph: &Graph, value: ValueId, inputs: Inputs<'_>, weights: &dyn We
     let bounds = match call.op {
         Op::PackedGather => sums::gather(&call, &expected),
         Op::Product => sums::product(&call, &expected),
+        Op::Attention(shape) if matches!(call.types[1], Type::Cache { stored: CacheType::Int12 { .. }, .. }) => {
+            integer_attention::attention(&call, shape)
+        }
         Op::Attention(shape) => sums::attention(&call, shape),
         Op::ConvSilu => sums::convolution(&call, &expected),
         Op::DeltaRule(shape) => sums::delta_rule(&call, shape),
@@ -110,7 +114,7 @@ fn heads(call: &Call<'_>, op: &Heads) -> Vec<f32> {
 
 /// Widens the bounds of one row by the rounding to its type.
 fn add_narrowing(ty: Type, expected: &[f32], bounds: &mut [f32]) {
-    if matches!(ty, Type::Quantised { .. } | Type::Cache { stored: CacheType::Q8_0, .. }) {
+    if matches!(ty, Type::Quantised { .. }) || matches!(ty, Type::Cache { stored, .. } if stored.run().is_some()) {
         bounds.iter_mut().zip(expected).for_each(|(bound, value)| *bound += gamma(RESCALING) * value.abs());
     }
     let low = pairwise(expected, bounds, |value, bound| (value.abs() - bound).max(0.0));

@@ -30,12 +30,12 @@ fn weight_errors(encoding: Encoding, row: &mut [f32], device: usize, reference: 
     }
 }
 
-fn absolute_dot(x: &[f32], y: &[f32]) -> f32 {
+pub(super) fn absolute_dot(x: &[f32], y: &[f32]) -> f32 {
     x.iter().zip(y).map(|(x, y)| (x * y).abs()).sum()
 }
 
 /// The roundings of `length` terms, in any order on the device and in 8 lanes in the reference.
-fn dot_roundings(length: usize) -> usize {
+pub(super) fn dot_roundings(length: usize) -> usize {
     length + length.div_ceil(8) + 8
 }
 

@@ -14,6 +14,8 @@ pub(crate) struct View<'a> {
     /// A sink is one more position, whose key and value are zero.
     pub keys: Vec<&'a [f32]>,
     pub values: Vec<&'a [f32]>,
+    /// The position of the first key.
+    pub oldest: usize,
     /// The scores, less the highest.
     pub scores: Vec<f32>,
     pub probabilities: Vec<f32>,
@@ -60,7 +62,7 @@ pub(crate) fn each_head(call: &Call<'_>, shape: &Attention, fill: impl Fn(&View<
         let mut probabilities: Vec<f32> = scores.iter().copied().map(libm::expf).collect();
         let total = probabilities.iter().copied().map(f64::from).sum::<f64>() as f32;
         probabilities.iter_mut().for_each(|probability| *probability /= total);
-        fill(&View { query, latent_query, keys, values, scores, probabilities }, out);
+        fill(&View { query, latent_query, keys, values, oldest, scores, probabilities }, out);
     });
     out
 }

@@ -33,6 +33,14 @@ trait Word: Copy + PartialEq + 'static {
 impl Word for CacheType {
     const WORDS: &[(Self, &str)] =
         &[(Self::F32, "f32"), (Self::F16, "f16"), (Self::Bf16, "bf16"), (Self::Q8_0, "q8_0")];
+
+    fn from_word(word: &str) -> Option<Self> {
+        match word.split_once('/') {
+            Some(("int12", head_dim)) => Some(Self::Int12 { head_dim: head_dim.parse().ok()? }),
+            Some(("int8", head_dim)) => Some(Self::Int8 { head_dim: head_dim.parse().ok()? }),
+            _ => Self::WORDS.iter().find(|(_, known)| *known == word).map(|(value, _)| *value),
+        }
+    }
 }
 
 impl Word for Precision {

@@ -48,7 +48,11 @@ impl Display for Type {
 
 impl Display for CacheType {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
-        f.pad(self.word())
+        match self {
+            CacheType::Int12 { head_dim } => f.pad(&format!("int12/{head_dim}")),
+            CacheType::Int8 { head_dim } => f.pad(&format!("int8/{head_dim}")),
+            _ => f.pad(self.word()),
+        }
     }
 }
 

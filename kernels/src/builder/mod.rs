@@ -11,6 +11,7 @@ use vttc_plan::activations::Activations;
 use vttc_plan::lane::{CELLS, Inst, Program, REGISTERS, S, SCALARS, Shortcut, Test, Transfer, V};
 use vttc_plan::mailbox::{Row, Step};
 
+use crate::lower::attend::Sweep;
 use crate::lower::relay::Relay;
 use crate::operand::{Name, Operand, RowSet, STEP};
 
@@ -63,6 +64,17 @@ pub enum Statement {
         staging: u32,
     },
     FinishRelay,
+    // These are for attention over the integer cache, which has a twin too.
+    /// The addresses are those of the item's room and of the block's buffer.
+    StartSweep {
+        sweep: Sweep,
+        addresses: [S; 2],
+    },
+    FeedSweep {
+        sweep: Sweep,
+        bundle: S,
+    },
+    EndSweep(Sweep),
 }
 
 /// Forms the integer sums of some slices of a tile in Dst.

@@ -1,5 +1,6 @@
 //! Vectors of 32 lanes, and the cells that keep them.
 
+use vttc_plan::lane::functions::Lanes;
 use vttc_plan::lane::{CELLS, DigitShape, FIRST_CONSTANT, Inst, MatrixShape, Packing, V, VECTORS, VectorOp};
 
 use super::{Builder, IntoScalar, intern};
@@ -66,6 +67,19 @@ impl Builder {
     /// A vector of the first row of each of these.
     pub fn stack<'b>(&'b self, rows: [Vector<'b>; 4]) -> Vector<'b> {
         self.transpose(rows)[0]
+    }
+}
+
+/// Lets a program use the functions that it shares with a host's twin.
+impl<'b> Lanes for &'b Builder {
+    type Value = Vector<'b>;
+
+    fn word(&mut self, bits: u32) -> Vector<'b> {
+        bits.vector(self)
+    }
+
+    fn ternary(&mut self, op: VectorOp, a: Vector<'b>, b: Vector<'b>, c: Vector<'b>) -> Vector<'b> {
+        a.ternary(op, b, c)
     }
 }
 

@@ -209,6 +209,28 @@ impl<'a> Core<'a> {
         self.asm.branch(condition, T0, other, top);
     }
 
+    /// Has TRISC1 run a routine, and gives it a count. Its code lies here, and TRISC0 jumps over it.
+    pub fn hand_off(&mut self, count: Word, routine: impl FnOnce(&mut Self)) {
+        self.join();
+        let after = self.asm.label();
+        self.asm.jump_and_link(T2, after);
+        routine(self);
+        self.asm.place(after);
+        self.busy = SFPU;
+
+        // TRISC1 must not start before this thread is done with the SFPU.
+        self.in_l1 = SFPU;
+        self.await_tensix();
+        let count = self.in_register(count, T0);
+        self.asm.alu_with(Alu::Sll, T0, count, 21, T1);
+        self.asm.alu(Alu::Or, T2, T2, T0);
+        self.asm.load(T0, Reg::ZERO, HANDOFF);
+        self.asm.alu_with(Alu::And, T0, T0, 1, T1);
+        self.asm.alu_with(Alu::Xor, T0, T0, 1, T1);
+        self.asm.alu(Alu::Or, T2, T2, T0);
+        self.asm.store(T2, Reg::ZERO, HANDOFF);
+    }
+
     pub fn await_release(&mut self) {
         self.spin_while(abi::RELEASED as i32, Condition::NotEqual, BARRIERS);
         // What was broadcast before the release may be in the cache in its old state.

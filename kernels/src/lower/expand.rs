@@ -61,6 +61,7 @@ impl Item<'_> {
             Item::Other(
                 Statement::Multiply(_)
                     | Statement::StartRelay { .. }
+                    | Statement::StartSweep { .. }
                     | Statement::Lane(
                         Inst::Fetch { .. } | Inst::Flush { .. } | Inst::MatrixMulAdd { .. } | Inst::DigitProduct { .. }
                     )

@@ -1,5 +1,6 @@
 //! Turns a routine into the machine code of TRISC0, which drives the NoC and every Tensix unit itself.
 
+pub mod attend;
 pub mod core;
 mod digits;
 mod expand;
@@ -102,6 +103,9 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
                     vectors.forget_cells(&mut core);
                 }
                 other(&mut core, statement, &word, shapes, traffic);
+                if let Statement::EndSweep(attend::Sweep { task: attend::Task::Score(_), .. }) = statement {
+                    vectors.restore_constants(&mut core);
+                }
             }
         }
         if vectors.has_overflowed() {
@@ -126,6 +130,9 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, shape
         Statement::StartRelay { relay, tiles } => feeder::start(core, *relay, word(*tiles)),
         Statement::RelayTile { relay, operands, staging } => feeder::tile(core, *relay, operands.map(word), *staging),
         Statement::FinishRelay => feeder::finish(core),
+        Statement::StartSweep { sweep, addresses } => attend::feeder::start(core, *sweep, addresses.map(word)),
+        Statement::FeedSweep { sweep, bundle } => attend::feeder::feed(core, *sweep, word(*bundle)),
+        Statement::EndSweep(sweep) => attend::feeder::end(core, *sweep),
         Statement::Multiply(_) => unreachable!("it runs in the background"),
         Statement::Lane(inst) => match *inst {
             Inst::Scalar { op, to, a, b } => {

@@ -104,6 +104,14 @@ impl Registers {
         }
     }
 
+    /// Sets the settable registers again after TRISC1 has had the SFPU. The other registers must be empty.
+    pub fn restore_constants(&self, core: &mut Core) {
+        for &(bits, register) in self.fixed.iter().filter(|(_, register)| SETTABLE.contains(register)) {
+            load_constant(core, 0, bits);
+            core.sfpu(SFPCONFIG.with([register, 0]));
+        }
+    }
+
     pub fn begin(&mut self, position: usize) {
         (self.position, self.pinned) = (position, 0);
     }

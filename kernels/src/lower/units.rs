@@ -177,12 +177,14 @@ impl Core<'_> {
         };
         self.settle(UNPACKERS | PACKER);
         self.set_thread(CONFIGURATION_SET, NUMBERS);
-        if packing == Packing::Bfp8 {
-            pack_as(self, BFP8, 16, rows / 16);
+        match packing {
+            Packing::Bfp8 => pack_as(self, BFP8, 16, rows / 16),
+            Packing::Bytes => pack_as(self, INT8, 16, 0),
+            _ => {}
         }
         self.aim_packer(first_row, address, ALL);
         self.pack(rows);
-        if packing == Packing::Bfp8 {
+        if packing != Packing::Bf16 {
             pack_as(self, BF16, 32, 0);
         }
         self.settle(PACKER);

@@ -27,6 +27,10 @@ impl Vectors {
         self.0.forget_cells(core);
     }
 
+    pub fn restore_constants(&self, core: &mut Core) {
+        self.0.restore_constants(core);
+    }
+
     pub fn has_overflowed(&self) -> bool {
         self.0.has_overflowed
     }

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use vttc_ir::{Rope, Slice};
 use vttc_plan::mailbox::Row;
 
-use crate::builder::{Builder, Scalar};
+use crate::builder::{Builder, IntoScalar, Scalar};
 use crate::ops::common::cache::CacheLayout;
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
@@ -62,7 +62,12 @@ impl Heads {
     }
 
     /// Starts reading an item's heads. Returns how many of the values read come before the first head.
-    fn read_heads<'b>(&self, b: &'b Builder, [row, first_head]: [Scalar<'b>; 2], to: u32) -> usize {
+    pub(super) fn read_heads<'b>(
+        &self,
+        b: &'b Builder,
+        [row, first_head]: [Scalar<'b>; 2],
+        to: impl IntoScalar<'b>,
+    ) -> usize {
         let (Slice { start, length, stride }, head_dim) = (self.slice(), self.op.head_dim);
         if self.run > 1 {
             self.x().read(b, row, first_head * stride, stride * self.run, to);

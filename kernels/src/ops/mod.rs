@@ -14,4 +14,5 @@ pub mod product;
 pub mod rowwise;
 pub mod sample;
 pub mod scheduler;
+pub mod store;
 pub mod terms;

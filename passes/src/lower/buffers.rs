@@ -18,6 +18,8 @@ pub(super) enum Wish {
     Cores,
     /// The same up to 272 KiB, for those that DRAM is too slow for, and beside which little is alive.
     CoresIfAtAll,
+    /// Spread over the cores whatever its size, since each works in its own record.
+    EachCore,
     Everywhere,
     Dram,
 }
@@ -123,6 +125,7 @@ impl Buffers {
         let memory = match wish {
             Wish::Cores if share <= 48 << 10 => Memory::Cores,
             Wish::CoresIfAtAll if share <= 272 << 10 => Memory::Cores,
+            Wish::EachCore => Memory::Cores,
             Wish::Everywhere => Memory::Everywhere,
             _ => Memory::Dram,
         };

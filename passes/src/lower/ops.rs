@@ -2,7 +2,8 @@
 
 use vttc_ir::{Graph, Op, Precision, Type, ValueId};
 use vttc_kernels::layout::Role;
-use vttc_kernels::ops::{attention, conv, copy, delta, gather, heads, logits, rowwise};
+use vttc_kernels::ops::attention::integer;
+use vttc_kernels::ops::{attention, conv, copy, delta, gather, heads, logits, rowwise, store};
 use vttc_kernels::{CacheLayout, Kernel, Name, RESULT, RowSet, X, digits};
 use vttc_plan::activations::{Activations, OCTET};
 use vttc_plan::tile::TILE_COLUMNS;
@@ -94,11 +95,37 @@ impl Lowering<'_> {
             bound.push((heads::ANGLES, self.buffers.angles(rope, divisors, &kernel)));
         }
         bound.extend(cache.map(|_| (CacheLayout::PAGES, self.buffers.page_table())));
-        self.complete(value, kernel, &bound);
+        match cache.and_then(|cache| store::Store::new(op, cache, self.tokens)) {
+            Some(store) => self.complete(value, store, &bound),
+            None => self.complete(value, kernel, &bound),
+        }
+    }
+
+    fn integer_attention(&mut self, value: ValueId, operands: &[ValueId], op: vttc_ir::Attention) {
+        let [keys, values] = [1, 2].map(|index| self.cache_layout(operands[index]).expect("the verifier saw a cache"));
+        let (tokens, cores) = (self.tokens as usize, self.options().cores as usize);
+        let attend = integer::Attend { op, keys, values, tokens, cores };
+        let room = self.temporary(&self.part_of(value, "room"), Wish::EachCore, &attend, integer::ROOM);
+        let mut bound = self.inputs(&[attention::QUERIES, attention::KEYS, attention::VALUES], operands);
+        bound.extend([(integer::ROOM, room), (CacheLayout::PAGES, self.buffers.page_table())]);
+        let sinks = op.options.sinks.then(|| (attention::SINKS, self.input(operands[operands.len() - 1])));
+        if !attend.has_partials() {
+            bound.extend(sinks.into_iter().chain([(RESULT, self.result(value, &attend))]));
+            return self.complete(value, attend, &bound);
+        }
+        let (name, merge) = (self.part_of(value, "partials"), integer::Merge(attend));
+        let partials = (attention::PARTIALS, self.temporary(&name, Wish::Cores, &attend, attention::PARTIALS));
+        bound.push(partials);
+        self.push(name, attend, &bound, None);
+        let bound: Vec<_> = [(RESULT, self.result(value, &merge)), partials].into_iter().chain(sinks).collect();
+        self.complete(value, merge, &bound);
     }
 
     fn attention(&mut self, value: ValueId, operands: &[ValueId], op: vttc_ir::Attention) {
         let cache = self.cache_layout(operands[1]).expect("the verifier saw a cache");
+        if cache.side().is_some() {
+            return self.integer_attention(value, operands, op);
+        }
         let (name, attend) =
             (self.part_of(value, "partials"), attention::Attend { op, cache, tokens: self.tokens as usize });
         let partials = (attention::PARTIALS, self.temporary(&name, Wish::CoresIfAtAll, &attend, attention::PARTIALS));

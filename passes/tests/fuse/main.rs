@@ -184,7 +184,6 @@ fn plane_decisions() {
 fn the_cache_follows_the_budget_unless_set_by_hand() {
     let graph = fused(&hybrid());
     for (precision, cache, expected) in [
-        (Precision::Balanced, None, CacheType::F16),
         (Precision::Exact, None, CacheType::F32),
         (Precision::Exact, Some(CacheType::Bf16), CacheType::Bf16),
         (Precision::Balanced, Some(CacheType::Q8_0), CacheType::Q8_0),
@@ -194,6 +193,19 @@ fn the_cache_follows_the_budget_unless_set_by_hand() {
         let types: Vec<Type> = selected.values().map(|value| selected[value].ty).collect();
         assert_eq!(types.iter().filter(|&&ty| ty == Type::Cache { width: 32, stored: expected }).count(), 2);
         assert!(types.contains(&Type::Quantised { width: 64, precision }));
+    }
+}
+
+#[test]
+fn the_cache_is_of_integers_unless_all_weights_are_f32() {
+    let integers = [CacheType::Int12 { head_dim: 32 }, CacheType::Int8 { head_dim: 32 }];
+    for (encoding, expected) in [(Encoding::F16, integers), (Encoding::F32, [CacheType::F16; 2])] {
+        let graph = fused(&Model::trace(encoding, 1, Model::llama));
+        let (selected, _) = select_plane_types(&graph, &PlaneOptions::default());
+        verify(&selected).unwrap();
+        assert_eq!(selected.to_string().parse::<Graph>().unwrap().to_string(), selected.to_string());
+        let stored = |value| if let Type::Cache { stored, .. } = selected[value].ty { Some(stored) } else { None };
+        assert_eq!(selected.values().filter_map(stored).collect::<Vec<_>>(), expected);
     }
 }
 

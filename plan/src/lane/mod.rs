@@ -167,6 +167,8 @@ pub enum Packing {
     Bf16,
     /// For a multiple of 16 rows: each row's largest exponent, then each value's sign and 7 bits below that exponent.
     Bfp8,
+    /// Each word's sign and its low 7 bits. The bits between must be zero.
+    Bytes,
 }
 
 impl Packing {
@@ -175,6 +177,7 @@ impl Packing {
             Packing::Words => 64,
             Packing::Bf16 => 32,
             Packing::Bfp8 => 17,
+            Packing::Bytes => 16,
         }
     }
 }

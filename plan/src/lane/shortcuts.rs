@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Addend;
 use crate::activations::MAX_TOKENS;
+use crate::integer_attention::IntegerAttend;
 
 /// What a program computes, for a host that has quicker code with the same bits. The program stays the definition, so
 /// a runtime may ignore this. Other arithmetic needs another variant.
@@ -11,19 +12,27 @@ use crate::activations::MAX_TOKENS;
 pub enum Shortcut {
     Attend(Attend),
     Dense(Dense),
+    IntegerAttend(IntegerAttend),
 }
 
 impl Shortcut {
+    /// Whether the program has no code that a host could run, so that this must not be ignored.
+    pub fn is_twin(&self) -> bool {
+        matches!(self, Shortcut::IntegerAttend(_))
+    }
+
     pub(crate) fn is_sound(&self) -> bool {
         match self {
             Shortcut::Attend(op) => op.is_sound(),
             Shortcut::Dense(op) => op.is_sound(),
+            Shortcut::IntegerAttend(op) => op.is_sound(),
         }
     }
 
     /// How many operands it has, and the one that it writes. It reads the others.
     pub(crate) fn operands(&self) -> (usize, usize) {
         match self {
+            Shortcut::IntegerAttend(op) => (op.operands(), IntegerAttend::OUTPUT),
             Shortcut::Attend(_) => (Attend::OPERANDS, Attend::PARTIALS),
             Shortcut::Dense(op) => (Dense::ADDEND + usize::from(op.addend != Addend::None), Dense::RESULT),
         }

@@ -4,6 +4,7 @@ use vttc_plan::lane::functions::half_to_float;
 use vttc_plan::tile::Format;
 use zerocopy::transmute;
 
+use super::integer_attention::{IntegerAttention, Job};
 use super::product::{Band, Multiplier, Slice, output_of, portable};
 use super::vectors::{Arithmetic, Vector, add, lanes, mul};
 
@@ -19,6 +20,10 @@ pub trait Backend: Copy {
             portable::sums(tile, blocks, sums);
             tile.add_terms::<Self>(blocks, sums, totals);
         });
+    }
+
+    fn attend(self, attention: &mut IntegerAttention, job: Job, items: std::ops::Range<u32>) -> Result<(), String> {
+        attention.run(Portable, job, items)
     }
 
     /// The whole numbers in a row of SrcB.

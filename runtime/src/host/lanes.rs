@@ -142,6 +142,7 @@ impl Lanes {
                         match packing {
                             Packing::Words => flush(backend, cells, bytes),
                             Packing::Bf16 => flush_halves(cells, bytes),
+                            Packing::Bytes => flush_signs_and_magnitudes(cells, bytes),
                             Packing::Bfp8 => flush_bytes(backend, cells, bytes.split_at_mut(rows)),
                         }
                     }
@@ -226,5 +227,13 @@ fn flush_bytes(backend: impl Backend, cells: &[Vector], (exponents, codes): (&mu
             let code = if exponent == 0 { 0 } else { (words[i] >> 17 & 0x3F | 0x40) >> (top - exponent).min(7) };
             (code | if code == 0 { 0 } else { words[i] >> 31 << 7 }) as u8
         });
+    }
+}
+
+#[inline(always)]
+fn flush_signs_and_magnitudes(cells: &[Vector], bytes: &mut [u8]) {
+    let byte = |word: u32| (word >> 24 & 0x80 | word & 0x7F) as u16;
+    for ([even, odd], rows) in cells.as_chunks().0.iter().zip(bytes.as_chunks_mut::<64>().0) {
+        *rows = transmute!(lanes!(32, |i| byte(even[i]) | byte(odd[i]) << 8) as [u16; 32]);
     }
 }

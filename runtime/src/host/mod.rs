@@ -6,6 +6,7 @@ mod backend;
 mod dense;
 mod digits;
 mod dispatch;
+mod integer_attention;
 mod lanes;
 mod matrix;
 mod memory;

@@ -9,6 +9,7 @@ use vttc_plan::lane::{Program, Shortcut};
 use super::attention::{self, Attention};
 use super::backend::{Backend, Portable};
 use super::dense::DenseProduct;
+use super::integer_attention::{IntegerAttention, Job};
 use super::lanes::Lanes;
 use super::memory::Memory;
 use super::product::{Experts, Multiplier};
@@ -31,6 +32,7 @@ pub struct Worker {
     multiplier: Multiplier,
     experts: Experts,
     attention: Attention,
+    integer_attention: IntegerAttention,
     dense: DenseProduct,
     shortcuts: bool,
     /// The run of a command for which the lanes or a product are prepared.
@@ -47,6 +49,7 @@ impl Worker {
             multiplier: Multiplier::default(),
             experts: Experts::default(),
             attention: Attention::default(),
+            integer_attention: IntegerAttention::default(),
             dense: DenseProduct::default(),
             shortcuts: !portable,
             memory,
@@ -58,7 +61,7 @@ impl Worker {
     }
 
     fn shortcut<'p>(&self, program: &'p Program) -> Option<&'p Shortcut> {
-        program.shortcut.as_ref().filter(|_| self.shortcuts)
+        program.shortcut.as_ref().filter(|shortcut| self.shortcuts || shortcut.is_twin())
     }
 
     /// How many of a command's items need to run, and whether one thread is done with them sooner than several.
@@ -72,6 +75,10 @@ impl Worker {
         let items = match self.shortcut(program) {
             Some(Shortcut::Attend(op)) => attention::live_items(op, &command.operands[0], &self.memory)?,
             Some(Shortcut::Dense(op)) => op.groups(),
+            Some(Shortcut::IntegerAttend(op)) => {
+                let items = Job { op, operands: &command.operands, memory: &self.memory }.items()?;
+                return Ok((items, items < 2));
+            }
             None => items,
         };
         Ok((items, items < 2 || items as usize * program.code.len() < BRIEF))
@@ -104,6 +111,10 @@ impl Worker {
                 match self.shortcut(program) {
                     Some(Shortcut::Attend(op)) => {
                         return self.attention.items(backend, op, &command.operands, memory, items);
+                    }
+                    Some(Shortcut::IntegerAttend(op)) => {
+                        let job = Job { op, operands: &command.operands, memory };
+                        return backend.attend(&mut self.integer_attention, job, items);
                     }
                     Some(Shortcut::Dense(op)) => {
                         if is_new {

@@ -67,6 +67,9 @@ impl Statement {
             }
             Statement::Multiply(it) => (vec![&mut it.tile, &mut it.activations, &mut it.octet], None),
             Statement::StartRelay { tiles: a, .. } | Statement::AwaitBroadcast { end: a } => (vec![a], None),
+            Statement::StartSweep { addresses, .. } => (addresses.iter_mut().collect(), None),
+            Statement::FeedSweep { bundle, .. } => (vec![bundle], None),
+            Statement::EndSweep(_) => (vec![], None),
             Statement::RelayTile { operands, .. } => (operands.iter_mut().collect(), None),
             Statement::ReleaseTile { .. }
             | Statement::ReadAs(_)

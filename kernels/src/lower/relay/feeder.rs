@@ -2,14 +2,13 @@
 
 use vttc_isa::configuration::*;
 use vttc_isa::tensix::*;
-use vttc_isa::{Alu, Reg};
 use vttc_plan::activations::{OCTET, OCTET_UNITS_BYTES, RUN_ROWS};
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::semaphore;
 use super::{HALF_ROWS, LEG_SPANS, PART_ROWS, Relay, row, scaler};
 use crate::lower::Word;
-use crate::lower::core::{Core, EIGHTS, HANDOFF, T0, T1, T2};
+use crate::lower::core::{Core, EIGHTS};
 use crate::lower::registers::{BITS, load_constant};
 use crate::lower::units::*;
 use crate::lower::vectors::LANE_INDEX;
@@ -23,26 +22,9 @@ const SUBTRACT_FROM: u32 = 6;
 /// The address modes that no other code relies on.
 const FREE_MODES: std::ops::Range<u32> = 4..8;
 
-/// Sends the scaler off for this many tiles. Its code lies here, and TRISC0 jumps over it.
+/// Sends the scaler off for this many tiles.
 pub fn start(core: &mut Core, relay: Relay, tiles: Word) {
-    core.join();
-    let after = core.asm.label();
-    core.asm.jump_and_link(T2, after);
-    scaler::assemble(core, relay);
-    core.asm.place(after);
-    core.busy = SFPU;
-
-    // The scaler must not start before this thread is done with the SFPU.
-    core.in_l1 = SFPU;
-    core.await_tensix();
-    let tiles = core.in_register(tiles, T0);
-    core.asm.alu_with(Alu::Sll, T0, tiles, 21, T1);
-    core.asm.alu(Alu::Or, T2, T2, T0);
-    core.asm.load(T0, Reg::ZERO, HANDOFF);
-    core.asm.alu_with(Alu::And, T0, T0, 1, T1);
-    core.asm.alu_with(Alu::Xor, T0, T0, 1, T1);
-    core.asm.alu(Alu::Or, T2, T2, T0);
-    core.asm.store(T2, Reg::ZERO, HANDOFF);
+    core.hand_off(tiles, |core| scaler::assemble(core, relay));
     core.asm.tensix(SETADCXX.with([UNPACKER_B, 0, 16 * RUN_ROWS * relay.octets - 1]));
 }
 

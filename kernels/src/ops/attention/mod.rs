@@ -13,6 +13,7 @@
 //! [`Wide`] takes the place of [`Attend`] where a block's keys or values do not fit Dst at once.
 
 mod blocks;
+pub mod integer;
 mod merge;
 mod softmax;
 mod wide;

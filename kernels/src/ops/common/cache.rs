@@ -8,7 +8,7 @@
 //!
 //! A head that attention takes in *pieces* is stored as if each piece were a head.
 //!
-//! Within a record:
+//! [`Side`] describes a record of the integer cache, which has 64 positions. Within a record of the other types:
 //! - A position's values are packed into words: one f32, two 16-bit values or four bytes. The values of one word are 16
 //!   dimensions apart, and a word is said to have that many `parts`.
 //! - Words come in rows of 16. The record has the first row of every position, then the second row of every position, and
@@ -19,6 +19,7 @@
 use std::mem::offset_of;
 
 use vttc_ir::{CacheType, Graph, Op, Type, ValueId};
+use vttc_plan::integer_attention::{RECORD, Side};
 use vttc_plan::lane::Attend;
 use vttc_plan::lane::functions::ROUNDER;
 use vttc_plan::mailbox::Row;
@@ -41,6 +42,16 @@ pub struct CacheLayout {
     pub ring: Option<usize>,
 }
 
+fn side_of(stored: CacheType) -> Option<Side> {
+    match stored {
+        CacheType::Int12 { .. } => Some(Side::Keys),
+        CacheType::Int8 { .. } => Some(Side::Values),
+        _ => None,
+    }
+}
+
+const OWN_KERNELS: &str = "the integer cache has kernels of its own";
+
 impl CacheLayout {
     pub const PAGE: usize = vttc_plan::mailbox::PAGE_POSITIONS as usize;
     /// The operand that has each slot's pages.
@@ -53,7 +64,7 @@ impl CacheLayout {
         let pages = (context as usize).div_ceil(Self::PAGE);
         let ring = Self::window(graph, value).map(|window| Self::ring_pages(window, rows)).filter(|&ring| ring < pages);
         let is_wide = graph.users(value).any(|user| matches!(graph[user].op, Op::Attention(shape) if is_wide(&shape)));
-        let mut pieces = (32..=Self::MAX_PIECE).rev().step_by(32).filter(|_| is_wide);
+        let mut pieces = (32..=Self::MAX_PIECE).rev().step_by(32).filter(|_| is_wide && side_of(stored).is_none());
         let head_dim = pieces.find(|&piece| op.head_dim.is_multiple_of(piece)).unwrap_or(op.head_dim);
         Some(CacheLayout { stored, heads: width / head_dim, head_dim, pages, ring })
     }
@@ -74,16 +85,25 @@ impl CacheLayout {
         (rows as usize).div_ceil(Self::PAGE).clamp(2, 4)
     }
 
-    /// As many positions as Dst holds in f32 beside attention's other vectors.
+    /// `None` unless it is the integer cache.
+    pub fn side(&self) -> Option<Side> {
+        side_of(self.stored)
+    }
+
+    /// The positions of a record. For the vector unit, as many as Dst holds in f32 beside attention's other vectors.
     pub fn block(&self) -> usize {
-        if self.head_dim <= 128 { 32 } else { 16 }
+        match self.side() {
+            Some(_) => RECORD,
+            None if self.head_dim <= 128 => 32,
+            None => 16,
+        }
     }
 
     fn parts(&self) -> usize {
         match self.stored {
             CacheType::F32 => 1,
             CacheType::F16 | CacheType::Bf16 => 2,
-            CacheType::Q8_0 => 4,
+            CacheType::Q8_0 | CacheType::Int12 { .. } | CacheType::Int8 { .. } => 4,
         }
     }
 
@@ -96,7 +116,10 @@ impl CacheLayout {
     }
 
     pub fn record_bytes(&self) -> usize {
-        self.scales_offset() + if self.stored == CacheType::Q8_0 { 32 * self.block() } else { 0 }
+        match self.side() {
+            Some(side) => side.record_bytes(self.head_dim),
+            None => self.scales_offset() + if self.stored == CacheType::Q8_0 { 32 * self.block() } else { 0 },
+        }
     }
 
     pub fn records_in_page(&self) -> usize {
@@ -121,12 +144,16 @@ impl CacheLayout {
 
     /// The values that a record holds for a position.
     pub fn decode(&self, record: &[u8], position: usize, out: &mut [f32]) {
+        if let Some(side) = self.side() {
+            return side.decode(record, position, out);
+        }
         let (block, position) = (self.block(), position % self.block());
         let word = |offset: usize| u32::from_le_bytes(record[offset..][..4].try_into().expect("four bytes"));
         for (dimension, out) in out.iter_mut().enumerate() {
             let (row, part) = (dimension / 16 / self.parts(), dimension / 16 % self.parts());
             let bits = word(64 * (row * block + position) + 4 * (dimension % 16)) >> (32 / self.parts() * part);
             *out = match self.stored {
+                CacheType::Int12 { .. } | CacheType::Int8 { .. } => unreachable!("{OWN_KERNELS}"),
                 CacheType::F32 => f32::from_bits(bits),
                 CacheType::Bf16 => f32::from_bits(bits << 16),
                 CacheType::F16 => f32::from_bits(((bits << 16) as i32 >> 3) as u32 & 0x8FFF_E000) * HALF_BIAS,
@@ -195,6 +222,7 @@ impl CacheLayout {
         let round_off =
             |x: Vector<'b>, bits: usize| x.int_add(x >> bits & 1u32).int_add((1u32 << (bits - 1)) - 1) >> bits;
         match self.stored {
+            CacheType::Int12 { .. } | CacheType::Int8 { .. } => unreachable!("{OWN_KERNELS}"),
             CacheType::F32 | CacheType::Q8_0 => values,
             CacheType::Bf16 => round_off(values, 16),
             CacheType::F16 => round_off(values.abs().min(65504.0) * (1.0 / HALF_BIAS), 13) | values >> 31 << 15,

@@ -74,6 +74,20 @@ impl Plane {
             b.write(self.operand, record, offset, bytes, from + done);
         });
     }
+
+    /// The reverse of [`Plane::read_from_multiple`].
+    pub fn write_to_multiple<'b>(
+        self,
+        b: &'b Builder,
+        [row, start]: [Scalar<'b>; 2],
+        unit: usize,
+        length: usize,
+        from: Scalar<'b>,
+    ) {
+        self.pieces(row, start, [unit, length], |[record, offset], bytes, done| {
+            b.write(self.operand, record, offset, bytes, from + done);
+        });
+    }
 }
 
 /// Cells for `length` values. They come in pairs, of 64 values.

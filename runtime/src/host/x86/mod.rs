@@ -6,6 +6,7 @@ mod avx512;
 mod tests;
 mod tile;
 mod unsigned;
+mod words;
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -18,6 +19,7 @@ use zerocopy::transmute;
 use self::avx512::Avx512;
 use self::unsigned::Unsigned;
 use super::backend::{Backend, Row};
+use super::integer_attention::{IntegerAttention, Job};
 use super::product::{Band, Multiplier, Slice};
 use super::worker::Worker;
 
@@ -97,6 +99,10 @@ fn summed(bytes: __m128i, shift: u32) -> Slice {
 
 impl Backend for Avx2 {
     const FLUSH: bool = false;
+
+    fn attend(self, attention: &mut IntegerAttention, job: Job, items: Range<u32>) -> Result<(), String> {
+        self.attend_widest(attention, job, items)
+    }
 
     #[inline(always)]
     fn band(self, multiplier: &mut Multiplier, format: &Format, band: &Band) {

@@ -1,0 +1,97 @@
+//! The inner loops of attention over the integer cache, on two threads.
+//!
+//! A *sweep* takes some *bundles* of 16 queries through one block of the cache. TRISC0 *feeds* a bundle's sums into one
+//! half of Dst, while TRISC1 *finishes* those of the bundle before in the other half, packs them and clears their rows.
+//! Even bundles have the first half. A semaphore counts the halves that are TRISC1's.
+
+pub mod feeder;
+mod finisher;
+
+use vttc_isa::Alu;
+use vttc_isa::tensix::Tensix;
+
+use super::core::{Core, PUSH, T0, T1};
+
+pub const BUNDLE: usize = 16;
+/// The faces of sums in a half: 16 positions or 16 values each, with a row for each query.
+pub const FACES: usize = 8;
+pub const HALF_ROWS: u32 = 256;
+const SEMAPHORE: u32 = 1 << 7;
+
+/// Rows of a half. Before the sums are 16 rows for each face, in which a vector has each position in all its rows.
+pub mod row {
+    pub const UNITS: u32 = 0;
+    pub const LOGARITHMS: u32 = 4;
+    pub const SCALES: u32 = 8;
+    /// In the first faces' rows, each for four queries: the lift in the even columns, and the total in the odd ones.
+    pub const TALLIES: u32 = 12;
+    /// What each lane of the first face's even vector adds to a [`super::control::DISTANCE`], and then its complement.
+    pub const PATTERN: u32 = 7 * 16 + 12;
+    pub const SUMS: u32 = 128;
+    /// For weighing, the faces' rows give way to 16 for each bundle of the half, with its shares in the even columns.
+    pub const MOST_BUNDLES: usize = 5;
+}
+
+/// The words of scratch memory that tell TRISC1 what to do.
+pub mod control {
+    pub const FIRST_BUNDLE: u32 = 0;
+    pub const END_BUNDLE: u32 = 4;
+    /// How many queries bundle 0 starts after the first query of the block's first position.
+    pub const DISTANCE: u32 = 8;
+    pub const BYTES: usize = 12;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sweep {
+    pub task: Task,
+    /// Of a head.
+    pub slices: u32,
+    /// How many fours of a bundle's queries count: 2 or 4.
+    pub quads: u32,
+    pub control: u32,
+    /// Where in the item's room each bundle's weights are, as f16, in the order of their rows of Dst.
+    pub weights: u32,
+}
+
+/// The ones and the values are in the block's buffer, which has both records' key digits first. The queries and the sums
+/// are in the room, and the tallies in scratch memory.
+#[derive(Clone, Copy, Debug)]
+pub enum Task {
+    Score(Scoring),
+    Weigh(Weighing),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Scoring {
+    /// For each bundle, each slice and then one that rounds, as bf16: the high digits and then the low ones.
+    pub queries: u32,
+    /// The offset of four faces of ones.
+    pub ones: u32,
+    /// The addresses of the even and the odd bundles' tallies.
+    pub tallies: [u32; 2],
+    /// The queries of a position, those from one bundle's start to the next one's, and those of a window.
+    pub group: u32,
+    pub stride: u32,
+    pub window: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Weighing {
+    /// The offset of the first slice to take, in the first record, and how many there are.
+    pub values: u32,
+    pub faces: u32,
+    /// Where bundle 0's sums go, query by query and padded to four faces, and the bytes from there to the next bundle's.
+    pub sums: u32,
+    pub stride: u32,
+    /// Whether they are added to what is there.
+    pub adds: bool,
+}
+
+pub const WEIGHT_BYTES: u32 = 2 * 16 * (FACES * BUNDLE) as u32;
+pub const TALLY_BYTES: u32 = 64 * BUNDLE as u32;
+
+/// Issues an instruction with a register added to its lowest field.
+fn push_with(core: &mut Core, instruction: Tensix, added: vttc_isa::Reg) {
+    core.asm.alu_with(Alu::Add, T0, added, instruction.word(), T1);
+    core.asm.store(T0, PUSH, 0);
+}
