@@ -55,7 +55,7 @@ fn result_type(op: &Op, operands: &[Type]) -> Checked<Type> {
             require!(rows == width, "the taps need a row for each of the {width} channels");
             Plane { width }
         }
-        (Op::DeltaRule(shape), &[Plane { width }, alpha, beta, a, dt_bias]) => {
+        (Op::DeltaRule(shape) | Op::DeltaChunks(shape), &[Plane { width }, alpha, beta, a, dt_bias]) => {
             same_plane(alpha, shape.value_heads)?;
             same_plane(beta, shape.value_heads)?;
             vector(a, shape.value_heads)?;

@@ -58,6 +58,8 @@ pub enum Op {
     },
     /// (x, the norm's vector if any, the divisors if any)
     Heads(Heads),
+    /// (as [`Op::DeltaRule`]): the same rule, which a device may round as [`DeltaRule::CHUNK`] describes.
+    DeltaChunks(DeltaRule),
 }
 
 /// How activations meet quantised weights. Both have one f32 unit for each 256 values.
@@ -192,6 +194,20 @@ impl Attention {
     }
 }
 
+impl DeltaRule {
+    /// The positions of a chunk. Within one, the state of its start is read as whole numbers, and so are q and k.
+    pub const CHUNK: usize = 16;
+    /// Those numbers go up to this, which is also the length of q and of k.
+    pub const UNITS: f32 = 1000.0;
+    /// A column of the state whose entries are all smaller has the unit of this, 2^-60.
+    pub const LEAST_MAXIMUM: f32 = f32::from_bits((127 - 60) << 23);
+
+    /// Whether its sums in chunks are exact, and fit a core.
+    pub fn fits_chunks(&self) -> bool {
+        matches!(self.head_dim, 64 | 128)
+    }
+}
+
 impl Slice {
     /// The first (0) or the second (1) of each two runs of `length` values.
     pub fn of_pairs(which: usize, length: usize) -> Slice {
@@ -218,6 +234,7 @@ impl Op {
             Op::Attention(_) => "attention",
             Op::ConvSilu => "conv_silu",
             Op::DeltaRule(_) => "delta_rule",
+            Op::DeltaChunks(_) => "delta_chunks",
             Op::Dequant => "dequant",
             Op::Gather => "gather",
             Op::MatMul => "matmul",
@@ -243,6 +260,7 @@ impl Op {
                 | Op::Attention(_)
                 | Op::ConvSilu
                 | Op::DeltaRule(_)
+                | Op::DeltaChunks(_)
                 | Op::PackedGather
                 | Op::Product
                 | Op::Rowwise { .. }

@@ -60,6 +60,11 @@ pub fn select_plane_types(graph: &Graph, options: &PlaneOptions) -> (Graph, Vec<
                 let reason = "only block products read it, and the matrix unit takes integers";
                 Some((integer_name(precision).into(), precision.relative_error(), reason.into()))
             }
+            (op @ Op::DeltaRule(_), _) if precision == Precision::Balanced => {
+                let chunked = in_chunks(graph, value).map(|chunked| *op = chunked);
+                let reason = chunked.map_or(why_f32(graph, value), |()| IN_CHUNKS);
+                Some(("f32".into(), 0.0, reason.into()))
+            }
             _ => Some(("f32".into(), 0.0, why_f32(graph, value).into())),
         };
         if let Some((dtype, relative_error, reason)) = decision {
@@ -69,6 +74,15 @@ pub fn select_plane_types(graph: &Graph, options: &PlaneOptions) -> (Graph, Vec<
     }
     graph.outputs().into_iter().for_each(|(name, value)| selected.add_output(name, value));
     (selected, decisions)
+}
+
+const IN_CHUNKS: &str = "made in chunks on the matrix unit, which reads q, k and the f32 state as integers";
+
+/// Chunks round about as much as narrow weights do, so a model that is all F32 keeps the plain rule.
+fn in_chunks(graph: &Graph, value: ValueId) -> Option<Op> {
+    let Op::DeltaRule(rule) = graph[value].op else { return None };
+    let is_narrow = |value| matches!(graph[value].ty, Type::Matrix { encoding, .. } if encoding != Encoding::F32);
+    (rule.fits_chunks() && graph.values().any(is_narrow)).then_some(Op::DeltaChunks(rule))
 }
 
 fn integer_name(precision: Precision) -> &'static str {
@@ -123,7 +137,9 @@ fn why_f32(graph: &Graph, value: ValueId) -> &'static str {
         Op::Product if graph.operands(user)[0] == value => (6, "dense weights multiply f32 values"),
         Op::Product => RESIDUAL,
         Op::Rowwise { kind: Rowwise::Elementwise(expression), .. } if *expression == X + Y => RESIDUAL,
-        Op::ConvSilu | Op::DeltaRule(_) => (1, "it enters recurrent state, where errors last from token to token"),
+        Op::ConvSilu | Op::DeltaRule(_) | Op::DeltaChunks(_) => {
+            (1, "it enters recurrent state, where errors last from token to token")
+        }
         Op::Attention(_) => (2, "it enters a softmax, whose exponential amplifies errors"),
         Op::Rowwise { kind: Rowwise::RmsNorm { .. }, .. } | Op::Heads(Heads { norm: Some(_), .. }) => {
             (3, "it enters a norm, where one large value's error rescales all")

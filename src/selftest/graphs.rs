@@ -60,12 +60,14 @@ pub fn attention(cache: CacheType) -> Sketch {
     s.with_head(x, Q4_0, VOCABULARY)
 }
 
-pub fn recurrence() -> Sketch {
-    let op = DeltaRule { key_heads: 1, value_heads: 2, head_dim: 32, epsilon: 1e-6 };
+/// Heads of 64 go in chunks, and those of 32 a token at a time.
+pub fn recurrence(head_dim: usize) -> Sketch {
+    let op = DeltaRule { key_heads: 1, value_heads: 64 / head_dim, head_dim, epsilon: 1e-6 };
+    let channels = 2 * head_dim + 64;
     let (mut s, x) = embedded(Q4_0, 64);
-    let [joined, gate] = [128, 64].map(|rows| s.project(x, Q4_0, rows));
+    let [joined, gate] = [channels, 64].map(|rows| s.project(x, Q4_0, rows));
     let [alpha, beta] = [(); 2].map(|()| s.project(x, F32, op.value_heads));
-    let taps = s.weight(F32, 128, 4, 0.5);
+    let taps = s.weight(F32, channels, 4, 0.5);
     let joined = s.op(Op::ConvSilu, &[joined, taps]);
     let [decay, bias] = [(); 2].map(|()| s.vector(op.value_heads, 0.1));
     let x = s.op(Op::DeltaRule(op), &[joined, alpha, beta, decay, bias]);

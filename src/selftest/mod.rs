@@ -139,7 +139,8 @@ fn kernels(session: &mut Session, few: Options) -> Result<()> {
     // Two blocks, so that the packer adds one's sums to the other's.
     let long = Options { context: Context::Positions(160), ..few };
     session.against_host("RoPE and attention, integer cache", graphs::attention(CacheType::F16), long)?;
-    session.against_host("convolution, delta rule and gates", graphs::recurrence(), few)
+    session.against_host("convolution, delta rule and gates", graphs::recurrence(32), few)?;
+    session.against_host("the delta rule in chunks, with the transposing unpacker", graphs::recurrence(64), few)
 }
 
 /// Writes a different line to both ends of every memory before it reads any back, which shows up aliases.

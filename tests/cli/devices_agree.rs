@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use vttc_ir::Encoding;
-use vttc_testkit::Config;
+use vttc_testkit::{Architecture, Config, DeltaNet};
 
 use crate::support::{Sandbox, chip_name, ids};
 
@@ -73,6 +73,19 @@ fn the_shortcut_for_unquantised_weights_gives_the_lane_programs_bits() {
         let config = Config { hidden: 288, feed_forward: 608, vocabulary: 523, ..one_block("qwen2-f32") };
         assert_agree(&config.with_encoding(encoding), LONG, "", &["--device host:portable"]);
     }
+}
+
+/// The prompt ends inside its second chunk, and decoding then goes on into a third.
+#[test]
+fn the_delta_rule_agrees_across_chunks() {
+    let delta = DeltaNet { key_heads: 1, value_heads: 2, head_dim: 128, attention_interval: 2, draft_blocks: 0 };
+    let config = Config { architecture: Architecture::Qwen35(delta), ..one_block("qwen35-q4_k_m") };
+    assert_agree(
+        &config,
+        [30, 5],
+        "",
+        &["--device host:portable", "--device emu:2 --cores 3", "--device sim --cores 4"],
+    );
 }
 
 #[test]

@@ -208,6 +208,20 @@ fn recurrent_state_that_is_lost_between_steps() {
     }
 }
 
+/// The bound of chunks is wide, since it must allow for their roundings. It still sees a twentieth, past two folds.
+#[test]
+fn a_delta_rule_in_chunks_that_is_slightly_off() {
+    let mut rig = rig("qwen35-q4_k_m");
+    let name = "blk.2.delta_rule";
+    assert!(matches!(rig.graph[rig.value(name)].op, vttc_ir::Op::DeltaChunks(_)));
+    let recording = rig.record(31, 4, &mut |row| {
+        if row.name == name && row.place.position == 33 {
+            row.edit_plane(|values| values.iter_mut().for_each(|value| *value *= 1.05));
+        }
+    });
+    assert_eq!(broken(&rig.bisect(&recording)), [name]);
+}
+
 #[test]
 fn a_nan_is_blamed_on_the_op_that_made_it() {
     let mut rig = rig("llama-f32");

@@ -2,6 +2,7 @@
 //!
 //! Each count of roundings here covers both sides. `docs/numerics.md` derives them.
 
+mod chunks;
 mod elementwise;
 mod experts;
 mod integer_attention;
@@ -77,6 +78,7 @@ pub fn bound(graph: &Graph, value: ValueId, inputs: Inputs<'_>, weights: &dyn We
         Op::Attention(shape) => sums::attention(&call, shape),
         Op::ConvSilu => sums::convolution(&call, &expected),
         Op::DeltaRule(shape) => sums::delta_rule(&call, shape),
+        Op::DeltaChunks(shape) => chunks::delta_rule(&call, shape),
         Op::Rowwise { kind: Rowwise::RmsNorm { .. }, .. } => relative(&expected, norm_roundings(call.width)),
         Op::Rowwise { kind: Rowwise::Elementwise(expression), .. } => {
             reference::elementwise::evaluate(&call, expression, |number: elementwise::Uncertain| number.error)

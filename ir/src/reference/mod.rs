@@ -35,7 +35,7 @@ pub struct Inputs<'a> {
 pub fn reads_history(op: &Op, operand: usize) -> bool {
     match op {
         Op::Attention(_) => matches!(operand, 1 | 2),
-        Op::ConvSilu | Op::DeltaRule(_) => true,
+        Op::ConvSilu | Op::DeltaRule(_) | Op::DeltaChunks(_) => true,
         _ => false,
     }
 }

@@ -55,6 +55,23 @@ pub(crate) fn each_column(
     shape: &DeltaRule,
     advance: impl Fn(&Update<'_>, &mut [f32], usize, &mut f32) -> f32 + Sync,
 ) -> Vec<f32> {
+    each_head(call, shape, |updates| {
+        let (mut state, mut carried) = (vec![0.0; shape.head_dim * shape.head_dim], vec![0.0; shape.head_dim]);
+        let mut outputs = Vec::new();
+        for update in updates {
+            let columns = state.chunks_mut(shape.head_dim).zip(&mut carried).enumerate();
+            outputs.extend(columns.map(|(entry, (column, carried))| advance(&update, column, entry, carried)));
+        }
+        outputs
+    })
+}
+
+/// Fills the result with what `outputs` gives for each head of each sequence, from its updates since position 0.
+pub(crate) fn each_head(
+    call: &Call<'_>,
+    shape: &DeltaRule,
+    outputs: impl Fn(&mut dyn Iterator<Item = Update<'_>>) -> Vec<f32> + Sync,
+) -> Vec<f32> {
     let DeltaRule { key_heads, value_heads, head_dim, epsilon } = *shape;
     let [joined, alpha, beta, rates, biases] = [0, 1, 2, 3, 4].map(|operand| call.operand(operand));
     let update = |row: usize, head: usize| {
@@ -76,16 +93,7 @@ pub(crate) fn each_column(
     };
     let mut out = Vec::new();
     for (first, span) in call.histories() {
-        let head_outputs = |head| {
-            let (mut state, mut carried) = (vec![0.0; head_dim * head_dim], vec![0.0; head_dim]);
-            let mut outputs = Vec::with_capacity(span.end * head_dim);
-            for position in 0..span.end {
-                let update = update(first + position, head);
-                let columns = state.chunks_mut(head_dim).zip(&mut carried).enumerate();
-                outputs.extend(columns.map(|(entry, (column, carried))| advance(&update, column, entry, carried)));
-            }
-            outputs
-        };
+        let head_outputs = |head| outputs(&mut (0..span.end).map(|position| update(first + position, head)));
         let heads: Vec<Vec<f32>> = (0..value_heads).into_par_iter().map(head_outputs).collect();
         for position in span {
             out.extend(heads.iter().flat_map(|outputs| &outputs[position * head_dim..][..head_dim]));

@@ -191,12 +191,8 @@ impl<'a> Attributes<'a> {
                     latent: self.optional("latent", literal)?,
                 },
             }),
-            "delta_rule" => Op::DeltaRule(DeltaRule {
-                key_heads: self.number("key_heads")?,
-                value_heads: self.number("value_heads")?,
-                head_dim: self.number("head_dim")?,
-                epsilon: self.number("epsilon")?,
-            }),
+            "delta_rule" => Op::DeltaRule(self.delta_rule()?),
+            "delta_chunks" => Op::DeltaChunks(self.delta_rule()?),
             "rms_norm" => Op::RmsNorm { epsilon: self.number("epsilon")? },
             "rope" => Op::Rope { head_dim: self.number("head_dim")?, rope: self.rope()?.ok_or("rotary is missing")? },
             "elementwise" => Op::Elementwise(self.required("expression", literal)?),
@@ -227,6 +223,15 @@ impl<'a> Attributes<'a> {
         let (biased, normalised, scaled) = (flag("biased")?, flag("normalised")?, flag("scaled")?);
         let (chosen, scoring) = (self.number("chosen")?, self.required("scoring", Word::from_word)?);
         Ok(Routing { chosen, scoring, biased, normalised, scale: self.number("scale")?, scaled })
+    }
+
+    fn delta_rule(&mut self) -> Parsed<DeltaRule> {
+        Ok(DeltaRule {
+            key_heads: self.number("key_heads")?,
+            value_heads: self.number("value_heads")?,
+            head_dim: self.number("head_dim")?,
+            epsilon: self.number("epsilon")?,
+        })
     }
 
     fn rowwise(&mut self) -> Parsed<Rowwise> {

@@ -78,7 +78,8 @@ fn attributes(f: &mut Formatter<'_>, op: &Op) -> Result {
             optional(f, "sinks", sinks.then_some(true))?;
             optional(f, "latent", latent)
         }
-        Op::DeltaRule(DeltaRule { key_heads, value_heads, head_dim, epsilon }) => {
+        Op::DeltaRule(rule) | Op::DeltaChunks(rule) => {
+            let DeltaRule { key_heads, value_heads, head_dim, epsilon } = rule;
             write!(f, " key_heads={key_heads} value_heads={value_heads} head_dim={head_dim} epsilon={epsilon:?}")
         }
         Op::RmsNorm { epsilon } => write!(f, " epsilon={epsilon:?}"),

@@ -1,4 +1,4 @@
-//! The gated delta rule. An item is some values of one value head, for every row.
+//! The gated delta rule in f32, a token at a time. An item is some values of one value head, for every row.
 //!
 //! A head's state is a matrix with an entry for each pair of a key dimension and a value dimension. A vector of it has four
 //! value dimensions, one in each row, and eight key dimensions in the lanes. So a sum over the keys runs along the rows.
@@ -18,6 +18,8 @@ pub const ALPHA: Name = Name("alpha");
 pub const BETA: Name = Name("beta");
 pub const A: Name = Name("a");
 pub const DT_BIAS: Name = Name("dt_bias");
+/// In the order of the op's operands.
+pub const INPUTS: [Name; 5] = [JOINED, ALPHA, BETA, A, DT_BIAS];
 /// A record for each version and item.
 pub const STATE: Name = Name("state");
 
@@ -48,23 +50,26 @@ impl Delta {
     }
 }
 
+pub(super) fn operands(DeltaRule { key_heads, value_heads, head_dim, .. }: DeltaRule, state: Records) -> Vec<Operand> {
+    vec![
+        Operand::step(),
+        RESULT.written(Records::plane(RowSet::All, value_heads * head_dim)),
+        JOINED.read(Records::plane(RowSet::All, (2 * key_heads + value_heads) * head_dim)),
+        ALPHA.read(Records::plane(RowSet::All, value_heads)),
+        BETA.read(Records::plane(RowSet::All, value_heads)),
+        A.read(Records::vector(value_heads)),
+        DT_BIAS.read(Records::vector(value_heads)),
+        STATE.updated(state).looked_up(),
+    ]
+}
+
 impl Kernel for Delta {
     fn name(&self) -> String {
         "delta rule".into()
     }
 
     fn operands(&self) -> Vec<Operand> {
-        let DeltaRule { key_heads, value_heads, head_dim, .. } = self.0;
-        vec![
-            Operand::step(),
-            RESULT.written(Records::plane(RowSet::All, value_heads * head_dim)),
-            JOINED.read(Records::plane(RowSet::All, (2 * key_heads + value_heads) * head_dim)),
-            ALPHA.read(Records::plane(RowSet::All, value_heads)),
-            BETA.read(Records::plane(RowSet::All, value_heads)),
-            A.read(Records::vector(value_heads)),
-            DT_BIAS.read(Records::vector(value_heads)),
-            STATE.updated(Records::new(self.record_bytes(), Rows::Versions, self.item_count())).looked_up(),
-        ]
+        operands(self.0, Records::new(self.record_bytes(), Rows::Versions, self.item_count()))
     }
 
     fn items(&self) -> Items {
@@ -149,7 +154,7 @@ impl Kernel for Delta {
     }
 }
 
-fn softplus(x: Vector<'_>) -> Vector<'_> {
+pub(super) fn softplus(x: Vector<'_>) -> Vector<'_> {
     ((-x.abs()).exp() + 1.0).ln() + x.max(0.0)
 }
 

@@ -1,8 +1,11 @@
-//! The product with F32, F16 or BF16 weights, on the SFPU. An item is eight outputs of up to eight rows.
+//! The product with F32, F16 or BF16 weights, on the SFPU. An item is eight outputs of a share of the rows.
+//!
+//! It takes those rows in *batches*, whose sums stay in Dst, and the columns in *stretches*, each of which is read while the
+//! one before is multiplied.
 
 use vttc_ir::Encoding;
+use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::Addend;
-use vttc_plan::activations::OCTET;
 use vttc_plan::lane::{self, Floats, Shortcut};
 use vttc_plan::tile::TILE_COLUMNS;
 
@@ -13,6 +16,16 @@ use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
 use crate::{Cost, Items, Kernel, Operand, RESULT, Records, RowSet, Timing, X};
 
+const BATCH_ROWS: usize = 16;
+/// Reading a batch's weights into Dst takes about as long as multiplying this many rows by them.
+const BATCH_COST_IN_ROWS: usize = 2;
+/// DRAM takes about as long as one row's multiplying to give this many batches their F32 weights, over the whole chip.
+const BATCHES_READ_IN_A_ROW: usize = 5;
+/// A step with few rows uses fewer shares, so that each has about this many.
+const LEAST_SHARE: usize = 8;
+/// For a lone row, weights up to the first size are one stretch, and more come in stretches of the second.
+const LONE_ROW_BYTES: [usize; 2] = [96 << 10, 32 << 10];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Dense {
     pub encoding: Encoding,
@@ -22,6 +35,7 @@ pub struct Dense {
     pub tokens: usize,
     pub row_set: RowSet,
     pub addend: Addend,
+    pub cores: usize,
 }
 
 /// The weights in the low halves of words, or in the high halves.
@@ -53,7 +67,7 @@ impl Kernel for Dense {
     }
 
     fn items(&self) -> Items {
-        Items::per_step(self.outputs.div_ceil(GROUP_ROWS) * self.tokens.div_ceil(OCTET as usize))
+        Items::per_step(self.groups() * self.shares())
     }
 
     fn limits(&self) -> Result<(), String> {
@@ -61,24 +75,108 @@ impl Kernel for Dense {
     }
 
     fn cost(&self, timing: Timing) -> Cost {
-        Cost::each_item(self.columns.div_ceil(TILE_COLUMNS) as f64 * (timing.one_pass() + timing.dram_wait))
+        Cost::each_item(self.runs() as f64 * timing.one_pass() / 2.0 + self.stretches() as f64 * timing.dram_wait)
     }
 
     fn define(&self, b: &Builder) {
         self.offer_shortcut(b);
-        let (octet, group) = if self.tokens > OCTET as usize {
-            b.item().split(self.outputs.div_ceil(GROUP_ROWS))
-        } else {
-            (0u32.scalar(b), b.item())
-        };
-        let first_row = octet * OCTET;
-        let rows = (b.row_count(self.row_set) - first_row).min(OCTET);
+        let (share, group) = if self.shares() > 1 { b.item().split(self.groups()) } else { (0u32.scalar(b), b.item()) };
+        let buffers = b.scratch(self.stretches().min(2) * self.stretch_bytes());
+        self.read_weights(b, group, 0u32.scalar(b), buffers.scalar(b));
         b.await_inputs();
-        b.when(rows.at_least(1u32), || self.group(b, group, [first_row, rows]));
+        let cells =
+            [8 * GROUP_ROWS, 8 * self.tokens.min(4), GROUP_ROWS * self.batch_rows()].map(|count| b.cells(count));
+        if self.tokens == 1 {
+            return self.batch(b, group, [0u32, 1].map(|word| word.scalar(b)), buffers, cells);
+        }
+        let rows = b.row_count(self.row_set);
+        let shares = ((rows + (LEAST_SHARE - 1)) / LEAST_SHARE).min(self.shares());
+        let (first, end) = (b.variable(rows * share / shares), (rows * (share + 1u32) / shares).min(rows));
+        b.when(first.less(end), || {
+            b.repeat(|| {
+                let batches = (end - first + (BATCH_ROWS - 1)) / BATCH_ROWS;
+                let rows = (end - first + batches - 1u32) / batches;
+                self.batch(b, group, [first, rows], buffers, cells);
+                first.increase(rows);
+                b.when(first.less(end), || self.read_weights(b, group, 0u32.scalar(b), buffers.scalar(b)));
+                first.less(end)
+            });
+        });
+        b.wait();
     }
 }
 
 impl Dense {
+    fn groups(&self) -> usize {
+        self.outputs.div_ceil(GROUP_ROWS)
+    }
+
+    fn batch_rows(&self) -> usize {
+        self.tokens.min(BATCH_ROWS)
+    }
+
+    /// Into how many the rows are cut. More shares keep more cores busy, but each reads all the weights again.
+    fn shares(&self) -> usize {
+        let time = |&shares: &usize| {
+            let (rows, items) = (self.tokens.div_ceil(shares), self.groups() * shares);
+            let batches = rows.div_ceil(BATCH_ROWS);
+            let reading = items * batches * self.encoding.row_bytes(1) / (4 * BATCHES_READ_IN_A_ROW);
+            items.div_ceil(self.cores) * (rows + BATCH_COST_IN_ROWS * batches) + reading
+        };
+        (1..=self.tokens.div_ceil(LEAST_SHARE)).min_by_key(time).unwrap_or(1)
+    }
+
+    /// Of 256 columns. The last may be shorter.
+    fn runs(&self) -> usize {
+        self.columns.div_ceil(TILE_COLUMNS)
+    }
+
+    fn weight_bytes(&self, columns: usize) -> usize {
+        GROUP_ROWS * self.encoding.row_bytes(columns)
+    }
+
+    /// A stretch must take about as long to multiply as DRAM takes to answer.
+    fn stretch_runs(&self) -> usize {
+        match self.tokens {
+            1 if self.weight_bytes(self.columns) <= LONE_ROW_BYTES[0] => self.runs(),
+            1 => LONE_ROW_BYTES[1] / self.weight_bytes(TILE_COLUMNS),
+            _ => 1,
+        }
+    }
+
+    fn stretches(&self) -> usize {
+        self.runs().div_ceil(self.stretch_runs())
+    }
+
+    /// In scratch memory, a stretch has its weights, and from here on each run of each row of x.
+    fn x_offset(&self) -> usize {
+        self.stretch_runs() * self.weight_bytes(TILE_COLUMNS)
+    }
+
+    fn stretch_bytes(&self) -> usize {
+        self.x_offset() + 1024 * if self.tokens == 1 { self.stretch_runs() } else { BATCH_ROWS }
+    }
+
+    fn read_weights<'b>(&self, b: &'b Builder, group: Scalar<'b>, stretch: Scalar<'b>, to: Scalar<'b>) {
+        for done in (0..self.x_offset()).step_by(MAX_BYTES as usize) {
+            let offset = stretch * self.x_offset() + done;
+            let most = (self.x_offset() - done).min(MAX_BYTES as usize);
+            let bytes = (self.weight_bytes(self.columns).scalar(b) - offset).min(most);
+            b.when(bytes.at_least(1u32), || b.read(WEIGHTS, group, offset, bytes, to + done));
+        }
+    }
+
+    fn read_x<'b>(&self, b: &'b Builder, [first_row, rows]: [Scalar<'b>; 2], stretch: Scalar<'b>, to: Scalar<'b>) {
+        // There is either one row or one run.
+        let first_run = stretch * self.stretch_runs();
+        let (count, stride) = match self.tokens {
+            1 => ((self.runs().scalar(b) - first_run).min(self.stretch_runs()), 1),
+            _ => (rows, self.runs()),
+        };
+        let (first, to) = (first_row * self.runs() + first_run, to + self.x_offset());
+        b.each(count, |index| b.read(X, index * stride + first, 0u32, 1024u32, index * 1024u32 + to));
+    }
+
     fn offer_shortcut(&self, b: &Builder) {
         let positions = [RESULT, X, WEIGHTS].map(|name| usize::from(b.position_of(name)));
         assert_eq!(
@@ -99,48 +197,76 @@ impl Dense {
         }));
     }
 
-    fn group<'b>(&self, b: &'b Builder, group: Scalar<'b>, [first_row, rows]: [Scalar<'b>; 2]) {
-        let (x, tokens) = (Plane { operand: X, width: self.columns }, self.tokens.min(OCTET as usize));
-        let (weights, values, sums) = (b.cells(8 * GROUP_ROWS), b.cells(8), b.cells(GROUP_ROWS * tokens));
-        let (weights_at, values_at) = (b.scratch(1024 * GROUP_ROWS), b.scratch(1024 * tokens));
-        let each_token = |body: &dyn Fn(usize)| {
-            body(0);
-            (1..tokens).for_each(|token| b.when(rows.at_least(token + 1), || body(token)));
-        };
+    /// The weights of the first stretch are on their way to the first of `buffers`.
+    fn batch<'b>(&self, b: &'b Builder, group: Scalar<'b>, rows: [Scalar<'b>; 2], buffers: u32, cells: [Cells<'b>; 3]) {
+        let ([weights, _, sums], whole_runs) = (cells, self.columns / TILE_COLUMNS);
+        let buffer = |stretch: Scalar<'b>| stretch % 2u32 * self.stretch_bytes() + buffers;
+        self.read_x(b, rows, 0u32.scalar(b), buffers.scalar(b));
         sums.fill(0.0);
-
-        let one_run = |run: Scalar, width: usize| {
-            let bytes = |width: usize| GROUP_ROWS * self.encoding.row_bytes(width);
-            b.read(WEIGHTS, group, run * bytes(TILE_COLUMNS), bytes(width), weights_at);
-            b.each(rows, |row| x.read(b, first_row + row, run * TILE_COLUMNS, TILE_COLUMNS, row * 1024u32 + values_at));
-            b.wait();
-            self.fetch_weights(weights, weights_at, width);
-            each_token(&|token| {
-                plane::fetch_values(values, values_at + 1024 * token as u32, width);
-                for first in [0, 4] {
-                    let sums = sums.part(GROUP_ROWS * token + first, 4);
-                    for index in 0..plane::cells_for(width) {
-                        let weight = |row: usize| weights.at(self.cell_of(first + row) + index);
-                        (0..4).for_each(|row| sums.at(row).set(weight(row).mul_add(values.at(index), sums.at(row))));
-                    }
-                }
+        b.each(self.runs(), |run| {
+            let (stretch, index) = run.split(self.stretch_runs());
+            b.when(index.equals(0u32), || {
+                b.wait();
+                let next = stretch + 1u32;
+                b.when(next.less(self.stretches()), || {
+                    self.read_weights(b, group, next, buffer(next));
+                    self.read_x(b, rows, next, buffer(next));
+                });
             });
-        };
-        b.each(self.columns / TILE_COLUMNS, |run| one_run(run, TILE_COLUMNS));
-        if !self.columns.is_multiple_of(TILE_COLUMNS) {
-            one_run(b.variable(self.columns / TILE_COLUMNS), self.columns % TILE_COLUMNS);
-        }
-
-        let totals = b.cells(2 * tokens);
-        each_token(&|token| {
-            let turned =
-                [0, 4].map(|first| b.transpose(std::array::from_fn(|row| sums.at(GROUP_ROWS * token + first + row))));
-            for (half, [w, x, y, z]) in turned.into_iter().enumerate() {
-                totals.at(2 * token + half).set(((w + x) + (y + z)).row_sum());
+            let at = buffer(stretch);
+            let addresses = [index * self.weight_bytes(TILE_COLUMNS) + at, index * 1024u32 + at + self.x_offset()];
+            if whole_runs > 0 {
+                b.when(run.less(whole_runs), || self.run(b, rows[1], TILE_COLUMNS, addresses, cells));
+            }
+            if whole_runs < self.runs() {
+                b.when(run.equals(whole_runs), || self.run(b, rows[1], self.columns % TILE_COLUMNS, addresses, cells));
             }
         });
-        totals.flush(values_at);
-        b.each(rows, |row| self.output(b, [group, first_row + row], row * 256u32 + values_at, values));
+
+        let totals = weights.part(0, 2 * self.batch_rows());
+        self.each_row(b, rows[1], &|row| {
+            let turned =
+                [0, 4].map(|first| b.transpose(std::array::from_fn(|at| sums.at(GROUP_ROWS * row + first + at))));
+            for (half, [w, x, y, z]) in turned.into_iter().enumerate() {
+                totals.at(2 * row + half).set(((w + x) + (y + z)).row_sum());
+            }
+        });
+        totals.flush(buffers);
+        self.output(b, group, rows, buffers, weights);
+    }
+
+    fn each_row<'b>(&self, b: &'b Builder, rows: Scalar<'b>, body: &dyn Fn(usize)) {
+        body(0);
+        (1..self.batch_rows()).for_each(|row| b.when(rows.at_least(row + 1), || body(row)));
+    }
+
+    /// Adds the products of a run of `width` columns to each row's sums.
+    fn run<'b>(
+        &self,
+        b: &'b Builder,
+        rows: Scalar<'b>,
+        width: usize,
+        [weights_at, values_at]: [Scalar<'b>; 2],
+        [weights, values, sums]: [Cells<'b>; 3],
+    ) {
+        self.fetch_weights(weights, weights_at, width);
+        self.each_row(b, rows, &|row| {
+            let own = values.part(8 * (row % 4), 8);
+            if width < TILE_COLUMNS {
+                plane::fetch_values(own, values_at + 1024 * row, width);
+            } else if row % 4 == 0 {
+                values.fetch(values_at + 1024 * row);
+            }
+            for first in [0, 4] {
+                let sums = sums.part(GROUP_ROWS * row + first, 4);
+                for index in 0..plane::cells_for(width) {
+                    for outputs in [[0, 1], [2, 3]] {
+                        let terms = outputs.map(|at| weights.at(self.cell_of(first + at) + index) * own.at(index));
+                        outputs.into_iter().zip(terms).for_each(|(at, term)| sums.at(at).set(term + sums.at(at)));
+                    }
+                }
+            }
+        });
     }
 
     /// Where the weights of a row of the matrix start in Dst. A word of 16-bit weights holds two rows; when it is widened,
@@ -149,14 +275,13 @@ impl Dense {
         8 * if self.encoding == Encoding::F32 { row } else { row / 2 + row % 2 * 4 }
     }
 
-    fn fetch_weights(&self, weights: Cells<'_>, address: u32, width: usize) {
+    fn fetch_weights<'b>(&self, weights: Cells<'b>, address: Scalar<'b>, width: usize) {
         let word_rows = if self.encoding == Encoding::F32 { GROUP_ROWS } else { GROUP_ROWS / 2 };
         if width == TILE_COLUMNS {
             weights.part(0, 8 * word_rows).fetch(address);
         } else {
-            (0..word_rows).for_each(|row| {
-                plane::fetch_values(weights.part(8 * row, 8), address + (4 * width * row) as u32, width)
-            });
+            (0..word_rows)
+                .for_each(|row| plane::fetch_values(weights.part(8 * row, 8), address + 4 * width * row, width));
         }
         for cell in (0..8 * word_rows).filter(|cell| word_rows < GROUP_ROWS && cell % 8 < plane::cells_for(width)) {
             weights.at(32 + cell).set(widen(self.encoding, weights.at(cell), true));
@@ -164,24 +289,38 @@ impl Dense {
         }
     }
 
-    /// Lines up a row's eight totals, which are one to a row of two vectors, and writes them.
-    fn output<'b>(&self, b: &'b Builder, [group, row]: [Scalar<'b>; 2], totals_at: Scalar<'b>, work: Cells<'b>) {
+    /// Lines up each row's eight totals, which are one to a row of two vectors, and writes them.
+    fn output<'b>(&self, b: &'b Builder, group: Scalar<'b>, rows: [Scalar<'b>; 2], totals_at: u32, work: Cells<'b>) {
+        let ([first_row, rows], start) = (rows, group * GROUP_ROWS);
         let [result, addend] = [RESULT, ADDEND].map(|operand| Plane { operand, width: self.outputs });
-        let (staged, start) = (b.scratch(256), group * GROUP_ROWS);
+        let count = plane::cells_for(16 * self.batch_rows());
+        let (sums, extras) = (work.part(0, count), work.part(count, count));
+        let [staged, extras_at] = [sums, extras].map(|cells| b.scratch(cells.bytes()));
         // The addend can be read only 16 values at a time. The eight totals go to the matching half of such a row.
         let own = start % 16u32 * 4u32 + staged;
-        (0..8u32).for_each(|index| b.store(own + 4 * index, b.load(totals_at + (64 * (index % 4) + 4 * (index / 4)))));
+        b.each(rows, |row| {
+            if self.addend != Addend::None {
+                let source = (first_row + row) * u32::from(self.addend == Addend::Plane);
+                addend.read(b, source, start & !15u32, 16, row * 64u32 + extras_at);
+            }
+            let (from, to) = (row * 256u32 + totals_at, row * 64u32 + own);
+            for half in 0..2u32 {
+                let totals = [0, 1, 2, 3].map(|index| b.load(from + (64 * index + 4 * half)));
+                (0u32..).zip(totals).for_each(|(index, total)| b.store(to + (16 * half + 4 * index), total));
+            }
+        });
         if self.addend != Addend::None {
-            let (sum, extra) = (work.part(0, 2), work.part(2, 2));
-            addend.read(b, row * u32::from(self.addend == Addend::Plane), start & !15u32, 16, staged + 64);
             b.wait();
-            sum.fetch_rows(staged, 1);
-            extra.fetch_rows(staged + 64, 1);
-            (0..2).for_each(|parity| sum.at(parity).set(sum.at(parity) + extra.at(parity)));
-            sum.flush(staged);
+            sums.fetch(staged);
+            extras.fetch(extras_at);
+            sums.iter().zip(extras.iter()).for_each(|(sum, extra)| sum.set(sum + extra));
+            sums.flush(staged);
         }
         let (record, column) = start.split(TILE_COLUMNS);
-        b.write(result.operand, row * result.records() + record, column * 4u32, 4 * GROUP_ROWS, own);
+        b.each(rows, |row| {
+            let record = (first_row + row) * result.records() + record;
+            b.write(result.operand, record, column * 4u32, 4 * GROUP_ROWS, row * 64u32 + own);
+        });
         b.wait();
     }
 }

@@ -149,11 +149,14 @@ impl<'b> Packed<'b> {
                 })
                 .collect();
             let to = slice * 64u32 + values_at;
-            for column in 0..16 {
+            // A load takes long, so four columns go through each step together.
+            for columns in [0, 4, 8, 12].map(|first| [0, 1, 2, 3].map(|index| first + index)) {
                 let values = format.sheets.iter().zip(&places).enumerate().map(|(index, (sheet, &place))| {
-                    b.load(self.code(sheet.bits, place, column) * 4u32 + (tables + 64 * index as u32))
+                    let table = b.variable(tables + 64 * index as u32);
+                    self.codes(sheet.bits, place, columns).map(|code| b.load(code * 4u32 + table))
                 });
-                b.store(to + 4 * column, values.reduce(|a, b| a + b).expect("a sheet"));
+                let values = values.reduce(|a, b| std::array::from_fn(|at| a[at] + b[at])).expect("a sheet");
+                columns.into_iter().zip(values).for_each(|(column, value)| b.store(to + 4 * column, value));
             }
         });
     }
@@ -171,22 +174,26 @@ impl<'b> Packed<'b> {
         [stored * tile::RUN_BYTES + offset, shift, nth]
     }
 
-    /// The code of a column of the slice that starts at this place.
-    fn code(&self, bits: usize, [address, shift, nth]: [Scalar<'b>; 3], column: usize) -> Scalar<'b> {
+    /// The codes of some columns of the slice that starts at this place.
+    fn codes(&self, bits: usize, [address, shift, nth]: [Scalar<'b>; 3], columns: [usize; 4]) -> [Scalar<'b>; 4] {
         let b = self.b;
-        let load =
-            |run: Scalar<'b>| b.load(run * tile::RUN_BYTES + address + 2 * column * tile::widened_bits(bits)) >> shift;
+        let load = |run: Scalar<'b>| {
+            let first = run * tile::RUN_BYTES + address;
+            columns.map(|column| b.load(first + 2 * column * tile::widened_bits(bits))).map(|word| word >> shift)
+        };
         match bits {
-            1 => load(0u32.scalar(b)) >> nth & 1u32,
+            1 => load(0u32.scalar(b)).map(|word| word >> nth & 1u32),
             3 => {
-                let code = b.variable(load(nth.min(2u32)) & 7u32);
+                let codes = load(nth.min(2u32)).map(|word| word & 7u32);
                 b.when(nth.equals(3u32), || {
-                    let tops = (0..3u32).map(|bit| (load(bit.scalar(b)) & 8u32) >> (3 - bit));
-                    code.set(tops.reduce(|a, b| a | b).expect("three bits"));
+                    for bit in 0..3u32 {
+                        let tops = load(bit.scalar(b)).map(|word| (word & 8u32) >> (3 - bit));
+                        (0..4).for_each(|at| codes[at].set(if bit == 0 { tops[at] } else { codes[at] | tops[at] }));
+                    }
                 });
-                code
+                codes
             }
-            _ => load(0u32.scalar(b)) & ((1u32 << bits) - 1),
+            _ => load(0u32.scalar(b)).map(|word| word & ((1u32 << bits) - 1)),
         }
     }
 }

@@ -5,6 +5,7 @@ pub(crate) mod common;
 pub mod conv;
 pub mod copy;
 pub mod delta;
+pub mod delta_chunks;
 pub mod dense;
 pub mod experts;
 pub mod gather;

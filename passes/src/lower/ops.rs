@@ -3,6 +3,7 @@
 use vttc_ir::{Graph, Op, Precision, Type, ValueId};
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::attention::integer;
+use vttc_kernels::ops::delta_chunks::DeltaChunks;
 use vttc_kernels::ops::{attention, conv, copy, delta, gather, heads, logits, rowwise, store};
 use vttc_kernels::{CacheLayout, Kernel, Name, RESULT, RowSet, X, digits};
 use vttc_plan::activations::{Activations, OCTET};
@@ -39,10 +40,8 @@ impl Lowering<'_> {
                 let kernel = conv::Conv { channels: self.width(value), taps: self.width(operands[1]) };
                 self.recurrent(value, kernel, &[X, conv::TAPS], conv::STATE);
             }
-            Op::DeltaRule(op) => {
-                let inputs = [delta::JOINED, delta::ALPHA, delta::BETA, delta::A, delta::DT_BIAS];
-                self.recurrent(value, delta::Delta(op), &inputs, delta::STATE);
-            }
+            Op::DeltaRule(op) => self.recurrent(value, delta::Delta(op), &delta::INPUTS, delta::STATE),
+            Op::DeltaChunks(op) => self.recurrent(value, DeltaChunks(op), &delta::INPUTS, delta::STATE),
             _ => unreachable!("fusion leaves only lowered ops, and inputs were refused"),
         }
     }

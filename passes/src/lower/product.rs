@@ -33,7 +33,8 @@ impl Lowering<'_> {
         let (Some(Method::Tiles(format)), Type::Quantised { precision, .. }) =
             (method(encoding), graph[operands[0]].ty)
         else {
-            let kernel = Dense { encoding, outputs, columns, tokens: tokens as usize, row_set, addend };
+            let cores = self.options().cores as usize;
+            let kernel = Dense { encoding, outputs, columns, tokens: tokens as usize, row_set, addend, cores };
             bound.push((RESULT, self.result(value, &kernel)));
             bound.push((WEIGHTS, self.buffers.weight(matrix, weight_part(graph, matrix, Role::Matrix, None), 1)));
             return self.complete(value, kernel, &bound);

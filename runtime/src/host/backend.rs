@@ -1,9 +1,11 @@
 //! The few steps that a processor's own vector instructions do far better than the compiler's.
 
+use vttc_plan::lane::Floats;
 use vttc_plan::lane::functions::half_to_float;
 use vttc_plan::tile::Format;
 use zerocopy::transmute;
 
+use super::dense::DenseProduct;
 use super::integer_attention::{IntegerAttention, Job};
 use super::product::{Band, Multiplier, Slice, output_of, portable};
 use super::vectors::{Arithmetic, Vector, add, lanes, mul};
@@ -20,6 +22,11 @@ pub trait Backend: Copy {
             portable::sums(tile, blocks, sums);
             tile.add_terms::<Self>(blocks, sums, totals);
         });
+    }
+
+    /// Forms the running sums of a group of weights that are not quantised.
+    fn dense_sums(self, product: &mut DenseProduct, floats: Floats, stored: &[u8]) {
+        product.sum_in_eights(self, floats, stored);
     }
 
     fn attend(self, attention: &mut IntegerAttention, job: Job, items: std::ops::Range<u32>) -> Result<(), String> {
@@ -56,6 +63,11 @@ pub trait Backend: Copy {
     fn floats(self, halves: &[u16; 32]) -> [f32; 32] {
         let words: Vector = half_to_float(&mut Arithmetic(self), halves.map(u32::from));
         transmute!(words)
+    }
+
+    #[inline(always)]
+    fn add(self, a: [f32; 8], b: [f32; 8]) -> [f32; 8] {
+        lanes!(8, |i| add::<Self>(a[i], b[i]))
     }
 
     /// `a * b + c`, rounded twice.

@@ -14,7 +14,8 @@ use super::backend::Backend;
 use super::memory::Memory;
 use super::vectors::{add, lanes};
 
-const OUTPUTS: usize = Dense::GROUP;
+pub const OUTPUTS: usize = Dense::GROUP;
+const GROUPS_IN_A_RECORD: usize = TILE_COLUMNS / OUTPUTS;
 
 type Eight = [f32; 8];
 /// The even and the odd ones of 16 columns.
@@ -25,21 +26,28 @@ type Slice<T> = [T; 2];
 #[repr(align(64))]
 struct Widened([Slice<[Eight; OUTPUTS]>; TILE_COLUMNS / 16]);
 
+/// 64 columns of a row. Each half of them has its even columns, and then its odd ones.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+pub struct Columns(pub [[[Eight; 2]; 2]; 2]);
+
+/// A row's running sums: the first 16 of each output, and then the others.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+pub struct Sums(pub [[[Eight; 2]; OUTPUTS]; 2]);
+
 #[derive(Default)]
 pub struct DenseProduct {
     /// Each row's activations, with zeros up to a multiple of 64.
-    x: Vec<Slice<Eight>>,
+    pub x: Vec<Columns>,
+    pub sums: Vec<Sums>,
     weights: Box<Widened>,
-    /// For each row, each quarter of the running sums of each output.
-    sums: Vec<[[Eight; OUTPUTS]; 4]>,
+    /// For each row, its part of a record of the result.
+    results: Vec<[[f32; OUTPUTS]; GROUPS_IN_A_RECORD]>,
 }
 
 fn operand(operands: &[Access], index: usize) -> Result<&Access, String> {
     operands.get(index).ok_or_else(|| "a dense product lacks an operand".into())
-}
-
-fn slices_in_a_row(op: &Dense) -> usize {
-    (op.columns as usize).next_multiple_of(64) / 16
 }
 
 impl DenseProduct {
@@ -55,17 +63,20 @@ impl DenseProduct {
         let rows = memory.peek(operand(operands, Dense::STEP)?, op.row_count)?.min(op.tokens) as usize;
         let (x, columns) = (operand(operands, Dense::X)?, op.columns as usize);
         self.sums.resize(rows, Default::default());
+        self.results.resize(rows, Default::default());
         self.x.clear();
-        let mut record = [[0u8; 64]; TILE_COLUMNS / 16];
+        let mut record = [[[0u8; 64]; 4]; TILE_COLUMNS / 64];
         for row in 0..rows {
             for (index, first) in (row * columns.div_ceil(TILE_COLUMNS)..).zip((0..columns).step_by(TILE_COLUMNS)) {
-                let slices = &mut record[..(columns - first).min(TILE_COLUMNS) / 16];
-                memory.read(x, index as u32, 0, slices.as_flattened_mut())?;
-                for slice in slices {
-                    self.x.push(transmute!(backend.split(slice)));
+                let width = (columns - first).min(TILE_COLUMNS);
+                let (values, padding) = record.as_mut_bytes().split_at_mut(4 * width);
+                memory.read(x, index as u32, 0, values)?;
+                padding.fill(0);
+                for slices in &record[..width.div_ceil(64)] {
+                    let [[a, b], [c, d], [e, f], [g, h]] = lanes!(4, |slice| backend.split(&slices[slice]));
+                    self.x.push(Columns(transmute!([a, c, b, d, e, g, f, h])));
                 }
             }
-            self.x.resize((row + 1) * slices_in_a_row(op), Default::default());
         }
         Ok(())
     }
@@ -81,33 +92,54 @@ impl DenseProduct {
         groups: Range<u32>,
     ) -> Result<(), String> {
         let (column_bytes, row_records) = (OUTPUTS * op.weights.bytes(), op.outputs.div_ceil(TILE_COLUMNS as u32));
-        for group in groups {
+        let mut unwritten = groups.start as usize % GROUPS_IN_A_RECORD;
+        for group in groups.clone() {
             let stored = memory.constant(operand(operands, Dense::WEIGHTS)?, group)?;
             if stored.len() != column_bytes * op.columns as usize {
                 return Err("its weights are not of its shape".into());
             }
-            self.sums.fill(Default::default());
-            for (index, run) in stored.chunks(column_bytes * TILE_COLUMNS).enumerate() {
-                let slices = self.weights.widen(backend, op.weights, run);
-                for (sums, x) in self.sums.iter_mut().zip(self.x.chunks(slices_in_a_row(op))) {
-                    add_run(backend, &self.weights.0[..slices], &x[index * (TILE_COLUMNS / 16)..][..slices], sums);
-                }
+            backend.dense_sums(self, op.weights, stored);
+            let (record, index) = (group / GROUPS_IN_A_RECORD as u32, group as usize % GROUPS_IN_A_RECORD);
+            for (results, sums) in self.results.iter_mut().zip(&self.sums) {
+                results[index] = totals(backend, sums);
             }
-
-            let first = group as usize * OUTPUTS;
-            let (record, offset) = ((first / TILE_COLUMNS) as u32, first % TILE_COLUMNS * 4);
-            for (row, sums) in (0..).zip(&self.sums) {
-                let mut out = totals(backend, sums);
+            if index + 1 < GROUPS_IN_A_RECORD && group + 1 < groups.end {
+                continue;
+            }
+            for (row, results) in (0..).zip(&mut self.results) {
+                let (results, offset) = (results[unwritten..=index].as_flattened_mut(), 4 * OUTPUTS * unwritten);
                 if op.addend != Addend::None {
-                    let (mut addend, row) = ([0f32; OUTPUTS], if op.addend == Addend::Plane { row } else { 0 });
-                    let access = operand(operands, Dense::ADDEND)?;
+                    let (mut addend, row) = ([0f32; TILE_COLUMNS], if op.addend == Addend::Plane { row } else { 0 });
+                    let (access, addend) = (operand(operands, Dense::ADDEND)?, &mut addend[..results.len()]);
                     memory.read(access, row * row_records + record, offset, addend.as_mut_bytes())?;
-                    out = lanes!(OUTPUTS, |i| add::<B>(out[i], addend[i]));
+                    for (result, addend) in results.iter_mut().zip(addend) {
+                        *result = add::<B>(*result, *addend);
+                    }
                 }
-                memory.write(operand(operands, Dense::RESULT)?, row * row_records + record, offset, out.as_bytes())?;
+                memory.write(
+                    operand(operands, Dense::RESULT)?,
+                    row * row_records + record,
+                    offset,
+                    results.as_bytes(),
+                )?;
             }
+            unwritten = 0;
         }
         Ok(())
+    }
+
+    /// Forms each row's running sums with a group's weights, eight lanes at a time.
+    #[inline(always)]
+    pub fn sum_in_eights(&mut self, backend: impl Backend, floats: Floats, stored: &[u8]) {
+        let column_bytes = OUTPUTS * floats.bytes();
+        let row_length = (stored.len() / column_bytes).div_ceil(64);
+        self.sums.fill(Sums::default());
+        for (index, run) in stored.chunks(column_bytes * TILE_COLUMNS).enumerate() {
+            let slices = self.weights.widen(backend, floats, run);
+            for (sums, x) in self.sums.iter_mut().zip(self.x.chunks(row_length)) {
+                add_run(backend, &self.weights.0[..slices], &x[index * (TILE_COLUMNS / 64)..], sums);
+            }
+        }
     }
 }
 
@@ -138,28 +170,26 @@ impl Widened {
 }
 
 #[inline(always)]
-fn add_run(
-    backend: impl Backend,
-    weights: &[Slice<[Eight; OUTPUTS]>],
-    x: &[Slice<Eight>],
-    sums: &mut [[Eight; OUTPUTS]; 4],
-) {
-    for (quarter, kept) in sums.iter_mut().enumerate() {
-        let mut sums = *kept;
-        for (weights, x) in weights.as_chunks::<4>().0.iter().zip(x.as_chunks::<4>().0) {
-            for (weights, x) in weights[quarter].iter().zip(x[quarter]) {
-                sums = lanes!(OUTPUTS, |output| backend.mul_add(weights[output], x, sums[output]));
+fn add_run(backend: impl Backend, weights: &[Slice<[Eight; OUTPUTS]>], x: &[Columns], Sums(kept): &mut Sums) {
+    for (quarter, (half, part)) in [(0, 0), (0, 1), (1, 0), (1, 1)].into_iter().enumerate() {
+        let mut sums: [Eight; OUTPUTS] = lanes!(OUTPUTS, |output| kept[half][output][part]);
+        for (weights, Columns(x)) in weights.as_chunks::<4>().0.iter().zip(x) {
+            for (weights, x) in weights[quarter].iter().zip(&x[half]) {
+                sums = lanes!(OUTPUTS, |output| backend.mul_add(weights[output], x[part], sums[output]));
             }
         }
-        *kept = sums;
+        for (kept, sums) in kept[half].iter_mut().zip(sums) {
+            kept[part] = sums;
+        }
     }
 }
 
 #[inline(always)]
-fn totals<B: Backend>(backend: B, [a, b, c, d]: &[[Eight; OUTPUTS]; 4]) -> [f32; OUTPUTS] {
-    let rows: [Eight; OUTPUTS] = lanes!(OUTPUTS, |output| lanes!(8, |i| {
-        add::<B>(add::<B>(a[output][i], b[output][i]), add::<B>(c[output][i], d[output][i]))
-    }));
+fn totals<B: Backend>(backend: B, Sums([first, second]): &Sums) -> [f32; OUTPUTS] {
+    let rows: [Eight; OUTPUTS] = lanes!(OUTPUTS, |output| {
+        let ([a, b], [c, d]) = (first[output], second[output]);
+        backend.add(backend.add(a, b), backend.add(c, d))
+    });
     let [first, second]: [[Eight; 4]; 2] = transmute!(rows);
     transmute!([backend.row_sums(first), backend.row_sums(second)])
 }

@@ -15,6 +15,8 @@ pub const NO_VERSION: i32 = -1;
 pub struct Run<'b> {
     pub first_row: Scalar<'b>,
     pub rows: Scalar<'b>,
+    /// Its first position, modulo the period.
+    pub place: Scalar<'b>,
     /// The version that must hold the state after it, if any.
     pub kept_in: Scalar<'b>,
 }
@@ -62,7 +64,7 @@ impl<'b> Runs<'_, 'b> {
             });
             b.when(version.differs(held), || (self.load)(version, place));
             held.set(to(first));
-            let run = Run { first_row: b.variable(first), rows: end - first, kept_in: b.variable(held) };
+            let run = Run { first_row: b.variable(first), rows: end - first, place, kept_in: b.variable(held) };
             b.when(end.less(rows), || b.when(to(end).equals(held), || run.kept_in.set(NO_VERSION)));
             first.set(end);
             (self.work)(run, &read_next);

@@ -1,5 +1,5 @@
 //! The AVX2 path: the same code compiled for wider registers, and a tile's integer sums by hand. Where there
-//! is AVX-512, it takes over the products of several tokens.
+//! is AVX-512, it takes over the products of several tokens, and those with weights that are not quantised.
 
 mod avx512;
 #[cfg(test)]
@@ -13,12 +13,14 @@ use std::arch::x86_64::*;
 use std::hint::black_box;
 use std::ops::Range;
 
+use vttc_plan::lane::Floats;
 use vttc_plan::tile::{FORMATS, Format};
 use zerocopy::transmute;
 
 use self::avx512::Avx512;
 use self::unsigned::Unsigned;
 use super::backend::{Backend, Row};
+use super::dense::DenseProduct;
 use super::integer_attention::{IntegerAttention, Job};
 use super::product::{Band, Multiplier, Slice};
 use super::worker::Worker;
@@ -116,6 +118,20 @@ impl Backend for Avx2 {
             }};
         }
         each_format!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17);
+    }
+
+    #[inline(always)]
+    fn dense_sums(self, product: &mut DenseProduct, floats: Floats, stored: &[u8]) {
+        match self.avx512 {
+            Some(avx512) => avx512.dense_sums(product, floats, stored),
+            None => product.sum_in_eights(self, floats, stored),
+        }
+    }
+
+    #[inline(always)]
+    fn add(self, a: [f32; 8], b: [f32; 8]) -> [f32; 8] {
+        // SAFETY: `self` proves AVX2.
+        transmute!(unsafe { _mm256_add_ps(transmute!(a), transmute!(b)) })
     }
 
     #[inline(always)]

@@ -77,3 +77,32 @@ fn every_path_gives_the_portable_products() {
         }
     }
 }
+
+/// The widths end inside a stretch, a run and a pair of vectors.
+#[test]
+fn every_path_gives_the_portable_sums_of_unquantised_weights() {
+    let Some(widest) = Avx2::detect() else { return not_run_on("AVX2") };
+    let random = &mut Random(2);
+    for floats in [Floats::F32, Floats::F16, Floats::Bf16] {
+        for (rows, columns) in [(1, 32), (1, 608), (2, 256), (4, 1376), (8, 2048usize)] {
+            let byte = |at: usize| random.byte() & if at % 2 == 1 { 0xBF } else { 0xFF };
+            let stored: Vec<u8> = (0..8 * floats.bytes() * columns).map(byte).collect();
+            let mut product = DenseProduct::default();
+            product.x.resize(rows * columns.div_ceil(64), Default::default());
+            for columns in &mut product.x {
+                let values = columns.0.as_flattened_mut().as_flattened_mut().as_flattened_mut();
+                values.fill_with(|| f32::from(random.byte() as i8) / 37.0);
+            }
+            let mut sums = |form: &dyn Fn(&mut DenseProduct)| -> Vec<[u32; 256]> {
+                product.sums = vec![crate::host::dense::Sums([[[[7.0; 8]; 2]; 8]; 2]); rows];
+                form(&mut product);
+                product.sums.iter().map(|sums| transmute!(sums.0)).collect()
+            };
+            let expected = sums(&|product| Portable.dense_sums(product, floats, &stored));
+            for path in [Avx2 { avx512: None }, widest] {
+                let found = sums(&|product| flushing(|| path.dense_sums(black_box(product), floats, &stored)));
+                assert!(found == expected, "{floats:?}, {rows} rows of {columns}");
+            }
+        }
+    }
+}

@@ -3,6 +3,7 @@
 //! The weights are expanded once, and stay in the first cache while the tokens pass four at a time. A span's sums never
 //! leave the registers: its scale is applied as soon as they are complete.
 
+mod dense;
 mod terms;
 mod weights;
 
