@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use vttc_codegen_tt::Notes;
 use vttc_ir::{Graph, Type, ValueId};
 use vttc_kernels::CacheLayout;
-use vttc_plan::activations::{Activations, MAX_TOKENS};
+use vttc_plan::activations::{Activations, MAX_TOKENS, PANEL};
 use vttc_plan::mailbox::{Row, Step, port};
 use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
 use vttc_plan::{BufferId, Kind, Manifest, RowSet, RowSetId};
@@ -80,7 +80,7 @@ impl Probe {
                     Type::Quantised { precision, .. } => {
                         // The size of a record tells how many tokens it has room for.
                         let (digits, bytes) = (vttc_kernels::digits(precision), buffer.record_bytes);
-                        let layouts = (1..=MAX_TOKENS).map(|tokens| Activations { tokens, digits });
+                        let layouts = (1..=MAX_TOKENS).chain([trace.rows]).map(|tokens| Activations { tokens, digits });
                         let layout = layouts.filter(|it| it.is_known()).find(|it| it.record_bytes() == bytes)?;
                         (Form::Quantised(layout), bytes as usize)
                     }
@@ -140,7 +140,9 @@ impl Output {
         let blocks = self.width.div_ceil(TILE_COLUMNS);
         let records: Vec<usize> = match self.form {
             Form::Plane => (place.row * blocks..(place.row + 1) * blocks).collect(),
-            Form::Quantised(_) => (0..blocks).collect(),
+            Form::Quantised(layout) => {
+                (0..blocks).map(|block| block * layout.panels() as usize + place.row / PANEL as usize).collect()
+            }
             Form::Experts(form) => return form.records(pause, place.row as u32),
             Form::Cache { layout, page_table, page_positions } => {
                 let (table, index) = (pause.read(page_table, 0)?, place.position / page_positions);

@@ -4,7 +4,7 @@
 //! rings, and a stage lasts longer only if it needs weights that have not arrived.
 
 use typed_index_collections::{TiVec, ti_vec};
-use vttc_kernels::{Code, L1Layout, Timing};
+use vttc_kernels::{Code, Timing};
 use vttc_passes::schedule::{BankId, Command, Contents, CoreId, Memory};
 use vttc_passes::{Schedule, Stream};
 use vttc_plan::Target;
@@ -27,7 +27,7 @@ const STEP_CLOCKS: f64 = 20_000.0;
 pub fn tokens_per_s(placed: &Placed, routines: &Routines, code: &Code) -> f64 {
     let Placed { schedule, sharding, placement } = placed;
     let (cores, decode, rate) = (schedule.options.cores, schedule.decode(), dram_bytes_per_clock(placed));
-    let capacity = (u64::from(L1Layout::CODE) - placement.rings[decode].0) as f64 * f64::from(cores);
+    let capacity = (placement.ring_end.0 - placement.rings[decode].0) as f64 * f64::from(cores);
 
     let (mut total, mut in_rings) = (STEP_CLOCKS, 0.0);
     for stage in schedule.stages(decode) {

@@ -2,17 +2,21 @@
 
 use std::collections::HashMap;
 
-use vttc_ir::Graph;
-use vttc_kernels::{CacheLayout, Code, L1Layout};
-use vttc_passes::schedule::{self, L1Addr};
+use typed_index_collections::TiVec;
+use vttc_ir::{Graph, Precision, Type};
+use vttc_kernels::{CacheLayout, Code};
+use vttc_passes::schedule::{self, CommandId, L1Addr};
 use vttc_passes::{Placement, Schedule, ScheduleOptions, Sharding};
-use vttc_plan::activations::OCTET;
+use vttc_plan::activations::{MAX_PANELS, OCTET};
 
 use crate::link::{self, Routines};
 use crate::{Error, Memory};
 
 /// With less, the weights cannot be read far enough ahead.
 const LEAST_USEFUL_RING: u64 = 64 << 10;
+
+/// With fewer, folding the weights costs more than it saves.
+const LEAST_PANELS: u32 = 2;
 
 /// A schedule with its side tables.
 pub struct Placed {
@@ -40,18 +44,22 @@ pub fn build(schedule: Schedule) -> Result<(Placed, Routines), Error> {
     schedule::verify(&schedule)?;
     let sharding = vttc_passes::shard(&schedule);
     let routines = Routines::build(&schedule, &sharding);
-    let placement = vttc_passes::place(&schedule, &sharding, routines.scratch_end());
+    let placement = vttc_passes::place(&schedule, &sharding, &routines.scratch_ends());
     Ok((Placed { schedule, sharding, placement }, routines))
 }
 
-fn is_cramped(placement: &Placement) -> bool {
-    placement.rings.iter().any(|ring| u64::from(L1Layout::CODE) - ring.0 < LEAST_USEFUL_RING)
-}
-
-/// The next thing to try if L1 is too small for these options: half the rows, and at last smaller activations.
+/// The next thing to try if L1 is too small for these options: fewer panels, half the rows, and at last smaller activations.
 fn leaner(options: ScheduleOptions, placement: &Placement) -> Option<ScheduleOptions> {
-    if options.rows > OCTET {
-        is_cramped(placement).then_some(ScheduleOptions { rows: options.rows / 2, ..options })
+    let room = placement.ring_end.0.saturating_sub(LEAST_USEFUL_RING);
+    let (narrow, wide) =
+        placement.l1_heights.raw.split_at(placement.l1_heights.len() - usize::from(options.panels > 0));
+    if let Some(&height) = wide.first().filter(|&&height| height > room) {
+        let panels = (u64::from(options.panels) * room / height) as u32;
+        Some(ScheduleOptions { panels: if panels < LEAST_PANELS { 0 } else { panels }, ..options })
+    } else if narrow.iter().all(|&height| height <= room) {
+        None
+    } else if options.rows > OCTET {
+        Some(ScheduleOptions { rows: options.rows / 2, ..options })
     } else {
         let helps = placement.l1_shortfall > 0 && !options.packs_wide_rows;
         helps.then_some(ScheduleOptions { packs_wide_rows: true, ..options })
@@ -61,12 +69,20 @@ fn leaner(options: ScheduleOptions, placement: &Placement) -> Option<ScheduleOpt
 /// What the routines take, for the options that have been tried. The context makes no difference to either.
 #[derive(Default)]
 struct Overheads {
-    scratch_ends: HashMap<(u32, bool), L1Addr>,
-    code_bytes: HashMap<(u32, bool), u32>,
+    scratch_ends: HashMap<Key, TiVec<CommandId, L1Addr>>,
+    code_bytes: HashMap<Key, u32>,
 }
 
-fn key(options: &ScheduleOptions) -> (u32, bool) {
-    (options.rows, options.packs_wide_rows)
+type Key = (u32, u32, bool);
+
+fn key(options: &ScheduleOptions) -> Key {
+    (options.rows, options.panels, options.packs_wide_rows)
+}
+
+/// The most panels that are of any use. A wide product needs a lone digit, and a core to multicast it.
+pub fn useful_panels(graph: &Graph, cores: u32) -> u32 {
+    let is_folded = |value| matches!(graph[value].ty, Type::Quantised { precision: Precision::Balanced, .. });
+    if cores > 1 && graph.values().any(is_folded) { MAX_PANELS } else { 0 }
 }
 
 /// Gives a step as many rows as L1 has room for, up to those asked. `limit` is the model's longest context.
@@ -74,7 +90,7 @@ pub fn fit(graph: &Graph, asked: ScheduleOptions, limit: u32) -> Result<Fitted, 
     let (mut options, mut overheads) = (asked, Overheads::default());
     loop {
         let (placed, routines) = build(vttc_passes::lower(graph, &options)?)?;
-        overheads.scratch_ends.insert(key(&options), routines.scratch_end());
+        overheads.scratch_ends.insert(key(&options), routines.scratch_ends());
         if let Some(next) = leaner(options, &placed.placement) {
             options = next;
             continue;
@@ -90,9 +106,9 @@ pub fn fit(graph: &Graph, asked: ScheduleOptions, limit: u32) -> Result<Fitted, 
 fn would_fit(graph: &Graph, options: ScheduleOptions, overheads: &mut Overheads) -> Result<bool, Error> {
     let schedule = vttc_passes::lower(graph, &options)?;
     let sharding = vttc_passes::shard(&schedule);
-    let scratch_end = overheads.scratch_ends.entry(key(&options));
-    let scratch_end = *scratch_end.or_insert_with(|| Routines::build(&schedule, &sharding).scratch_end());
-    let placement = vttc_passes::place(&schedule, &sharding, scratch_end);
+    let scratch_ends = overheads.scratch_ends.entry(key(&options));
+    let scratch_ends = scratch_ends.or_insert_with(|| Routines::build(&schedule, &sharding).scratch_ends());
+    let placement = vttc_passes::place(&schedule, &sharding, scratch_ends);
     if let Some(next) = leaner(options, &placement) {
         return would_fit(graph, next, overheads);
     }

@@ -164,8 +164,8 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
     }
 
     let fit = |context: u32| {
-        let (rows, packs_wide_rows) = (MAX_TOKENS, false);
-        let asked = ScheduleOptions { target, cores, context, slots, pool, rows, safe_codes, packs_wide_rows };
+        let (rows, panels, packs_wide_rows) = (MAX_TOKENS, fit::useful_panels(typed.main(), cores), false);
+        let asked = ScheduleOptions { target, cores, context, slots, pool, rows, panels, safe_codes, packs_wide_rows };
         fit::fit(typed.main(), asked, longest)
     };
     let is_better = |largest: u32| match options.context {
@@ -195,6 +195,7 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         memory: Memory::of(&placed.placement, code.bytes(), largest_context),
         speed: Speed::of(schedule, estimate),
         routines: notes::routines(&code),
+        item_counts: code.item_counts.clone(),
     };
     let json = serde_json::to_vec(&notes).map_err(std::io::Error::other)?;
     let logits = typed.main().logits().expect("the logits are the only output");

@@ -47,8 +47,8 @@ impl Routines {
         Routines { built: built.into(), used }
     }
 
-    pub fn scratch_end(&self) -> L1Addr {
-        L1Addr(self.built.iter().map(Built::scratch_end).max().unwrap_or(vttc_plan::abi::SCRATCH).into())
+    pub fn scratch_ends(&self) -> TiVec<CommandId, L1Addr> {
+        self.used.iter().map(|&routine| L1Addr(self.built[routine].scratch_end().into())).collect()
     }
 
     /// The length of a command's routine.
@@ -98,9 +98,10 @@ pub fn link(placed: &Placed, routines: &Routines) -> Code {
             .stages(id)
             .flat_map(|stage| stage.iter().map(|&id| call(placed, id, routines.used[id], Some(&id) == stage.last())));
         let body = schedule.phases[trace.phases[0]].commands().count();
-        TraceCalls { calls: calls.collect(), body, ring: placement.rings[id].0 as u32 }
+        TraceCalls { calls: calls.collect(), body, ring: placement.rings[id].0 as u32, streams_body: !trace.is_wide() }
     });
     let step = offset(&placement.addresses[schedule.ports.step]) as u32;
-    let layout = L1Layout { cores: schedule.options.cores, step, store: store(placement) };
+    let ring_end = (placement.ring_end.0 as u32).saturating_sub(vttc_kernels::RING_SLACK);
+    let layout = L1Layout { cores: schedule.options.cores, step, store: store(placement), ring_end };
     vttc_kernels::link(&routines.built.raw, &traces.collect::<Vec<_>>(), layout)
 }

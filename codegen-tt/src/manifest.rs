@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use typed_index_collections::TiVec;
-use vttc_kernels::{Code, L1Layout};
+use vttc_kernels::{Built, Code, L1Layout};
 use vttc_passes::schedule::{self, BankId, CommandId, Contents, Memory, RoutineId, ScheduleOptions, TraceId};
 use vttc_passes::{Address, Schedule};
 use vttc_plan::lane::Program;
@@ -33,14 +33,15 @@ pub fn offset(address: &Address) -> u64 {
 
 pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: usize) -> Manifest {
     let Placed { schedule, sharding, placement } = placed;
-    let ScheduleOptions { target, context, slots, safe_codes, .. } = schedule.options;
+    let ScheduleOptions { target, context, slots, rows, safe_codes, .. } = schedule.options;
     let (programs, program_of) = programs(routines);
-    let work = |command: CommandId| match schedule.commands[command].kernel.as_product() {
-        Some(product) => Work::Product(product.stored()),
-        None => match schedule.commands[command].kernel.as_expert_product() {
-            Some(product) => Work::ExpertProduct(product),
-            None => Work::Lanes(program_of[routines.used[command]].expect("every other kernel is a lane program")),
-        },
+    let work = |command: CommandId| {
+        let (kernel, routine) = (&schedule.commands[command].kernel, routines.used[command]);
+        let work = (kernel.as_product().map(|product| Work::Product(product.stored())))
+            .or(kernel.as_wide_product().map(|wide| Work::WideProduct(wide.stored())))
+            .or(kernel.as_expert_product().map(Work::ExpertProduct))
+            .or(program_of[routine].map(Work::Lanes));
+        (work.expect("every other kernel is a lane program"), routines.built[routine].scratch_end())
     };
     let streams = placement.streams.iter().zip(&sharding.banks).map(|(own, &bank)| stream(own, bank));
     let has_experts = schedule.commands.iter().any(|command| command.kernel.as_expert_product().is_some());
@@ -55,7 +56,7 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
         minus_zero: !safe_codes && (has_experts || sharding.streamed.iter().any(Option::is_some)),
         chips: vec![Chip { streams: streams.collect() }],
         buffers: buffers(placed),
-        row_sets: RowSet::of_the_step(buffer_id(schedule.ports.step), schedule.traces[schedule.widest()].rows, slots),
+        row_sets: RowSet::of_the_step(buffer_id(schedule.ports.step), schedule.options.most_rows(), slots.min(rows)),
         programs,
         traces: schedule.traces.keys().map(|id| trace(placed, id, &work)).collect(),
         ports: ports(schedule),
@@ -63,7 +64,9 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
             base: L1Layout::CODE,
             compute_entry: code.compute_entry,
             streamer_entry: code.streamer_entry,
-            scratch_end: routines.scratch_end().0 as u32,
+            scratch_end: routines.built.iter().map(Built::scratch_end).fold(0, u32::max),
+            ring_end: placement.ring_end.0 as u32,
+            packer_entry: code.packer_entry,
             scaler_entry: code.scaler_entry,
             released: vttc_plan::abi::RELEASED,
             overlays: Some(Overlays {
@@ -154,12 +157,19 @@ fn access(schedule::Access { operand, buffer, extent }: &schedule::Access) -> Ac
     Access { buffer: buffer_id(*buffer), mode: operand.mode, extent }
 }
 
-fn trace(Placed { schedule, sharding, placement }: &Placed, id: TraceId, work: &dyn Fn(CommandId) -> Work) -> Trace {
+/// `work` also says where a command's scratch memory ends.
+fn trace(
+    Placed { schedule, sharding, placement }: &Placed,
+    id: TraceId,
+    work: &dyn Fn(CommandId) -> (Work, u32),
+) -> Trace {
     let command = |id: CommandId, barrier: bool| {
         let (command, items) = (&schedule.commands[id], schedule.commands[id].items());
+        let (work, scratch_end) = work(id);
         Command {
             name: command.name.clone(),
-            work: work(id),
+            work,
+            scratch_end,
             operands: command.accesses.iter().map(access).collect(),
             items: items.count,
             per_row: items.per_row.map(|rows| rows.id()),
@@ -176,7 +186,7 @@ fn trace(Placed { schedule, sharding, placement }: &Placed, id: TraceId, work: &
         Phase {
             name: phase.name.into(),
             needs: phase.needs.map(|rows| rows.id()),
-            segments: if takes_weights { index..index + 1 } else { 0..0 },
+            segments: if takes_weights && (index > 0 || !trace.is_wide()) { index..index + 1 } else { 0..0 },
             commands: commands.collect(),
         }
     });

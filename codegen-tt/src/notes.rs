@@ -28,6 +28,9 @@ pub struct Notes {
     /// For each command of each trace, the value that it completes.
     pub taps: Vec<Vec<Option<Tap>>>,
     pub routines: Vec<Routine>,
+    /// For each command but the scheduler, the word of the code that says how many items it has.
+    #[serde(default)]
+    pub item_counts: Vec<usize>,
     pub memory: Memory,
     pub speed: Speed,
 }
@@ -161,7 +164,7 @@ impl Speed {
         let (mut window_bytes_per_position, mut window) = (0, 0);
         for buffer in &schedule.buffers {
             let Contents::Window(own) = buffer.contents else { continue };
-            let ring = CacheLayout::ring_pages(own as usize, options.rows) as u64;
+            let ring = CacheLayout::ring_pages(own as usize, options.most_rows()) as u64;
             window_bytes_per_position += buffer.bytes() / (u64::from(options.versions()) * ring * page);
             window = own.max(window);
         }

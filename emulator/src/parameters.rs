@@ -95,6 +95,8 @@ parameters! {
     unpack_latency = 16, cost, Rows("17");
     unpack_bf16_rate = 128, capacity, Rows("17");
     unpack_dst_rate = 45, capacity, Rows("17");
+    /// As ttsim has it.
+    unpack_bfp8_rate = 128, capacity, Guess;
     /// Wormhole's rates; nobody has measured Blackhole's.
     unpack_bfp4_rate = 64, capacity, Guess;
     unpack_bfp2_rate = 16, capacity, Guess;

@@ -65,7 +65,9 @@ pub enum Op {
 /// How activations meet quantised weights. Both have one f32 unit for each 256 values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Precision {
-    /// The unit is max/1016. Each 16 values share the least shift s in 0..=3 with which they fit ±127·2^s units.
+    /// The unit is max/1016, rounded up to seven bits. It is doubled up to three times, or else raised further, until the
+    /// magnitudes of any 64 values add up to at most 3832 units. Each 16 values share the least shift s in 0..=3 with
+    /// which they fit ±127·2^s units.
     #[default]
     Balanced,
     /// The unit is max/16256, and a value is any whole number of units.

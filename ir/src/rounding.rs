@@ -8,6 +8,9 @@ use crate::{CacheType, Precision, Type};
 const UNIT_RUN: usize = 256;
 /// The values that share one shift.
 const SHIFT_RUN: usize = 16;
+/// Under `balanced`, the magnitudes of so many values may add up to so many units before they are rounded.
+const BOUNDED_RUN: usize = 64;
+const MOST_UNITS: f32 = 3832.0;
 const Q8_0_RUN: usize = 32;
 /// The most units of a key in the integer cache, and the least unit and scale there.
 pub(crate) const MAX_KEY: f32 = 2015.0;
@@ -29,7 +32,7 @@ pub fn round(ty: Type, rows: &mut [f32]) {
 /// Replaces one row by what its integers stand for.
 pub fn quantise(precision: Precision, row: &mut [f32]) {
     for run in row.chunks_mut(UNIT_RUN) {
-        let unit = largest(run) / precision.units();
+        let unit = precision.unit(run);
         for group in run.chunks_mut(SHIFT_RUN) {
             round_to_multiples(group, unit * precision.spacing_in_units(largest(group) / unit));
         }
@@ -71,6 +74,16 @@ pub(crate) fn largest(values: &[f32]) -> f32 {
     values.iter().fold(0.0, |largest, value| largest.max(value.abs()))
 }
 
+fn up_to_seven_bits(value: f32) -> f32 {
+    f32::from_bits((value.to_bits() + 0x1_FFFF) & !0x1_FFFF)
+}
+
+/// The least unit that keeps a run's sums within their bound.
+fn least_unit_for_sums(run: &[f32]) -> f32 {
+    let sums = run.chunks(BOUNDED_RUN).map(|part| part.iter().map(|value| value.abs()).sum());
+    up_to_seven_bits(sums.fold(0.0, f32::max) / MOST_UNITS)
+}
+
 fn round_to_multiples(values: &mut [f32], spacing: f32) {
     for value in values {
         *value = if spacing > 0.0 { (*value / spacing).round_ties_even() * spacing } else { 0.0 };
@@ -78,7 +91,17 @@ fn round_to_multiples(values: &mut [f32], spacing: f32) {
 }
 
 impl Precision {
-    /// The most that quantising moves a value, as a share of the largest of its 256.
+    /// See [`Precision::Balanced`].
+    fn unit(self, run: &[f32]) -> f32 {
+        let finest = largest(run) / self.units();
+        if self == Precision::Exact {
+            return finest;
+        }
+        let (finest, least) = (up_to_seven_bits(finest), least_unit_for_sums(run));
+        [1.0, 2.0, 4.0, 8.0].map(|factor| factor * finest).into_iter().find(|&unit| unit >= least).unwrap_or(least)
+    }
+
+    /// The most that quantising moves a value, as a share of the largest of its 256, if few others are as large.
     pub fn relative_error(self) -> f32 {
         0.5 * self.spacing_in_units(self.units()) / self.units()
     }
@@ -119,10 +142,18 @@ pub(crate) fn worst_errors(ty: Type, low: &[f32], high: &[f32]) -> Vec<f32> {
     match ty {
         Type::Quantised { precision, .. } => {
             for (low, high) in low.chunks(UNIT_RUN).zip(high.chunks(UNIT_RUN)) {
-                let [least_unit, unit] = [low, high].map(|run| largest(run) / precision.units());
+                let [least_unit, mut unit] = [low, high].map(|run| largest(run) / precision.units());
+                let mut coarsest = 0.0;
+                if precision == Precision::Balanced {
+                    // The device's own rounding may carry either number over to the next of seven bits.
+                    let next = |value: f32| up_to_seven_bits(value * (1.0 + 1.0 / 65536.0));
+                    let least = next(least_unit_for_sums(high));
+                    unit = next(unit);
+                    coarsest = least.max((2.0 * least).min(8.0 * unit));
+                }
                 for group in high.chunks(SHIFT_RUN) {
                     let spacing = unit * precision.spacing_in_units(largest(group) / least_unit);
-                    errors.extend(group.iter().map(|_| 0.5 * spacing));
+                    errors.extend(group.iter().map(|_| 0.5 * spacing.max(coarsest)));
                 }
             }
         }

@@ -24,6 +24,8 @@ pub const SOURCE_MODES: u32 = 12;
 pub const DST_MODES: u32 = 28;
 /// The first of four: how the packer moves through Dst.
 pub const PACK_MODES: u32 = 37;
+/// Has such a mode take Dst's counter back to zero.
+pub const CLEAR_COUNTER: u32 = 1 << 11;
 
 /// The thread registers that hold settings. The others are commands.
 pub fn thread_settings() -> impl Iterator<Item = u32> {
@@ -51,11 +53,13 @@ pub const A_EXPONENT: u32 = 50;
 /// For BFP8, the Z counter of unpacker B's output moves on by this many values.
 pub const B_OUTPUT_STRIDE: u32 = 59;
 pub const A_DESCRIPTOR: u32 = 64;
+pub const A_DEPTH: u32 = 65;
 pub const PACK_EXPONENT_LINES: u32 = 68;
 pub const PACK_ADDRESS: u32 = 69;
 pub const PACK_FORMATS: u32 = 70;
 pub const PACK_ONTO: u32 = 71;
 pub const A_FORMAT: u32 = 72;
+pub const A_MODE: u32 = 73;
 pub const A_ADDRESS: u32 = 76;
 pub const A_DESTINATION: u32 = 84;
 /// The values for a step of unpacker A's Y counter.
@@ -79,6 +83,11 @@ pub const BFP2: u32 = 15;
 /// Flags of a descriptor and of a format.
 pub const UNCOMPRESSED: u32 = 0x10;
 pub const FULL_SPEED: u32 = 0x20;
+/// For [`PACK_FORMATS`]. Without it, a face of zeros overwrites what the packer should add it to.
+pub const KEEP_ZEROS: u32 = 4;
+/// For [`A_MODE`]: to SrcA, with the exponent of register 50 or with those that come with the rows.
+pub const FORCED_EXPONENT: u32 = 0x101;
+pub const OWN_EXPONENTS: u32 = 0x1;
 /// Has unpacker A transpose each face.
 pub const TRANSPOSED: u32 = 0x100;
 

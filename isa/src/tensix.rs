@@ -52,6 +52,7 @@ forms! {
     REPLAY_FROM 0x04 [first 14 5, count 4 6, record 0 2];
     ZEROACC 0x10 [mode 19 2, wide 18 1, group 0 10];
     MVMUL 0x26 [release 22 2, step 14 3, row 0 10];
+    ELWMUL 0x27 [release 22 2, broadcast 19 2, step 14 3, row 0 10];
     GAPOOL 0x34 [release 22 2, sum 19 1, step 15 3, row 0 10];
     CLEARDVALID 0x36 [release 22 2];
     SETRWC 0x37 [rewind 0 4];
@@ -105,9 +106,12 @@ forms! {
 /// What a STALLWAIT can wait for.
 pub const SCALAR_UNIT: u32 = 0x1;
 pub const UNPACKERS: u32 = 0x6;
+pub const FIRST_UNPACKER: u32 = 0x2;
 pub const PACKER: u32 = 0x8;
 pub const MATRIX: u32 = 0x10;
 pub const SFPU: u32 = 0x800;
+/// Until the matrix unit has a bank of SrcA and one of SrcB.
+pub const BOTH_BANKS: u32 = 0x180;
 /// Has a STALLWAIT or a SEMWAIT hold back every kind of instruction.
 pub const BLOCK_ALL: u32 = 0x1FF;
 
@@ -126,6 +130,9 @@ pub const Z: u32 = 2;
 /// Which banks a matrix instruction gives back.
 pub const RELEASE_A: u32 = 1;
 pub const RELEASE_B: u32 = 2;
+
+/// Has ELWMUL take one row of SrcB for all eight of SrcA.
+pub const BROADCAST_ROW: u32 = 2;
 
 /// Has UNPACR_NOP zero a bank and hand it to the matrix unit. It needs no configuration.
 pub const HAND_OVER_ZEROS: u32 = 0x121;

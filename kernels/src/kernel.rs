@@ -8,6 +8,7 @@ use crate::builder::{Builder, Routine, Statement};
 use crate::lower;
 use crate::operand::{Name, Operand, RowSet};
 use crate::ops::product::Product;
+use crate::ops::product::wide::Wide;
 
 /// The work of one command, for given sizes. The scheduler, its verifier, the estimate and the plan's accesses all go by
 /// this declaration, and so does the program, which names its operands.
@@ -55,6 +56,11 @@ pub trait Kernel: std::fmt::Debug + Send + Sync {
 
     /// As with [`Kernel::as_product`], the host has code of its own for it.
     fn as_expert_product(&self) -> Option<ExpertProduct> {
+        None
+    }
+
+    /// The host has code of its own for this too.
+    fn as_wide_product(&self) -> Option<&Wide> {
         None
     }
 
@@ -166,7 +172,12 @@ impl Built {
         self.routine.program.scratch_end
     }
 
-    /// Whether it has work for TRISC1.
+    /// Whether it has work for both TRISC1 and TRISC2.
+    pub(crate) fn is_wide(&self) -> bool {
+        self.routine.statements.iter().any(|step| matches!(step, Statement::Wide(_)))
+    }
+
+    /// Whether it has work for TRISC1 alone.
     pub(crate) fn relays(&self) -> bool {
         self.routine
             .statements

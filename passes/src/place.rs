@@ -1,8 +1,9 @@
 //! Gives every buffer its address.
 //!
 //! A bank holds first the buffers that are spread over all banks, at the same offsets in each, and then the streams of
-//! its cores. L1 holds scratch memory, the buffers that outlive a step, the running trace's activations, and in all that
-//! is left that trace's weight ring. Only one trace runs at a time, so the traces' activations overlap.
+//! its cores. L1 holds scratch memory, the running trace's activations, that trace's weight ring in all that is left, and at
+//! the top the buffers that outlive a step. Only one trace runs at a time, so the traces' activations overlap. A stage with
+//! few activations may have much scratch memory, and the other way round.
 
 use typed_index_collections::{TiVec, ti_vec};
 use vttc_kernels::{L1Layout, RING_SLACK, STREAM_CHUNK};
@@ -28,6 +29,10 @@ pub struct Placement {
     pub l1_workspace: Workspace,
     /// Where each trace's ring starts.
     pub rings: TiVec<TraceId, L1Addr>,
+    /// Where they all end, with their slack.
+    pub ring_end: L1Addr,
+    /// Where each trace's scratch memory and activations end.
+    pub l1_heights: TiVec<TraceId, u64>,
     /// How many more bytes of L1 the plan would need.
     pub l1_shortfall: u64,
 }
@@ -71,19 +76,21 @@ impl Stream {
     }
 }
 
-/// L1 below `scratch_end` is the kernels' scratch memory.
-pub fn place(schedule: &Schedule, sharding: &Sharding, scratch_end: L1Addr) -> Placement {
+pub fn place(schedule: &Schedule, sharding: &Sharding, scratch_ends: &TiVec<CommandId, L1Addr>) -> Placement {
     let (banks, cores, lifetimes) = (schedule.options.target.banks(), schedule.options.cores, lifetimes(schedule));
     let fill =
         |start: u64, spread: &dyn Fn(BufferId, &Buffer) -> Option<u32>| fill(schedule, &lifetimes, start, spread);
     let host = fill(abi::HOST_BUFFERS.start.into(), &|_, buffer| (buffer.memory == Memory::Host).then_some(1));
     let dram =
         fill(0, &|id, buffer| (buffer.memory == Memory::Dram && sharding.streamed[id].is_none()).then_some(banks));
-    let l1 = fill(scratch_end.0, &|_, buffer| match buffer.memory {
+    let in_l1 = |_, buffer: &Buffer| match buffer.memory {
         Memory::Cores => Some(cores),
         Memory::Everywhere | Memory::Leader => Some(1),
         Memory::Dram | Memory::Host => None,
-    });
+    };
+    let mut l1 = fill(0, &in_l1);
+    let ring_end = u64::from(L1Layout::CODE).saturating_sub(l1.lasting_bytes);
+    l1.turn_over(schedule, &lifetimes, scratch_ends, ring_end);
 
     let mut bank_heights = ti_vec![DramAddr(dram.end()); banks as usize];
     let streams = streams(schedule, sharding, &mut bank_heights);
@@ -96,10 +103,10 @@ pub fn place(schedule: &Schedule, sharding: &Sharding, scratch_end: L1Addr) -> P
             .expect("every memory has been filled")
     });
 
-    let ring_end = u64::from(L1Layout::RING_END);
     let ring = |&end: &u64| {
-        let bytes = ring_end.saturating_sub(end) / u64::from(STREAM_CHUNK) * u64::from(STREAM_CHUNK);
-        L1Addr(ring_end - bytes.max(LEAST_RING))
+        let last = ring_end.saturating_sub(RING_SLACK.into());
+        let bytes = last.saturating_sub(end) / u64::from(STREAM_CHUNK) * u64::from(STREAM_CHUNK);
+        L1Addr(last.saturating_sub(bytes.max(LEAST_RING)))
     };
     Placement {
         addresses: addresses.collect(),
@@ -108,7 +115,10 @@ pub fn place(schedule: &Schedule, sharding: &Sharding, scratch_end: L1Addr) -> P
         dram_workspace: dram.workspace,
         l1_workspace: l1.workspace,
         rings: l1.ends.iter().map(ring).collect(),
-        l1_shortfall: (l1.end() + LEAST_RING).saturating_sub(ring_end),
+        ring_end: L1Addr(ring_end),
+        l1_shortfall: (l1.end() + LEAST_RING + u64::from(RING_SLACK) + l1.lasting_bytes)
+            .saturating_sub(L1Layout::CODE.into()),
+        l1_heights: l1.ends,
         lifetimes,
     }
 }
@@ -136,11 +146,45 @@ struct Filled {
     /// Where they end while each trace runs.
     ends: TiVec<TraceId, u64>,
     workspace: Workspace,
+    /// In each bank or core: each buffer's bytes, and those of all that outlive a step.
+    sizes: TiVec<BufferId, u64>,
+    lasting_bytes: u64,
 }
 
 impl Filled {
     fn end(&self) -> u64 {
         self.ends.iter().copied().max().unwrap_or(0)
+    }
+
+    /// For L1, after filling it from 0. Moves the buffers that outlive a step to `top`, and hangs each trace's activations
+    /// downwards from the lowest address that keeps them clear of every stage's scratch memory.
+    fn turn_over(
+        &mut self,
+        schedule: &Schedule,
+        lifetimes: &TiVec<BufferId, Option<Lifetime>>,
+        scratch_ends: &TiVec<CommandId, L1Addr>,
+        top: u64,
+    ) {
+        let depth = |filled: &Filled, id: BufferId| Some(filled.offsets[id]? - filled.lasting_bytes + filled.sizes[id]);
+        let mut depths: TiVec<CommandId, u64> = ti_vec![0; schedule.commands.len()];
+        for (id, life) in lifetimes.iter_enumerated().filter_map(|(id, life)| Some((id, (*life)?))) {
+            let own = depth(self, id).unwrap_or(0);
+            depths[life.first..=life.last].iter_mut().for_each(|depth| *depth = own.max(*depth));
+        }
+        for trace in schedule.traces.keys() {
+            // A core that is done with a stage goes on into the next one's first command.
+            let next = schedule.stages(trace).skip(1).map(|stage| Some(&stage[0])).chain([None]);
+            let heights = schedule.stages(trace).zip(next).map(|(stage, next)| {
+                depths[stage[0]] + stage.iter().chain(next).map(|&id| scratch_ends[id].0).fold(0, u64::max)
+            });
+            self.ends[trace] = heights.fold(0, u64::max);
+        }
+        for id in schedule.buffers.keys() {
+            self.offsets[id] = match lifetimes[id] {
+                Some(life) => depth(self, id).map(|depth| self.ends[life.trace] - depth),
+                None => self.offsets[id].map(|offset| top + offset),
+            };
+        }
     }
 }
 
@@ -151,12 +195,14 @@ fn fill(
     start: u64,
     spread: &dyn Fn(BufferId, &Buffer) -> Option<u32>,
 ) -> Filled {
-    let (mut offsets, mut end) = (ti_vec![None; schedule.buffers.len()], start);
+    let (mut offsets, mut sizes, mut end) =
+        (ti_vec![None; schedule.buffers.len()], ti_vec![0; schedule.buffers.len()], start);
     let mut activations: TiVec<TraceId, (Vec<BufferId>, Vec<Interval>)> =
         ti_vec![Default::default(); schedule.traces.len()];
     for (id, buffer) in schedule.buffers.iter_enumerated() {
         let Some(spread) = spread(id, buffer) else { continue };
         let size = u64::from(buffer.records.div_ceil(spread)) * u64::from(buffer.record_bytes);
+        sizes[id] = size;
         match lifetimes[id] {
             Some(Lifetime { trace, first, last }) => {
                 activations[trace].0.push(id);
@@ -175,7 +221,7 @@ fn fill(
             lower_bound: workspace.lower_bound.max(packing.lower_bound),
         };
     }
-    Filled { offsets, ends, workspace }
+    Filled { offsets, ends, workspace, sizes, lasting_bytes: end - start }
 }
 
 /// A weight that the streams hold.

@@ -73,7 +73,7 @@ struct Load {
     item_cost: u64,
 }
 
-/// The traces share their streams. Only the widest trace is limited by computing, so its costs are balanced.
+/// The traces share their streams. Of those that take them, only the widest is limited by computing, so its costs are balanced.
 fn deal_weights(schedule: &Schedule, banks: &TiVec<CoreId, BankId>) -> TiVec<BufferId, Option<Deal>> {
     let load = |command: &Command| {
         let (weights, item_cost) = (command.streamed()?, command.kernel.as_product()?.relative_cost());
@@ -82,7 +82,8 @@ fn deal_weights(schedule: &Schedule, banks: &TiVec<CoreId, BankId>) -> TiVec<Buf
     };
     let mut streams = Streams { banks, bytes: ti_vec![0; banks.len()] };
     let mut streamed = ti_vec![None; schedule.buffers.len()];
-    for stage in schedule.stages(schedule.widest()) {
+    let widest = schedule.model_traces().rfind(|&trace| !schedule.traces[trace].is_wide());
+    for stage in schedule.stages(widest.expect("decoding takes the streams")) {
         let loads: Vec<Load> = stage.iter().filter_map(|&id| load(&schedule.commands[id])).collect();
         if !loads.is_empty() {
             loads.iter().zip(streams.deal(&loads)).for_each(|(load, deal)| streamed[load.weights] = Some(deal));

@@ -39,6 +39,8 @@ pub const STREAM_BYTES: u32 = STREAM_BODY_BYTES + 4;
 /// A tile for each bank, to read from on NoC 0 and to write to on NoC 1.
 pub const BANK_READ_TILES: u32 = 0x140;
 pub const BANK_WRITE_TILES: u32 = 0x160;
+/// More words of the machine code's own.
+pub const MORE_PRIVATE: u32 = 0x180;
 /// A tile for each core.
 pub const CORE_TILES: u32 = 0x200;
 /// For each core, the NoC 0 tile of the bank that holds its stream.
@@ -47,6 +49,10 @@ pub const LOADER_END: u32 = 0x600;
 
 /// Where a lane program's scratch memory starts.
 pub const SCRATCH: u32 = 0x1000;
+
+/// While a wide product runs, the top of L1 holds two *blocks* of its activations: 256 columns of all panels.
+pub const BLOCK_BYTES: u32 = 17 * crate::activations::PANEL_ROWS * crate::activations::MAX_PANELS;
+pub const BLOCKS: u32 = crate::Target::L1_BYTES - 2 * BLOCK_BYTES;
 
 /// In host memory: the first command of the stage that was released last. It survives a fault of the chip.
 pub const HOST_STAGE: u32 = 0;

@@ -12,12 +12,26 @@
 //! A lone digit is followed by a run of sums. Where `a + 64b + c` is the sum of a token's 32 columns, its first slice
 //! has the eight a, then the eight b, and its second the eight c; these are not scaled. After the rows, each octet has 64
 //! f32, and word `16 * (t / 2) + 2n + t % 2` is token t's unit for every n.
+//!
+//! More than [`MAX_TOKENS`] come in *panels*, with a record for each 256 columns of each panel in turn. It is BFP8 again, but
+//! the digits are not scaled, and all rows of a slice lie together, with each octet in the same order. The 17th slice has the
+//! sums as eight a and eight b, and the 18th has the unit in every column.
 
 use crate::tile::TILE_COLUMNS;
 
 pub const OCTET: u32 = 8;
-/// The most tokens that a product takes.
+/// The most tokens that a product takes from one record, unless they come in panels.
 pub const MAX_TOKENS: u32 = 32;
+pub const PANEL: u32 = 48;
+pub const MAX_PANELS: u32 = 11;
+/// The most rows of a step.
+pub const MAX_ROWS: u32 = MAX_PANELS * PANEL;
+/// The slices that follow a panel's 16.
+pub const SUMS_SLICE: u32 = 16;
+pub const UNITS_SLICE: u32 = 17;
+pub const PANEL_ROWS: u32 = (UNITS_SLICE + 1) * PANEL;
+/// In any 64 columns of a lone digit, the magnitudes add up to no more than this. Format 1 has no such bound.
+pub const MOST_IN_64: u32 = 4096;
 /// Of a lone token.
 pub const DIGIT_BYTES: u32 = 4096;
 /// The rows that a run has for each octet.
@@ -28,7 +42,7 @@ pub const FROM_DIGIT: f32 = f32::from_bits((127 + 125) << 23);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Activations {
-    /// 1, or whole octets.
+    /// 1, whole octets or whole panels.
     pub tokens: u32,
     pub digits: u32,
 }
@@ -40,7 +54,18 @@ pub const fn largest(digits: u32) -> u16 {
 
 impl Activations {
     pub fn is_known(self) -> bool {
-        matches!((self.tokens, self.digits), (1 | 8 | 16 | MAX_TOKENS, 1 | 2))
+        let has_panels = self.has_panels() && self.tokens.is_multiple_of(PANEL) && self.tokens <= MAX_ROWS;
+        matches!((self.tokens, self.digits), (1 | 8 | 16 | MAX_TOKENS, 1 | 2)) || has_panels && self.digits == 1
+    }
+
+    #[inline]
+    pub fn has_panels(self) -> bool {
+        self.tokens > MAX_TOKENS
+    }
+
+    /// The records for each 256 columns.
+    pub fn panels(self) -> u32 {
+        self.tokens.div_ceil(PANEL)
     }
 
     pub fn octets(self) -> u32 {
@@ -57,16 +82,33 @@ impl Activations {
 
     /// Also where the rows' bytes start.
     pub fn rows(self) -> u32 {
-        self.runs() * self.octets() * RUN_ROWS
+        if self.has_panels() { PANEL_ROWS } else { self.runs() * self.octets() * RUN_ROWS }
     }
 
     /// The row of BFP8 that holds a slice of a token.
     #[inline]
     pub fn row(self, digit: u32, slice: u32, token: u32) -> u32 {
-        ((8 * digit + slice / 2) * self.octets() + token / OCTET) * RUN_ROWS
-            + slice % 2 * OCTET
-            + token % 2 * 4
-            + token % OCTET / 2
+        let octet = match self.has_panels() {
+            true => slice * PANEL + token % PANEL / OCTET * OCTET,
+            false => ((8 * digit + slice / 2) * self.octets() + token / OCTET) * RUN_ROWS + slice % 2 * OCTET,
+        };
+        octet + token % 2 * 4 + token % OCTET / 2
+    }
+
+    /// A row's exponent as it would be for digits times 2^-125.
+    #[inline]
+    pub fn exponent(self, record: &[u8], row: u32) -> u8 {
+        record[row as usize].saturating_sub(if self.has_panels() { 125 } else { 0 })
+    }
+
+    #[inline]
+    pub fn unit(self, record: &[u8], token: u32) -> f32 {
+        if !self.has_panels() {
+            return f32::from_le_bytes(record[self.unit_offset(token) as usize..].as_chunks().0[0]);
+        }
+        let row = self.row(0, UNITS_SLICE, token) as usize;
+        let code = record[PANEL_ROWS as usize + 16 * row];
+        f32::from_bits(u32::from(record[row]) << 23 | u32::from(code & 0x3F) << 17)
     }
 
     /// Where the bf16 of a lone token's slice are.
@@ -75,6 +117,7 @@ impl Activations {
         DIGIT_BYTES * digit + 256 * slice + 32 * (slice / 2 % 4)
     }
 
+    /// Not for panels.
     #[inline]
     pub fn unit_offset(self, token: u32) -> u32 {
         match self.tokens {
@@ -84,6 +127,9 @@ impl Activations {
     }
 
     pub fn record_bytes(self) -> u32 {
+        if self.has_panels() {
+            return (17 * PANEL_ROWS).next_multiple_of(64);
+        }
         let units = if self.tokens == 1 { 64 } else { self.octets() * OCTET_UNITS_BYTES };
         (self.unit_offset(0) + units).next_multiple_of(64)
     }
@@ -91,7 +137,7 @@ impl Activations {
     /// The numbers that a record holds for a token.
     pub fn decode(self, record: &[u8], token: u32, values: &mut [f32]) {
         let byte = |offset: u32| record[offset as usize];
-        let unit = f32::from_le_bytes([0, 1, 2, 3].map(|index| byte(self.unit_offset(token) + index)));
+        let unit = self.unit(record, token);
         for (column, value) in (0..TILE_COLUMNS as u32).zip(values) {
             let (slice, within) = (column / 16, column % 16);
             let whole = (0..self.digits).map(|digit| {
@@ -100,7 +146,7 @@ impl Activations {
                     return f32::from_le_bytes([0, 0, byte(at), byte(at + 1)]) * FROM_DIGIT;
                 }
                 let row = self.row(digit, slice, token);
-                let (code, exponent) = (byte(self.rows() + 16 * row + within), i32::from(byte(row)));
+                let (code, exponent) = (byte(self.rows() + 16 * row + within), i32::from(self.exponent(record, row)));
                 let magnitude = f32::from(code & 0x7F) * 2f32.powi(exponent - 8);
                 if code < 0x80 { magnitude } else { -magnitude }
             });

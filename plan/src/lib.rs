@@ -21,6 +21,7 @@ pub use check::{CheckedPlan, Violations, check, violations};
 pub use file::{Error, Plan, PlanWriter, Sections, VERSION, is_plan};
 pub use model::{
     Access, Addend, Buffer, BufferId, Chip, Choice, Command, Extent, Home, Image, Kind, Lifetime, Manifest, Members,
-    Mode, Overlays, Phase, Place, Product, ProductOperands, RowSet, RowSetId, Segment, Stream, Trace, Word, Work,
+    Mode, Overlays, Phase, Place, Product, ProductOperands, RowSet, RowSetId, Segment, Stream, Trace, WideProduct,
+    Word, Work,
 };
 pub use target::Target;

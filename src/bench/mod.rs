@@ -1,6 +1,7 @@
 //! Speed: by the wall clock on any device, or by the emulator's clock.
 
 mod emulated;
+mod prompt;
 mod timeline;
 mod wall;
 
@@ -25,16 +26,25 @@ pub enum Phase {
     Batch,
 }
 
+#[derive(Clone)]
 pub struct Settings {
     pub depth: usize,
+    /// The tokens of a whole prompt to time.
+    pub prompt: Option<usize>,
+    /// On `emu`: run every layer of each of that prompt's steps.
+    pub whole: bool,
     pub eager: bool,
     pub phases: Vec<Phase>,
 }
 
 impl Settings {
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt.unwrap_or(PREFILL_TOKENS)
+    }
+
     /// The jobs of a phase. They start at the depth, as if the cache held what comes before.
     fn jobs(&self, phase: Phase, manifest: &Manifest) -> Vec<Job> {
-        let (prompt, tokens) = if phase == Phase::Prefill { (PREFILL_TOKENS, 1) } else { (1, DECODE_TOKENS) };
+        let (prompt, tokens) = if phase == Phase::Prefill { (self.prompt_tokens(), 1) } else { (1, DECODE_TOKENS) };
         let ids = (0..(self.depth + prompt) as u32).map(|index| index.wrapping_mul(7919) % manifest.vocabulary_size);
         let mut job = Job::new(ids.collect(), tokens);
         job.skip = self.depth;
@@ -54,6 +64,11 @@ pub struct Figures {
     decode_tokens_per_s: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prefill_tokens_per_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    first_token_s: Option<f64>,
+    /// What was timed of a prompt, if not all of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_method: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     batch_tokens_per_s: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -114,6 +129,10 @@ impl std::fmt::Display for Figures {
                 Some(roofline) => writeln!(f, ", {:.1}% of the roofline of {roofline:.1}", 100.0 * rate / roofline)?,
                 None => writeln!(f)?,
             }
+        }
+        if let Some(seconds) = self.first_token_s {
+            let method = self.prompt_method.as_ref().map_or(String::new(), |method| format!(", {method}"));
+            writeln!(f, "the first token comes after {seconds:.3} s{method}")?;
         }
         for StepTime { phase, clocks, by_cause, by_op } in &self.steps {
             let [compute, dram, waiting] =

@@ -1,6 +1,7 @@
 //! When each core entered each command of one step.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
 use serde_json::json;
 use vttc_emulator::{CLOCKS_PER_SECOND, Record};
@@ -14,6 +15,8 @@ use super::{Causes, OpTime, Phase, StepTime};
 pub struct Timeline {
     cores: BTreeMap<(u8, u8), Vec<Record>>,
     expected: usize,
+    /// If not all stages had work: how many of the step's each of those stands for, by its first command.
+    pub(super) repeats: Option<HashMap<usize, u64>>,
 }
 
 fn has_step(records: &[Record]) -> bool {
@@ -22,7 +25,7 @@ fn has_step(records: &[Record]) -> bool {
 
 impl Timeline {
     pub fn new(cores: usize) -> Timeline {
-        Timeline { cores: BTreeMap::new(), expected: cores }
+        Timeline { cores: BTreeMap::new(), expected: cores, repeats: None }
     }
 
     pub fn extend(&mut self, records: Vec<Record>) {
@@ -38,18 +41,38 @@ impl Timeline {
         self.cores.len() == self.expected && self.cores.values().all(|records| has_step(records))
     }
 
+    /// The leader is the last core, and enters a stage as it releases it.
+    fn leader(&self) -> &[Record] {
+        self.cores.values().next_back().expect("a complete timeline has cores")
+    }
+
+    /// The records of each stage that had work, and its repeats. The scheduler is the last.
+    fn stages(&self, manifest: &Manifest) -> Vec<(Range<usize>, u64)> {
+        let (commands, leader): (Vec<&Command>, _) = (manifest.commands().collect(), self.leader());
+        let ends = (1..leader.len()).filter(|&end| commands[leader[end - 1].value as usize].barrier);
+        let stages = ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end)).filter_map(|records| {
+            let first = leader[records.start].value as usize;
+            Some((records, self.repeats.as_ref().map_or(Some(&1), |repeats| repeats.get(&first)).copied()?))
+        });
+        stages.collect()
+    }
+
+    /// Of the stages whose first commands are `wanted`.
+    pub(super) fn clocks(&self, manifest: &Manifest, wanted: &dyn Fn(usize) -> bool) -> u64 {
+        let (leader, stages) = (self.leader(), self.stages(manifest).into_iter());
+        let stages = stages.filter(|(records, _)| wanted(leader[records.start].value as usize));
+        stages.map(|(records, repeats)| repeats * (leader[records.end].clock - leader[records.start].clock)).sum()
+    }
+
     pub(super) fn summary(&self, phase: Phase, manifest: &Manifest) -> StepTime {
         let commands: Vec<&Command> = manifest.commands().collect();
-        // The leader is the last core, and enters a stage as it releases it.
-        let leader = self.cores.values().next_back().expect("a complete timeline has cores");
-        let end = leader.len() - 1;
-        let spent = |part: fn(&Record) -> u64, from: usize, to: usize| {
-            self.cores.values().map(move |own| part(&own[to]) - part(&own[from]))
+        let (leader, stages) = (self.leader(), self.stages(manifest));
+        let spent = |part: fn(&Record) -> u64, Range { start, end }: Range<usize>| {
+            self.cores.values().map(move |own| part(&own[end]) - part(&own[start]))
         };
         let mut by_op: Vec<OpTime> = Vec::new();
-        let mut first = 0;
-        for last in (0..end).filter(|&index| commands[leader[index].value as usize].barrier) {
-            let names: Vec<&str> = leader[first..=last]
+        for (records, repeats) in stages.iter().cloned() {
+            let names: Vec<&str> = leader[records.clone()]
                 .iter()
                 .map(|record| split_layer(&commands[record.value as usize].name).1)
                 .collect();
@@ -58,19 +81,21 @@ impl Timeline {
                 by_op.push(OpTime { name, stages: 0, clocks: 0, compute_clocks: 0 });
                 by_op.len() - 1
             });
-            by_op[index].stages += 1;
-            by_op[index].clocks += leader[last + 1].clock - leader[first].clock;
-            by_op[index].compute_clocks += spent(|record| record.computing, first, last + 1).max().unwrap_or(0);
-            first = last + 1;
+            by_op[index].stages += repeats;
+            by_op[index].clocks += repeats * (leader[records.end].clock - leader[records.start].clock);
+            by_op[index].compute_clocks += repeats * spent(|record| record.computing, records).max().unwrap_or(0);
         }
-        let total = spent(|record| record.clock, 0, end).sum::<u64>() as f64;
-        let share = |part: fn(&Record) -> u64| spent(part, 0, end).sum::<u64>() as f64 / total;
+        let total = |part: fn(&Record) -> u64| {
+            stages.iter().map(|(records, repeats)| repeats * spent(part, records.clone()).sum::<u64>()).sum::<u64>()
+                as f64
+        };
+        let share = |part: fn(&Record) -> u64| total(part) / total(|record| record.clock);
         let by_cause = Causes {
             compute: share(|r| r.computing),
             dram: share(|r| r.waiting_on_dram),
             waiting: share(|r| r.waiting_on_others),
         };
-        StepTime { phase, clocks: leader[end].clock - leader[0].clock, by_cause, by_op }
+        StepTime { phase, clocks: self.clocks(manifest, &|_| true), by_cause, by_op }
     }
 
     /// Chrome's trace-event JSON, with a process for each core.

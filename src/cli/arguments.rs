@@ -175,6 +175,15 @@ impl PlanArguments {
         Ok(Input::Model(Box::new(compilation)))
     }
 
+    /// The same for timing. A model without `--ctx` gets the usual context, or `positions` if that is more.
+    pub fn open_for_positions(&self, positions: u32, monitor: &dyn Monitor) -> anyhow::Result<Input> {
+        if vttc_plan::is_plan(&self.path) || self.options.ctx.is_some() || positions <= codegen::DEFAULT_CONTEXT {
+            return self.open(monitor);
+        }
+        let context = codegen::Context::AtMost(positions.min(MAX_CONTEXT));
+        Input::of_model(&self.path, Options { context, ..self.options.options().for_compiler() }, monitor)
+    }
+
     /// What no output may replace, given the result of [`PlanArguments::open`].
     pub fn files(&self, input: &Input) -> Vec<PathBuf> {
         match input {

@@ -16,6 +16,12 @@ pub struct Arguments {
     /// The position to start at
     #[arg(long, value_name = "N", default_value_t = 0)]
     depth: u32,
+    /// Time a whole prompt of so many tokens. On emu, only some layers at some depths are run
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    prompt: Option<u32>,
+    /// On emu: run every layer of each step of that prompt, which takes far longer
+    #[arg(long, requires = "prompt")]
+    whole: bool,
     /// Time just this
     #[arg(long, value_name = "PHASE", ignore_case = true)]
     only: Option<Phase>,
@@ -39,17 +45,22 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let device = arguments.device.device;
-    let input = arguments.plan.open(monitor)?.for_device(device, monitor)?;
+    let (depth, prompt) = (arguments.depth as usize, arguments.prompt.map(|tokens| tokens as usize));
+    let needed = depth + prompt.unwrap_or(0).max(bench::PREFILL_TOKENS);
+    let input = arguments
+        .plan
+        .open_for_positions(needed.try_into().unwrap_or(u32::MAX), monitor)?
+        .for_device(device, monitor)?;
     let manifest = &input.sections().manifest;
-    let (context, needed) = (manifest.context as usize, arguments.depth as usize + bench::PREFILL_TOKENS);
+    let (context, with) =
+        (manifest.context, prompt.map_or(String::new(), |tokens| format!(" and a prompt of {tokens}")));
     ensure!(
-        needed <= context,
-        "a depth of {} needs --ctx {needed} or more, and the plan has {context}",
-        arguments.depth
+        needed <= context as usize,
+        "a depth of {depth}{with} needs --ctx {needed} or more, and the plan has {context}"
     );
     let usual = [Phase::Decode, Phase::Prefill].into_iter().chain((manifest.slots > 1).then_some(Phase::Batch));
     let phases = arguments.only.map_or_else(|| usual.collect(), |phase| vec![phase]);
-    let settings = Settings { depth: arguments.depth as usize, eager: arguments.eager, phases };
+    let settings = Settings { depth, prompt, whole: arguments.whole, eager: arguments.eager, phases };
 
     let figures = if matches!(device, DeviceName::Emulator(_)) {
         let (figures, timeline) = bench::emulate(&input, &settings, arguments.pessimistic, monitor)?;

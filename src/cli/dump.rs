@@ -86,6 +86,7 @@ fn command(manifest: &Manifest, command: &Command) -> String {
     let work = match command.work {
         Work::Lanes(program) => manifest.programs[program as usize].name.as_str(),
         Work::Product(_) => "product",
+        Work::WideProduct(_) => "wide product",
         Work::ExpertProduct(_) => "expert product",
     };
     let names = |writes: bool| {

@@ -100,8 +100,11 @@ pub fn list(sections: &Sections) -> Vec<Range<'_>> {
             }
         }
     }
+    // Some stages have more scratch memory, where others have activations or their ring.
+    let in_l1 = ranges.iter().filter(|range| range.space == Space::L1).map(|range| range.offset);
+    let rings = manifest.traces.iter().skip(1).map(|trace| trace.ring.into());
     let fixed = [
-        ("scratch", Use::Scratch, 0, image.scratch_end.into()),
+        ("scratch", Use::Scratch, 0, in_l1.chain(rings).fold(image.scratch_end.into(), u64::min)),
         ("code", Use::Code, image.base, image.l1_bytes(sections.code.len())),
     ];
     for (owner, (name, kind, offset, size)) in (manifest.buffers.len()..).zip(fixed) {
@@ -112,7 +115,7 @@ pub fn list(sections: &Sections) -> Vec<Range<'_>> {
         ranges.push(Range { space: Space::Bank(bank), offset, size: sections.code.len() as u64, ..code });
     }
     for (owner, trace) in (manifest.buffers.len() + fixed.len()..).zip(manifest.traces.iter().skip(1)) {
-        let (offset, size) = (trace.ring.into(), image.base.saturating_sub(trace.ring).into());
+        let (offset, size) = (trace.ring.into(), image.ring_end.saturating_sub(trace.ring).into());
         let (trace, last) = (Some(trace.name.as_str()), trace.commands().count().saturating_sub(1) as u32);
         ranges.push(Range { offset, size, trace, last, ..lasting(owner, "weight ring", Use::Ring) });
     }

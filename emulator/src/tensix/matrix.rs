@@ -29,6 +29,21 @@ impl Operands {
         }
         operands
     }
+
+    #[inline(always)]
+    fn of_a(values: &[u16; 16], phase: u32) -> Operands {
+        Operands::new(values, |digits| if phase & 1 != 0 { digits << 2 & 31 } else { digits >> 3 })
+    }
+
+    #[inline(always)]
+    fn of_b(values: &[u16; 16], phase: u32) -> Operands {
+        Operands::new(values, |digits| if phase & 2 != 0 { (digits & 1) << 6 } else { digits >> 1 })
+    }
+}
+
+/// What a phase adds to the sum of two exponents.
+fn bias(phase: u32) -> i16 {
+    -127 - 5 * i16::from(phase & 1 != 0) - 7 * i16::from(phase & 2 != 0)
 }
 
 /// For each column, the exponent of the largest of eight products, and their sum with each rounded to its last place.
@@ -178,7 +193,7 @@ impl Tensix {
         Ok(())
     }
 
-    /// MVMUL and GAPOOL, and for their time alone ELWMUL and ELWADD.
+    /// MVMUL, GAPOOL and ELWMUL, and for its time alone ELWADD.
     fn multiply(&mut self, index: usize, word: u32, around: &Surroundings) -> Result<bool, Refusal> {
         if !self.sources.iter().all(|source| source.with_matrix_unit[source.matrix_bank]) {
             return Ok(false);
@@ -186,6 +201,7 @@ impl Tensix {
         let (count, mode) = match word >> 24 {
             0x26 => (8, field(word, 14, 3)),
             0x34 if word & 1 << 19 != 0 => (4, field(word, 15, 3)),
+            0x27 if word & 0x28_0000 == 0 => (8, field(word, 14, 3)),
             0x27 | 0x28 if !self.arithmetic => (8, field(word, 14, 3)),
             _ => refuse!("the arithmetic of the Tensix instruction {word:#010x} is not modelled"),
         };
@@ -206,9 +222,10 @@ impl Tensix {
         }
         let (a_row, b_row) = (thread.rows[0].get("SrcA row")? as usize, thread.rows[1].get("SrcB row")? as usize);
         let (rows, phase) = (dst::rows(thread.dst_row(word)?, count)?, thread.rows[3].get("fidelity phase")?);
+        let (is_elementwise, a_rows) = if word >> 24 == 0x27 { (true, 8) } else { (false, 16) };
         require!(
-            a_row % 16 == 0 && b_row % 8 == 0 && (rows.start | word as usize) & (count - 1) == 0,
-            "rows {a_row} of SrcA, {b_row} of SrcB and {} of Dst must be multiples of 16, 8 and {count}",
+            a_row % a_rows == 0 && b_row % 8 == 0 && (rows.start | word as usize) & (count - 1) == 0,
+            "rows {a_row} of SrcA, {b_row} of SrcB and {} of Dst must be multiples of {a_rows}, 8 and {count}",
             rows.start
         );
         if let (Some(hazards), Some(races)) = (&mut self.hazards, &around.races) {
@@ -223,6 +240,8 @@ impl Tensix {
         }
         if self.arithmetic && takes_integers {
             self.add_integer_products(a_row, b_row, rows.clone(), phase);
+        } else if self.arithmetic && is_elementwise {
+            self.add_elementwise([a_row, b_row], rows.clone(), phase, word & 1 << 20 != 0);
         } else if self.arithmetic {
             self.add_products(a_row, b_row, rows.clone(), phase);
         }
@@ -263,20 +282,35 @@ impl Tensix {
         }
     }
 
+    fn add_elementwise(
+        &mut self,
+        [a_row, b_row]: [usize; 2],
+        rows: std::ops::Range<usize>,
+        phase: u32,
+        broadcasts: bool,
+    ) {
+        let [a, b] = [0, 1].map(|which| &self.sources[which].banks[self.sources[which].matrix_bank]);
+        for (index, row) in rows.enumerate() {
+            let a = Operands::of_a(&a[a_row + index], phase);
+            let b = Operands::of_b(&b[b_row + if broadcasts { 0 } else { index }], phase);
+            let old = *self.dst.row(row);
+            *self.dst.row_to_write(row) = std::array::from_fn(|at| {
+                let product = (a.exponents[at] + b.exponents[at] + bias(phase), a.digits[at] * b.digits[at]);
+                accumulate(old[at], [product, (0, 0.0)])
+            });
+        }
+    }
+
     fn add_products(&mut self, a_row: usize, b_row: usize, rows: std::ops::Range<usize>, phase: u32) {
         let [a, b] = [0, 1].map(|which| &self.sources[which].banks[self.sources[which].matrix_bank]);
-        let (low_a, low_b) = (phase & 1 != 0, phase & 2 != 0);
-        let bias = -127 - 5 * i16::from(low_a) - 7 * i16::from(low_b);
-        let a: [Operands; 16] = std::array::from_fn(|k| {
-            Operands::new(&a[a_row + k], |digits| if low_a { digits << 2 & 31 } else { digits >> 3 })
-        });
+        let a: [Operands; 16] = std::array::from_fn(|k| Operands::of_a(&a[a_row + k], phase));
         for (row, b) in rows.zip(&b[b_row..]) {
             let mut words = *self.dst.row(row);
             if b.iter().fold(0, |all, value| all | value) & 0x7F80 == 0 {
                 words = words.map(tidy);
             } else {
-                let b = Operands::new(b, |digits| if low_b { (digits & 1) << 6 } else { digits >> 1 });
-                let halves = [0, 8].map(|first| sum_of_eight(&a, &b, first, bias));
+                let b = Operands::of_b(b, phase);
+                let halves = [0, 8].map(|first| sum_of_eight(&a, &b, first, bias(phase)));
                 for (column, word) in words.iter_mut().enumerate() {
                     *word = accumulate(*word, [0, 1].map(|half| (halves[half].0[column], halves[half].1[column])));
                 }

@@ -54,16 +54,19 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
     require!(field(thread.settings.get(41)?, 8 * unpacker as u32, 4) == 0, "only unpacker context 0 is modelled");
     let descriptor = state.get(base)?;
     let format = descriptor & 15;
-    let transposes = state.expect(base + 8, if is_a { 0xF_F60F } else { 0xF70F }, format)? & 0x100 != 0;
+    // Unpacker B can cut f32 down to bf16.
+    let narrows = !is_a && format == F32;
+    let transposes =
+        state.expect(base + 8, if is_a { 0xF_F60F } else { 0xF70F }, if narrows { BF16 } else { format })? & 0x100 != 0;
     let flags = state.expect(base + 9, 1, 1)?;
     let to_dst = is_a && flags & 0x10 != 0;
     let bits = match format {
-        F32 | INT32 if to_dst => 32,
         BF16 | F16 if !to_dst => 16,
         // With bit 15 of register 1 they would have no sign.
         INT8 if is_a && !to_dst => state.expect(1, 1 << 15, 0).map(|_| 8)?,
+        F32 | INT32 if to_dst || narrows => 32,
         BFP8 | BFP4 | BFP2 if is_a && !to_dst && flags & 0x100 != 0 => [8, 4, 2][(format - BFP8).min(2) as usize],
-        BFP8 if !is_a && flags & 0x100 == 0 && descriptor & 0x20 == 0 => 8,
+        BFP8 if !to_dst && flags & 0x100 == 0 && descriptor & 0x20 == 0 => 8,
         _ => refuse!("unpacker {unpacker} cannot take format {format} with configuration {flags:#x}"),
     };
     let placement = if to_dst { 0 } else { 4 };
@@ -83,7 +86,8 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
     let mut start = u64::from(state.get(base + 12)?.wrapping_add(offset + 1)) * 16;
     let count = (last - first + 1) as usize;
     require!((skipped * bits as u64).is_multiple_of(128), "the unpacker's source is not aligned to 16 bytes");
-    let exponents = (bits == 8 && !is_a).then(|| span("L1", L1_BYTES, start + skipped / 16, count.div_ceil(16)));
+    let exponents =
+        (format == BFP8 && flags & 0x100 == 0).then(|| span("L1", L1_BYTES, start + skipped / 16, count.div_ceil(16)));
     let exponents = exponents.transpose()?;
     if exponents.is_some() {
         start += u64::from(volume()?).div_ceil(16).next_multiple_of(16);
@@ -94,7 +98,7 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
         require!(output[3].get("unpacker output W")? == 0, "the unpacker's output W counter must be zero");
         let y = output[1].times("unpacker output Y", || Ok(if is_a { state.get(56)? >> 16 } else { 0 }))?;
         let z = output[2].times("unpacker output Z", || Ok(state.get(57 + 2 * unpacker)? & 0xFFFF))?;
-        Ok((y + z) as usize / bits.div_ceil(8))
+        Ok((y + z) as usize / if narrows { 2 } else { bits.div_ceil(8) })
     };
     let first_value = if is_a {
         let adds = to_dst || state.get(50)? & 0x100 != 0;
@@ -117,6 +121,7 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
     let has_whole_faces = !to_dst && first_row % 16 == 0 && count % 256 == 0;
     require!(!transposes || has_whole_faces, "only whole faces on their way to SrcA can be transposed");
     let exponent = if bits <= 8 && is_a { state.get(50)? as u8 } else { 0 };
+    let format = if narrows { BF16 } else { format };
     Ok(Job { format, bits, exponent, exponents, bytes, count, first_row, to_dst, transposes })
 }
 
@@ -160,7 +165,8 @@ impl Tensix {
         let parameters = around.parameters;
         let rate = match job.bits {
             8 if job.transposes || job.format == INT8 => parameters.unpack_cache_rate,
-            32 => parameters.unpack_dst_rate,
+            32 if job.to_dst => parameters.unpack_dst_rate,
+            8 => parameters.unpack_bfp8_rate,
             4 => parameters.unpack_bfp4_rate,
             2 => parameters.unpack_bfp2_rate,
             _ => parameters.unpack_bf16_rate,
@@ -209,6 +215,10 @@ impl Tensix {
         let source = &mut self.sources[unpacker];
         let values = &mut source.banks[source.unpacker_bank][job.first_row..].as_flattened_mut()[..job.count];
         match job.bits {
+            32 => values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, word)| {
+                let half = (u32::from_le_bytes(*word) >> 16) as u16;
+                *value = if half & 0x7F80 == 0 { half & 0x8000 } else { half }
+            }),
             2 => expand_all::<4>(bytes, job.exponent, values),
             4 => expand_all::<2>(bytes, job.exponent, values),
             // Src holds an integer as an f16 whose exponent says only that it is not zero.

@@ -75,6 +75,7 @@ pub enum Statement {
         bundle: S,
     },
     EndSweep(Sweep),
+    Wide(crate::lower::wide::Step),
 }
 
 /// Forms the integer sums of some slices of a tile in Dst.

@@ -58,12 +58,22 @@ pub const UNSENT: i32 = FILLED + 100;
 pub const UNSENT_END: i32 = FILLED + 104;
 /// Three words in which that subroutine keeps registers.
 pub const SAVED: i32 = FILLED + 116;
+/// As [`HANDOFF`] and [`LAST_HANDOFF`], for TRISC2.
+pub const PACKER_HANDOFF: i32 = abi::MORE_PRIVATE as i32;
+pub const LAST_PACKER_HANDOFF: i32 = PACKER_HANDOFF + 16;
+/// The blocks of a wide product that have landed. On the leader, two lines count how often a worker was done with each place.
+pub const BLOCKS_LANDED: i32 = PACKER_HANDOFF + 32;
+pub const PLACES_FINISHED: i32 = PACKER_HANDOFF + 48;
+/// The bytes of the stream before those that this step reads.
+pub const SKIPPED: i32 = PACKER_HANDOFF + 80;
+/// Where every ring ends, but for its slack.
+pub const RING_END: i32 = SKIPPED + 4;
 /// Below this address, such a broadcast has landed. It is sent with the release, and so must share its line of L1.
 pub const READABLE: i32 = abi::RELEASED as i32 + 4;
 /// A sheet whose codes are all 1, and a face of bf16 that are what a code of 8 would be.
 pub const ONES: u32 = 0x800;
 pub const EIGHTS: u32 = ONES + 512;
-/// The ring ends here, less its slack: the unpacker's address has then 16 bits, which one instruction sets.
+/// Data ends here: the unpacker's address has then 16 bits, which one instruction sets.
 pub const LOW_MEMORY_END: u32 = 1 << 20;
 
 pub struct Core<'a> {
@@ -272,7 +282,7 @@ impl<'a> Core<'a> {
         self.await_tensix();
         self.asm.store(TAKEN, Reg::ZERO, DRAINED);
         self.asm.alu_with(Alu::Add, CURSOR, CURSOR, bytes, T1);
-        self.asm.constant(T0, crate::L1Layout::RING_END);
+        self.asm.load(T0, Reg::ZERO, RING_END);
         self.asm.when(Condition::NotBelow, CURSOR, T0, |asm| {
             asm.load(T0, Reg::ZERO, RING_BYTES);
             asm.alu(Alu::Sub, CURSOR, CURSOR, T0);

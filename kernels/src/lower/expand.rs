@@ -62,6 +62,7 @@ impl Item<'_> {
                 Statement::Multiply(_)
                     | Statement::StartRelay { .. }
                     | Statement::StartSweep { .. }
+                    | Statement::Wide(_)
                     | Statement::Lane(
                         Inst::Fetch { .. } | Inst::Flush { .. } | Inst::MatrixMulAdd { .. } | Inst::DigitProduct { .. }
                     )

@@ -13,6 +13,7 @@ mod reorder;
 mod stores;
 pub mod units;
 mod vectors;
+pub mod wide;
 
 use bumpalo::Bump;
 use vttc_isa::{Alu, Asm, Condition, Reg};
@@ -98,6 +99,11 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
                 let operands = [multiply.tile, multiply.activations, multiply.octet].map(word);
                 background = Background::start(&mut core, multiply, operands, &items[position + 1..]);
             }
+            Item::Other(Statement::Wide(step)) => {
+                // A tile leaves nothing in the SFPU's registers.
+                vectors.forget_all(&mut core);
+                step.lower(&mut core, &word);
+            }
             Item::Other(statement) => {
                 if item.touches_cells() {
                     vectors.forget_cells(&mut core);
@@ -133,7 +139,7 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, shape
         Statement::StartSweep { sweep, addresses } => attend::feeder::start(core, *sweep, addresses.map(word)),
         Statement::FeedSweep { sweep, bundle } => attend::feeder::feed(core, *sweep, word(*bundle)),
         Statement::EndSweep(sweep) => attend::feeder::end(core, *sweep),
-        Statement::Multiply(_) => unreachable!("it runs in the background"),
+        Statement::Multiply(_) | Statement::Wide(_) => unreachable!("these need the vectors' registers"),
         Statement::Lane(inst) => match *inst {
             Inst::Scalar { op, to, a, b } => {
                 let a = core.in_register(word(a), T0);

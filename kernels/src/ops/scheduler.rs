@@ -6,6 +6,8 @@
 
 use std::mem::offset_of;
 
+use vttc_isa::noc::MAX_BYTES;
+use vttc_plan::activations::MAX_TOKENS;
 use vttc_plan::mailbox::{
     self, Candidate, Event, HISTORY_TOKENS, Header, Lease, NO_PAGE, RECORD_BYTES, RING_EVENTS, Request, Row, Step,
     finish, needs,
@@ -85,9 +87,14 @@ impl Scheduler {
         self.trace_rows.last().copied().unwrap_or(1)
     }
 
+    /// The most rows of a trace that is not wide.
+    fn narrow_rows(&self) -> u32 {
+        self.trace_rows.iter().copied().rfind(|&rows| rows <= MAX_TOKENS).unwrap_or(1)
+    }
+
     /// The most rows that can want logits.
     fn samples(&self) -> u32 {
-        self.rows().min(self.slots)
+        self.narrow_rows().min(self.slots)
     }
 
     fn state_bytes(&self) -> u32 {
@@ -156,7 +163,9 @@ impl Kernel for Scheduler {
         b.wait();
         b.write(EVENTS, 0u32, 0u32, 4u32, state + WRITTEN);
         b.write(STATE, 0u32, 0u32, self.state_bytes(), state);
-        b.write(STEP, 0u32, 0u32, self.step_bytes(), step);
+        for done in (0..self.step_bytes()).step_by(MAX_BYTES as usize) {
+            b.write(STEP, 0u32, done, (self.step_bytes() - done).min(MAX_BYTES), step + done);
+        }
         b.wait();
     }
 }
@@ -281,12 +290,15 @@ impl<'b> Program<'b> {
         let (b, slots) = (self.b, self.scheduler.slots);
         let first = b.load(self.state + FIRST_SLOT);
         b.each(slots, |slot| self.slot(slot).set(offset_of!(Slot, rows), 0u32));
+        // The head has room for no more slots than a narrow step has rows.
+        let held_back = free - free.min(self.scheduler.narrow_rows());
         for most in [1, self.scheduler.rows()] {
+            free.set(if most == 1 { free - held_back } else { free + held_back });
             b.each(slots, |turn| {
                 let slot = (first + turn) % slots;
                 let own = self.slot(slot);
                 let given = own.get(offset_of!(Slot, rows));
-                let more = (self.ready(slot).min(most) - given).min(free);
+                let more = (self.ready(slot).min(given.max(u32::from(most == 1)) * most) - given).min(free);
                 own.set(offset_of!(Slot, rows), given + more);
                 free.set(free - more);
                 b.when(more.differs(0u32), || b.store(self.state + FIRST_SLOT, slot + 1u32));
@@ -298,7 +310,7 @@ impl<'b> Program<'b> {
         let (b, scheduler) = (self.b, self.scheduler);
         let free = b.variable(scheduler.rows());
         let unread = self.written - b.peek(REQUESTS, offset_of!(Header, consumed));
-        b.when(unread.at_least(RING_EVENTS - scheduler.rows() - 2 * scheduler.slots), || free.set(0u32));
+        b.when(unread.at_least(RING_EVENTS - scheduler.samples() - 2 * scheduler.slots), || free.set(0u32));
         self.deal_rows(free);
 
         let (rows, samples, copies) = (b.variable(0u32), b.variable(0u32), b.variable(0u32));

@@ -84,6 +84,8 @@ pub struct TraceCalls {
     pub body: usize,
     /// Where its ring starts.
     pub ring: u32,
+    /// Whether the body takes its weights from the rings.
+    pub streams_body: bool,
 }
 
 impl TraceCalls {
@@ -102,8 +104,11 @@ pub struct Code {
     pub compute_entry: u32,
     pub streamer_entry: u32,
     pub scaler_entry: Option<u32>,
+    pub packer_entry: Option<u32>,
     /// Each routine's name and its range of `words`. The kernels' routines are the last, in their order.
     pub routines: Vec<(String, Range<usize>)>,
+    /// For each command but the scheduler, which of the `words` says how many items it has.
+    pub item_counts: Vec<usize>,
 }
 
 impl Code {
@@ -148,9 +153,11 @@ pub fn link(kernels: &[Built], traces: &[TraceCalls], layout: Layout) -> Code {
     let lists: Vec<u32> =
         traces[1..].iter().map(|_| code.add(&vec![0; list_bytes(kernels.len()) as usize / 4])).collect();
     code.compute_entry = Layout::CODE + code.add_routine("command walker", &walker::assemble(layout, &arena));
-    code.streamer_entry = Layout::CODE + code.add_routine("streamer", &streamer::assemble(&arena));
-    let relays = kernels.iter().any(Built::relays);
+    code.streamer_entry = Layout::CODE + code.add_routine("streamer", &streamer::assemble(layout, &arena));
+    let is_wide = kernels.iter().any(Built::is_wide);
+    let relays = is_wide || kernels.iter().any(Built::relays);
     code.scaler_entry = relays.then(|| Layout::CODE + code.add_routine("scaler", &scaler::assemble(&arena)));
+    code.packer_entry = is_wide.then(|| Layout::CODE + code.add_routine("packer", &scaler::assemble_packer(&arena)));
     let routines = kernels.iter().map(|kernel| {
         arena.reset();
         code.add_routine(kernel.name(), &kernel.assemble(&arena))..code.bytes()
@@ -172,7 +179,7 @@ pub fn link(kernels: &[Built], traces: &[TraceCalls], layout: Layout) -> Code {
                 (table::PIECES, Layout::CODE + list),
                 (table::BODY_LAST, body_last),
                 (table::LAST, last),
-                (table::RING, trace.ring),
+                (table::RING, trace.ring + table::SKIPS_BODY * u32::from(!trace.streams_body)),
             ]),
         );
         first = last + 1;
@@ -220,12 +227,15 @@ impl Linker {
     fn trace(&mut self, trace: &TraceCalls, first: u32) -> Vec<Piece> {
         let (stages, window) = (trace.stages(), Layout::CODE + self.code.resident_bytes);
         let (mut following, mut end) = (Vec::new(), first + trace.calls.len() as u32);
+        self.code.item_counts.resize(end as usize - 1, 0);
         // Each overlay says where the next one is stored, so the last is written first.
         for overlay in self.overlays(&stages).iter().rev() {
             let calls: Vec<&Call> = stages[overlay.stages.clone()].iter().copied().flatten().collect();
             let (start, mut words) = (end - calls.len() as u32, Vec::new());
             for (index, call) in (start..).zip(calls) {
                 let addresses = [4 * words.len() as u32, overlay.offsets[&call.kernel]].map(|offset| window + offset);
+                self.code.item_counts[index as usize - 1] =
+                    self.code.words.len() + words.len() + field::ITEMS as usize / 4;
                 words.extend(call.descriptor(index, addresses, index + 1 == end && !following.is_empty(), self.layout));
             }
             words.extend(following.as_flattened());

@@ -43,6 +43,8 @@ mod table {
     pub const BODY_LAST: i32 = 4;
     pub const LAST: i32 = BODY_LAST + 4;
     pub const RING: i32 = 12;
+    /// Added to that if the body takes nothing from the ring.
+    pub const SKIPS_BODY: u32 = 1;
     /// In the scheduler's place are the addresses of its descriptor and of the window.
     pub const SCHEDULER: i32 = 0;
     pub const WINDOW: i32 = 4;
@@ -60,11 +62,11 @@ pub struct Layout {
     pub cores: u32,
     pub step: u32,
     pub store: Store,
+    /// Where every trace's ring ends, but for its slack.
+    pub ring_end: u32,
 }
 
 impl Layout {
     /// Scratch memory, whatever the unpacker reads, and the ring lie below this, and the code from it on.
     pub const CODE: u32 = LOW_MEMORY_END;
-    /// Every trace's ring ends here, but for its slack.
-    pub const RING_END: u32 = Layout::CODE - RING_SLACK;
 }

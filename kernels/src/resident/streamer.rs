@@ -23,7 +23,7 @@ const CHUNK: Reg = Reg(14);
 const RING_BYTES: Reg = Reg(15);
 const RING_END: Reg = Reg(16);
 
-pub fn assemble(arena: &Bump) -> Vec<u32> {
+pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     let mut core = Core::new(Asm::new(arena));
     let asm = &mut core.asm;
     asm.constant(NOC0, noc::initiator(0, 1));
@@ -31,9 +31,8 @@ pub fn assemble(arena: &Bump) -> Vec<u32> {
     asm.fence();
     asm.load(T0, Reg::ZERO, abi::STREAM_TILE as i32);
     INITIATOR.set(asm, SOURCE + TILE, T0);
-    asm.load(BASE, Reg::ZERO, abi::STREAM_OFFSET as i32);
     asm.constant(CHUNK, STREAM_CHUNK);
-    asm.constant(RING_END, Layout::RING_END);
+    asm.constant(RING_END, layout.ring_end);
 
     let idle = asm.here();
     core.spin_while(WANTED, Condition::Equal, Reg::ZERO);
@@ -42,7 +41,10 @@ pub fn assemble(arena: &Bump) -> Vec<u32> {
     asm.store(Reg::ZERO, Reg::ZERO, WANTED);
     asm.constant(ASKED, 0);
     asm.fence();
+    asm.load(BASE, Reg::ZERO, abi::STREAM_OFFSET as i32);
+    asm.load(T0, Reg::ZERO, core::SKIPPED);
     asm.load(RING_BYTES, Reg::ZERO, core::RING_BYTES);
+    asm.alu(Alu::Add, BASE, BASE, T0);
     asm.alu(Alu::Sub, CURSOR, RING_END, RING_BYTES);
 
     let next = asm.here();

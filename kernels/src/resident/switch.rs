@@ -1,6 +1,6 @@
 //! Puts the next overlay into the window, during a barrier.
 //!
-//! Every core is then in its walker or in the scaler's idle loop, and neither lies in the window. The leader reads each
+//! Every core is then in its walker or in an idle loop, and neither lies in the window. The leader reads each
 //! piece from DRAM and multicasts it before the release, so DRAM is read once and not by every core.
 
 use vttc_isa::configuration::{INVALIDATE_CODE, REGISTERS};
@@ -18,8 +18,8 @@ const WINDOW: Reg = Reg(FIRST_LANE_REGISTER + 3);
 const SOURCE: Reg = Reg(FIRST_LANE_REGISTER + 4);
 const START: Reg = Reg(FIRST_LANE_REGISTER + 5);
 const BYTES: Reg = Reg(FIRST_LANE_REGISTER + 6);
-/// TRISC0 and TRISC1.
-const CACHES: u32 = 0b110;
+/// The three TRISCs.
+const CACHES: u32 = 0b1110;
 
 /// COMMAND points to an overlay's list of pieces, and afterwards to its first descriptor.
 pub fn switch(core: &mut Core, layout: Layout) {

@@ -92,6 +92,8 @@ fn start(core: &mut Core, layout: Layout) {
         asm.store(T0, ZERO, READABLE);
     }
     asm.store(ZERO, ZERO, OVERLAY);
+    asm.constant(T0, layout.ring_end);
+    asm.store(T0, ZERO, RING_END);
     first_command(asm);
 
     let (leader, done) = (asm.label(), asm.label());
@@ -259,7 +261,12 @@ fn next_command(core: &mut Core, layout: Layout) {
     asm.store(T0, ZERO, TRACE_END);
 
     asm.constant(TAKEN, 0);
-    asm.constant(T0, Layout::RING_END);
+    asm.alu_with(Alu::And, A, CURSOR, table::SKIPS_BODY, T1);
+    asm.alu(Alu::Sub, CURSOR, CURSOR, A);
+    asm.load(T0, ZERO, abi::STREAM_BODY_BYTES as i32);
+    asm.alu(Alu::Mul, A, A, T0);
+    asm.store(A, ZERO, SKIPPED);
+    asm.constant(T0, layout.ring_end);
     asm.alu(Alu::Sub, T0, T0, CURSOR);
     asm.store(T0, ZERO, RING_BYTES);
     asm.store(ZERO, ZERO, FILLED);
@@ -267,6 +274,7 @@ fn next_command(core: &mut Core, layout: Layout) {
     core.load_and_use(ZERO, DRAINED);
     let asm = &mut core.asm;
     asm.load(T0, B, abi::STREAM_BODY_BYTES as i32);
+    asm.alu(Alu::Sub, T0, T0, A);
     asm.store(T0, ZERO, WANTED);
     asm.place(overlay);
     switch::switch(core, layout);

@@ -8,13 +8,15 @@ use vttc_ir::{Graph, Rope, Type, ValueId};
 use vttc_kernels::layout::{Layout, Role};
 use vttc_kernels::ops::heads::ANGLES;
 use vttc_kernels::{Kernel, Name, Records};
+use vttc_plan::activations::MAX_TOKENS;
 
 use crate::schedule::{Buffer, BufferId, Contents, Memory, ScheduleOptions, WeightPart};
 
 /// Where an activation should be.
 #[derive(Clone, Copy)]
 pub(super) enum Wish {
-    /// Spread over the cores, unless it would take more than 48 KiB of each one's L1.
+    /// Spread over the cores, unless it would take more than 48 KiB of each one's L1. A wide trace would rather
+    /// have fewer rows.
     Cores,
     /// The same up to 272 KiB, for those that DRAM is too slow for, and beside which little is alive.
     CoresIfAtAll,
@@ -100,7 +102,7 @@ impl Buffers {
         kernel: &dyn Kernel,
         operand: Name,
     ) -> BufferId {
-        self.add(name, contents, memory, self.size(&kernel.operand(operand).records, self.options.rows))
+        self.add(name, contents, memory, self.size(&kernel.operand(operand).records, self.options.most_rows()))
     }
 
     /// The cache or the state that an op keeps in DRAM.
@@ -123,7 +125,7 @@ impl Buffers {
         let size @ [bytes, count] = self.size(records, trace_rows);
         let share = u64::from(count.div_ceil(self.options.cores)) * u64::from(bytes);
         let memory = match wish {
-            Wish::Cores if share <= 48 << 10 => Memory::Cores,
+            Wish::Cores if share <= 48 << 10 || trace_rows > MAX_TOKENS => Memory::Cores,
             Wish::CoresIfAtAll if share <= 272 << 10 => Memory::Cores,
             Wish::EachCore => Memory::Cores,
             Wish::Everywhere => Memory::Everywhere,

@@ -1,4 +1,5 @@
-//! Turns a fused graph into a schedule: a trace for the scheduler, one for decoding, and one for prompts and batches.
+//! Turns a fused graph into a schedule: a trace for the scheduler, one for decoding, one for short prompts and batches,
+//! and one for long prompts.
 
 mod buffers;
 mod experts;
@@ -6,6 +7,7 @@ mod ops;
 mod product;
 mod sampler;
 mod trace;
+mod wide;
 
 use typed_index_collections::TiVec;
 use vttc_ir::{Graph, Op, Rowwise};
@@ -27,12 +29,14 @@ pub struct ShapeError(Vec<String>);
 pub fn lower(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, ShapeError> {
     stands_alone(graph)?;
     ends_in_logits(graph)?;
-    let shapes = [("decode", 1), ("prefill", options.rows)];
+    let mut shapes = vec![("decode", 1), ("prefill", options.rows)];
+    shapes.extend((options.panels > 0).then_some(("wide", options.most_rows())));
     let (mut buffers, mut program) = (Buffers::new(options), Program::default());
     let mut traces: TiVec<TraceId, Trace> = TiVec::new();
 
-    let trace_rows = shapes.map(|(_, rows)| rows).into();
-    let mut caches = graph.values().filter_map(|value| CacheLayout::of(graph, value, options.context, options.rows));
+    let trace_rows = shapes.iter().map(|&(_, rows)| rows).collect();
+    let mut caches =
+        graph.values().filter_map(|value| CacheLayout::of(graph, value, options.context, options.most_rows()));
     let has_rings = caches.any(|cache| cache.ring.is_some());
     let scheduler = Scheduler { slots: options.slots, context: options.context, trace_rows, has_rings };
     let (ports, [state, choices, copies]) =
@@ -106,7 +110,11 @@ fn model(lowering: &mut Lowering, rows: u32, choices: BufferId, copies: BufferId
         lowering.copy_caches(copies);
     }
     graph.values().take(body).for_each(|value| lowering.op(value));
-    lowering.start_phase("head", Some(RowSet::Sampled), head_tokens(rows, lowering.options().slots));
+    lowering.start_phase(
+        "head",
+        Some(RowSet::Sampled),
+        head_tokens(rows.min(lowering.options().rows), lowering.options().slots),
+    );
     graph.values().skip(body).for_each(|value| lowering.op(value));
     lowering.sampler(graph.logits().expect("the logits are the only output"), choices);
 }

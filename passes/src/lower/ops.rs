@@ -178,7 +178,7 @@ impl Lowering<'_> {
     }
 
     fn cache_layout(&self, value: ValueId) -> Option<CacheLayout> {
-        CacheLayout::of(self.graph, value, self.options().context, self.options().rows)
+        CacheLayout::of(self.graph, value, self.options().context, self.options().most_rows())
     }
 
     /// The buffer of a plane, a cache, or a weight that is used as a plane.
@@ -206,6 +206,7 @@ impl Lowering<'_> {
                 let contents = window.map_or(Contents::KvCache, |window| Contents::Window(window as u32));
                 self.buffers.kept(value, &node.name, contents, kernel, RESULT)
             }
+            Type::Quantised { .. } if self.is_wide() => self.temporary(&node.name, Wish::Cores, kernel, RESULT),
             Type::Quantised { .. } => self.temporary(&node.name, Wish::Everywhere, kernel, RESULT),
             _ if self.row_set == RowSet::Sampled => self.temporary(&node.name, Wish::CoresIfAtAll, kernel, RESULT),
             _ => self.temporary(&node.name, Wish::Cores, kernel, RESULT),

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use vttc_ir::{Type, ValueId};
+use vttc_ir::{Encoding, Type, ValueId};
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::dense::Dense;
 use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
 use vttc_kernels::ops::terms::{self, TERMS, Terms};
 use vttc_kernels::registry::{Method, method};
-use vttc_kernels::{RESULT, X};
+use vttc_kernels::{Name, RESULT, X};
 use vttc_plan::tile::{BAND_ROWS, TILE_COLUMNS};
 
 use super::buffers::{Wish, weight_part};
@@ -18,47 +18,107 @@ use crate::schedule::BufferId;
 /// Sharing out a matrix's last bands costs a stage, which takes about as long as this many tiles.
 const STAGE_IN_TILES: usize = 10;
 
+/// A product of block weights, before it is cut into commands.
+pub(super) struct Blocks {
+    pub value: ValueId,
+    pub matrix: ValueId,
+    pub product: Product,
+    /// Its x, its result and its addend.
+    pub bound: Vec<(Name, BufferId)>,
+    /// The rows of the matrix that are stored band by band. The rest are stored tile by tile.
+    pub whole: usize,
+}
+
 impl Lowering<'_> {
     pub(super) fn product(&mut self, value: ValueId, operands: &[ValueId]) {
-        let (graph, matrix, added) = (self.graph, operands[1], operands.get(2).copied());
-        let Type::Matrix { encoding, rows: outputs, columns } = graph[matrix].ty else {
+        if self.holds[value.index()].is_some() {
+            // It has gone with an earlier wide product of the same x.
+            return;
+        }
+        match self.blocks(value) {
+            None => self.dense(value, operands),
+            Some(blocks) if self.is_wide() => self.wide_products(blocks),
+            Some(blocks) => self.narrow_product(blocks),
+        }
+    }
+
+    pub(super) fn addend(&self, operands: &[ValueId]) -> Addend {
+        operands
+            .get(2)
+            .map_or(Addend::None, |&added| if self.is_weight(added) { Addend::Vector } else { Addend::Plane })
+    }
+
+    fn inputs_of_product(&mut self, operands: &[ValueId]) -> Vec<(Name, BufferId)> {
+        let added = operands.get(2).map(|&added| (ADDEND, added));
+        [(X, operands[0])].into_iter().chain(added).map(|(name, value)| (name, self.input(value))).collect()
+    }
+
+    fn matrix(&self, matrix: ValueId) -> (Encoding, usize, usize) {
+        let Type::Matrix { encoding, rows, columns } = self.graph[matrix].ty else {
             unreachable!("the verifier saw a matrix")
         };
-        let addend =
-            added.map_or(Addend::None, |added| if self.is_weight(added) { Addend::Vector } else { Addend::Plane });
-        let (x, tokens, row_set) = (self.input(operands[0]), self.tokens_of(operands[0]), self.row_set);
-        let mut bound = vec![(X, x)];
-        bound.extend(added.map(|added| (ADDEND, self.input(added))));
+        (encoding, rows, columns)
+    }
 
+    fn dense(&mut self, value: ValueId, operands: &[ValueId]) {
+        let (matrix, mut bound) = (operands[1], self.inputs_of_product(operands));
+        let ((encoding, outputs, columns), addend) = (self.matrix(matrix), self.addend(operands));
+        let cores = self.options().cores as usize;
+        let kernel =
+            Dense { encoding, outputs, columns, tokens: self.tokens as usize, row_set: self.row_set, addend, cores };
+        bound.push((RESULT, self.result(value, &kernel)));
+        bound.push((WEIGHTS, self.buffers.weight(matrix, weight_part(self.graph, matrix, Role::Matrix, None), 1)));
+        self.complete(value, kernel, &bound);
+    }
+
+    /// Gives the product its result's buffer, if its weights are blocks.
+    pub(super) fn blocks(&mut self, value: ValueId) -> Option<Blocks> {
+        let (graph, operands) = (self.graph, self.graph.operands(value));
+        let (matrix, (encoding, outputs, columns)) = (operands[1], self.matrix(operands[1]));
         let (Some(Method::Tiles(format)), Type::Quantised { precision, .. }) =
             (method(encoding), graph[operands[0]].ty)
         else {
-            let cores = self.options().cores as usize;
-            let kernel = Dense { encoding, outputs, columns, tokens: tokens as usize, row_set, addend, cores };
-            bound.push((RESULT, self.result(value, &kernel)));
-            bound.push((WEIGHTS, self.buffers.weight(matrix, weight_part(graph, matrix, Role::Matrix, None), 1)));
-            return self.complete(value, kernel, &bound);
+            return None;
         };
+        let (mut bound, addend) = (self.inputs_of_product(&operands), self.addend(&operands));
+        let (tokens, row_set) = (self.tokens_of(operands[0]), self.row_set);
         let (split, safe_codes) = (Split::Bands { width: outputs }, self.options().safe_codes);
         let product = Product { format, outputs, columns, tokens, row_set, precision, addend, split, safe_codes };
 
         // The last user of a residual adds to it in place.
-        let spent = added.filter(|&added| addend == Addend::Plane && graph.users(added).all(|user| user <= value));
+        let spent =
+            operands.get(2).filter(|&&added| addend == Addend::Plane && graph.users(added).all(|user| user <= value));
         let result = match spent {
-            Some(residual) => self.take_over(value, residual),
+            Some(&residual) => self.take_over(value, residual),
             None => self.result(value, &product),
         };
+        bound.push((RESULT, result));
         let may_share = spent.is_some() && graph.users(matrix).count() == 1;
         let whole =
             if may_share { rows_in_whole_bands(outputs, columns, self.options().cores as usize) } else { outputs };
+        Some(Blocks { value, matrix, product, bound, whole })
+    }
+
+    /// The buffer of the rows that a product takes, from `first` on.
+    pub(super) fn weights_of(&mut self, matrix: ValueId, first: usize, product: &Product) -> BufferId {
+        let part = weight_part(self.graph, matrix, Role::Matrix, Some(first..first + product.outputs));
+        self.buffers.weight(
+            matrix,
+            part,
+            if product.split == Split::Tiles { product.columns / TILE_COLUMNS } else { 1 },
+        )
+    }
+
+    fn narrow_product(&mut self, Blocks { value, matrix, product, mut bound, whole }: Blocks) {
+        let [x, result] = [bound[0].1, bound[bound.len() - 1].1];
         if whole > 0 {
-            let weights = self.buffers.weight(matrix, weight_part(graph, matrix, Role::Matrix, Some(0..whole)), 1);
-            bound.extend([(WEIGHTS, weights), (RESULT, result)]);
-            let completes = (whole == outputs).then_some(value);
-            self.push(graph[value].name.clone(), Product { outputs: whole, ..product }, &bound, completes);
+            let (first, completes) =
+                (Product { outputs: whole, ..product }, (whole == product.outputs).then_some(value));
+            bound.push((WEIGHTS, self.weights_of(matrix, 0, &first)));
+            self.push(self.graph[value].name.clone(), first, &bound, completes);
         }
-        if whole < outputs {
-            self.share_tiles(value, matrix, whole..outputs, product, [x, result]);
+        if whole < product.outputs {
+            self.share_tiles(value, matrix, whole..product.outputs, product, [x, result]);
         }
     }
 
@@ -80,8 +140,7 @@ impl Lowering<'_> {
     ) {
         let (name, tiles) = (self.part_of(value, "terms"), product.columns / TILE_COLUMNS);
         let product = Product { outputs: rows.len(), addend: Addend::None, split: Split::Tiles, ..product };
-        let weights =
-            self.buffers.weight(matrix, weight_part(self.graph, matrix, Role::Matrix, Some(rows.clone())), tiles);
+        let weights = self.weights_of(matrix, rows.start, &product);
         let terms = self.temporary(&name, Wish::CoresIfAtAll, &product, RESULT);
         self.push(name, product, &[(WEIGHTS, weights), (X, x), (RESULT, terms)], None);
 

@@ -68,6 +68,16 @@ impl<'a> Lowering<'a> {
         self.trace.phases.push(self.program.phases.push_and_get_key(Phase { name, needs, stages: Vec::new() }));
     }
 
+    /// Whether this phase's products are wide.
+    pub fn is_wide(&self) -> bool {
+        self.tokens > vttc_plan::activations::MAX_TOKENS
+    }
+
+    /// The next command joins no earlier one's stage.
+    pub fn start_stage(&mut self) {
+        self.program.phases.last_mut().expect("a phase has started").stages.push(Vec::new());
+    }
+
     /// Adds a command. `bound` has a buffer for each of the kernel's operands but the step, in any order.
     pub fn push(
         &mut self,

@@ -16,6 +16,7 @@ use vttc_ir::{Rope, ValueId};
 use vttc_kernels::layout::Layout;
 use vttc_kernels::{CacheLayout, Items, Kernel, Name, Operand, Records, Route, RowSet, Rows};
 use vttc_plan::Target;
+use vttc_plan::activations::{MAX_TOKENS, PANEL};
 
 pub use self::ids::{BankId, BufferId, CommandId, CoreId, DramAddr, HostAddr, L1Addr, PhaseId, RoutineId, TraceId};
 pub use self::text::Text;
@@ -28,8 +29,10 @@ pub struct ScheduleOptions {
     pub context: u32,
     pub slots: u32,
     pub pool: Pool,
-    /// The most rows of the trace for prompts and batches.
+    /// The most rows of the trace for short prompts and batches.
     pub rows: u32,
+    /// The panels of the trace for long prompts, or 0 if there is to be none.
+    pub panels: u32,
     /// Do without the minus-zero codes.
     pub safe_codes: bool,
     /// Hold the widest quantised activations of a single row as those of eight rows are held. That takes about half the
@@ -169,6 +172,11 @@ pub struct Extent {
 }
 
 impl ScheduleOptions {
+    /// Of any step.
+    pub fn most_rows(&self) -> u32 {
+        self.rows.max(self.panels * PANEL)
+    }
+
     /// The pages of one context.
     pub fn pages(&self) -> u32 {
         self.context.div_ceil(CacheLayout::PAGE as u32)
@@ -192,7 +200,7 @@ impl ScheduleOptions {
         let rows = match records.rows {
             Rows::Fixed(rows) => rows,
             Rows::Of(RowSet::All) => trace_rows,
-            Rows::Of(RowSet::Sampled) => trace_rows.min(self.slots),
+            Rows::Of(RowSet::Sampled) => trace_rows.min(self.rows).min(self.slots),
             Rows::Positions => self.context,
             Rows::Pages => self.pool_pages(),
             Rows::Versions => self.versions(),
@@ -242,6 +250,13 @@ impl Buffer {
     /// Whether the plan's file holds its contents.
     pub fn is_constant(&self) -> bool {
         matches!(self.contents, Contents::Weight(_) | Contents::Angles { .. })
+    }
+}
+
+impl Trace {
+    /// Its body's products then read their weights by address, and take nothing from the rings.
+    pub fn is_wide(&self) -> bool {
+        self.rows > MAX_TOKENS
     }
 }
 

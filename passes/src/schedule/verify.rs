@@ -9,7 +9,8 @@
 //!   over an operand;
 //! - a command whose result is broadcast is the last of its stage;
 //! - an activation belongs to one trace, and each record that is read of it was written in an earlier stage;
-//! - the model's traces all take the same weights from the rings, each once, in the same order and phases.
+//! - the model's traces all take the same weights from the rings, each once, in the same order and phases. Only the
+//!   body of a wide trace takes none.
 //!
 //! Sharding, placement and code generation rely on these. The plan's checker then proves the result on its own.
 
@@ -153,7 +154,9 @@ fn streams(schedule: &Schedule, found: &mut Vec<String>) {
             found.push(format!("{buffer} {:?} is taken from the rings twice", schedule.buffers[buffer].name));
         }
     }
-    for trace in schedule.model_traces().filter(|&trace| taken(trace) != first) {
+    let wide: Vec<Vec<BufferId>> = [Vec::new()].into_iter().chain(first.iter().skip(1).cloned()).collect();
+    let expected = |trace: TraceId| if schedule.traces[trace].is_wide() { &wide } else { &first };
+    for trace in schedule.model_traces().filter(|&trace| taken(trace) != *expected(trace)) {
         found.push(format!("{trace} does not take the same weights from the rings as {}", schedule.decode()));
     }
 }

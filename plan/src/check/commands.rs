@@ -15,6 +15,7 @@ pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
             {
                 match command.work {
                     Work::Product(product) => product::check(manifest, trace, command, product, found),
+                    Work::WideProduct(wide) => product::check_wide(manifest, trace, command, wide, found),
                     Work::ExpertProduct(product) => experts::check(manifest, trace, command, product, found),
                     Work::Lanes(index) => match uses.get(index as usize) {
                         Some(uses) => uses.check(manifest, command, found),
@@ -42,6 +43,10 @@ fn accesses(manifest: &Manifest, command: &Command, found: &mut Vec<String>) -> 
     let (name, before) = (&command.name, found.len());
     require!(found, (command.chip as usize) < manifest.chips.len(), "command {name} is on a chip that does not exist");
     require!(found, command.first_core < manifest.cores(), "command {name} starts on a core that does not exist");
+    let program = if let Work::Lanes(index) = command.work { manifest.programs.get(index as usize) } else { None };
+    let has_scratch =
+        (program.map_or(0, |it| it.scratch_end)..=manifest.image.scratch_end).contains(&command.scratch_end);
+    require!(found, has_scratch, "command {name} misstates its scratch memory");
     require!(found, command.items <= MAX_ITEMS, "command {name} has {} items", command.items);
     require!(found, command.operands.len() <= MAX_OPERANDS, "command {name} has too many operands");
     for access in command.operands.iter().take(MAX_OPERANDS) {
@@ -65,7 +70,7 @@ fn accesses(manifest: &Manifest, command: &Command, found: &mut Vec<String>) -> 
 /// The words that give a command its rows and its weights must be among what it reads.
 fn steering(manifest: &Manifest, command: &Command, found: &mut Vec<String>) -> bool {
     let (name, before) = (&command.name, found.len());
-    let product = if let Work::Product(product) = command.work { Some(product) } else { None };
+    let product = command.work.product();
     let mut words: Vec<Word> = product.and_then(|product| product.choice).map(|choice| choice.by).into_iter().collect();
     for id in command.per_row.into_iter().chain(product.map(|product| product.rows)) {
         let set = manifest.row_sets.get(id.0 as usize);

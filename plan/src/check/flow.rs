@@ -1,8 +1,8 @@
 //! Follows each trace, remembering which records of which activations are intact.
 
-use super::memory::{Span, spans};
+use super::memory::{Space, Span, spans};
 use super::require;
-use crate::{Access, Addend, BufferId, Command, Extent, Kind, Manifest, RowSetId, Trace, Work};
+use crate::{Access, Addend, BufferId, Command, Extent, Kind, Manifest, RowSetId, Trace};
 
 /// More than any schedule needs; they bound the work of comparing accesses.
 const MAX_STAGE: usize = 64;
@@ -46,6 +46,11 @@ impl Flow<'_> {
         self.spans[a.0 as usize].zip(self.spans[b.0 as usize]).is_some_and(|(a, b)| a.overlaps(&b))
     }
 
+    fn lies_below(&self, buffer: BufferId, l1_address: u32) -> bool {
+        self.spans[buffer.0 as usize]
+            .is_some_and(|span| matches!(span.space, Space::L1 { .. }) && span.start < l1_address.into())
+    }
+
     fn collide(&self, a: &Access, b: &Access) -> bool {
         let (x, y) = (a.extent, b.extent);
         let are_apart = x.stride == y.stride && (x.first + x.count <= y.first || y.first + y.count <= x.first);
@@ -58,11 +63,24 @@ impl Flow<'_> {
 
     fn trace(&self, trace: &Trace, found: &mut Vec<String>) {
         let mut intact: Vec<Intact> = Vec::new();
-        for (needs, stage) in trace.phases.iter().flat_map(|phase| phase.stages().map(|stage| (phase.needs, stage))) {
+        let mut stages =
+            trace.phases.iter().flat_map(|phase| phase.stages().map(|stage| (phase.needs, stage))).peekable();
+        while let Some((needs, stage)) = stages.next() {
             if stage.len() > MAX_STAGE || intact.len() > MAX_INTACT {
                 return found.push(format!("trace {} has too much going on at {}", trace.name, stage[0].name));
             }
+            // A core that is done goes on into the next stage's first command, as far as that needs no inputs.
+            let running = stage.iter().chain(stages.peek().and_then(|(_, next)| next.first()));
+            let scratch_end = running.map(|command| command.scratch_end).max().unwrap_or(0);
+            intact.retain(|it| !self.lies_below(it.buffer, scratch_end));
             for (index, command) in stage.iter().enumerate() {
+                for access in self.activations(command).filter(|access| self.lies_below(access.buffer, scratch_end)) {
+                    found.push(format!(
+                        "{} overlaps scratch memory at {}",
+                        self.manifest.buffer(access.buffer).name,
+                        command.name
+                    ));
+                }
                 for access in self.activations(command).filter(|access| access.reads()) {
                     // What a phase wrote that may have been skipped counts only where the same set decides.
                     let sure =
@@ -113,7 +131,7 @@ impl Flow<'_> {
 
 /// A product may put each band of its result where it read that band of its addend.
 fn is_added_in_place(command: &Command, access: &Access) -> bool {
-    let Work::Product(product) = command.work else { return false };
+    let Some(product) = command.work.product() else { return false };
     let operands = product.operands(&command.operands).filter(|_| product.addend == Addend::Plane);
     operands.is_some_and(|it| {
         it.addend.is_some_and(|addend| std::ptr::eq(addend, access)) && it.result.buffer == access.buffer

@@ -1,7 +1,7 @@
 //! Rules about where buffers lie.
 
 use super::require;
-use crate::{Buffer, Home, Kind, Manifest, Overlays, Place, Target, abi};
+use crate::{Buffer, Home, Kind, Manifest, Overlays, Place, Target, Work, abi};
 
 /// A memory in which buffers can collide. L1 counts as one, since a buffer takes the same range on each core.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,15 +46,27 @@ pub(super) fn placement(manifest: &Manifest, code_bytes: usize, found: &mut Vec<
             start: start.into(),
             end: u64::from(start) + bytes,
         };
-        all.push((l1(0, image.scratch_end.max(abi::SCRATCH).into()), "scratch memory", false));
+        all.push((l1(0, abi::SCRATCH.into()), "the loader's words", false));
+        let scratch_bytes = image.scratch_end.saturating_sub(abi::SCRATCH);
+        all.push((l1(abi::SCRATCH, scratch_bytes.into()), "scratch memory", true));
         all.push((l1(image.base, image.l1_bytes(code_bytes)), "the code", false));
+        if manifest.commands().any(|command| matches!(command.work, Work::WideProduct(_))) {
+            all.push((l1(abi::BLOCKS, (2 * abi::BLOCK_BYTES).into()), "the blocks of a wide product", false));
+        }
         if let Some(Overlays { bank, offset, .. }) = image.overlays {
             let end = offset.saturating_add(code_bytes as u64);
             all.push((Span { space: Space::Bank { chip, bank }, start: offset, end }, "the stored code", false));
         }
         for trace in &manifest.traces[1..] {
-            let ring = l1(trace.ring, image.base.saturating_sub(trace.ring).into());
+            let ring = l1(trace.ring, image.ring_end.saturating_sub(trace.ring).into());
             require!(found, ring.start < ring.end, "trace {} has no weight ring", trace.name);
+            let scratch_end = trace.commands().map(|command| command.scratch_end).max().unwrap_or(0);
+            require!(
+                found,
+                scratch_end <= trace.ring,
+                "the weight ring of trace {} overlaps scratch memory",
+                trace.name
+            );
             // It may take the place of other traces' activations.
             all.push((ring, "the weight ring", true));
             for buffer in trace.commands().flat_map(|command| &command.operands).map(|access| access.buffer.0) {
@@ -68,7 +80,9 @@ pub(super) fn placement(manifest: &Manifest, code_bytes: usize, found: &mut Vec<
     require!(found, resident_bytes <= code_bytes, "the resident code is longer than the code section");
     let has_bank = image.overlays.is_none_or(|overlays| overlays.bank < manifest.target.banks());
     require!(found, has_bank, "the stored code lies in a bank that the target lacks");
-    for entry in [image.compute_entry, image.streamer_entry].into_iter().chain(image.scaler_entry) {
+    for entry in
+        [image.compute_entry, image.streamer_entry].into_iter().chain(image.scaler_entry).chain(image.packer_entry)
+    {
         let is_inside = entry.checked_sub(image.base).is_some_and(|offset| (offset as usize) < resident_bytes);
         require!(found, is_inside, "the entry point {entry:#x} lies outside the code");
     }

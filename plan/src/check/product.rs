@@ -4,48 +4,99 @@ use super::commands::MAX_ITEMS;
 use super::flow::covers;
 use super::require;
 use crate::tile::{BAND_ROWS, Format, PLANE_RECORD_BYTES, TILE_COLUMNS};
-use crate::{Access, Addend, Command, Extent, Home, Manifest, Mode, Product, Trace};
+use crate::{Access, Addend, Command, Extent, Home, Manifest, Mode, Product, ProductOperands, Trace, WideProduct};
 
-pub(super) fn check(manifest: &Manifest, trace: &Trace, command: &Command, product: Product, found: &mut Vec<String>) {
-    let (name, columns) = (&command.name, product.columns as usize);
-    let format =
-        Format::by_id(product.format).filter(|format| columns > 0 && columns.is_multiple_of(format.column_multiple()));
-    let rows = manifest.row_set(product.rows).most.min(trace.rows);
-    let known = product.activations().is_known() && rows <= product.tokens && command.per_row.is_none();
-    let Some(format) = format.filter(|_| known) else {
-        return found.push(format!("command {name} is a product of an unknown kind"));
-    };
-    let (row_records, tiles) = (product.row_records, columns.div_ceil(TILE_COLUMNS) as u32);
-    let whole_tiles = columns.is_multiple_of(TILE_COLUMNS) && command.items.is_multiple_of(tiles);
-    let filled = command.items.div_ceil((TILE_COLUMNS / BAND_ROWS) as u32);
-    if !(filled..=MAX_ITEMS).contains(&row_records) || product.by_tile && !whole_tiles {
-        return found.push(format!("the items of {name} do not match the shape of its product"));
-    }
+const RECORD_BANDS: u32 = (TILE_COLUMNS / BAND_ROWS) as u32;
 
+fn format_of(manifest: &Manifest, trace: &Trace, command: &Command, product: Product) -> Option<&'static Format> {
+    let (columns, rows) = (product.columns as usize, manifest.row_set(product.rows).most.min(trace.rows));
+    let is_known = product.activations().is_known() && rows <= product.tokens && command.per_row.is_none();
+    Format::by_id(product.format).filter(|format| {
+        is_known && [1, 2, 4].contains(&product.legs) && columns > 0 && columns.is_multiple_of(format.column_multiple())
+    })
+}
+
+/// What a product reads and writes.
+struct Touched {
+    weights: Extent,
+    /// The records in each row of the result.
+    records: std::ops::Range<u32>,
+    rows: u32,
+}
+
+/// Its operands, if they have these extents.
+fn operands<'c>(
+    manifest: &Manifest,
+    command: &'c Command,
+    (product, format): (Product, &Format),
+    Touched { weights, records, rows }: Touched,
+) -> Option<ProductOperands<'c>> {
     let touches = |access: &Access, mode: Mode, record_bytes: usize, extent: Extent| {
         let has_records = manifest.buffer(access.buffer).record_bytes as usize == record_bytes;
         access.mode == mode && has_records && covers(&mut [access.extent], extent)
     };
     let plane = |access: &Access, mode: Mode, rows: u32| {
-        touches(
-            access,
-            mode,
-            PLANE_RECORD_BYTES as usize,
-            Extent { rows, stride: row_records, first: 0, count: filled },
-        )
+        let extent = Extent { rows, stride: product.row_records, first: records.start, count: records.len() as u32 };
+        touches(access, mode, PLANE_RECORD_BYTES as usize, extent)
     };
-    let matrices = product.choice.map_or(1, |choice| choice.alternatives);
-    let weights = Extent { rows: matrices, ..Extent::leading(command.items) };
+    let (columns, layout) = (product.columns as usize, product.activations());
     let band_bytes = format.band_bytes(if product.by_tile { TILE_COLUMNS } else { columns });
-    let operands = product.operands(&command.operands).filter(|operands| {
+    let x = Extent::leading(columns.div_ceil(TILE_COLUMNS) as u32 * layout.panels());
+    product.operands(&command.operands).filter(|operands| {
         touches(operands.weights, Mode::Read, band_bytes, weights)
             && weights.span() == manifest.buffer(operands.weights.buffer).records.into()
-            && touches(operands.x, Mode::Read, product.activations().record_bytes() as usize, Extent::leading(tiles))
+            && touches(operands.x, Mode::Read, layout.record_bytes() as usize, x)
             && plane(operands.result, Mode::Write, rows)
             && operands
                 .addend
                 .is_none_or(|it| plane(it, Mode::Read, if product.addend == Addend::Plane { rows } else { 1 }))
-    });
+    })
+}
+
+pub(super) fn check_wide(
+    manifest: &Manifest,
+    trace: &Trace,
+    command: &Command,
+    wide: WideProduct,
+    found: &mut Vec<String>,
+) {
+    let (name, WideProduct { product, first_band, bands }) = (&command.name, wide);
+    let is_wide = product.activations().has_panels() && product.choice.is_none();
+    let Some(format) = format_of(manifest, trace, command, product).filter(|_| is_wide) else {
+        return found.push(format!("command {name} is a product of an unknown kind"));
+    };
+    let records = first_band / RECORD_BANDS..first_band.saturating_add(bands).div_ceil(RECORD_BANDS);
+    let whole_tiles = !product.by_tile || product.columns.is_multiple_of(TILE_COLUMNS as u32);
+    if !(records.end..=MAX_ITEMS).contains(&product.row_records) || !whole_tiles {
+        return found.push(format!("the bands of {name} do not match the shape of its product"));
+    }
+    let per_band = if product.by_tile { product.columns / TILE_COLUMNS as u32 } else { 1 };
+    let (weights, rows) =
+        (Extent::leading(bands.saturating_mul(per_band)), manifest.row_set(product.rows).most.min(trace.rows));
+    let has_totals = command.operands.iter().filter(|access| access.writes()).count() == 2
+        && command.operands.last().is_some_and(|it| it.writes() && manifest.buffer(it.buffer).home == Home::Cores);
+    let is_sound =
+        has_totals && operands(manifest, command, (product, format), Touched { weights, records, rows }).is_some();
+    require!(found, is_sound, "the operands of {name} do not have the extents that its product touches");
+}
+
+pub(super) fn check(manifest: &Manifest, trace: &Trace, command: &Command, product: Product, found: &mut Vec<String>) {
+    let (name, columns) = (&command.name, product.columns as usize);
+    let Some(format) = format_of(manifest, trace, command, product).filter(|_| !product.activations().has_panels())
+    else {
+        return found.push(format!("command {name} is a product of an unknown kind"));
+    };
+    let (row_records, tiles) = (product.row_records, columns.div_ceil(TILE_COLUMNS) as u32);
+    let whole_tiles = columns.is_multiple_of(TILE_COLUMNS) && command.items.is_multiple_of(tiles);
+    let filled = command.items.div_ceil(RECORD_BANDS);
+    if !(filled..=MAX_ITEMS).contains(&row_records) || product.by_tile && !whole_tiles {
+        return found.push(format!("the items of {name} do not match the shape of its product"));
+    }
+
+    let matrices = product.choice.map_or(1, |choice| choice.alternatives);
+    let weights = Extent { rows: matrices, ..Extent::leading(command.items) };
+    let rows = manifest.row_set(product.rows).most.min(trace.rows);
+    let operands = operands(manifest, command, (product, format), Touched { weights, records: 0..filled, rows });
     let Some(operands) = operands.filter(|_| command.operands.iter().filter(|access| access.writes()).count() == 1)
     else {
         return found.push(format!("the operands of {name} do not have the extents that its product touches"));

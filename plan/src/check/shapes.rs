@@ -1,6 +1,7 @@
 //! Rules about the plan's sizes, and the shapes of its buffers, ports and sets of rows.
 
 use super::{is_shared, require};
+use crate::activations::MAX_ROWS;
 use crate::mailbox::{self, RECORD_BYTES, Row, Step, port};
 use crate::{Buffer, Home, Kind, Manifest, Members, Target, steering};
 
@@ -9,7 +10,6 @@ const MAX_SLOTS: u32 = 64;
 /// The host keeps a record of each page and of each version.
 const MAX_PAGES: u32 = 1 << 22;
 const MAX_VERSIONS: u32 = 1024;
-const MAX_ROWS: u32 = 64;
 
 pub(super) fn check(manifest: &Manifest, data_bytes: Option<u64>, found: &mut Vec<String>) {
     sizes(manifest, found);

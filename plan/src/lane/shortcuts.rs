@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Addend;
-use crate::activations::MAX_TOKENS;
+use crate::activations::MAX_ROWS;
 use crate::integer_attention::IntegerAttend;
 
 /// What a program computes, for a host that has quicker code with the same bits. The program stays the definition, so
@@ -107,7 +107,7 @@ impl Dense {
     }
 
     fn is_sound(&self) -> bool {
-        (1..=MAX_TOKENS).contains(&self.tokens)
+        (1..=MAX_ROWS).contains(&self.tokens)
             && [self.outputs, self.columns].iter().all(|size| (1..=1 << 24).contains(size))
             && self.columns.is_multiple_of(32)
     }

@@ -16,6 +16,8 @@ pub struct Command {
     pub per_row: Option<RowSetId>,
     pub chip: u32,
     pub first_core: u32,
+    /// Where the scratch memory of its code ends. Activations that are alive at other times may lie below that.
+    pub scratch_end: u32,
     /// Whether all cores finish before any goes on. The commands between two barriers are a *stage*.
     pub barrier: bool,
 }
@@ -85,6 +87,7 @@ pub enum Work {
     Lanes(u32),
     /// An item is a band of weights. It has [`ProductOperands`].
     Product(Product),
+    WideProduct(WideProduct),
     ExpertProduct(crate::experts::ExpertProduct),
 }
 
@@ -93,10 +96,12 @@ pub struct Product {
     /// The id of a [`crate::tile::Format`].
     pub format: u32,
     pub columns: u32,
-    /// 1, 8, 16 or 32.
+    /// 1, 8, 16 or 32, or for a wide product whole panels.
     pub tokens: u32,
     /// 1 for 8-bit activations, 2 for 15-bit ones.
     pub digits: u32,
+    /// A tile's scaled sums are added up in 1, 2 or 4 equal *legs*, and then the legs in order.
+    pub legs: u32,
     /// The rows that it serves.
     pub rows: RowSetId,
     pub addend: Addend,
@@ -107,6 +112,27 @@ pub struct Product {
     pub by_tile: bool,
     /// The weights are then several matrices, one after the other, and this says which to take.
     pub choice: Option<Choice>,
+}
+
+/// A product with activations that come in panels. It reads its weights by their addresses, and not through the rings.
+/// An item is a core. Its last operand has a record for each core, in which that core keeps its totals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct WideProduct {
+    /// Here `by_tile` says only that the weights have a record for each tile.
+    pub product: Product,
+    /// The bands of the result that it fills.
+    pub first_band: u32,
+    pub bands: u32,
+}
+
+impl Work {
+    /// The product of one matrix, wide or not.
+    pub fn product(&self) -> Option<Product> {
+        match *self {
+            Work::Product(product) | Work::WideProduct(WideProduct { product, .. }) => Some(product),
+            _ => None,
+        }
+    }
 }
 
 impl Product {

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::buffers::{Buffer, BufferId, Home, Kind, Lifetime, Place, Word};
-pub use self::commands::{Access, Addend, Command, Extent, Mode, Product, ProductOperands, Work};
+pub use self::commands::{Access, Addend, Command, Extent, Mode, Product, ProductOperands, WideProduct, Work};
 pub use self::streams::{Choice, Segment, Stream};
 pub use self::traces::{Members, Phase, RowSet, RowSetId, Trace};
 use crate::lane::Program;
@@ -100,8 +100,12 @@ pub struct Image {
     pub streamer_entry: u32,
     /// Where TRISC1 starts, if any product needs it.
     pub scaler_entry: Option<u32>,
-    /// The end of the scratch memory, which starts at [`crate::abi::SCRATCH`].
+    /// Likewise TRISC2.
+    pub packer_entry: Option<u32>,
+    /// The most that any command has of scratch memory, which starts at [`crate::abi::SCRATCH`].
     pub scratch_end: u32,
+    /// Where the weight ring of every trace ends.
+    pub ring_end: u32,
     /// Where the code counts the barriers released: [`crate::abi::RELEASED`], or [`crate::v1::RELEASED`].
     pub released: u32,
     /// Without these, all of the code section lies in L1.

@@ -15,7 +15,7 @@ pub struct Trace {
     /// The most rows that its step has.
     pub rows: u32,
     pub phases: Vec<Phase>,
-    /// Where the weight ring starts while it runs. The ring ends where the code starts.
+    /// Where the weight ring starts while it runs.
     pub ring: u32,
 }
 

@@ -156,6 +156,7 @@ impl From<Manifest> for model::Manifest {
         let programs: Vec<model::lane::Program> = convert(stored.programs);
         let reads: Vec<BTreeSet<usize>> = programs.iter().map(operands_read).collect();
         let most_rows = stored.traces.iter().map(|trace| trace.rows).max().unwrap_or(0);
+        let scratch_end = stored.image.scratch_end;
         Self {
             target: stored.target.into(),
             context: stored.context,
@@ -168,7 +169,10 @@ impl From<Manifest> for model::Manifest {
             buffers,
             row_sets: RowSet::of_the_step(BufferId(step), most_rows, stored.slots),
             programs,
-            traces: (0..).zip(stored.traces).map(|(index, trace)| trace.converted(index, &reads)).collect(),
+            traces: (0..)
+                .zip(stored.traces)
+                .map(|(index, trace)| trace.converted(index, &reads, scratch_end))
+                .collect(),
             ports: ports.into_iter().map(|(name, id)| (name.into(), BufferId(id))).collect(),
             image: stored.image.into(),
         }
@@ -214,9 +218,10 @@ impl From<Home> for model::Home {
 
 impl Trace {
     /// `reads` has the [`operands_read`] of each program.
-    fn converted(self, index: usize, reads: &[BTreeSet<usize>]) -> model::Trace {
+    fn converted(self, index: usize, reads: &[BTreeSet<usize>], scratch_end: u32) -> model::Trace {
         let Trace { name, rows, commands, body, ring } = self;
-        let mut commands: Vec<model::Command> = commands.into_iter().map(|command| command.converted(reads)).collect();
+        let mut commands: Vec<model::Command> =
+            commands.into_iter().map(|command| command.converted(reads, scratch_end)).collect();
         let phase =
             |name: &str, needs, segments, commands| model::Phase { name: name.into(), needs, segments, commands };
         let phases = if index == 0 {
@@ -230,7 +235,7 @@ impl Trace {
 }
 
 impl Command {
-    fn converted(self, reads: &[BTreeSet<usize>]) -> model::Command {
+    fn converted(self, reads: &[BTreeSet<usize>], scratch_end: u32) -> model::Command {
         let Command { name, work, operands, items, per, first_core, barrier } = self;
         let (work, reads) = match work {
             Work::Lanes(program) => (model::Work::Lanes(program), reads.get(program as usize)),
@@ -249,19 +254,41 @@ impl Command {
             Per::Row => Some(RowSetId::ALL),
             Per::Sample => Some(RowSetId::SAMPLED),
         };
-        model::Command { name, work, operands: operands.collect(), items, per_row, chip: 0, first_core, barrier }
+        model::Command {
+            name,
+            work,
+            operands: operands.collect(),
+            items,
+            per_row,
+            chip: 0,
+            first_core,
+            scratch_end,
+            barrier,
+        }
     }
 }
 
 impl From<Product> for model::Product {
     fn from(Product { format, columns, tokens, digits, samples, addend, row_records, by_tile }: Product) -> Self {
         let rows = if samples { RowSetId::SAMPLED } else { RowSetId::ALL };
-        Self { format, columns, tokens, digits, rows, addend: addend.into(), row_records, by_tile, choice: None }
+        let addend = addend.into();
+        Self { format, columns, tokens, digits, legs: 1, rows, addend, row_records, by_tile, choice: None }
     }
 }
 
 impl From<Image> for model::Image {
     fn from(Image { base, compute_entry, streamer_entry, scaler_entry, scratch_end }: Image) -> Self {
-        Self { base, compute_entry, streamer_entry, scaler_entry, scratch_end, released: RELEASED, overlays: None }
+        let (packer_entry, ring_end, released, overlays) = (None, base, RELEASED, None);
+        Self {
+            base,
+            compute_entry,
+            streamer_entry,
+            scaler_entry,
+            packer_entry,
+            scratch_end,
+            ring_end,
+            released,
+            overlays,
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use std::ops::Range;
 
 use vttc_plan::Access;
-use vttc_plan::activations::MAX_TOKENS;
+use vttc_plan::activations::MAX_ROWS;
 use vttc_plan::lane::functions::{Lanes, exp};
 use vttc_plan::lane::{Attend, VectorOp};
 use vttc_plan::mailbox::{Row, Step};
@@ -57,7 +57,7 @@ fn row_field(memory: &Memory, step: &Access, row: u32, field: usize) -> Result<u
 }
 
 fn row_count(memory: &Memory, step: &Access) -> Result<u32, String> {
-    Ok(memory.peek(step, offset_of!(Step, rows) as u32)?.clamp(1, MAX_TOKENS))
+    Ok(memory.peek(step, offset_of!(Step, rows) as u32)?.clamp(1, MAX_ROWS))
 }
 
 /// The position after the last that a row sees.

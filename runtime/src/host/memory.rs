@@ -95,9 +95,15 @@ impl Memory {
 
     /// A record of a constant.
     pub fn constant(&self, access: &Access, record: u32) -> Result<&[u8], String> {
+        self.constants(access, record, 1)
+    }
+
+    /// At least one record of a constant, from `first` on.
+    pub fn constants(&self, access: &Access, first: u32, count: u32) -> Result<&[u8], String> {
         let bytes = self.views[access.buffer.0 as usize].record_bytes;
-        match self.locate(access, record, 0, bytes)? {
-            (true, start) => Ok(&self.plan.data().unwrap_or_default()[start..start + bytes]),
+        let (_, last) = self.locate(access, first + count - 1, 0, bytes)?;
+        match self.locate(access, first, 0, bytes)? {
+            (true, start) => Ok(&self.plan.data().unwrap_or_default()[start..last + bytes]),
             (false, _) => Err("its weights are not a constant".into()),
         }
     }

@@ -70,6 +70,9 @@ impl Worker {
         if let Work::ExpertProduct(op) = &command.work {
             return Ok((Experts::new(op, &command.operands, &self.memory)?.item_count(op), false));
         }
+        if let Work::WideProduct(wide) = &command.work {
+            return Ok((Multiplier::wide_item_count(wide, &self.memory)?, false));
+        }
         let Work::Lanes(index) = command.work else { return Ok((items, items < 2)) };
         let program = &self.memory.manifest().programs[index as usize];
         let items = match self.shortcut(program) {
@@ -136,6 +139,12 @@ impl Worker {
                     self.experts = Experts::new(op, &command.operands, memory)?;
                 }
                 self.experts.items((backend, &mut self.multiplier), op, &command.operands, memory, items)?;
+            }
+            Work::WideProduct(ref wide) => {
+                if is_new {
+                    self.multiplier.forget_panel();
+                }
+                self.multiplier.wide_items(backend, wide, &command.operands, memory, items)?;
             }
             Work::Product(product) => {
                 if is_new {

@@ -57,7 +57,8 @@ impl Loaded {
         for (address, value) in [
             (trisc_entry(0), image.compute_entry),
             (trisc_entry(1), image.scaler_entry.unwrap_or(image.base)),
-            (TRISC_ENTRIES_ON, 0b11),
+            (trisc_entry(2), image.packer_entry.unwrap_or(image.base)),
+            (TRISC_ENTRIES_ON, 0b111),
             (NCRISC_ENTRY, image.streamer_entry),
             (NCRISC_ENTRY_ON, 1),
         ] {

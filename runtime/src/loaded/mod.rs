@@ -172,8 +172,10 @@ impl Machine for Loaded {
         self.chip.write(self.map.leader(), abi::HALTED.into(), &[0; 4])?;
         self.chip.write_host(abi::HOST_STAGE as usize, &[0; 4])?;
         self.progress.0 = None;
-        let scaler = self.plan.manifest().image.scaler_entry.map_or(0, |_| trisc_held(1));
-        let held = ALL_HELD & !(trisc_held(0) | scaler | NCRISC_HELD);
+        let image = &self.plan.manifest().image;
+        let entries = [Some(image.compute_entry), image.scaler_entry, image.packer_entry];
+        let triscs: u32 = (0..).zip(entries).filter_map(|(trisc, entry)| entry.map(|_| trisc_held(trisc))).sum();
+        let held = ALL_HELD & !(triscs | NCRISC_HELD);
         Ok(self.set_everywhere(SOFT_RESET, held.as_bytes())?)
     }
 

@@ -70,6 +70,7 @@ impl Statement {
             Statement::StartSweep { addresses, .. } => (addresses.iter_mut().collect(), None),
             Statement::FeedSweep { bundle, .. } => (vec![bundle], None),
             Statement::EndSweep(_) => (vec![], None),
+            Statement::Wide(step) => (step.scalars(), None),
             Statement::RelayTile { operands, .. } => (operands.iter_mut().collect(), None),
             Statement::ReleaseTile { .. }
             | Statement::ReadAs(_)

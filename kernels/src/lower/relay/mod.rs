@@ -48,6 +48,8 @@ pub struct Relay {
     /// The layout of the activations, of which only the first `octets` are multiplied.
     pub activations: Activations,
     pub octets: u32,
+    /// Whether each leg's sum starts from nothing, as where the product has four.
+    pub restarts: bool,
 }
 
 impl Relay {
@@ -65,7 +67,8 @@ impl Relay {
             matches!(format.scales, Scales::Nested { bits: 6, minimum: true, .. } | Scales::Nested { bits: 8, .. });
         let fits = product.tokens >= Self::LEAST_OCTETS * OCTET && product.columns < MAX_TILES * TILE_COLUMNS as u32;
         let (activations, fuses) = (product.activations(), product.digits == 1 && format.fuses(1));
-        (is_direct && in_quads && fits && fuses).then(|| Relay { format, activations, octets: activations.octets() })
+        let relay = Relay { format, activations, octets: activations.octets(), restarts: product.legs > 1 };
+        (is_direct && in_quads && fits && fuses).then_some(relay)
     }
 
     /// The first of the cells in which a group's totals end: for each four tokens, the even outputs and then the odd.

@@ -1,5 +1,6 @@
 //! TRISC1's part of a relay. It touches nothing but the SFPU and Dst, and goes in the order of the one-token kernel.
 
+use vttc_isa::configuration::{CLEAR_COUNTER, CONFIGURATION_SET, DST_OFFSET, WORDS};
 use vttc_isa::tensix::*;
 use vttc_isa::{Condition, Reg};
 use vttc_plan::activations::OCTET;
@@ -14,8 +15,8 @@ use crate::lower::vectors::NEGATE_ADDEND;
 /// The routine takes the number of tiles in this register.
 pub const TILES: Reg = Reg(14);
 /// The address modes that move on by an octet, and back to the first.
-pub const NEXT_OCTET: u32 = 1;
-pub const FIRST_OCTET: u32 = 2;
+const NEXT_OCTET: u32 = 1;
+const FIRST_OCTET: u32 = 2;
 const REPLAY_ENTRIES: usize = 32;
 
 /// A leg's scales are in registers 0 to 3, and these follow.
@@ -29,6 +30,15 @@ const HALF_BIAS: (u32, u32) = (11, 112 << 23);
 const TWO: (u32, u32) = (12, 2f32.to_bits());
 const LEAST_HALF: (u32, u32) = (13, (-1f32 / 16384.0).to_bits());
 const TOP_OF_MINIMUM: (u32, u32) = (14, 0x30);
+
+/// Puts TRISC1's thread into the state that its routines start from.
+pub fn settle_thread(core: &mut Core) {
+    core.set_thread(CONFIGURATION_SET, WORDS);
+    core.set_thread(DST_OFFSET, 0);
+    core.set_mode(0, 0, 0);
+    core.set_mode(NEXT_OCTET, 0, OCTET);
+    core.set_mode(FIRST_OCTET, 0, CLEAR_COUNTER);
+}
 
 pub fn assemble(core: &mut Core, relay: Relay) {
     for (register, bits) in [HALF_BIAS, TWO, LEAST_HALF, TOP_OF_MINIMUM] {
@@ -192,8 +202,12 @@ impl Scaler<'_, '_> {
         let load = |to: u32, row: u32| self.load(to, row + 4 * quad);
         let multiply = |to: u32, a: u32, b: u32| SFPMAD.with([to, a, b, ZERO, NEGATE_ADDEND]);
         let add_term = |span: u32| SFPMAD.with([SUM, TERM, span, SUM, 0]);
-        let mut code = if is_first { vec![multiply(SUM, TERM, 0)] } else { vec![load(SUM, row::PARTIAL), add_term(0)] };
+        let starts = is_first || self.relay.restarts;
+        let mut code = if starts { vec![multiply(SUM, TERM, 0)] } else { vec![load(SUM, row::PARTIAL), add_term(0)] };
         code.extend((1..LEG_SPANS as u32).flat_map(|span| [load(TERM, row::SUMS + PART_ROWS * span), add_term(span)]));
+        if starts && !is_first {
+            code.extend([load(TERM, row::PARTIAL), SFPMAD.with([SUM, TERM, ONE, SUM, 0])]);
+        }
         if is_last && self.relay.format.has_minimum() {
             code.extend([
                 load(TERM, row::MINIMA),

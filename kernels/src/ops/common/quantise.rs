@@ -3,7 +3,10 @@
 use std::array::from_fn;
 
 use vttc_ir::Precision;
-use vttc_plan::activations::{self, Activations, DIGIT_BYTES, FROM_DIGIT, OCTET_UNITS_BYTES, RUN_ROWS};
+use vttc_plan::activations::{
+    self, Activations, DIGIT_BYTES, FROM_DIGIT, MOST_IN_64, OCTET, OCTET_UNITS_BYTES, PANEL, PANEL_ROWS, RUN_ROWS,
+    SUMS_SLICE, UNITS_SLICE,
+};
 use vttc_plan::lane::Packing;
 use vttc_plan::lane::functions::ROUNDER;
 use vttc_plan::tile::TILE_COLUMNS;
@@ -16,6 +19,8 @@ use crate::{Name, Records};
 const TO_SRC_B: f32 = 1.0 / FROM_DIGIT;
 /// Keeps the reciprocal of an all-zero block's maximum finite.
 const LEAST_MAXIMUM: f32 = 1e-30;
+/// Rounding adds up to 4 units to each of 64 values, and a few more cover the arithmetic that finds the unit.
+const MOST_BEFORE_ROUNDING: f32 = (MOST_IN_64 - 4 * 64 - 8) as f32;
 
 /// How many digits an activation has: one of 8 bits, or two that make 15.
 pub fn digits(precision: Precision) -> u32 {
@@ -27,44 +32,65 @@ pub fn digits(precision: Precision) -> u32 {
 
 /// Quantised activations of this width, as an operand.
 pub fn records(layout: Activations, width: usize) -> Records {
-    Records::list(layout.record_bytes() as usize, width.div_ceil(TILE_COLUMNS))
+    Records::list(layout.record_bytes() as usize, width.div_ceil(TILE_COLUMNS) * layout.panels() as usize)
 }
 
-/// The unit for values up to a maximum, and what turns them into units.
-fn unit_and_inverse(maximum: Vector<'_>, digits: u32) -> (Vector<'_>, Vector<'_>) {
+struct Unit<'b> {
+    unit: Vector<'b>,
+    inverse: Vector<'b>,
+}
+
+/// `sum` is the largest sum of the magnitudes of 64 values, which bounds a lone digit; see [`Precision::Balanced`].
+fn unit<'b>(maximum: Vector<'b>, sum: impl FnOnce() -> Vector<'b>, digits: u32) -> Unit<'b> {
     let largest = f32::from(activations::largest(digits));
-    (maximum * (1.0 / largest), maximum.reciprocal() * largest)
+    let finest = maximum * (1.0 / largest);
+    if digits == 2 {
+        return Unit { unit: finest, inverse: maximum.reciprocal() * largest };
+    }
+    // With seven bits, the matrix unit can carry a unit into Dst.
+    let [finest, least] =
+        [finest, sum() * (1.0 / MOST_BEFORE_ROUNDING)].map(|it| it.int_add(0x1_FFFFu32) & !0x1_FFFFu32);
+    let doublings = least.max(finest).int_add(!finest).int_add(1u32 << 23) & 0x7F80_0000u32;
+    let unit = finest.int_add(doublings).min(least.max(finest * 8.0));
+    Unit { unit, inverse: unit.reciprocal() }
 }
 
 /// Adding 1.5 * 2^(23 + s) and taking it off again rounds to a multiple of 2^s. This is that number for a slice.
-fn rounder<'b>(b: &'b Builder, own_maximum: Vector<'b>, maximum: Vector<'b>) -> Vector<'b> {
-    [0.125, 0.25, 0.5].into_iter().fold(b.constant(ROUNDER), |rounder, share: f32| {
-        (own_maximum.greater(maximum * share) & 1u32 << 23).int_add(rounder)
+fn rounder<'b>(b: &'b Builder, own_maximum: Vector<'b>, unit: Vector<'b>) -> Vector<'b> {
+    [127.0, 254.0, 508.0].into_iter().fold(b.constant(ROUNDER), |rounder, units: f32| {
+        (own_maximum.greater(unit * units) & 1u32 << 23).int_add(rounder)
     })
 }
 
 /// The digits of values in units: one if there is a [`rounder`], and else two.
-fn round<'b>(b: &'b Builder, scaled: Vector<'b>, rounder: Option<Vector<'b>>) -> Vec<Vector<'b>> {
+fn round<'b>(b: &'b Builder, scaled: Vector<'b>, rounder: Option<Vector<'b>>, layout: Activations) -> Vec<Vector<'b>> {
     let coarse = rounder.unwrap_or(b.constant(128.0 * ROUNDER));
     let high = (scaled + coarse) - coarse;
     let low = rounder.is_none().then(|| (scaled + ROUNDER) - ROUNDER - high);
-    [high].into_iter().chain(low).map(|digit| digit * TO_SRC_B).collect()
+    [high].into_iter().chain(low).map(|digit| if layout.has_panels() { digit } else { digit * TO_SRC_B }).collect()
 }
 
 /// Quantises the eight cells of `values` and writes them as a record of `operand`.
 pub fn lone_token<'b>(b: &'b Builder, values: Cells<'b>, precision: Precision, operand: Name, record: Scalar<'b>) {
     let layout = Activations { tokens: 1, digits: digits(precision) };
     let (maxima, whole, units) = (b.cells(4), b.cells(8 * layout.digits as usize), b.cells(2));
+    let sums = b.cells(4);
     for run in 0..4 {
-        maxima.at(run).set(values.at(2 * run).abs().max(values.at(2 * run + 1).abs()).row_max());
+        let [even, odd] = [0, 1].map(|parity| values.at(2 * run + parity).abs());
+        sums.at(run).set(even + odd);
+        maxima.at(run).set(even.max(odd).row_max());
     }
     let maximum = maxima.iter().reduce(Vector::max).expect("four runs").column_max().max(LEAST_MAXIMUM);
-    let (unit, inverse) = unit_and_inverse(maximum, layout.digits);
+    let sum = || {
+        let [first, second, third, fourth] = b.transpose(from_fn(|run| sums.at(run)));
+        ((first + second) + (third + fourth)).row_sum().column_max()
+    };
+    let Unit { unit, inverse } = unit(maximum, sum, layout.digits);
     units.fill(unit);
     for run in 0..4 {
-        let rounder = (layout.digits == 1).then(|| rounder(b, maxima.at(run), maximum));
+        let rounder = (layout.digits == 1).then(|| rounder(b, maxima.at(run), unit));
         for index in [2 * run, 2 * run + 1] {
-            let digits = round(b, values.at(index) * inverse, rounder);
+            let digits = round(b, values.at(index) * inverse, rounder, layout);
             digits.into_iter().enumerate().for_each(|(digit, value)| whole.at(8 * digit + index).set(value));
         }
     }
@@ -88,12 +114,26 @@ pub struct Octet<'b> {
     packed: Packed<'b>,
     /// For eight slices.
     rounders: Cells<'b>,
+    /// For each 64 columns, what its magnitudes add up to in each lane.
+    magnitudes: Cells<'b>,
+    /// The image, with a slice to spare on each side if it is a panel's.
+    padded: Cells<'b>,
 }
 
 impl<'b> Octet<'b> {
     pub fn new(b: &'b Builder, layout: Activations) -> Octet<'b> {
-        let (image, units, rounders) = (b.cells(8 * layout.runs() as usize), b.cells(2), b.cells(8));
-        Octet { b, layout, image, units, packed: Packed::new(b, 8), rounders }
+        let (cells, spare) = (8 * layout.runs() as usize, 4 * usize::from(layout.has_panels()));
+        let (padded, units, rounders, magnitudes) = (b.cells(cells + 2 * spare), b.cells(2), b.cells(8), b.cells(4));
+        Octet {
+            b,
+            layout,
+            image: padded.part(spare, cells),
+            units,
+            packed: Packed::new(b, 8),
+            rounders,
+            magnitudes,
+            padded,
+        }
     }
 
     fn cell(&self, half: usize, slice: usize, parity: usize) -> Vector<'b> {
@@ -103,24 +143,47 @@ impl<'b> Octet<'b> {
     /// Quantises half of the tokens. `value` gives one of the eight vectors of one of the four.
     pub fn quantise(&self, half: usize, value: &dyn Fn(usize, usize) -> Vector<'b>) {
         let (b, cell) = (self.b, |slice: usize, parity: usize| self.cell(half, slice, parity));
+        let mut maxima = Vec::new();
         for run in 0..4 {
             let tokens = [0, 1].map(|parity| from_fn(|token| value(token, 2 * run + parity)));
-            for (parity, slices) in tokens.map(|tokens| b.transpose(tokens)).into_iter().enumerate() {
-                (0..4).for_each(|slice| cell(4 * run + slice, parity).set(slices[slice]));
+            let [even, odd] = tokens.map(|tokens| b.transpose(tokens));
+            for slice in 0..4 {
+                cell(4 * run + slice, 0).set(even[slice]);
+                cell(4 * run + slice, 1).set(odd[slice]);
+            }
+            // The largest of each two magnitudes waits in the cell that its slice's rounder will take.
+            let [first, second, third, fourth] = from_fn(|slice| {
+                let [even, odd] = [0, 1].map(|parity| cell(4 * run + slice, parity).abs());
+                let sum = even + odd;
+                self.rounders.at(4 * (run % 2) + slice).set(even.max(odd));
+                sum
+            });
+            if self.layout.digits == 1 {
+                self.magnitudes.at(run).set((first + second) + (third + fourth));
+            }
+            if run % 2 == 1 {
+                maxima.push(self.packed.row_maxima(&|slice| self.rounders.at(slice)));
             }
         }
-        let maxima =
-            [0, 8].map(|first| self.packed.row_maxima(&|at| cell(first + at, 0).abs().max(cell(first + at, 1).abs())));
         let maximum = maxima[0].max(maxima[1]).row_max().max(LEAST_MAXIMUM);
-        let (unit, inverse) = unit_and_inverse(maximum, self.layout.digits);
-        self.units.at(half).set(unit);
+        let sum = || self.packed.of_four().row_sums(&|run| self.magnitudes.at(run)).row_max();
+        let Unit { unit, inverse } = unit(maximum, sum, self.layout.digits);
+        match self.layout.has_panels() {
+            true => (0..2).for_each(|parity| cell(UNITS_SLICE as usize, parity).set(unit)),
+            false => self.units.at(half).set(unit),
+        }
         for slice in 0..16 {
             let has_rounder = self.layout.digits == 1;
             if has_rounder && slice % 8 == 0 {
-                self.packed.unpack(rounder(b, maxima[slice / 8], maximum), self.rounders);
+                self.packed.unpack(rounder(b, maxima[slice / 8], unit), self.rounders);
             }
             for parity in 0..2 {
-                let digits = round(b, cell(slice, parity) * inverse, has_rounder.then(|| self.rounders.at(slice % 8)));
+                let digits = round(
+                    b,
+                    cell(slice, parity) * inverse,
+                    has_rounder.then(|| self.rounders.at(slice % 8)),
+                    self.layout,
+                );
                 digits.into_iter().enumerate().for_each(|(digit, value)| cell(16 * digit + slice, parity).set(value));
             }
         }
@@ -133,17 +196,45 @@ impl<'b> Octet<'b> {
     fn sums(&self, half: usize, parity: usize) {
         let (b, cell) = (self.b, |slice: usize, parity: usize| self.cell(half, slice, parity));
         let of_run = |run: usize| (cell(2 * run, 0) + cell(2 * run, 1)) + (cell(2 * run + 1, 0) + cell(2 * run + 1, 1));
-        let sums = self.packed.of_four().row_sums(&|index| of_run(2 * index + parity)) * FROM_DIGIT;
+        let sums = self.packed.of_four().row_sums(&|index| of_run(2 * index + parity));
         let nearest = |value: Vector<'b>, unit: f32| (value + unit * ROUNDER) - unit * ROUNDER;
-        let high = nearest(sums, 4096.0);
-        let middle = nearest(sums - high, 64.0);
         let first_eight = b.constant(8u32).greater(b.word_index() & 14u32);
-        cell(16, parity).set(first_eight.select(sums - high - middle, middle * (1.0 / 64.0)));
+        let two_digits = |sums: Vector<'b>| {
+            let middle = nearest(sums, 64.0);
+            cell(SUMS_SLICE as usize, parity).set(first_eight.select(sums - middle, middle * (1.0 / 64.0)));
+        };
+        if self.layout.has_panels() {
+            return two_digits(sums);
+        }
+        let sums = sums * FROM_DIGIT;
+        let high = nearest(sums, 4096.0);
+        two_digits(sums - high);
         cell(17, parity).set(high & first_eight);
+    }
+
+    /// The NoC keeps an address's place within 16 bytes, and a slice has only 8 of exponents. So the image is packed twice,
+    /// once a slice later, and each slice goes from the copy in which it lies right.
+    fn write_to_panel(&self, operand: Name, block: Scalar<'b>, octet: Scalar<'b>) {
+        let (b, slices) = (self.b, UNITS_SLICE + 1);
+        let (panel, octet) = octet.split(PANEL / OCTET);
+        let (plain, late) = (b.scratch(17 * self.image.bytes() / 64), b.scratch(17 * self.padded.bytes() / 64));
+        self.image.flush_as(plain, Packing::Bfp8);
+        self.padded.flush_as(late, Packing::Bfp8);
+        let (record, first_row) = (block * self.layout.panels() + panel, octet * OCTET);
+        let is_odd = octet % 2u32;
+        let copies = [is_odd, is_odd ^ 1u32].map(|is_late| is_late * (late + OCTET - plain) + plain);
+        let codes = first_row * 16u32 + PANEL_ROWS;
+        for slice in 0..slices {
+            b.write(operand, record, first_row + slice * PANEL, OCTET, copies[slice as usize % 2] + slice * OCTET);
+            b.write(operand, record, codes + slice * PANEL * 16, OCTET * 16, plain + (slices + 16 * slice) * OCTET);
+        }
     }
 
     pub fn write(&self, operand: Name, record: Scalar<'b>, octet: Scalar<'b>) {
         let Octet { b, layout, image, units, .. } = *self;
+        if layout.has_panels() {
+            return self.write_to_panel(operand, record, octet);
+        }
         let rows = RUN_ROWS * layout.runs();
         let (exponents_at, units_at) = (b.scratch(17 * rows as usize), b.scratch(units.bytes()));
         image.flush_as(exponents_at, Packing::Bfp8);

@@ -56,6 +56,35 @@ fn factors(sheet: &Sheet) -> (Vec<i32>, i32) {
     }
 }
 
+/// The factor and the bits of each digit, and the offset.
+pub fn shape(format: &Format) -> (Vec<(i32, usize)>, i32) {
+    let digits = |sheet: &Sheet| {
+        let bits = tile::widened_bits(sheet.bits);
+        factors(sheet).0.into_iter().map(move |factor| (factor, bits))
+    };
+    (format.sheets.iter().flat_map(digits).collect(), format.sheets.iter().map(|sheet| factors(sheet).1).sum())
+}
+
+/// Every whole number that a weight can be.
+pub fn weights(format: &Format) -> Vec<i32> {
+    format.sheets.iter().fold(vec![0], |sums, sheet| {
+        // No IQ2 block has the last two codes.
+        let values = &sheet.values[..if recipe(sheet) == Recipe::Iq2 { 6 } else { 1 << sheet.bits }];
+        sums.iter().flat_map(|sum| values.iter().map(move |&value| sum + i32::from(value))).collect()
+    })
+}
+
+/// Roughly what the pre-pass takes for a tile (emulated).
+pub fn pre_pass_clocks(format: &Format) -> u32 {
+    let clocks = |sheet: &Sheet| match (recipe(sheet), sheet.bits) {
+        (Recipe::Linear, 2 | 4) => 0,
+        (Recipe::Linear, _) => 350,
+        (Recipe::Iq2 | Recipe::Iq3, _) => 650,
+        (Recipe::Table, _) => 1800,
+    };
+    format.sheets.iter().map(clocks).sum()
+}
+
 pub fn digit_count(format: &Format) -> usize {
     format.sheets.iter().map(|sheet| factors(sheet).0.len()).sum()
 }

@@ -2,14 +2,17 @@
 //!
 //! The matrix unit gives the exact integer sum S of each span's weights times activations, and the sum B of its
 //! activations alone. A tile then adds up `S * scale`, and `B * minimum`, span by span, in f32. The relay and the host's
-//! twin follow the same order, so for one token or many, on a chip or the host, the bits agree.
+//! twin follow the same order, so for one token or many, on a chip or the host, the bits agree. Whole-number scales give
+//! an exact sum in each leg, so the [`wide`] product may apply them to the weights instead.
 
 pub(super) mod band;
 mod digits;
+pub(crate) mod folding;
 mod logic;
 mod one_tile;
 mod rows;
 pub(crate) mod scales;
+pub mod wide;
 
 use vttc_ir::{Encoding, Precision};
 pub use vttc_plan::Addend;
@@ -68,6 +71,7 @@ impl Product {
             columns: self.columns as u32,
             tokens: self.tokens,
             digits: quantise::digits(self.precision),
+            legs: if self.precision == Precision::Balanced { folding::Folding::of(self.format).legs } else { 1 },
             rows: self.row_set.id(),
             addend: self.addend,
             row_records: self.result().per_row,

@@ -9,10 +9,10 @@ use std::array::from_fn;
 
 use vttc_plan::Product;
 use vttc_plan::activations::OCTET_UNITS_BYTES;
-use vttc_plan::tile::{Format, TILE_COLUMNS};
+use vttc_plan::tile::{Format, Scales, TILE_COLUMNS};
 
 use super::digits::{self, Digits};
-use super::scales::ScaleReader;
+use super::scales::{self, ScaleReader};
 use crate::builder::{Builder, Cells, IntoScalar, Multiply, Pass, Scalar, Source, Statement, Vector};
 
 pub struct OneTile<'b> {
@@ -87,7 +87,7 @@ impl<'b> OneTile<'b> {
         let unit = self.b.load(activations + self.product.activations().unit_offset(0));
         // What follows a multiplication and needs no sums runs beside it.
         let sums = self.multiply(digits, [tile, activations, 0u32.scalar(self.b)], 0..columns / 16);
-        self.split_half_words(stored, self.format.half_words(columns));
+        scales::split_half_words(self.b, stored, self.half_words.part(0, self.format.half_words(columns)));
         self.scale_one(digits, &sums, unit, columns);
     }
 
@@ -97,7 +97,7 @@ impl<'b> OneTile<'b> {
         for half in 0..columns.div_ceil(128) {
             let sums = self.multiply(digits, [tile, activations, octet], 8 * half..(columns / 16).min(8 * half + 8));
             if half == 0 {
-                self.split_half_words(stored, self.format.half_words(columns));
+                scales::split_half_words(self.b, stored, self.half_words.part(0, self.format.half_words(columns)));
             }
             self.scale_octet(digits, &sums, half, columns);
         }
@@ -105,17 +105,6 @@ impl<'b> OneTile<'b> {
 
     fn spans_in_half(&self, half: usize, columns: usize) -> Vec<usize> {
         (128 * half / self.format.span..columns.min(128 * half + 128) / self.format.span).collect()
-    }
-
-    /// Gives each half-word of the scales a vector with a quarter in each row.
-    fn split_half_words(&self, stored: Cells<'b>, count: usize) {
-        let quarters = |run: usize| [0, 1].map(|parity| stored.at(2 * run + parity)).map(|both| [both, both >> 16]);
-        for first in (0..count.div_ceil(4)).step_by(2) {
-            let runs: Vec<_> = (first..count.div_ceil(4).min(first + 2)).map(quarters).collect();
-            let split: Vec<Vector> =
-                runs.into_iter().flat_map(|[[a, b], [c, d]]| self.b.transpose([a, b, c, d])).collect();
-            (4 * first..count).zip(split).for_each(|(index, vector)| self.half_words.at(index).set(vector));
-        }
     }
 
     /// The first of the cells where the matrix unit adds up a slice, within its [`Sums`].
@@ -189,11 +178,31 @@ impl<'b> OneTile<'b> {
         sums: [Vector<'b>; N],
         scale: Vector<'b>,
     ) -> Option<[Vector<'b>; N]> {
-        if let Some(partial) = partial.filter(|_| self.format.fuses(self.product.digits)) {
+        // A lone digit is bounded, so whole-number scales give exact products.
+        let is_exact = self.product.digits == 1 && matches!(self.format.scales, Scales::Nested { .. });
+        if let Some(partial) = partial.filter(|_| is_exact || self.format.fuses(self.product.digits)) {
             return Some(from_fn(|index| sums[index].exact_mul_add(scale, partial[index])));
         }
         let terms = sums.map(|sum| sum * scale);
         Some(partial.map_or(terms, |partial| add(terms, partial)))
+    }
+
+    /// Adds a span's `sums * scale` to the open `leg`, and the leg to the `terms` if the span ends it.
+    fn add_span<const N: usize>(
+        &self,
+        [terms, leg]: [&mut Option<[Vector<'b>; N]>; 2],
+        span: usize,
+        sums: [Vector<'b>; N],
+        scale: Vector<'b>,
+    ) {
+        if self.product.legs == 1 {
+            return *terms = self.accumulate(*terms, sums, scale);
+        }
+        *leg = self.accumulate(*leg, sums, scale);
+        let ends = ((span + 1) * self.format.span).is_multiple_of(TILE_COLUMNS / self.product.legs as usize);
+        if let Some(leg) = leg.take_if(|_| ends) {
+            *terms = Some(terms.map_or(leg, |terms| add(terms, leg)));
+        }
     }
 
     /// Adds a tile's sums to the totals. `outer` has a nested format's d and dmin.
@@ -246,8 +255,9 @@ impl<'b> OneTile<'b> {
             let by_span: Vec<_> = first_slices.clone().map(|slice| self.b.transpose(joined(slice))).collect();
             let spans = self.spans_in_half(half, columns);
             let row = |vectors: &[[Vector<'b>; 4]], span: usize| [vectors[span % per_32][span / per_32 % 4]];
+            let mut leg = None;
             for &span in &spans {
-                partial.0 = self.accumulate(partial.0, row(&by_span, span), self.factors.at(span));
+                self.add_span([&mut partial.0, &mut leg], span, row(&by_span, span), self.factors.at(span));
             }
             if self.format.has_minimum() {
                 let ones: Vec<_> =
@@ -272,6 +282,7 @@ impl<'b> OneTile<'b> {
             let minima = self.format.has_minimum().then(|| of_quarter(self.first_half, 8));
             let kept = Partial(Some(of_quarter(self.first_half, 0)), minima);
             let mut partial = if half == 0 { Partial::default() } else { kept };
+            let mut leg = None;
             for (index, &span) in spans.iter().enumerate() {
                 let slice = span * self.format.span / 16;
                 let factor = |index: usize| self.factors.at(4 * index + quarter);
@@ -281,7 +292,7 @@ impl<'b> OneTile<'b> {
                     partial.1 = self.accumulate(partial.1, ones, factor(spans.len() + index));
                 }
                 let joined = from_fn(|tokens| self.join(digits, sums, slice, quarter, tokens));
-                partial.0 = self.accumulate(partial.0, joined, factor(index));
+                self.add_span([&mut partial.0, &mut leg], span, joined, factor(index));
             }
             if is_last {
                 let outer: Vec<Vector> = outer.iter().map(|quarters| quarters[quarter]).collect();

@@ -2,7 +2,7 @@
 
 use vttc_plan::tile::{Field, Format, Scales};
 
-use crate::builder::Vector;
+use crate::builder::{Builder, Cells, Vector};
 
 /// `half_word(n)` has half-word n in the low half of each lane, and anything in the high half.
 pub struct ScaleReader<'f, 'b> {
@@ -59,5 +59,17 @@ impl<'b> ScaleReader<'_, 'b> {
 
     pub fn outer_minimum(&self) -> Vector<'b> {
         self.half(1)
+    }
+}
+
+/// Gives each half-word of the `stored` scales a vector with a quarter of the outputs in each row.
+pub fn split_half_words<'b>(b: &'b Builder, stored: Cells<'b>, half_words: Cells<'b>) {
+    let count = half_words.iter().count();
+    let quarters = |run: usize| [0, 1].map(|parity| stored.at(2 * run + parity)).map(|both| [both, both >> 16]);
+    for first in (0..count.div_ceil(4)).step_by(2) {
+        let runs: Vec<_> = (first..count.div_ceil(4).min(first + 2)).map(quarters).collect();
+        let split: Vec<Vector> =
+            runs.into_iter().flat_map(|run| b.transpose([run[0][0], run[0][1], run[1][0], run[1][1]])).collect();
+        (4 * first..count).zip(split).for_each(|(index, vector)| half_words.at(index).set(vector));
     }
 }

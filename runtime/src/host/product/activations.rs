@@ -66,8 +66,8 @@ pub fn read(backend: impl Backend, record: &[u8], layout: Activations, span: usi
                     let halves = record[Activations::lone_slice(digit, slice as u32) as usize..].as_chunks::<32>().0[0];
                     backend.slice(&transmute!(halves))
                 } else {
-                    let row = layout.row(digit, slice as u32, token) as usize;
-                    backend.slice_of_codes(record[row], &rows[row])
+                    let row = layout.row(digit, slice as u32, token);
+                    backend.slice_of_codes(layout.exponent(record, row), &rows[row as usize])
                 };
                 (block.bytes.as_chunks_mut().0[slice], block.steps[slice]) = (bytes, 1 << shift);
                 match span {
@@ -75,7 +75,7 @@ pub fn read(backend: impl Backend, record: &[u8], layout: Activations, span: usi
                     _ => block.sums[slice / 2] = (sum << shift) + block.sums[slice / 2] * (slice as i32 % 2),
                 }
             }
-            block.unit = f32::from_le_bytes(record[layout.unit_offset(token) as usize..].as_chunks().0[0]);
+            block.unit = layout.unit(record, token);
         }
     }
 }

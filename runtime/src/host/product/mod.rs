@@ -7,6 +7,7 @@ mod experts;
 pub mod portable;
 mod scales;
 mod tile;
+mod wide;
 
 use std::ops::Range;
 
@@ -22,7 +23,7 @@ use super::backend::Backend;
 use super::memory::Memory;
 use super::vectors::{add, lanes};
 
-const MAX_TOKENS: usize = vttc_plan::activations::MAX_TOKENS as usize;
+const MAX_TOKENS: usize = vttc_plan::activations::PANEL as usize;
 const MAX_DIGITS: usize = 2;
 
 /// The row of a band that a lane holds.
@@ -36,6 +37,9 @@ pub struct Multiplier {
     blocks: Vec<Block>,
     tokens: usize,
     digits: usize,
+    legs: usize,
+    /// Of a wide product: the panel that the blocks are of.
+    panel: Option<u32>,
     record: Vec<u8>,
     sums: Box<SpanSums>,
     scales: Box<TileScales>,
@@ -49,11 +53,13 @@ impl Default for Multiplier {
             blocks: Vec::new(),
             tokens: 0,
             digits: 0,
+            legs: 1,
+            panel: None,
             record: Vec::new(),
             sums: Box::new(SpanSums([[[0; 32]; 16]; MAX_TOKENS * MAX_DIGITS])),
             scales: Box::default(),
             widened: Box::new([0; 4096]),
-            totals: Default::default(),
+            totals: [[0.0; 32]; MAX_TOKENS],
         }
     }
 }
@@ -103,12 +109,13 @@ impl Multiplier {
         memory: &Memory,
     ) -> Result<(), String> {
         self.tokens = rows.clamp(1, product.tokens) as usize;
-        self.digits = product.digits as usize;
+        (self.digits, self.legs) = (product.digits as usize, product.legs as usize);
         let (format, layout) = (format_of(product)?, product.activations());
         self.record.resize(layout.record_bytes() as usize, 0);
         let per_tile = self.tokens * self.digits;
         self.blocks.resize(tiles(product) as usize * per_tile, Block::ZERO);
-        for (record, blocks) in (first..).zip(self.blocks.chunks_exact_mut(per_tile)) {
+        for (record, blocks) in (first..).step_by(layout.panels() as usize).zip(self.blocks.chunks_exact_mut(per_tile))
+        {
             memory.read(x, record, 0, &mut self.record)?;
             activations::read(backend, &self.record, layout, format.span, blocks);
         }
@@ -135,16 +142,30 @@ impl Multiplier {
             backend.band(self, format, &band);
 
             let place = first_tile * (command.items / per_band) + item / per_band;
-            let (record, offset) = (place / 8, place as usize % 8 * 128);
-            for (token, total) in (0..).zip(&self.totals[..self.tokens]) {
-                let mut out = backend.in_order(total);
-                if let Some(access) = operands.addend {
-                    let (mut addend, row) = ([0f32; 32], if product.addend == Addend::Plane { token } else { 0 });
-                    memory.read(access, row * product.row_records + record, offset, addend.as_mut_bytes())?;
-                    out = lanes!(32, |i| add::<B>(out[i], addend[i]));
-                }
-                memory.write(operands.result, token * product.row_records + record, offset, out.as_bytes())?;
+            self.write(backend, product, &operands, [0, place], memory)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the totals, with the addend, to a band of the result's rows from `first_row` on.
+    #[inline(always)]
+    fn write<B: Backend>(
+        &self,
+        backend: B,
+        product: &Product,
+        operands: &ProductOperands,
+        [first_row, band]: [u32; 2],
+        memory: &Memory,
+    ) -> Result<(), String> {
+        let (record, offset) = (band / 8, band as usize % 8 * 128);
+        for (token, total) in (first_row..).zip(&self.totals[..self.tokens]) {
+            let mut out = backend.in_order(total);
+            if let Some(access) = operands.addend {
+                let (mut addend, row) = ([0f32; 32], if product.addend == Addend::Plane { token } else { 0 });
+                memory.read(access, row * product.row_records + record, offset, addend.as_mut_bytes())?;
+                out = lanes!(32, |i| add::<B>(out[i], addend[i]));
             }
+            memory.write(operands.result, token * product.row_records + record, offset, out.as_bytes())?;
         }
         Ok(())
     }
@@ -158,7 +179,7 @@ impl Multiplier {
         band: &Band,
         add: impl Fn(&Tile, &[Block], &mut SpanSums, &mut [[f32; 32]]),
     ) {
-        let (tokens, fuses) = (self.tokens, format.fuses(self.digits as u32));
+        let (tokens, legs, fuses) = (self.tokens, self.legs, format.fuses(self.digits as u32));
         self.totals[..tokens].fill([0.0; 32]);
         let blocks = self.blocks.chunks_exact(tokens * self.digits).skip(band.first_tile);
         for (index, (stored, blocks)) in band.stored.chunks(format.tile_bytes(TILE_COLUMNS)).zip(blocks).enumerate() {
@@ -175,8 +196,16 @@ impl Multiplier {
                 codes[last] = &*self.widened;
             }
             self.scales.decode(backend, format, rest, columns);
-            let tile =
-                Tile { format, stored, codes, scales: &self.scales, columns, spans: columns / format.span, fuses };
+            let tile = Tile {
+                format,
+                stored,
+                codes,
+                scales: &self.scales,
+                columns,
+                spans: columns / format.span,
+                legs,
+                fuses,
+            };
             add(&tile, blocks, &mut self.sums, &mut self.totals[..tokens]);
         }
     }
@@ -184,8 +213,8 @@ impl Multiplier {
 
 #[cfg(all(test, target_arch = "x86_64"))]
 impl Multiplier {
-    pub fn with_blocks(blocks: Vec<Block>, tokens: usize, digits: usize) -> Multiplier {
-        Multiplier { blocks, tokens, digits, ..Multiplier::default() }
+    pub fn with_blocks(blocks: Vec<Block>, tokens: usize, digits: usize, legs: usize) -> Multiplier {
+        Multiplier { blocks, tokens, digits, legs, ..Multiplier::default() }
     }
 
     pub fn total_bits(&self) -> Vec<u32> {

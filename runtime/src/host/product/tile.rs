@@ -24,15 +24,16 @@ pub struct Tile<'a> {
     pub scales: &'a TileScales,
     pub columns: usize,
     pub spans: usize,
+    pub legs: usize,
     /// See [`Format::fuses`].
     pub fuses: bool,
 }
 
-/// The sum over a tile's spans of a value for each lane times its scale.
+/// The sum over some spans of a value for each lane times its scale.
 macro_rules! chain {
-    ($tile:expr, $scales:expr, |$span:ident, $lane:ident| $value:expr) => {{
+    ($tile:expr, $scales:expr, $spans:expr, |$span:ident, $lane:ident| $value:expr) => {{
         // Adding to -0 changes nothing, so this starts as if with its first term.
-        let (mut chain, spans) = ([-0f32; 32], $scales.iter().enumerate().take($tile.spans));
+        let (mut chain, spans) = ([-0f32; 32], $scales.iter().enumerate().take($spans.end).skip($spans.start));
         if $tile.fuses {
             for ($span, scale) in spans {
                 chain = lanes!(32, |$lane| f32::mul_add($value, scale[$lane], chain[$lane]));
@@ -47,6 +48,13 @@ macro_rules! chain {
 }
 
 impl Tile<'_> {
+    /// The spans of a leg.
+    #[inline(always)]
+    pub fn leg(&self, leg: usize) -> std::ops::Range<usize> {
+        let each = self.spans >> (self.legs / 2);
+        leg * each..(leg + 1) * each
+    }
+
     /// Adds the tile's term to each token's totals.
     #[inline(always)]
     pub fn add_terms<B: Backend>(&self, blocks: &[Block], sums: &mut SpanSums, totals: &mut [[f32; 32]]) {
@@ -57,7 +65,11 @@ impl Tile<'_> {
                     *sum = sum.wrapping_add(*low);
                 }
             }
-            let chain = chain!(self, self.scales.spans, |span, i| sums[span][i] as f32);
+            let mut chain = chain!(self, self.scales.spans, self.leg(0), |span, i| sums[span][i] as f32);
+            for leg in 1..self.legs {
+                let more = chain!(self, self.scales.spans, self.leg(leg), |span, i| sums[span][i] as f32);
+                chain = lanes!(32, |i| add::<B>(chain[i], more[i]));
+            }
             self.add_term::<B>(&chain, &block.ones(low.get(token)), block.unit, total);
         }
     }
@@ -66,7 +78,7 @@ impl Tile<'_> {
     #[inline(always)]
     fn add_term<B: Backend>(&self, chain: &[f32; 32], ones: &[f32; 16], unit: f32, total: &mut [f32; 32]) {
         let minima = match self.format.has_minimum() {
-            true => chain!(self, self.scales.minima, |span, i| ones[span]),
+            true => chain!(self, self.scales.minima, 0..self.spans, |span, i| ones[span]),
             false => [-0.0; 32],
         };
         let [scale, minimum] = &self.scales.outer;

@@ -198,9 +198,9 @@ fn add_slice<const RUN: usize>(weights: &[Pair], quad: &[Token; QUAD], slice: us
 
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw")]
-fn scaled_sums<const RUN: usize>(tile: &Tile, weights: &[Pair], quad: &[Token; QUAD]) -> Chains {
+fn scaled_sums<const RUN: usize>(tile: &Tile, leg: usize, weights: &[Pair], quad: &[Token; QUAD]) -> Chains {
     let (mut chains, slices) = (Chains::new(), tile.format.span / 16);
-    for (span, scales) in tile.scales.spans.iter().enumerate().take(tile.spans) {
+    for (span, scales) in tile.leg(leg).map(|span| (span % 16, &tile.scales.spans[span % 16])) {
         let mut sums = [[_mm512_setzero_si512(); 2]; QUAD];
         if RUN != WORDS {
             for (sums, token) in sums.iter_mut().zip(quad) {
@@ -240,6 +240,10 @@ fn add<const RUN: usize>(
         for (place, (token, block)) in quad.iter_mut().zip(blocks).enumerate() {
             token.set::<RUN>(block, low.get(QUAD * index + place), unsigned.lowest);
         }
-        finish(tile, scaled_sums::<RUN>(tile, weights, &quad), &quad, blocks, totals);
+        let mut sums = Chains::new();
+        for leg in 0..tile.legs {
+            sums.add(scaled_sums::<RUN>(tile, leg, weights, &quad));
+        }
+        finish(tile, sums, &quad, blocks, totals);
     }
 }

@@ -21,6 +21,14 @@ impl Chains {
 
     #[inline]
     #[target_feature(enable = "avx512f")]
+    pub fn add(&mut self, more: Chains) {
+        for (chain, more) in self.0.as_flattened_mut().iter_mut().zip(more.0.as_flattened()) {
+            *chain = _mm512_add_ps(*chain, *more);
+        }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512f")]
     pub fn link(&mut self, values: [[__m512; 2]; QUAD], scales: &[f32; 32], fuses: bool) {
         let scales: [__m512; 2] = transmute!(*scales);
         let links = self.0.as_flattened_mut().iter_mut().zip(values.as_flattened()).enumerate();

@@ -1,0 +1,61 @@
+//! The leader's part of a wide product: it gathers each block of the activations and multicasts it.
+//!
+//! Blocks take turns in two places of every core's L1. The workers count on the leader how often they have finished with
+//! each place, and the leader tells them how many blocks have landed.
+
+use vttc_plan::abi;
+use vttc_plan::activations::{MAX_PANELS, PANEL_ROWS};
+
+use super::{Argument, Wide, argument};
+use crate::X;
+use crate::builder::{Builder, IntoScalar, Scalar, Statement};
+use crate::lower::wide::Step;
+
+/// A block has the exponents of all panels first, and then their codes.
+const CODES: u32 = MAX_PANELS * PANEL_ROWS;
+const PANEL_CODES: u32 = 16 * PANEL_ROWS;
+
+pub fn feed<'b>(b: &'b Builder, wide: &Wide, panels: Scalar<'b>) {
+    let workers = b.variable(argument(b, Argument::Fed));
+    // An eager run has a barrier after each product, so each must be fed by itself.
+    b.when(b.load(abi::EAGER).differs(0u32), || workers.set(argument(b, Argument::Workers)));
+    b.when(workers.differs(0u32), || {
+        let blocks = argument(b, Argument::Rounds) * wide.tiles();
+        let await_place = |count: Scalar<'b>| {
+            let [place, times] = [count % 2u32, count / 2u32 * workers].map(|scalar| scalar.operand(b));
+            b.add(Statement::Wide(Step::AwaitFinished { place, times }));
+        };
+        b.await_inputs();
+        b.each(blocks, |count| {
+            await_place(count);
+            let first_record = count % wide.tiles() * wide.product.stored().activations().panels();
+            send_block(b, first_record, count % 2u32 * abi::BLOCK_BYTES + abi::BLOCKS, panels);
+            b.add(Statement::Wide(Step::Announce((count + 1u32).operand(b))));
+        });
+        await_place(blocks);
+        await_place(blocks + 1u32);
+        b.wait();
+        b.add(Statement::Wide(Step::EndFeeding));
+    });
+}
+
+/// Each multicast waits for the one before, and the next panel is read meanwhile.
+fn send_block<'b>(b: &'b Builder, first_record: Scalar<'b>, place: Scalar<'b>, panels: Scalar<'b>) {
+    let codes = |panel: Scalar<'b>| panel * PANEL_CODES + place + CODES;
+    let read = |panel: Scalar<'b>| {
+        b.read(X, first_record + panel, PANEL_ROWS, PANEL_CODES, codes(panel));
+        b.read(X, first_record + panel, 0u32, PANEL_ROWS, panel * PANEL_ROWS + place);
+    };
+    let multicast = |address: Scalar<'b>, bytes: Scalar<'b>| {
+        let [address, bytes] = [address, bytes].map(|scalar| scalar.operand(b));
+        b.wait();
+        b.add(Statement::Wide(Step::Multicast { address, bytes }));
+    };
+    read(0u32.scalar(b));
+    b.each(panels, |panel| {
+        multicast(codes(panel), PANEL_CODES.scalar(b));
+        b.when((panel + 1u32).less(panels), || read(panel + 1u32));
+    });
+    multicast(place, panels * PANEL_ROWS);
+    b.wait();
+}

@@ -1,0 +1,250 @@
+//! The product with many rows. A core [folds](super::folding) a tile once, and multiplies it by one panel after another.
+//!
+//! The work is a grid of *patches*, each one band of one panel. They are numbered band by band, and each *worker* takes a
+//! run of them, its *share*. It keeps their totals in its L1, and takes them through one block of columns after another. The
+//! leader multiplies nothing: it multicasts each block to all cores, once for all products of the stage.
+
+mod feed;
+mod prepare;
+mod results;
+
+use std::ops::Range;
+
+use vttc_plan::abi;
+use vttc_plan::activations::PANEL;
+use vttc_plan::tile::{BAND_ROWS, TILE_COLUMNS};
+
+use self::prepare::Preparer;
+use super::folding::Folding;
+use super::{Product, Split, WEIGHTS, addend_operand};
+use crate::builder::{Builder, IntoScalar, Scalar, Statement};
+use crate::lower::wide::Step;
+use crate::ops::common::quantise;
+use crate::{Items, Kernel, Name, Operand, RESULT, Records, X};
+
+/// A record for each core, with room for the totals of its share.
+pub const TOTALS: Name = Name("totals");
+pub const PATCH_BYTES: u32 = 4 * PANEL * BAND_ROWS as u32;
+/// More would leave too little of L1 for the results.
+pub const MOST_PATCHES: u32 = 48;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wide {
+    /// With [`Split::Tiles`] the weights have a record for each tile, but the result has whole sums all the same.
+    pub product: Product,
+    /// The result's width, and the first of its columns that this fills.
+    pub width: usize,
+    pub first_output: usize,
+    pub workers: Range<u32>,
+    /// In the last product of a stage, the workers of them all. The others have 0, and leave the multicasts to it.
+    pub fed: u32,
+    /// How many shares each worker takes, one after the other.
+    pub rounds: u32,
+    /// The patches that a record of the totals holds.
+    pub room: u32,
+    pub cores: u32,
+}
+
+enum Argument {
+    Bands,
+    FirstBand,
+    RowRecords,
+    FirstWorker,
+    Workers,
+    Fed,
+    Rounds,
+    Room,
+}
+
+fn argument(b: &Builder, which: Argument) -> Scalar<'_> {
+    let index = b.operand_count() + which as u8;
+    b.yielding(|to| Statement::Argument { to, index })
+}
+
+/// What the busiest worker has to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Share {
+    pub patches: u32,
+    /// For each block.
+    pub clocks: u32,
+}
+
+impl Product {
+    /// If its patches are cut into so many shares. A share is whole bands if that is quicker, since each band that it
+    /// touches must be folded.
+    pub fn share(&self, panels: u32, shares: u32) -> Share {
+        let (folding, bands) = (Folding::of(self.format), self.bands() as u32);
+        let share = |folds: u32, patches: u32| Share {
+            patches,
+            clocks: folds * folding.tile_clocks() + patches * folding.panel_clocks(),
+        };
+        let whole = share(bands.div_ceil(shares), bands.div_ceil(shares) * panels);
+        let cut = share(bands / shares + 2 - u32::from(panels == 1), (bands * panels).div_ceil(shares));
+        if whole.clocks <= cut.clocks && whole.patches <= MOST_PATCHES { whole } else { cut }
+    }
+}
+
+impl Kernel for Wide {
+    fn name(&self) -> String {
+        format!("wide {}", self.product.name())
+    }
+
+    fn operands(&self) -> Vec<Operand> {
+        let product = &self.product;
+        let result = self.result();
+        let mut operands = vec![
+            Operand::step(),
+            WEIGHTS.read(Records::list(product.item_bytes(), product.items().count as usize)),
+            X.read(quantise::records(product.stored().activations(), product.columns)),
+            RESULT.written(result.clone()),
+        ];
+        // Each patch of the addend is read before that patch of the result is written.
+        let may_be_overwritten = product.addend == super::Addend::Plane;
+        operands.extend(addend_operand(product.addend, result).map(|it| Operand { may_be_overwritten, ..it }));
+        let totals = Records::list((self.room * PATCH_BYTES) as usize, self.cores as usize);
+        operands.push(TOTALS.written(Records { touched: self.workers.clone(), ..totals }));
+        operands
+    }
+
+    fn items(&self) -> Items {
+        Items::per_step(self.cores as usize)
+    }
+
+    fn define(&self, b: &Builder) {
+        let (core, panels) = (b.load(abi::CORE_INDEX), (b.row_count(self.product.row_set) + (PANEL - 1)) / PANEL);
+        b.when(core.equals(self.cores - 1), || feed::feed(b, self, panels));
+        let worker = core - argument(b, Argument::FirstWorker);
+        b.when(worker.at_least(0u32), || {
+            b.when(worker.less(argument(b, Argument::Workers)), || self.work(b, worker, panels));
+        });
+    }
+
+    fn routine_key(&self) -> String {
+        format!("{} {} {}", self.name(), self.product.columns, self.product.safe_codes)
+    }
+
+    fn arguments(&self) -> Vec<u32> {
+        let (wide, Range { start, end }) = (self.stored(), self.workers.clone());
+        vec![
+            wide.bands,
+            wide.first_band,
+            wide.product.row_records,
+            start,
+            end - start,
+            self.fed,
+            self.rounds,
+            self.room,
+        ]
+    }
+
+    fn as_wide_product(&self) -> Option<&Wide> {
+        Some(self)
+    }
+}
+
+impl Wide {
+    pub fn stored(&self) -> vttc_plan::WideProduct {
+        vttc_plan::WideProduct {
+            product: vttc_plan::Product { row_records: self.result().per_row, ..self.product.stored() },
+            first_band: (self.first_output / BAND_ROWS) as u32,
+            bands: self.product.bands() as u32,
+        }
+    }
+
+    /// The blocks that the leader sends for it.
+    pub fn blocks(&self) -> u32 {
+        self.rounds * self.tiles()
+    }
+
+    fn tiles(&self) -> u32 {
+        self.product.columns.div_ceil(TILE_COLUMNS) as u32
+    }
+
+    fn result(&self) -> Records {
+        let columns = self.first_output..self.first_output + self.product.outputs;
+        Records::plane(self.product.row_set, self.width).columns(columns)
+    }
+
+    /// The first patch and the end of one of the shares, by the rule of [`Product::share`].
+    fn patches<'b>(&self, b: &'b Builder, share: Scalar<'b>, panels: Scalar<'b>) -> [Scalar<'b>; 2] {
+        let (folding, bands) = (Folding::of(self.product.format), argument(b, Argument::Bands));
+        let shares = argument(b, Argument::Workers) * argument(b, Argument::Rounds);
+        let clocks =
+            |folds: Scalar<'b>, patches: Scalar<'b>| folds * folding.tile_clocks() + patches * folding.panel_clocks();
+        let most_bands = (bands + shares - 1u32) / shares;
+        let cut = clocks(bands / shares + panels.min(2u32), (bands * panels + shares - 1u32) / shares);
+        let (grain, grains) = (b.variable(1u32), b.variable(bands * panels));
+        b.when(cut.at_least(clocks(most_bands, most_bands * panels)), || {
+            b.when(argument(b, Argument::Room).at_least(most_bands * panels), || {
+                grain.set(panels);
+                grains.set(bands);
+            });
+        });
+        [share, share + 1u32].map(|share| share * grains / shares * grain)
+    }
+
+    fn work<'b>(&self, b: &'b Builder, worker: Scalar<'b>, panels: Scalar<'b>) {
+        let totals = b.yielding(|to| Statement::Argument { to, index: b.position_of(TOTALS) });
+        let preparer = Preparer::new(b, &self.product);
+        preparer.begin();
+        b.each(argument(b, Argument::Rounds), |round| {
+            let [start, end] = self.patches(b, round * argument(b, Argument::Workers) + worker, panels);
+            // The totals' memory may be another buffer's until the stage before has ended.
+            b.await_inputs();
+            results::clear(b, preparer.dst, totals, end - start);
+            self.multiply(b, &preparer, [start, end, panels, totals], round * self.tiles());
+            results::write(b, self, preparer.dst, [start, end, panels, totals]);
+        });
+        preparer.end();
+        b.wait();
+    }
+
+    /// Takes a share through all blocks, and reads each tile while it works on the one before.
+    fn multiply<'b>(&self, b: &'b Builder, preparer: &Preparer<'b>, share: [Scalar<'b>; 4], blocks_before: Scalar<'b>) {
+        let ([start, end, panels, totals], Product { format, columns, split, .. }) = (share, self.product);
+        let tile_bytes = format.tile_bytes(TILE_COLUMNS) as u32;
+        let buffers = [(); 2].map(|()| b.scratch(tile_bytes as usize));
+        let read = |band: Scalar<'b>, block: Scalar<'b>, to: Scalar<'b>| match split {
+            Split::Tiles => b.read(WEIGHTS, band * self.tiles() + block, 0u32, tile_bytes, to),
+            Split::Bands { .. } => {
+                let offset = block * tile_bytes;
+                b.read(WEIGHTS, band, offset, (format.band_bytes(columns).scalar(b) - offset).min(tile_bytes), to)
+            }
+        };
+        let (first_band, tile) = (start / panels, b.variable(buffers[0]));
+        b.when(start.less(end), || read(first_band, 0u32.scalar(b), tile));
+        b.each(self.tiles(), |block| {
+            let count = blocks_before + block;
+            b.add(Statement::Wide(Step::AwaitBlocks((count + 1u32).operand(b))));
+            let (band, patch) = (b.variable(first_band), b.variable(start));
+            b.when(start.less(end), || {
+                b.repeat(|| {
+                    let (stop, other) = (((band + 1u32) * panels).min(end), tile ^ (buffers[0] ^ buffers[1]));
+                    let (next_band, next_block) = (b.variable(band + 1u32), b.variable(block));
+                    b.when(stop.equals(end), || {
+                        next_band.set(first_band);
+                        next_block.increase(1u32);
+                    });
+                    b.wait();
+                    b.when(next_block.less(self.tiles()), || read(next_band, next_block, other));
+                    let places = [tile, (patch - start) * PATCH_BYTES + totals, count % 2u32 * abi::BLOCK_BYTES];
+                    let own = [patch - band * panels, stop - patch];
+                    let (whole, tail) = (columns / TILE_COLUMNS, columns % TILE_COLUMNS);
+                    match (whole, tail) {
+                        (_, 0) => preparer.tile(TILE_COLUMNS, places, own),
+                        (0, _) => preparer.tile(tail, places, own),
+                        _ => {
+                            b.when(block.less(whole), || preparer.tile(TILE_COLUMNS, places, own));
+                            b.when(block.equals(whole), || preparer.tile(tail, places, own));
+                        }
+                    }
+                    tile.set(other);
+                    band.increase(1u32);
+                    patch.set(stop);
+                    patch.less(end)
+                })
+            });
+            b.add(Statement::Wide(Step::Finished((count % 2u32).operand(b))));
+        });
+    }
+}

@@ -1,0 +1,165 @@
+//! What the SFPU makes of a tile before it is folded: the table of multipliers, the leading faces and the factors.
+
+use std::array::from_fn;
+
+use vttc_plan::activations::FROM_DIGIT;
+use vttc_plan::lane::CELLS;
+use vttc_plan::tile::TILE_COLUMNS;
+
+use crate::builder::{Builder, Cells, IntoScalar, Scalar, Statement, Vector};
+use crate::lower::wide::{Room, Step, Tile};
+use crate::ops::product::Product;
+use crate::ops::product::digits::{self, PrePass};
+use crate::ops::product::folding::{FOLD_ROW, Folding, HALF_ROWS};
+use crate::ops::product::scales::{self, ScaleReader};
+
+/// Cancels the exponent of the codes.
+const TO_SRC_B: f32 = 1.0 / FROM_DIGIT;
+
+/// The first cells of what the pre-pass is followed by.
+const TABLE: usize = FOLD_ROW as usize / 2;
+const LEADING_FACES: usize = (HALF_ROWS + FOLD_ROW) as usize / 2;
+const STORED: usize = LEADING_FACES + 40;
+const HALF_WORDS: usize = STORED + 8;
+
+pub struct Preparer<'b> {
+    b: &'b Builder,
+    folding: &'static Folding,
+    pre_pass: PrePass<'b>,
+    room: Room,
+    /// The turns use all of Dst, so no cell is free for a spill.
+    pub dst: Cells<'b>,
+}
+
+/// The group and the parity of each row's outputs, in a vector of scales.
+fn quarters<T>(vectors: [T; 4]) -> impl Iterator<Item = (u32, usize, T)> {
+    vectors.into_iter().enumerate().map(|(quarter, vector)| (quarter as u32 % 2, quarter / 2, vector))
+}
+
+impl<'b> Preparer<'b> {
+    pub fn new(b: &'b Builder, product: &Product) -> Preparer<'b> {
+        let (folding, dst) = (Folding::of(product.format), b.cells(CELLS.into()));
+        let (cells, scratch) = (dst.part(0, digits::CELLS), b.scratch(digits::SCRATCH_BYTES));
+        let faces = folding.leading_faces() + 32 * folding.faces();
+        let room = Room {
+            constants: b.scratch(1024),
+            table: b.scratch(64 * (Room::TABLE_ROW + folding.table_rows()) as usize),
+            faces: b.scratch(17 * 16 * faces as usize),
+        };
+        Preparer { b, folding, pre_pass: PrePass { builder: b, cells, scratch, safe: product.safe_codes }, room, dst }
+    }
+
+    /// Makes the constants that every fold needs.
+    pub fn begin(&self) {
+        let (b, folding) = (self.b, self.folding);
+        let offsets = folding.offsets.iter().map(|offset| offset.0).chain([1.0; 2]);
+        for (block, value) in [1.0, -1.0].into_iter().chain(offsets).take(4).enumerate() {
+            let half = (f32::to_bits(value) >> 16) + (125 << 7);
+            self.dst.part(2 * block, 2).fill(half << 16 | half);
+        }
+        self.dst.part(0, 8).flush(self.room.constants);
+
+        // Dst is rounded as it is aligned to a large number.
+        let rounder = |grid: Option<&u32>| 1.5 * (1 << 23) as f32 * grid.map_or(1.0, |&grid| grid as f32);
+        let rows = [rounder(folding.grids.first()), rounder(folding.grids.last()), 0.5, 0.0];
+        self.dst.part(8, 2).fill(b.stack(rows.map(|value| b.constant(value * folding.lift * TO_SRC_B))));
+        self.dst.part(8, 2).flush(self.room.table);
+        b.add(Statement::Wide(Step::Begin(folding, self.room)));
+    }
+
+    pub fn end(&self) {
+        self.b.add(Statement::Wide(Step::End));
+    }
+
+    /// Adds a tile's terms to the totals of `count` panels from `first` on. `block` is an offset among the blocks.
+    pub fn tile(&self, columns: usize, [tile, totals, block]: [Scalar<'b>; 3], [first, count]: [Scalar<'b>; 2]) {
+        let (b, folding, format) = (self.b, self.folding, self.folding.format);
+        let digits = self.pre_pass.define(format, tile, columns);
+        let half_words = self.dst.part(HALF_WORDS, format.half_words(columns));
+        let stored = self.dst.part(STORED, 2 * format.half_words(columns).div_ceil(4));
+        stored.fetch_rows(tile + format.scales_offset(columns), format.half_words(columns));
+        scales::split_half_words(b, stored, half_words);
+        let scales = ScaleReader { format, half_word: &|index| half_words.at(index) };
+
+        self.table(&scales);
+        self.leading_faces(&scales);
+        self.factors(&scales, columns);
+        self.dst.part(TABLE, folding.table_rows() as usize / 2).flush(self.room.table + 64 * Room::TABLE_ROW);
+        let sources = digits.digits.into_iter().map(|digit| digit.sources).collect();
+        let operands = [tile, totals, block, first, count].map(|scalar| scalar.operand(b));
+        b.add(Statement::Wide(Step::Tile(Tile { folding, columns, room: self.room, sources }, operands)));
+    }
+
+    /// For each quarter of the outputs, a vector whose rows are four spans.
+    fn four_spans(&self, first: usize, of_span: impl Fn(usize) -> Vector<'b>) -> [Vector<'b>; 4] {
+        self.b.transpose(from_fn(|index| of_span(first + index)))
+    }
+
+    fn table(&self, scales: &ScaleReader<'_, 'b>) {
+        let (b, folding) = (self.b, self.folding);
+        let signs = if folding.grids.is_empty() { &[1.0][..] } else { &[1.0, -1.0] };
+        for first in (0..folding.table_spans() as usize).step_by(4) {
+            let spans = |of_span: &dyn Fn(usize) -> Vector<'b>| match folding.is_nested() {
+                true => self.four_spans(first, of_span).map(Some),
+                false => [None; 4],
+            };
+            let put = |multiplier: usize,
+                       place: u32,
+                       (group, parity, values): (u32, usize, Option<Vector<'b>>),
+                       factor: f32| {
+                let row = folding.table_row(multiplier, place, group) as usize + first;
+                let factor = factor * TO_SRC_B;
+                self.dst.at(TABLE + row / 2 + parity).set(values.map_or(b.constant(factor), |values| values * factor));
+            };
+            for quarter in quarters(spans(&|span| scales.scale(span))) {
+                for (index, multiplier) in folding.multipliers.iter().enumerate() {
+                    signs.iter().for_each(|&sign| put(index, folding.place_of(sign < 0.0), quarter, sign * multiplier));
+                }
+            }
+            if folding.has_floor() {
+                quarters(spans(&|span| scales.minimum(span)))
+                    .for_each(|quarter| put(folding.multipliers.len(), 0, quarter, 1.0));
+            }
+        }
+    }
+
+    /// A face of minima has the eight spans, and then each times 64, to meet the two digits of the sums.
+    fn leading_faces(&self, scales: &ScaleReader<'_, 'b>) {
+        let face = |index: usize| self.dst.part(LEADING_FACES + 8 * index, 8);
+        face(0).fill(1.0 / 16.0);
+        for first in [0, 4].into_iter().filter(|_| self.folding.takes_sums()) {
+            for (group, parity, minima) in quarters(self.four_spans(first, |span| scales.minimum(span))) {
+                let high = minima.greater(31.5) & 32.0;
+                for (digit, values) in [high, minima - high].into_iter().enumerate() {
+                    let face = face(1 + 2 * group as usize + digit);
+                    face.at(first / 2 + parity).set(values);
+                    face.at(4 + first / 2 + parity).set(values * 64.0);
+                }
+            }
+        }
+    }
+
+    /// Gives each half of Dst the float scales of the groups that its turns have.
+    fn factors(&self, scales: &ScaleReader<'_, 'b>, columns: usize) {
+        let folding = self.folding;
+        let put = |index: u32, kind: u32, factor: Vector<'b>| {
+            for (group, parity, values) in quarters(factor.spread()) {
+                // The fold takes a turn for each 32 columns, and the first is in half 0.
+                let own_half = (columns as u32 / 32 + group) % 2;
+                for half in (0..2).filter(|&half| folding.groups == 2 || half == own_half) {
+                    let row = HALF_ROWS * half + folding.factor_row(index + group * (folding.groups - 1), kind);
+                    self.dst.at(row as usize / 2 + parity).set(values);
+                }
+            }
+        };
+        if folding.is_nested() {
+            debug_assert_eq!(columns, TILE_COLUMNS);
+            put(0, 0, scales.outer_scale() * (1.0 / folding.lift));
+            return (1..folding.kinds()).for_each(|kind| put(0, kind, scales.outer_minimum()));
+        }
+        for span in 0..columns / folding.format.span {
+            put(span as u32, 0, scales.scale(span));
+            (1..folding.kinds()).for_each(|kind| put(span as u32, kind, scales.minimum(span)));
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The host twin of the wide product. Here an item is one band of one panel.
+
+use std::ops::Range;
+
+use vttc_plan::activations::PANEL;
+use vttc_plan::{Access, WideProduct};
+
+use super::{Band, Multiplier, format_of, operands_of, tiles};
+use crate::host::backend::Backend;
+use crate::host::memory::Memory;
+
+fn rows(wide: &WideProduct, memory: &Memory) -> Result<u32, String> {
+    Ok(memory.word(memory.manifest().row_set(wide.product.rows).count)?.min(wide.product.tokens))
+}
+
+impl Multiplier {
+    pub fn wide_item_count(wide: &WideProduct, memory: &Memory) -> Result<u32, String> {
+        Ok(rows(wide, memory)?.div_ceil(PANEL) * wide.bands)
+    }
+
+    /// The next wide product has other activations.
+    pub fn forget_panel(&mut self) {
+        self.panel = None;
+    }
+
+    #[inline(always)]
+    pub fn wide_items<B: Backend>(
+        &mut self,
+        backend: B,
+        wide: &WideProduct,
+        operands: &[Access],
+        memory: &Memory,
+        items: Range<u32>,
+    ) -> Result<(), String> {
+        let (product, rows) = (&wide.product, rows(wide, memory)?);
+        let (format, operands) = (format_of(product)?, operands_of(product, operands)?);
+        let per_band = if product.by_tile { tiles(product) } else { 1 };
+        for (panel, band) in items.map(|item| (item / wide.bands, item % wide.bands)) {
+            if self.panel.replace(panel) != Some(panel) {
+                let tokens = rows.saturating_sub(panel * PANEL).min(PANEL);
+                self.take_rows(backend, product, (operands.x, panel), tokens, memory)?;
+            }
+            let stored = memory.constants(operands.weights, band * per_band, per_band)?;
+            backend.band(self, format, &Band { stored, columns: product.columns as usize, first_tile: 0 });
+            self.write(backend, product, &operands, [panel * PANEL, wide.first_band + band], memory)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! A whole prompt by the emulator's clock.
+//!
+//! A wide step takes the emulator minutes, but its layers repeat. So only one layer of each kind is run, and the commands of the
+//! others get no items. Only attention depends on the depth, so it alone is run again at some later steps.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use vttc_ir::split_layer;
+use vttc_plan::activations::MAX_TOKENS;
+use vttc_plan::{Command, Kind, Manifest};
+
+use super::timeline::Timeline;
+
+/// Runs one step of so many rows from a depth on, with no items for the commands that are listed.
+pub type RunStep<'a> = dyn FnMut(usize, usize, &[usize]) -> Result<Timeline> + 'a;
+
+/// The stages of the widest trace, each named by its first command.
+struct Stages<'m> {
+    commands: HashMap<usize, &'m [Command]>,
+    /// For each stage that is run, how many of a step's it stands for.
+    repeats: HashMap<usize, u64>,
+    kinds_of_layer: usize,
+}
+
+impl<'m> Stages<'m> {
+    fn of(manifest: &'m Manifest) -> Stages<'m> {
+        let trace = manifest.traces.last().expect("a plan has traces");
+        let first = manifest.commands().count() - trace.commands().count();
+        let all = trace.phases.iter().flat_map(|phase| phase.stages());
+        let all: Vec<(usize, &[Command])> =
+            all.scan(first, |next, stage| Some((std::mem::replace(next, *next + stage.len()), stage))).collect();
+        let layer_of = |stage: &'m [Command]| split_layer(&stage[0].name).0;
+        // The scheduler is command 0.
+        let (mut repeats, mut kinds) = (HashMap::from([(0, 1)]), Vec::<&[(usize, &[Command])]>::new());
+        for run in all.chunk_by(|a, b| layer_of(a.1) == layer_of(b.1)) {
+            let work = |run: &[(usize, &'m [Command])]| -> Vec<_> {
+                let commands = run.iter().flat_map(|stage| stage.1);
+                commands
+                    .map(|command| (split_layer(&command.name).1, command.work, command.items, command.barrier))
+                    .collect()
+            };
+            let known = kinds.iter().copied().find(|known| work(known) == work(run));
+            kinds.extend(known.is_none().then_some(run));
+            known.unwrap_or(run).iter().for_each(|stage| *repeats.entry(stage.0).or_default() += 1);
+        }
+        let kinds_of_layer = kinds.iter().filter(|run| layer_of(run[0].1).is_some()).count();
+        Stages { commands: all.into_iter().collect(), repeats, kinds_of_layer }
+    }
+
+    /// The commands of all stages but those that stand for others and are `wanted`.
+    fn idle(&self, wanted: &dyn Fn(usize) -> bool) -> Vec<usize> {
+        let idle = self.commands.iter().filter(|&(&first, _)| !(self.repeats.contains_key(&first) && wanted(first)));
+        idle.flat_map(|(&first, stage)| first..first + stage.len()).collect()
+    }
+}
+
+pub struct PromptTime {
+    pub clocks: f64,
+    /// Says what was run, unless all was.
+    pub method: Option<String>,
+    pub first_step: Timeline,
+}
+
+/// The rows that a long prompt gets in each step. A window's ring lets it go on only by whole pages.
+fn step_rows(manifest: &Manifest) -> usize {
+    let rows = manifest.traces.iter().map(|trace| trace.rows).fold(1, u32::max);
+    let is_read_state =
+        |access: &vttc_plan::Access| !access.writes() && manifest.buffer(access.buffer).kind == Kind::State;
+    let has_rings = manifest.commands().flat_map(|command| &command.operands).any(is_read_state);
+    let pages = vttc_kernels::CacheLayout::step_pages(rows) as u32 * manifest.page_positions();
+    (if has_rings { rows.min(pages) } else { rows }) as usize
+}
+
+/// At a step between those that were timed, by a straight line.
+fn interpolate(known: &[(usize, f64)], step: usize) -> f64 {
+    let after = known.partition_point(|&(at, _)| at < step);
+    let ((from, low), (to, high)) = (known[after.saturating_sub(1)], known[after]);
+    low + (high - low) * (step - from) as f64 / (to - from).max(1) as f64
+}
+
+/// `can_idle` tells whether the plan says where its counts of items are.
+pub fn time(
+    manifest: &Manifest,
+    [depth, tokens]: [usize; 2],
+    [is_whole, can_idle]: [bool; 2],
+    run: &mut RunStep,
+) -> Result<PromptTime> {
+    let (stages, widest) = (Stages::of(manifest), step_rows(manifest));
+    let steps: Vec<[usize; 2]> =
+        (0..tokens).step_by(widest).map(|done| [depth + done, widest.min(tokens - done)]).collect();
+    let phases = manifest.traces.iter().flat_map(|trace| &trace.phases);
+    let always_runs: Vec<bool> =
+        phases.flat_map(|phase| phase.commands.iter().map(|_| phase.needs.is_none())).collect();
+    let (last, in_body) = (steps.len() - 1, |first: usize| always_runs[first]);
+    // A product that takes its weights from the rings cannot be left out.
+    let is_sampled = |step: usize| !is_whole && can_idle && steps[step][1] > MAX_TOKENS as usize;
+    let attends = |first: usize| {
+        let mut accesses =
+            stages.commands.get(&first).into_iter().flat_map(|stage| stage.iter()).flat_map(|it| &it.operands);
+        accesses.any(|access| {
+            !access.writes() && matches!(manifest.buffer(access.buffer).kind, Kind::KvCache | Kind::State)
+        })
+    };
+    // The clocks of a step's body, of the attention among those, and of its head.
+    let mut timelines = Vec::new();
+    let mut time = |step: usize, wanted: &dyn Fn(usize) -> bool| -> Result<[f64; 3]> {
+        let [depth, rows] = steps[step];
+        let idle = if is_sampled(step) { stages.idle(&|first| !in_body(first) || wanted(first)) } else { Vec::new() };
+        let mut timeline = run(depth, rows, &idle)?;
+        timeline.repeats = is_sampled(step).then(|| stages.repeats.clone());
+        let parts: [&dyn Fn(usize) -> bool; 3] = [&in_body, &attends, &|first| !in_body(first)];
+        let clocks = parts.map(|part| timeline.clocks(manifest, part) as f64);
+        timelines.push(timeline);
+        Ok(clocks)
+    };
+
+    // All steps but the last are alike, but for their depth. A window stops growing within the first few.
+    let mut probes: Vec<usize> = if is_whole { (0..last).collect() } else { vec![0, 2, last.saturating_sub(1)] };
+    probes.retain(|&step| step < last);
+    probes.dedup();
+    let (mut known, mut rest) = (Vec::new(), 0.0);
+    for step in probes {
+        let only_attends = step > 0 && is_sampled(step);
+        let [body, attention, _] = time(step, &|first| !only_attends || attends(first))?;
+        rest = if only_attends { rest } else { body - attention };
+        known.push((step, rest + attention));
+    }
+    let [body, _, head] = time(last, &|_| true)?;
+    let clocks = (0..last).map(|step| interpolate(&known, step)).sum::<f64>() + body + head;
+    let timed = format!("{} of its {} steps", known.len() + 1, steps.len());
+    let method = match is_sampled(0) {
+        true => Some(format!("from one of each of {} kinds of layer in {timed}", stages.kinds_of_layer)),
+        false => (known.len() < last).then(|| format!("from {timed}")),
+    };
+    Ok(PromptTime { clocks, method, first_step: timelines.swap_remove(0) })
+}
