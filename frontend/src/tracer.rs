@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use vttc_ir::elementwise::{Function, X, Y};
-use vttc_ir::{Attention, CacheType, DeltaRule, Expression, Graph, Op, Rope, Slice, ValueId};
+use vttc_ir::{Attention, CacheType, DeltaRule, Expression, Graph, Op, Rope, Slice, StateSpace, ValueId};
 
 pub use self::constants::ShortDivisors;
 pub use self::experts::{Mixture, Stacks};
@@ -72,11 +72,7 @@ impl<'a> Tracer<'a> {
 
     /// Each token's row of the table `NAME.weight`.
     pub fn embed(&'a self, name: &'static str, vocabulary: usize, width: usize) -> Plane<'a> {
-        let known = {
-            let graph = &self.record.borrow().graph;
-            graph.values().find(|&value| graph[value].op == Op::Token)
-        };
-        let token = known.or_else(|| self.add(Op::Token, "token".into(), &[]));
+        let token = self.once(Op::Token, "token");
         let table = self.dequantised(format!("{name}.weight"), name, vocabulary, width);
         Plane { tracer: self, id: self.add(Op::Gather, name.into(), &[token, table]), width, stem: name }
     }
@@ -89,6 +85,15 @@ impl<'a> Tracer<'a> {
         let operands = operands.iter().copied().collect::<Option<Vec<_>>>()?;
         let record = &mut *self.record.borrow_mut();
         record.graph.add(op, &name, &operands).map_err(|error| record.problems.push(error.to_string())).ok()
+    }
+
+    /// An op without operands, which all blocks share.
+    fn once(&self, op: Op, name: &str) -> Option<ValueId> {
+        let known = {
+            let graph = &self.record.borrow().graph;
+            graph.values().find(|&value| graph[value].op == op)
+        };
+        known.or_else(|| self.add(op, name.into(), &[]))
     }
 
     fn weight(&self, name: String, rows: usize, columns: usize) -> Option<ValueId> {
@@ -280,7 +285,24 @@ impl<'a> Plane<'a> {
 
     pub fn conv_silu(self, name: &str, taps: usize) -> Plane<'a> {
         let taps = self.tracer.weight(self.tracer.scoped(&format!("{name}.weight")), self.width, taps);
-        self.then(Op::ConvSilu, name, &[taps])
+        let bias = format!("{name}.bias");
+        let bias = self.tracer.block_has(&bias).then(|| self.tracer.vector(&bias, self.width));
+        self.then(Op::ConvSilu, name, &[&[taps], bias.as_slice()].concat())
+    }
+
+    /// Mamba-2 over these joined values, inputs and outputs of the state.
+    pub fn state_space(self, intervals: Plane, op: StateSpace) -> Plane<'a> {
+        let [a, d] = ["ssm_a", "ssm_d"].map(|name| self.tracer.flattened(name, op.heads, 1));
+        let dt_bias = self.tracer.vector("ssm_dt.bias", op.heads);
+        let output = self.then(Op::StateSpace(op), "state_space", &[intervals.id, a, dt_bias, d]);
+        Plane { width: op.heads * op.head_dim, ..output }
+    }
+
+    /// An RMS norm of each of so many equal parts, which have their own weights.
+    pub fn group_norm(self, name: &str, groups: usize, epsilon: f32) -> Plane<'a> {
+        let weights = self.tracer.flattened(&format!("{name}.weight"), groups, self.width / groups);
+        let normed = self.bare_norm(&format!("{name}_bare"), self.width / groups, epsilon);
+        normed.then(Op::Elementwise(X * Y), name, &[weights])
     }
 
     /// The gated delta rule over these joined q, k and v heads.

@@ -1,6 +1,6 @@
 //! The ops of a mixture of experts: feed-forward networks of one shape, of which each token goes through a few.
 
-use crate::{Expression, Precision};
+use crate::{Expression, Precision, Slice};
 
 /// Each variant's comment starts with its operands. All have kernels, so fusion leaves them as they are.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +14,14 @@ pub enum ExpertOp {
     /// (x, route, optionally a plane and the one value whose sigmoid is its weight, optional plane to add): the sum of the
     /// chosen experts' values times their weights, and then of the planes, in that order.
     Combine,
+
+    // These make a product with a matrix for each head, as if the heads were experts that every token chooses.
+    /// (): the route to all of so many experts, in their order, each with the weight 1.
+    RouteToAll { experts: usize },
+    /// (x, route): a dispatch in which each choice takes the slice of its own run of the plane.
+    Deal { slice: Slice, quantise: Option<Precision> },
+    /// (x, route): a plane with the choices' values side by side.
+    Join,
 }
 
 /// How scores choose and weigh experts. The highest come first, and a tie goes to the lower index.
@@ -56,6 +64,9 @@ impl ExpertOp {
             ExpertOp::Dispatch { .. } => "dispatch",
             ExpertOp::Product => "expert_product",
             ExpertOp::Combine => "combine",
+            ExpertOp::RouteToAll { .. } => "route_to_all",
+            ExpertOp::Deal { .. } => "deal",
+            ExpertOp::Join => "join",
         }
     }
 }

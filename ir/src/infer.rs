@@ -2,7 +2,7 @@
 
 use crate::{
     Attention, AttentionOptions, CacheType, DeltaRule, Encoding, Error, Expression, Gain, Heads, Op, Rope, RopeScaling,
-    Rowwise, Slice, Type,
+    Rowwise, Slice, StateSpace, Type,
 };
 
 /// No model comes near this, and a product of two such sizes cannot overflow.
@@ -51,7 +51,13 @@ fn result_type(op: &Op, operands: &[Type]) -> Checked<Type> {
             Op::Attention(shape),
             &[Plane { width }, Cache { width: keys, .. }, Cache { width: values, .. }, ref others @ ..],
         ) => attention(shape, width, [keys, values], others)?,
-        (Op::ConvSilu, &[Plane { width }, Matrix { rows, .. }]) => {
+        (Op::StateSpace(shape), &[joined, intervals, a, dt_bias, d]) => {
+            same_plane(intervals, shape.heads)?;
+            [a, dt_bias, d].into_iter().try_for_each(|found| vector(found, shape.heads))?;
+            state_space(shape, joined)?
+        }
+        (Op::ConvSilu, &[Plane { width }, Matrix { rows, .. }, ref bias @ ..]) if bias.len() <= 1 => {
+            bias.iter().try_for_each(|&found| vector(found, width))?;
             require!(rows == width, "the taps need a row for each of the {width} channels");
             Plane { width }
         }
@@ -241,7 +247,7 @@ fn attention(shape: &Attention, width: usize, caches: [usize; 2], others: &[Type
 }
 
 fn delta_rule(shape: &DeltaRule, width: usize) -> Checked<Type> {
-    let DeltaRule { key_heads, value_heads, head_dim, epsilon } = *shape;
+    let DeltaRule { key_heads, value_heads, head_dim, epsilon, .. } = *shape;
     size("key_heads", key_heads)?;
     size("value_heads", value_heads)?;
     size("head_dim", head_dim)?;
@@ -250,4 +256,14 @@ fn delta_rule(shape: &DeltaRule, width: usize) -> Checked<Type> {
     let joined = 2 * key_heads + value_heads;
     require!(width == joined * head_dim, "q, k and v should be {joined} heads of {head_dim}");
     Ok(Type::Plane { width: value_heads * head_dim })
+}
+
+fn state_space(shape: &StateSpace, joined: Type) -> Checked<Type> {
+    let StateSpace { heads, head_dim, groups, state_dim } = *shape;
+    size("head_dim", head_dim)?;
+    size("groups", groups)?;
+    size("state_dim", state_dim)?;
+    require!(heads % groups == 0, "{groups} groups do not divide {heads} heads");
+    same_plane(joined, shape.joined_width())?;
+    Ok(Type::Plane { width: heads * head_dim })
 }

@@ -25,6 +25,7 @@ pub use infer::infer;
 pub use module::Module;
 pub use op::{
     Attention, AttentionOptions, DeltaRule, Gain, Heads, Op, Pairing, Precision, Rope, RopeScaling, Rowwise, Slice,
+    StateSpace,
 };
 pub use types::{CacheType, Encoding, Type};
 pub use verify::{verify, verify_module};

@@ -22,10 +22,12 @@ pub enum Op {
     Experts(ExpertOp),
     /// (queries, key cache, value cache, the latent queries if any, the vector of sinks if any)
     Attention(Attention),
-    /// (x, taps): `silu` of a causal convolution of each channel. Taps has a row per channel, the current token last.
+    /// (x, taps, optional vector of biases): `silu` of a causal convolution of each channel. Taps has a row per channel, the current token last.
     ConvSilu,
     /// (q, k and v heads joined; alpha; beta; vector `a`; vector `dt_bias`): the gated delta rule, with its state.
     DeltaRule(DeltaRule),
+    /// (v heads, B groups and C groups joined; intervals; vectors `a`, `dt_bias` and `d`): Mamba-2, with its state.
+    StateSpace(StateSpace),
 
     /// (weight): the same matrix as f32.
     Dequant,
@@ -178,8 +180,28 @@ pub struct AttentionOptions {
 pub struct DeltaRule {
     pub key_heads: usize,
     pub value_heads: usize,
+    /// The value heads of one key head are neighbours, as in a checkpoint. Value head n then uses key head
+    /// `n / (value_heads / key_heads)`.
+    pub grouped: bool,
     pub head_dim: usize,
     pub epsilon: f32,
+}
+
+/// Each head has a state S of `head_dim` by `state_dim`, and head n uses group `n / (heads / groups)`. With
+/// `Δ = softplus(interval + dt_bias)`, a token makes it `exp(Δ·a)·S + Δ·v·Bᵀ`, and gives `S·C + d·v`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StateSpace {
+    pub heads: usize,
+    pub head_dim: usize,
+    pub groups: usize,
+    pub state_dim: usize,
+}
+
+impl StateSpace {
+    /// Of the first operand.
+    pub fn joined_width(&self) -> usize {
+        self.heads * self.head_dim + 2 * self.groups * self.state_dim
+    }
 }
 
 impl AttentionOptions {
@@ -207,6 +229,11 @@ impl DeltaRule {
     /// Whether its sums in chunks are exact, and fit a core.
     pub fn fits_chunks(&self) -> bool {
         matches!(self.head_dim, 64 | 128)
+    }
+
+    /// How many neighbouring value heads use one key head.
+    pub fn run(&self) -> usize {
+        if self.grouped { self.value_heads / self.key_heads } else { 1 }
     }
 }
 
@@ -237,6 +264,7 @@ impl Op {
             Op::ConvSilu => "conv_silu",
             Op::DeltaRule(_) => "delta_rule",
             Op::DeltaChunks(_) => "delta_chunks",
+            Op::StateSpace(_) => "state_space",
             Op::Dequant => "dequant",
             Op::Gather => "gather",
             Op::MatMul => "matmul",
@@ -263,6 +291,7 @@ impl Op {
                 | Op::ConvSilu
                 | Op::DeltaRule(_)
                 | Op::DeltaChunks(_)
+                | Op::StateSpace(_)
                 | Op::PackedGather
                 | Op::Product
                 | Op::Rowwise { .. }

@@ -53,7 +53,10 @@ pub fn select_plane_types(graph: &Graph, options: &PlaneOptions) -> (Graph, Vec<
             }
             (Op::Rowwise { quantise: Some(made), .. }, Type::Quantised { precision: held, .. })
             | (
-                Op::Experts(vttc_ir::ExpertOp::Dispatch { quantise: Some(made), .. }),
+                Op::Experts(
+                    vttc_ir::ExpertOp::Dispatch { quantise: Some(made), .. }
+                    | vttc_ir::ExpertOp::Deal { quantise: Some(made), .. },
+                ),
                 Type::Chosen { precision: Some(held), .. },
             ) => {
                 (*made, *held) = (precision, precision);
@@ -137,7 +140,7 @@ fn why_f32(graph: &Graph, value: ValueId) -> &'static str {
         Op::Product if graph.operands(user)[0] == value => (6, "dense weights multiply f32 values"),
         Op::Product => RESIDUAL,
         Op::Rowwise { kind: Rowwise::Elementwise(expression), .. } if *expression == X + Y => RESIDUAL,
-        Op::ConvSilu | Op::DeltaRule(_) | Op::DeltaChunks(_) => {
+        Op::ConvSilu | Op::DeltaRule(_) | Op::DeltaChunks(_) | Op::StateSpace(_) => {
             (1, "it enters recurrent state, where errors last from token to token")
         }
         Op::Attention(_) => (2, "it enters a softmax, whose exponential amplifies errors"),

@@ -62,7 +62,7 @@ pub fn attention(cache: CacheType) -> Sketch {
 
 /// Heads of 64 go in chunks, and those of 32 a token at a time.
 pub fn recurrence(head_dim: usize) -> Sketch {
-    let op = DeltaRule { key_heads: 1, value_heads: 64 / head_dim, head_dim, epsilon: 1e-6 };
+    let op = DeltaRule { key_heads: 1, value_heads: 64 / head_dim, head_dim, epsilon: 1e-6, grouped: false };
     let channels = 2 * head_dim + 64;
     let (mut s, x) = embedded(Q4_0, 64);
     let [joined, gate] = [channels, 64].map(|rows| s.project(x, Q4_0, rows));

@@ -78,7 +78,7 @@ pub struct Config {
     pub encoding: EncodingChooser,
 }
 
-const CONV_TAPS: usize = 4;
+pub(crate) const CONV_TAPS: usize = 4;
 
 impl Config {
     /// The same model with every matrix in one encoding.
@@ -117,7 +117,8 @@ impl Config {
 
         let mut matrices = 0..;
         for (name, shape) in self.reshaped(self.shapes()) {
-            let stays_f32 = ["conv1d", "ffn_gate_inp", ".bias"].iter().any(|part| name.contains(part));
+            let stays_f32 =
+                ["conv1d", "ffn_gate_inp", ".bias", "norm"].iter().any(|part| name.contains(part)) || shape[0] == 1;
             let place = if shape.len() > 1 && !stays_f32 { matrices.next() } else { None };
             let tensor = Tensor::new(&name, &shape, place.map_or(Encoding::F32, |place| (self.encoding)(&name, place)));
             gguf.tensors.push(Tensor { data: data(&tensor), ..tensor });

@@ -1,8 +1,9 @@
 //! The architectures beyond Llama and Qwen, each as what it changes in Llama's keys and tensors.
 
-use std::collections::BTreeMap;
+mod tensors;
 
-use crate::{Architecture, Config, Random, Tensor, Value};
+use crate::config::CONV_TAPS;
+use crate::{Architecture, Config, Scaling, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Family {
@@ -11,6 +12,30 @@ pub enum Family {
     Gemma4(Gemma4),
     Mistral3,
     Phi3,
+    GptOss,
+    /// Its first block is dense, as is DeepSeek's.
+    Glm4Moe,
+    DeepSeek2(Latent),
+    /// Its blocks are Mamba-2, experts and attention, in turn.
+    Nemotron(Mamba),
+}
+
+/// The model's `head_dim` is that of a key, of which [`Latent::turning`] values turn.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Latent {
+    /// With 0, one matrix makes the queries.
+    pub query_rank: usize,
+    pub rank: usize,
+    pub turning: usize,
+    pub value_dim: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Mamba {
+    pub heads: usize,
+    pub head_dim: usize,
+    pub groups: usize,
+    pub state_dim: usize,
 }
 
 /// Its even blocks have a window.
@@ -37,27 +62,11 @@ impl Family {
             Family::Gemma4(_) => "gemma4",
             Family::Mistral3 => "mistral3",
             Family::Phi3 => "phi3",
+            Family::GptOss => "gpt-oss",
+            Family::Glm4Moe => "glm4moe",
+            Family::DeepSeek2(_) => "deepseek2",
+            Family::Nemotron(_) => "nemotron_h_moe",
         }
-    }
-}
-
-/// The tensors of a model, as one block of it sees them.
-struct Block<'a> {
-    shapes: &'a mut BTreeMap<String, Vec<usize>>,
-    index: usize,
-}
-
-impl Block<'_> {
-    fn set(&mut self, name: &str, shape: &[usize]) {
-        self.shapes.insert(format!("blk.{}.{name}", self.index), shape.into());
-    }
-
-    fn weights(&mut self, names: &[&str], shape: &[usize]) {
-        names.iter().for_each(|name| self.set(&format!("{name}.weight"), shape));
-    }
-
-    fn remove(&mut self, names: &[&str]) {
-        names.iter().for_each(|name| _ = self.shapes.remove(&format!("blk.{}.{name}.weight", self.index)));
     }
 }
 
@@ -68,7 +77,12 @@ impl Config {
 
     /// The values of a head that turn.
     pub(crate) fn rotary(&self) -> usize {
-        if self.family() == Some(Family::Phi3) { self.head_dim / 4 * 3 } else { self.head_dim }
+        match self.family() {
+            Some(Family::Phi3) => self.head_dim / 4 * 3,
+            Some(Family::Glm4Moe) => self.head_dim / 2,
+            Some(Family::DeepSeek2(latent)) => latent.turning,
+            _ => self.head_dim,
+        }
     }
 
     fn each_block<T: Into<Value>>(&self, value: impl Fn(usize) -> T) -> Value {
@@ -79,7 +93,39 @@ impl Config {
         let Some(family) = self.family() else { return Vec::new() };
         match family {
             Family::Granite => GRANITE_SCALES.map(|(key, scale)| (key, scale.into())).into(),
-            Family::Gemma3 => Vec::new(),
+            Family::Gemma3 | Family::GptOss => Vec::new(),
+            Family::Glm4Moe => self.late_experts_settings(),
+            Family::DeepSeek2(latent) => {
+                let sizes = [
+                    ("attention.q_lora_rank", latent.query_rank),
+                    ("attention.kv_lora_rank", latent.rank),
+                    ("attention.key_length", latent.rank + latent.turning),
+                    ("attention.value_length", latent.rank),
+                    ("attention.key_length_mla", self.head_dim),
+                    ("attention.value_length_mla", latent.value_dim),
+                ];
+                let mut keys = self.late_experts_settings();
+                keys.extend(sizes.map(|(key, size)| (key, size.into())));
+                if self.scaling != Scaling::None {
+                    // As DeepSeek V2 has it.
+                    keys.push(("rope.scaling.yarn_log_multiplier", 0.0707.into()));
+                    keys.extend([("expert_gating_func", 1.into()), ("expert_weights_norm", false.into())]);
+                }
+                keys
+            }
+            Family::Nemotron(mamba) => vec![
+                ("feed_forward_length", self.each_block(|block| [0, self.feed_forward, 0][block % 3])),
+                ("attention.head_count_kv", self.each_block(|block| [0, 0, self.kv_heads][block % 3])),
+                ("attention.layer_norm_epsilon", self.epsilon.into()),
+                ("expert_shared_feed_forward_length", (2 * self.feed_forward).into()),
+                ("expert_weights_norm", true.into()),
+                ("expert_weights_scale", 1.5.into()),
+                ("ssm.conv_kernel", CONV_TAPS.into()),
+                ("ssm.state_size", mamba.state_dim.into()),
+                ("ssm.group_count", mamba.groups.into()),
+                ("ssm.time_step_rank", mamba.heads.into()),
+                ("ssm.inner_size", (mamba.heads * mamba.head_dim).into()),
+            ],
             Family::Gemma4(gemma) => vec![
                 ("attention.key_length", self.head_dim.into()),
                 ("attention.value_length", self.head_dim.into()),
@@ -105,83 +151,14 @@ impl Config {
         }
     }
 
-    pub(crate) fn reshaped(&self, llama: Vec<(String, Vec<usize>)>) -> Vec<(String, Vec<usize>)> {
-        let Some(family) = self.family() else { return llama };
-        let mut shapes: BTreeMap<_, _> = llama.into_iter().collect();
-        (0..self.blocks).for_each(|index| self.reshape_block(family, &mut Block { shapes: &mut shapes, index }));
-        let mut set = |name: &str, shape: &[usize]| _ = shapes.insert(format!("{name}.weight"), shape.into());
-        match family {
-            Family::Gemma4(Gemma4 { own_embedding, .. }) => {
-                set("rope_freqs", &[self.head_dim / 2]);
-                if own_embedding > 0 {
-                    set("per_layer_token_embd", &[self.blocks * own_embedding, self.vocabulary]);
-                    set("per_layer_model_proj", &[self.hidden, self.blocks * own_embedding]);
-                    set("per_layer_proj_norm", &[own_embedding]);
-                }
-            }
-            Family::Phi3 => {
-                ["rope_factors_long", "rope_factors_short"].into_iter().for_each(|name| set(name, &[self.rotary() / 2]))
-            }
-            _ => {}
-        }
-        shapes.into_iter().collect()
-    }
-
-    fn reshape_block(&self, family: Family, block: &mut Block) {
-        let Config { hidden, heads, kv_heads, head_dim, .. } = *self;
-        match family {
-            Family::Granite | Family::Mistral3 => {}
-            Family::Gemma3 => {
-                block.weights(&["post_attention_norm", "post_ffw_norm"], &[hidden]);
-                block.weights(&["attn_q_norm", "attn_k_norm"], &[head_dim]);
-            }
-            Family::Gemma4(gemma) => self.reshape_gemma4(gemma, block),
-            Family::Phi3 => {
-                block.remove(&["attn_q", "attn_k", "attn_v", "ffn_gate"]);
-                block.weights(&["attn_qkv"], &[hidden, (heads + 2 * kv_heads) * head_dim]);
-                block.weights(&["ffn_up"], &[hidden, 2 * self.feed_forward]);
-            }
-        }
-    }
-
-    fn reshape_gemma4(&self, gemma: Gemma4, block: &mut Block) {
-        let (hidden, slides) = (self.hidden, block.index.is_multiple_of(2));
-        let (kv_heads, head_dim) =
-            if slides { (gemma.window_kv_heads, gemma.window_head_dim) } else { (self.kv_heads, self.head_dim) };
-        block.weights(&["post_attention_norm", "post_ffw_norm"], &[hidden]);
-        block.weights(&["attn_q_norm", "attn_k_norm"], &[head_dim]);
-        block.weights(&["attn_q"], &[hidden, self.heads * head_dim]);
-        block.weights(&["attn_k", "attn_v"], &[hidden, kv_heads * head_dim]);
-        block.weights(&["attn_output"], &[self.heads * head_dim, hidden]);
-        block.weights(&["layer_output_scale"], &[1]);
-        if gemma.own_embedding > 0 {
-            block.weights(&["inp_gate"], &[hidden, gemma.own_embedding]);
-            block.weights(&["proj"], &[gemma.own_embedding, hidden]);
-            block.weights(&["post_norm"], &[hidden]);
-        } else if !slides {
-            block.remove(&["attn_v"]);
-        }
-        if block.index + gemma.sharing_blocks >= self.blocks {
-            block.remove(&["attn_k", "attn_v", "attn_k_norm"]);
-        }
-    }
-
-    /// The vectors for which the usual values would hide a part of the model, or make it chaotic.
-    pub(crate) fn family_data(&self, tensor: &Tensor) -> Option<Vec<u8>> {
-        let count: usize = tensor.shape.iter().product();
-        let root = (count as f32).sqrt();
-        let (low, high) = match (self.family()?, tensor.name.rsplit('.').nth(1)?) {
-            // The embedding has been multiplied by that root.
-            (Family::Gemma3 | Family::Gemma4(_), "post_attention_norm" | "post_ffw_norm" | "post_norm") => {
-                (0.3 * root, 0.9 * root)
-            }
-            (Family::Gemma4(_), "attn_q_norm") => (0.7 / root, 2.0 / root),
-            (_, "layer_output_scale") => (0.5, 0.9),
-            (_, "rope_factors_long") => (2.0, 8.0),
-            (_, "rope_factors_short") => (1.0, 2.0),
-            _ => return None,
-        };
-        let mut random = Random::named(self.seed, &tensor.name);
-        Some((0..count).flat_map(|_| random.between(low, high).to_le_bytes()).collect())
+    fn late_experts_settings(&self) -> Vec<(&'static str, Value)> {
+        vec![
+            ("rope.dimension_count", self.rotary().into()),
+            ("leading_dense_block_count", 1.into()),
+            ("expert_shared_count", 1.into()),
+            ("expert_gating_func", 2.into()),
+            ("expert_weights_norm", true.into()),
+            ("expert_weights_scale", 1.8.into()),
+        ]
     }
 }

@@ -1,5 +1,7 @@
 //! The same models as `transformers` checkpoints.
 
+mod families;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, io};
@@ -9,18 +11,18 @@ use serde_json::{Value, json};
 use vttc_ir::Encoding;
 
 use crate::vocabulary::{CHAT_TEMPLATE, CONTROL, Vocabulary};
-use crate::{Architecture, Config, Scaling, Tensor, Tokenizer};
+use crate::{Architecture, Config, Family, Scaling, Tensor, Tokenizer};
 
 impl Config {
     /// Writes a folder that computes what [`Config::gguf`] does.
     ///
     /// # Panics
-    /// Unless the model has dense weights and byte-level BPE, and is not `qwen35`.
+    /// Unless the model has dense weights and byte-level BPE, and is of a family that vttc reads as safetensors.
     pub fn write_safetensors(&self, folder: &Path, shards: usize) -> io::Result<()> {
         fs::create_dir_all(folder)?;
         let write = |name: &str, json: Value| fs::write(folder.join(name), json.to_string());
         let vocabulary = Vocabulary::new(self.tokenizer, self.vocabulary);
-        write("config.json", self.config_json(&vocabulary))?;
+        write("config.json", self.with_particulars(self.config_json(&vocabulary)))?;
         write("tokenizer.json", self.tokenizer_json(&vocabulary))?;
         let Vocabulary { bos, eos, add_bos, .. } = vocabulary;
         let options =
@@ -28,8 +30,12 @@ impl Config {
         write("tokenizer_config.json", options)?;
 
         let mut tensors = self.gguf().tensors;
-        tensors.retain(|tensor| tensor.name != "rope_freqs.weight");
+        if self.family() == Some(Family::Granite) {
+            families::join_experts(&mut tensors);
+        }
+        tensors.retain(|tensor| !tensor.name.starts_with("rope_"));
         tensors.iter_mut().for_each(|tensor| self.pair_by_halves(tensor));
+        let tensors: Vec<Tensor> = tensors.into_iter().flat_map(|tensor| self.unconverted(tensor)).collect();
         let mut weight_map = BTreeMap::new();
         for shard in 0..shards {
             let file = match shards {
@@ -37,7 +43,7 @@ impl Config {
                 _ => format!("model-{:05}-of-{shards:05}.safetensors", shard + 1),
             };
             let share = tensors.iter().skip(shard).step_by(shards);
-            let views: Vec<_> = share.map(|tensor| (checkpoint_name(&tensor.name), view(tensor))).collect();
+            let views: Vec<_> = share.map(|tensor| (tensor.name.clone(), view(tensor))).collect();
             weight_map.extend(views.iter().map(|(name, _)| (name.clone(), file.clone())));
             fs::write(folder.join(file), safetensors::serialize(views, None).map_err(io::Error::other)?)?;
         }
@@ -47,7 +53,7 @@ impl Config {
     /// Undoes the reordering of Llama's q and k rows that conversion to GGUF does.
     fn pair_by_halves(&self, tensor: &mut Tensor) {
         let turns = tensor.name.ends_with("attn_q.weight") || tensor.name.ends_with("attn_k.weight");
-        if turns && self.architecture == Architecture::Llama {
+        if turns && matches!(self.architecture, Architecture::Llama | Architecture::Family(Family::Granite)) {
             let rows: Vec<&[u8]> = tensor.data.chunks(tensor.encoding().row_bytes(self.hidden)).collect();
             let heads = rows.chunks(self.head_dim);
             let reordered = heads.flat_map(|head| head.iter().step_by(2).chain(head.iter().skip(1).step_by(2)));

@@ -21,7 +21,7 @@ mod weights;
 pub use answers::{Run, answers};
 pub use config::{Architecture, Config, DeltaNet, Scaling};
 pub use experts::Experts;
-pub use families::{Family, Gemma4};
+pub use families::{Family, Gemma4, Latent, Mamba};
 pub use gguf::{Gguf, Tensor, Value};
 pub use notice::not_run_on;
 pub use random::Random;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use vttc_ir::Encoding::{self, *};
 
-use crate::{Architecture, Config, DeltaNet, Experts, Family, Gemma4, Scaling, Tokenizer};
+use crate::{Architecture, Config, DeltaNet, Experts, Family, Gemma4, Latent, Mamba, Scaling, Tokenizer};
 
 const NARROW_BLOCKS: [Encoding; 7] = [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4];
 const WIDE_BLOCKS: [Encoding; 11] = [Q4_K, Q6_K, Q5_K, Q3_K, Q2_K, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS];
@@ -154,7 +154,49 @@ fn families() -> Vec<Config> {
         ..gemma(Family::Gemma4(sizes), name, seed)
     };
     let sharing = Gemma4 { window_head_dim: 64, own_embedding: 64, sharing_blocks: 2, ..sizes };
+    let mixture = |family, name, seed, pre| Config {
+        hidden: 96,
+        feed_forward: 64,
+        experts: Some(Experts::new(3, 8)),
+        tokenizer: Tokenizer::BytePairs(pre),
+        ..of(family, name, seed)
+    };
+    // GLM-4.7-Flash's sizes, and with YaRN smaller ones.
+    let flash = Latent { query_rank: 256, rank: 512, turning: 64, value_dim: 256 };
+    let small = Latent { query_rank: 64, rank: 96, turning: 32, value_dim: 32 };
+    let mamba = Mamba { heads: 4, head_dim: 64, groups: 2, state_dim: 32 };
+    let short_yarn = Scaling::Yarn { factor: 16.0, original_context: 8 };
     vec![
+        Config { blocks: 1, tied: true, ..mixture(Family::Granite, "granitemoe-f32", 17, "refact") },
+        Config {
+            hidden: 96,
+            feed_forward: 64,
+            head_dim: 128,
+            experts: Some(Experts { joined: true, ..Experts::new(3, 8) }),
+            ..gemma4(sizes, "gemma4-moe-f32", 24)
+        },
+        Config {
+            experts: Some(Experts { biased: true, ..Experts::new(2, 8) }),
+            window: Some(8),
+            scaling: short_yarn,
+            ..mixture(Family::GptOss, "gpt-oss-f32", 19, "gpt-4o")
+        },
+        mixture(Family::Glm4Moe, "glm4moe-f32", 20, "glm4"),
+        Config {
+            hidden: 256,
+            feed_forward: 256,
+            heads: 3,
+            kv_heads: 1,
+            head_dim: 256,
+            encoding: Arc::new(|name, place| if name.contains("attn_k_b") { Q8_0 } else { q4_k_m(name, place) }),
+            ..mixture(Family::DeepSeek2(flash), "deepseek2-q4_k_m", 21, "glm4")
+        },
+        Config {
+            kv_heads: 1,
+            scaling: short_yarn,
+            ..mixture(Family::DeepSeek2(small), "deepseek2-f32", 22, "deepseek-llm")
+        },
+        Config { blocks: 4, ..mixture(Family::Nemotron(mamba), "nemotron-f32", 23, "tekken") },
         Config { tokenizer: Tokenizer::BytePairs("refact"), ..of(Family::Granite, "granite-f32", 11) },
         Config {
             blocks: 6,
@@ -171,7 +213,7 @@ fn families() -> Vec<Config> {
         Config {
             blocks: 1,
             tokenizer: Tokenizer::BytePairs("tekken"),
-            scaling: Scaling::Yarn { factor: 16.0, original_context: 8 },
+            scaling: short_yarn,
             ..of(Family::Mistral3, "mistral3-f32", 15)
         },
         // A name with `phi3` in it would change how text is split.

@@ -12,6 +12,7 @@ mod devices;
 mod devices_agree;
 mod emulated;
 mod experts;
+mod families;
 mod files;
 mod fine_tunes;
 mod guards;

@@ -47,6 +47,7 @@ fn templates_render_as_in_python() {
         ("{{ (messages[::-1][0].content | trim).split('</think>')[0].upper() }}", "A"),
         ("{{ tools is iterable }} {{ 'a' is sequence }}", "False True"),
         ("a {%- generation %}\nb{% endgeneration -%} c", "abc"),
+        ("{{ data.a[1] }} {{ data.a[2] }} {{ data.a[3] }}", "2.0 1e-05 1e+16"),
         ("{{ data | tojson }}", r#"{"z": "<é'\n😀>", "a": [1, 2.0, 1e-05, 1e+16, null, true], "e": {}}"#),
         ("{{ data.z | tojson(ensure_ascii=true) }}", r#""<\u00e9'\n\ud83d\ude00>""#),
         ("{{ {'b': [1], 'a': {} } | tojson(indent=1, sort_keys=true) }}", "{\n \"a\": {},\n \"b\": [\n  1\n ]\n}"),

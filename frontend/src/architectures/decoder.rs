@@ -26,6 +26,8 @@ pub struct Decoder<'a> {
 
 const HEADS: &str = "attention.head_count";
 const KV_HEADS: &str = "attention.head_count_kv";
+/// Some files of Nemotron have only the second.
+const EPSILONS: [&str; 2] = ["attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"];
 /// By the names that GGUF's `hidden_activation` and a checkpoint's `hidden_act` give them.
 const ACTIVATIONS: &[(&str, Function)] = &[
     ("silu", Function::Silu),
@@ -47,10 +49,9 @@ impl<'a> Decoder<'a> {
         if settings.problems().is_empty() && !(2..=limits::HEAD_DIM).contains(&head_dim) {
             settings.refuse(HEADS, format_args!("heads of {head_dim} values are outside 2 to {}", limits::HEAD_DIM));
         }
-        if settings.integer("attention.value_length", 1..=limits::HEAD_DIM).is_some_and(|length| length != head_dim) {
-            settings.refuse("attention.value_length", format_args!("must equal the keys' length, {head_dim}"));
-        }
-        settings.require("attention.layer_norm_rms_epsilon");
+        let has_epsilon = |key: &&str| settings.get(key).is_some();
+        let epsilon = EPSILONS.into_iter().find(has_epsilon).unwrap_or(EPSILONS[0]);
+        settings.require(epsilon);
         Decoder {
             settings,
             format: checkpoint.format,
@@ -59,7 +60,7 @@ impl<'a> Decoder<'a> {
             context: settings.count("context_length", limits::CONTEXT),
             hidden,
             head_dim: head_dim.clamp(2, limits::HEAD_DIM),
-            epsilon: settings.positive("attention.layer_norm_rms_epsilon").unwrap_or(1.0),
+            epsilon: settings.positive(epsilon).unwrap_or(1.0),
             vocabulary: checkpoint.vocabulary_size,
             tracer,
         }

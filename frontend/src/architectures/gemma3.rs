@@ -12,6 +12,8 @@ const BLOCKS_OF_27B: usize = 62;
 
 pub fn trace<'a>(model: &Decoder<'a>) -> Plane<'a> {
     let Decoder { settings, hidden, head_dim, epsilon, .. } = *model;
+    // Files that lack it leave it to a default of their own runtime.
+    settings.require("rope.freq_base");
     let (full_rope, window_rope) = (model.rope(Pairing::Halves), rope::for_windows(settings, head_dim));
     let x = embedding(model).blocks(model.blocks, |x, block| {
         let window = model.window(block, Some(WINDOW_PERIOD));

@@ -1,6 +1,7 @@
 //! One tracer for each architecture.
 
 mod decoder;
+mod deepseek2;
 mod gemma3;
 mod gemma4;
 mod glm4moe;
@@ -9,6 +10,7 @@ mod granite;
 mod llama;
 mod mistral3;
 mod mixture;
+mod nemotron;
 mod phi3;
 mod qwen2;
 mod qwen3;
@@ -27,11 +29,13 @@ use crate::settings::Settings;
 use crate::tracer::{Plane, Record, ShortDivisors, Stacks, Tracer};
 use crate::{Error, Skipped};
 use decoder::Decoder;
+pub use unread::is_of_other_mode;
 
 /// Gives the logits.
 type Trace = for<'a> fn(&Decoder<'a>) -> Plane<'a>;
 
 const ARCHITECTURES: &[(&str, Trace)] = &[
+    ("deepseek2", deepseek2::trace),
     ("gemma3", gemma3::trace),
     ("gemma4", gemma4::trace),
     ("glm4moe", glm4moe::trace),
@@ -40,6 +44,7 @@ const ARCHITECTURES: &[(&str, Trace)] = &[
     ("granitemoe", granite::trace),
     ("llama", llama::trace),
     ("mistral3", mistral3::trace),
+    ("nemotron_h_moe", nemotron::trace),
     ("phi3", phi3::trace),
     ("qwen2", qwen2::trace),
     ("qwen3", qwen3::trace),
@@ -79,7 +84,7 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
     let tracer = Tracer::new(checkpoint);
     let decoder = Decoder::new(checkpoint, &settings, &tracer);
     trace(&decoder);
-    unread::refuse_settings(&settings);
+    unread::refuse_settings(&settings, decoder.head_dim);
     let mut record = tracer.finish();
 
     // A wrong setting makes many tensors look misshapen, so those are reported only if the settings are right.
@@ -112,7 +117,11 @@ fn skipped(checkpoint: &Checkpoint, decoder: &Decoder, record: &Record) -> Vec<S
     for (name, tensor) in checkpoint.tensors.iter().filter(|(name, _)| !record.weights.contains_key(*name)) {
         let draft = split_layer(name).0.filter(|block| drafts.contains(block));
         absent_drafts.retain(|block| Some(*block) != draft);
-        let reason = if draft.is_some() { DRAFT } else { "not used by this architecture" };
+        let reason = match draft {
+            Some(_) => DRAFT,
+            None if is_of_other_mode(name) => "for images or sound",
+            None => "not used by this architecture",
+        };
         skipped.push(Skipped { name: name.clone(), bytes: tensor.bytes.len() as u64, reason: reason.into() });
     }
     let absent = |block| Skipped { name: format!("blk.{block}"), bytes: 0, reason: DRAFT.into() };

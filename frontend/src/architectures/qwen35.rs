@@ -4,6 +4,7 @@ use vttc_ir::elementwise::Function;
 use vttc_ir::{DeltaRule, Pairing, Rope, Slice};
 
 use super::{Decoder, rope};
+use crate::checkpoint::Format;
 use crate::limits;
 use crate::tracer::{Mixture, Plane};
 
@@ -66,7 +67,7 @@ fn delta_net<'a>(model: &Decoder<'a>, h: Plane<'a>) -> Plane<'a> {
     h.may_join("ssm_beta_alpha", &[("ssm_beta", value_heads), ("ssm_alpha", value_heads)]);
     let (qkv, gate) = (h.linear("attn_qkv", channels), h.linear("attn_gate", values));
     let (alpha, beta) = (h.linear("ssm_alpha", value_heads), h.linear("ssm_beta", value_heads));
-    let rule = DeltaRule { key_heads, value_heads, head_dim, epsilon };
+    let rule = DeltaRule { key_heads, value_heads, grouped: model.format == Format::Safetensors, head_dim, epsilon };
     let o = qkv.conv_silu("ssm_conv1d", taps).delta_rule(alpha, beta, rule).head_norm("ssm_norm", head_dim, epsilon);
     gate.apply(Function::Silu).times(o, "ssm_gated").linear("ssm_out", hidden)
 }

@@ -11,8 +11,9 @@ use crate::settings::Settings;
 use crate::tracer::Record;
 
 /// The key, the values at which it does nothing, and what it asks for otherwise.
-const SETTINGS: [(&str, &[f32], &str); 24] = [
+const SETTINGS: &[(&str, &[f32], &str)] = &[
     ("expert_count", &[0.0], "a mixture of experts"),
+    ("moe_latent_size", &[0.0], "narrowing the experts' input"),
     ("attention.causal", &[1.0], "attention to later tokens"),
     ("pooling_type", &[-1.0, 0.0], "an embedding or reranking model"),
     ("classifier_free_guidance", &[0.0], "classifier-free guidance"),
@@ -48,8 +49,22 @@ const MODIFIERS: [&str; 6] = [
     "dense_2.weight",
 ];
 
-pub fn refuse_settings(settings: &Settings) {
-    for (key, harmless, feature) in SETTINGS {
+/// Of the tensors of a multimodal model's other parts, which text does not pass through.
+const OTHER_MODES: [&str; 8] =
+    ["v.", "a.", "mm.", "visual.", "vision_tower.", "audio_tower.", "multi_modal_projector.", "embed_vision."];
+
+pub fn is_of_other_mode(tensor: &str) -> bool {
+    OTHER_MODES.iter().any(|prefix| tensor.strip_prefix("model.").unwrap_or(tensor).starts_with(prefix))
+}
+
+pub fn refuse_settings(settings: &Settings, head_dim: usize) {
+    const VALUES: &str = "attention.value_length";
+    if settings.unread(VALUES).is_some()
+        && settings.integer(VALUES, 1..=limits::HEAD_DIM).is_some_and(|size| size != head_dim)
+    {
+        settings.refuse(VALUES, format_args!("must equal the keys' length, {head_dim}"));
+    }
+    for &(key, harmless, feature) in SETTINGS {
         let is_harmless = |value: &Value| value.number().is_some_and(|number| harmless.contains(&number));
         let Some(value) = settings.unread(key) else { continue };
         let each_harmless = value.elements().is_some_and(|all| all.take(limits::BLOCKS).all(|one| is_harmless(&one)));
@@ -64,7 +79,8 @@ pub fn refuse_settings(settings: &Settings) {
 
 /// Tensors and keys that modify a weight that is used.
 pub fn weight_modifiers(checkpoint: &Checkpoint, record: &Record) -> Vec<String> {
-    let unread = checkpoint.tensors.keys().filter(|name| !record.weights.contains_key(*name));
+    let unread =
+        checkpoint.tensors.keys().filter(|name| !record.weights.contains_key(*name) && !is_of_other_mode(name));
     let scales = unread.filter(|name| MODIFIERS.iter().any(|ending| name.ends_with(ending)));
     let scales = scales.map(|name| format!("tensor {} would change the result, and is not supported", quoted(name)));
     let is_rotated = checkpoint.metadata.keys().any(|key| key.starts_with("prism.hadamard."));

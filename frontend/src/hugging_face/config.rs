@@ -5,13 +5,12 @@ use std::f64::consts::TAU;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use super::families::{MODEL_TYPES, Particulars};
+use super::tensors::Names;
 use crate::error::quoted;
 use crate::limits;
 use crate::metadata::{Metadata, Value};
-
-/// Each `model_type`, and its architecture.
-const MODEL_TYPES: [(&str, &str); 4] =
-    [("llama", "llama"), ("mistral", "llama"), ("qwen2", "qwen2"), ("qwen3", "qwen3")];
+use crate::tracer::ROPE_DIVISORS;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -22,7 +21,7 @@ pub struct Config {
     pub eos_token_id: Ids,
     model_type: String,
     architectures: Option<Vec<String>>,
-    num_hidden_layers: usize,
+    pub(super) num_hidden_layers: usize,
     hidden_size: usize,
     intermediate_size: usize,
     num_attention_heads: usize,
@@ -39,8 +38,12 @@ pub struct Config {
     sliding_window: Stated<usize>,
     use_sliding_window: bool,
     max_window_layers: Option<usize>,
-    layer_types: Option<Vec<String>>,
+    pub(super) layer_types: Option<Vec<String>>,
     quantization_config: Option<IgnoredAny>,
+    /// Phi has it beside its RoPE's parameters.
+    original_max_position_embeddings: Option<usize>,
+    #[serde(flatten)]
+    pub(super) particulars: Particulars,
 }
 
 /// A setting for which null does not mean the default.
@@ -86,6 +89,8 @@ struct RopeParameters {
     beta_slow: Option<f64>,
     mscale: Option<f64>,
     truncate: Option<bool>,
+    long_factor: Vec<f32>,
+    short_factor: Vec<f32>,
 }
 
 /// A token id, a list of them, or null.
@@ -116,28 +121,34 @@ impl Ids {
 #[derive(Default)]
 pub struct Translation<'a> {
     pub metadata: Metadata<'a>,
-    pub rope_divisors: Option<Vec<f32>>,
+    /// The tensors that follow from the settings.
+    pub vectors: Vec<(&'static str, Vec<f32>)>,
+    blocks: usize,
     architecture: &'static str,
     problems: Vec<String>,
 }
 
 impl<'a> Translation<'a> {
-    fn set(&mut self, key: &str, value: Value<'a>) {
+    pub fn names(&self) -> Names {
+        Names { architecture: self.architecture, blocks: self.blocks }
+    }
+
+    pub(super) fn set(&mut self, key: &str, value: Value<'a>) {
         self.metadata.insert(format!("{}.{key}", self.architecture), value);
     }
 
-    fn set_count(&mut self, key: &str, count: usize) {
+    pub(super) fn set_count(&mut self, key: &str, count: usize) {
         self.set(key, Value::Integer(count as i128));
     }
 
     /// A number that no default can stand in for. Without it, translation goes on with 1.
-    fn require(&mut self, key: &str, value: Option<f64>) -> f64 {
+    pub(super) fn require(&mut self, key: &str, value: Option<f64>) -> f64 {
         self.problems
             .extend(value.is_none().then(|| format!("config.json gives no number for `{key}`; set the model's own")));
         value.unwrap_or(1.0)
     }
 
-    fn refuse(&mut self, setting: String) {
+    pub(super) fn refuse(&mut self, setting: String) {
         self.problems.push(format!("config.json has {setting}, which is not supported"));
     }
 }
@@ -145,11 +156,12 @@ impl<'a> Translation<'a> {
 impl Config {
     pub fn translate(&self) -> Result<Translation<'_>, Vec<String>> {
         let Some(&(_, architecture)) = MODEL_TYPES.iter().find(|(name, _)| *name == self.model_type) else {
-            let (name, supported) = (quoted(&self.model_type), MODEL_TYPES.map(|(name, _)| name).join(", "));
+            let (name, supported) =
+                (quoted(&self.model_type), Vec::from_iter(MODEL_TYPES.iter().map(|&(name, _)| name)).join(", "));
             return Err(vec![format!("the architecture {name} is not supported as safetensors; vttc has {supported}")]);
         };
         self.check_counts()?;
-        let mut out = Translation { architecture, ..Translation::default() };
+        let mut out = Translation { architecture, blocks: self.num_hidden_layers, ..Translation::default() };
         out.metadata.insert("general.architecture".into(), Value::Text(architecture.as_bytes()));
         let derived = if architecture == "qwen3" { 128 } else { self.hidden_size / self.num_attention_heads };
         let head_dim = self.head_dim.unwrap_or(derived);
@@ -164,6 +176,7 @@ impl Config {
         out.set("attention.layer_norm_rms_epsilon", Value::Float(epsilon));
         self.translate_rope(head_dim, &mut out);
         self.translate_window(&mut out);
+        self.translate_particulars(architecture, &mut out);
 
         if let Some(name) = &self.hidden_act {
             out.set("hidden_activation", Value::Text(name.as_bytes()));
@@ -172,7 +185,8 @@ impl Config {
             out.problems
                 .push("quantised safetensors (`quantization_config`) are not supported; use a GGUF file".into());
         }
-        for class in self.architectures.iter().flatten().filter(|class| !class.ends_with("ForCausalLM")) {
+        let is_generator = |class: &str| class.ends_with("ForCausalLM") || class.ends_with("ForConditionalGeneration");
+        for class in self.architectures.iter().flatten().filter(|class| !is_generator(class)) {
             out.refuse(format!("the class {}, not a text generator", quoted(class)));
         }
         if out.problems.is_empty() { Ok(out) } else { Err(out.problems) }
@@ -202,13 +216,17 @@ impl Config {
         let stated = bases.into_iter().find_map(|base| if let Stated::As(base) = base { Some(base) } else { None });
         let base = out.require("rope_theta", stated.or((!bases.contains(&Stated::Null)).then_some(10_000.0)));
         out.set("rope.freq_base", Value::Float(base));
-        if rope.partial_rotary_factor.or(self.partial_rotary_factor).is_some_and(|share| share != 1.0) {
-            out.refuse("a `partial_rotary_factor`".into());
+        if let Some(share) = rope.partial_rotary_factor.or(self.partial_rotary_factor).filter(|share| *share != 1.0) {
+            if !["phi3", "qwen35", "qwen35moe"].contains(&out.architecture) {
+                out.refuse("a `partial_rotary_factor`".into());
+            }
+            out.set_count("rope.dimension_count", (head_dim as f64 * share) as usize);
         }
         let kind = rope.rope_type.as_deref().or(rope.r#type.as_deref()).unwrap_or("default");
         let factor =
             if ["linear", "yarn", "llama3"].contains(&kind) { out.require("factor", rope.factor) } else { 1.0 };
-        let original = rope.original_max_position_embeddings.unwrap_or(self.max_position_embeddings);
+        let original = self.original_max_position_embeddings.or(rope.original_max_position_embeddings);
+        let original = original.unwrap_or(self.max_position_embeddings);
         match kind {
             "default" => {}
             "linear" => out.set("rope.scaling.factor", Value::Float(factor)),
@@ -243,23 +261,33 @@ impl Config {
                     let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
                     (1.0 / (kept + (1.0 - kept) / factor)) as f32
                 };
-                out.rope_divisors = Some((0..head_dim / 2).map(divisor).collect());
+                out.vectors.push((ROPE_DIVISORS, (0..head_dim / 2).map(divisor).collect()));
+            }
+            "longrope" | "su" => {
+                let stretch = rope.factor.unwrap_or(self.max_position_embeddings as f64 / original as f64).max(1.0);
+                let gain = rope.attention_factor.unwrap_or((1.0 + stretch.ln() / (original as f64).ln()).sqrt());
+                out.set("rope.scaling.attn_factor", Value::Float(gain));
+                out.set_count("rope.scaling.original_context_length", original);
+                out.vectors.push(("rope_factors_long.weight", rope.long_factor));
+                out.vectors.push(("rope_factors_short.weight", rope.short_factor));
             }
             other => out.refuse(format!("RoPE scaling of the type {}", quoted(other))),
         }
     }
 
-    /// Mistral's window applies to every block; Qwen's only on request, and to the later blocks.
+    /// Qwen's window applies only on request, and to the later blocks. Gemma's has a period if the blocks are not listed.
     fn translate_window(&self, out: &mut Translation) {
         let first = match self.model_type.as_str() {
-            "mistral" => 0,
+            "mistral" | "phi3" | "gemma3_text" => 0,
+            "qwen3_moe" if self.use_sliding_window => 0,
             "qwen2" | "qwen3" if self.use_sliding_window => self.max_window_layers.unwrap_or(28),
             _ => return,
         };
         let Some(window) = self.sliding_window.or(4096) else { return };
-        let pattern = match &self.layer_types {
-            Some(types) => Value::flags(types.iter().map(|kind| kind == "sliding_attention")),
-            None => Value::flags((0..self.num_hidden_layers).map(|block| block >= first)),
+        let pattern = match (&self.layer_types, self.particulars.sliding_window_pattern) {
+            (Some(types), _) => Value::flags(types.iter().map(|kind| kind == "sliding_attention")),
+            (None, Some(period)) if self.model_type == "gemma3_text" => Value::Integer(period as i128),
+            (None, _) => Value::flags((0..self.num_hidden_layers).map(|block| block >= first)),
         };
         out.set_count("attention.sliding_window", window);
         out.set("attention.sliding_window_pattern", pattern);

@@ -1,8 +1,10 @@
 //! A checkpoint as the `transformers` library saves it: `config.json`, a tokenizer and safetensors.
 
 mod config;
+mod families;
 mod folder;
 mod shards;
+mod tensors;
 
 use std::path::Path;
 
@@ -11,7 +13,6 @@ use vttc_text::{SuggestedSampling, Vocabulary};
 
 use crate::checkpoint::{Checkpoint, Format, Tensor, Tensors};
 use crate::files::Buffer;
-use crate::tracer::ROPE_DIVISORS;
 use crate::{Error, Model, architectures, suppression};
 use config::{Config, Ids};
 use folder::Folder;
@@ -19,13 +20,16 @@ use folder::Folder;
 pub fn open(path: &Path) -> Result<Model, Error> {
     let unusable = |problems| Error::Unusable { path: path.into(), problems };
     let mut folder = Folder::new(path)?;
-    let config: Config = folder.json("config.json")?.ok_or_else(|| folder.lacks("config.json"))?;
+    let stated = folder.json("config.json")?.ok_or_else(|| folder.lacks("config.json"))?;
+    let config: Config = serde_json::from_value(families::text_config(stated).into())
+        .map_err(|error| Error::damaged(&path.join("config.json"), error.to_string()))?;
     let translation = config.translate().map_err(unusable)?;
-    let (mut tensors, mut buffers) = shards::read(&mut folder)?;
+    let (mut tensors, mut buffers) = shards::read(&mut folder, translation.names())?;
+    translation.names().convert(&mut tensors, &mut buffers);
     let warnings = Vec::from_iter(config.tie_word_embeddings.then(|| tie_head(&mut tensors, &buffers)).flatten());
-    if let Some(divisors) = translation.rope_divisors {
-        let (tensor, buffer) = Tensor::computed(ROPE_DIVISORS, &divisors, buffers.len());
-        tensors.insert(ROPE_DIVISORS.into(), tensor);
+    for (name, values) in &translation.vectors {
+        let (tensor, buffer) = Tensor::computed(name, values, buffers.len());
+        tensors.insert(name.to_string(), tensor);
         buffers.push(buffer);
     }
 

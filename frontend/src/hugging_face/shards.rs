@@ -8,6 +8,7 @@ use serde::Deserialize;
 use vttc_ir::Encoding;
 
 use super::folder::Folder;
+use super::tensors::Names;
 use crate::checkpoint::{Tensor, Tensors};
 use crate::error::quoted;
 use crate::files::Buffer;
@@ -16,27 +17,12 @@ use crate::{Error, limits};
 const INDEX: &str = "model.safetensors.index.json";
 const WHOLE: &str = "model.safetensors";
 
-/// The modules of `model.layers.N`.
-const BLOCK_NAMES: [(&str, &str); 11] = [
-    ("input_layernorm", "attn_norm"),
-    ("self_attn.q_proj", "attn_q"),
-    ("self_attn.k_proj", "attn_k"),
-    ("self_attn.v_proj", "attn_v"),
-    ("self_attn.o_proj", "attn_output"),
-    ("self_attn.q_norm", "attn_q_norm"),
-    ("self_attn.k_norm", "attn_k_norm"),
-    ("post_attention_layernorm", "ffn_norm"),
-    ("mlp.gate_proj", "ffn_gate"),
-    ("mlp.up_proj", "ffn_up"),
-    ("mlp.down_proj", "ffn_down"),
-];
-
 #[derive(Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-pub fn read(folder: &mut Folder) -> Result<(Tensors, Vec<Buffer>), Error> {
+pub fn read(folder: &mut Folder, names: Names) -> Result<(Tensors, Vec<Buffer>), Error> {
     let mut tensors = Tensors::new();
     let mut buffers = Vec::new();
     let mut problems = Vec::new();
@@ -56,7 +42,7 @@ pub fn read(folder: &mut Folder) -> Result<(Tensors, Vec<Buffer>), Error> {
             };
             let shape = info.shape.iter().rev().copied().collect();
             let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
-            let key = gguf_name(&name).unwrap_or_else(|| name.clone());
+            let key = names.in_gguf(&name).unwrap_or_else(|| name.clone());
             if tensors.insert(key, Tensor { encoding, shape, buffer: buffers.len(), bytes }).is_some() {
                 problems.push(format!("duplicate tensor {}", quoted(&name)));
             }
@@ -116,18 +102,4 @@ fn encoding(dtype: Dtype) -> Option<Encoding> {
         Dtype::I64 => Encoding::I64,
         _ => return None,
     })
-}
-
-fn gguf_name(name: &str) -> Option<String> {
-    let (module, parameter) = name.rsplit_once('.')?;
-    let module = match module.strip_prefix("model.").unwrap_or(module) {
-        "embed_tokens" => "token_embd".into(),
-        "norm" => "output_norm".into(),
-        "lm_head" => "output".into(),
-        module => {
-            let (block, module) = module.strip_prefix("layers.")?.split_once('.')?;
-            format!("blk.{block}.{}", BLOCK_NAMES.iter().find(|(theirs, _)| *theirs == module)?.1)
-        }
-    };
-    Some(format!("{module}.{parameter}"))
 }

@@ -50,6 +50,17 @@ impl Tracer<'_> {
         Some(self.numbers(name, 1)?[0])
     }
 
+    /// A matrix of this block as a vector, row after row.
+    pub(super) fn flattened(&self, name: &str, rows: usize, columns: usize) -> Option<ValueId> {
+        let name = self.scoped(name);
+        let Some(matrix) = self.tensor(&name, rows, columns) else {
+            self.record.borrow_mut().weights.insert(name, None);
+            return None;
+        };
+        self.record.borrow_mut().parts.insert(name.clone(), Tensor { shape: vec![rows * columns], ..matrix });
+        self.weight(name, 1, rows * columns)
+    }
+
     pub(super) fn ones(&self, length: usize) -> Option<ValueId> {
         self.computed(format!("ones_{length}"), &vec![1.0; length])
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use vttc_ir::elementwise::X;
-use vttc_ir::{ExpertOp, Expression, Op, Precision, Routing, ValueId};
+use vttc_ir::{ExpertOp, Expression, Op, Precision, Routing, Slice, ValueId};
 
 use super::{Plane, Tracer};
 use crate::checkpoint::Tensor;
@@ -64,6 +64,20 @@ impl<'a> Plane<'a> {
         Plane { id, stem: "ffn_exps", ..self }
     }
 
+    /// Multiplies a slice of each head by that head's own matrix of `NAME.weight`, which gives `rows` values.
+    pub fn head_linear(self, name: &'static str, slice: Slice, rows: usize) -> Plane<'a> {
+        let (tracer, experts) = (self.tracer, self.width / slice.stride);
+        let route = tracer.once(Op::Experts(ExpertOp::RouteToAll { experts }), "all_heads");
+        let (layer, tensor) = (Layer { tracer, experts, route }, tracer.scoped(&format!("{name}.weight")));
+        let (weights, quantise) =
+            layer.stacked(layer.matrices_of(&tensor, rows, slice.length), tensor, rows, slice.length);
+        let add = |op, label: &str, operands: &[_]| tracer.add(Op::Experts(op), tracer.scoped(label), operands);
+        let dealt = add(ExpertOp::Deal { slice, quantise }, &format!("{name}_input"), &[self.id, route]);
+        let product = add(ExpertOp::Product, name, &[dealt, weights, route]);
+        let id = add(ExpertOp::Join, &format!("{name}_joined"), &[product, route]);
+        Plane { id, width: experts * rows, stem: name, ..self }
+    }
+
     fn route(self, &Mixture { experts, routing, .. }: &Mixture) -> Option<ValueId> {
         let has = |name: &str| self.tracer.has(&self.tracer.scoped(name));
         // A scale comes before its expert's bias, so only without one is it a factor of the expert's weight.
@@ -117,8 +131,23 @@ impl Layer<'_> {
 
     /// The experts' matrices as one weight, and whether they take integers. Plane-type selection sets the precision.
     fn matrices(&self, stem: &str, rows: usize, columns: usize) -> (Option<ValueId>, Option<Precision>) {
-        let (tracer, name) = (self.tracer, self.tracer.scoped(&format!("{stem}_exps.weight")));
-        let Some(stack) = self.stack(stem, &name, rows, columns) else { return (None, None) };
+        let name = self.tracer.scoped(&format!("{stem}_exps.weight"));
+        self.stacked(self.stack(stem, &name, rows, columns), name, rows, columns)
+    }
+
+    fn matrices_of(&self, name: &str, rows: usize, columns: usize) -> Option<Vec<Tensor>> {
+        let whole = self.source(name, &[columns, rows, self.experts])?;
+        Some((0..self.experts).map(|expert| whole.rows(expert * rows..(expert + 1) * rows)).collect())
+    }
+
+    fn stacked(
+        &self,
+        stack: Option<Vec<Tensor>>,
+        name: String,
+        rows: usize,
+        columns: usize,
+    ) -> (Option<ValueId>, Option<Precision>) {
+        let (tracer, Some(stack)) = (self.tracer, stack) else { return (None, None) };
         let encoding = stack[0].encoding;
         if stack.iter().any(|matrix| matrix.encoding != encoding) {
             tracer.refuse(format!("the experts of `{name}` are not all of one type; quantise the model again"));

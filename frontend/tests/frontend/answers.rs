@@ -31,10 +31,17 @@ fn differences(model: &Model, run: &Run) -> Vec<f32> {
 #[track_caller]
 fn assert_answers(model: &Model, preset: &str) {
     let tokenizer = Tokenizer::new(model.vocabulary.clone()).unwrap();
+    for run in answers(preset) {
+        assert_eq!(tokenizer.encode(run.prompt.as_bytes()).unwrap(), run.prompt_ids, "{preset}");
+    }
+    assert_logprobs(model, preset);
+}
+
+#[track_caller]
+fn assert_logprobs(model: &Model, preset: &str) {
     let runs = answers(preset);
     assert_eq!(runs.len(), 3);
     for run in runs {
-        assert_eq!(tokenizer.encode(run.prompt.as_bytes()).unwrap(), run.prompt_ids, "{preset}");
         let differences = differences(model, &run);
         assert_eq!(differences.len(), 12);
         let tolerance = if model.architecture.starts_with("gemma") { GELU_TOLERANCE } else { TOLERANCE };
@@ -70,4 +77,38 @@ fn a_window_changes_nothing_until_the_text_outgrows_it() {
         let first_change = differences(&model, run).iter().position(|difference| *difference >= TOLERANCE);
         assert_eq!(first_change, Some(UNCHANGED));
     }
+}
+
+/// The testkit writes no `tokenizer.json` for most of their tokenizers, so these are given ids.
+#[test]
+fn the_other_families_as_safetensors() {
+    for preset in ["granite-f32", "granitemoe-f32", "gemma3-f32", "phi4-f32", "qwen35-f32"] {
+        let folder = TempDir::new().unwrap();
+        let config = Config { tokenizer: vttc_testkit::Tokenizer::BytePairs("qwen2"), ..Config::preset(preset) };
+        config.write_safetensors(folder.path(), 2).unwrap();
+        assert_logprobs(&open_path(folder.path()), preset);
+    }
+}
+
+#[test]
+fn qwens_experts_as_safetensors_compute_what_they_do_as_gguf() {
+    let experts = Some(vttc_testkit::Experts::new(2, 4));
+    let (config, folder) =
+        (Config { experts, feed_forward: 32, ..Config::preset("qwen3-f32") }, TempDir::new().unwrap());
+    config.write_safetensors(folder.path(), 1).unwrap();
+    let models = [open(&config.gguf()).unwrap(), open_path(folder.path())];
+    let [expected, found] = models.map(|model| reference::logits(model.module.main(), &model, &[&[5, 6, 7]]).unwrap());
+    assert_eq!(found, expected);
+}
+
+/// llama.cpp's context is never under 256, so it took the long factors.
+#[test]
+fn long_rope_takes_its_short_factors_only_within_the_original_context() {
+    let (gguf, run) = (Config::preset("phi4-f32").gguf(), &answers("phi4-f32")[0]);
+    let agrees = |context| {
+        let mut model = open(&gguf).unwrap();
+        model.settle_context(context);
+        differences(&model, run).iter().all(|difference| *difference < TOLERANCE)
+    };
+    assert_eq!([16, 17].map(agrees), [false, true]);
 }

@@ -2,6 +2,7 @@
 
 mod answers;
 mod checkpoints;
+mod families;
 mod joined;
 mod mutations;
 mod odd_files;

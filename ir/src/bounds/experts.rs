@@ -18,6 +18,7 @@ pub(super) fn bounds(call: &Call<'_>, op: &ExpertOp, expected: &[f32]) -> Vec<f3
             for_each_expert(call, elementwise::evaluate(call, expression, |number: Uncertain| number.error))
         }
         ExpertOp::Product => sums::product_by(call, expected, |x, decode| multiply(call, x, decode)),
+        ExpertOp::RouteToAll { .. } | ExpertOp::Deal { .. } | ExpertOp::Join => vec![0.0; expected.len()],
         ExpertOp::Combine => {
             let terms = call.types[0].width() / call.width + 2;
             relative(&combine(call, f32::abs), 2 * terms + SIGMOID)

@@ -76,6 +76,7 @@ pub fn bound(graph: &Graph, value: ValueId, inputs: Inputs<'_>, weights: &dyn We
             integer_attention::attention(&call, shape)
         }
         Op::Attention(shape) => sums::attention(&call, shape),
+        Op::StateSpace(shape) => sums::state_space(&call, shape),
         Op::ConvSilu => sums::convolution(&call, &expected),
         Op::DeltaRule(shape) => sums::delta_rule(&call, shape),
         Op::DeltaChunks(shape) => chunks::delta_rule(&call, shape),

@@ -7,8 +7,9 @@ use crate::reference::call::Call;
 use crate::reference::product;
 use crate::reference::recurrent::{convolve, each_column};
 use crate::reference::rowwise::{pairwise, sum_of_squares};
+use crate::reference::state_space::each_row;
 use crate::rounding::largest;
-use crate::{Attention, DeltaRule, Encoding, Type};
+use crate::{Attention, DeltaRule, Encoding, StateSpace, Type};
 
 /// The positions that a device's online softmax takes at a time.
 const SOFTMAX_BLOCK: usize = 16;
@@ -91,7 +92,7 @@ pub(super) fn attention(call: &Call<'_>, shape: &Attention) -> Vec<f32> {
 }
 
 pub(super) fn convolution(call: &Call<'_>, expected: &[f32]) -> Vec<f32> {
-    let of_terms = SILU_STEEPEST_SLOPE * gamma(2 * call.types[1].width());
+    let of_terms = SILU_STEEPEST_SLOPE * gamma(2 * (call.types[1].width() + call.types.len() - 2));
     pairwise(&convolve(call, f32::abs), expected, |terms, output| of_terms * terms + gamma(SILU) * output.abs())
 }
 
@@ -107,5 +108,21 @@ pub(super) fn delta_rule(call: &Call<'_>, shape: &DeltaRule) -> Vec<f32> {
         update.advance(column, entry);
         *error += gamma(2) * length(column);
         *error * length(&update.query) + gamma(of_norm + of_dot + 2) * absolute_dot(column, &update.query)
+    })
+}
+
+/// Carries the error of each entry of the state, which decays as the entry does.
+pub(super) fn state_space(call: &Call<'_>, shape: &StateSpace) -> Vec<f32> {
+    each_row(call, shape, |update, row, errors| {
+        // A device's softplus takes the logarithm of 1 plus a power, so a small interval's error is not relative to it.
+        let of_interval = gamma(16) * (1.0 + update.interval);
+        let (decay, of_decay) = (update.decay(), gamma(EXP + 4) + of_interval * update.rate.abs());
+        let of_step = (of_interval + gamma(6) * update.interval) * update.value.abs();
+        for ((error, state), input) in errors.iter_mut().zip(&*row).zip(update.input) {
+            *error = decay * (*error + of_decay * state.abs()) + of_step * input.abs();
+        }
+        update.advance(row);
+        let terms = absolute_dot(row, update.output) + (update.skip * update.value).abs();
+        absolute_dot(errors, update.output) + gamma(dot_roundings(shape.state_dim) + 4) * terms
     })
 }

@@ -1,6 +1,6 @@
 //! The types of a mixture's ops.
 
-use super::{Checked, WRONG_OPERANDS, elementwise, positive, product, same_plane, size, vector};
+use super::{Checked, WRONG_OPERANDS, elementwise, positive, product, same_plane, size, sliced, vector};
 use crate::Type::{self, Chosen, Matrix, Plane, Route};
 use crate::{ExpertOp, Routing};
 
@@ -30,6 +30,18 @@ pub(super) fn result_type(op: &ExpertOp, operands: &[Type]) -> Checked<Type> {
                 same_plane(plane, if has_gate && index == 1 { 1 } else { part.width() })?;
             }
             same_plane(part, part.width())
+        }
+        (&ExpertOp::RouteToAll { experts }, []) => route(&Routing::softmax(experts), experts, &[]),
+        (&ExpertOp::Deal { slice, quantise }, &[Plane { width }, Route { chosen, .. }]) => {
+            require!(
+                sliced(slice, width)? / slice.length == chosen,
+                "x should have a run for each of {chosen} experts"
+            );
+            Ok(Chosen { chosen, width: slice.length, precision: quantise })
+        }
+        (ExpertOp::Join, &[x, Route { chosen, .. }]) => {
+            let part = part(x, chosen)?;
+            same_plane(part, part.width()).map(|_| Plane { width: x.width() })
         }
         _ => Err(WRONG_OPERANDS.into()),
     }

@@ -97,6 +97,7 @@ impl<'a> Call<'a> {
             Op::Attention(shape) => attention::attend(self, &shape),
             Op::ConvSilu => recurrent::convolve(self, |term| term).into_iter().map(rowwise::silu).collect(),
             Op::DeltaRule(shape) | Op::DeltaChunks(shape) => recurrent::delta_rule(self, &shape),
+            Op::StateSpace(shape) => super::state_space::evaluate(self, &shape),
             Op::Store(_) => self.operand(0).into_owned(),
             Op::Experts(ref op) => super::experts::evaluate(self, op),
             Op::Elementwise(ref expression) | Op::Rowwise { kind: Rowwise::Elementwise(ref expression), .. } => {

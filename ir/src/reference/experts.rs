@@ -28,6 +28,12 @@ pub(crate) fn evaluate(call: &Call<'_>, op: &ExpertOp) -> Vec<f32> {
             sums
         }
         ExpertOp::Combine => combine(call, |term| term),
+        &ExpertOp::RouteToAll { experts } => {
+            let route: Vec<f32> = (0..experts).map(|expert| expert as f32).chain(vec![1.0; experts]).collect();
+            route.repeat(call.rows().len())
+        }
+        &ExpertOp::Deal { slice, .. } => super::rowwise::slice(&call.operand(0), slice),
+        ExpertOp::Join => call.operand(0).into_owned(),
     }
 }
 

@@ -11,6 +11,7 @@ pub mod experts;
 pub(crate) mod product;
 pub(crate) mod recurrent;
 pub(crate) mod rowwise;
+pub(crate) mod state_space;
 mod tile;
 
 use std::collections::BTreeMap;
@@ -35,7 +36,7 @@ pub struct Inputs<'a> {
 pub fn reads_history(op: &Op, operand: usize) -> bool {
     match op {
         Op::Attention(_) => matches!(operand, 1 | 2),
-        Op::ConvSilu | Op::DeltaRule(_) | Op::DeltaChunks(_) => true,
+        Op::ConvSilu | Op::DeltaRule(_) | Op::DeltaChunks(_) | Op::StateSpace(_) => true,
         _ => false,
     }
 }

@@ -6,11 +6,12 @@ use super::call::Call;
 use super::rowwise::{dot, sigmoid, sum_of_squares};
 use crate::DeltaRule;
 
-/// The sum over the taps of `term(tap * input)`.
+/// The sum over the taps of `term(tap * input)`, and `term(bias)`.
 pub(crate) fn convolve(call: &Call<'_>, term: impl Fn(f32) -> f32 + Sync) -> Vec<f32> {
     let (x, taps, rows) = (call.operand(0), call.operand(1), call.rows());
     let (width, count) = (call.width, call.types[1].width());
-    let mut out = vec![0.0; rows.len() * width];
+    let first_terms = (call.types.len() > 2).then(|| call.operand(2).iter().map(|&bias| term(bias)).collect());
+    let mut out = first_terms.unwrap_or_else(|| vec![0.0; width]).repeat(rows.len());
     out.par_chunks_mut(width).zip(rows).for_each(|(out, (first, position))| {
         for age in (0..count.min(position + 1)).rev() {
             let inputs = &x[(first + position - age) * width..][..width];
@@ -72,7 +73,7 @@ pub(crate) fn each_head(
     shape: &DeltaRule,
     outputs: impl Fn(&mut dyn Iterator<Item = Update<'_>>) -> Vec<f32> + Sync,
 ) -> Vec<f32> {
-    let DeltaRule { key_heads, value_heads, head_dim, epsilon } = *shape;
+    let DeltaRule { key_heads, value_heads, head_dim, epsilon, .. } = *shape;
     let [joined, alpha, beta, rates, biases] = [0, 1, 2, 3, 4].map(|operand| call.operand(operand));
     let update = |row: usize, head: usize| {
         let part = |index: usize| &joined[row * call.types[0].width() + index * head_dim..][..head_dim];
@@ -82,8 +83,8 @@ pub(crate) fn each_head(
         };
         let (rate, interval) = (rates[head], softplus(alpha[row * value_heads + head] + biases[head]));
         Update {
-            query: scaled(part(head % key_heads), (head_dim as f64).sqrt().recip()),
-            key: scaled(part(key_heads + head % key_heads), 1.0),
+            query: scaled(part(head / shape.run() % key_heads), (head_dim as f64).sqrt().recip()),
+            key: scaled(part(key_heads + head / shape.run() % key_heads), 1.0),
             value: part(2 * key_heads + head),
             beta: sigmoid(beta[row * value_heads + head]),
             decay: libm::expf(rate * interval),
@@ -102,6 +103,6 @@ pub(crate) fn each_head(
     out
 }
 
-fn softplus(x: f32) -> f32 {
+pub(super) fn softplus(x: f32) -> f32 {
     x.max(0.0) + libm::log1pf(libm::expf(-x.abs()))
 }

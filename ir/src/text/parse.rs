@@ -7,7 +7,7 @@ use super::{Word, format1};
 use crate::experts::{ExpertOp, Routing};
 use crate::{
     Attention, AttentionOptions, DeltaRule, Encoding, Error, Gain, Graph, Heads, Module, Node, Op, Rope, RopeScaling,
-    Rowwise, Slice, Type, ValueId,
+    Rowwise, Slice, StateSpace, Type, ValueId,
 };
 
 /// What is wrong, without the line's number.
@@ -209,6 +209,18 @@ impl<'a> Attributes<'a> {
                 quantise: self.optional("quantise", Word::from_word)?,
             }),
             "expert_product" => Op::Experts(ExpertOp::Product),
+            "route_to_all" => Op::Experts(ExpertOp::RouteToAll { experts: self.number("experts")? }),
+            "deal" => Op::Experts(ExpertOp::Deal {
+                slice: self.slice()?.ok_or("start is missing")?,
+                quantise: self.optional("quantise", Word::from_word)?,
+            }),
+            "join" => Op::Experts(ExpertOp::Join),
+            "state_space" => Op::StateSpace(StateSpace {
+                heads: self.number("heads")?,
+                head_dim: self.number("head_dim")?,
+                groups: self.number("groups")?,
+                state_dim: self.number("state_dim")?,
+            }),
             "combine" => Op::Experts(ExpertOp::Combine),
             _ => [Token, ConvSilu, Dequant, Gather, MatMul, PackedGather, Product]
                 .into_iter()
@@ -229,6 +241,7 @@ impl<'a> Attributes<'a> {
         Ok(DeltaRule {
             key_heads: self.number("key_heads")?,
             value_heads: self.number("value_heads")?,
+            grouped: self.optional("grouped", literal)?.unwrap_or(false),
             head_dim: self.number("head_dim")?,
             epsilon: self.number("epsilon")?,
         })

@@ -6,7 +6,7 @@ use super::Word;
 use crate::experts::{ExpertOp, Routing};
 use crate::{
     Attention, AttentionOptions, CacheType, DeltaRule, Gain, Graph, Heads, Module, Op, Precision, Rope, RopeScaling,
-    Rowwise, Slice, Type, ValueId,
+    Rowwise, Slice, StateSpace, Type, ValueId,
 };
 
 impl Display for Graph {
@@ -79,8 +79,12 @@ fn attributes(f: &mut Formatter<'_>, op: &Op) -> Result {
             optional(f, "latent", latent)
         }
         Op::DeltaRule(rule) | Op::DeltaChunks(rule) => {
-            let DeltaRule { key_heads, value_heads, head_dim, epsilon } = rule;
-            write!(f, " key_heads={key_heads} value_heads={value_heads} head_dim={head_dim} epsilon={epsilon:?}")
+            let DeltaRule { key_heads, value_heads, grouped, head_dim, epsilon } = rule;
+            write!(f, " key_heads={key_heads} value_heads={value_heads} head_dim={head_dim} epsilon={epsilon:?}")?;
+            optional(f, "grouped", grouped.then_some(true))
+        }
+        Op::StateSpace(StateSpace { heads, head_dim, groups, state_dim }) => {
+            write!(f, " heads={heads} head_dim={head_dim} groups={groups} state_dim={state_dim}")
         }
         Op::RmsNorm { epsilon } => write!(f, " epsilon={epsilon:?}"),
         Op::Rope { head_dim, rope } => heads(f, Heads { rope: Some(rope), ..Heads::identity(head_dim) }),
@@ -140,6 +144,8 @@ fn experts(f: &mut Formatter<'_>, op: &ExpertOp) -> Result {
             write!(f, " expression={expression}")?;
             optional(f, "quantise", quantise)
         }
-        ExpertOp::Product | ExpertOp::Combine => Ok(()),
+        ExpertOp::RouteToAll { experts } => write!(f, " experts={experts}"),
+        ExpertOp::Deal { slice: range, quantise } => slice(f, range).and_then(|()| optional(f, "quantise", quantise)),
+        ExpertOp::Product | ExpertOp::Combine | ExpertOp::Join => Ok(()),
     }
 }

@@ -178,7 +178,7 @@ fn convolution() {
 #[test]
 fn delta_rule() {
     for (tokens, rate) in [(2, -1.0), (100, -1.0), (100, -0.001)] {
-        let shape = DeltaRule { key_heads: 1, value_heads: 1, head_dim: 128, epsilon: 1e-6 };
+        let shape = DeltaRule { key_heads: 1, value_heads: 1, head_dim: 128, epsilon: 1e-6, grouped: false };
         let (joined, alpha, beta) = (numbers(1, tokens * 384), numbers(2, tokens), numbers(3, tokens));
         let operands = [
             (plane(384), &joined[..]),

@@ -92,7 +92,7 @@ fn the_last_tap_takes_the_current_token() {
 #[test]
 fn the_delta_rule_decays_then_corrects() {
     // The decay and beta are both a half. The second key head has the opposite sign and serves value heads 1 and 3.
-    let shape = DeltaRule { key_heads: 2, value_heads: 4, head_dim: 1, epsilon: 1e-6 };
+    let shape = DeltaRule { key_heads: 2, value_heads: 4, head_dim: 1, epsilon: 1e-6, grouped: false };
     let joined = [[3.0, 3.0, 2.0, -2.0, 8.0, 8.0, 4.0, 4.0], [3.0, 3.0, 5.0, -5.0, 6.0, 6.0, 1.0, 1.0]].concat();
     let operands = [
         (plane(8), &joined[..]),

@@ -7,6 +7,7 @@ use crate::ops::common::runs::{NO_VERSION, Runs};
 use crate::{Cost, Items, Kernel, Name, Operand, RESULT, Records, RowSet, Rows, Timing, X};
 
 pub const TAPS: Name = Name("taps");
+pub const BIASES: Name = Name("biases");
 /// For each version and item, the last inputs, oldest first.
 pub const STATE: Name = Name("state");
 
@@ -22,6 +23,7 @@ const RUN_ROWS: usize = 8;
 pub struct Conv {
     pub channels: usize,
     pub taps: usize,
+    pub biased: bool,
 }
 
 impl Kernel for Conv {
@@ -30,15 +32,17 @@ impl Kernel for Conv {
     }
 
     fn operands(&self) -> Vec<Operand> {
-        let Conv { channels, taps } = *self;
+        let Conv { channels, taps, biased } = *self;
         let state = Records::new(ROW_BYTES * (taps - 1), Rows::Versions, channels.div_ceil(CHANNELS));
-        vec![
+        let mut operands = vec![
             Operand::step(),
             RESULT.written(Records::plane(RowSet::All, channels)),
             X.read(Records::plane(RowSet::All, channels)),
             TAPS.read(Records { rows: Rows::Fixed(taps as u32), ..Records::vector(channels) }),
             STATE.updated(state).looked_up(),
-        ]
+        ];
+        operands.extend(biased.then(|| BIASES.read(Records::vector(channels))));
+        operands
     }
 
     fn items(&self) -> Items {
@@ -55,18 +59,28 @@ impl Kernel for Conv {
     }
 
     fn define(&self, b: &Builder) {
-        define(b, self.channels, self.taps);
+        define(b, *self);
     }
 }
 
-fn define<'b>(b: &'b Builder, channels: usize, taps: usize) {
+fn define<'b>(b: &'b Builder, Conv { channels, taps, biased }: Conv) {
     let [result, x, tap_plane] = [RESULT, X, TAPS].map(|operand| Plane { operand, width: channels });
     let (start, past) = (b.item() * CHANNELS, taps - 1);
-    let [weights, inputs, kept, out] = [taps, past + RUN_ROWS, past, RUN_ROWS].map(|rows| b.cells(ROW_CELLS * rows));
+    let [weights, inputs, kept, out] =
+        [taps + usize::from(biased), past + RUN_ROWS, past, RUN_ROWS].map(|rows| b.cells(ROW_CELLS * rows));
     let [weights_at, inputs_at, out_at] = [weights, inputs, out].map(|cells| b.scratch(cells.bytes()));
     let record = |version: Scalar<'b>| b.item() + version * channels.div_ceil(CHANNELS);
 
     (0..taps).for_each(|tap| tap_plane.read(b, tap, start, CHANNELS, weights_at + (ROW_BYTES * tap) as u32));
+    if biased {
+        Plane { operand: BIASES, width: channels }.read(
+            b,
+            0u32,
+            start,
+            CHANNELS,
+            weights_at + (ROW_BYTES * taps) as u32,
+        );
+    }
     b.await_inputs();
     let runs = Runs {
         period: RUN_ROWS as u32,
@@ -92,7 +106,8 @@ fn define<'b>(b: &'b Builder, channels: usize, taps: usize) {
             read_next();
             let convolved = |index: usize| {
                 let term = |tap| (inputs.at(ROW_CELLS * tap + index), weights.at(ROW_CELLS * tap + index % ROW_CELLS));
-                (0..taps).map(term).fold(None, |sum, (input, weight)| input.times_onto(weight, sum)).expect("a tap")
+                let bias = biased.then(|| weights.at(ROW_CELLS * taps + index % ROW_CELLS));
+                (0..taps).map(term).fold(bias, |sum, (input, weight)| input.times_onto(weight, sum)).expect("a tap")
             };
             for row in 0..RUN_ROWS {
                 b.when(run.rows.at_least(row + 1), || {

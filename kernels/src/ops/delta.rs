@@ -122,8 +122,8 @@ impl Kernel for Delta {
                 })
             },
             advance: &|row| {
-                joined.read(b, row, head % key_heads * head_dim, head_dim, query_at);
-                joined.read(b, row, (head % key_heads + key_heads) * head_dim, head_dim, key_at);
+                joined.read(b, row, head / self.0.run() % key_heads * head_dim, head_dim, query_at);
+                joined.read(b, row, (head / self.0.run() % key_heads + key_heads) * head_dim, head_dim, key_at);
                 joined.read(b, row, start + 2 * key_heads * head_dim, self.values(), values_at);
                 read_gate(alpha, row, 0);
                 read_gate(beta, row, 1);

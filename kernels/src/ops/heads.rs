@@ -109,10 +109,7 @@ impl Kernel for Heads {
 
     fn limits(&self) -> Result<(), String> {
         limits::wide_head_size(self.op.head_dim)?;
-        let Slice { start, stride, .. } = self.slice();
-        limits::require((start | stride).is_multiple_of(32), || {
-            format!("it takes a slice from {start} of each {stride} values; both must be multiples of 32")
-        })?;
+        limits::slice(self.slice())?;
         let Some(Rope { rotary, .. }) = self.op.rope else { return Ok(()) };
         limits::require(rotary.is_multiple_of(16), || format!("RoPE turns {rotary} values, not a multiple of 16"))
     }

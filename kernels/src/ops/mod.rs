@@ -15,5 +15,6 @@ pub mod product;
 pub mod rowwise;
 pub mod sample;
 pub mod scheduler;
+pub mod state_space;
 pub mod store;
 pub mod terms;

@@ -1,10 +1,10 @@
 //! The commands of a mixture of experts.
 
-use vttc_ir::{ExpertOp, Op, Routing, Type, ValueId};
+use vttc_ir::{ExpertOp, Expression, Op, Precision, Routing, Slice, Type, ValueId, elementwise};
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::experts::{
-    self, BIASES, BlockExperts, Combine, DenseExperts, Dispatch, GROUPS, Grouping, Layer, ROUTES, Router, SCALES,
-    SECOND, SHARED, SHARED_GATE,
+    self, BIASES, BlockExperts, Combine, DenseExperts, Dispatch, GROUPS, Grouping, Join, Layer, ROUTES, RouteToAll,
+    Router, SCALES, SECOND, SHARED, SHARED_GATE,
 };
 use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
 use vttc_kernels::registry::{Method, method};
@@ -26,13 +26,18 @@ impl Lowering<'_> {
         let layer = self.layer(route);
         match *op {
             ExpertOp::Route(routing) => self.route(value, operands, layer, routing),
+            ExpertOp::RouteToAll { .. } => {
+                self.complete_for_experts(value, RouteToAll(layer), Vec::new());
+                self.group(value, layer);
+            }
             ExpertOp::Dispatch { ref expression, quantise } => {
-                let (width, from_plane) =
-                    (self.width_for_one(value), matches!(graph[operands[0]].ty, Type::Plane { .. }));
-                let kernel = Dispatch { layer, expression: expression.clone(), width, quantise, from_plane };
-                let mut bound = self.named(&[X, SECOND], &operands[..operands.len() - 1]);
-                bound.extend(kernel.goes_by_octets().then(|| (GROUPS, self.tables[&route])));
-                self.complete_for_experts(value, kernel, bound);
+                self.dispatch(value, route, expression.clone(), quantise, None)
+            }
+            ExpertOp::Deal { slice, quantise } => self.dispatch(value, route, elementwise::X, quantise, Some(slice)),
+            ExpertOp::Join => {
+                let kernel = Join { layer, width: self.width_for_one(operands[0]) };
+                let bound = [(X, self.input(operands[0])), (RESULT, self.result(value, &kernel))];
+                self.complete(value, kernel, &bound);
             }
             ExpertOp::Product => self.expert_product(value, operands, layer),
             ExpertOp::Combine => {
@@ -45,6 +50,22 @@ impl Lowering<'_> {
                 self.complete(value, kernel, &bound);
             }
         }
+    }
+
+    fn dispatch(
+        &mut self,
+        value: ValueId,
+        route: ValueId,
+        expression: Expression,
+        quantise: Option<Precision>,
+        slice: Option<Slice>,
+    ) {
+        let (operands, width) = (self.graph.operands(value), self.width_for_one(value));
+        let from_plane = matches!(self.graph[operands[0]].ty, Type::Plane { .. });
+        let kernel = Dispatch { layer: self.layer(route), expression, width, quantise, from_plane, slice };
+        let mut bound = self.named(&[X, SECOND], &operands[..operands.len() - 1]);
+        bound.extend(kernel.goes_by_octets().then(|| (GROUPS, self.tables[&route])));
+        self.complete_for_experts(value, kernel, bound);
     }
 
     fn layer(&self, route: ValueId) -> Layer {
@@ -83,6 +104,11 @@ impl Lowering<'_> {
         let names = [Some(X), routing.biased.then_some(BIASES), routing.scaled.then_some(SCALES)];
         let bound = self.named(&Vec::from_iter(names.into_iter().flatten()), operands);
         self.complete_for_experts(value, Router { layer, routing }, bound);
+        self.group(value, layer);
+    }
+
+    /// Makes the table of a route's groups, if the trace needs one.
+    fn group(&mut self, value: ValueId, layer: Layer) {
         if layer.mixture.has_table() {
             let (name, kernel, routes) = (self.part_of(value, "groups"), Grouping(layer), self.input(value));
             let table = self.temporary(&name, Wish::Everywhere, &kernel, GROUPS);

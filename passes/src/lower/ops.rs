@@ -4,7 +4,7 @@ use vttc_ir::{Graph, Op, Precision, Type, ValueId};
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::attention::integer;
 use vttc_kernels::ops::delta_chunks::DeltaChunks;
-use vttc_kernels::ops::{attention, conv, copy, delta, gather, heads, logits, rowwise, store};
+use vttc_kernels::ops::{attention, conv, copy, delta, gather, heads, logits, rowwise, state_space, store};
 use vttc_kernels::{CacheLayout, Kernel, Name, RESULT, RowSet, X, digits};
 use vttc_plan::activations::{Activations, OCTET};
 use vttc_plan::tile::TILE_COLUMNS;
@@ -37,8 +37,16 @@ impl Lowering<'_> {
             Op::Heads(op) => self.heads(value, operands, op),
             Op::Attention(op) => self.attention(value, operands, op),
             Op::ConvSilu => {
-                let kernel = conv::Conv { channels: self.width(value), taps: self.width(operands[1]) };
-                self.recurrent(value, kernel, &[X, conv::TAPS], conv::STATE);
+                let kernel = conv::Conv {
+                    channels: self.width(value),
+                    taps: self.width(operands[1]),
+                    biased: operands.len() > 2,
+                };
+                self.recurrent(value, kernel, &[X, conv::TAPS, conv::BIASES], conv::STATE);
+            }
+            Op::StateSpace(op) => {
+                use state_space::{A, D, DT_BIAS, INTERVALS, JOINED, STATE, StateSpace};
+                self.recurrent(value, StateSpace(op), &[JOINED, INTERVALS, A, DT_BIAS, D], STATE);
             }
             Op::DeltaRule(op) => self.recurrent(value, delta::Delta(op), &delta::INPUTS, delta::STATE),
             Op::DeltaChunks(op) => self.recurrent(value, DeltaChunks(op), &delta::INPUTS, delta::STATE),

@@ -128,7 +128,7 @@ impl Model {
         let taps = self.add(Op::Weight { encoding: Encoding::F32, rows: 4 * HEAD, columns: 4 }, "taps", &[]);
         let qkv = self.add(Op::ConvSilu, "conv", &[qkv, taps]);
         let [a, dt] = ["a", "dt"].map(|name| self.vector(name, 2));
-        let shape = DeltaRule { key_heads: 1, value_heads: 2, head_dim: HEAD, epsilon: 1e-6 };
+        let shape = DeltaRule { key_heads: 1, value_heads: 2, head_dim: HEAD, epsilon: 1e-6, grouped: false };
         let mixed = self.add(Op::DeltaRule(shape), "delta_rule", &[qkv, alpha, beta, a, dt]);
         let (mixed, gate) =
             (self.norm("ssm_norm", mixed, HEAD), self.add(Op::Elementwise(X.then(Function::Silu)), "silu", &[gate]));

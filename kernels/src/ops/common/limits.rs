@@ -1,5 +1,6 @@
 //! The limits that several kernels have. Equal words let the scheduler report a broken one once.
 
+use vttc_ir::Slice;
 use vttc_plan::lane::Attend;
 
 /// As many values as Dst holds beside their angles and their norm's weights.
@@ -17,6 +18,12 @@ pub fn wide_head_size(size: usize) -> Result<(), String> {
 fn head_size_up_to(size: usize, most: usize) -> Result<(), String> {
     require(size.is_multiple_of(32) && size <= most, || {
         format!("its head size {size} is not a multiple of 32 up to {most}")
+    })
+}
+
+pub fn slice(Slice { start, stride, .. }: Slice) -> Result<(), String> {
+    require((start | stride).is_multiple_of(32), || {
+        format!("it takes a slice from {start} of each {stride} values; both must be multiples of 32")
     })
 }
 

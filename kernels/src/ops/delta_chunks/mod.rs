@@ -152,7 +152,7 @@ impl<'b> Item<'_, 'b> {
         }
         self.chunk.prepare();
         b.await_inputs();
-        let query = head % key_heads * head_dim;
+        let query = head / self.kernel.0.run() % key_heads * head_dim;
         let runs = Runs {
             period: CHUNK as u32,
             read_row: &|[row, _, place]| {

@@ -1,7 +1,7 @@
 //! Makes what the chosen experts' matrices multiply. The work comes in 256 values of a choice, or of an octet of a group.
 
 use vttc_ir::elementwise::X as FIRST;
-use vttc_ir::{Expression, Precision};
+use vttc_ir::{Expression, Precision, Slice};
 use vttc_plan::activations::OCTET;
 use vttc_plan::tile::TILE_COLUMNS;
 
@@ -25,6 +25,8 @@ pub struct Dispatch {
     pub quantise: Option<Precision>,
     /// x is a plane, whose row all of that row's choices take.
     pub from_plane: bool,
+    /// Each choice takes only this of its own run of that row.
+    pub slice: Option<Slice>,
 }
 
 impl Kernel for Dispatch {
@@ -35,7 +37,7 @@ impl Kernel for Dispatch {
     fn operands(&self) -> Vec<Operand> {
         let (layer, by_choice) = (self.layer, self.layer.for_each_choice(self.width));
         let result = self.quantise.map_or(by_choice.clone(), |precision| layer.for_each_group(self.width, precision));
-        let x = if self.from_plane { Records::plane(layer.row_set, self.width) } else { by_choice.clone() };
+        let x = if self.from_plane { Records::plane(layer.row_set, self.plane_width()) } else { by_choice.clone() };
         let mut operands = vec![Operand::step(), RESULT.written(result), X.read(x)];
         operands.extend(self.expression.reads(1).then(|| SECOND.read(by_choice)));
         operands.extend(self.goes_by_octets().then(|| layer.groups_operand()));
@@ -50,7 +52,7 @@ impl Kernel for Dispatch {
     }
 
     fn limits(&self) -> Result<(), String> {
-        limits::whole_vectors(self.width)
+        self.slice.map_or(Ok(()), limits::slice).and(limits::whole_vectors(self.width))
     }
 
     fn define(&self, b: &Builder) {
@@ -73,7 +75,29 @@ impl Dispatch {
         self.width.div_ceil(TILE_COLUMNS)
     }
 
+    fn plane_width(&self) -> usize {
+        self.slice.map_or(self.width, |slice| slice.stride * self.layer.mixture.chosen as usize)
+    }
+
+    fn read_slice<'b>(&self, b: &'b Builder, slice: Slice, [choice, start]: [Scalar<'b>; 2], to: Scalar<'b>) {
+        let (row, run) = choice.split(self.layer.mixture.chosen);
+        let (x, tail) = (Plane { operand: X, width: self.plane_width() }, self.width % TILE_COLUMNS);
+        let read = |length: usize| {
+            let unit = 1 << (slice.start | slice.stride | length).trailing_zeros();
+            x.read_from_multiple(b, [row, run * slice.stride + slice.start + start], unit, length, to);
+        };
+        if self.width >= TILE_COLUMNS {
+            b.when(start.less(self.width - tail), || read(TILE_COLUMNS));
+        }
+        if tail > 0 {
+            b.when(start.equals(self.width - tail), || read(tail));
+        }
+    }
+
     fn read<'b>(&self, b: &'b Builder, [choice, start]: [Scalar<'b>; 2], [first_at, second_at]: [Scalar<'b>; 2]) {
+        if let Some(slice) = self.slice {
+            return self.read_slice(b, slice, [choice, start], first_at);
+        }
         let [first, second] = [X, SECOND].map(|operand| Plane { operand, width: self.width });
         let row = if self.from_plane { choice / self.layer.mixture.chosen } else { choice };
         first.read(b, row, start, TILE_COLUMNS, first_at);
