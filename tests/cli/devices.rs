@@ -113,7 +113,8 @@ fn a_core_that_never_starts_is_named() {
             bytes.copy_from_slice(&ALL_HELD);
         }
     });
-    let message = tokens(&plan("--cores 5"), chip).unwrap_err().to_string();
+    // With this cache, no kernel needs TRISC1.
+    let message = tokens(&plan("--cores 5 --kv f16"), chip).unwrap_err().to_string();
     assert!(message.starts_with("core 2 at (3, 2) is stuck in command 0, `"), "{message}");
 }
 

@@ -36,7 +36,7 @@ impl<'b> Sweeps<'b> {
     /// Needs the bundles' shares in Dst.
     pub fn weigh(self) {
         let Item { kernel, room, .. } = self.item;
-        for (start, length) in kernel.chunks() {
+        for (start, length) in kernel.strips() {
             self.run(
                 Task::Weigh(Weighing {
                     values: (room.values + 16 * start) as u32,

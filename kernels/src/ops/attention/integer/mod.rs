@@ -38,7 +38,7 @@ const ROOM_BUDGET: usize = 480 << 10;
 /// A larger block is not read while the one before is in use.
 const MOST_READ_AHEAD: usize = 104 << 10;
 /// The values of a head that a half of Dst has sums for.
-const CHUNK: usize = FACES * SLICE;
+const STRIP: usize = FACES * SLICE;
 /// No context is longer, and the queries of this many positions can still be counted.
 const LONGEST_WINDOW: usize = 1 << 24;
 
@@ -146,9 +146,9 @@ impl Attend {
     }
 
     /// The start and the length of each part of a head that is taken at once.
-    fn chunks(&self) -> impl Iterator<Item = (usize, usize)> + Clone + use<> {
+    fn strips(&self) -> impl Iterator<Item = (usize, usize)> + Clone + use<> {
         let head_dim = self.op.head_dim;
-        (0..head_dim).step_by(CHUNK).map(move |start| (start, CHUNK.min(head_dim - start)))
+        (0..head_dim).step_by(STRIP).map(move |start| (start, STRIP.min(head_dim - start)))
     }
 
     fn window(&self) -> Option<usize> {
@@ -220,7 +220,7 @@ struct Room {
     queries: usize,
     query_bytes: usize,
     weights: usize,
-    /// For each chunk, for each query. The queries lie here first, as they are read.
+    /// For each strip, for each query. The queries lie here first, as they are read.
     sums: usize,
     sum_bytes: usize,
     bytes: usize,
@@ -313,7 +313,7 @@ impl<'b> Item<'b> {
         self.b.yielding(|to| Statement::Argument { to, index }) + offset
     }
 
-    /// The address of a bundle's sums for the chunk that starts at this value of a head.
+    /// The address of a bundle's sums for the strip that starts at this value of a head.
     fn sums_at(self, bundle: Scalar<'b>, start: usize) -> Scalar<'b> {
         bundle * self.room.sum_bytes + self.at(self.room.sums + 4 * BUNDLE * start)
     }

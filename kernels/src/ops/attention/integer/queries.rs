@@ -5,7 +5,7 @@ use vttc_plan::lane::Packing;
 use vttc_plan::lane::functions::ROUNDER;
 use vttc_plan::tile::TILE_COLUMNS;
 
-use super::{CHUNK, Item, Party, QUERIES};
+use super::{STRIP, Item, Party, QUERIES};
 use crate::builder::{Cells, Scalar};
 use crate::lower::attend::BUNDLE;
 use crate::ops::common::plane::{self, Plane};
@@ -21,14 +21,14 @@ impl<'b> Item<'b> {
         let Item { b, kernel, kv_head, .. } = self;
         let (group, head_dim, plane) = (kernel.group(), kernel.op.head_dim, Plane { operand, width: kernel.width() });
         // Neighbouring heads of a row go in one piece, where they are neighbours in the room too.
-        let together = if [64, CHUNK].contains(&head_dim) { TILE_COLUMNS / head_dim } else { 1 };
+        let together = if [64, STRIP].contains(&head_dim) { TILE_COLUMNS / head_dim } else { 1 };
         let together = together.min(1 << group.trailing_zeros());
         let first = party.first + bundle * party.stride;
         let at = self.sums_at(bundle, 0);
         b.each((party.queries - first).min(BUNDLE) / together, |piece| {
             let (row, head) = (piece * together + first).split(group);
             let (row, column) = (row + party.row, (kv_head * group + head) * head_dim);
-            for (start, length) in kernel.chunks() {
+            for (start, length) in kernel.strips() {
                 let local = piece * (4 * together * length.next_multiple_of(64)) + at + 4 * BUNDLE * start;
                 let (unit, length) = ((together * head_dim) | (together * length), together * length);
                 match operand {
@@ -44,8 +44,8 @@ impl<'b> Item<'b> {
         self.b.each(party.bundles, |bundle| self.copy_bundle(party, bundle, QUERIES));
     }
 
-    /// Fetches a chunk of a bundle from the place of its sums, and returns its cells. They have one query after another.
-    pub(super) fn fetch_chunk(self, bundle: Scalar<'b>, (start, length): (usize, usize)) -> (Cells<'b>, Scalar<'b>) {
+    /// Fetches a strip of a bundle from the place of its sums, and returns its cells. They have one query after another.
+    pub(super) fn fetch_strip(self, bundle: Scalar<'b>, (start, length): (usize, usize)) -> (Cells<'b>, Scalar<'b>) {
         let cells = self.dst.part(0, 4 * self.kernel.quads() * plane::cells_for(length));
         let at = self.sums_at(bundle, start);
         cells.fetch(at);
@@ -54,13 +54,13 @@ impl<'b> Item<'b> {
 
     pub(super) fn round_queries(self, bundle: Scalar<'b>) {
         let Item { mut b, kernel, room, dst, .. } = self;
-        let (quads, is_whole) = (0..kernel.quads(), kernel.chunks().count() == 1);
+        let (quads, is_whole) = (0..kernel.quads(), kernel.strips().count() == 1);
         let (digits, squares, units) = (dst.part(64, 9 * SLICE_CELLS), dst.part(208, 8), dst.part(216, 4));
         let high = |quad: usize, index: usize| digits.at(index / 2 * SLICE_CELLS + 2 * quad + index % 2);
         let low = |quad: usize, index: usize| high(quad + BUNDLE / 4, index);
-        // Leaves a chunk where its high digits go, with a row for each query, and may add up its squares.
-        let arrange = |chunk @ (start, length): (usize, usize), adds: bool| {
-            let (cells, each) = (self.fetch_chunk(bundle, chunk).0, plane::cells_for(length));
+        // Leaves a strip where its high digits go, with a row for each query, and may add up its squares.
+        let arrange = |strip @ (start, length): (usize, usize), adds: bool| {
+            let (cells, each) = (self.fetch_strip(bundle, strip).0, plane::cells_for(length));
             for (quad, parity) in quads.clone().flat_map(|quad| [(quad, 0), (quad, 1)]) {
                 let mut sum = (start > 0).then(|| squares.at(2 * quad + parity));
                 for run in 0..each / 2 {
@@ -74,16 +74,16 @@ impl<'b> Item<'b> {
                 sum.into_iter().for_each(|sum| squares.at(2 * quad + parity).set(sum));
             }
         };
-        kernel.chunks().for_each(|chunk| arrange(chunk, true));
+        kernel.strips().for_each(|strip| arrange(strip, true));
         for quad in quads.clone() {
             let sum = (squares.at(2 * quad) + squares.at(2 * quad + 1)).row_sum();
             units.at(quad).set(query_unit(&mut b, sum, kernel.op.head_dim));
         }
 
-        for chunk @ (start, length) in kernel.chunks() {
+        for strip @ (start, length) in kernel.strips() {
             let (slices, is_last) = (length / SLICE, start + length == kernel.op.head_dim);
             if !is_whole {
-                arrange(chunk, false);
+                arrange(strip, false);
             }
             for quad in quads.clone() {
                 let [fine, coarse] = [ROUNDER, DIGIT_BASE * ROUNDER].map(|rounder| units.at(quad) * rounder);

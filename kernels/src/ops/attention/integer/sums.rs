@@ -23,7 +23,7 @@ impl<'b> Item<'b> {
         zeros.fill(0.0);
         state.iter().enumerate().for_each(|(index, cell)| cell.set([NO_BASE, 0.0][index % 2]));
         b.each(party.bundles, |bundle| {
-            for (start, length) in kernel.chunks() {
+            for (start, length) in kernel.strips() {
                 zeros.part(0, BUNDLE * plane::cells_for(length)).flush(self.sums_at(bundle, start));
             }
             state.flush(part_of(self.notes.states, bundle));
@@ -93,8 +93,8 @@ impl<'b> Item<'b> {
 
     /// Multiplies each query's sums by its row of the even cells of `factors`. No zero stays negative.
     fn scale_sums(self, bundle: Scalar<'b>, factors: Cells<'b>) {
-        for chunk in self.kernel.chunks() {
-            let ((cells, at), each) = (self.fetch_chunk(bundle, chunk), plane::cells_for(chunk.1));
+        for strip in self.kernel.strips() {
+            let ((cells, at), each) = (self.fetch_strip(bundle, strip), plane::cells_for(strip.1));
             for quad in 0..self.kernel.quads() {
                 for (query, factor) in (4 * quad..).zip(factors.at(2 * quad).spread()) {
                     cells.part(query * each, each).iter().for_each(|sum| sum.set(sum.mul_add(factor, 0.0)));
@@ -135,7 +135,7 @@ impl<'b> Item<'b> {
         b.each(kernel.group(), |head| {
             let (bundle, query) = head.split(BUNDLE);
             let record = (kv_head * kernel.group() + head) * kernel.partial_records() + record;
-            for (start, length) in kernel.chunks() {
+            for (start, length) in kernel.strips() {
                 let first = self.sums_at(bundle, start);
                 let offset = place * (4 * kernel.padded_head()) + (Output::SUMS + 4 * start);
                 b.write(PARTIALS, record, offset, 4 * length, query * (4 * length.next_multiple_of(64)) + first);
