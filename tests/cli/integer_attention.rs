@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use vttc_ir::Encoding;
-use vttc_testkit::Config;
+use vttc_testkit::{Architecture, Config};
 
 use crate::support::{Sandbox, chip_name, ids};
 
@@ -55,6 +55,27 @@ fn a_window_leaves_a_block_behind() {
 #[test]
 fn an_item_takes_many_bundles() {
     assert_agree(&Sandbox::with_model(&model(32, 192, 64, None)), 30, &DEVICES[1..2]);
+}
+
+/// Such keys spread the scores over hundreds of nats, so the second block often outweighs the first and moves its base.
+#[test]
+fn keys_with_large_biases_agree() {
+    let config = Config { architecture: Architecture::Qwen2, ..model(32, 4, 1, None) };
+    let (sandbox, mut gguf) = (Sandbox::new(), config.gguf());
+    for bias in gguf.tensor_mut("blk.0.attn_k.bias").data.as_chunks_mut().0 {
+        *bias = (1000.0 * f32::from_le_bytes(*bias)).to_le_bytes();
+    }
+    gguf.write(&sandbox.path("model.gguf")).unwrap();
+    assert_agree(&sandbox, 200, &DEVICES);
+}
+
+#[test]
+fn sequences_in_one_step_do_not_affect_each_other() {
+    let sandbox = Sandbox::with_model(&model(64, 3, 1, None));
+    std::fs::write(sandbox.path("prompts"), "Once upon a time\na\nThe quick brown fox jumps over it\nb c\n").unwrap();
+    let runs = |options: &str| sandbox.json(&format!("run model.gguf --prompts prompts -n 3 {options}"))["runs"].take();
+    assert_eq!(runs("--batch 4 --device emu:2 --cores 3"), runs(""));
+    assert_eq!(runs("--batch 4"), runs(""));
 }
 
 #[test]
