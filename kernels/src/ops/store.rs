@@ -5,6 +5,7 @@
 
 use std::mem::offset_of;
 
+use vttc_plan::Target;
 use vttc_plan::integer_attention::{
     DIGIT_BASE, LEAST_SCALE, LEAST_UNIT, MAX_DIGIT, MAX_KEY, MAX_VALUE, RECORD, SLICE, Side, two_to,
 };
@@ -36,9 +37,10 @@ impl Store {
         Some(Store { op, plain, cache, side: cache.side()?, tokens: tokens as usize })
     }
 
-    /// The fours of rows in an item, all of whose digits must fit Dst.
+    /// The fours of rows in an item. All their digits must fit Dst, and the keys and the values each want half the cores.
     fn quads(&self) -> usize {
-        [4, 2].into_iter().find(|quads| quads * self.op.head_dim <= 512 && 4 * quads <= self.tokens).unwrap_or(1)
+        let most = (512 / self.op.head_dim).min(self.tokens / 4 * self.cache.heads / (Target::CORES as usize / 2));
+        [4, 2].into_iter().find(|&quads| quads <= most).unwrap_or(1)
     }
 
     /// Rounds four heads. Calls `put` with each digit and the index of its cell, counted on from the low digits to the high
