@@ -233,5 +233,5 @@ fn integer_products_and_their_formats() {
         }
         asm.stall(MATRIX).aim_packer(8, 64, sums).pack(64).stall(PACKER).sync();
     }
-    compare(&asm, &input, 12 * 4096, 0);
+    compare(&asm, &input, 12 * 4096, 3_482_843_604);
 }
