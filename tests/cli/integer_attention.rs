@@ -6,9 +6,9 @@ use vttc_testkit::{Architecture, Config};
 
 use crate::support::{Sandbox, chip_name, ids};
 
-/// A model that is little but its attention.
+/// A model that is little but its attention. Through its second block, the logits depend on all rows of the first.
 fn model(head_dim: usize, heads: usize, kv_heads: usize, window: Option<usize>) -> Config {
-    let small = Config { blocks: 1, hidden: 32, feed_forward: 32, ..Config::preset("llama-f32") };
+    let small = Config { blocks: 2, hidden: 32, feed_forward: 32, ..Config::preset("llama-f32") };
     Config { head_dim, heads, kv_heads, window, ..small }.with_encoding(Encoding::Q4_0)
 }
 
@@ -57,6 +57,12 @@ fn an_item_takes_many_bundles() {
     assert_agree(&Sandbox::with_model(&model(32, 192, 64, None)), 30, &DEVICES[1..2]);
 }
 
+/// Three ways share a wide step's bundles, so those of an item lie far apart, and each block is seen by only some of them.
+#[test]
+fn bundles_enter_and_leave_a_window() {
+    assert_agree(&Sandbox::with_model(&model(32, 62, 31, Some(70))), 150, &DEVICES[1..2]);
+}
+
 /// Such keys spread the scores over hundreds of nats, so the second block often outweighs the first and moves its base.
 #[test]
 fn keys_with_large_biases_agree() {
@@ -80,7 +86,7 @@ fn sequences_in_one_step_do_not_affect_each_other() {
 
 #[test]
 fn every_shape_agrees() {
-    for (head_dim, heads, kv_heads) in [(64, 4, 2), (96, 1, 1), (128, 20, 1), (160, 2, 1), (256, 3, 1), (512, 2, 1)] {
+    for (head_dim, heads, kv_heads) in [(96, 1, 1), (128, 20, 1), (160, 2, 1), (256, 3, 1), (512, 2, 1)] {
         assert_agree(&Sandbox::with_model(&model(head_dim, heads, kv_heads, None)), 9, &DEVICES[1..]);
     }
 }

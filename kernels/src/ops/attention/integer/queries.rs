@@ -5,7 +5,7 @@ use vttc_plan::lane::Packing;
 use vttc_plan::lane::functions::ROUNDER;
 use vttc_plan::tile::TILE_COLUMNS;
 
-use super::{STRIP, Item, Party, QUERIES};
+use super::{Item, Party, QUERIES, STRIP};
 use crate::builder::{Cells, Scalar};
 use crate::lower::attend::BUNDLE;
 use crate::ops::common::plane::{self, Plane};
