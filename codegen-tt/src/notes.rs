@@ -146,6 +146,15 @@ pub struct Speed {
     pub window: u32,
     /// By the static cost model, at a short context.
     pub estimated_tokens_per_s: f64,
+    /// The same for a prompt of the usual context, or of a shorter one. Format 1 lacks it.
+    #[serde(default)]
+    pub estimated_prompt: Option<Prompt>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Prompt {
+    pub tokens: u32,
+    pub seconds: f64,
 }
 
 impl Speed {
@@ -168,7 +177,9 @@ impl Speed {
             window_bytes_per_position += buffer.bytes() / (u64::from(options.versions()) * ring * page);
             window = own.max(window);
         }
+        let tokens = options.context.min(crate::DEFAULT_CONTEXT);
         Speed {
+            estimated_prompt: Some(Prompt { tokens, seconds: schedule.prompt_seconds(tokens) }),
             weight_bytes: weights.sum::<u64>() + chosen.sum::<u64>(),
             state_bytes: all(Contents::State) / u64::from(options.versions()),
             bytes_per_position: all(Contents::KvCache) / (u64::from(options.pool_pages()) * page),

@@ -6,7 +6,7 @@ use vttc_plan::lane::{Program, Shortcut};
 
 use crate::builder::{Builder, Routine, Statement};
 use crate::lower;
-use crate::operand::{Name, Operand, RowSet};
+use crate::operand::{Name, Operand, RowSet, Rows};
 use crate::ops::product::Product;
 use crate::ops::product::wide::Wide;
 
@@ -29,6 +29,13 @@ pub trait Kernel: std::fmt::Debug + Send + Sync {
     /// In a decoding step at a short context. The default suits a routine that runs straight through once.
     fn cost(&self, timing: Timing) -> Cost {
         Cost::each_item(timing.one_pass() + timing.dram_wait)
+    }
+
+    /// What its command adds to a step of a prompt. The default suits one that goes once through a plane.
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        let planes = self.operands().into_iter().map(|operand| operand.records).filter(|it| it.rows == Rows::Of(RowSet::All));
+        let row_bytes = planes.map(|plane| plane.bytes.unwrap_or(0) * plane.touched.len() as u32).fold(0, u32::max);
+        step.shared(CLOCKS_PER_PLANE_BYTE * f64::from(row_bytes) * f64::from(step.rows), self.items().count.max(step.rows))
     }
 
     /// Writes down what one item does.
@@ -102,6 +109,29 @@ impl Timing {
     /// The clocks of running each word once.
     pub(crate) fn one_pass(self) -> f64 {
         self.words * self.clocks_per_word
+    }
+}
+
+/// Fitted to the emulator, like all that [`Kernel::prompt_clocks`] gives.
+const CLOCKS_PER_PLANE_BYTE: f64 = 0.75;
+
+/// Some rows of one sequence, from the position `depth` on.
+#[derive(Clone, Copy, Debug)]
+pub struct PromptStep {
+    pub rows: u32,
+    pub depth: u32,
+    pub cores: u32,
+}
+
+impl PromptStep {
+    /// The clocks of work that is cut into so many equal items.
+    pub(crate) fn shared(self, clocks: f64, items: u32) -> f64 {
+        clocks / f64::from(items.min(self.cores))
+    }
+
+    /// How many positions a row attends to, on average.
+    pub(crate) fn visible(self, window: Option<usize>) -> f64 {
+        f64::from(self.depth + self.rows.div_ceil(2)).min(window.map_or(f64::MAX, |window| window as f64))
     }
 }
 

@@ -11,7 +11,7 @@ pub mod registry;
 mod resident;
 
 pub use builder::{Builder, Cells, Scalar, Vector};
-pub use kernel::{Built, Cost, Items, Kernel, Reach, Shape, Timing};
+pub use kernel::{Built, Cost, Items, Kernel, PromptStep, Reach, Shape, Timing};
 pub use operand::{Mode, Name, Operand, RESULT, Records, Route, RowSet, Rows, STEP, X};
 pub use ops::common::cache::CacheLayout;
 pub use ops::common::quantise::digits;

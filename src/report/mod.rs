@@ -109,6 +109,10 @@ struct Estimate {
     pessimistic_decode_tokens_per_s: f64,
     roofline_tokens_per_s: f64,
     full_context_roofline_tokens_per_s: f64,
+    /// These three are for a whole prompt. A plan of format 1 has none.
+    prompt_tokens: Option<u32>,
+    prefill_tokens_per_s: Option<f64>,
+    first_token_s: Option<f64>,
 }
 
 impl<'a> Report<'a> {
@@ -163,6 +167,9 @@ impl<'a> Report<'a> {
                 pessimistic_decode_tokens_per_s: pessimistic(speed.estimated_tokens_per_s),
                 roofline_tokens_per_s: speed.roofline_tokens_per_s(target, 0),
                 full_context_roofline_tokens_per_s: speed.roofline_tokens_per_s(target, manifest.context),
+                prompt_tokens: speed.estimated_prompt.map(|prompt| prompt.tokens),
+                prefill_tokens_per_s: speed.estimated_prompt.map(|prompt| f64::from(prompt.tokens) / prompt.seconds),
+                first_token_s: speed.estimated_prompt.map(|prompt| prompt.seconds),
             },
         };
         Ok(Report { summary, buffers, manifest })

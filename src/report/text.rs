@@ -180,5 +180,8 @@ fn speed(out: &mut Formatter, Summary { estimate, .. }: &Summary) -> Result {
         estimate.decode_tokens_per_s,
         estimate.roofline_tokens_per_s,
         estimate.full_context_roofline_tokens_per_s
-    )
+    )?;
+    let Some((tokens, seconds)) = estimate.prompt_tokens.zip(estimate.first_token_s) else { return Ok(()) };
+    let rate = f64::from(tokens) / seconds;
+    writeln!(out, "A prompt of {tokens} tokens: an estimated {seconds:.2} s to the first token, or {rate:.0} tokens/s.")
 }

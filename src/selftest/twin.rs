@@ -14,12 +14,18 @@ use super::graphs::VOCABULARY;
 use super::shared::Shared;
 use super::sketch::Sketch;
 
-/// With a context of 64, a step of 32 tokens, one of three, and one of one. The second token is drawn at random, to take in the whole sampler.
-fn job(engine: &Engine) -> Job {
-    let length = engine.plan().manifest().context - 29;
-    let mut job = Job::new((1..=length).map(|index| index * 13 % VOCABULARY as u32).collect(), 2);
-    (job.sampling.temperature, job.sampling.top_logprobs, job.sampling.seed) = (0.8, 4, [1, 2]);
-    job
+/// A prompt for a narrow step, and one for a wide step. Each has a token drawn at random, to take in the whole sampler.
+fn jobs(engine: &Engine) -> [Job; 2] {
+    [11, engine.plan().manifest().context - 29].map(|length| {
+        let mut job = Job::new((0..length).map(|index| (length + index * 13) % VOCABULARY as u32).collect(), 2);
+        (job.sampling.temperature, job.sampling.top_logprobs, job.sampling.seed) = (0.8, 4, [1, 2]);
+        job
+    })
+}
+
+fn generate(engine: &mut Engine) -> Result<Vec<Token>> {
+    let [narrow, wide] = jobs(engine);
+    Ok([engine.generate(&narrow)?.0, engine.generate(&wide)?.0].concat())
 }
 
 fn engines(plan: &Arc<CheckedPlan>, chip: Shared) -> Result<[Engine; 2]> {
@@ -37,16 +43,16 @@ fn same_tokens(host: &[Token], chip: &[Token]) -> Result<()> {
 /// Compares the tokens of a run that the host has no part in.
 pub fn tokens(sketch: &Sketch, options: &Options, chip: Shared) -> Result<()> {
     let [mut host, mut chip] = engines(&sketch.plan(&sketch.compile(options)?)?, chip)?;
-    same_tokens(&host.generate(&job(&host))?.0, &chip.generate(&job(&chip))?.0)
+    same_tokens(&generate(&mut host)?, &generate(&mut chip)?)
 }
 
 pub fn restarts(sketch: &Sketch, options: &Options, chip: Shared) -> Result<()> {
     let [mut host, mut chip] = engines(&sketch.plan(&sketch.compile(options)?)?, chip)?;
-    let expected = host.generate(&job(&host))?.0;
+    let expected = generate(&mut host)?;
     chip.scramble(f32::NAN.to_bits())?;
-    same_tokens(&expected, &chip.generate(&job(&chip))?.0).context("over junk")?;
+    same_tokens(&expected, &generate(&mut chip)?).context("over junk")?;
     chip.park()?;
-    same_tokens(&expected, &chip.generate(&job(&chip))?.0).context("after parking")
+    same_tokens(&expected, &generate(&mut chip)?).context("after parking")
 }
 
 /// One row of what a command wrote.
@@ -67,11 +73,11 @@ fn stepped(engine: &mut Engine, probe: &Probe, monitor: &dyn Monitor) -> Result<
         Ok(())
     };
     engine.set_eager(true);
-    engine.submit(&job(engine))?;
+    for job in jobs(engine) { engine.submit(&job)?;
     while !engine.is_idle() {
         monitor.check()?;
         tokens.extend(engine.poll_inspecting(&mut inspect)?.into_iter().filter_map(|update| update.token));
-    }
+    }}
     Ok((written, tokens))
 }
 
@@ -100,5 +106,5 @@ pub fn op_by_op(sketch: &Sketch, options: &Options, chip: Shared, monitor: &dyn 
     ensure!(found.len() == expected.len(), "the chip wrote {} rows, and the host {}", found.len(), expected.len());
     same_tokens(&tokens, &found_tokens).context("in the sampler")?;
     chip.set_eager(false);
-    same_tokens(&tokens, &chip.generate(&job(&chip))?.0).context("at full speed, though not when stepped")
+    same_tokens(&tokens, &generate(&mut chip)?).context("at full speed, though not when stepped")
 }

@@ -32,3 +32,4 @@ mod serve;
 mod steering;
 mod support;
 mod types;
+mod wide;

@@ -32,7 +32,7 @@ fn a_hybrid_model_as_lowered() {
 #[test]
 fn a_llama_as_sharded_and_placed() {
     let sharding = shard(&LLAMA);
-    let placement = place(&LLAMA, &sharding, L1Addr(0x1_0000));
+    let placement = place(&LLAMA, &sharding, &LLAMA.commands.iter().map(|_| L1Addr(0x1_0000)).collect());
     insta::assert_snapshot!(Text { schedule: &LLAMA, sharding: Some(&sharding), placement: Some(&placement) });
 }
 

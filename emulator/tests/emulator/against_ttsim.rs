@@ -198,6 +198,27 @@ fn rows_of_bfp8() {
     compare(&asm, &input, 16 * 2048, 3_542_696_127);
 }
 
+/// As a fold does, it adds products of very different sizes to the same rows.
+#[test]
+fn elementwise_products() {
+    let (mut random, mut asm, mut input) = (Random(6), Asm::default(), Vec::new());
+    asm.prepare_tensix().setting(13, 8 | 8 << 8).setting(29, 0).setting(14, 0).setting(30, 0);
+    for round in 0..16 {
+        let (address, spread) = (DATA + 4 * input.len() as u32, random.pick(&[1, 8, 28]));
+        let mut value = || random.word() & 0x807F | (110 + random.below(spread)) << 7;
+        input.extend((0..1024).map(|_| value() | value() << 16));
+        (0..4).for_each(|rows| _ = asm.tensix(0x10, 0b0110 << 17 | rows));
+        asm.aim_at_sources(5, address, address + 2048);
+        asm.unpack(0, true).unpack(1, true).tensix(0x37, 15);
+        for step in 0..40 {
+            let (release, broadcast) = (if step == 39 { 3 << 22 } else { 0 }, random.pick(&[0, 2 << 19]));
+            asm.tensix(0x27, release | broadcast | random.pick(&[1, 2]) << 14 | (step % 8 * 8));
+        }
+        asm.stall(MATRIX).aim_packer(8, 0, OUTPUT + 4096 * round).pack(64).stall(PACKER).sync();
+    }
+    compare(&asm, &input, 16 * 1024, 1);
+}
+
 /// Packs weights as f16 and values as bytes, multiplies them as integers, and adds a row at a time to what L1 has.
 #[test]
 fn integer_products_and_their_formats() {

@@ -10,8 +10,10 @@ use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
 use crate::ops::common::recurrence::Recurrence;
-use crate::{Cost, Items, Kernel, Name, Operand, RESULT, Records, RowSet, Rows, Timing};
+use crate::{Cost, Items, Kernel, Name, Operand, PromptStep, RESULT, Records, RowSet, Rows, Timing};
 
+/// Of the state, for each row of a prompt.
+const CLOCKS_PER_ENTRY: f64 = 0.5;
 /// The heads of the queries, the keys and the values, one after the other.
 pub const JOINED: Name = Name("joined");
 pub const ALPHA: Name = Name("alpha");
@@ -82,6 +84,11 @@ impl Kernel for Delta {
 
     fn cost(&self, timing: Timing) -> Cost {
         Cost::each_item(3.0 * timing.one_pass() + 3.0 * timing.dram_wait)
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        let entries = self.0.value_heads * self.0.head_dim * self.0.head_dim;
+        step.shared(CLOCKS_PER_ENTRY * entries as f64 * f64::from(step.rows), self.items().count)
     }
 
     fn define(&self, b: &Builder) {

@@ -14,8 +14,10 @@ use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 use crate::layout::{GROUP_ROWS, Layout, Role};
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
-use crate::{Cost, Items, Kernel, Operand, RESULT, Records, RowSet, Timing, X};
+use crate::{Cost, Items, Kernel, Operand, PromptStep, RESULT, Records, RowSet, Timing, X};
 
+/// For each row of a prompt.
+const CLOCKS_PER_WEIGHT: f64 = 0.13;
 const BATCH_ROWS: usize = 16;
 /// Reading a batch's weights into Dst takes about as long as multiplying this many rows by them.
 const BATCH_COST_IN_ROWS: usize = 2;
@@ -76,6 +78,10 @@ impl Kernel for Dense {
 
     fn cost(&self, timing: Timing) -> Cost {
         Cost::each_item(self.runs() as f64 * timing.one_pass() / 2.0 + self.stretches() as f64 * timing.dram_wait)
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        step.shared(CLOCKS_PER_WEIGHT * (self.outputs * self.columns) as f64 * f64::from(step.rows), self.items().count)
     }
 
     fn define(&self, b: &Builder) {

@@ -5,6 +5,7 @@
 //! do not depend on each other. All cores meet at a barrier after each stage.
 
 mod ids;
+mod prompt;
 mod text;
 mod verify;
 

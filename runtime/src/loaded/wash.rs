@@ -49,7 +49,7 @@ fn empty_threads(chip: &mut dyn Chip, cores: &[Tile]) -> Result<(), Error> {
             release_semaphores(asm);
             end_recording(asm);
         };
-        // Our plans never use this thread. Banks that nothing takes block it too, so a round without them follows.
+        // Banks that nothing takes block this thread too, so a round without them follows.
         let third = |asm: &mut Asm| {
             end_recording(asm);
             if round % 2 == 1 {

@@ -31,7 +31,7 @@ pub use self::wide::{Wide, is_wide};
 use crate::builder::{Builder, IntoScalar, Scalar};
 use crate::ops::common::cache::CacheLayout;
 use crate::ops::common::{limits, plane};
-use crate::{Cost, Items, Kernel, Name, Operand, Records, RowSet, Rows, Timing};
+use crate::{Cost, Items, Kernel, Name, Operand, PromptStep, Records, RowSet, Rows, Timing};
 
 pub const QUERIES: Name = Name("queries");
 pub const KEYS: Name = Name("keys");
@@ -40,6 +40,8 @@ pub const LATENT_QUERIES: Name = Name("latent queries");
 pub const SINKS: Name = Name("sinks");
 pub const PARTIALS: Name = Name("partials");
 
+/// Of a prompt, for each query head and each value of a key that it meets.
+const CLOCKS_PER_VALUE: f64 = 0.4;
 /// More ways cost more in merging than they save.
 const MAX_WAYS: usize = 32;
 /// For the records of an item's queries.
@@ -83,6 +85,11 @@ impl Kernel for Attend {
     fn cost(&self, timing: Timing) -> Cost {
         let item_clocks = timing.one_pass() * (0.3 + 0.7 * self.group() as f64) + timing.dram_wait;
         Cost { item_clocks, busy_items: Some(self.op.kv_heads as u32) }
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        let values = (self.op.heads * self.op.head_dim) as f64 * step.visible(self.op.options.window);
+        step.shared(CLOCKS_PER_VALUE * values * f64::from(step.rows), self.items().count)
     }
 
     fn define(&self, b: &Builder) {

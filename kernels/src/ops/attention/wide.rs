@@ -13,7 +13,7 @@ use crate::ops::common::cache::{Block, CacheLayout};
 use crate::ops::common::limits;
 use crate::ops::common::packed::Packed;
 use crate::ops::common::plane::{self, Plane};
-use crate::{Cost, Items, Kernel, Name, Operand, Records, RowSet, Timing};
+use crate::{Cost, Items, Kernel, Name, Operand, PromptStep, Records, RowSet, Timing};
 
 pub fn is_wide(op: &Attention) -> bool {
     op.head_dim > lane::Attend::MAX_HEAD || op.options.latent.is_some()
@@ -69,6 +69,10 @@ impl Kernel for Wide {
     fn cost(&self, timing: Timing) -> Cost {
         let item_clocks = timing.one_pass() * self.sides()[1].pieces as f64 + 2.0 * timing.dram_wait;
         Cost { item_clocks, busy_items: Some(self.whole.op.heads as u32) }
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        self.whole.prompt_clocks(step)
     }
 
     fn define(&self, b: &Builder) {

@@ -18,8 +18,10 @@ use crate::builder::{Builder, Scalar};
 use crate::ops::common::limits;
 use crate::ops::common::plane::Plane;
 use crate::ops::common::runs::{NO_VERSION, Run, Runs};
-use crate::{Cost, Items, Kernel, Operand, RESULT, Records, Rows, Timing};
+use crate::{Cost, Items, Kernel, Operand, PromptStep, RESULT, Records, Rows, Timing};
 
+/// Of the state, for each row of a prompt.
+const CLOCKS_PER_ENTRY: f64 = 0.12;
 const CHUNK: usize = DeltaRule::CHUNK;
 /// Of an item. Each is computed by itself, so how they are split changes no bit.
 const VALUES: usize = 64;
@@ -110,6 +112,11 @@ impl Kernel for DeltaChunks {
 
     fn cost(&self, timing: Timing) -> Cost {
         Cost::each_item(timing.one_pass() * 0.7 + 3.0 * timing.dram_wait)
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        let entries = self.0.value_heads * self.0.head_dim * self.0.head_dim;
+        step.shared(CLOCKS_PER_ENTRY * entries as f64 * f64::from(step.rows), self.items().count)
     }
 
     fn define(&self, b: &Builder) {

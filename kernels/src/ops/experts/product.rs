@@ -15,7 +15,7 @@ use super::{BIASES, Layer};
 use crate::builder::{Builder, Scalar, Statement};
 use crate::ops::common::limits;
 use crate::ops::product::{Addend, Product, WEIGHTS, band};
-use crate::{Cost, Items, Kernel, Operand, RESULT, Records, Timing, X};
+use crate::{Cost, Items, Kernel, Operand, PromptStep, RESULT, Records, Timing, X};
 
 /// Of a band's outputs for one choice.
 const BAND_BYTES: u32 = 4 * BAND_ROWS as u32;
@@ -71,6 +71,13 @@ impl Kernel for BlockExperts {
         let copies = if columns > TILE_COLUMNS && !columns.is_multiple_of(TILE_COLUMNS) { 2.0 } else { 1.0 };
         let band = (words - FRAME_WORDS) / copies * columns.div_ceil(TILE_COLUMNS) as f64 + FRAME_WORDS;
         Cost::each_item(pieces.max(1.0) * band * clocks_per_word)
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        let Mixture { experts, chosen, group_size, .. } = self.layer.mixture;
+        let (choices, tiles) = (step.rows * chosen, self.bands() * self.product.columns.div_ceil(TILE_COLUMNS) as u32);
+        let groups = choices.div_ceil(group_size).max(choices.min(experts));
+        step.shared(f64::from(groups * tiles) * self.product.tile_clocks(choices.div_ceil(groups) + 4), self.cores)
     }
 
     fn define(&self, b: &Builder) {

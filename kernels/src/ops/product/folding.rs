@@ -218,14 +218,15 @@ impl Folding {
     pub fn tile_clocks(&self) -> u32 {
         let terms = (self.terms.len() + self.offsets.len()) as u32;
         let multiplications = 64 * (terms * (2 * self.digits() - 1) + 4 * (self.digits() - 1));
-        1100 + multiplications * 3 / 2 + digits::pre_pass_clocks(self.format)
+        1500 + multiplications * 3 / 2 + digits::pre_pass_clocks(self.format)
     }
 
     /// What each panel adds to that.
     pub fn panel_clocks(&self) -> u32 {
         let bank = self.groups * self.faces() * self.tokens / 8;
-        let multiplying = (17 + u32::from(self.takes_sums())) * (bank + 28) / 2 + 10;
-        let scaling = self.groups * self.tokens / 2 * (3 * self.accumulators() + 3) * u32::from(!self.is_nested()) + 70;
+        let multiplying = (17 + u32::from(self.takes_sums())) * bank.max(14) + 50;
+        let per_quad = if self.is_nested() { 1 + 4 * self.legs + 6 * self.kinds() } else { 7 * self.accumulators() + 4 };
+        let scaling = self.groups * self.tokens / 4 * per_quad + 130;
         self.turns_in_a_panel() * multiplying.max(scaling)
     }
 }

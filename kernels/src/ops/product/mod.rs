@@ -20,7 +20,7 @@ use vttc_plan::tile::{BAND_ROWS, Format, TILE_COLUMNS};
 
 use crate::builder::Builder;
 use crate::ops::common::quantise;
-use crate::{Cost, Items, Kernel, Name, Operand, RESULT, Records, Route, RowSet, Rows, Timing, X};
+use crate::{Cost, Items, Kernel, Name, Operand, PromptStep, RESULT, Records, Route, RowSet, Rows, Timing, X};
 
 pub const WEIGHTS: Name = Name("weights");
 pub const ADDEND: Name = Name("addend");
@@ -64,6 +64,12 @@ pub enum Split {
 }
 
 impl Product {
+    /// Roughly, for so many rows.
+    pub(crate) fn tile_clocks(&self, rows: u32) -> f64 {
+        let per_octet = if band::relay(&self.stored(), self.safe_codes).is_some() { 250 } else { 1000 * self.stored().digits };
+        f64::from(400 + digits::pre_pass_clocks(self.format) + per_octet * rows.div_ceil(8))
+    }
+
     /// The form in which a plan stores it, and by which the host's twin goes.
     pub fn stored(&self) -> vttc_plan::Product {
         vttc_plan::Product {
@@ -149,6 +155,11 @@ impl Kernel for Product {
         let copies = if self.columns > TILE_COLUMNS && !self.columns.is_multiple_of(TILE_COLUMNS) { 2.0 } else { 1.0 };
         let Timing { words, clocks_per_word, .. } = timing;
         Cost::each_item((words - FRAME_WORDS) / copies * clocks_per_word * tiles + FRAME_WORDS * clocks_per_word)
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        let tiles = self.bands() * self.columns.div_ceil(TILE_COLUMNS);
+        step.shared(tiles as f64 * self.tile_clocks(step.rows), self.items().count)
     }
 
     fn define(&self, b: &Builder) {

@@ -28,7 +28,7 @@ use crate::lower::attend::{BUNDLE, FACES, TALLY_BYTES, WEIGHT_BYTES, control, ro
 use crate::ops::common::cache::CacheLayout;
 use crate::ops::common::limits;
 use crate::ops::common::plane::Plane;
-use crate::{Cost, Items, Kernel, Name, Operand, RESULT, Records, RowSet, Rows, Timing};
+use crate::{Cost, Items, Kernel, Name, Operand, PromptStep, RESULT, Records, RowSet, Rows, Timing};
 
 /// A record for each core, which its items work in. Scratch memory would be taken from every other stage too.
 pub const ROOM: Name = Name("room");
@@ -88,6 +88,12 @@ impl Kernel for Attend {
         let bundles = self.group().div_ceil(BUNDLE) as f64;
         let item_clocks = ITEM_CLOCKS + bundles * (self.bundle_clocks() + self.edge_clocks()) + timing.dram_wait;
         Cost { item_clocks, busy_items: Some(self.op.kv_heads as u32) }
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        let bundles = (step.rows as usize * self.group()).div_ceil(BUNDLE) * self.op.kv_heads;
+        let blocks = step.visible(self.window()) / BLOCK as f64 + 0.5;
+        step.shared(bundles as f64 * (blocks * self.bundle_clocks() + self.edge_clocks()), self.items().count)
     }
 
     fn define(&self, b: &Builder) {

@@ -20,13 +20,15 @@ use super::{Product, Split, WEIGHTS, addend_operand};
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
 use crate::lower::wide::Step;
 use crate::ops::common::quantise;
-use crate::{Items, Kernel, Name, Operand, RESULT, Records, X};
+use crate::{Items, Kernel, Name, Operand, PromptStep, RESULT, Records, X};
 
 /// A record for each core, with room for the totals of its share.
 pub const TOTALS: Name = Name("totals");
 pub const PATCH_BYTES: u32 = 4 * PANEL * BAND_ROWS as u32;
 /// More would leave too little of L1 for the results.
 pub const MOST_PATCHES: u32 = 48;
+/// Of a patch's results, without an addend and with one.
+const WRITING_CLOCKS: [u32; 2] = [1200, 6000];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wide {
@@ -108,6 +110,14 @@ impl Kernel for Wide {
 
     fn items(&self) -> Items {
         Items::per_step(self.cores as usize)
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        let workers = self.workers.len() as u32;
+        let share = self.product.share(step.rows.div_ceil(PANEL), workers * self.rounds);
+        let writing = share.patches * WRITING_CLOCKS[usize::from(self.product.addend == super::Addend::Plane)];
+        // The other products of its stage have the other workers.
+        f64::from(self.rounds * (share.clocks * self.tiles() + writing)) * f64::from(workers) / f64::from(step.cores - 1)
     }
 
     fn define(&self, b: &Builder) {

@@ -1,0 +1,69 @@
+//! Wide steps give the bits of narrow ones, and `bench` and `report` time them.
+
+use serde_json::Value;
+use vttc_testkit::Config;
+
+use crate::support::{Sandbox, chip_name, ids};
+
+fn runs(sandbox: &Sandbox, prompt: u32, options: &str) -> Value {
+    sandbox.json(&format!("run model.gguf --ids {} -n 2 --ignore-eos {options}", ids(prompt)))["runs"].take()
+}
+
+/// A plan for one core has no wide trace, so it takes the prompt 32 rows at a time.
+fn assert_as_narrow(config: &Config, prompt: u32, variants: &[&str]) {
+    let sandbox = Sandbox::with_model(config);
+    let expected = runs(&sandbox, prompt, "--cores 1");
+    assert_eq!(expected[0]["logprobs"].as_array().unwrap().len(), 2);
+    for variant in variants {
+        let options = variant.replace("sim", chip_name());
+        assert_eq!(runs(&sandbox, prompt, &options), expected, "{} with {options}", config.name);
+    }
+}
+
+fn one_block(preset: &str) -> Config {
+    Config { blocks: 1, context: 2048, ..Config::preset(preset) }
+}
+
+/// The prompt ends inside the third octet of the second panel.
+#[test]
+fn every_type_folds_exactly() {
+    let variants = ["", "--device host:portable", "--device emu:1 --cores 13", "--device sim --cores 7 --no-minus-zero"];
+    assert_as_narrow(&Config::preset("all-types"), 67, &variants);
+}
+
+#[test]
+fn a_last_tile_may_be_short() {
+    assert_as_narrow(&Config::preset("columns-576"), 67, &["", "--device emu:2 --cores 5", "--device sim --cores 7"]);
+}
+
+/// Two workers have no room for all totals of 11 panels, so they take several rounds. A second step follows.
+#[test]
+fn a_full_step_may_take_several_rounds() {
+    assert_as_narrow(&one_block("llama-q4_k_m"), 600, &["", "--device emu:3 --cores 3"]);
+}
+
+fn prefill(sandbox: &Sandbox, options: &str) -> Value {
+    sandbox.json(&format!("bench model.gguf --device emu --only prefill --cores 8 {options}"))
+}
+
+#[test]
+fn a_few_layers_at_a_few_depths_time_the_whole_prompt() {
+    let sandbox = Sandbox::with_model(&Config { blocks: 3, ..one_block("llama-q4_k_m") });
+    let [sampled, whole] = ["", "--whole"].map(|option| prefill(&sandbox, &format!("--prompt 1200 {option}")));
+    assert!(sampled["prompt_method"].as_str().unwrap().contains("kinds of layer"), "{sampled}");
+    assert!(whole["prompt_method"].is_null(), "{whole}");
+    let [sampled, whole] = [sampled, whole].map(|figures| figures["first_token_s"].as_f64().unwrap());
+    assert!((sampled / whole - 1.0).abs() < 0.03, "{sampled} and {whole}");
+}
+
+#[test]
+fn the_report_estimates_the_time_to_the_first_token() {
+    let sandbox = Sandbox::with_model(&Config { hidden: 1024, feed_forward: 2048, ..one_block("llama-q4_k_m") });
+    let estimate = sandbox.json("report model.gguf --cores 8 --ctx 1056")["estimate"].take();
+    assert_eq!(estimate["prompt_tokens"], 1056);
+    let emulated = prefill(&sandbox, "--ctx 1056 --prompt 1056");
+    for field in ["first_token_s", "prefill_tokens_per_s"] {
+        let ratio = estimate[field].as_f64().unwrap() / emulated[field].as_f64().unwrap();
+        assert!((ratio - 1.0).abs() < 0.15, "{field}: {estimate} and {emulated}");
+    }
+}
