@@ -11,6 +11,8 @@ use crate::support::{Sandbox, chip};
 
 const ATTENTION: &str = "llama-q4_k_m";
 const HYBRID: &str = "qwen35-q4_k_m";
+/// Such a plan has no wide trace, so a short prompt takes several steps.
+const NARROW: &str = "--cores 1";
 
 fn compile(preset: &str, options: &str) -> Arc<CheckedPlan> {
     let sandbox = Sandbox::with_model(&Config { blocks: 2, ..Config::preset(preset) });
@@ -181,7 +183,7 @@ fn chips_give_the_hosts_bits_at_each_batch_size() {
 #[test]
 fn a_prompt_may_be_fed_in_pieces_of_any_size() {
     for preset in [ATTENTION, HYBRID] {
-        let plan = compile(preset, "--batch 32");
+        let plan = compile(preset, &format!("--batch 32 {NARROW}"));
         let (mut engine, mut alone) = (load(&plan, host()), load(&plan, host()));
         // Each neighbour takes one row of every step, and the prompt gets the rest.
         for piece in [1, 2, 3, 7, 8, 9, 16, 17, 31] {
@@ -246,7 +248,7 @@ fn reusing_the_cache_changes_no_bit() {
 #[test]
 fn what_a_cancelled_prompt_fed_is_reused() {
     for (preset, checkpoint) in [(ATTENTION, 0), (HYBRID, 3), (HYBRID, 150)] {
-        let plan = compile(preset, "");
+        let plan = compile(preset, NARROW);
         let (engine, alone) = (&mut load(&plan, host()), &mut load(&plan, host()));
         let mut job = job(0, prompt(1, 160), 5);
         job.checkpoint = checkpoint;
@@ -262,7 +264,7 @@ fn what_a_cancelled_prompt_fed_is_reused() {
 
 #[test]
 fn a_long_prompt_stalls_nobody() {
-    let plan = compile(ATTENTION, "--batch 16");
+    let plan = compile(ATTENTION, &format!("--batch 16 {NARROW}"));
     let rows = widest(&plan);
     let (mut engine, mut alone) = (load(&plan, host()), load(&plan, host()));
     let guests = [(240, 1), (1, 60), (40, 1)].map(|(length, tokens)| Guest::new(job(0, prompt(1, length), tokens), 0));
@@ -276,7 +278,7 @@ fn a_long_prompt_stalls_nobody() {
 
 #[test]
 fn more_sequences_than_rows_take_turns() {
-    let plan = compile(ATTENTION, "--batch 40");
+    let plan = compile(ATTENTION, &format!("--batch 40 {NARROW}"));
     assert!(widest(&plan) < 36);
     let (mut engine, mut alone) = (load(&plan, host()), load(&plan, host()));
     let guests: Vec<_> = (0..36).map(|number| Guest::new(job(number, vec![number], 12), 0)).collect();

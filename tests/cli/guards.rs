@@ -142,7 +142,7 @@ fn a_copy_moves_its_size_and_not_its_capacity(simulated: bool) {
     let (mut written, mut updates) = (Vec::new(), Vec::new());
     while !engine.is_idle() {
         let mut count = |pause: &mut vttc_runtime::Pause| {
-            let is_last = plan.manifest().commands().count() == pause.command + 1;
+            let is_last = plan.manifest().commands().nth(pause.command).unwrap().name == "choose";
             for (id, cache) in
                 (0..).zip(&plan.manifest().buffers).filter(|(_, own)| is_last && own.kind == Kind::KvCache)
             {

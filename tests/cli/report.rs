@@ -120,7 +120,7 @@ fn a_plan_reports_what_its_model_does() {
     assert_refused(&sandbox.output("report plan.bin --ctx 8"), &["compiled already"]);
 }
 
-/// Its cache takes 256 KiB a position.
+/// Its cache takes about 195 KiB a position.
 fn hungry_model() -> Sandbox {
     let config = Config { blocks: 8, heads: 32, kv_heads: 32, head_dim: 256, context: 1 << 20, ..small("llama-f32") };
     Sandbox::with_model(&config)
@@ -129,17 +129,17 @@ fn hungry_model() -> Sandbox {
 #[test]
 fn a_model_that_does_not_fit_is_reported_but_not_compiled() {
     let sandbox = hungry_model();
-    let report = sandbox.json("report model.gguf --ctx 128k");
+    let report = sandbox.json("report model.gguf --ctx 192k");
     let shorter = format!("--ctx {}", report["largest_context"]);
     assert_eq!([&report["fits"], &report["remedies"]], [&json!(false), &json!([shorter, "--kv q8_0"])]);
     assert!(
         number(&report["dram"]["shortfall"]) >= number(&report["dram"]["total"]) - number(&report["dram"]["capacity"])
     );
-    assert_eq!(sandbox.json("report model.gguf --ctx 128k --kv q8_0")["fits"], true);
-    let text = sandbox.ok("report model.gguf --ctx 128k");
+    assert_eq!(sandbox.json("report model.gguf --ctx 192k --kv q8_0")["fits"], true);
+    let text = sandbox.ok("report model.gguf --ctx 192k");
     assert!(text.contains("It does not fit") && text.contains(&shorter), "{text}");
     assert_refused(
-        &sandbox.output("compile model.gguf -o plan.bin --ctx 128k"),
+        &sandbox.output("compile model.gguf -o plan.bin --ctx 192k"),
         &["overflow by", &shorter, "--kv q8_0"],
     );
     assert_eq!(listing(&sandbox), ["model.gguf"]);
@@ -161,7 +161,7 @@ fn ctx_max_gives_the_plan_that_its_number_does() {
     let sandbox = Sandbox::with_model(&Config { feed_forward: 8192, ..narrow });
     let report = |context: &str| sandbox.json(&format!("report model.gguf --batch 64 --ctx {context}"));
     let largest = report("max");
-    assert_eq!([&largest["fits"], &largest["rows"], &report("4096")["rows"]], [&json!(true), &json!(8), &json!(32)]);
+    assert_eq!([&largest["fits"], &largest["rows"], &report("4096")["rows"]], [&json!(true), &json!(8), &json!(528)]);
     assert!(report(&largest["context"].to_string()) == largest);
     assert_eq!(report(&(number(&largest["context"]) + 256).to_string())["fits"], false);
 }

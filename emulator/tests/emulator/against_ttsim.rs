@@ -216,7 +216,7 @@ fn elementwise_products() {
         }
         asm.stall(MATRIX).aim_packer(8, 0, OUTPUT + 4096 * round).pack(64).stall(PACKER).sync();
     }
-    compare(&asm, &input, 16 * 1024, 1);
+    compare(&asm, &input, 16 * 1024, 831_005_484);
 }
 
 /// Packs weights as f16 and values as bytes, multiplies them as integers, and adds a row at a time to what L1 has.

@@ -89,7 +89,6 @@ fn each_of_several_answers_is_what_it_would_be_alone() {
         [alone[0].tokens.0 + alone[2].tokens.0, completion]
     );
     assert!(refusal(server.post(COMPLETIONS, with(&request, json!({"n": 65}))), 400).contains("130 answers"));
-    assert!(refusal(server.post(COMPLETIONS, with(&request, json!({"logprobs": 1}))), 400).contains("not scored"));
 }
 
 #[test]

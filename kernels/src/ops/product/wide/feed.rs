@@ -3,12 +3,13 @@
 //! Blocks take turns in two places of every core's L1. The workers count on the leader how often they have finished with
 //! each place, and the leader tells them how many blocks have landed.
 
+use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::abi;
 use vttc_plan::activations::{MAX_PANELS, PANEL_ROWS};
 
 use super::{Argument, Wide, argument};
 use crate::X;
-use crate::builder::{Builder, IntoScalar, Scalar, Statement};
+use crate::builder::{Builder, Scalar, Statement};
 use crate::lower::wide::Step;
 
 /// A block has the exponents of all panels first, and then their codes.
@@ -27,9 +28,11 @@ pub fn feed<'b>(b: &'b Builder, wide: &Wide, panels: Scalar<'b>) {
         };
         b.await_inputs();
         b.each(blocks, |count| {
-            await_place(count);
+            let place = count % 2u32 * abi::BLOCK_BYTES + abi::BLOCKS;
             let first_record = count % wide.tiles() * wide.product.stored().activations().panels();
-            send_block(b, first_record, count % 2u32 * abi::BLOCK_BYTES + abi::BLOCKS, panels);
+            gather(b, first_record, place, panels);
+            await_place(count);
+            multicast(b, place, panels);
             b.add(Statement::Wide(Step::Announce((count + 1u32).operand(b))));
         });
         await_place(blocks);
@@ -39,23 +42,22 @@ pub fn feed<'b>(b: &'b Builder, wide: &Wide, panels: Scalar<'b>) {
     });
 }
 
-/// Each multicast waits for the one before, and the next panel is read meanwhile.
-fn send_block<'b>(b: &'b Builder, first_record: Scalar<'b>, place: Scalar<'b>, panels: Scalar<'b>) {
-    let codes = |panel: Scalar<'b>| panel * PANEL_CODES + place + CODES;
-    let read = |panel: Scalar<'b>| {
-        b.read(X, first_record + panel, PANEL_ROWS, PANEL_CODES, codes(panel));
+fn gather<'b>(b: &'b Builder, first_record: Scalar<'b>, place: Scalar<'b>, panels: Scalar<'b>) {
+    b.each(panels, |panel| {
+        b.read(X, first_record + panel, PANEL_ROWS, PANEL_CODES, panel * PANEL_CODES + place + CODES);
         b.read(X, first_record + panel, 0u32, PANEL_ROWS, panel * PANEL_ROWS + place);
-    };
-    let multicast = |address: Scalar<'b>, bytes: Scalar<'b>| {
-        let [address, bytes] = [address, bytes].map(|scalar| scalar.operand(b));
+    });
+}
+
+/// Each packet waits for the one before. Reads beside them would only slow both.
+fn multicast<'b>(b: &'b Builder, place: Scalar<'b>, panels: Scalar<'b>) {
+    let (at, end) = (b.variable(place), panels * PANEL_CODES + place + CODES);
+    b.repeat(|| {
+        let [address, bytes] = [at, (end - at).min(MAX_BYTES)].map(|scalar| scalar.operand(b));
         b.wait();
         b.add(Statement::Wide(Step::Multicast { address, bytes }));
-    };
-    read(0u32.scalar(b));
-    b.each(panels, |panel| {
-        multicast(codes(panel), PANEL_CODES.scalar(b));
-        b.when((panel + 1u32).less(panels), || read(panel + 1u32));
+        at.increase(MAX_BYTES);
+        at.less(end)
     });
-    multicast(place, panels * PANEL_ROWS);
     b.wait();
 }
