@@ -33,9 +33,13 @@ pub trait Kernel: std::fmt::Debug + Send + Sync {
 
     /// What its command adds to a step of a prompt. The default suits one that goes once through a plane.
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
-        let planes = self.operands().into_iter().map(|operand| operand.records).filter(|it| it.rows == Rows::Of(RowSet::All));
+        let planes =
+            self.operands().into_iter().map(|operand| operand.records).filter(|it| it.rows == Rows::Of(RowSet::All));
         let row_bytes = planes.map(|plane| plane.bytes.unwrap_or(0) * plane.touched.len() as u32).fold(0, u32::max);
-        step.shared(CLOCKS_PER_PLANE_BYTE * f64::from(row_bytes) * f64::from(step.rows), self.items().count.max(step.rows))
+        step.shared(
+            CLOCKS_PER_PLANE_BYTE * f64::from(row_bytes) * f64::from(step.rows),
+            self.items().count.max(step.rows),
+        )
     }
 
     /// Writes down what one item does.

@@ -25,3 +25,6 @@ pub use model::{
     Word, Work,
 };
 pub use target::Target;
+
+/// The most commands of a stage, which bounds the checker's time.
+pub const MAX_STAGE: usize = 64;

@@ -73,11 +73,13 @@ fn stepped(engine: &mut Engine, probe: &Probe, monitor: &dyn Monitor) -> Result<
         Ok(())
     };
     engine.set_eager(true);
-    for job in jobs(engine) { engine.submit(&job)?;
-    while !engine.is_idle() {
-        monitor.check()?;
-        tokens.extend(engine.poll_inspecting(&mut inspect)?.into_iter().filter_map(|update| update.token));
-    }}
+    for job in jobs(engine) {
+        engine.submit(&job)?;
+        while !engine.is_idle() {
+            monitor.check()?;
+            tokens.extend(engine.poll_inspecting(&mut inspect)?.into_iter().filter_map(|update| update.token));
+        }
+    }
     Ok((written, tokens))
 }
 

@@ -27,7 +27,8 @@ fn one_block(preset: &str) -> Config {
 /// The prompt ends inside the third octet of the second panel.
 #[test]
 fn every_type_folds_exactly() {
-    let variants = ["", "--device host:portable", "--device emu:1 --cores 13", "--device sim --cores 7 --no-minus-zero"];
+    let variants =
+        ["", "--device host:portable", "--device emu:1 --cores 13", "--device sim --cores 7 --no-minus-zero"];
     assert_as_narrow(&Config::preset("all-types"), 67, &variants);
 }
 

@@ -120,7 +120,10 @@ fn a_bad_vocabulary_is_refused_with_every_reason() {
         assert!(message.contains(reason), "{reason:?} is not in {message:?}");
     }
     let message = Vocabulary { model: "bert".into(), ..Vocabulary::default() }.check().unwrap_err().to_string();
-    assert!(message.contains("\"bert\" is not supported (supported: gpt2, llama); it has 0 tokens"), "{message}");
+    assert!(
+        message.contains("\"bert\" is not supported (supported: gpt2, llama, gemma4); it has 0 tokens"),
+        "{message}"
+    );
 }
 
 #[test]

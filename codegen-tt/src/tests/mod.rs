@@ -1,6 +1,6 @@
 //! Lane programs that no op has, run on the host, the hostile emulator and ttsim.
 //!
-//! Each becomes one more command at the end of a small model's prompt step. So it meets the units as the products leave
+//! Each becomes one more command at the end of a small model's wide step. So it meets the units as the products leave
 //! them, and the next step's products meet them as it leaves them.
 
 mod matrix;
@@ -103,8 +103,8 @@ fn plan_with(trials: &[Arc<Trial>]) -> (Plan, Vec<[BufferId; 2]>) {
     let config = Config { blocks: 1, feed_forward: 256, vocabulary: 300, ..Config::preset("llama3-q4_k_m") };
     let model = vttc_frontend::open_gguf_bytes(config.gguf().to_bytes()).unwrap();
     let (name, module) = (model.name.as_str(), &model.module);
-    let source = Source { name, architecture: name, module, context_limit: 32, vocabulary: vec![], skipped: vec![] };
-    let options = Options { cores: 2, context: Context::Positions(32), ..Options::default() };
+    let source = Source { name, architecture: name, module, context_limit: 64, vocabulary: vec![], skipped: vec![] };
+    let options = Options { cores: 2, context: Context::Positions(64), ..Options::default() };
     let Compiled { mut sections, notes, placed } = crate::compile(source, &options).unwrap();
 
     let mut schedule = placed.schedule;
@@ -161,7 +161,7 @@ fn replay(
         Ok(())
     };
     engine.set_eager(true);
-    engine.submit(&Job::new(vec![1, 2, 3], 2))?;
+    engine.submit(&Job::new((1..=33).collect(), 2))?;
     while !engine.is_idle() {
         tokens.extend(engine.poll_inspecting(&mut inspect)?.into_iter().filter_map(|update| update.token));
     }

@@ -83,6 +83,8 @@ fn choose_weights(manifest: &mut Manifest) {
         let after = Segment { offset: after, bytes: body.offset + body.bytes - after, choice: None };
         segments.splice(0..1, [before, chosen(0), chosen(1), after]);
     }
+    // A wide product has no choice.
+    manifest.traces.truncate(3);
     for trace in &mut manifest.traces[1..] {
         (trace.phases[0].segments, trace.phases[1].segments) = (0..4, 4..5);
         for command in &mut trace.phases[0].commands {
@@ -142,7 +144,7 @@ fn each_chip_has_memory_of_its_own() {
     refused("history overlaps history", |m| (add_a_chip(m), m.buffers.last_mut().unwrap().chip = 0));
     refused("which is on another chip", |m| (add_a_chip(m), command(m, PAIR[0]).chip = 1));
     refused("has other cores than chip 0", |m| (add_a_chip(m), m.chips[1].streams.pop()));
-    refused("buffer step is on a chip that does not exist", |m| m.buffers[0].chip = 1);
+    refused("buffer step is on a chip that does not exist", |m| m.buffers[m.ports[port::STEP].0 as usize].chip = 1);
     refused("ffn_gate is on a chip that does not exist", |m| command(m, PAIR[0]).chip = 1);
     refused("asks for 0 chips", |m| m.chips.clear());
 

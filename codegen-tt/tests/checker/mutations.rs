@@ -87,8 +87,11 @@ fn mutate(manifest: &mut Manifest, random: &mut Random) {
             let phase = any(&mut any(&mut manifest.traces, random).phases, random);
             mutate_field(any(&mut phase.commands, random), random)
         }
-        7 => mutate_field(any(&mut any(&mut manifest.programs, random).code, random), random),
-        8 => mutate_field(any(&mut any(&mut manifest.programs, random).scalars, random), random),
+        7 | 8 => match any(&mut manifest.programs, random) {
+            twin if twin.code.is_empty() => mutate_field(&mut twin.shortcut, random),
+            program if random.below(2) == 0 => mutate_field(any(&mut program.code, random), random),
+            program => mutate_field(any(&mut program.scalars, random), random),
+        },
         // The scheduler steers all the rest.
         _ => mutate_field(any(&mut manifest.programs[0].code, random), random),
     }

@@ -6,7 +6,7 @@ use vttc_plan::lane::{CELLS, Inst, MatrixShape, Packing, Program, REGISTERS, S, 
 use vttc_plan::mailbox::port;
 use vttc_plan::{
     Access, Buffer, BufferId, Command, Extent, Home, Kind, Manifest, Mode, Product, RowSetId, Sections, Stream, Target,
-    Violations, Work,
+    Violations, WideProduct, Work,
 };
 
 static GOOD: LazyLock<(Sections, u64)> = LazyLock::new(|| {
@@ -111,7 +111,7 @@ fn shapes() {
     refused("65 slots", |m| m.slots = 65);
     refused("context is 0", |m| m.context = 0);
     refused("no trace to run", |m| m.traces.truncate(1));
-    refused("has 65 rows", |m| m.traces[1].rows = 65);
+    refused("has 529 rows", |m| m.traces[1].rows = 529);
     refused("streams from bank 8", |m| streams(m)[1].bank = 8);
     refused("is empty", |m| first(m, Kind::KvCache).records = 0);
     refused("not aligned", |m| first(m, Kind::KvCache).offset += 4);
@@ -126,7 +126,7 @@ fn shapes() {
     refused("the history buffer", |m| m.context *= 1000);
     refused("the requests buffer", |m| m.ports.insert(port::REQUESTS.into(), BufferId(u32::MAX)));
     refused("the events buffer", |m| m.ports.insert(port::EVENTS.into(), m.ports[port::REQUESTS]));
-    refused("the step buffer", |m| m.traces[2].rows = 64);
+    refused("the step buffer", |m| m.traces[3].rows = 529);
     refused("the pages buffer", |m| m.ports.remove(port::PAGES));
     refused("no use for its port masks", |m| m.ports.insert("masks".into(), BufferId(0)));
     refused("has no phase", |m| m.traces[1].phases.clear());
@@ -149,7 +149,9 @@ fn placement() {
     refused("events lies outside its memory", |m| m.buffers[m.ports[port::EVENTS].0 as usize].offset = 0);
     refused("overlaps", |m| first(m, Kind::KvCache).offset = first(m, Kind::Weight).offset);
     refused("overlaps", |m| offsets(operand(m, 1))[1] -= 64);
-    refused("overlaps scratch memory", |m| operand(m, 3).offset = 64);
+    refused("overlaps the loader's words", |m| operand(m, 3).offset = 64);
+    refused("overlaps scratch memory", |m| operand(m, 3).offset = vttc_plan::abi::SCRATCH.into());
+    refused("misstates its scratch memory", |m| gather(m).scratch_end = 0);
     refused("overlaps the weight ring", |m| operand(m, 3).offset = u64::from(m.traces[1].ring) + 64);
     refused("has no weight ring", |m| m.traces[2].ring = m.image.base);
     refused("overlaps the code", |m| operand(m, 3).offset = u64::from(m.image.base) + 64);
@@ -204,6 +206,22 @@ fn products_and_streams() {
 }
 
 #[test]
+fn wide_products() {
+    fn wide(manifest: &mut Manifest) -> &mut Command {
+        manifest.traces[3].phases[0].commands.iter_mut().find(|command| command.name == "blk.0.ffn_up").unwrap()
+    }
+    fn work(manifest: &mut Manifest) -> &mut WideProduct {
+        let Work::WideProduct(product) = &mut wide(manifest).work else { panic!("it is not a wide product") };
+        product
+    }
+    refused("unknown kind", |m| work(m).product.tokens = 32);
+    refused("unknown kind", |m| work(m).product.legs = 3);
+    refused("do not match the shape of its product", |m| work(m).first_band += 1);
+    refused("extents that its product touches", |m| work(m).bands -= 1);
+    refused("extents that its product touches", |m| wide(m).operands.pop());
+}
+
+#[test]
 fn lane_programs() {
     refused("too many constants", |m| program(m).scalars.resize(SCALARS, 0));
     refused("too much scratch memory", |m| program(m).scratch_end = m.image.scratch_end + 1);
@@ -236,11 +254,11 @@ fn lane_programs() {
     refused("lacks an operand", |m| program(m).code.push(Inst::Read(transfer(15))));
     refused("a shortcut for an impossible shape", |m| {
         let op = m.programs.iter_mut().find_map(|program| match &mut program.shortcut {
-            Some(Shortcut::Attend(op)) => Some(op),
+            Some(Shortcut::IntegerAttend(op)) => Some(op),
             _ => None,
         });
         let op = op.unwrap();
-        op.block = 64;
+        op.head_dim = 7;
     });
     refused("writes step without saying so", |m| program(m).code.push(Inst::Write(transfer(0))));
     refused("reads residual without saying so", |m| program(m).code.push(Inst::Read(transfer(1))));

@@ -117,6 +117,9 @@ fn a_kernel_declares_nothing_that_its_program_does_not_do() {
     let (manifest, mut checked) = (&compiled.sections.manifest, 0);
     for (command, planned) in compiled.placed.schedule.commands.iter().zip(manifest.commands()) {
         let Work::Lanes(program) = planned.work else { continue };
+        if manifest.programs[program as usize].shortcut.as_ref().is_some_and(|shortcut| shortcut.is_twin()) {
+            continue;
+        }
         let uses = manifest.programs[program as usize].code.iter().filter_map(|inst| match *inst {
             Inst::Peek { operand, .. } | Inst::Read(Transfer { operand, .. }) => Some((operand, false)),
             Inst::Write(Transfer { operand, .. }) => Some((operand, true)),

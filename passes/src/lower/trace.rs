@@ -101,7 +101,8 @@ impl<'a> Lowering<'a> {
             earlier.written().any(|buffer| self.buffers[buffer].memory == Memory::Everywhere)
                 || earlier.accesses.iter().any(|other| accesses.iter().any(|access| access.conflicts_with(other)))
         };
-        match stages.last_mut().filter(|stage| !stage.iter().any(|&id| must_finish_first(&commands[id]))) {
+        let with_room = stages.last_mut().filter(|stage| stage.len() < vttc_plan::MAX_STAGE);
+        match with_room.filter(|stage| !stage.iter().any(|&id| must_finish_first(&commands[id]))) {
             Some(stage) => stage.push(commands.next_key()),
             None => stages.push(vec![commands.next_key()]),
         }

@@ -2,10 +2,9 @@
 
 use super::memory::{Space, Span, spans};
 use super::require;
-use crate::{Access, Addend, BufferId, Command, Extent, Kind, Manifest, RowSetId, Trace};
+use crate::{Access, Addend, BufferId, Command, Extent, Kind, MAX_STAGE, Manifest, RowSetId, Trace};
 
 /// More than any schedule needs; they bound the work of comparing accesses.
-const MAX_STAGE: usize = 64;
 const MAX_INTACT: usize = 4096;
 
 /// Records that a command has written, and nothing has overwritten.

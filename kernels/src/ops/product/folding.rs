@@ -225,7 +225,8 @@ impl Folding {
     pub fn panel_clocks(&self) -> u32 {
         let bank = self.groups * self.faces() * self.tokens / 8;
         let multiplying = (17 + u32::from(self.takes_sums())) * bank.max(14) + 50;
-        let per_quad = if self.is_nested() { 1 + 4 * self.legs + 6 * self.kinds() } else { 7 * self.accumulators() + 4 };
+        let per_quad =
+            if self.is_nested() { 1 + 4 * self.legs + 6 * self.kinds() } else { 7 * self.accumulators() + 4 };
         let scaling = self.groups * self.tokens / 4 * per_quad + 130;
         self.turns_in_a_panel() * multiplying.max(scaling)
     }

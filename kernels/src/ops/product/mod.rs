@@ -66,7 +66,8 @@ pub enum Split {
 impl Product {
     /// Roughly, for so many rows.
     pub(crate) fn tile_clocks(&self, rows: u32) -> f64 {
-        let per_octet = if band::relay(&self.stored(), self.safe_codes).is_some() { 250 } else { 1000 * self.stored().digits };
+        let per_octet =
+            if band::relay(&self.stored(), self.safe_codes).is_some() { 250 } else { 1000 * self.stored().digits };
         f64::from(400 + digits::pre_pass_clocks(self.format) + per_octet * rows.div_ceil(8))
     }
 

@@ -9,7 +9,7 @@ use vttc_plan::activations::{MAX_PANELS, PANEL_ROWS};
 
 use super::{Argument, Wide, argument};
 use crate::X;
-use crate::builder::{Builder, Scalar, Statement};
+use crate::builder::{Builder, IntoScalar, Scalar, Statement};
 use crate::lower::wide::Step;
 
 /// A block has the exponents of all panels first, and then their codes.

@@ -117,7 +117,8 @@ impl Kernel for Wide {
         let share = self.product.share(step.rows.div_ceil(PANEL), workers * self.rounds);
         let writing = share.patches * WRITING_CLOCKS[usize::from(self.product.addend == super::Addend::Plane)];
         // The other products of its stage have the other workers.
-        f64::from(self.rounds * (share.clocks * self.tiles() + writing)) * f64::from(workers) / f64::from(step.cores - 1)
+        f64::from(self.rounds * (share.clocks * self.tiles() + writing)) * f64::from(workers)
+            / f64::from(step.cores - 1)
     }
 
     fn define(&self, b: &Builder) {
