@@ -1,38 +1,44 @@
 //! A model on its way to a plan.
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
-use vttc_codegen_tt::{Compiled, Context, Memory, Options, Pool, Skipped, Source};
+use vttc_codegen_tt::{Compiled, Context, MAX_DRAFTS, Memory, Options, Pool, Skipped, Source};
 use vttc_engine::{Amount, Monitor};
 use vttc_frontend::Model;
 use vttc_ir::{CacheType, Precision};
 use vttc_plan::{Plan, Target};
 
 use crate::download::{self, Download};
+use crate::drafter::Drafter;
 use crate::units::printable;
-use crate::{output, report};
+use crate::{CompileOptions, Draft, output, report};
+
+/// The most drafts of a round, unless more or fewer are asked for. Those by lookup cost nothing to make.
+const USUAL_DRAFTS: u32 = 3;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct DoesNotFit(String);
 
 pub struct Compilation {
-    pub model: Model,
+    pub model: Arc<Model>,
     /// While there is one, the model's weights are blank.
     download: Option<Download>,
+    drafter: Drafter,
     pub options: Options,
     pub compiled: Compiled,
 }
 
-fn compile(model: &Model, options: &Options) -> Result<Compiled> {
-    let skipped =
-        model.skipped.iter().map(|s| Skipped { name: s.name.clone(), bytes: s.bytes, reason: s.reason.clone() });
+fn compile(model: &Model, drafter: &Drafter, options: &Options) -> Result<Compiled> {
+    let (module, skipped) = if options.drafts == 0 { &Drafter::Lookup } else { drafter }.module(model)?;
+    let skipped = skipped.iter().map(|s| Skipped { name: s.name.clone(), bytes: s.bytes, reason: s.reason.clone() });
     let source = Source {
         name: &model.name,
         architecture: &model.architecture,
-        module: &model.module,
+        module: &module,
         context_limit: model.context_limit,
         vocabulary: serde_json::to_vec(&model.vocabulary)?,
         skipped: skipped.collect(),
@@ -55,21 +61,68 @@ impl Compilation {
         Compilation::of(vttc_frontend::open(path)?, None, options)
     }
 
-    pub fn of(mut model: Model, download: Option<Download>, options: Options) -> Result<Compilation> {
-        let compiled = compile(&model, &options)?;
-        model.settle_context(compiled.sections.manifest.context as usize);
-        Ok(Compilation { model, download, options, compiled })
+    pub fn of(model: Model, download: Option<Download>, options: Options) -> Result<Compilation> {
+        let compiled = compile(&model, &Drafter::Lookup, &options)?;
+        Ok(Compilation { model: Arc::new(model), download, drafter: Drafter::Lookup, options, compiled }.settled())
+    }
+
+    /// Tells the models their context. One that is shared with an earlier compilation knows it already.
+    fn settled(mut self) -> Compilation {
+        let small = if let Drafter::Model(small, _) = &mut self.drafter { Some(small) } else { None };
+        for model in [&mut self.model].into_iter().chain(small).filter_map(Arc::get_mut) {
+            model.settle_context(self.compiled.sections.manifest.context as usize);
+        }
+        self
+    }
+
+    /// The same with the drafts that are `asked` for.
+    pub fn drafting(self, asked: &CompileOptions, monitor: &dyn Monitor) -> Result<Compilation> {
+        let drafts = asked.drafts.unwrap_or(if asked.draft == Draft::Lookup { MAX_DRAFTS } else { USUAL_DRAFTS });
+        if drafts == 0 {
+            return Err(
+                vttc_codegen_tt::Error::Options(format!("the drafts must be from 1 to {MAX_DRAFTS}, not 0")).into()
+            );
+        }
+        let options = Options { drafts, ..self.options };
+        let drafter = match &asked.draft {
+            Draft::None => return Ok(self),
+            Draft::Auto => return Ok(self.with_block_if_it_fits(options)),
+            Draft::Mtp => Drafter::Block,
+            Draft::Lookup => Drafter::Lookup,
+            Draft::Model(path) => Drafter::open(path, &self.model, monitor)?,
+        };
+        Ok(Compilation { compiled: compile(&self.model, &drafter, &options)?, drafter, options, ..self }.settled())
+    }
+
+    fn with_block_if_it_fits(self, options: Options) -> Compilation {
+        let (positions, memory) = (self.compiled.sections.manifest.context, &self.compiled.notes.memory);
+        let options = Options { context: Context::Found { positions, largest: memory.largest_context }, ..options };
+        let with_block = memory.fits().then(|| compile(&self.model, &Drafter::Block, &options).ok()).flatten();
+        match with_block.filter(|compiled| compiled.notes.memory.fits()) {
+            Some(compiled) => Compilation { compiled, drafter: Drafter::Block, options, ..self },
+            None => self,
+        }
+    }
+
+    /// Every file that it reads.
+    pub fn files(&self) -> Vec<PathBuf> {
+        [&*self.model].into_iter().chain(self.drafter.small_model()).flat_map(Model::files).cloned().collect()
     }
 
     #[cfg(feature = "cli")]
     pub fn with_options(self, options: Options) -> Result<Compilation> {
-        Compilation::of(self.model, self.download, options)
+        Ok(Compilation { compiled: compile(&self.model, &self.drafter, &options)?, options, ..self }.settled())
     }
 
     /// The same with real weights, if these are still on the hub.
     pub fn downloaded(&self, monitor: &dyn Monitor) -> Result<Option<Compilation>> {
-        let finish = |download: &Download| Compilation::of(download.finish(monitor)?, None, self.options);
-        self.download.as_ref().map(finish).transpose()
+        if self.download.is_none() && self.drafter.is_downloaded() {
+            return Ok(None);
+        }
+        let finished = self.download.as_ref().map(|download| download.finish(monitor)).transpose()?;
+        let (model, drafter) = (finished.map_or(self.model.clone(), Arc::new), self.drafter.downloaded(monitor)?);
+        let compiled = compile(&model, &drafter, &self.options)?;
+        Ok(Some(Compilation { model, download: None, drafter, options: self.options, compiled }.settled()))
     }
 
     /// The changes to the options, each of which would make a model that does not fit do so.
@@ -83,6 +136,7 @@ impl Compilation {
             ("--precision balanced", Options { precision: Precision::Balanced, ..given }),
             ("without --no-minus-zero", Options { safe_codes: false, ..given }),
             ("--target p150", Options { target: Target::P150, ..given }),
+            ("--draft none", Options { drafts: 0, ..given }),
             ("--cores 120", Options { cores: Target::CORES, ..given }),
         ];
         if matches!(given.pool, Pool::Positions(_)) {
@@ -93,7 +147,8 @@ impl Compilation {
             changes.push((&one_context, Options { pool: Pool::OneContext, ..given }));
         }
         changes.retain(|(_, options)| *options != given);
-        let memory = |options: &Options| compile(&self.model, options).ok().map(|compiled| compiled.notes.memory);
+        let memory =
+            |options: &Options| compile(&self.model, &self.drafter, options).ok().map(|compiled| compiled.notes.memory);
         let shorter =
             |memory: &Memory| (memory.largest_context > 0).then(|| format!("--ctx {}", memory.largest_context));
         let fitting = changes.iter().filter(|(_, options)| memory(options).is_some_and(|memory| memory.fits()));
@@ -130,7 +185,8 @@ impl Compilation {
         }
         self.model.warnings.iter().for_each(|warning| monitor.note(format_args!("warning: {warning}")));
         let skipped: Vec<String> = self
-            .model
+            .compiled
+            .notes
             .skipped
             .iter()
             .map(|skipped| format!("{} ({})", printable(&skipped.name), skipped.reason))
@@ -150,7 +206,7 @@ impl Compilation {
             advance(bytes);
             monitor.check().map_err(std::io::Error::other)
         };
-        self.compiled.write(file, &|name, rows| self.model.rows(name, rows), &progress)?;
+        self.compiled.write(file, &|name, rows| self.drafter.rows(&self.model, name, rows), &progress)?;
         Ok(())
     }
 
@@ -160,7 +216,7 @@ impl Compilation {
         if let Some(whole) = self.downloaded(monitor)? {
             return whole.save(path, monitor);
         }
-        output::replace(path, self.model.files(), monitor, |file| self.write(file, monitor))
+        output::replace(path, &self.files(), monitor, |file| self.write(file, monitor))
     }
 
     /// The whole plan, in a file that has no name and goes when the process does.

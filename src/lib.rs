@@ -38,6 +38,7 @@ mod cli;
 mod compile;
 mod device;
 mod download;
+mod drafter;
 mod open;
 mod output;
 mod report;
@@ -47,7 +48,7 @@ mod units;
 mod upgrade;
 
 pub use api::{
-    Alternative, CompileOptions, Completion, Context, Device, Error, ErrorKind, Finish, KvType, Plan, Precision,
+    Alternative, CompileOptions, Completion, Context, Device, Draft, Error, ErrorKind, Finish, KvType, Plan, Precision,
     Prompt, Request, Sampling, Session, Target, Token,
 };
 // For `main`, and no part of the API.

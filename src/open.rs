@@ -5,14 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use vttc_codegen_tt::{Notes, Options};
+use vttc_codegen_tt::Notes;
 use vttc_engine::Monitor;
 use vttc_plan::{CheckedPlan, Plan, Sections};
 use vttc_text::{Tokenizer, Vocabulary};
 
 use crate::compile::Compilation;
 use crate::device::DeviceName;
-use crate::upgrade;
+use crate::{CompileOptions, upgrade};
 
 pub enum Input {
     /// Its manifest has passed the checker's rules.
@@ -21,8 +21,8 @@ pub enum Input {
 }
 
 impl Input {
-    pub fn of_model(path: &Path, options: Options, monitor: &dyn Monitor) -> Result<Input> {
-        Ok(Input::Model(Box::new(Compilation::new(path, options, monitor)?)))
+    pub fn of_model(path: &Path, options: &CompileOptions, monitor: &dyn Monitor) -> Result<Input> {
+        Ok(Input::Model(Box::new(Compilation::new(path, options.for_compiler(), monitor)?.drafting(options, monitor)?)))
     }
 
     pub fn of_plan(path: &Path) -> Result<Input> {

@@ -44,7 +44,10 @@ pub fn generate(
     let total = Amount::Work(jobs.iter().map(|job| job.max_tokens as u64).sum());
     let advance = monitor.progress(if inspector.is_some() { "eager" } else { "captured" }, total);
     let mut runs: Vec<Run> = jobs.iter().map(|job| Run { prompt_ids: job.prompt.clone(), ..Run::default() }).collect();
-    dispatcher.run(jobs, monitor, inspector, |index, event| {
+    // An inspector wants each position once, so the two arms also show that drafts change nothing.
+    let mut jobs = jobs.to_vec();
+    jobs.iter_mut().filter(|_| inspector.is_some()).for_each(|job| job.drafting = vttc_plan::mailbox::drafting::OFF);
+    dispatcher.run(&jobs, monitor, inspector, |index, event| {
         if let Event::Update(Update { token: Some(token), .. }) = event {
             runs[index].ids.push(token.id);
             runs[index].logprobs.push(token.logprob);

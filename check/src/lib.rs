@@ -2,6 +2,7 @@
 
 pub mod arms;
 pub mod bisect;
+pub mod drafts;
 pub mod dump;
 pub mod gate;
 pub mod html;
@@ -31,6 +32,8 @@ pub struct Findings {
     #[serde(flatten)]
     gate: Gate,
     pub bisection: Option<Bisected>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    drafts: Option<drafts::Findings>,
 }
 
 #[derive(Serialize)]
@@ -45,6 +48,10 @@ pub struct Bisected {
 impl Findings {
     pub fn new(device: Option<String>, gate: Gate, bisection: Option<Bisected>) -> Findings {
         let sound = bisection.as_ref().is_none_or(|own| matches!(own.bisection.verdict, Verdict::DiffuseDrift { .. }));
-        Findings { passed: gate.passed() && sound, device, gate, bisection }
+        Findings { passed: gate.passed() && sound, device, gate, bisection, drafts: None }
+    }
+
+    pub fn with_drafts(self, drafts: Option<drafts::Findings>) -> Findings {
+        Findings { passed: self.passed && drafts.as_ref().is_none_or(|drafts| drafts.passed), drafts, ..self }
     }
 }

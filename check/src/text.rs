@@ -101,6 +101,14 @@ fn bisection(Bisected { prompt, token, bisection }: &Bisected) -> Vec<String> {
 pub fn findings(findings: &Findings) -> String {
     let (mut lines, Gate { summary, band, .. }) = (gate(&findings.gate), &findings.gate);
     lines.extend(findings.bisection.iter().flat_map(bisection));
+    lines.extend(findings.drafts.iter().map(|drafts| {
+        let (count, gap, difference) = (drafts.guesses.len(), drafts.worst_gap, drafts.worst_logprob_difference);
+        let verdict = if drafts.passed { "" } else { "; the drafter does not follow its reference" };
+        format!(
+            "{:<20}{count}: worst gap {gap:.1}, worst logprob difference {difference:.1} millinats{verdict}",
+            "drafts"
+        )
+    }));
     let (beyond, prompts) = (summary.prompts_beyond_band, summary.prompts);
     let (word, despite) = match findings.passed {
         true => ("PASS", ""),

@@ -5,7 +5,7 @@
 
 use typed_index_collections::{TiVec, ti_vec};
 use vttc_kernels::{Code, Timing};
-use vttc_passes::schedule::{BankId, Command, Contents, CoreId, Memory};
+use vttc_passes::schedule::{BankId, Command, Contents, CoreId, Memory, TraceId};
 use vttc_passes::{Schedule, Stream};
 use vttc_plan::Target;
 
@@ -24,9 +24,24 @@ const EXPERTS_EFFICIENCY: f64 = 0.8;
 /// The scheduler and the gather, before which the streamers are idle.
 const STEP_CLOCKS: f64 = 20_000.0;
 
+/// A step with the rows of a round takes this many times as long as one with a single row.
+const ROUND_FACTOR: f64 = 1.3;
+
 pub fn tokens_per_s(placed: &Placed, routines: &Routines, code: &Code) -> f64 {
+    1.0 / seconds(placed, routines, code, placed.schedule.decode())
+}
+
+/// Of a round with all its drafts.
+pub fn round_seconds(placed: &Placed, routines: &Routines, code: &Code) -> f64 {
+    let (schedule, step) = (&placed.schedule, |trace| seconds(placed, routines, code, trace));
+    let draft = schedule.drafter_traces().next().map_or(0.0, step);
+    ROUND_FACTOR * step(schedule.decode()) + f64::from(schedule.options.drafts) * draft
+}
+
+/// `decode` is a trace of one row.
+fn seconds(placed: &Placed, routines: &Routines, code: &Code, decode: TraceId) -> f64 {
     let Placed { schedule, sharding, placement } = placed;
-    let (cores, decode, rate) = (schedule.options.cores, schedule.decode(), dram_bytes_per_clock(placed));
+    let (cores, rate) = (schedule.options.cores, dram_bytes_per_clock(placed));
     let capacity = (placement.ring_end.0 - placement.rings[decode].0) as f64 * f64::from(cores);
 
     let (mut total, mut in_rings) = (STEP_CLOCKS, 0.0);
@@ -58,7 +73,7 @@ pub fn tokens_per_s(placed: &Placed, routines: &Routines, code: &Code) -> f64 {
         in_rings = (in_rings + clocks * rate - bytes - chosen).min(capacity);
         total += clocks;
     }
-    Target::CLOCK_HZ / total
+    total / Target::CLOCK_HZ
 }
 
 /// The fullest bank sets the pace, and there may be fewer cores than banks.
@@ -77,7 +92,9 @@ fn dram_bytes(schedule: &Schedule, command: &Command) -> f64 {
     let each = command.accesses.iter().map(|access| {
         let buffer = &schedule.buffers[access.buffer];
         match buffer.contents {
-            Contents::Weight(_) if !access.operand.is_looked_up => buffer.bytes() as f64,
+            Contents::Weight(_) if !access.operand.is_looked_up => {
+                f64::from(access.extent.records()) * f64::from(buffer.record_bytes)
+            }
             // One version is read and one written.
             Contents::State => 2.0 * buffer.bytes() as f64 / f64::from(access.extent.rows),
             _ => 0.0,

@@ -1,9 +1,9 @@
-//! Finds the most rows, and the longest context, with which a graph fits its card.
+//! Finds the most rows, and the longest context, with which a model fits its card.
 
 use std::collections::HashMap;
 
 use typed_index_collections::TiVec;
-use vttc_ir::{Graph, Precision, Type};
+use vttc_ir::{Graph, Module, Precision, Type};
 use vttc_kernels::{CacheLayout, Code};
 use vttc_passes::schedule::{self, CommandId, L1Addr};
 use vttc_passes::{Placement, Schedule, ScheduleOptions, Sharding};
@@ -49,14 +49,18 @@ pub fn build(schedule: Schedule) -> Result<(Placed, Routines), Error> {
 }
 
 /// The next thing to try if L1 is too small for these options: fewer panels, half the rows, and at last smaller activations.
-fn leaner(options: ScheduleOptions, placement: &Placement) -> Option<ScheduleOptions> {
+fn leaner(schedule: &Schedule, placement: &Placement) -> Option<ScheduleOptions> {
+    let options = schedule.options;
     let room = placement.ring_end.0.saturating_sub(LEAST_USEFUL_RING);
-    let (narrow, wide) =
-        placement.l1_heights.raw.split_at(placement.l1_heights.len() - usize::from(options.panels > 0));
-    if let Some(&height) = wide.first().filter(|&&height| height > room) {
+    let highest = |is_wide: bool| {
+        let traces = schedule.traces.iter().zip(&placement.l1_heights).filter(|(trace, _)| trace.is_wide() == is_wide);
+        traces.map(|(_, &height)| height).max().unwrap_or(0)
+    };
+    let height = highest(true);
+    if height > room {
         let panels = (u64::from(options.panels) * room / height) as u32;
         Some(ScheduleOptions { panels: if panels < LEAST_PANELS { 0 } else { panels }, ..options })
-    } else if narrow.iter().all(|&height| height <= room) {
+    } else if highest(false) <= room {
         None
     } else if options.rows > OCTET {
         Some(ScheduleOptions { rows: options.rows / 2, ..options })
@@ -85,32 +89,32 @@ pub fn useful_panels(graph: &Graph, cores: u32) -> u32 {
     if cores > 1 && graph.values().any(is_folded) { MAX_PANELS } else { 0 }
 }
 
-/// Gives a step as many rows as L1 has room for, up to those asked. `limit` is the model's longest context.
-pub fn fit(graph: &Graph, asked: ScheduleOptions, limit: u32) -> Result<Fitted, Error> {
+/// Gives a step as many rows as L1 has room for, up to those asked. The largest context is sought up to `limit`.
+pub fn fit(module: &Module, asked: ScheduleOptions, limit: u32) -> Result<Fitted, Error> {
     let (mut options, mut overheads) = (asked, Overheads::default());
     loop {
-        let (placed, routines) = build(vttc_passes::lower(graph, &options)?)?;
+        let (placed, routines) = build(vttc_passes::lower(module, &options)?)?;
         overheads.scratch_ends.insert(key(&options), routines.scratch_ends());
-        if let Some(next) = leaner(options, &placed.placement) {
+        if let Some(next) = leaner(&placed.schedule, &placed.placement) {
             options = next;
             continue;
         }
         let code = link::link(&placed, &routines);
         overheads.code_bytes.insert(key(&options), code.bytes());
-        let largest_context = largest_context(graph, asked, &mut overheads, limit)?;
+        let largest_context = largest_context(module, asked, &mut overheads, limit)?;
         return Ok(Fitted { placed, routines, code, largest_context });
     }
 }
 
 /// Whether [`fit`] would find room, without building the routines again.
-fn would_fit(graph: &Graph, options: ScheduleOptions, overheads: &mut Overheads) -> Result<bool, Error> {
-    let schedule = vttc_passes::lower(graph, &options)?;
+fn would_fit(module: &Module, options: ScheduleOptions, overheads: &mut Overheads) -> Result<bool, Error> {
+    let schedule = vttc_passes::lower(module, &options)?;
     let sharding = vttc_passes::shard(&schedule);
     let scratch_ends = overheads.scratch_ends.entry(key(&options));
     let scratch_ends = scratch_ends.or_insert_with(|| Routines::build(&schedule, &sharding).scratch_ends());
     let placement = vttc_passes::place(&schedule, &sharding, scratch_ends);
-    if let Some(next) = leaner(options, &placement) {
-        return would_fit(graph, next, overheads);
+    if let Some(next) = leaner(&schedule, &placement) {
+        return would_fit(module, next, overheads);
     }
     if !Memory::of(&placement, 0, 0).fits() {
         return Ok(false);
@@ -122,11 +126,16 @@ fn would_fit(graph: &Graph, options: ScheduleOptions, overheads: &mut Overheads)
 }
 
 /// The longest context with which the plan fits, in whole pages unless it is the model's limit. 0 if there is none.
-fn largest_context(graph: &Graph, asked: ScheduleOptions, overheads: &mut Overheads, limit: u32) -> Result<u32, Error> {
+fn largest_context(
+    module: &Module,
+    asked: ScheduleOptions,
+    overheads: &mut Overheads,
+    limit: u32,
+) -> Result<u32, Error> {
     let positions = |pages: u32| (pages * CacheLayout::PAGE as u32).min(limit);
-    let mut fits = |pages: u32| would_fit(graph, ScheduleOptions { context: positions(pages), ..asked }, overheads);
+    let mut fits = |pages: u32| would_fit(module, ScheduleOptions { context: positions(pages), ..asked }, overheads);
     let (mut fitting, mut failing) = (0, limit.div_ceil(CacheLayout::PAGE as u32));
-    if fits(failing)? {
+    if limit == 0 || fits(failing)? {
         return Ok(limit);
     }
     while failing - fitting > 1 {

@@ -24,10 +24,11 @@ use self::constants::Tensors;
 use self::fit::Fitted;
 
 pub use fit::Placed;
-pub use notes::{Decision, Memory, Notes, Routine, Skipped, Speed, Tap, Tensor};
+pub use notes::{Decision, Drafts, Memory, Notes, Routine, Skipped, Speed, Tap, Tensor};
 pub use stored::StoredWeights;
 pub use upgrade::Upgrade;
 pub use vttc_passes::schedule::Pool;
+pub use vttc_plan::mailbox::MAX_DRAFTS;
 
 pub const DEFAULT_CONTEXT: u32 = 4096;
 pub const MAX_CONTEXT: u32 = 1 << 22;
@@ -43,6 +44,11 @@ pub enum Context {
     Largest,
     /// The same, up to this many positions.
     AtMost(u32),
+    /// As an earlier compilation found them, which spares the search.
+    Found {
+        positions: u32,
+        largest: u32,
+    },
     Positions(u32),
 }
 
@@ -52,6 +58,8 @@ pub struct Options {
     pub context: Context,
     pub slots: u32,
     pub pool: Pool,
+    /// The most of a round, or 0. They come from the module's drafter, or by lookup if it has none.
+    pub drafts: u32,
     pub cores: u32,
     pub cache: Option<CacheType>,
     pub precision: Precision,
@@ -66,6 +74,7 @@ impl Default for Options {
             context: Context::Default,
             slots: 1,
             pool: Pool::default(),
+            drafts: 0,
             cores: Target::CORES,
             cache: None,
             precision: Precision::default(),
@@ -117,6 +126,12 @@ pub struct Compiled {
     pub placed: Placed,
 }
 
+/// Among all of a plan's commands. Those before it are the scheduler's and the model's.
+pub fn first_drafter_command(manifest: &vttc_plan::Manifest) -> usize {
+    let traces = manifest.traces.iter().take_while(|trace| !trace.name.starts_with("draft"));
+    traces.map(|trace| trace.commands().count()).sum()
+}
+
 fn verified(module: Module, pass: &'static str) -> Result<Module, Error> {
     vttc_ir::verify_module(&module)
         .map_err(|violations| Error::Invalid { pass, violations: violations.to_string() })?;
@@ -125,12 +140,12 @@ fn verified(module: Module, pass: &'static str) -> Result<Module, Error> {
 
 /// Looks at no weight, so it takes a moment whatever the model's size.
 pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
-    let Options { target, slots, pool, cores, cache, precision, safe_codes, .. } = *options;
+    let Options { target, slots, pool, drafts, cores, cache, precision, safe_codes, .. } = *options;
     let limit = source.context_limit.clamp(1, MAX_CONTEXT as usize) as u32;
     let pooled = if let Pool::Positions(positions) = pool { positions } else { MAX_POOL };
     let longest = limit.min(pooled);
     let asked = match options.context {
-        Context::Positions(positions) => positions,
+        Context::Positions(positions) | Context::Found { positions, .. } => positions,
         Context::AtMost(positions) => positions.min(longest),
         Context::Default | Context::Largest => DEFAULT_CONTEXT.min(longest),
     };
@@ -143,6 +158,9 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         if !(1..=most).contains(&value) {
             return Err(Error::Options(format!("the {what} must be from 1 to {most}, not {value}")));
         }
+    }
+    if drafts > MAX_DRAFTS {
+        return Err(Error::Options(format!("the drafts must be from 1 to {MAX_DRAFTS}, not {drafts}")));
     }
     if pooled < asked {
         let problem = format!("a pool of {pooled} cannot hold one context of {asked}; raise --pool, or lower --ctx");
@@ -159,19 +177,23 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         Ok::<_, Error>(typed)
     });
     let typed = verified(typed?, "plane-types")?;
-    if let Some((name, _)) = typed.graphs().nth(1) {
+    if let Some((name, _)) = typed.graphs().skip(1).find(|(name, _)| drafts == 0 || *name != Module::DRAFTER) {
         return Err(Error::Options(format!("a plan holds only a model's main graph, and this one also has `{name}`")));
     }
 
     let fit = |context: u32| {
         let (rows, panels, packs_wide_rows) = (MAX_TOKENS, fit::useful_panels(typed.main(), cores), false);
-        let asked = ScheduleOptions { target, cores, context, slots, pool, rows, panels, safe_codes, packs_wide_rows };
-        fit::fit(typed.main(), asked, longest)
+        let asked =
+            ScheduleOptions { target, cores, context, slots, pool, drafts, rows, panels, safe_codes, packs_wide_rows };
+        match options.context {
+            Context::Found { largest, .. } => Ok(Fitted { largest_context: largest, ..fit::fit(&typed, asked, 0)? }),
+            _ => fit::fit(&typed, asked, longest),
+        }
     };
     let is_better = |largest: u32| match options.context {
         Context::Largest => largest != asked,
         Context::AtMost(_) => largest < asked,
-        Context::Default | Context::Positions(_) => false,
+        Context::Default | Context::Positions(_) | Context::Found { .. } => false,
     };
     let Fitted { placed, routines, code, largest_context } = match fit(asked)? {
         // Starting over makes the very plan that this number would.
@@ -186,7 +208,7 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         context_limit: limit,
         precision: precision.to_string(),
         graphs: [("trace", &traced), ("fuse", &fused), ("plane-types", &typed)]
-            .map(|(pass, module)| (pass.into(), module.to_string()))
+            .map(|(pass, module)| (pass.into(), module.main().to_string()))
             .into(),
         decisions: decisions.into_iter().map(Decision::from).collect(),
         skipped: source.skipped,
@@ -196,6 +218,8 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         speed: Speed::of(schedule, estimate),
         routines: notes::routines(&code),
         item_counts: code.item_counts.clone(),
+        drafts: (drafts > 0)
+            .then(|| Drafts::of(schedule, [&traced, &typed], estimate::round_seconds(&placed, &routines, &code))),
     };
     let json = serde_json::to_vec(&notes).map_err(std::io::Error::other)?;
     let logits = typed.main().logits().expect("the logits are the only output");

@@ -98,7 +98,7 @@ pub fn link(placed: &Placed, routines: &Routines) -> Code {
             .stages(id)
             .flat_map(|stage| stage.iter().map(|&id| call(placed, id, routines.used[id], Some(&id) == stage.last())));
         let body = schedule.phases[trace.phases[0]].commands().count();
-        TraceCalls { calls: calls.collect(), body, ring: placement.rings[id].0 as u32, streams_body: !trace.is_wide() }
+        TraceCalls { calls: calls.collect(), body, ring: placement.rings[id].0 as u32 }
     });
     let step = offset(&placement.addresses[schedule.ports.step]) as u32;
     let ring_end = (placement.ring_end.0 as u32).saturating_sub(vttc_kernels::RING_SLACK);

@@ -33,7 +33,7 @@ pub fn offset(address: &Address) -> u64 {
 
 pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: usize) -> Manifest {
     let Placed { schedule, sharding, placement } = placed;
-    let ScheduleOptions { target, context, slots, rows, safe_codes, .. } = schedule.options;
+    let ScheduleOptions { target, context, slots, drafts, rows, safe_codes, .. } = schedule.options;
     let (programs, program_of) = programs(routines);
     let work = |command: CommandId| {
         let (kernel, routine) = (&schedule.commands[command].kernel, routines.used[command]);
@@ -53,10 +53,15 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
         vocabulary_size: vocabulary as u32,
         pool_pages: Some(schedule.options.pool_pages()),
         state_versions: if schedule.has_state() { schedule.options.versions() } else { 0 },
+        drafts,
         minus_zero: !safe_codes && (has_experts || sharding.streamed.iter().any(Option::is_some)),
         chips: vec![Chip { streams: streams.collect() }],
         buffers: buffers(placed),
-        row_sets: RowSet::of_the_step(buffer_id(schedule.ports.step), schedule.options.most_rows(), slots.min(rows)),
+        row_sets: RowSet::of_the_step(
+            buffer_id(schedule.ports.step),
+            schedule.options.most_rows(),
+            schedule.options.samples(rows),
+        ),
         programs,
         traces: schedule.traces.keys().map(|id| trace(placed, id, &work)).collect(),
         ports: ports(schedule),
@@ -87,10 +92,14 @@ fn stream(stream: &vttc_passes::Stream, bank: BankId) -> Stream {
 }
 
 fn ports(schedule: &Schedule) -> BTreeMap<String, BufferId> {
-    let schedule::Ports { step, requests, events, history, steering } = schedule.ports;
+    let schedule::Ports { step, requests, events, history, lookup, steering } = schedule.ports;
     let pages = schedule.buffers.position(|buffer| buffer.contents == Contents::PageTable);
     let always = [(port::STEP, step), (port::REQUESTS, requests), (port::EVENTS, events), (port::HISTORY, history)];
-    let ports = always.into_iter().chain([(port::STEERING, steering)]).chain(pages.map(|pages| (port::PAGES, pages)));
+    let ports = always
+        .into_iter()
+        .chain([(port::STEERING, steering)])
+        .chain(pages.map(|pages| (port::PAGES, pages)))
+        .chain(lookup.map(|tables| (port::LOOKUP, tables)));
     ports.map(|(name, id)| (name.into(), buffer_id(id))).collect()
 }
 
@@ -178,15 +187,15 @@ fn trace(
             barrier,
         }
     };
-    let (trace, takes_weights) = (&schedule.traces[id], schedule.model_traces().any(|other| other == id));
-    let phases = (0..).zip(&trace.phases).map(|(index, &phase)| {
-        let phase = &schedule.phases[phase];
+    let trace = &schedule.traces[id];
+    let phases = trace.phases.iter().map(|&phase| {
+        let (segments, phase) = (placement.segments[phase].clone(), &schedule.phases[phase]);
         let commands =
             phase.stages.iter().flat_map(|stage| stage.iter().map(|&id| command(id, Some(&id) == stage.last())));
         Phase {
             name: phase.name.into(),
             needs: phase.needs.map(|rows| rows.id()),
-            segments: if takes_weights && (index > 0 || !trace.is_wide()) { index..index + 1 } else { 0..0 },
+            segments,
             commands: commands.collect(),
         }
     });

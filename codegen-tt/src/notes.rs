@@ -5,9 +5,10 @@
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
+use vttc_ir::{Graph, Module, Op};
 use vttc_kernels::layout::Role;
 use vttc_kernels::{CacheLayout, Code, RESULT};
-use vttc_passes::schedule::{Command, Contents, WeightPart};
+use vttc_passes::schedule::{Command, CommandId, Contents, WeightPart};
 use vttc_passes::{Placement, PlaneDecision, Schedule};
 use vttc_plan::{BufferId, Target};
 
@@ -25,7 +26,7 @@ pub struct Notes {
     pub decisions: Vec<Decision>,
     pub skipped: Vec<Skipped>,
     pub tensors: Vec<Tensor>,
-    /// For each command of each trace, the value that it completes.
+    /// For each command of each trace, the value of the model's graph that it completes.
     pub taps: Vec<Vec<Option<Tap>>>,
     pub routines: Vec<Routine>,
     /// For each command but the scheduler, the word of the code that says how many items it has.
@@ -33,6 +34,54 @@ pub struct Notes {
     pub item_counts: Vec<usize>,
     pub memory: Memory,
     pub speed: Speed,
+    #[serde(default)]
+    pub drafts: Option<Drafts>,
+}
+
+/// How a plan drafts.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Drafts {
+    /// `mtp`, `lookup` or `model`.
+    pub source: String,
+    /// The drafter's graph as it was traced.
+    pub graph: Option<String>,
+    /// The DRAM that only drafting uses.
+    pub bytes: u64,
+    /// How many of the first tokens can be drafted.
+    pub vocabulary: u32,
+    /// The commands after which the drafter's logits are whole, counted over all traces, and their buffers.
+    pub logits: Vec<(usize, BufferId)>,
+    /// Of a round with all its drafts, by the static cost model.
+    pub estimated_round_s: f64,
+}
+
+impl Drafts {
+    /// `typed` is what was scheduled.
+    pub(crate) fn of(schedule: &Schedule, [traced, typed]: [&Module; 2], estimated_round_s: f64) -> Drafts {
+        let graph = typed.drafter();
+        let is_block = |graph: &Graph| graph.values().any(|value| matches!(graph[value].op, Op::Input { .. }));
+        let commands = || schedule.drafter_traces().flat_map(|trace| schedule.commands_of(trace));
+        let logits = commands().filter(|&id| schedule.commands[id].completes == graph.and_then(Graph::logits));
+        let logits: Vec<_> = logits.filter_map(|id| Some((id, schedule.commands[id].buffer(RESULT)?))).collect();
+        let whole = typed.main().logits().map_or(0, |logits| typed.main()[logits].ty.width());
+        let head = logits.first().and_then(|&(id, _)| schedule.commands[id].kernel.as_product());
+
+        let used = |ids: &mut dyn Iterator<Item = CommandId>| -> HashSet<_> {
+            ids.flat_map(|id| &schedule.commands[id].accesses).map(|access| access.buffer).collect()
+        };
+        let models = used(&mut schedule.commands_of(schedule.decode()));
+        let own =
+            used(&mut commands()).into_iter().filter(|buffer| !models.contains(buffer)).chain(schedule.ports.lookup);
+        let lasting = own.map(|id| &schedule.buffers[id]).filter(|buffer| buffer.contents != Contents::Activation);
+        Drafts {
+            source: graph.map_or("lookup", |graph| if is_block(graph) { "mtp" } else { "model" }).into(),
+            graph: traced.drafter().map(Graph::to_string),
+            bytes: lasting.map(|buffer| buffer.bytes()).sum(),
+            vocabulary: head.map_or(whole, |product| product.outputs) as u32,
+            logits: logits.into_iter().map(|(id, buffer)| (id.into(), buffer_id(buffer))).collect(),
+            estimated_round_s,
+        }
+    }
 }
 
 /// How a plane is stored, and why.
@@ -166,8 +215,14 @@ impl Speed {
             _ => None,
         });
         let chosen = schedule.commands_of(schedule.decode()).map(|id| chosen_bytes(schedule, &schedule.commands[id]));
+        let accesses = schedule.commands_of(schedule.decode()).flat_map(|id| &schedule.commands[id].accesses);
+        let used: HashSet<_> = accesses.map(|access| access.buffer).collect();
         let all = |contents: Contents| {
-            schedule.buffers.iter().filter(|buffer| buffer.contents == contents).map(|it| it.bytes()).sum::<u64>()
+            used.iter()
+                .map(|&id| &schedule.buffers[id])
+                .filter(|buffer| buffer.contents == contents)
+                .map(|it| it.bytes())
+                .sum::<u64>()
         };
         let (options, page) = (schedule.options, CacheLayout::PAGE as u64);
         let (mut window_bytes_per_position, mut window) = (0, 0);
@@ -231,7 +286,10 @@ pub(crate) fn tensors(schedule: &Schedule) -> Vec<Tensor> {
 pub(crate) fn taps(schedule: &Schedule) -> Vec<Vec<Option<Tap>>> {
     let tap =
         |command: &Command| Some(Tap { value: command.completes?.index(), buffer: buffer_id(command.buffer(RESULT)?) });
-    let of_trace = |trace| schedule.commands_of(trace).map(|id| tap(&schedule.commands[id])).collect();
+    let of_trace = |trace| {
+        let taps = schedule.commands_of(trace).map(|id| tap(&schedule.commands[id]));
+        taps.map(|tap| tap.filter(|_| !schedule.traces[trace].is_drafters)).collect()
+    };
     schedule.traces.keys().map(of_trace).collect()
 }
 

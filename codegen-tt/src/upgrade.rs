@@ -20,14 +20,19 @@ impl<'p> Upgrade<'p> {
     pub fn new(plan: &'p CheckedPlan) -> Result<Upgrade<'p>, Error> {
         let notes: Notes = serde_json::from_slice(&plan.sections.notes)
             .map_err(|error| Error::Notes(format!("are malformed ({error})")))?;
-        let (traced, typed) = (graph(notes.graphs.first())?, graph(notes.graphs.last())?);
+        let (traced, typed) =
+            (graph(notes.graphs.first().map(|it| &it.1))?, graph(notes.graphs.last().map(|it| &it.1))?);
         let lacking = |name: &str| Error::Notes(format!("do not say where {} is", name.escape_debug()));
         let weights = StoredWeights::new(plan, &notes, &traced).map_err(|name| lacking(&name))?;
         let options = options(plan, &notes, &typed)?;
+        let mut module = Module::new(traced);
+        if let Some(drafter) = notes.drafts.as_ref().and_then(|drafts| drafts.graph.as_ref()) {
+            module.add(Module::DRAFTER, graph(Some(drafter))?);
+        }
         let source = Source {
             name: &notes.name,
             architecture: &notes.architecture,
-            module: &Module::new(traced),
+            module: &module,
             context_limit: notes.context_limit as usize,
             vocabulary: plan.sections.vocabulary.clone(),
             skipped: notes.skipped.clone(),
@@ -53,8 +58,8 @@ impl<'p> Upgrade<'p> {
     }
 }
 
-fn graph(entry: Option<&(String, String)>) -> Result<Graph, Error> {
-    let (_, text) = entry.ok_or_else(|| Error::Notes("have no graph".into()))?;
+fn graph(text: Option<&String>) -> Result<Graph, Error> {
+    let text = text.ok_or_else(|| Error::Notes("have no graph".into()))?;
     let invalid = |error: &dyn std::fmt::Display| Error::Notes(format!("have a graph that is not valid ({error})"));
     let graph = text.parse().map_err(|error| invalid(&error))?;
     vttc_ir::verify(&graph).map_err(|violations| invalid(&violations))?;
@@ -77,6 +82,7 @@ fn options(plan: &CheckedPlan, notes: &Notes, typed: &Graph) -> Result<Options, 
         slots: manifest.slots,
         pool: (manifest.pool_pages.filter(|&pages| pages != manifest.slots * manifest.pages_per_slot()))
             .map_or(Pool::Whole, |pages| Pool::Positions(pages * manifest.page_positions())),
+        drafts: manifest.drafts,
         cores: manifest.cores(),
         cache,
         precision: precision.ok_or_else(|| Error::Notes("name no known precision".into()))?,

@@ -19,7 +19,7 @@ mod tracer;
 use std::path::Path;
 
 pub use error::Error;
-pub use model::{Model, Skipped};
+pub use model::{DraftBlock, Model, Skipped};
 
 /// Opens a GGUF file, any part of a split one, or a folder of safetensors.
 pub fn open(path: &Path) -> Result<Model, Error> {

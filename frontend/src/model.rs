@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use vttc_ir::{Module, Weights, blocks};
+use vttc_ir::{Graph, Module, Weights, blocks};
 use vttc_text::Vocabulary;
 
 use crate::architectures::Traced;
@@ -21,6 +21,8 @@ pub struct Model {
     /// The longest context that the model was made for.
     pub context_limit: usize,
     pub skipped: Vec<Skipped>,
+    /// Or why there is none to use.
+    pub draft_block: Result<DraftBlock, String>,
     /// Where the files left a doubt, and what was assumed.
     pub warnings: Vec<String>,
     files: Vec<PathBuf>,
@@ -28,6 +30,13 @@ pub struct Model {
     stacks: Stacks,
     buffers: Vec<Buffer>,
     short_divisors: Option<ShortDivisors>,
+}
+
+/// A block that guesses the next tokens from the model's hidden values.
+pub struct DraftBlock {
+    pub graph: Graph,
+    /// What is still skipped if the block is used.
+    pub skipped: Vec<Skipped>,
 }
 
 /// A tensor that no graph uses.
@@ -48,7 +57,17 @@ impl Model {
         mut tensors: Tensors,
         mut buffers: Vec<Buffer>,
     ) -> Model {
-        let Traced { architecture, module, context_limit, skipped, parts, stacks, computed, short_divisors } = traced;
+        let Traced {
+            architecture,
+            module,
+            context_limit,
+            skipped,
+            parts,
+            stacks,
+            computed,
+            short_divisors,
+            draft_block,
+        } = traced;
         buffers.extend(computed);
         tensors.extend(parts);
         Model {
@@ -58,6 +77,7 @@ impl Model {
             vocabulary,
             context_limit,
             skipped,
+            draft_block,
             warnings,
             files,
             tensors,

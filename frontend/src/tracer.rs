@@ -2,6 +2,7 @@
 //! on, so a tracer has no error paths and one error names every offender.
 
 mod constants;
+mod drafts;
 mod experts;
 
 use std::cell::{Cell, RefCell};

@@ -57,6 +57,9 @@ pub struct Graph {
 impl Graph {
     /// The name of the output that tokens are sampled from.
     pub const LOGITS: &str = "logits";
+    /// The name of an input that has what the head multiplied at the position before: the main graph's head where that has
+    /// run, and this graph's own beyond. It is zero at position 0.
+    pub const PREVIOUS: &str = "previous";
 
     /// Adds a node without checking it; the verifier does that for a whole graph.
     pub fn push(&mut self, node: Node, operands: &[ValueId]) -> ValueId {

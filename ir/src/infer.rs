@@ -51,6 +51,7 @@ fn result_type(op: &Op, operands: &[Type]) -> Checked<Type> {
             Op::Attention(shape),
             &[Plane { width }, Cache { width: keys, .. }, Cache { width: values, .. }, ref others @ ..],
         ) => attention(shape, width, [keys, values], others)?,
+        (Op::Concat, &[Plane { width: first }, Plane { width: second }]) => Plane { width: first + second },
         (Op::StateSpace(shape), &[joined, intervals, a, dt_bias, d]) => {
             same_plane(intervals, shape.heads)?;
             [a, dt_bias, d].into_iter().try_for_each(|found| vector(found, shape.heads))?;

@@ -12,6 +12,8 @@ pub struct Module {
 impl Module {
     /// The name of the graph whose logits are the model's.
     pub const MAIN: &str = "main";
+    /// The name of the graph whose logits guess at those.
+    pub const DRAFTER: &str = "draft";
 
     pub fn new(main: Graph) -> Module {
         Module { graphs: vec![(Module::MAIN.into(), main)] }
@@ -23,6 +25,10 @@ impl Module {
 
     pub fn main(&self) -> &Graph {
         &self.graphs[0].1
+    }
+
+    pub fn drafter(&self) -> Option<&Graph> {
+        self.graphs().find(|(name, _)| *name == Module::DRAFTER).map(|(_, graph)| graph)
     }
 
     pub fn graphs(&self) -> impl Iterator<Item = (&str, &Graph)> {

@@ -7,7 +7,7 @@ use crate::{CacheType, Encoding, ExpertOp, Expression};
 pub enum Op {
     /// The id of the token at each position.
     Token,
-    /// A plane that a graph of the module has as its output of this node's name.
+    /// A plane that a graph of the module has as its output of this node's name, or [`crate::Graph::PREVIOUS`].
     Input {
         width: usize,
     },
@@ -20,6 +20,8 @@ pub enum Op {
     /// (x): appends x to this node's own cache.
     Store(CacheType),
     Experts(ExpertOp),
+    /// (x, y): the values of x, then those of y.
+    Concat,
     /// (queries, key cache, value cache, the latent queries if any, the vector of sinks if any)
     Attention(Attention),
     /// (x, taps, optional vector of biases): `silu` of a causal convolution of each channel. Taps has a row per channel, the current token last.
@@ -261,6 +263,7 @@ impl Op {
             Op::Store(_) => "store",
             Op::Experts(op) => op.mnemonic(),
             Op::Attention(_) => "attention",
+            Op::Concat => "concat",
             Op::ConvSilu => "conv_silu",
             Op::DeltaRule(_) => "delta_rule",
             Op::DeltaChunks(_) => "delta_chunks",
@@ -279,6 +282,11 @@ impl Op {
         }
     }
 
+    /// Whether it keeps state that each position updates.
+    pub fn is_recurrent(&self) -> bool {
+        matches!(self, Op::ConvSilu | Op::DeltaRule(_) | Op::DeltaChunks(_) | Op::StateSpace(_))
+    }
+
     /// Whether the op may remain after fusion.
     pub fn is_lowered(&self) -> bool {
         matches!(
@@ -288,6 +296,7 @@ impl Op {
                 | Op::Weight { .. }
                 | Op::Experts(_)
                 | Op::Attention(_)
+                | Op::Concat
                 | Op::ConvSilu
                 | Op::DeltaRule(_)
                 | Op::DeltaChunks(_)

@@ -71,7 +71,9 @@ pub fn verify_module(module: &Module) -> Result<(), Error> {
         }
         for node in graph.values().map(|value| &graph[value]) {
             match node.op {
-                Op::Input { .. } if !outputs.contains(&(node.name.as_str(), node.ty)) => {
+                Op::Input { .. }
+                    if node.name != Graph::PREVIOUS && !outputs.contains(&(node.name.as_str(), node.ty)) =>
+                {
                     report(format!("no graph has the output {:?} of the type {}", node.name, node.ty));
                 }
                 Op::Weight { .. } => {

@@ -25,7 +25,7 @@ pub const X: Name = Name("x");
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowSet {
     All,
-    /// Those that want logits, at most one for each slot.
+    /// Those that want logits: the last of a slot, and its drafts.
     Sampled,
 }
 

@@ -5,12 +5,15 @@
 //! the top the buffers that outlive a step. Only one trace runs at a time, so the traces' activations overlap. A stage with
 //! few activations may have much scratch memory, and the other way round.
 
+use std::ops::Range;
+
 use typed_index_collections::{TiVec, ti_vec};
 use vttc_kernels::{L1Layout, RING_SLACK, STREAM_CHUNK};
 use vttc_plan::abi;
 
 use crate::schedule::{
-    BankId, Buffer, BufferId, CommandId, Contents, CoreId, DramAddr, HostAddr, L1Addr, Memory, Schedule, TraceId,
+    BankId, Buffer, BufferId, CommandId, Contents, CoreId, DramAddr, HostAddr, L1Addr, Memory, PhaseId, Schedule,
+    TraceId,
 };
 use crate::{Interval, Sharding, pack};
 
@@ -23,6 +26,8 @@ pub struct Placement {
     /// Of each activation.
     pub lifetimes: TiVec<BufferId, Option<Lifetime>>,
     pub streams: TiVec<CoreId, Stream>,
+    /// The segments of every stream that each phase takes.
+    pub segments: TiVec<PhaseId, Range<u32>>,
     /// The end of what each bank holds.
     pub bank_heights: TiVec<BankId, DramAddr>,
     pub dram_workspace: Workspace,
@@ -59,7 +64,7 @@ pub struct Lifetime {
 #[derive(Clone, Debug)]
 pub struct Stream {
     pub start: DramAddr,
-    /// The bytes that each phase of a model's trace takes.
+    /// The bytes of each.
     pub segments: Vec<u64>,
 }
 
@@ -93,8 +98,9 @@ pub fn place(schedule: &Schedule, sharding: &Sharding, scratch_ends: &TiVec<Comm
     l1.turn_over(schedule, &lifetimes, scratch_ends, ring_end);
 
     let mut bank_heights = ti_vec![DramAddr(dram.end()); banks as usize];
-    let streams = streams(schedule, sharding, &mut bank_heights);
-    let in_streams = addresses_in_streams(schedule, sharding, &streams);
+    let (contents, segments) = segments(schedule, sharding);
+    let streams = streams(&contents, sharding, &mut bank_heights);
+    let in_streams = addresses_in_streams(schedule, &contents, &streams);
     let addresses = in_streams.into_iter_enumerated().map(|(id, in_streams)| {
         (in_streams.map(Address::Streams))
             .or(dram.offsets[id].map(|offset| Address::Banks(DramAddr(offset))))
@@ -111,6 +117,7 @@ pub fn place(schedule: &Schedule, sharding: &Sharding, scratch_ends: &TiVec<Comm
     Placement {
         addresses: addresses.collect(),
         streams,
+        segments,
         bank_heights,
         dram_workspace: dram.workspace,
         l1_workspace: l1.workspace,
@@ -224,40 +231,61 @@ fn fill(
     Filled { offsets, ends, workspace, sizes, lasting_bytes: end - start }
 }
 
-/// A weight that the streams hold.
+/// Some records of a weight that the streams hold, as the bytes that each of its cores has.
 struct Streamed {
     buffer: BufferId,
-    /// Which of a trace's phases takes it.
-    phase: usize,
-    /// The bytes that each of its cores has.
     shares: Vec<(CoreId, u64)>,
 }
 
-/// Every trace takes the same weights in the same order, so any one of them gives that order.
-fn streamed(schedule: &Schedule, sharding: &Sharding) -> Vec<Streamed> {
-    let mut all = Vec::new();
-    for (phase, &id) in schedule.traces[schedule.decode()].phases.iter().enumerate() {
-        for command in schedule.phases[id].commands() {
-            let Some(buffer) = schedule.commands[command].streamed() else { continue };
-            let Buffer { records, record_bytes, .. } = schedule.buffers[buffer];
-            let shares = sharding.deals[command].shares(records, schedule.options.cores);
-            let shares = shares.map(|(core, records)| (core, u64::from(records) * u64::from(record_bytes))).collect();
-            all.push(Streamed { buffer, phase, shares });
+/// The weights in each segment, and the segments of each phase. Phases that take the same weights share their segments.
+/// A drafter may take just the first bands of the model's head, which then has one segment for those and one for the rest.
+fn segments(schedule: &Schedule, sharding: &Sharding) -> (Vec<Vec<Streamed>>, TiVec<PhaseId, Range<u32>>) {
+    let taken = |phase: &crate::schedule::Phase| -> Vec<(BufferId, u32)> {
+        let commands = phase.commands().map(|id| &schedule.commands[id]);
+        commands.filter_map(|command| Some((command.streamed()?, command.items().count))).collect()
+    };
+    let part = |buffer: BufferId, records: Range<u32>| {
+        let deal = sharding.streamed[buffer].expect("a product's weights have their cores");
+        let mut before = deal.shares(records.start, schedule.options.cores).map(|(_, count)| count);
+        let bytes = u64::from(schedule.buffers[buffer].record_bytes);
+        let shares = deal.shares(records.end, schedule.options.cores);
+        Streamed {
+            buffer,
+            shares: shares.map(|(core, count)| (core, u64::from(count - before.next().unwrap_or(0)) * bytes)).collect(),
+        }
+    };
+    let all: TiVec<PhaseId, _> = schedule.phases.iter().map(taken).collect();
+    let (mut contents, mut ranges) = (Vec::new(), TiVec::<PhaseId, Option<Range<u32>>>::from(vec![None; all.len()]));
+    for (phase, weights) in all.iter_enumerated().filter(|(_, weights)| !weights.is_empty()) {
+        if ranges[phase].is_some() {
+            continue;
+        }
+        let first = contents.len() as u32;
+        let start = all.iter().find(|other| match (&other[..], &weights[..]) {
+            ([(buffer, fewer)], [(whole, count)]) => buffer == whole && fewer < count,
+            _ => false,
+        });
+        contents.extend(start.map(|start| vec![part(start[0].0, 0..start[0].1)]));
+        contents
+            .push(weights.iter().map(|&(buffer, count)| part(buffer, start.map_or(0, |it| it[0].1)..count)).collect());
+        for (other, range) in all.iter().zip(&mut ranges) {
+            if other == weights || Some(other) == start {
+                *range = Some(first..if other == weights { contents.len() as u32 } else { first + 1 });
+            }
         }
     }
-    all
+    (contents, ranges.into_iter().map(Option::unwrap_or_default).collect())
 }
 
 /// Stacks the streams on their banks.
 fn streams(
-    schedule: &Schedule,
+    contents: &[Vec<Streamed>],
     sharding: &Sharding,
     bank_heights: &mut TiVec<BankId, DramAddr>,
 ) -> TiVec<CoreId, Stream> {
-    let phases = schedule.traces[schedule.decode()].phases.len();
-    let mut segments: TiVec<CoreId, Vec<u64>> = ti_vec![vec![0; phases]; sharding.banks.len()];
-    for Streamed { phase, shares, .. } in streamed(schedule, sharding) {
-        shares.into_iter().for_each(|(core, bytes)| segments[core][phase] += bytes);
+    let mut segments: TiVec<CoreId, Vec<u64>> = ti_vec![vec![0; contents.len()]; sharding.banks.len()];
+    for (segment, weights) in contents.iter().enumerate() {
+        weights.iter().flat_map(|it| &it.shares).for_each(|&(core, bytes)| segments[core][segment] += bytes);
     }
     let stack = |(segments, &bank): (Vec<u64>, &BankId)| {
         let stream = Stream { start: bank_heights[bank], segments };
@@ -269,14 +297,15 @@ fn streams(
 
 fn addresses_in_streams(
     schedule: &Schedule,
-    sharding: &Sharding,
+    contents: &[Vec<Streamed>],
     streams: &TiVec<CoreId, Stream>,
 ) -> TiVec<BufferId, Option<Vec<DramAddr>>> {
     let mut next: TiVec<CoreId, u64> = streams.iter().map(|stream| stream.start.0).collect();
-    let mut addresses = ti_vec![None; schedule.buffers.len()];
-    for Streamed { buffer, shares, .. } in streamed(schedule, sharding) {
-        addresses[buffer] = Some(shares.iter().map(|&(core, _)| DramAddr(next[core])).collect());
-        shares.into_iter().for_each(|(core, bytes)| next[core] += bytes);
+    let mut addresses: TiVec<BufferId, Option<Vec<DramAddr>>> = ti_vec![None; schedule.buffers.len()];
+    for Streamed { buffer, shares } in contents.iter().flatten() {
+        let known = addresses[*buffer].get_or_insert_default();
+        known.extend(shares.iter().skip(known.len()).map(|&(core, _)| DramAddr(next[core])));
+        shares.iter().for_each(|&(core, bytes)| next[core] += bytes);
     }
     addresses
 }

@@ -4,7 +4,7 @@ use typed_index_collections::{TiVec, ti_vec};
 use vttc_kernels::Route;
 use vttc_plan::Target;
 
-use crate::schedule::{BankId, BufferId, Command, CommandId, CoreId, Memory, Schedule};
+use crate::schedule::{BankId, BufferId, Command, CommandId, CoreId, Memory, Schedule, TraceId};
 
 /// How much more it matters that the banks' streams are even than that the cores' are.
 const BANK_WEIGHT: f64 = 8.0;
@@ -80,13 +80,18 @@ fn deal_weights(schedule: &Schedule, banks: &TiVec<CoreId, BankId>) -> TiVec<Buf
         let item_bytes = schedule.buffers[weights].record_bytes.into();
         Some(Load { weights, items: command.items().count, item_bytes, item_cost })
     };
-    let mut streams = Streams { banks, bytes: ti_vec![0; banks.len()] };
     let mut streamed = ti_vec![None; schedule.buffers.len()];
-    let widest = schedule.model_traces().rfind(|&trace| !schedule.traces[trace].is_wide());
-    for stage in schedule.stages(widest.expect("decoding takes the streams")) {
-        let loads: Vec<Load> = stage.iter().filter_map(|&id| load(&schedule.commands[id])).collect();
-        if !loads.is_empty() {
-            loads.iter().zip(streams.deal(&loads)).for_each(|(load, deal)| streamed[load.weights] = Some(deal));
+    let is_narrow = |&trace: &TraceId| !schedule.traces[trace].is_wide();
+    // A drafter's steps must load the banks evenly by themselves. The head that it may share has its cores already.
+    for trace in schedule.model_traces().rfind(is_narrow).into_iter().chain(schedule.drafter_traces().rfind(is_narrow))
+    {
+        let mut streams = Streams { banks, bytes: ti_vec![0; banks.len()] };
+        for stage in schedule.stages(trace) {
+            let loads = stage.iter().filter_map(|&id| load(&schedule.commands[id]));
+            let loads: Vec<Load> = loads.filter(|load| streamed[load.weights].is_none()).collect();
+            if !loads.is_empty() {
+                loads.iter().zip(streams.deal(&loads)).for_each(|(load, deal)| streamed[load.weights] = Some(deal));
+            }
         }
     }
     streamed

@@ -30,10 +30,10 @@ pub const BROADCAST_TILES: u32 = 0x108;
 pub const BROADCAST_ACKS: u32 = 0x10C;
 /// Host memory as the PCIe tile addresses it: the low word, then the high one.
 pub const HOST_ADDRESS: u32 = 0x110;
-/// This core's [`crate::Stream`]: its bank's NoC 0 tile, and its offset there.
+/// This core's [`crate::Stream`]: its bank's NoC 0 tile.
 pub const STREAM_TILE: u32 = 0x120;
+/// Only format 1 reads these three: the stream's offset in its bank, and what a step reads without the head and with it.
 pub const STREAM_OFFSET: u32 = 0x124;
-/// What a step reads of it without the head, and with it.
 pub const STREAM_BODY_BYTES: u32 = 0x128;
 pub const STREAM_BYTES: u32 = STREAM_BODY_BYTES + 4;
 /// A tile for each bank, to read from on NoC 0 and to write to on NoC 1.
@@ -45,7 +45,11 @@ pub const MORE_PRIVATE: u32 = 0x180;
 pub const CORE_TILES: u32 = 0x200;
 /// For each core, the NoC 0 tile of the bank that holds its stream.
 pub const STREAM_TILES: u32 = 0x400;
-pub const LOADER_END: u32 = 0x600;
+/// Four words for each trace, about the two ranges of the stream that its body and its head read: the body's offset in the
+/// bank, the head's offset less the body's bytes, and what a step reads without the head and with it.
+pub const STREAM_RANGES: u32 = 0x600;
+pub const MAX_TRACES: usize = 8;
+pub const LOADER_END: u32 = STREAM_RANGES + 16 * MAX_TRACES as u32;
 
 /// Where a lane program's scratch memory starts.
 pub const SCRATCH: u32 = 0x1000;

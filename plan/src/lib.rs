@@ -10,6 +10,7 @@ pub mod experts;
 mod file;
 pub mod integer_attention;
 pub mod lane;
+pub mod lookup;
 pub mod mailbox;
 mod model;
 pub mod steering;

@@ -22,6 +22,9 @@ pub const NO_STATE: u32 = u32::MAX;
 /// As a [`Lease::copied_page`].
 pub const NO_PAGE: u32 = u32::MAX;
 
+/// The most tokens that a round guesses.
+pub const MAX_DRAFTS: u32 = 7;
+
 /// The names of a plan's ports.
 pub mod port {
     pub const REQUESTS: &str = "requests";
@@ -32,6 +35,8 @@ pub mod port {
     pub const PAGES: &str = "pages";
     /// Each slot's [mask and biases](crate::steering). A plan of format 1 lacks it.
     pub const STEERING: &str = "steering";
+    /// Each slot's [table of its own history](crate::lookup). Only a plan that drafts by lookup has it.
+    pub const LOOKUP: &str = "lookup";
 }
 
 pub fn history_records(context: u32) -> u32 {
@@ -85,6 +90,17 @@ pub struct Lease {
     /// Positions before the nth checkpoint update the nth of these versions, and the rest update the last.
     pub checkpoints: [u32; Lease::CHECKPOINTS],
     pub versions: [u32; Lease::CHECKPOINTS + 1],
+    /// One of [`drafting`].
+    pub drafting: u32,
+}
+
+pub mod drafting {
+    /// As many drafts as are likely to pay.
+    pub const ADAPTIVE: u32 = 0;
+    /// The drafter does not even follow the sequence.
+    pub const OFF: u32 = 1;
+    /// For benchmarks: each step, from the first, has all its drafts, and keeps them whether or not they are right.
+    pub const TIMED: u32 = 2;
 }
 
 impl Lease {
@@ -163,6 +179,10 @@ pub struct Event {
     pub top_count: u32,
     pub chosen: Candidate,
     pub top: [Candidate; MAX_TOP_LOGPROBS],
+    /// On the first token of a round: how many drafts the round had.
+    pub drafted: u32,
+    /// 1 if the token was drafted.
+    pub accepted: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -202,7 +222,8 @@ pub struct Row {
     pub token: u32,
     pub position: u32,
     pub slot: u32,
-    /// The versions of the state to read and to write.
+    /// The versions of the state to read and to write. In a drafter's step, `state_from` says where the row's previous
+    /// hidden values are.
     pub state_from: u32,
     pub state_to: u32,
     /// In entry n: the row that is the nth to want logits.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use vttc_plan::mailbox::{
     self, Candidate, Event, HISTORY_TOKENS, Header, RING_EVENTS, Request, Sampling, finish, port,
 };
-use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest};
+use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest, lookup};
 use zerocopy::{FromZeros, IntoBytes};
 
 use self::slots::{Slot, Standing};
@@ -47,6 +47,9 @@ pub struct Job {
     /// For benchmarks: treat this many tokens as fed, whatever the cache holds.
     #[doc(hidden)]
     pub skip: usize,
+    /// For benchmarks and checks: one of [`mailbox::drafting`].
+    #[doc(hidden)]
+    pub drafting: u32,
 }
 
 impl Job {
@@ -63,6 +66,7 @@ impl Job {
             reuse: false,
             checkpoint: 0,
             skip: 0,
+            drafting: mailbox::drafting::ADAPTIVE,
         }
     }
 }
@@ -95,6 +99,16 @@ pub struct Update {
     pub token: Option<Token>,
     /// Set on a job's last update, after which its slot is free.
     pub finish: Option<Finish>,
+}
+
+/// What speculative decoding has done since the plan was loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DraftCounts {
+    /// The times that the model took a sequence's drafts.
+    pub rounds: u64,
+    pub drafted: u64,
+    pub accepted: u64,
 }
 
 /// The device between two commands.
@@ -140,6 +154,7 @@ pub struct Engine {
     events_read: u32,
     events_acknowledged: u32,
     jobs: u64,
+    drafts: DraftCounts,
     round_trips: u64,
 }
 
@@ -168,6 +183,7 @@ impl Engine {
             events_read: 0,
             events_acknowledged: 0,
             jobs: 0,
+            drafts: DraftCounts::default(),
             round_trips: 0,
         };
         if let Cache::Fixed(_) = engine.cache {
@@ -188,6 +204,10 @@ impl Engine {
     /// How often the device has needed the host in order to go on.
     pub fn round_trips(&self) -> u64 {
         self.round_trips
+    }
+
+    pub fn draft_counts(&self) -> DraftCounts {
+        self.drafts
     }
 
     pub fn free_slots(&self) -> usize {
@@ -266,6 +286,7 @@ impl Engine {
             reuse: job.reuse,
             checkpoint: job.checkpoint,
             skip: job.skip,
+            drafting: job.drafting,
             arrival: self.jobs,
             limited_by_context: job.max_tokens > room,
             ..Slot::new()
@@ -280,6 +301,13 @@ impl Engine {
         let history = [&job.prompt[..], &job.given].concat();
         for (record, tokens) in (first_record..).zip(history.chunks(HISTORY_TOKENS as usize)) {
             self.machine.write(Spot { buffer: manifest.ports[port::HISTORY], record, offset: 0 }, tokens.as_bytes())?;
+        }
+        if let Some(&buffer) = manifest.ports.get(port::LOOKUP) {
+            let table = lookup::table(&job.prompt, manifest.context);
+            let records = table.chunks(lookup::RECORD_ENTRIES as usize);
+            for (record, entries) in ((index * records.len()) as u32..).zip(records) {
+                self.machine.write(Spot { buffer, record, offset: 0 }, entries.as_bytes())?;
+            }
         }
         slot.request.serial = self.slots[index].request.serial;
         (self.slots[index], self.jobs) = (slot, self.jobs + 1);
@@ -381,6 +409,11 @@ impl Engine {
         let top = || event.top[..MAX_TOP_LOGPROBS.min(event.top_count as usize)].to_vec();
         let token = has_token.then(|| Token { id: event.chosen.token, logprob: event.chosen.logprob, top: top() });
         slot.tokens.extend(token.as_ref().map(|token| token.id));
+        if has_token && manifest.drafts > 0 {
+            self.drafts.rounds += u64::from(event.drafted > 0);
+            self.drafts.drafted += u64::from(event.drafted);
+            self.drafts.accepted += u64::from(event.accepted);
+        }
         self.cache.note(index, &slot.tokens[..slot.tokens.len().min(event.fed as usize)], finish.is_some());
         if let Cache::Pool(pool) = &mut self.cache
             && (slot.standing, has_token, slot.is_cancelled) == (Standing::Leaving, false, false)

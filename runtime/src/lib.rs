@@ -12,7 +12,7 @@ mod machine;
 mod steering;
 
 pub use cache::PoolUsage;
-pub use engine::{Device, Engine, Finish, Inspector, Job, Pause, Token, Update};
+pub use engine::{Device, DraftCounts, Engine, Finish, Inspector, Job, Pause, Token, Update};
 pub use error::Error;
 pub use host::HostOptions;
 pub use loaded::try_minus_zero;

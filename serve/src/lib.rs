@@ -73,7 +73,7 @@ pub fn serve(
     let (model, log) = (Arc::new(model), Log::start(monitor.clone())?);
     let health = Arc::new(Health::new(options.plan_check.take(), monitor, log.clone()));
     let metrics = Arc::new(Metrics::new(dispatcher.slots(), options.queue));
-    metrics.follow_pool(dispatcher.engine().pool_usage().unwrap_or_default());
+    metrics.follow(dispatcher.engine());
     // The server's places bound what this can hold.
     let (orders, inbox) = mpsc::channel();
     let server = Server::new(model.clone(), options, dispatcher.slots(), orders, (&health, &metrics, &log));

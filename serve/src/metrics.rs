@@ -6,7 +6,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
-use vttc_runtime::PoolUsage;
+use vttc_runtime::Engine;
 
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 const BUCKET_SECONDS: [f64; 13] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
@@ -33,9 +33,9 @@ pub struct Metrics {
     pub generated_tokens: Counter,
     pub first_token: Histogram,
     pub whole_request: Histogram,
-    /// In the order of [`Metrics::follow_pool`].
+    /// In the order of [`Metrics::follow`].
     pool_gauges: [Gauge; 4],
-    pool_counters: [Counter; 2],
+    engine_counters: [Counter; 5],
 }
 
 fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
@@ -65,9 +65,12 @@ impl Metrics {
         let prompt_tokens = counter("prompt_tokens", "Tokens of prompts, cached or not");
         let cached_tokens = counter("cached_tokens", "Tokens of prompts found in the cache");
         let generated_tokens = counter("generated_tokens", "Tokens that the device generated");
-        let pool_counters = [
+        let engine_counters = [
             counter("pool_pages_evicted", "Cached pages that were given to another request"),
             counter("requests_set_aside", "Times that a request gave up its pages to an older one"),
+            counter("draft_rounds", "Times that the model took a request's drafts"),
+            counter("drafted_tokens", "Drafts that the model took"),
+            counter("accepted_tokens", "Drafts that were right"),
         ];
 
         let mut histogram = |name, help| add(&mut registry, name, help, Histogram::new(BUCKET_SECONDS));
@@ -83,14 +86,17 @@ impl Metrics {
             cached_tokens,
             generated_tokens,
             pool_gauges,
-            pool_counters,
+            engine_counters,
         }
     }
 
-    pub fn follow_pool(&self, usage: PoolUsage) {
+    /// Takes over the figures that the engine keeps.
+    pub fn follow(&self, engine: &Engine) {
+        let (usage, drafts) = (engine.pool_usage().unwrap_or_default(), engine.draft_counts());
+        let counts = [usage.evicted_pages, usage.jobs_set_aside, drafts.rounds, drafts.drafted, drafts.accepted];
         let levels = [usage.pages, usage.used_pages, usage.cached_pages, usage.checkpoints];
         self.pool_gauges.iter().zip(levels).for_each(|(gauge, level)| _ = gauge.set(level as i64));
-        for (counter, count) in self.pool_counters.iter().zip([usage.evicted_pages, usage.jobs_set_aside]) {
+        for (counter, count) in self.engine_counters.iter().zip(counts) {
             counter.inc_by(count - counter.get());
         }
     }

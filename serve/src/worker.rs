@@ -121,7 +121,7 @@ impl Worker<'_> {
             inbox.try_iter().for_each(|order| self.accept(&mut dispatcher, order));
             self.drop_unwanted(&mut dispatcher)?;
             let events = dispatcher.poll()?;
-            self.metrics.follow_pool(dispatcher.engine().pool_usage().unwrap_or_default());
+            self.metrics.follow(dispatcher.engine());
             // After the work and before its results leave, so that no token of changed weights gets out.
             if !events.is_empty() && self.health.check().is_some() {
                 return Ok(());

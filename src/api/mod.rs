@@ -9,7 +9,7 @@ mod session;
 
 pub use device::Device;
 pub use error::{Error, ErrorKind};
-pub use options::{CompileOptions, Context, KvType, Precision, Target};
+pub use options::{CompileOptions, Context, Draft, KvType, Precision, Target};
 pub use plan::Plan;
 pub use request::{Prompt, Request, Sampling};
 pub use session::{Alternative, Completion, Finish, Session, Token};

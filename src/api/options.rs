@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 use vttc_codegen_tt as codegen;
 use vttc_ir::CacheType;
 
@@ -13,6 +15,10 @@ pub struct CompileOptions {
     pub batch: u32,
     /// Positions in the KV pool that all sequences share. `None` is a whole context for each.
     pub pool: Option<u32>,
+    /// Where speculative decoding gets its drafts.
+    pub draft: Draft,
+    /// The most drafts of a round, from 1 to 7. `None` is 3, or 7 with [`Draft::Lookup`].
+    pub drafts: Option<u32>,
     /// Cores to use, from 1 to 120.
     pub cores: u32,
     /// How the KV cache is stored. `None` is integers for the matrix unit, or f16 if all weights are F32, or f32 with
@@ -46,6 +52,22 @@ pub enum Context {
     Positions(u32),
 }
 
+/// Where guesses of the next tokens come from. They change the speed, and never the answer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Draft {
+    /// [`Draft::Mtp`] if that block is whole, supported, and fits at the context found without it; otherwise none.
+    Auto,
+    /// No drafts.
+    None,
+    /// The model's own draft (MTP) block.
+    Mtp,
+    /// What followed the latest tokens earlier in the sequence.
+    Lookup,
+    /// A small model with the same tokenizer.
+    Model(PathBuf),
+}
+
 /// How the KV cache is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -77,6 +99,8 @@ impl Default for CompileOptions {
             context: Context::Default,
             batch: 1,
             pool: None,
+            draft: Draft::Auto,
+            drafts: None,
             cores: vttc_plan::Target::CORES,
             kv: None,
             precision: Precision::Balanced,
@@ -86,6 +110,7 @@ impl Default for CompileOptions {
 }
 
 impl CompileOptions {
+    /// Without drafts, which depend on the model.
     pub(crate) fn for_compiler(&self) -> codegen::Options {
         codegen::Options {
             target: match self.target {
@@ -99,6 +124,7 @@ impl CompileOptions {
             },
             slots: self.batch,
             pool: self.pool.map_or(codegen::Pool::Whole, codegen::Pool::Positions),
+            drafts: 0,
             cores: self.cores,
             cache: self.kv.map(|kv| match kv {
                 KvType::F32 => CacheType::F32,

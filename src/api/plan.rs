@@ -16,7 +16,7 @@ impl Plan {
     /// This reads only the model's header, and the result need not fit its card. The weights are downloaded and
     /// read by [`Plan::save`] and [`Plan::load`], so the model's files must not change until then.
     pub fn compile(model: impl AsRef<Path>, options: &CompileOptions) -> Result<Plan, Error> {
-        let input = Input::of_model(model.as_ref(), options.for_compiler(), &Silent);
+        let input = Input::of_model(model.as_ref(), options, &Silent);
         input.map(Plan).map_err(|cause| Error::new(ErrorKind::BadModel, cause))
     }
 

@@ -57,12 +57,12 @@ pub fn emulate(
         let (timeline, round_trips) = one_step(&plan, settings, phase, pessimistic, monitor)?;
         let step = timeline.summary(phase, manifest);
         let rows = match phase {
-            Phase::Decode => 1,
+            Phase::Decode | Phase::Round => 1,
             Phase::Prefill => widest,
             Phase::Batch => widest.min(MAX_TOKENS).min(manifest.slots),
         };
         let waits = round_trips as f64 * ROUND_TRIP_SECONDS * if pessimistic { 2.0 } else { 1.0 };
-        *figures.rate(phase) = Some(f64::from(rows) / (step.clocks as f64 / CLOCKS_PER_SECOND + waits));
+        figures.note(phase, rows.into(), step.clocks as f64 / CLOCKS_PER_SECOND + waits);
         figures.steps.push(step);
         timelines.push(timeline);
     }
@@ -118,7 +118,7 @@ fn one_step(
         job.max_tokens += 1;
         engine.submit(&job)?;
     }
-    let mut timeline = Timeline::new(plan.manifest().cores() as usize);
+    let mut timeline = Timeline::new(plan.manifest());
     while !timeline.is_complete() {
         ensure!(!engine.is_idle(), "the plan halted before its second step");
         monitor.check()?;

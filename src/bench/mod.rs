@@ -7,12 +7,14 @@ mod wall;
 
 use serde::Serialize;
 use vttc_plan::Manifest;
+use vttc_plan::mailbox::drafting;
 use vttc_runtime::Job;
 
 pub use emulated::emulate;
 pub use wall::measure;
 
 pub const DECODE_TOKENS: usize = 64;
+pub const ROUNDS: usize = 12;
 pub const PREFILL_TOKENS: usize = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum, Serialize)]
@@ -24,6 +26,8 @@ pub enum Phase {
     Prefill,
     /// A sequence in each slot, a token at a time
     Batch,
+    /// One sequence, a round at a time, with all its drafts accepted
+    Round,
 }
 
 #[derive(Clone)]
@@ -44,10 +48,16 @@ impl Settings {
 
     /// The jobs of a phase. They start at the depth, as if the cache held what comes before.
     fn jobs(&self, phase: Phase, manifest: &Manifest) -> Vec<Job> {
-        let (prompt, tokens) = if phase == Phase::Prefill { (self.prompt_tokens(), 1) } else { (1, DECODE_TOKENS) };
+        let (round, is_replayed) = (1 + manifest.drafts as usize, manifest.is_recurrent());
+        let (prompt, tokens, drafting) = match phase {
+            Phase::Prefill => (self.prompt_tokens(), 1, drafting::ADAPTIVE),
+            Phase::Decode | Phase::Batch => (1, DECODE_TOKENS, drafting::OFF),
+            // With recurrent state a round also feeds the tokens of the one before.
+            Phase::Round => (if is_replayed { round } else { 1 }, ROUNDS * round, drafting::TIMED),
+        };
         let ids = (0..(self.depth + prompt) as u32).map(|index| index.wrapping_mul(7919) % manifest.vocabulary_size);
         let mut job = Job::new(ids.collect(), tokens);
-        job.skip = self.depth;
+        (job.skip, job.drafting) = (self.depth, drafting);
         vec![job; if phase == Phase::Batch { manifest.slots as usize } else { 1 }]
     }
 }
@@ -71,6 +81,8 @@ pub struct Figures {
     prompt_method: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     batch_tokens_per_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    round_s: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     roofline_tokens_per_s: Option<f64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -105,11 +117,13 @@ struct OpTime {
 }
 
 impl Figures {
-    fn rate(&mut self, phase: Phase) -> &mut Option<f64> {
+    /// Notes that so many tokens, or rounds, took this long.
+    fn note(&mut self, phase: Phase, count: f64, seconds: f64) {
         match phase {
-            Phase::Decode => &mut self.decode_tokens_per_s,
-            Phase::Prefill => &mut self.prefill_tokens_per_s,
-            Phase::Batch => &mut self.batch_tokens_per_s,
+            Phase::Decode => self.decode_tokens_per_s = Some(count / seconds),
+            Phase::Prefill => self.prefill_tokens_per_s = Some(count / seconds),
+            Phase::Batch => self.batch_tokens_per_s = Some(count / seconds),
+            Phase::Round => self.round_s = Some(seconds / count),
         }
     }
 }
@@ -130,6 +144,9 @@ impl std::fmt::Display for Figures {
                 None => writeln!(f)?,
             }
         }
+        if let Some(seconds) = self.round_s {
+            writeln!(f, "round   {:9.2} ms", 1000.0 * seconds)?;
+        }
         if let Some(seconds) = self.first_token_s {
             let method = self.prompt_method.as_ref().map_or(String::new(), |method| format!(", {method}"));
             writeln!(f, "the first token comes after {seconds:.3} s{method}")?;
@@ -137,7 +154,7 @@ impl std::fmt::Display for Figures {
         for StepTime { phase, clocks, by_cause, by_op } in &self.steps {
             let [compute, dram, waiting] =
                 [by_cause.compute, by_cause.dram, by_cause.waiting].map(|share| 100.0 * share);
-            let phase = rates[*phase as usize].0;
+            let phase = rates.get(*phase as usize).map_or("round", |(name, _)| name);
             writeln!(
                 f,
                 "\na {phase} step: {clocks} clocks; {compute:.0}% compute, {dram:.0}% DRAM, {waiting:.0}% waiting for other cores"

@@ -25,11 +25,13 @@ struct Stages<'m> {
 
 impl<'m> Stages<'m> {
     fn of(manifest: &'m Manifest) -> Stages<'m> {
-        let trace = manifest.traces.last().expect("a plan has traces");
-        let first = manifest.commands().count() - trace.commands().count();
-        let all = trace.phases.iter().flat_map(|phase| phase.stages());
-        let all: Vec<(usize, &[Command])> =
-            all.scan(first, |next, stage| Some((std::mem::replace(next, *next + stage.len()), stage))).collect();
+        let drafters_first = vttc_codegen_tt::first_drafter_command(manifest);
+        let traces = manifest.traces.iter().scan(0, |next, trace| {
+            let stages = trace.phases.iter().flat_map(|phase| phase.stages());
+            Some(Vec::from_iter(stages.map(|stage| (std::mem::replace(next, *next + stage.len()), stage))))
+        });
+        let (mut models, mut drafters): (Vec<_>, Vec<_>) = traces.partition(|stages| stages[0].0 < drafters_first);
+        let all = models.pop().expect("a plan has traces");
         let layer_of = |stage: &'m [Command]| split_layer(&stage[0].name).0;
         // The scheduler is command 0.
         let (mut repeats, mut kinds) = (HashMap::from([(0, 1)]), Vec::<&[(usize, &[Command])]>::new());
@@ -45,7 +47,13 @@ impl<'m> Stages<'m> {
             known.unwrap_or(run).iter().for_each(|stage| *repeats.entry(stage.0).or_default() += 1);
         }
         let kinds_of_layer = kinds.iter().filter(|run| layer_of(run[0].1).is_some()).count();
-        Stages { commands: all.into_iter().collect(), repeats, kinds_of_layer }
+        // A drafter's step follows each of the model's, and all its stages are run.
+        repeats.extend(drafters.iter().flatten().map(|stage| (stage.0, 1)));
+        Stages {
+            commands: all.iter().copied().chain(drafters.pop().unwrap_or_default()).collect(),
+            repeats,
+            kinds_of_layer,
+        }
     }
 
     /// The commands of all stages but those that stand for others and are `wanted`.

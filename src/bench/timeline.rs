@@ -10,35 +10,38 @@ use vttc_plan::{Command, Manifest};
 
 use super::{Causes, OpTime, Phase, StepTime};
 
-/// Each core's records, by row and column. They run from the first command of a step, through the scheduler after it,
-/// to the first command of the next.
+/// Each core's records, by row and column. They run from the first command of a step, through the scheduler and any
+/// drafter's steps after it, to the first command of the model's next step.
 pub struct Timeline {
     cores: BTreeMap<(u8, u8), Vec<Record>>,
     expected: usize,
     /// If not all stages had work: how many of the step's each of those stands for, by its first command.
     pub(super) repeats: Option<HashMap<usize, u64>>,
+    /// The commands of a drafter come after these.
+    model_commands: u32,
 }
 
-fn has_step(records: &[Record]) -> bool {
-    matches!(records, [.., scheduler, _] if scheduler.value == 0)
+fn has_step(records: &[Record], model_commands: u32) -> bool {
+    matches!(records, [.., scheduler, next] if scheduler.value == 0 && next.value < model_commands)
 }
 
 impl Timeline {
-    pub fn new(cores: usize) -> Timeline {
-        Timeline { cores: BTreeMap::new(), expected: cores, repeats: None }
+    pub fn new(manifest: &Manifest) -> Timeline {
+        let model_commands = vttc_codegen_tt::first_drafter_command(manifest) as u32;
+        Timeline { cores: BTreeMap::new(), expected: manifest.cores() as usize, model_commands, repeats: None }
     }
 
     pub fn extend(&mut self, records: Vec<Record>) {
         for record in records {
             let own = self.cores.entry((record.tile.y, record.tile.x)).or_default();
-            if !has_step(own) && (record.value != 0 || !own.is_empty()) {
+            if !has_step(own, self.model_commands) && (record.value != 0 || !own.is_empty()) {
                 own.push(record);
             }
         }
     }
 
     pub fn is_complete(&self) -> bool {
-        self.cores.len() == self.expected && self.cores.values().all(|records| has_step(records))
+        self.cores.len() == self.expected && self.cores.values().all(|records| has_step(records, self.model_commands))
     }
 
     /// The leader is the last core, and enters a stage as it releases it.

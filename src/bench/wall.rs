@@ -6,7 +6,7 @@ use anyhow::Result;
 use vttc_engine::Monitor;
 use vttc_runtime::{Engine, Job};
 
-use super::{DECODE_TOKENS, Figures, Phase, Settings};
+use super::{DECODE_TOKENS, Figures, Phase, ROUNDS, Settings};
 use crate::device::DeviceName;
 
 /// The median of this many runs counts. The simulator gets one, since its speed says nothing about a card's.
@@ -20,8 +20,12 @@ pub fn measure(mut engine: Engine, device: DeviceName, settings: &Settings, moni
         let jobs = settings.jobs(phase, engine.plan().manifest());
         let mut times = (0..repeats).map(|_| seconds(&mut engine, &jobs, monitor)).collect::<Result<Vec<f64>>>()?;
         times.sort_by(f64::total_cmp);
-        let tokens = if phase == Phase::Prefill { settings.prompt_tokens() } else { DECODE_TOKENS * jobs.len() };
-        *figures.rate(phase) = Some(tokens as f64 / times[repeats / 2]);
+        let count = match phase {
+            Phase::Prefill => settings.prompt_tokens(),
+            Phase::Decode | Phase::Batch => DECODE_TOKENS * jobs.len(),
+            Phase::Round => ROUNDS,
+        };
+        figures.note(phase, count as f64, times[repeats / 2]);
         if phase == Phase::Prefill {
             figures.first_token_s = Some(times[repeats / 2]);
         }

@@ -6,14 +6,14 @@ use anyhow::ensure;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use serde_json::{Map, Value};
-use vttc_codegen_tt::{self as codegen, MAX_CONTEXT, MAX_POOL, MAX_SLOTS, Options, Pool};
+use vttc_codegen_tt::{self as codegen, MAX_CONTEXT, MAX_DRAFTS, MAX_POOL, MAX_SLOTS, Options, Pool};
 use vttc_engine::Monitor;
 use vttc_text::Conversation;
 
 use crate::compile::Compilation;
 use crate::device::{DeviceName, MAX_THREADS};
 use crate::open::Input;
-use crate::{CompileOptions, Context, Device, KvType, Precision, Target};
+use crate::{CompileOptions, Context, Device, Draft, KvType, Precision, Target};
 
 /// What `chat` and `serve` take where it fits, unless they are told a context or a batch.
 const TALKING_CONTEXT: u32 = 32 << 10;
@@ -43,6 +43,12 @@ pub struct CompileArguments {
     /// Positions in the KV pool that all sequences share [default: --batch times --ctx]
     #[arg(long, value_name = "N", value_parser = pool)]
     pool: Option<u32>,
+    /// Where drafts come from: auto, none, mtp, lookup, or a small model with the same tokenizer [default: auto]
+    #[arg(long, value_name = "SOURCE", value_parser = clap::builder::PathBufValueParser::new().map(draft))]
+    draft: Option<Draft>,
+    /// The most drafts in a round [default: 3, or 7 with lookup]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_DRAFTS)))]
+    drafts: Option<u32>,
     /// Cores to use [default: 120]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(vttc_plan::Target::CORES)))]
     cores: Option<u32>,
@@ -120,6 +126,12 @@ fn context(text: &str) -> Result<Context, String> {
         .ok_or_else(|| format!("give a number from 1 to {MAX_CONTEXT}, such as 8192 or 8k, or `max`"))
 }
 
+fn draft(source: PathBuf) -> Draft {
+    let named = [("auto", Draft::Auto), ("none", Draft::None), ("mtp", Draft::Mtp), ("lookup", Draft::Lookup)];
+    let found = named.into_iter().find(|(name, _)| source.as_os_str().eq_ignore_ascii_case(name));
+    found.map_or(Draft::Model(source), |(_, draft)| draft)
+}
+
 fn pool(text: &str) -> Result<u32, String> {
     positions(text, MAX_POOL).ok_or_else(|| format!("give a number from 1 to {MAX_POOL}, such as 65536 or 64k"))
 }
@@ -132,6 +144,8 @@ impl CompileArguments {
             context: self.ctx.unwrap_or(defaults.context),
             batch: self.batch.unwrap_or(defaults.batch),
             pool: self.pool,
+            draft: self.draft.clone().unwrap_or(defaults.draft),
+            drafts: self.drafts,
             cores: self.cores.unwrap_or(defaults.cores),
             kv: self.kv,
             precision: self.precision.unwrap_or(defaults.precision),
@@ -152,7 +166,7 @@ impl PlanArguments {
     /// Of an `hf:` model it fetches only the headers. The weights come when the plan is made.
     pub fn open(&self, monitor: &dyn Monitor) -> anyhow::Result<Input> {
         if !vttc_plan::is_plan(&self.path) {
-            return Input::of_model(&self.path, self.options.options().for_compiler(), monitor);
+            return Input::of_model(&self.path, &self.options.options(), monitor);
         }
         let untouched = self.options == CompileArguments::default();
         ensure!(untouched, "{} is compiled already; compile options apply only to a model", self.path.display());
@@ -172,7 +186,7 @@ impl PlanArguments {
             monitor.note(format_args!("{slots} slots do not fit; trying one"));
             compilation = compilation.with_options(Options { slots: 1, ..options })?;
         }
-        Ok(Input::Model(Box::new(compilation)))
+        Ok(Input::Model(Box::new(compilation.drafting(&self.options.options(), monitor)?)))
     }
 
     /// The same for timing. A model without `--ctx` gets the usual context, or `positions` if that is more.
@@ -181,14 +195,15 @@ impl PlanArguments {
             return self.open(monitor);
         }
         let context = codegen::Context::AtMost(positions.min(MAX_CONTEXT));
-        Input::of_model(&self.path, Options { context, ..self.options.options().for_compiler() }, monitor)
+        let options = Options { context, ..self.options.options().for_compiler() };
+        Ok(Input::Model(Box::new(Compilation::new(&self.path, options, monitor)?)))
     }
 
     /// What no output may replace, given the result of [`PlanArguments::open`].
     pub fn files(&self, input: &Input) -> Vec<PathBuf> {
         match input {
             Input::Plan(_) => vec![self.path.clone()],
-            Input::Model(compilation) => compilation.model.files().to_vec(),
+            Input::Model(compilation) => compilation.files(),
         }
     }
 }

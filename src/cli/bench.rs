@@ -59,6 +59,11 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
         "a depth of {depth}{with} needs --ctx {needed} or more, and the plan has {context}"
     );
     let usual = [Phase::Decode, Phase::Prefill].into_iter().chain((manifest.slots > 1).then_some(Phase::Batch));
+    let usual = usual.chain((manifest.drafts > 0).then_some(Phase::Round));
+    ensure!(
+        arguments.only != Some(Phase::Round) || manifest.drafts > 0,
+        "the plan has no drafts, and so no rounds; add --draft"
+    );
     let phases = arguments.only.map_or_else(|| usual.collect(), |phase| vec![phase]);
     let settings = Settings { depth, prompt, whole: arguments.whole, eager: arguments.eager, phases };
 

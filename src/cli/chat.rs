@@ -30,7 +30,7 @@ pub struct Arguments {
     tokens: Option<u32>,
     #[command(flatten)]
     switches: SwitchArguments,
-    /// After each reply, count its tokens and those of its prompt that came from the cache
+    /// After each reply, count its tokens, its drafts, and the tokens of its prompt that came from the cache
     #[arg(long)]
     stats: bool,
     #[command(flatten)]
@@ -108,6 +108,7 @@ impl Chat<'_> {
         let (mut text, mut cached_tokens, mut out) = (String::new(), 0, std::io::stdout());
         // An interrupt ends the reply and not the chat, so `Dispatcher::run`, which fails at one, will not do.
         self.dispatcher.add(0, job);
+        let before = self.dispatcher.engine().draft_counts();
         while !self.dispatcher.is_idle() {
             if self.terminal.check().is_err() {
                 self.dispatcher.cancel(0)?;
@@ -132,8 +133,13 @@ impl Chat<'_> {
             self.terminal.note(format_args!("{}", self.full_context()));
         }
         if self.arguments.stats {
+            let after = self.dispatcher.engine().draft_counts();
+            let [accepted, drafted] = [after.accepted - before.accepted, after.drafted - before.drafted];
+            let drafts =
+                format!("; {accepted} of {drafted} drafts accepted in {} rounds", after.rounds - before.rounds);
+            let drafts = if self.model.plan.manifest().drafts > 0 { &drafts } else { "" };
             self.terminal.note(format_args!(
-                "{prompt_tokens} tokens in, {cached_tokens} of them cached; {} out",
+                "{prompt_tokens} tokens in, {cached_tokens} of them cached; {} out{drafts}",
                 reply.tokens()
             ));
         }

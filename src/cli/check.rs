@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use vttc_check::probe::Probe;
 use vttc_check::reference::{self, Reference};
-use vttc_check::{Bisected, Findings, PROMPTS, arms, bisect, dump, gate, html, record, run_file, text};
+use vttc_check::{Bisected, Findings, PROMPTS, arms, bisect, drafts, dump, gate, html, record, run_file, text};
 use vttc_codegen_tt::{Notes, StoredWeights};
 use vttc_engine::{Dispatcher, Monitor};
 use vttc_frontend::Model;
@@ -97,7 +97,7 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
 }
 
 fn input_files(arguments: &Arguments, input: &Input, reference: Option<&Model>) -> Vec<PathBuf> {
-    let compiled = if let Input::Model(compilation) = input { Some(&compilation.model) } else { None };
+    let compiled = if let Input::Model(compilation) = input { Some(&*compilation.model) } else { None };
     let models = compiled.into_iter().chain(reference).flat_map(Model::files);
     models.chain([&arguments.plan.path]).chain(&arguments.prompts).cloned().collect()
 }
@@ -156,6 +156,14 @@ fn check_device(
     let mut dispatcher = load()?;
     let captured = timed("the captured arm", monitor, || arms::generate(&mut dispatcher, &jobs, None, monitor))?;
     let eager = timed("the eager arm", monitor, || arms::eager(&mut dispatcher, &jobs, &probe, monitor))?;
+    let drafter = notes.drafts.as_ref().map(drafts::graph).transpose()?.flatten();
+    let compare = |drafter: (_, &Graph)| {
+        // A model that is given for the reference has no small model's weights.
+        let stored = stored_weights(&plan, notes, drafter.1)?;
+        let reference = Reference { graph: &traced, weights: &stored, monitor };
+        timed("the drafts", monitor, || drafts::compare(&mut dispatcher, &jobs, drafter, reference, arguments.band))
+    };
+    let drafts = notes.drafts.as_ref().zip(drafter.as_ref()).map(compare).transpose()?;
     dispatcher.park()?;
     let reference = Reference { graph: &traced, weights, monitor };
     let gate = timed("the reference", monitor, || gate::score(reference, captured, Some(eager), arguments.band))?;
@@ -163,7 +171,7 @@ fn check_device(
     let device = Some(arguments.device.device.to_string());
     let asked = arguments.bisect || arguments.html.is_some() || arguments.dump.is_some();
     if !asked && (gate.passed() || arguments.no_bisect) {
-        return Ok(Findings::new(device, gate, None));
+        return Ok(Findings::new(device, gate, None).with_drafts(drafts));
     }
     let bisected = timed("the bisection", monitor, || {
         let (run, index) = record::choose(&gate);
@@ -178,7 +186,7 @@ fn check_device(
         }
         Ok(Bisected { prompt: run.prompt, token: index + 1, bisection })
     })?;
-    Ok(Findings::new(device, gate, Some(bisected)))
+    Ok(Findings::new(device, gate, Some(bisected)).with_drafts(drafts))
 }
 
 fn score_other(
@@ -196,7 +204,7 @@ fn score_other(
         |weights: &dyn Weights| gate::score(Reference { graph: &graph, weights, monitor }, runs, None, arguments.band);
     let gate = match (model, input) {
         (Some(model), _) => score(model)?,
-        (None, Input::Model(compilation)) => score(&compilation.model)?,
+        (None, Input::Model(compilation)) => score(&*compilation.model)?,
         (None, plan) => score(&stored_weights(&*plan.into_plan(monitor)?, notes, &graph)?)?,
     };
     Ok(Findings::new(None, gate, None))

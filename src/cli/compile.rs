@@ -24,7 +24,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
-    let compilation = Compilation::new(&arguments.model, arguments.options.options().for_compiler(), monitor)?;
+    let options = arguments.options.options();
+    let compilation =
+        Compilation::new(&arguments.model, options.for_compiler(), monitor)?.drafting(&options, monitor)?;
     compilation.ensure_fits()?;
     let compilation = compilation.downloaded(monitor)?.unwrap_or(compilation);
     compilation.save(&arguments.output, monitor)?;

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::Value;
 use vttc_engine::{Grammars, Monitor};
 use vttc_plan::Manifest;
-use vttc_runtime::{Job, MAX_TOP_LOGPROBS};
+use vttc_runtime::{DraftCounts, Job, MAX_TOP_LOGPROBS};
 use vttc_text::{ChatTemplate, Conversation, Demands, Dialect, Tokenizer};
 
 use super::arguments::{DeviceArguments, PlanArguments};
@@ -90,6 +90,10 @@ struct Stats {
     decode_tokens_per_s: f64,
     prefill_tokens_per_s: f64,
     host_round_trips: u64,
+    /// The times that the model took drafts, how many those were, and how many it kept.
+    rounds: u64,
+    drafted: u64,
+    accepted: u64,
 }
 
 pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
@@ -123,11 +127,15 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let completions = session
         .run(&jobs, monitor, |_, completions| printer.catch_up(completions, monitor).map(ControlFlow::Continue))?;
     if arguments.json {
+        let DraftCounts { rounds, drafted, accepted, .. } = session.dispatcher.engine().draft_counts();
         let stats = Stats {
             device: arguments.device.device.to_string(),
             decode_tokens_per_s: session.dispatcher.decode_rate().per_second(),
             prefill_tokens_per_s: session.dispatcher.prefill_rate().per_second(),
             host_round_trips: session.dispatcher.engine().round_trips(),
+            rounds,
+            drafted,
+            accepted,
         };
         let runs = completions.into_iter().map(Run::of).collect();
         writeln!(std::io::stdout(), "{}", serde_json::to_string(&Output { runs, stats })?)?;

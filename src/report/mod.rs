@@ -1,5 +1,6 @@
 //! What a plan needs of its card. These structs are the shape of `vttc report --json`; sizes are bytes.
 
+mod drafts;
 mod html;
 mod memory;
 mod ranges;
@@ -13,6 +14,7 @@ use vttc_codegen_tt::Notes;
 use vttc_emulator::PESSIMISTIC_DRAM_BYTES_PER_SECOND;
 use vttc_plan::{Manifest, Target};
 
+use self::drafts::Drafts;
 use self::memory::{Bank, Dram, L1, Layer, Pool, Slot};
 use self::ranges::Range;
 pub(crate) use self::shortage::explain;
@@ -79,6 +81,7 @@ struct Summary {
     skipped: Vec<Skipped>,
     planes: Vec<Plane>,
     estimate: Estimate,
+    drafts: Option<Drafts>,
 }
 
 #[derive(Serialize)]
@@ -162,6 +165,7 @@ impl<'a> Report<'a> {
             skipped_bytes: total(notes.skipped.iter().map(|skipped| skipped.bytes)),
             skipped: skipped.collect(),
             planes: planes.collect(),
+            drafts: notes.drafts.as_ref().map(|drafts| Drafts::of(drafts, manifest.drafts)),
             estimate: Estimate {
                 decode_tokens_per_s: speed.estimated_tokens_per_s,
                 pessimistic_decode_tokens_per_s: pessimistic(speed.estimated_tokens_per_s),

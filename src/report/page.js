@@ -56,6 +56,7 @@ function showSummary() {
     [decimal(summary.per_slot.total), "for each slot"],
     [decimal(summary.pool.bytes), `for a pool of ${summary.pool.positions} positions`],
     ...(summary.pool.checkpoints ? [[decimal(summary.pool.checkpoint_bytes), "for checkpoints"]] : []),
+    ...(summary.drafts ? [[decimal(summary.drafts.bytes), `for drafts (${summary.drafts.source})`]] : []),
     [`${estimate.pessimistic_decode_tokens_per_s?.toFixed(1)} to ${estimate.decode_tokens_per_s?.toFixed(1)} tokens/s`, "estimated decoding"],
     [`${estimate.roofline_tokens_per_s?.toFixed(1)} tokens/s`, "roofline"],
   ]) {

@@ -9,7 +9,7 @@ impl Display for Report<'_> {
     fn fmt(&self, out: &mut Formatter) -> Result {
         let summary = &self.summary;
         writeln!(out, "{}\n{}", summary.title(), summary.verdict())?;
-        for section in [dram, banks, l1, weights, skipped, planes, sequences, speed] {
+        for section in [dram, banks, l1, weights, skipped, planes, sequences, speed, drafts] {
             section(out, summary)?;
         }
         Ok(())
@@ -184,4 +184,23 @@ fn speed(out: &mut Formatter, Summary { estimate, .. }: &Summary) -> Result {
     let Some((tokens, seconds)) = estimate.prompt_tokens.zip(estimate.first_token_s) else { return Ok(()) };
     let rate = f64::from(tokens) / seconds;
     writeln!(out, "A prompt of {tokens} tokens: an estimated {seconds:.2} s to the first token, or {rate:.0} tokens/s.")
+}
+
+fn drafts(out: &mut Formatter, summary: &Summary) -> Result {
+    let Some(drafts) = &summary.drafts else { return Ok(()) };
+    let (source, bytes, round) = (printable(&drafts.source), gigabytes(drafts.bytes), 1000.0 * drafts.round_s);
+    writeln!(
+        out,
+        "\nDrafts: up to {} a round, from {source}, for {bytes} of DRAM. A round takes an estimated {round:.1} ms.",
+        drafts.most
+    )?;
+    for speed in &drafts.speeds {
+        writeln!(
+            out,
+            "  {:.1} tokens/s if each draft is accepted {:.0}% of the time",
+            speed.tokens_per_s,
+            100.0 * speed.acceptance
+        )?;
+    }
+    Ok(())
 }

@@ -16,7 +16,7 @@ const NARROW: &str = "--cores 1";
 
 fn compile(preset: &str, options: &str) -> Arc<CheckedPlan> {
     let sandbox = Sandbox::with_model(&Config { blocks: 2, ..Config::preset(preset) });
-    sandbox.ok(&format!("compile model.gguf -o plan --ctx 256 {options}"));
+    sandbox.ok(&format!("compile model.gguf -o plan --ctx 256 --draft none {options}"));
     Arc::new(vttc_runtime::check(Plan::open(&sandbox.path("plan")).unwrap()).unwrap())
 }
 

@@ -10,6 +10,7 @@ mod composed;
 mod converter;
 mod devices;
 mod devices_agree;
+mod drafts;
 mod emulated;
 mod experts;
 mod families;

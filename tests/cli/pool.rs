@@ -11,7 +11,7 @@ use crate::support::{Sandbox, chip};
 
 fn compile(config: &Config, options: &str) -> Arc<CheckedPlan> {
     let sandbox = Sandbox::with_model(config);
-    sandbox.ok(&format!("compile model.gguf -o plan --cores 3 {options}"));
+    sandbox.ok(&format!("compile model.gguf -o plan --cores 3 --draft none {options}"));
     Arc::new(vttc_runtime::check(Plan::open(&sandbox.path("plan")).unwrap()).unwrap())
 }
 

@@ -80,7 +80,7 @@ fn the_figures_add_up_and_nothing_live_overlaps() {
 fn the_figures_follow_from_the_model() {
     let config = Config::preset("qwen35-q4_k_m");
     let sandbox = Sandbox::with_model(&config);
-    let report = sandbox.json("report model.gguf --ctx 1024 --batch 2");
+    let report = sandbox.json("report model.gguf --draft none --ctx 1024 --batch 2");
     let (draft, used): (Vec<Tensor>, Vec<Tensor>) =
         config.gguf().tensors.into_iter().partition(|tensor| tensor.name.starts_with("blk.4."));
     let bytes = |tensors: &[Tensor]| tensors.iter().map(|tensor| tensor.data.len()).sum::<usize>();
@@ -92,11 +92,11 @@ fn the_figures_follow_from_the_model() {
     let per_position = 2 * config.kv_heads * (3 * config.head_dim + 8);
     assert_eq!(report["per_slot"]["kv_cache_per_position"], per_position);
     assert_eq!(report["dram"]["kv_cache"], 2 * 1024 * per_position);
-    let alone = sandbox.json("report model.gguf --ctx 1024");
+    let alone = sandbox.json("report model.gguf --draft none --ctx 1024");
     let kept = |report: &Value| sum(&report["dram"], &["kv_cache", "state"]);
     assert_eq!(report["per_slot"]["total"], kept(&report) - kept(&alone));
 
-    let text = sandbox.ok("report model.gguf --ctx 1024 --batch 2");
+    let text = sandbox.ok("report model.gguf --draft none --ctx 1024 --batch 2");
     let total = format!("{} bytes", report["dram"]["total"]);
     for words in
         ["It fits", &total, "34.23 GB", "bank 7", "1536.0 KiB", "keep-quant saves", "blk.4.ffn_up.weight", "estimated"]

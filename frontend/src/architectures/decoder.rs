@@ -87,6 +87,12 @@ impl<'a> Decoder<'a> {
         parts.map(|(name, width)| h.linear(name, width))
     }
 
+    /// The first draft block, which `block` traces but for its two ends.
+    pub fn draft_stack(&self, block: impl Fn(Plane<'a>, usize) -> Plane<'a>) -> Plane<'a> {
+        let x = self.tracer.enter_draft_block(self.blocks, [self.vocabulary, self.hidden], self.epsilon);
+        block(x, self.blocks).draft_logits(self.vocabulary, self.epsilon)
+    }
+
     /// A gated feed-forward network.
     pub fn feed_forward(&self, h: Plane<'a>, block: usize) -> Plane<'a> {
         self.gated(h, block, self.activation())

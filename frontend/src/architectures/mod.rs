@@ -27,7 +27,7 @@ use crate::files::Buffer;
 use crate::metadata::Value;
 use crate::settings::Settings;
 use crate::tracer::{Plane, Record, ShortDivisors, Stacks, Tracer};
-use crate::{Error, Skipped};
+use crate::{DraftBlock, Error, Skipped};
 use decoder::Decoder;
 pub use unread::is_of_other_mode;
 
@@ -63,6 +63,7 @@ pub struct Traced {
     pub stacks: Stacks,
     pub computed: Vec<Buffer>,
     pub short_divisors: Option<ShortDivisors>,
+    pub draft_block: Result<DraftBlock, String>,
 }
 
 /// Fails if the checkpoint has any problem, or the reader has already found `problems`.
@@ -97,16 +98,43 @@ pub fn trace(checkpoint: &Checkpoint, path: &Path, mut problems: Vec<String>) ->
     if !problems.is_empty() {
         return Err(unusable(problems));
     }
+    let skipped = skipped(checkpoint, &decoder, &record);
+    let draft_block = draft_block(checkpoint, architecture).map(|own| {
+        record.parts.extend(own.parts);
+        record.stacks.extend(own.stacks);
+        let unused = skipped.iter().filter(|tensor| !own.weights.contains_key(&tensor.name));
+        DraftBlock { skipped: unused.cloned().collect(), graph: own.graph }
+    });
     Ok(Traced {
         architecture: architecture.to_string(),
         context_limit: decoder.context,
-        skipped: skipped(checkpoint, &decoder, &record),
+        skipped,
+        draft_block,
         module: Module::new(record.graph),
         parts: record.parts,
         stacks: record.stacks,
         computed: record.computed,
         short_divisors: record.short_divisors,
     })
+}
+
+/// Says why not, if the model has no draft block that can be used.
+fn draft_block(checkpoint: &Checkpoint, architecture: &'static str) -> Result<Record, String> {
+    let (settings, tracer) = (Settings::new(&checkpoint.metadata, architecture), Tracer::new(checkpoint));
+    let decoder = Decoder::new(checkpoint, &settings, &tracer);
+    if decoder.draft_blocks == 0 {
+        return Err("it has no draft (MTP) block".into());
+    }
+    if !["qwen35", "qwen35moe"].contains(&architecture) {
+        return Err(format!("the draft (MTP) block of {architecture} is not supported"));
+    }
+    qwen35::trace_draft_block(&decoder);
+    let record = tracer.finish();
+    if !record.computed.is_empty() {
+        return Err("its draft (MTP) block has tensors in a form that is not supported".into());
+    }
+    let problem = settings.problems().into_iter().chain(record.problems.iter().cloned()).next();
+    problem.map_or(Ok(record), |problem| Err(format!("its draft (MTP) block is not whole: {problem}")))
 }
 
 fn skipped(checkpoint: &Checkpoint, decoder: &Decoder, record: &Record) -> Vec<Skipped> {

@@ -19,6 +19,15 @@ pub fn trace<'a>(model: &Decoder<'a>) -> Plane<'a> {
     })
 }
 
+/// A draft block always has attention.
+pub fn trace_draft_block<'a>(model: &Decoder<'a>) -> Plane<'a> {
+    let rope = model.rope(Pairing::Halves);
+    model.draft_stack(|x, block| {
+        let mixed = attention(model, x.rms_norm("attn_norm", model.epsilon), block, rope);
+        add_feed_forward(model, mixed.plus(x, "attn_residual"), block)
+    })
+}
+
 fn add_feed_forward<'a>(model: &Decoder<'a>, x: Plane<'a>, block: usize) -> Plane<'a> {
     let h = x.rms_norm("post_attention_norm", model.epsilon);
     if !model.has_experts() {

@@ -77,6 +77,7 @@ pub fn bound(graph: &Graph, value: ValueId, inputs: Inputs<'_>, weights: &dyn We
         }
         Op::Attention(shape) => sums::attention(&call, shape),
         Op::StateSpace(shape) => sums::state_space(&call, shape),
+        Op::Concat => vec![0.0; expected.len()],
         Op::ConvSilu => sums::convolution(&call, &expected),
         Op::DeltaRule(shape) => sums::delta_rule(&call, shape),
         Op::DeltaChunks(shape) => chunks::delta_rule(&call, shape),

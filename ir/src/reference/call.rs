@@ -98,6 +98,7 @@ impl<'a> Call<'a> {
             Op::ConvSilu => recurrent::convolve(self, |term| term).into_iter().map(rowwise::silu).collect(),
             Op::DeltaRule(shape) | Op::DeltaChunks(shape) => recurrent::delta_rule(self, &shape),
             Op::StateSpace(shape) => super::state_space::evaluate(self, &shape),
+            Op::Concat => self.concat(),
             Op::Store(_) => self.operand(0).into_owned(),
             Op::Experts(ref op) => super::experts::evaluate(self, op),
             Op::Elementwise(ref expression) | Op::Rowwise { kind: Rowwise::Elementwise(ref expression), .. } => {
@@ -112,6 +113,11 @@ impl<'a> Call<'a> {
             Op::Slice(slice) => rowwise::slice(&self.operand(0), slice),
             Op::Heads(op) => rowwise::heads(self, &op),
         }
+    }
+
+    fn concat(&self) -> Vec<f32> {
+        let [x, y] = [0, 1].map(|operand| self.inputs.planes[operand].chunks(self.types[operand].width()));
+        x.zip(y).flat_map(|(x, y)| [x, y].concat()).collect()
     }
 
     fn gather(&self) -> Vec<f32> {

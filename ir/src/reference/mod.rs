@@ -62,7 +62,19 @@ pub fn run(
     logit_rows: Option<&[usize]>,
     observe: &mut dyn FnMut(ValueId, &mut [f32]),
 ) -> Result<Vec<f32>, Error> {
-    let mut values = interpret(graph, weights, sequences, &Planes::new(), logit_rows, observe)?;
+    run_given(graph, weights, sequences, &Planes::new(), logit_rows, observe)
+}
+
+/// As [`run`], for a graph that takes its inputs from `given`.
+pub fn run_given(
+    graph: &Graph,
+    weights: &dyn Weights,
+    sequences: &[&[u32]],
+    given: &Planes,
+    logit_rows: Option<&[usize]>,
+    observe: &mut dyn FnMut(ValueId, &mut [f32]),
+) -> Result<Vec<f32>, Error> {
+    let mut values = interpret(graph, weights, sequences, given, logit_rows, observe)?;
     let logits = graph.logits().ok_or_else(|| Error::Input("the graph has no logits".into()))?;
     Ok(values.swap_remove(logits.index()))
 }

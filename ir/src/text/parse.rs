@@ -173,6 +173,7 @@ impl<'a> Attributes<'a> {
     fn op(&mut self, mnemonic: &str) -> Parsed<Op> {
         use Op::{ConvSilu, Dequant, Gather, MatMul, PackedGather, Product, Token};
         Ok(match mnemonic {
+            "concat" => Op::Concat,
             "input" => Op::Input { width: self.number("width")? },
             "weight" => Op::Weight {
                 encoding: self.required("encoding", Encoding::from_name)?,

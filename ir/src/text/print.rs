@@ -88,6 +88,7 @@ fn attributes(f: &mut Formatter<'_>, op: &Op) -> Result {
         }
         Op::RmsNorm { epsilon } => write!(f, " epsilon={epsilon:?}"),
         Op::Rope { head_dim, rope } => heads(f, Heads { rope: Some(rope), ..Heads::identity(head_dim) }),
+        Op::Concat => Ok(()),
         Op::Input { width } => write!(f, " width={width}"),
         Op::Elementwise(ref expression) => write!(f, " expression={expression}"),
         Op::Slice(range) => slice(f, range),

@@ -42,6 +42,8 @@ pub const REPLY: i32 = FILLED + 48;
 pub const ECHO: i32 = FILLED + 64;
 /// The address of the list of pieces from which the window was last filled.
 pub const OVERLAY: i32 = FILLED + 68;
+/// The address of this trace's words among the [`abi::STREAM_RANGES`].
+pub const RANGES: i32 = FILLED + 72;
 /// The index of this step's last command.
 pub const TRACE_END: i32 = FILLED + 80;
 /// The length of this step's ring in bytes, less its slack.
@@ -64,10 +66,8 @@ pub const LAST_PACKER_HANDOFF: i32 = PACKER_HANDOFF + 16;
 /// The blocks of a wide product that have landed. On the leader, two lines count how often a worker was done with each place.
 pub const BLOCKS_LANDED: i32 = PACKER_HANDOFF + 32;
 pub const PLACES_FINISHED: i32 = PACKER_HANDOFF + 48;
-/// The bytes of the stream before those that this step reads.
-pub const SKIPPED: i32 = PACKER_HANDOFF + 80;
 /// Where every ring ends, but for its slack.
-pub const RING_END: i32 = SKIPPED + 4;
+pub const RING_END: i32 = PACKER_HANDOFF + 80;
 /// Below this address, such a broadcast has landed. It is sent with the release, and so must share its line of L1.
 pub const READABLE: i32 = abi::RELEASED as i32 + 4;
 /// A sheet whose codes are all 1, and a face of bf16 that are what a code of 8 would be.

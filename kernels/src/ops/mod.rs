@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub(crate) mod common;
+pub mod concat;
 pub mod conv;
 pub mod copy;
 pub mod delta;
@@ -12,6 +13,7 @@ pub mod gather;
 pub mod heads;
 pub mod logits;
 pub mod product;
+pub mod recall;
 pub mod rowwise;
 pub mod sample;
 pub mod scheduler;

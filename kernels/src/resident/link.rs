@@ -84,8 +84,6 @@ pub struct TraceCalls {
     pub body: usize,
     /// Where its ring starts.
     pub ring: u32,
-    /// Whether the body takes its weights from the rings.
-    pub streams_body: bool,
 }
 
 impl TraceCalls {
@@ -179,7 +177,7 @@ pub fn link(kernels: &[Built], traces: &[TraceCalls], layout: Layout) -> Code {
                 (table::PIECES, Layout::CODE + list),
                 (table::BODY_LAST, body_last),
                 (table::LAST, last),
-                (table::RING, trace.ring + table::SKIPS_BODY * u32::from(!trace.streams_body)),
+                (table::RING, trace.ring),
             ]),
         );
         first = last + 1;

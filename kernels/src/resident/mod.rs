@@ -43,11 +43,17 @@ mod table {
     pub const BODY_LAST: i32 = 4;
     pub const LAST: i32 = BODY_LAST + 4;
     pub const RING: i32 = 12;
-    /// Added to that if the body takes nothing from the ring.
-    pub const SKIPS_BODY: u32 = 1;
     /// In the scheduler's place are the addresses of its descriptor and of the window.
     pub const SCHEDULER: i32 = 0;
     pub const WINDOW: i32 = 4;
+}
+
+/// A trace's words among the [`vttc_plan::abi::STREAM_RANGES`].
+mod ranges {
+    pub const BODY_BASE: i32 = 0;
+    pub const HEAD_BASE: i32 = 4;
+    /// The next word has the head's bytes too.
+    pub const BODY_BYTES: i32 = 8;
 }
 
 /// Where in DRAM the code is stored.

@@ -9,7 +9,7 @@ use vttc_isa::noc::{self, DESTINATION, INITIATOR_BYTES, LENGTH, SOURCE, TILE};
 use vttc_isa::{Alu, Asm, Condition, Reg};
 use vttc_plan::abi;
 
-use super::{Layout, RING_SLACK, STREAM_CHUNK};
+use super::{Layout, RING_SLACK, STREAM_CHUNK, ranges};
 use crate::lower::core::{self, Core, DRAINED, FILLED, NOC0, T0, T1, WANTED};
 use crate::lower::noc::{Initiator, OUTSTANDING};
 
@@ -22,6 +22,9 @@ const BASE: Reg = Reg(13);
 const CHUNK: Reg = Reg(14);
 const RING_BYTES: Reg = Reg(15);
 const RING_END: Reg = Reg(16);
+/// A step reads one range of the bank for its body, and another for its head. This is where the current one ends.
+const RANGE_END: Reg = Reg(17);
+const RANGES: Reg = Reg(18);
 
 pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     let mut core = Core::new(Asm::new(arena));
@@ -41,15 +44,23 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     asm.store(Reg::ZERO, Reg::ZERO, WANTED);
     asm.constant(ASKED, 0);
     asm.fence();
-    asm.load(BASE, Reg::ZERO, abi::STREAM_OFFSET as i32);
-    asm.load(T0, Reg::ZERO, core::SKIPPED);
     asm.load(RING_BYTES, Reg::ZERO, core::RING_BYTES);
-    asm.alu(Alu::Add, BASE, BASE, T0);
     asm.alu(Alu::Sub, CURSOR, RING_END, RING_BYTES);
+    asm.load(RANGES, Reg::ZERO, core::RANGES);
+    asm.load(BASE, RANGES, ranges::BODY_BASE);
+    asm.load(RANGE_END, RANGES, ranges::BODY_BYTES);
 
     let next = asm.here();
-    asm.alu(Alu::Sub, BYTES, TOTAL, ASKED);
-    asm.alu(Alu::Minu, BYTES, BYTES, CHUNK);
+    asm.when(Condition::Equal, ASKED, RANGE_END, |asm| {
+        asm.load(BASE, RANGES, ranges::HEAD_BASE);
+        asm.add(RANGE_END, TOTAL, 0);
+    });
+    // A request ends where a chunk of the ring does, or the range.
+    asm.add(T0, CHUNK, -1);
+    asm.alu(Alu::And, T0, T0, ASKED);
+    asm.alu(Alu::Sub, T0, CHUNK, T0);
+    asm.alu(Alu::Sub, BYTES, RANGE_END, ASKED);
+    asm.alu(Alu::Minu, BYTES, BYTES, T0);
     let go = asm.label();
     asm.branch(Condition::Below, ASKED, RING_BYTES, go);
     asm.alu(Alu::Sub, T1, ASKED, RING_BYTES);
@@ -60,7 +71,7 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     asm.alu(Alu::Add, T0, BASE, ASKED);
     INITIATOR.set(asm, SOURCE, T0);
     asm.when(Condition::Equal, CURSOR, RING_END, |asm| {
-        asm.alu(Alu::Sub, T1, TOTAL, ASKED);
+        asm.alu(Alu::Sub, T1, RANGE_END, ASKED);
         asm.constant(T0, RING_SLACK);
         asm.alu(Alu::Minu, T1, T1, T0);
         request(asm, T1);

@@ -15,7 +15,7 @@ use vttc_isa::{Alu, Asm, Condition, Label, Reg};
 use vttc_plan::abi;
 use vttc_plan::mailbox::Step;
 
-use super::{Layout, field, pump, switch, table};
+use super::{Layout, field, pump, ranges, switch, table};
 use crate::lower::FIRST_LANE_REGISTER;
 use crate::lower::core::*;
 use crate::lower::noc::{self, Initiator, Traffic};
@@ -253,19 +253,17 @@ fn next_command(core: &mut Core, layout: Layout) {
     asm.alu(Alu::Sltu, B, ZERO, B);
     asm.alu_with(Alu::Sll, B, B, 2, T1);
     asm.alu_with(Alu::Sll, A, COMMAND, 4, T1);
+    asm.add(T2, A, abi::STREAM_RANGES as i32);
+    asm.store(T2, ZERO, RANGES);
     asm.alu_with(Alu::Add, A, A, Layout::CODE, T1);
     asm.load(COMMAND, A, table::PIECES);
     asm.load(CURSOR, A, table::RING);
     asm.alu(Alu::Add, A, A, B);
     asm.load(T0, A, table::BODY_LAST);
     asm.store(T0, ZERO, TRACE_END);
+    asm.alu(Alu::Add, B, B, T2);
 
     asm.constant(TAKEN, 0);
-    asm.alu_with(Alu::And, A, CURSOR, table::SKIPS_BODY, T1);
-    asm.alu(Alu::Sub, CURSOR, CURSOR, A);
-    asm.load(T0, ZERO, abi::STREAM_BODY_BYTES as i32);
-    asm.alu(Alu::Mul, A, A, T0);
-    asm.store(A, ZERO, SKIPPED);
     asm.constant(T0, layout.ring_end);
     asm.alu(Alu::Sub, T0, T0, CURSOR);
     asm.store(T0, ZERO, RING_BYTES);
@@ -273,8 +271,7 @@ fn next_command(core: &mut Core, layout: Layout) {
     asm.store(ZERO, ZERO, DRAINED);
     core.load_and_use(ZERO, DRAINED);
     let asm = &mut core.asm;
-    asm.load(T0, B, abi::STREAM_BODY_BYTES as i32);
-    asm.alu(Alu::Sub, T0, T0, A);
+    asm.load(T0, B, ranges::BODY_BYTES);
     asm.store(T0, ZERO, WANTED);
     asm.place(overlay);
     switch::switch(core, layout);

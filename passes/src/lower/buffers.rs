@@ -30,12 +30,12 @@ pub(super) enum Wish {
 #[derive(PartialEq, Eq, Hash)]
 enum Shared {
     Weight {
-        value: ValueId,
+        tensor: String,
         as_plane: bool,
         rows: Range<usize>,
     },
-    /// The cache or the recurrent state of an op.
-    KeptBy(ValueId),
+    /// The cache or the recurrent state of an op, and whether that is the drafter's.
+    KeptBy(ValueId, bool),
     PageTable,
 }
 
@@ -108,17 +108,15 @@ impl Buffers {
     /// The cache or the state that an op keeps in DRAM.
     pub fn kept(
         &mut self,
-        op: ValueId,
+        (op, is_drafters): (ValueId, bool),
         name: &str,
         contents: Contents,
         kernel: &dyn Kernel,
         operand: Name,
     ) -> BufferId {
-        self.once(Shared::KeptBy(op), |buffers| buffers.lasting(name, contents, Memory::Dram, kernel, operand))
-    }
-
-    pub fn kept_by(&self, op: ValueId) -> Option<BufferId> {
-        self.shared.get(&Shared::KeptBy(op)).copied()
+        self.once(Shared::KeptBy(op, is_drafters), |buffers| {
+            buffers.lasting(name, contents, Memory::Dram, kernel, operand)
+        })
     }
 
     pub fn activation(&mut self, name: &str, wish: Wish, records: &Records, trace_rows: u32) -> BufferId {
@@ -134,14 +132,15 @@ impl Buffers {
         self.add(name, Contents::Activation, memory, size)
     }
 
-    /// A part of the weight `value`, with each record of its layout cut into `cuts`.
-    pub fn weight(&mut self, value: ValueId, part: WeightPart, cuts: usize) -> BufferId {
+    /// A part of a weight, with each record of its layout cut into `cuts`.
+    pub fn weight(&mut self, part: WeightPart, cuts: usize) -> BufferId {
         let WeightPart { first_row, layout, .. } = part;
         let rows = first_row..first_row + layout.rows;
         let size = [layout.record_bytes() / cuts, layout.records() * cuts].map(|size| size as u32);
-        self.once(Shared::Weight { value, as_plane: layout.role() == Role::Plane, rows }, |buffers| {
-            buffers.add(&part.tensor.clone(), Contents::Weight(part), Memory::Dram, size)
-        })
+        self.once(
+            Shared::Weight { tensor: part.tensor.clone(), as_plane: layout.role() == Role::Plane, rows },
+            |buffers| buffers.add(&part.tensor.clone(), Contents::Weight(part), Memory::Dram, size),
+        )
     }
 
     pub fn angles(&mut self, rope: Rope, divisors: Option<WeightPart>, heads: &dyn Kernel) -> BufferId {

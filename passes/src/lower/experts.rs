@@ -125,7 +125,7 @@ impl Lowering<'_> {
             unreachable!("the verifier saw a matrix")
         };
         let (outputs, biased) = (self.width_for_one(value), !biases.is_empty());
-        let weights = self.buffers.weight(matrix, weight_part(graph, matrix, Role::Matrix, None), 1);
+        let weights = self.buffers.weight(weight_part(graph, matrix, Role::Matrix, None), 1);
         let groups = self.tables.get(&route).copied().unwrap_or_else(|| self.input(route));
         let mut bound = vec![(WEIGHTS, weights), (X, self.input(x)), (GROUPS, groups)];
         bound.extend(self.named(&[BIASES], biases));

@@ -1,7 +1,8 @@
 //! Turns a fused graph into a schedule: a trace for the scheduler, one for decoding, one for short prompts and batches,
-//! and one for long prompts.
+//! and one for long prompts. A drafter's graph gets the same traces as the model's.
 
 mod buffers;
+mod drafter;
 mod experts;
 mod ops;
 mod product;
@@ -10,11 +11,11 @@ mod trace;
 mod wide;
 
 use typed_index_collections::TiVec;
-use vttc_ir::{Graph, Op, Rowwise};
+use vttc_ir::{Graph, Module, Op, Rowwise, ValueId};
 use vttc_kernels::ops::copy::COPIES;
 use vttc_kernels::ops::sample::STEERING;
-use vttc_kernels::ops::scheduler::{CHOICES, EVENTS, HISTORY, REQUESTS, STATE, Scheduler};
-use vttc_kernels::{CacheLayout, Kernel, RowSet, STEP};
+use vttc_kernels::ops::scheduler::{CHOICES, Drafter, EVENTS, HISTORY, LOOKUP, REQUESTS, STATE, Scheduler};
+use vttc_kernels::{Kernel, RowSet, STEP};
 use vttc_plan::activations::OCTET;
 
 use self::buffers::Buffers;
@@ -26,41 +27,77 @@ use crate::schedule::{BufferId, Contents, Memory, PhaseId, Ports, Schedule, Sche
 #[error("the kernels cannot run these shapes:\n  {}", .0.join("\n  "))]
 pub struct ShapeError(Vec<String>);
 
-pub fn lower(graph: &Graph, options: &ScheduleOptions) -> Result<Schedule, ShapeError> {
-    stands_alone(graph)?;
-    ends_in_logits(graph)?;
-    let mut shapes = vec![("decode", 1), ("prefill", options.rows)];
-    shapes.extend((options.panels > 0).then_some(("wide", options.most_rows())));
+pub fn lower(module: &Module, options: &ScheduleOptions) -> Result<Schedule, ShapeError> {
+    let (graph, drafter) = (module.main(), module.drafter());
+    stands_alone(graph, None)?;
+    drafter.map_or(Ok(()), |graph| stands_alone(graph, drafter::previous(graph)))?;
+    module.graphs().try_for_each(|(_, graph)| ends_in_logits(graph))?;
+    let mut shapes = vec![(["decode", "draft"], 1), (["prefill", "draft prefill"], options.rows)];
+    shapes.extend((options.panels > 0).then_some((["wide", "draft wide"], options.most_rows())));
     let (mut buffers, mut program) = (Buffers::new(options), Program::default());
     let mut traces: TiVec<TraceId, Trace> = TiVec::new();
 
-    let trace_rows = shapes.iter().map(|&(_, rows)| rows).collect();
-    let mut caches =
-        graph.values().filter_map(|value| CacheLayout::of(graph, value, options.context, options.most_rows()));
-    let has_rings = caches.any(|cache| cache.ring.is_some());
-    let scheduler = Scheduler { slots: options.slots, context: options.context, trace_rows, has_rings };
+    let scheduler = scheduler(module, options, shapes.iter().map(|&(_, rows)| rows).collect())?;
     let (ports, [state, choices, copies]) =
         scheduler_buffers(&scheduler, &sampler::survey(graph, options), &mut buffers);
-    let mut lowering = Lowering::new(graph, &mut buffers, &mut program, ports, "schedule", 0);
+    let mut lowering = Lowering::new(graph, &mut buffers, &mut program, ports, ("schedule", 0), false);
     lowering.start_phase("schedule", None, 0);
-    let Ports { requests, events, history, .. } = ports;
-    let bound = [(STATE, state), (REQUESTS, requests), (CHOICES, choices), (HISTORY, history), (EVENTS, events)];
-    lowering.push("schedule".into(), scheduler, &[&bound[..], &[(COPIES, copies)]].concat(), None);
+    let Ports { requests, events, history, lookup, .. } = ports;
+    let mut bound =
+        vec![(STATE, state), (REQUESTS, requests), (CHOICES, choices), (HISTORY, history), (EVENTS, events)];
+    bound.extend([(COPIES, copies)].into_iter().chain(lookup.map(|tables| (LOOKUP, tables))));
+    lowering.push("schedule".into(), scheduler, &bound, None);
     traces.push(lowering.finish());
 
-    for (name, rows) in shapes {
-        let mut lowering = Lowering::new(graph, &mut buffers, &mut program, ports, name, rows);
-        model(&mut lowering, rows, choices, copies);
-        let trace = traces.push_and_get_key(lowering.finish());
-        broken_limits(&program, &traces[trace].phases)?;
+    let drafting = drafter::prepare(graph, drafter, &mut buffers);
+    for (index, graph) in [graph].into_iter().chain(drafter).enumerate() {
+        for &(names, rows) in &shapes {
+            let mut lowering = Lowering::new(graph, &mut buffers, &mut program, ports, (names[index], rows), index > 0);
+            lowering.drafting = drafting[index];
+            lowering.start_phase("body", None, rows);
+            if rows > 1 && index == 0 {
+                lowering.copy_caches(copies, drafter);
+            }
+            model(&mut lowering, rows, choices);
+            let trace = traces.push_and_get_key(lowering.finish());
+            broken_limits(&program, &traces[trace].phases)?;
+        }
     }
     let Program { commands, phases } = program;
     Ok(Schedule { options: *options, buffers: buffers.finish(), commands, phases, traces, ports })
 }
 
-/// A schedule has no buffers for planes that pass between graphs.
-fn stands_alone(graph: &Graph) -> Result<(), ShapeError> {
-    let inputs = graph.values().map(|value| &graph[value]).filter(|node| matches!(node.op, Op::Input { .. }));
+fn scheduler(module: &Module, options: &ScheduleOptions, trace_rows: Vec<u32>) -> Result<Scheduler, ShapeError> {
+    let (graph, ScheduleOptions { slots, context, drafts, rows, .. }) = (module.main(), *options);
+    let recurrent = |graph: &Graph| {
+        graph.values().find(|&value| graph[value].op.is_recurrent()).map(|value| graph[value].name.clone())
+    };
+    let has_rings =
+        graph.values().filter_map(|value| ops::cache_layout(graph, value, options, false)).any(|it| it.ring.is_some());
+    let refuse = |name: String, problem: &str| Err(ShapeError(vec![format!("{name}: {problem}")]));
+    if let Some(name) = module.drafter().and_then(recurrent) {
+        return refuse(name, "a draft model cannot have recurrent layers; use --draft mtp or --draft lookup");
+    }
+    if let Some(name) = recurrent(graph).filter(|_| has_rings && drafts > 0) {
+        return refuse(name, "a model with both recurrent layers and windows cannot take drafts; use --draft none");
+    }
+    let (drafter, is_recurrent) = ((drafts > 0).then(|| drafter::kind(module.drafter())), recurrent(graph).is_some());
+    Ok(Scheduler {
+        slots,
+        context,
+        trace_rows,
+        has_rings,
+        is_recurrent,
+        samples: options.samples(rows),
+        drafter,
+        drafts,
+    })
+}
+
+/// A schedule has no buffers for planes that pass between graphs, but for a drafter's `previous` hidden values.
+fn stands_alone(graph: &Graph, previous: Option<ValueId>) -> Result<(), ShapeError> {
+    let values = graph.values().filter(|&value| Some(value) != previous);
+    let inputs = values.map(|value| &graph[value]).filter(|node| matches!(node.op, Op::Input { .. }));
     let outputs = graph.outputs().into_iter().map(|(name, _)| name).filter(|&name| name != Graph::LOGITS);
     let names = inputs.map(|node| node.name.as_str()).chain(outputs);
     let problems: Vec<String> =
@@ -88,7 +125,7 @@ fn ends_in_logits(graph: &Graph) -> Result<(), ShapeError> {
 }
 
 /// The ports; and the scheduler's own state, the buffer in which the sampler leaves its choices, and the list of copies.
-fn scheduler_buffers(scheduler: &dyn Kernel, survey: &dyn Kernel, buffers: &mut Buffers) -> (Ports, [BufferId; 3]) {
+fn scheduler_buffers(scheduler: &Scheduler, survey: &dyn Kernel, buffers: &mut Buffers) -> (Ports, [BufferId; 3]) {
     let steering = buffers.lasting("masks and biases", Contents::Control, Memory::Dram, survey, STEERING);
     let mut add = |operand, name, contents, memory| buffers.lasting(name, contents, memory, scheduler, operand);
     let ports = Ports {
@@ -96,32 +133,31 @@ fn scheduler_buffers(scheduler: &dyn Kernel, survey: &dyn Kernel, buffers: &mut 
         requests: add(REQUESTS, "requests", Contents::Control, Memory::Leader),
         events: add(EVENTS, "events", Contents::Control, Memory::Host),
         history: add(HISTORY, "history", Contents::History, Memory::Dram),
+        lookup: (scheduler.drafter == Some(Drafter::Lookup))
+            .then(|| add(LOOKUP, "lookup tables", Contents::History, Memory::Dram)),
         steering,
     };
     let own = [(STATE, "slots"), (CHOICES, "results"), (COPIES, "copies")];
     (ports, own.map(|(operand, name)| add(operand, name, Contents::Control, Memory::Leader)))
 }
 
-fn model(lowering: &mut Lowering, rows: u32, choices: BufferId, copies: BufferId) {
+fn model(lowering: &mut Lowering, rows: u32, choices: BufferId) {
     let graph = lowering.graph;
     let body = graph.value_count() - head_values(graph);
-    lowering.start_phase("body", None, rows);
-    if rows > 1 {
-        lowering.copy_caches(copies);
-    }
     graph.values().take(body).for_each(|value| lowering.op(value));
+    lowering.keep_hidden();
     lowering.start_phase(
         "head",
         Some(RowSet::Sampled),
-        head_tokens(rows.min(lowering.options().rows), lowering.options().slots),
+        head_tokens(rows.min(lowering.options().rows), lowering.options().samples(rows)),
     );
     graph.values().skip(body).for_each(|value| lowering.op(value));
     lowering.sampler(graph.logits().expect("the logits are the only output"), choices);
 }
 
-/// The rows that the head's kernels are built for. Only one row of each slot can want logits.
-fn head_tokens(rows: u32, slots: u32) -> u32 {
-    if slots == 1 { 1 } else { rows.min(slots.next_multiple_of(2 * OCTET)) }
+/// The rows that the head's kernels are built for.
+fn head_tokens(rows: u32, samples: u32) -> u32 {
+    if samples == 1 { 1 } else { rows.min(samples.next_multiple_of(2 * OCTET)) }
 }
 
 /// A size that the kernels do not take comes up in every layer, and is reported once.

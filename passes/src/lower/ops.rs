@@ -4,17 +4,28 @@ use vttc_ir::{Graph, Op, Precision, Type, ValueId};
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::attention::integer;
 use vttc_kernels::ops::delta_chunks::DeltaChunks;
-use vttc_kernels::ops::{attention, conv, copy, delta, gather, heads, logits, rowwise, state_space, store};
+use vttc_kernels::ops::{attention, concat, conv, copy, delta, gather, heads, logits, rowwise, state_space, store};
 use vttc_kernels::{CacheLayout, Kernel, Name, RESULT, RowSet, X, digits};
 use vttc_plan::activations::{Activations, OCTET};
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::buffers::{Wish, weight_part};
 use super::trace::Lowering;
-use crate::schedule::{BufferId, Contents};
+use crate::schedule::{BufferId, Contents, ScheduleOptions};
 
 /// Half of the L1 that data may take.
 const WIDE_ROW_BYTES: usize = 512 << 10;
+
+/// A drafter has no versions of its own, and so no rings.
+pub(super) fn cache_layout(
+    graph: &Graph,
+    value: ValueId,
+    options: &ScheduleOptions,
+    is_drafters: bool,
+) -> Option<CacheLayout> {
+    let layout = CacheLayout::of(graph, value, options.context, options.most_rows())?;
+    Some(CacheLayout { ring: layout.ring.filter(|_| !is_drafters), ..layout })
+}
 
 impl Lowering<'_> {
     pub(super) fn op(&mut self, value: ValueId) {
@@ -36,6 +47,8 @@ impl Lowering<'_> {
             Op::Rowwise { ref kind, quantise } => self.rowwise(value, operands, kind.clone(), quantise),
             Op::Heads(op) => self.heads(value, operands, op),
             Op::Attention(op) => self.attention(value, operands, op),
+            Op::Input { .. } => self.recall(value),
+            Op::Concat => self.concat(value, operands),
             Op::ConvSilu => {
                 let kernel = conv::Conv {
                     channels: self.width(value),
@@ -50,25 +63,40 @@ impl Lowering<'_> {
             }
             Op::DeltaRule(op) => self.recurrent(value, delta::Delta(op), &delta::INPUTS, delta::STATE),
             Op::DeltaChunks(op) => self.recurrent(value, DeltaChunks(op), &delta::INPUTS, delta::STATE),
-            _ => unreachable!("fusion leaves only lowered ops, and inputs were refused"),
+            _ => unreachable!("fusion leaves only lowered ops"),
         }
     }
 
-    /// The caches must have their buffers, from an earlier trace.
-    pub(super) fn copy_caches(&mut self, copies: BufferId) {
-        let cache = |value| Some((self.cache_layout(value)?, self.buffers.kept_by(value)?));
-        let caches: Vec<_> = self.graph.values().filter_map(cache).collect();
-        for some in caches.chunks(copy::CACHES.len()) {
-            let (caches, buffers): (Vec<_>, Vec<_>) = some.iter().copied().unzip();
-            let bound: Vec<_> = copy::CACHES.into_iter().zip(buffers).chain([(copy::COPIES, copies)]).collect();
-            self.push("copy caches".into(), copy::CopyCaches { caches, slots: self.options().slots }, &bound, None);
+    /// The model's caches have their buffers from an earlier trace, and the drafter's get theirs here.
+    pub(super) fn copy_caches(&mut self, copies: BufferId, drafter: Option<&Graph>) {
+        let (options, mut caches) = (*self.options(), Vec::new());
+        for (graph, is_drafters) in [(self.graph, false)].into_iter().chain(drafter.map(|graph| (graph, true))) {
+            let cache = |value| {
+                Some((cache_layout(graph, value, &options, is_drafters)?, (value, is_drafters), &graph[value].name))
+            };
+            caches.extend(graph.values().filter_map(cache));
         }
+        for some in caches.chunks(copy::CACHES.len()) {
+            let kernel = copy::CopyCaches { caches: some.iter().map(|cache| cache.0).collect(), slots: options.slots };
+            let mut bound = vec![(copy::COPIES, copies)];
+            for (operand, &(_, owner, name)) in copy::CACHES.into_iter().zip(some) {
+                bound.push((operand, self.buffers.kept(owner, name, Contents::KvCache, &kernel, operand)));
+            }
+            self.push("copy caches".into(), kernel, &bound, None);
+        }
+    }
+
+    fn concat(&mut self, value: ValueId, operands: &[ValueId]) {
+        let kernel = concat::Concat([0, 1].map(|index| self.width(operands[index])));
+        let mut bound = vec![(RESULT, self.result(value, &kernel))];
+        bound.extend(self.inputs(&[X, rowwise::SECOND], operands));
+        self.complete(value, kernel, &bound);
     }
 
     fn gather(&mut self, value: ValueId, table: ValueId) {
         let part = weight_part(self.graph, table, Role::Matrix, None);
         let kernel = gather::Gather { table: part.layout };
-        let bound = [(RESULT, self.result(value, &kernel)), (gather::TABLE, self.buffers.weight(table, part, 1))];
+        let bound = [(RESULT, self.result(value, &kernel)), (gather::TABLE, self.buffers.weight(part, 1))];
         self.complete(value, kernel, &bound);
     }
 
@@ -76,7 +104,19 @@ impl Lowering<'_> {
         let (width, vector) = (self.width(value), operands.get(1).is_some_and(|&second| self.is_weight(second)));
         let (tokens, row_set, cores) = (self.tokens_of(value), self.row_set, self.options().cores);
         let kernel = rowwise::Rowwise { kind, width, quantise, tokens, vector, row_set, cores };
-        let mut bound = vec![(RESULT, self.result(value, &kernel))];
+        let result = self.result(value, &kernel);
+        self.push_rowwise(value, kernel, result, Some(value));
+    }
+
+    /// Adds the commands that take a value's operands to `result`.
+    pub(super) fn push_rowwise(
+        &mut self,
+        value: ValueId,
+        kernel: rowwise::Rowwise,
+        result: BufferId,
+        completes: Option<ValueId>,
+    ) {
+        let (operands, mut bound) = (&self.graph.operands(value), vec![(RESULT, result)]);
         bound.extend(self.inputs(&[X, rowwise::SECOND], operands));
         if kernel.needs_factors() {
             let (name, first) = (self.part_of(value, "factors"), rowwise::NormFactor(kernel.clone()));
@@ -85,7 +125,7 @@ impl Lowering<'_> {
             self.push(name, first, &[factors, (X, x)], None);
             bound.push(factors);
         }
-        self.complete(value, kernel, &bound);
+        self.push(self.graph[value].name.clone(), kernel, &bound, completes);
     }
 
     fn heads(&mut self, value: ValueId, operands: &[ValueId], op: vttc_ir::Heads) {
@@ -157,7 +197,7 @@ impl Lowering<'_> {
         let mut bound = vec![(RESULT, self.result(value, &kernel))];
         bound.extend(self.inputs(inputs, &self.graph.operands(value)));
         let name = self.part_of(value, "state");
-        bound.push((state, self.buffers.kept(value, &name, Contents::State, &kernel, state)));
+        bound.push((state, self.buffers.kept((value, self.is_drafters()), &name, Contents::State, &kernel, state)));
         self.complete(value, kernel, &bound);
     }
 }
@@ -186,13 +226,13 @@ impl Lowering<'_> {
     }
 
     fn cache_layout(&self, value: ValueId) -> Option<CacheLayout> {
-        CacheLayout::of(self.graph, value, self.options().context, self.options().most_rows())
+        cache_layout(self.graph, value, self.options(), self.is_drafters())
     }
 
     /// The buffer of a plane, a cache, or a weight that is used as a plane.
     pub(super) fn input(&mut self, value: ValueId) -> BufferId {
         self.holds[value.index()]
-            .unwrap_or_else(|| self.buffers.weight(value, weight_part(self.graph, value, Role::Plane, None), 1))
+            .unwrap_or_else(|| self.buffers.weight(weight_part(self.graph, value, Role::Plane, None), 1))
     }
 
     fn inputs(&mut self, names: &[Name], values: &[ValueId]) -> Vec<(Name, BufferId)> {
@@ -212,7 +252,7 @@ impl Lowering<'_> {
                 let ring = self.cache_layout(value).and_then(|cache| cache.ring);
                 let window = ring.and(CacheLayout::window(self.graph, value));
                 let contents = window.map_or(Contents::KvCache, |window| Contents::Window(window as u32));
-                self.buffers.kept(value, &node.name, contents, kernel, RESULT)
+                self.buffers.kept((value, self.is_drafters()), &node.name, contents, kernel, RESULT)
             }
             Type::Quantised { .. } if self.is_wide() => self.temporary(&node.name, Wish::Cores, kernel, RESULT),
             Type::Quantised { .. } => self.temporary(&node.name, Wish::Everywhere, kernel, RESULT),

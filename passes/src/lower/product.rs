@@ -67,7 +67,7 @@ impl Lowering<'_> {
         let kernel =
             Dense { encoding, outputs, columns, tokens: self.tokens as usize, row_set: self.row_set, addend, cores };
         bound.push((RESULT, self.result(value, &kernel)));
-        bound.push((WEIGHTS, self.buffers.weight(matrix, weight_part(self.graph, matrix, Role::Matrix, None), 1)));
+        bound.push((WEIGHTS, self.buffers.weight(weight_part(self.graph, matrix, Role::Matrix, None), 1)));
         self.complete(value, kernel, &bound);
     }
 
@@ -82,6 +82,7 @@ impl Lowering<'_> {
         };
         let (mut bound, addend) = (self.inputs_of_product(&operands), self.addend(&operands));
         let (tokens, row_set) = (self.tokens_of(operands[0]), self.row_set);
+        let outputs = self.drafting.vocabulary.filter(|_| graph.logits() == Some(value)).unwrap_or(outputs);
         let (split, safe_codes) = (Split::Bands { width: outputs }, self.options().safe_codes);
         let product = Product { format, outputs, columns, tokens, row_set, precision, addend, split, safe_codes };
 
@@ -102,11 +103,7 @@ impl Lowering<'_> {
     /// The buffer of the rows that a product takes, from `first` on.
     pub(super) fn weights_of(&mut self, matrix: ValueId, first: usize, product: &Product) -> BufferId {
         let part = weight_part(self.graph, matrix, Role::Matrix, Some(first..first + product.outputs));
-        self.buffers.weight(
-            matrix,
-            part,
-            if product.split == Split::Tiles { product.columns / TILE_COLUMNS } else { 1 },
-        )
+        self.buffers.weight(part, if product.split == Split::Tiles { product.columns / TILE_COLUMNS } else { 1 })
     }
 
     fn narrow_product(&mut self, Blocks { value, matrix, product, mut bound, whole }: Blocks) {
@@ -114,7 +111,9 @@ impl Lowering<'_> {
         if whole > 0 {
             let (first, completes) =
                 (Product { outputs: whole, ..product }, (whole == product.outputs).then_some(value));
-            bound.push((WEIGHTS, self.weights_of(matrix, 0, &first)));
+            // A drafter may take just the start of a buffer.
+            let stored = if completes.is_some() { self.matrix(matrix).1 } else { whole };
+            bound.push((WEIGHTS, self.weights_of(matrix, 0, &Product { outputs: stored, ..product })));
             self.push(self.graph[value].name.clone(), first, &bound, completes);
         }
         if whole < product.outputs {

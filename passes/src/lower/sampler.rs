@@ -6,7 +6,7 @@ use vttc_kernels::ops::scheduler::{CHOICES, HISTORY, REQUESTS};
 
 use super::buffers::Wish;
 use super::trace::Lowering;
-use crate::schedule::{BufferId, ScheduleOptions};
+use crate::schedule::{BufferId, Contents, ScheduleOptions};
 
 pub(super) fn survey(graph: &Graph, &ScheduleOptions { slots, context, .. }: &ScheduleOptions) -> Survey {
     let logits = graph.logits().expect("the logits are the only output");
@@ -15,7 +15,14 @@ pub(super) fn survey(graph: &Graph, &ScheduleOptions { slots, context, .. }: &Sc
 
 impl Lowering<'_> {
     pub(super) fn sampler(&mut self, logits: ValueId, choices: BufferId) {
-        let survey @ Survey(sampler) = survey(self.graph, self.options());
+        let Survey(mut sampler) = survey(self.graph, self.options());
+        sampler.vocabulary = self.drafting.vocabulary.unwrap_or(sampler.vocabulary);
+        let survey = Survey(sampler);
+        // A drafter's rows are never steered, but the size of the operand goes by the vocabulary.
+        let steering = match self.drafting.vocabulary {
+            Some(_) => self.buffers.kept((logits, true), "draft masks", Contents::Control, &survey, STEERING),
+            None => self.ports.steering,
+        };
         let shared = [
             (SUMMARIES, self.temporary("summaries", Wish::Cores, &survey, SUMMARIES)),
             // Greedy rows use neither of these, so they take no L1 from the weights.
@@ -25,7 +32,7 @@ impl Lowering<'_> {
             (REQUESTS, self.ports.requests),
             (HISTORY, self.ports.history),
         ];
-        self.push("survey".into(), survey, &[&shared[..], &[(STEERING, self.ports.steering)]].concat(), None);
+        self.push("survey".into(), survey, &[&shared[..], &[(STEERING, steering)]].concat(), None);
         self.push("choose".into(), Choose(sampler), &[&shared[..], &[(CHOICES, choices)]].concat(), None);
     }
 }

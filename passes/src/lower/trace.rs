@@ -7,6 +7,7 @@ use vttc_ir::{Graph, ValueId};
 use vttc_kernels::{Kernel, Name, Operand, RowSet, STEP};
 
 use super::buffers::Buffers;
+use super::drafter::Drafting;
 use crate::schedule::{Access, BufferId, Command, CommandId, Memory, Phase, PhaseId, Ports, ScheduleOptions, Trace};
 
 /// The commands and phases of all traces so far.
@@ -27,6 +28,7 @@ pub(super) struct Lowering<'a> {
     pub holds: Vec<Option<BufferId>>,
     /// The table of groups of each route that has one.
     pub tables: std::collections::HashMap<ValueId, BufferId>,
+    pub drafting: Drafting,
     program: &'a mut Program,
     trace: Trace,
 }
@@ -37,10 +39,10 @@ impl<'a> Lowering<'a> {
         buffers: &'a mut Buffers,
         program: &'a mut Program,
         ports: Ports,
-        name: &'static str,
-        rows: u32,
+        (name, rows): (&'static str, u32),
+        is_drafters: bool,
     ) -> Lowering<'a> {
-        let (holds, trace) = (vec![None; graph.value_count()], Trace { name, rows, phases: Vec::new() });
+        let (holds, trace) = (vec![None; graph.value_count()], Trace { name, rows, is_drafters, phases: Vec::new() });
         Lowering {
             graph,
             buffers,
@@ -49,6 +51,7 @@ impl<'a> Lowering<'a> {
             tokens: rows,
             holds,
             tables: Default::default(),
+            drafting: Drafting::default(),
             program,
             trace,
         }
@@ -61,6 +64,10 @@ impl<'a> Lowering<'a> {
     /// The most rows of a step.
     pub fn rows(&self) -> u32 {
         self.trace.rows
+    }
+
+    pub fn is_drafters(&self) -> bool {
+        self.trace.is_drafters
     }
 
     pub fn start_phase(&mut self, name: &'static str, needs: Option<RowSet>, tokens: u32) {

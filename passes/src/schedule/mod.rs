@@ -23,6 +23,8 @@ pub use self::ids::{BankId, BufferId, CommandId, CoreId, DramAddr, HostAddr, L1A
 pub use self::text::Text;
 pub use self::verify::{Violations, verify};
 
+const MOST_SAMPLES_WITH_DRAFTS: u32 = 32;
+
 #[derive(Clone, Copy, Debug)]
 pub struct ScheduleOptions {
     pub target: Target,
@@ -30,6 +32,8 @@ pub struct ScheduleOptions {
     pub context: u32,
     pub slots: u32,
     pub pool: Pool,
+    /// The most of a round. They come from the module's drafter, or by lookup if it has none.
+    pub drafts: u32,
     /// The most rows of the trace for short prompts and batches.
     pub rows: u32,
     /// The panels of the trace for long prompts, or 0 if there is to be none.
@@ -58,7 +62,7 @@ pub struct Schedule {
     pub buffers: TiVec<BufferId, Buffer>,
     pub commands: TiVec<CommandId, Command>,
     pub phases: TiVec<PhaseId, Phase>,
-    /// The scheduler's comes first. The others are the model's, from the fewest rows to the most.
+    /// The scheduler's comes first. Then come the model's, from the fewest rows to the most, and the drafter's likewise.
     pub traces: TiVec<TraceId, Trace>,
     pub ports: Ports,
 }
@@ -126,6 +130,7 @@ pub struct Ports {
     pub requests: BufferId,
     pub events: BufferId,
     pub history: BufferId,
+    pub lookup: Option<BufferId>,
     pub steering: BufferId,
 }
 
@@ -134,6 +139,7 @@ pub struct Trace {
     pub name: &'static str,
     /// The most that a step has.
     pub rows: u32,
+    pub is_drafters: bool,
     pub phases: Vec<PhaseId>,
 }
 
@@ -196,12 +202,17 @@ impl ScheduleOptions {
         }
     }
 
+    /// The most rows that want logits, in a trace of so many rows. Drafts do not pay in a step that has more than a few.
+    pub fn samples(&self, trace_rows: u32) -> u32 {
+        (self.slots * (1 + self.drafts)).min(MOST_SAMPLES_WITH_DRAFTS).max(self.slots).min(trace_rows.min(self.rows))
+    }
+
     /// What a kernel's declaration comes to in a trace of so many rows.
     pub fn extent(&self, records: &Records, trace_rows: u32) -> Extent {
         let rows = match records.rows {
             Rows::Fixed(rows) => rows,
             Rows::Of(RowSet::All) => trace_rows,
-            Rows::Of(RowSet::Sampled) => trace_rows.min(self.rows).min(self.slots),
+            Rows::Of(RowSet::Sampled) => self.samples(trace_rows),
             Rows::Positions => self.context,
             Rows::Pages => self.pool_pages(),
             Rows::Versions => self.versions(),
@@ -211,9 +222,12 @@ impl ScheduleOptions {
 }
 
 impl Schedule {
-    /// All but the scheduler's.
-    pub fn model_traces(&self) -> impl DoubleEndedIterator<Item = TraceId> + use<> {
-        (1..self.traces.len()).map(TraceId::from)
+    pub fn model_traces(&self) -> impl DoubleEndedIterator<Item = TraceId> {
+        (1..self.traces.len()).map(TraceId::from).filter(|&trace| !self.traces[trace].is_drafters)
+    }
+
+    pub fn drafter_traces(&self) -> impl DoubleEndedIterator<Item = TraceId> {
+        self.traces.keys().filter(|&trace| self.traces[trace].is_drafters)
     }
 
     /// The trace of one row.

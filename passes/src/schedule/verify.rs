@@ -10,7 +10,7 @@
 //! - a command whose result is broadcast is the last of its stage;
 //! - an activation belongs to one trace, and each record that is read of it was written in an earlier stage;
 //! - the model's traces all take the same weights from the rings, each once, in the same order and phases. Only the
-//!   body of a wide trace takes none.
+//!   body of a wide trace takes none. The same holds for the drafter's.
 //!
 //! Sharding, placement and code generation rely on these. The plan's checker then proves the result on its own.
 
@@ -143,11 +143,18 @@ fn races(schedule: &Schedule, stage: &Stage, found: &mut Vec<String>) {
 }
 
 fn streams(schedule: &Schedule, found: &mut Vec<String>) {
+    for traces in [Vec::from_iter(schedule.model_traces()), Vec::from_iter(schedule.drafter_traces())] {
+        take_the_same(schedule, &traces, found);
+    }
+}
+
+fn take_the_same(schedule: &Schedule, traces: &[TraceId], found: &mut Vec<String>) {
+    let Some(&narrowest) = traces.first() else { return };
     let taken = |trace: TraceId| -> Vec<Vec<BufferId>> {
         let phases = schedule.traces[trace].phases.iter().map(|&phase| schedule.phases[phase].commands());
         phases.map(|commands| commands.filter_map(|id| schedule.commands[id].streamed()).collect()).collect()
     };
-    let first = taken(schedule.decode());
+    let first = taken(narrowest);
     let mut is_taken: TiVec<BufferId, bool> = ti_vec![false; schedule.buffers.len()];
     for &buffer in first.iter().flatten() {
         if std::mem::replace(&mut is_taken[buffer], true) {
@@ -156,7 +163,7 @@ fn streams(schedule: &Schedule, found: &mut Vec<String>) {
     }
     let wide: Vec<Vec<BufferId>> = [Vec::new()].into_iter().chain(first.iter().skip(1).cloned()).collect();
     let expected = |trace: TraceId| if schedule.traces[trace].is_wide() { &wide } else { &first };
-    for trace in schedule.model_traces().filter(|&trace| taken(trace) != *expected(trace)) {
-        found.push(format!("{trace} does not take the same weights from the rings as {}", schedule.decode()));
+    for trace in traces.iter().filter(|&&trace| taken(trace) != *expected(trace)) {
+        found.push(format!("{trace} does not take the same weights from the rings as {narrowest}"));
     }
 }

@@ -42,9 +42,11 @@ fn operands<'c>(
     let (columns, layout) = (product.columns as usize, product.activations());
     let band_bytes = format.band_bytes(if product.by_tile { TILE_COLUMNS } else { columns });
     let x = Extent::leading(columns.div_ceil(TILE_COLUMNS) as u32 * layout.panels());
+    let takes_start = product.choice.is_none() && !layout.has_panels();
     product.operands(&command.operands).filter(|operands| {
         touches(operands.weights, Mode::Read, band_bytes, weights)
-            && weights.span() == manifest.buffer(operands.weights.buffer).records.into()
+            // A draft may take just the first bands of the head.
+            && (takes_start || weights.span() == manifest.buffer(operands.weights.buffer).records.into())
             && touches(operands.x, Mode::Read, layout.record_bytes() as usize, x)
             && plane(operands.result, Mode::Write, rows)
             && operands

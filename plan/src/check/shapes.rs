@@ -3,7 +3,7 @@
 use super::{is_shared, require};
 use crate::activations::MAX_ROWS;
 use crate::mailbox::{self, RECORD_BYTES, Row, Step, port};
-use crate::{Buffer, Home, Kind, Manifest, Members, Target, steering};
+use crate::{Buffer, Home, Kind, Manifest, Members, Target, lookup, steering};
 
 const MAX_CHIPS: usize = 4;
 const MAX_SLOTS: u32 = 64;
@@ -29,6 +29,7 @@ fn sizes(manifest: &Manifest, found: &mut Vec<String>) {
     require!(found, (1..=Target::CORES).contains(&cores), "it asks for {cores} cores");
     require!(found, (1..=MAX_SLOTS).contains(&manifest.slots), "it has {} slots", manifest.slots);
     require!(found, (1..1 << 30).contains(&manifest.context), "its context is {}", manifest.context);
+    require!(found, manifest.drafts <= mailbox::MAX_DRAFTS, "it has {} drafts in a round", manifest.drafts);
     require!(found, manifest.traces.len() >= 2, "it has no trace to run");
     for trace in &manifest.traces {
         require!(found, trace.rows <= MAX_ROWS, "trace {} has {} rows", trace.name, trace.rows);
@@ -85,6 +86,10 @@ fn ports(manifest: &Manifest, found: &mut Vec<String>) {
     if manifest.ports.contains_key(port::STEERING) {
         let bytes = steering::record_bytes(manifest.vocabulary_size as usize) as u32;
         wanted.push((port::STEERING, Kind::Control, Home::Banks, bytes, manifest.slots));
+    }
+    if manifest.ports.contains_key(port::LOOKUP) {
+        let records = manifest.slots * (lookup::entries(manifest.context) / lookup::RECORD_ENTRIES);
+        wanted.push((port::LOOKUP, Kind::History, Home::Banks, 4 * lookup::RECORD_ENTRIES, records));
     }
     for name in manifest.ports.keys() {
         require!(found, wanted.iter().any(|port| port.0 == name), "the runtime has no use for its port {name}");

@@ -34,12 +34,13 @@ fn phase(manifest: &Manifest, phase: &Phase, found: &mut Vec<String>) -> bool {
         let Work::Product(product) = command.work else { continue };
         let Some(operands) = product.operands(&command.operands) else { continue };
         let weights = manifest.buffer(operands.weights.buffer);
-        let matrices = product.choice.map_or(1, |choice| u64::from(choice.alternatives));
+        let spread = manifest.spread(&weights.home);
         // Only then does each core have the same share of every alternative.
-        let mut in_order = product.choice.is_none() || command.items.is_multiple_of(manifest.spread(&weights.home));
-        for (turn, (_, address, bytes)) in (0..).zip(manifest.ranges(weights)) {
+        let mut in_order = product.choice.is_none() || command.items.is_multiple_of(spread);
+        for (turn, (_, address, _)) in (0..command.items).zip(manifest.ranges(weights)) {
+            let bytes = u64::from((command.items - turn).div_ceil(spread)) * u64::from(weights.record_bytes);
             let core = (command.first_core + turn) % manifest.cores();
-            in_order &= cursors[command.chip as usize][core as usize].take(address, bytes / matrices, product.choice);
+            in_order &= cursors[command.chip as usize][core as usize].take(address, bytes, product.choice);
         }
         require!(found, in_order, "{} is not next in the streams when {} runs", weights.name, command.name);
     }
@@ -65,12 +66,18 @@ impl<'a> Cursor<'a> {
         self.rest.first().copied()
     }
 
-    /// Returns whether these bytes come next. A chosen segment holds the weights of one product.
-    fn take(&mut self, address: u64, bytes: u64, choice: Option<Choice>) -> bool {
-        let Some(segment) = self.current() else { return false };
-        let fits = if choice.is_some() { bytes == segment.bytes } else { bytes <= segment.bytes - self.taken };
-        let is_next = fits && segment.choice == choice && segment.offset.checked_add(self.taken) == Some(address);
-        self.taken = segment.bytes.min(self.taken.saturating_add(bytes));
-        is_next
+    /// Returns whether these bytes come next. A chosen segment holds the weights of one product. Any other product's may go
+    /// on into the next segment.
+    fn take(&mut self, mut address: u64, mut bytes: u64, choice: Option<Choice>) -> bool {
+        while let Some(segment) = self.current() {
+            let (part, fits) = (bytes.min(segment.bytes - self.taken), choice.is_none() || bytes == segment.bytes);
+            let is_next = fits && segment.choice == choice && segment.offset.checked_add(self.taken) == Some(address);
+            self.taken += part;
+            (address, bytes) = (address.saturating_add(part), bytes - part);
+            if !is_next || bytes == 0 {
+                return is_next;
+            }
+        }
+        false
     }
 }

@@ -28,6 +28,8 @@ pub struct Manifest {
     pub pool_pages: Option<u32>,
     /// How many versions of the state there are for all slots together, or 0 if there is no state.
     pub state_versions: u32,
+    /// The most tokens that a round guesses, or 0.
+    pub drafts: u32,
     /// Whether the machine code relies on the minus-zero codes of BFP4 and BFP2.
     pub minus_zero: bool,
     pub chips: Vec<Chip>,

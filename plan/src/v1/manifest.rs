@@ -164,6 +164,7 @@ impl From<Manifest> for model::Manifest {
             vocabulary_size: stored.vocabulary_size,
             pool_pages: None,
             state_versions: if stored.recurrent { stored.slots.saturating_mul(2) } else { 0 },
+            drafts: 0,
             minus_zero: stored.minus_zero,
             chips: vec![model::Chip { streams: convert(stored.streams) }],
             buffers,

@@ -1,6 +1,6 @@
 //! Lends the pool's pages and the versions of the state to jobs.
 
-use vttc_plan::mailbox::{Lease, NO_PAGE};
+use vttc_plan::mailbox::{Lease, NO_PAGE, drafting};
 
 use super::checkpoints::{Checkpoints, Reason};
 use super::pages::{Match, PAGE, Pages};
@@ -134,6 +134,7 @@ impl Pool {
             version: checkpoint.map_or(versions[0], |it| it.1),
             checkpoints: std::array::from_fn(|index| stretch(index).map_or(0, |it| it.end.min(1 << 30) as u32)),
             versions,
+            drafting: drafting::ADAPTIVE,
         };
         self.loans[slot] = Some(loan);
         Ok((start, lease))

@@ -34,10 +34,11 @@ pub struct Slot {
     pub request: Request,
     /// The prompt and what has been generated.
     pub tokens: Vec<u32>,
-    /// These three are as in [`super::Job`].
+    /// These four are as in [`super::Job`].
     pub reuse: bool,
     pub checkpoint: usize,
     pub skip: usize,
+    pub drafting: u32,
     /// The job's number, in order of arrival.
     pub arrival: u64,
     /// How much of the prompt was in the cache, once the job has started.
@@ -56,6 +57,7 @@ impl Slot {
             reuse: false,
             checkpoint: 0,
             skip: 0,
+            drafting: 0,
             arrival: 0,
             reused: None,
             is_cancelled: false,
@@ -101,7 +103,8 @@ impl Engine {
                 }
                 Cache::Pool(pool) => match pool.admit(index, &wanted) {
                     Ok((start, lease)) => {
-                        let pages = pool.pages_of(index).to_vec();
+                        let (pages, lease) =
+                            (pool.pages_of(index).to_vec(), Lease { drafting: slot.drafting, ..lease });
                         self.write_pages(index, 0, &pages)?;
                         self.write_request(index + 1, Lease::OFFSET, lease.as_bytes())?;
                         self.hand_over(index, start)?;

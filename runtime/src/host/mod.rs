@@ -98,8 +98,8 @@ impl Host {
         self.read(Spot { buffer: manifest.ports[port::EVENTS], record: 0, offset: 0 }, events.as_mut_bytes())?;
         self.silence = (events, if events == self.silence.0 { self.silence.1 + 1 } else { 0 });
 
-        // Every step feeds a position, so an honest scheduler cannot be silent for longer than this.
-        let talks = self.silence.1 <= u64::from(manifest.slots) * u64::from(manifest.context) + 8;
+        // Every step feeds a position to the model or its drafter, so an honest scheduler cannot be silent for longer.
+        let talks = self.silence.1 <= 2 * u64::from(manifest.slots) * (u64::from(manifest.context) + 8);
         let trace = manifest
             .traces
             .get(step.trace as usize)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use vttc_isa::tile::{ALL_HELD, NCRISC_ENTRY, NCRISC_ENTRY_ON, SOFT_RESET, TRISC_ENTRIES_ON, trisc_entry};
-use vttc_plan::{BufferId, CheckedPlan, Manifest, Overlays, Segment, Stream, abi};
+use vttc_plan::{BufferId, CheckedPlan, Manifest, Overlays, Segment, Stream, Trace, abi};
 use zerocopy::IntoBytes;
 
 use super::map::Map;
@@ -118,7 +118,12 @@ fn low_words(manifest: &Manifest, map: &Map, core: usize, host_address: u64) -> 
     put(abi::BROADCAST_TILES, &[corners]);
     put(abi::BROADCAST_ACKS, &[acknowledgements]);
     put(abi::HOST_ADDRESS, &[host_address as u32, (host_address >> 32) as u32]);
-    let [offset, body_bytes, bytes] = stream_words(stream)?;
+    let ranges = manifest.traces.iter().map(|trace| stream_ranges(stream, trace)).collect::<Result<Vec<_>, Error>>()?;
+    if ranges.len() > abi::MAX_TRACES {
+        return Err(Error::Unsupported("has more traces than a core has room for"));
+    }
+    let [offset, _, body_bytes, bytes] = ranges[1];
+    put(abi::STREAM_RANGES, ranges.as_flattened());
     put(abi::STREAM_TILE, &[stream_tiles[core]]);
     put(abi::STREAM_OFFSET, &[offset]);
     put(abi::STREAM_BODY_BYTES, &[body_bytes]);
@@ -130,14 +135,20 @@ fn low_words(manifest: &Manifest, map: &Map, core: usize, host_address: u64) -> 
     Ok(words)
 }
 
-/// The streamer reads one range of a bank: a segment for the body, and right after it one for the head.
-fn stream_words(stream: &Stream) -> Result<[u32; 3], Error> {
-    match stream.segments[..] {
-        [Segment { offset, bytes, choice: None }, head @ Segment { choice: None, .. }]
-            if offset.checked_add(bytes) == Some(head.offset) =>
+/// A trace's words of [`abi::STREAM_RANGES`].
+fn stream_ranges(stream: &Stream, trace: &Trace) -> Result<[u32; 4], Error> {
+    let mut ranges = [[0u32; 2]; 2];
+    for (index, phase) in trace.phases.iter().enumerate() {
+        for &Segment { offset, bytes, choice } in
+            &stream.segments[phase.segments.start as usize..phase.segments.end as usize]
         {
-            Ok([offset, bytes, stream.bytes()].map(|word| word as u32))
+            let follows = |range: &&mut [u32; 2]| range[1] == 0 || u64::from(range[0]) + u64::from(range[1]) == offset;
+            let range = ranges.get_mut(index).filter(follows).filter(|_| choice.is_none());
+            let [start, length] =
+                range.ok_or(Error::Unsupported("streams a phase's weights from more than one range of a bank"))?;
+            (*start, *length) = ((offset as u32).wrapping_sub(*length), length.wrapping_add(bytes as u32));
         }
-        _ => Err(Error::Unsupported("streams its weights from more than one range of a bank")),
     }
+    let [[body, body_bytes], [head, head_bytes]] = ranges;
+    Ok([body, head.wrapping_sub(body_bytes), body_bytes, body_bytes.wrapping_add(head_bytes)])
 }
