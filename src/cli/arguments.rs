@@ -195,8 +195,9 @@ impl PlanArguments {
             return self.open(monitor);
         }
         let context = codegen::Context::AtMost(positions.min(MAX_CONTEXT));
-        let options = Options { context, ..self.options.options().for_compiler() };
-        Ok(Input::Model(Box::new(Compilation::new(&self.path, options, monitor)?)))
+        let asked = self.options.options();
+        let compilation = Compilation::new(&self.path, Options { context, ..asked.for_compiler() }, monitor)?;
+        Ok(Input::Model(Box::new(compilation.drafting(&asked, monitor)?)))
     }
 
     /// What no output may replace, given the result of [`PlanArguments::open`].

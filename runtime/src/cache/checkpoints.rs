@@ -71,10 +71,13 @@ impl Checkpoints {
         own.rank = (self.clock + if own.reason == Reason::Fork { 2 * count } else { 0 }, own.reason);
     }
 
-    /// Keeps a checkpoint as it is while a job reads it.
-    pub fn hold(&mut self, version: u32) {
-        self.versions[version as usize].users += 1;
+    /// Keeps a checkpoint as it is while a job reads it. Unless the job's next turn wants it again, it is evicted before the
+    /// checkpoint that this job leaves for that turn.
+    pub fn hold(&mut self, version: u32, is_wanted: bool) {
         self.touch(version);
+        let own = &mut self.versions[version as usize];
+        own.users += 1;
+        own.rank.1 = if is_wanted { own.reason } else { Reason::End };
     }
 
     pub fn let_go(&mut self, version: u32) {

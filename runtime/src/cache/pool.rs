@@ -207,7 +207,7 @@ impl Pool {
 
         let mut first = in_place.map(|version| checkpoints.overwrite(version));
         loan.read_version = loan.read_version.filter(|_| in_place.is_none());
-        loan.read_version.inspect(|&version| checkpoints.hold(version));
+        loan.read_version.inspect(|&version| checkpoints.hold(version, is_wanted));
         let mut start = loan.start;
         for (end, reason) in stops.into_iter().chain([(usize::MAX, Reason::End)]) {
             let version = first.take().unwrap_or_else(|| checkpoints.take());
