@@ -16,10 +16,10 @@ const FAVOURITE: usize = 5;
 
 fn predictable(config: &Config, sandbox: &Sandbox, name: &str) {
     let (mut gguf, mut bias) = (config.gguf(), vec![0.0; config.vocabulary]);
-    bias[FAVOURITE] = 8.2;
+    bias[FAVOURITE] = 8.7;
     // These leave the other logits close together.
     for norm in gguf.tensors.iter_mut().filter(|it| it.name == "output_norm.weight" || it.name.contains("head_norm")) {
-        *norm = Tensor::f32(&norm.name, &norm.shape, &vec![0.15; config.hidden]);
+        *norm = Tensor::f32(&norm.name, &norm.shape, &vec![0.3 / (config.hidden as f32).sqrt(); config.hidden]);
     }
     gguf.tensors.push(Tensor::f32("output.bias", &[config.vocabulary], &bias));
     gguf.write(&sandbox.path(name)).unwrap();
@@ -88,7 +88,7 @@ fn any_number_of_drafts_may_be_kept_from_each_source() {
             &mut plans(&config, &format!("--draft {source} --drafts 7")).map(|plan| load(&plan, host()));
         engine.scramble(0x7FC0_0001).unwrap();
         // The second runs to the end of the context.
-        let all = [job(0, 20, 400), job(1, 560, 400), job(2, 100, 100)].map(|job| rounds(engine, alone, &job)).concat();
+        let all = [job(0, 20, 600), job(1, 560, 400), job(2, 100, 100)].map(|job| rounds(engine, alone, &job)).concat();
         assert_eq!(BTreeSet::from_iter(all.iter().map(|round| round.0)), BTreeSet::from_iter(0..=7), "{source}");
         assert!(all.iter().any(|(kept, start)| start / 128 != (start + kept) / 128), "{source}: none crossed a page");
     }
