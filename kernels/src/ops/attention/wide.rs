@@ -155,11 +155,12 @@ impl Wide {
                 start_reading(values, values_at);
             }
             whole.soften(&shared, head, row, block);
+            // Every piece gets them now, since joining one piece's rows overwrites a part of the state.
+            b.each(values.pieces, |piece| head.flush_weights(piece * head.all.bytes() + heads_at));
             b.wait();
             b.each(values.pieces, |piece| {
                 let (shared, at) = (shared_for(values), piece * head.all.bytes() + heads_at);
                 shared.cached.fetch(b, piece * values.piece.cache.record_bytes() + values_at, masks);
-                head.flush_weights(at);
                 values.piece.weigh(&shared, head, at);
                 let goes_on = (block + whole.ways()).less(end);
                 b.when(goes_on, || head.flush_sums(at));
