@@ -48,6 +48,17 @@ each_agrees!(
     nemotron_agrees "nemotron-f32"
 );
 
+/// Four cores do not divide the three heads, so a core goes on from one head's matrix to the next one's.
+#[test]
+fn each_heads_matrix_meets_that_heads_values() {
+    let sandbox = Sandbox::with_preset("deepseek2-q4_k_m");
+    let run = |device: &str| {
+        let command = format!("run model.gguf --ids 5 -n 2 --ignore-eos --ctx 64 --cores 4 --device {device}");
+        sandbox.json(&command)["runs"].take()
+    };
+    assert_eq!(run("emu:1"), run("host"));
+}
+
 /// With 32 heads, a long head has three ways, so each takes several blocks of this prompt.
 #[test]
 fn long_heads_stay_inside_their_bounds_over_many_blocks() {

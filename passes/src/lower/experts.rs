@@ -151,7 +151,9 @@ impl Lowering<'_> {
             graph[source].op == Op::Experts(ExpertOp::Product) && graph.operands(source).contains(&route)
         };
         let starts_early = graph.operands(x).into_iter().any(is_same_layer);
-        let has_one_input = !layer.mixture.has_table() && matches!(graph[graph.operands(x)[0]].ty, Type::Plane { .. });
+        let is_dealt = matches!(graph[x].op, Op::Experts(ExpertOp::Deal { .. }));
+        let is_plane = matches!(graph[graph.operands(x)[0]].ty, Type::Plane { .. });
+        let has_one_input = !layer.mixture.has_table() && is_plane && !is_dealt;
         let is_staggered = graph.users(x).any(|other| other < value);
         let (cores, banks) = (self.options().cores, self.options().target.banks());
         let kernel = BlockExperts { layer, product, starts_early, has_one_input, is_staggered, cores, banks };
