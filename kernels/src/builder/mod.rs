@@ -51,7 +51,8 @@ pub enum Statement {
     NextItem {
         to: S,
     },
-    PrepareRelay,
+    /// With the address of the face that adds the weights' offset.
+    PrepareRelay(u32),
     /// From here to [`Statement::FinishRelay`], TRISC1 has the SFPU.
     StartRelay {
         relay: Relay,

@@ -112,6 +112,9 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
                 if let Statement::EndSweep(attend::Sweep { task: attend::Task::Score(_), .. }) = statement {
                     vectors.restore_constants(&mut core);
                 }
+                if matches!(statement, Statement::FinishRelay) {
+                    vectors.take_back(&mut core);
+                }
             }
         }
         if vectors.has_overflowed() {
@@ -132,7 +135,7 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, shape
         Statement::AwaitBroadcast { end } => core.await_broadcast(register(*end)),
         Statement::Pump => core.pump(),
         Statement::NextItem { to } => core.next_item(register(*to)),
-        Statement::PrepareRelay => feeder::prepare(core),
+        Statement::PrepareRelay(eights_at) => feeder::prepare(core, *eights_at),
         Statement::StartRelay { relay, tiles } => feeder::start(core, *relay, word(*tiles)),
         Statement::RelayTile { relay, operands, staging } => feeder::tile(core, *relay, operands.map(word), *staging),
         Statement::FinishRelay => feeder::finish(core),

@@ -83,14 +83,10 @@ impl Registers {
             .map(|(index, &bits)| (count(index) * if bits >> 16 != 0 && bits << 16 != 0 { 2 } else { 1 }, bits))
             .collect();
         popular.sort_unstable_by(|a, b| b.cmp(a));
-        for ((_, bits), register) in popular.into_iter().zip(SETTABLE) {
-            load_constant(core, 0, bits);
-            core.sfpu(SFPCONFIG.with([register, 0]));
-            fixed.push((bits, register));
-        }
+        fixed.extend(popular.into_iter().map(|(_, bits)| bits).zip(SETTABLE));
         let positions = |wanted: &dyn Fn(&Item) -> bool| (0..items.len()).filter(|&at| wanted(&items[at])).collect();
         let joins = |item: &Item| matches!(item, Item::Label(_) | Item::Branch { .. });
-        Registers {
+        let registers = Registers {
             held: [None; 8],
             spills: [None; SPILLS],
             has_overflowed: false,
@@ -101,6 +97,16 @@ impl Registers {
             joins: positions(&joins),
             handovers: positions(&|item| joins(item) || item.touches_cells()),
             position: 0,
+        };
+        registers.set_constants(core);
+        registers
+    }
+
+    /// Uses register 0.
+    pub fn set_constants(&self, core: &mut Core) {
+        for &(bits, register) in self.fixed.iter().filter(|(_, register)| SETTABLE.contains(register)) {
+            load_constant(core, 0, bits);
+            core.sfpu(SFPCONFIG.with([register, 0]));
         }
     }
 

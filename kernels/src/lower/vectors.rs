@@ -14,7 +14,7 @@ pub const LANE_INDEX: u32 = 15;
 pub const NEGATE_ADDEND: u32 = 2;
 /// What a swap leaves in its first register.
 const KEEP_SMALLER: u32 = 1;
-const KEEP_LARGER: u32 = 9;
+pub const KEEP_LARGER: u32 = 9;
 
 pub struct Vectors(Registers);
 
@@ -37,6 +37,12 @@ impl Vectors {
 
     pub fn forget_all(&mut self, core: &mut Core) {
         self.0.forget_all(core);
+    }
+
+    /// After another thread has had the SFPU.
+    pub fn take_back(&mut self, core: &mut Core) {
+        self.0.forget_all(core);
+        self.0.set_constants(core);
     }
 
     pub fn op(&mut self, core: &mut Core, position: usize, op: VectorOp, to: V, from: [V; 3]) {

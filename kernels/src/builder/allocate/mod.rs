@@ -75,7 +75,7 @@ impl Statement {
             Statement::ReleaseTile { .. }
             | Statement::ReadAs(_)
             | Statement::Pump
-            | Statement::PrepareRelay
+            | Statement::PrepareRelay(_)
             | Statement::FinishRelay => (vec![], None),
             Statement::Lane(inst) => match inst {
                 Inst::Scalar { to, a, b, .. } => (vec![a, b], Some(to)),

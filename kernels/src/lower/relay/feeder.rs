@@ -7,8 +7,9 @@ use vttc_plan::tile::TILE_COLUMNS;
 
 use super::semaphore;
 use super::{HALF_ROWS, LEG_SPANS, PART_ROWS, Relay, row, scaler};
+use crate::builder::Source as Sheet;
 use crate::lower::Word;
-use crate::lower::core::{Core, EIGHTS};
+use crate::lower::core::Core;
 use crate::lower::registers::{BITS, load_constant};
 use crate::lower::units::*;
 use crate::lower::vectors::LANE_INDEX;
@@ -28,8 +29,9 @@ pub fn start(core: &mut Core, relay: Relay, tiles: Word) {
     core.asm.tensix(SETADCXX.with([UNPACKER_B, 0, 16 * RUN_ROWS * relay.octets - 1]));
 }
 
-/// Fills in [`row::BYTE_SHIFTS`], and leaves the face of eights in both banks of SrcA.
-pub fn prepare(core: &mut Core) {
+/// Fills in [`row::BYTE_SHIFTS`], and leaves the face of eights at this address in both banks of SrcA.
+pub fn prepare(core: &mut Core, eights_at: u32) {
+    core.land_stores();
     // The first two rows have their byte in the lower half of a half-word, and the last two in the upper.
     for (from, left) in [(LANE_INDEX, -5i32), (0, 3)] {
         core.sfpu(SFPSHFT.with([0, from, left as u32 & 0xFFF, 5]));
@@ -41,8 +43,10 @@ pub fn prepare(core: &mut Core) {
         core.sfpu(SFPSTORE.with([2, BITS, HALF_ROWS * group + row::BYTE_SHIFTS]));
     }
     core.select_numbers();
-    let eights =
-        [(A_ADDRESS, Setting::Address(Word::Known(EIGHTS), 0)), (A_DESTINATION, Setting::Value(64 + 16 * EIGHTS_FACE))];
+    let eights = [
+        (A_ADDRESS, Setting::Address(Word::Known(eights_at), 0)),
+        (A_DESTINATION, Setting::Value(64 + 16 * EIGHTS_FACE)),
+    ];
     core.configure(UNPACKERS, &[&eights[..], &sheet_format(BF16)].concat());
     core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, 255]));
     (0..2).for_each(|_| core.asm.tensix(UNPACR.with([0, 0, 0, 1, 1, 1])));
@@ -71,7 +75,12 @@ pub fn tile(core: &mut Core, relay: Relay, [tile, activations]: [Word; 2], stagi
     // Unpacking to Dst cannot overlap with the matrix unit, so it goes at the ends of the tile, while the scaler is in
     // a last leg, which is long. That leg must not read what the second half gets early, and with minima it would.
     feeder.open(0, 0);
-    if relay.format.has_minimum() {
+    if relay.has_float_scales() {
+        // No tile before it is still being scaled.
+        feeder.fetch_float_scales();
+        feeder.fetch_units(0);
+        feeder.stretch(&legs);
+    } else if relay.format.has_minimum() {
         feeder.fetch_scales(&[(0, 0), (0, 1), (0, 2)]);
         feeder.fetch_units(0);
         feeder.stretch(&legs[..1]);
@@ -148,6 +157,15 @@ impl Feeder<'_, '_> {
         self.core.scatter(self.tile, self.relay.format.scales_offset(TILE_COLUMNS) as u32, pieces);
     }
 
+    fn fetch_float_scales(&mut self) {
+        let Relay { format, columns, .. } = self.relay;
+        let count = format.half_words(columns) as u32;
+        let pieces = (0..count.div_ceil(4)).flat_map(|index| {
+            [0, HALF_ROWS].map(|half| (4 * index, (count - 4 * index).min(4), half + row::words(index as usize)))
+        });
+        self.core.scatter(self.tile, format.scales_offset(columns) as u32, pieces);
+    }
+
     fn fetch_units(&mut self, group: u32) {
         let piece = |octet: u32| (octet * OCTET_UNITS_BYTES / 64, 4, HALF_ROWS * group + row::UNITS + OCTET * octet);
         self.core.scatter(self.activations, self.relay.activations.unit_offset(0), (0..self.relay.octets).map(piece));
@@ -187,7 +205,7 @@ impl Feeder<'_, '_> {
         if has_minima {
             self.core.pack(16);
         }
-        (0..LEG_SPANS as u32).for_each(|span| self.clear(half + row::SUMS + PART_ROWS * span));
+        (0..self.relay.spans_in(leg)).for_each(|span| self.clear(half + row::SUMS + PART_ROWS * span));
         if has_minima {
             self.core.settle(PACKER);
             self.clear(half + row::MINIMA);
@@ -208,22 +226,18 @@ impl Feeder<'_, '_> {
     /// A leg starts with the sheet that the unpacker is set up for from the `latest` turn.
     fn turns(&self, leg: usize, group: u32, latest: Option<Source>) -> Vec<Turn> {
         let (format, half) = (self.relay.format, HALF_ROWS * group);
-        let runs = (LEG_SPANS * format.span / 32) as u32;
-        let mut sheets: Vec<usize> = (0..format.sheets.len()).collect();
+        let [first_run, runs] =
+            [(LEG_SPANS * leg) as u32, self.relay.spans_in(leg)].map(|spans| spans * format.span as u32 / 32);
+        let mut sheets: Vec<usize> = (0..self.relay.sheets.iter().flatten().count()).collect();
         sheets.sort_by_key(|&sheet| latest != Some(Source::Sheet(sheet)));
         let turn = |sheet: usize, index: u32| {
             let sums = |slice: u32| half + row::SUMS + (32 * index + 16 * slice) / format.span as u32 * PART_ROWS;
             let slices = |faces: [u32; 2]| [0, 1].map(|slice| ([faces[slice as usize], OCTET * slice, 0], sums(slice)));
             let (products, repeats) = match sheet {
-                0 => ([slices(FACES), slices([EIGHTS_FACE; 2])].concat(), 1),
-                _ => (slices(FACES).into(), HIGH_SHEET_REPEATS),
+                0 if self.relay.offset() != 0 => ([slices(FACES), slices([EIGHTS_FACE; 2])].concat(), 1),
+                _ => (slices(FACES).into(), if self.sheet(sheet).1 == BFP2 { HIGH_SHEET_REPEATS } else { 1 }),
             };
-            Turn {
-                leg,
-                aim: Aim { source: Source::Sheet(sheet), group, run: runs * leg as u32 + index },
-                products,
-                repeats,
-            }
+            Turn { leg, aim: Aim { source: Source::Sheet(sheet), group, run: first_run + index }, products, repeats }
         };
         let mut turns: Vec<Turn> =
             sheets.iter().flat_map(|&sheet| (0..runs).map(move |index| turn(sheet, index))).collect();
@@ -255,12 +269,19 @@ impl Feeder<'_, '_> {
         self.aim = Some(Aim { run: run + 1, ..aim });
     }
 
+    /// Its address and its format.
+    fn sheet(&self, index: usize) -> (Setting, u32) {
+        let (address, bits) = match self.relay.sheets[index] {
+            Some(Sheet::Tile { offset, bits }) => (Setting::Address(self.tile, offset), bits),
+            Some(Sheet::Scratch { address, bits }) => (Setting::Address(Word::Known(address), 0), bits),
+            _ => unreachable!("a turn takes a sheet of weights"),
+        };
+        (address, if bits == 2 { BFP2 } else { BFP4 })
+    }
+
     fn set_source(&mut self, source: Source) {
         let (address, format) = match source {
-            Source::Sheet(index) => (
-                Setting::Address(self.tile, self.relay.format.sheet_offset(index, TILE_COLUMNS) as u32),
-                if self.relay.format.sheets[index].bits == 2 { BFP2 } else { BFP4 },
-            ),
+            Source::Sheet(index) => self.sheet(index),
             Source::Minima => (Setting::Address(Word::Known(self.staging), 0), BF16),
         };
         let mut settings = vec![(A_ADDRESS, address)];

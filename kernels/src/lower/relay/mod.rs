@@ -5,6 +5,9 @@
 //!
 //! The feeder clears a half with ZEROACC, which must not run beside the scaler's stores, whatever their rows. So it
 //! clears a half as soon as it has it back, and the scaler's next leg waits for that before its first store.
+//!
+//! A relay runs through a whole band if it can. Otherwise it goes tile by tile, and in between TRISC0 has the SFPU for a
+//! pre-pass.
 
 pub mod feeder;
 pub mod scaler;
@@ -12,6 +15,8 @@ pub mod scaler;
 use vttc_plan::Product;
 use vttc_plan::activations::{Activations, OCTET};
 use vttc_plan::tile::{Format, Scales, TILE_COLUMNS};
+
+use crate::builder::Source;
 
 /// Where the parts of a half start. Each has a row for each of 32 tokens.
 mod row {
@@ -37,8 +42,6 @@ mod row {
 const HALF_ROWS: u32 = 256;
 const PART_ROWS: u32 = 32;
 const LEG_SPANS: usize = 4;
-/// What the feeder adds to each weight's codes, from a face of its own.
-const OFFSET: i8 = 8;
 /// The handoff's word has 11 bits for them.
 const MAX_TILES: u32 = 1 << 11;
 
@@ -48,27 +51,53 @@ pub struct Relay {
     /// The layout of the activations, of which only the first `octets` are multiplied.
     pub activations: Activations,
     pub octets: u32,
-    /// Whether each leg's sum starts from nothing, as where the product has four.
+    /// Whether each leg's sum starts from nothing, as where the product has legs of its own.
     pub restarts: bool,
+    /// Of its tiles.
+    pub columns: usize,
+    /// What the unpacker reads. A sheet of 2 bits counts 16 times.
+    pub sheets: [Option<Source>; 2],
 }
 
 impl Relay {
     /// Dst is cleared 16 rows at a time.
     pub const LEAST_OCTETS: u32 = 2;
 
-    /// `None` unless the sheets need no pre-pass, and the scales come four to a vector.
+    /// `None` unless a span's sheets can go to one sum, and its scales come four to a vector.
     pub fn of(product: &Product, format: &'static Format) -> Option<Relay> {
-        let is_direct = match format.sheets {
-            [low] => low.bits == 4 && low.values[..2] == [OFFSET, OFFSET + 1],
-            [low, high] => low.values[..2] == [OFFSET, OFFSET + 1] && high.bits == 2 && high.values[..2] == [0, 16],
+        let (low, high) = format.sheets.split_first()?;
+        let has_one_sum = low.bits == 4
+            && [[8, 9], [0, 1], [-8, -7]].contains(low.values.first_chunk()?)
+            && high.iter().all(|high| high.bits <= 2 && high.values[..2] == [0, 16]);
+        let in_quads = match format.scales {
+            Scales::Nested { bits: 6, minimum: true, .. } | Scales::Nested { bits: 8, .. } => format.fuses(1),
+            Scales::Halves { minimum: false } | Scales::Exponents => true,
             _ => false,
         };
-        let in_quads =
-            matches!(format.scales, Scales::Nested { bits: 6, minimum: true, .. } | Scales::Nested { bits: 8, .. });
         let fits = product.tokens >= Self::LEAST_OCTETS * OCTET && product.columns < MAX_TILES * TILE_COLUMNS as u32;
-        let (activations, fuses) = (product.activations(), product.digits == 1 && format.fuses(1));
-        let relay = Relay { format, activations, octets: activations.octets(), restarts: product.legs > 1 };
-        (is_direct && in_quads && fits && fuses).then_some(relay)
+        let sheets = [0, 1].map(|index| {
+            let bits = format.sheets.get(index)?.bits;
+            Some(Source::Tile { offset: format.sheet_offset(index, TILE_COLUMNS) as u32, bits })
+        });
+        let (activations, restarts) = (product.activations(), product.legs > 1);
+        let legs_agree = !restarts || product.legs as usize * LEG_SPANS * format.span == TILE_COLUMNS;
+        let relay =
+            Relay { format, activations, octets: activations.octets(), restarts, columns: TILE_COLUMNS, sheets };
+        (has_one_sum && in_quads && fits && legs_agree && product.digits == 1).then_some(relay)
+    }
+
+    /// Its sheets are then those that a pre-pass gives.
+    pub fn goes_by_tile(self) -> bool {
+        self.has_float_scales() || self.format.sheets.iter().any(|sheet| sheet.bits == 1)
+    }
+
+    /// What the feeder adds to each weight's codes, from a face of its own: 8, 0 or -8.
+    pub fn offset(self) -> i8 {
+        self.format.sheets[0].values[0]
+    }
+
+    fn has_float_scales(self) -> bool {
+        !matches!(self.format.scales, Scales::Nested { .. })
     }
 
     /// The first of the cells in which a group's totals end: for each four tokens, the even outputs and then the odd.
@@ -77,7 +106,12 @@ impl Relay {
     }
 
     fn legs(self) -> usize {
-        TILE_COLUMNS / self.format.span / LEG_SPANS
+        (self.columns / self.format.span).div_ceil(LEG_SPANS)
+    }
+
+    /// Only the last leg of a short tile has fewer than all.
+    fn spans_in(self, leg: usize) -> u32 {
+        (self.columns / self.format.span - leg * LEG_SPANS).min(LEG_SPANS) as u32
     }
 
     /// The half-words that the scaler finds at each of [`row::words`], as runs of a start and a length. The first has

@@ -10,7 +10,7 @@ use super::semaphore;
 use super::{HALF_ROWS, LEG_SPANS, PART_ROWS, Relay, row};
 use crate::lower::core::Core;
 use crate::lower::registers::{BITS, ONE, ZERO, load_constant};
-use crate::lower::vectors::NEGATE_ADDEND;
+use crate::lower::vectors::{KEEP_LARGER, NEGATE_ADDEND};
 
 /// The routine takes the number of tiles in this register.
 pub const TILES: Reg = Reg(14);
@@ -30,6 +30,9 @@ const HALF_BIAS: (u32, u32) = (11, 112 << 23);
 const TWO: (u32, u32) = (12, 2f32.to_bits());
 const LEAST_HALF: (u32, u32) = (13, (-1f32 / 16384.0).to_bits());
 const TOP_OF_MINIMUM: (u32, u32) = (14, 0x30);
+/// In their place where the scales are exponents.
+const LEAST_EXPONENT: (u32, u32) = (11, 1);
+const MINUS_ONE: (u32, u32) = (12, u32::MAX);
 
 /// Puts TRISC1's thread into the state that its routines start from.
 pub fn settle_thread(core: &mut Core) {
@@ -41,7 +44,11 @@ pub fn settle_thread(core: &mut Core) {
 }
 
 pub fn assemble(core: &mut Core, relay: Relay) {
-    for (register, bits) in [HALF_BIAS, TWO, LEAST_HALF, TOP_OF_MINIMUM] {
+    let constants: &[(u32, u32)] = match relay.format.scales {
+        Scales::Exponents => &[LEAST_EXPONENT, MINUS_ONE],
+        _ => &[HALF_BIAS, TWO, LEAST_HALF, TOP_OF_MINIMUM],
+    };
+    for &(register, bits) in constants {
         load_constant(core, 0, bits);
         core.sfpu(SFPCONFIG.with([register, 0]));
     }
@@ -80,13 +87,22 @@ impl Scaler<'_, '_> {
         if leg == 0 && self.relay.format.has_minimum() {
             self.face_of_minima();
         }
-        self.scales(leg);
-        if is_last {
-            self.outer_scales();
+        match self.relay.format.scales {
+            Scales::Exponents => self.exponents(leg),
+            Scales::Halves { .. } => {
+                self.half_floats(row::words(leg), 0..4);
+                self.core.sfpu(SFPTRANSP.with([]));
+            }
+            Scales::Nested { .. } => {
+                self.scales(leg);
+                if is_last {
+                    self.half_floats(row::words(0), 5..8);
+                }
+                self.core.sfpu(SFPTRANSP.with([]));
+            }
         }
-        self.core.sfpu(SFPTRANSP.with([]));
         self.before_storing();
-        self.sweep(leg == 0, is_last);
+        self.sweep(leg, is_last);
     }
 
     fn before_storing(&mut self) {
@@ -137,10 +153,27 @@ impl Scaler<'_, '_> {
         (0..4).for_each(|to| self.core.slow(SFPMAD.with([to, TERM, ONE, SUM, 0]), to, [TERM, ONE, SUM]));
     }
 
-    /// Leaves d and dmin in the first rows of each of registers 4 to 7, by the same ops as `half_to_float`.
-    fn outer_scales(&mut self) {
+    /// Leaves each of the leg's four scales in all rows of one of registers 0 to 3. A half-word has two spans' exponents.
+    fn exponents(&mut self, leg: usize) {
+        self.core.sfpu(self.load(TERM, row::words(0)));
+        for (to, start) in [(0, 0), (4, 8)] {
+            self.cut(to, TERM, start, 8);
+            self.core.hasty(SFPSWAP.with([to, LEAST_EXPONENT.0, KEEP_LARGER]), &[to]);
+            self.core.sfpu(SFPNOP.with([]));
+            self.core.sfpu(SFPIADD.with([to, MINUS_ONE.0, 4]));
+            self.shift(to, to, 23);
+        }
+        [1, 2, 3, 5, 6, 7].into_iter().for_each(|to| self.core.sfpu(SFPMOV.with([to, to & 4])));
+        self.core.sfpu(SFPTRANSP.with([]));
+        let moves: &[[u32; 2]] = if leg == 0 { &[[2, 1], [1, 4], [3, 5]] } else { &[[0, 2], [1, 6], [2, 3], [3, 7]] };
+        moves.iter().for_each(|&registers| self.core.sfpu(SFPMOV.with(registers)));
+    }
+
+    /// Leaves the four f16 from this row on in the rows of register 4 and of its `copies`, by the same ops as
+    /// `half_to_float`.
+    fn half_floats(&mut self, row: u32, copies: std::ops::Range<u32>) {
         let [sign, normal, magnitude] = [4, 5, 6];
-        self.core.sfpu(self.load(sign, row::words(0)));
+        self.core.sfpu(self.load(sign, row));
         let low_half = if self.group == 0 { sign } else { normal };
         self.shift(low_half, sign, -16 * self.group as i32);
         self.shift(normal, low_half, 17);
@@ -151,7 +184,7 @@ impl Scaler<'_, '_> {
         self.core.hasty(SFPSWAP.with([magnitude, normal, 1]), &[magnitude, normal]);
         self.core.sfpu(SFPNOP.with([]));
         self.core.sfpu(SFPSETSGN.with([sign, magnitude]));
-        (5..8).for_each(|to| self.core.sfpu(SFPMOV.with([to, sign])));
+        copies.for_each(|to| self.core.sfpu(SFPMOV.with([to, sign])));
     }
 
     /// The eight minima, then each times 64, to meet the digits of the activations' sums. A byte has one of the last
@@ -181,20 +214,50 @@ impl Scaler<'_, '_> {
     }
 
     /// Applies the scales to each octet. Dst's counter advances, so the first octet's instructions serve them all.
-    fn sweep(&mut self, is_first: bool, is_last: bool) {
+    fn sweep(&mut self, leg: usize, is_last: bool) {
         self.core.sfpu(self.load(TERM, row::SUMS));
-        if is_last && !self.relay.format.has_minimum() {
+        if is_last && !self.relay.format.has_minimum() && !self.relay.has_float_scales() {
             self.core.sfpu(self.load_units(OUTER_MINIMUM, 0));
         }
         let result = self.address(if is_last { row::TOTALS } else { row::PARTIAL });
         let store = |quad: u32, mode: u32| SFPSTORE_AND_STEP.with([SUM, BITS, mode, result + 4 * quad]);
-        let octet = [self.quad(0, is_first, is_last), vec![store(0, 0)], self.quad(1, is_first, is_last)].concat();
+        let quad = |quad: u32| match self.relay.has_float_scales() {
+            true => self.quad_of_floats(quad, leg, is_last),
+            false => self.quad(quad, leg == 0, is_last),
+        };
+        let octet = [quad(0), vec![store(0, 0)], quad(1)].concat();
         let recorded = octet.len().min(REPLAY_ENTRIES);
         for index in 0..self.relay.octets {
             self.core.asm.tensix(REPLAY.with([recorded as u32, if index == 0 { 3 } else { 0 }]));
             octet[if index == 0 { 0 } else { recorded }..].iter().for_each(|&instruction| self.core.sfpu(instruction));
             self.core.sfpu(store(1, if index + 1 == self.relay.octets { FIRST_OCTET } else { NEXT_OCTET }));
         }
+    }
+
+    /// As [`Scaler::quad`]. A sum times an f16 is rounded before it is added, and times a power of two it is exact.
+    fn quad_of_floats(&self, quad: u32, leg: usize, is_last: bool) -> Vec<Tensix> {
+        let load = |to: u32, row: u32| self.load(to, row + 4 * quad);
+        let multiply = |to: u32, a: u32, b: u32| SFPMAD.with([to, a, b, ZERO, NEGATE_ADDEND]);
+        let add = |term: u32, factor: u32| SFPMAD.with([SUM, term, factor, SUM, 0]);
+        let (spans, term) = (self.relay.spans_in(leg), |span: u32| [TERM, OUTER_MINIMUM][span as usize % 2]);
+        let mut code = Vec::from_iter((leg > 0).then(|| load(SUM, row::PARTIAL)));
+        for span in 0..spans {
+            let next = match span + 1 < spans {
+                true => Some(load(term(span + 1), row::SUMS + PART_ROWS * (span + 1))),
+                false => is_last.then(|| self.load_units(OUTER_SCALE, quad)),
+            };
+            let (first, then) = match self.relay.format.scales {
+                _ if leg == 0 && span == 0 => (multiply(SUM, TERM, 0), None),
+                Scales::Exponents => (add(term(span), span), None),
+                _ => (multiply(term(span), term(span), span), Some(add(term(span), ONE))),
+            };
+            code.extend([Some(first), next, then].into_iter().flatten());
+        }
+        if is_last {
+            code.extend([multiply(SUM, SUM, OUTER_SCALE), load(TERM, row::TOTALS), add(TERM, ONE)]);
+        }
+        code.push(load(TERM, row::SUMS + 4));
+        code
     }
 
     /// Four tokens, up to their store. A load stands between each result and its use, so the next four's first sums are loaded here.

@@ -131,8 +131,11 @@ impl BlockExperts {
             return part_of(team.pieces_before(groups * bands));
         }
         // A relay mostly waits for DRAM, which takes as long for any group. Otherwise the time goes by the octets.
-        let is_relay = band::relay(&self.product.stored(), self.product.safe_codes).is_some();
-        let [of_group, of_octet] = if is_relay { [6u32, 1] } else { [1, 2] };
+        let [of_group, of_octet] = match band::relay(&self.product.stored(), self.product.safe_codes) {
+            Some(relay) if !relay.goes_by_tile() => [6u32, 1],
+            Some(_) => [4, 1],
+            None => [1, 2],
+        };
         let time_before = |group: Scalar<'b>| group * of_group + steering.octets_before(group) * of_octet;
         let start = part_of(time_before(groups) * bands);
         let (group, step) = (b.variable(0u32), b.variable(1u32 << self.layer.mixture.most_groups().ilog2()));

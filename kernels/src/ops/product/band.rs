@@ -10,6 +10,7 @@ use super::digits::{self, PrePass};
 use super::one_tile::OneTile;
 use super::rows::Rows;
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
+use crate::lower::core::EIGHTS;
 use crate::lower::relay::Relay;
 use crate::{RING_SLACK, X};
 
@@ -26,6 +27,18 @@ fn tail(product: &Product) -> usize {
 
 pub fn relay(product: &Product, safe: bool) -> Option<Relay> {
     Relay::of(product, format(product)).filter(|_| !safe)
+}
+
+fn prepare_relay(b: &Builder, relay: Relay) {
+    const FACE_BYTES: u32 = 512;
+    /// Two bf16 that are what a code of -8 unpacks as.
+    const MINUS_EIGHTS: u32 = 0xFF80_FF80;
+    if relay.offset() >= 0 {
+        return b.add(Statement::PrepareRelay(EIGHTS));
+    }
+    let face = b.scratch(FACE_BYTES as usize);
+    b.each(FACE_BYTES / 16, |line| (0..4).for_each(|word| b.store(line * 16u32 + (face + 4 * word), MINUS_EIGHTS)));
+    b.add(Statement::PrepareRelay(face));
 }
 
 fn argument(b: &Builder, index: u8) -> Scalar<'_> {
@@ -49,7 +62,7 @@ pub fn define<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
     // addends of the next, in time that it would otherwise spend waiting.
     let relay = relay(product, safe);
     b.add(Statement::ReadAs(Some(product.activations())));
-    relay.inspect(|_| b.add(Statement::PrepareRelay));
+    relay.inspect(|&relay| prepare_relay(b, relay));
     let buffers = [(); 2].map(|()| Rows::scratch(b, product));
     let (item, unwritten, staged) = (b.variable(b.item()), b.variable(-1), b.variable(buffers[0]));
     b.repeat(|| {
@@ -103,7 +116,7 @@ pub fn with_activations(b: &Builder, product: &Product, safe: bool, body: impl F
         return body();
     }
     b.add(Statement::ReadAs(Some(product.activations())));
-    relay(product, safe).inspect(|_| b.add(Statement::PrepareRelay));
+    relay(product, safe).inspect(|&relay| prepare_relay(b, relay));
     body();
     b.add(Statement::ReadAs(None));
 }
@@ -243,24 +256,47 @@ impl<'b> Band<'b> {
         let (dst, staging) = (b.cells(CELLS.into()), b.scratch(512));
         let totals = [0, 1].map(|group| dst.part(Relay::totals_cell(group), 4 * relay.octets as usize));
         totals.iter().for_each(|totals| totals.fill(0.0));
-        let run = |relay: Relay| {
-            b.add(Statement::StartRelay { relay, tiles: self.tiles.operand(b) });
-            let feed = |tile: Scalar<'b>, _| {
-                let operands = [tile, self.activations].map(|address| address.operand(b));
-                b.add(Statement::RelayTile { relay, operands, staging });
-            };
-            self.each_tile(feed, if self.product.by_tile { &|| {} } else { copy_few });
+        let feed = |relay: Relay, tile: Scalar<'b>| {
+            let operands = [tile, self.activations].map(|address| address.operand(b));
+            b.add(Statement::RelayTile { relay, operands, staging });
         };
-        let few = Relay::LEAST_OCTETS * OCTET;
-        if relay.octets > Relay::LEAST_OCTETS {
+        let start = |relay: Relay, tiles: Scalar<'b>| b.add(Statement::StartRelay { relay, tiles: tiles.operand(b) });
+        let with_fewest_octets = |relay: Relay, run: &dyn Fn(Relay)| {
+            let few = Relay::LEAST_OCTETS * OCTET;
+            if relay.octets == Relay::LEAST_OCTETS {
+                return run(relay);
+            }
             b.when(rows.count.less(few + 1), || run(Relay { octets: Relay::LEAST_OCTETS, ..relay }));
             b.when(rows.count.at_least(few + 1), || run(relay));
+        };
+        if relay.goes_by_tile() {
+            // These cells hold nothing between tiles.
+            let pre_pass = PrePass {
+                builder: b,
+                cells: dst.part(32, 96),
+                scratch: b.scratch(digits::SCRATCH_BYTES / 2),
+                safe: false,
+            };
+            let one_tile = |tile: Scalar<'b>, columns: usize| {
+                let digits = pre_pass.define(relay.format, tile, columns).digits;
+                let mut sheets = digits.into_iter().flat_map(|digit| digit.sources);
+                with_fewest_octets(Relay { columns, sheets: [sheets.next(), sheets.next()], ..relay }, &|relay| {
+                    start(relay, 1u32.scalar(b));
+                    feed(relay, tile);
+                });
+                b.add(Statement::FinishRelay);
+            };
+            self.each_tile(one_tile, &|| {});
+            copy_rest();
         } else {
-            run(relay);
+            with_fewest_octets(relay, &|relay| {
+                start(relay, self.tiles);
+                self.each_tile(|tile, _| feed(relay, tile), if self.product.by_tile { &|| {} } else { copy_few });
+            });
+            // TRISC1 is still scaling the last sums, so there is time for this.
+            copy_rest();
+            b.add(Statement::FinishRelay);
         }
-        // TRISC1 is still scaling the last sums, so there is time for this.
-        copy_rest();
-        b.add(Statement::FinishRelay);
         rows.lay_out_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64), to);
     }
 }

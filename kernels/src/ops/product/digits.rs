@@ -27,6 +27,8 @@ enum Recipe {
     Iq2,
     /// ±4, ±12 .. ±52, ±62 are `8l + 4 + e`, with e at ±2 for the two ends.
     Iq3,
+    /// ±0, 1, 2, 3, 4, 6, 8, 12 are one digit in two sheets: the code, and what the last three have beyond it.
+    Fp4,
     /// Any 16 values from -136 to 119 are `l + 16h`.
     Table,
 }
@@ -41,6 +43,8 @@ fn recipe(sheet: &Sheet) -> Recipe {
         Recipe::Iq2
     } else if follows(&|code| 8 * digit(code) + 4 + 2 * (i32::from(code == 7) - i32::from(code == 8))) {
         Recipe::Iq3
+    } else if follows(&|code| [0, 1, 2, 3, 4, 6, 8, 12][code % 8] * digit(code).signum()) {
+        Recipe::Fp4
     } else {
         Recipe::Table
     }
@@ -52,6 +56,7 @@ fn factors(sheet: &Sheet) -> (Vec<i32>, i32) {
         Recipe::Linear => (vec![i32::from(sheet.values[1]) - i32::from(sheet.values[0])], sheet.values[0].into()),
         Recipe::Iq2 => (vec![17, 1], -43),
         Recipe::Iq3 => (vec![8, 1], 4),
+        Recipe::Fp4 => (vec![1], 0),
         Recipe::Table => (vec![1, 16], 0),
     }
 }
@@ -80,6 +85,7 @@ pub fn pre_pass_clocks(format: &Format) -> u32 {
         (Recipe::Linear, 2 | 4) => 0,
         (Recipe::Linear, _) => 350,
         (Recipe::Iq2 | Recipe::Iq3, _) => 650,
+        (Recipe::Fp4, _) => 1000,
         (Recipe::Table, _) => 1800,
     };
     format.sheets.iter().map(clocks).sum()
@@ -142,6 +148,16 @@ impl<'b> PrePass<'b> {
         let wide_vectors = vectors * bits / sheet.bits;
         let input = self.cells.part(0, vectors);
         input.fetch(tile + start);
+        if recipe == Recipe::Fp4 {
+            let output = self.cells.part(32, 2 * vectors);
+            for (index, word) in input.iter().enumerate() {
+                (0..2).zip(fp4_sheets(word)).for_each(|(part, word)| output.at(part * vectors + index).set(word));
+            }
+            output.flush(*scratch);
+            return vec![
+                [0, 128 * vectors as u32].map(|offset| Source::Scratch { address: *scratch + offset, bits }).into(),
+            ];
+        }
         let digits = if recipe == Recipe::Linear { 1 } else { 2 };
         let (made, parts) = (digits - usize::from(in_place), 1 + usize::from(split));
         let output = self.cells.part(32, made * parts * wide_vectors);
@@ -199,6 +215,16 @@ fn ends(word: Vector<'_>) -> Vector<'_> {
     let changes = word >> 1 ^ word;
     let twos = !(changes << 1 | changes) & changes >> 1 & 0x2222_2222u32;
     twos << 2 & word | twos
+}
+
+/// Neither has a minus zero.
+fn fp4_sheets(word: Vector<'_>) -> [Vector<'_>; 2] {
+    let (magnitudes, signs) = (word & 0x7777_7777u32, word & 0x8888_8888u32);
+    let fours = magnitudes & 0x4444_4444u32;
+    let beyond_four = (fours >> 1 | fours >> 2) & magnitudes;
+    // 3 becomes 5.
+    let excess = (beyond_four << 1 & beyond_four).int_add(beyond_four);
+    [magnitudes, excess].map(|magnitudes| magnitudes.int_add(0x7777_7777u32) & signs | magnitudes)
 }
 
 /// Two sheets that add up to this one. Each has half of the lowest value where this has minus zero.
