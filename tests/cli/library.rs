@@ -6,7 +6,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 
 use serde_json::{Value, json};
-use vttc::{CompileOptions, Context, Device, ErrorKind, Finish, KvType, Plan, Precision, Request, Session, Target};
+use vttc::{
+    CompileOptions, Context, Device, Draft, ErrorKind, Finish, KvType, Plan, Precision, Request, Session, Target,
+};
 
 use crate::files::small;
 use crate::support::Sandbox;
@@ -29,10 +31,11 @@ fn its_plans_and_reports_are_the_commands() {
     let mut options = CompileOptions::default();
     (options.target, options.context, options.batch, options.cores) = (Target::P100, Context::Positions(96), 2, 9);
     (options.kv, options.precision, options.minus_zero) = (Some(KvType::Bf16), Precision::Exact, false);
+    (options.pool, options.draft, options.drafts) = (Some(128), Draft::Lookup, Some(2));
     let plan = Plan::compile(sandbox.path("model.gguf"), &options).unwrap();
     plan.save(sandbox.path("ours")).unwrap();
     let flags = "--target p100 --ctx 96 --batch 2 --cores 9 --kv bf16 --precision exact --no-minus-zero";
-    sandbox.ok(&format!("compile model.gguf -o theirs {flags}"));
+    sandbox.ok(&format!("compile model.gguf -o theirs {flags} --pool 128 --draft lookup --drafts 2"));
     assert!(fs::read(sandbox.path("ours")).unwrap() == fs::read(sandbox.path("theirs")).unwrap());
 
     let opened = Plan::open(sandbox.path("ours")).unwrap();
