@@ -15,6 +15,10 @@ pub const GRAMMAR_FAILED: &str =
     "the answer could not be held to its schema any further; simplify the schema's patterns, limits or choices";
 /// llguidance's trie may not hold a longer token.
 const LONGEST_TOKEN: usize = 1000;
+/// llguidance recurses along references and properties, so a schema's size must be bounded, and the stack sized by it.
+const MAX_PARTS: usize = 10_000;
+const STACK_BYTES: usize = 8 << 20;
+const STACK_BYTES_PER_PART: usize = 64 << 10;
 /// Of the reason for a refusal, which may quote a schema.
 const SHOWN_CHARACTERS: usize = 300;
 
@@ -59,11 +63,19 @@ impl Grammars {
         tokenizer: &Tokenizer,
         prompt: &[u32],
     ) -> Result<Arc<dyn Grammar>, String> {
+        let schemas = demands.format.iter().chain(demands.tools.iter().filter_map(|tool| tool.schema.as_ref()));
+        let parts = schemas.map(parts).max().unwrap_or(0);
+        if parts > MAX_PARTS {
+            return Err(format!("it has {parts} keywords, properties and items, and the limit is {MAX_PARTS}"));
+        }
         let lark = TopLevelGrammar::from_lark(demands.grammar(dialect, tokenizer, prompt)?);
-        let parser = catch_unwind(AssertUnwindSafe(|| self.factory.create_parser(lark)));
-        let parser = parser.map_err(|_| "it is malformed")?.map_err(|error| reason(&error.to_string()))?;
-        let mut matcher = Matcher::new(Ok(parser));
-        matcher.compute_mask_or_eos().map_err(|error| reason(&error.to_string()))?;
+        let start = || {
+            let mut matcher = Matcher::new(Ok(self.factory.create_parser(lark)?));
+            matcher.compute_mask_or_eos().map(|_| matcher)
+        };
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES + parts * STACK_BYTES_PER_PART);
+        let started = std::thread::scope(|scope| thread.spawn_scoped(scope, start).expect("a thread can start").join());
+        let matcher = started.map_err(|_| "it is malformed")?.map_err(|error| reason(&error.to_string()))?;
         let shown = dialect.grammar_tags(!demands.tools.is_empty());
         let is_shown = |id: u32| shown.iter().any(|tag| tag.as_bytes() == tokenizer.piece(id));
         let hidden = self.tags.iter().copied().filter(|&id| !is_shown(id)).collect();
@@ -75,6 +87,18 @@ impl Grammars {
     pub fn check(&self, schema: &Value, tokenizer: &Tokenizer) -> Result<(), String> {
         let demands = Demands { format: Some(schema.clone()), ..Demands::default() };
         self.compile(&demands, &Dialect::default(), tokenizer, &[]).map(drop)
+    }
+}
+
+/// The entries of a schema's objects and lists, but for the plain values of an `enum`.
+fn parts(schema: &Value) -> usize {
+    match schema {
+        Value::Array(items) => items.iter().map(|item| 1 + parts(item)).sum(),
+        Value::Object(entries) => {
+            let plain = schema["enum"].as_array().map_or(0, Vec::len);
+            entries.values().map(|value| 1 + parts(value)).sum::<usize>() - plain
+        }
+        _ => 0,
     }
 }
 
@@ -91,7 +115,7 @@ fn reason(message: &str) -> String {
         Some((_, words)) => words.into(),
         None if line.starts_with("Reference segment") => format!("a `$ref` leads nowhere: {line}"),
         None if line.contains("regex") => format!(
-            "a `pattern` is not supported: {}",
+            "a `pattern` or a limit on length is not supported: {}",
             message.lines().find(|line| line.starts_with("error: ")).unwrap_or(line)
         ),
         None => line.into(),

@@ -158,6 +158,7 @@ fn schema() -> Value {
         "type": "object", "additionalProperties": false, "required": ["count", "mode", "text"], "$defs": {"Point": point},
         "properties": {
             "count": {"type": "integer", "minimum": 0, "maximum": 9},
+            "done": {"type": ["boolean", "null"]},
             "digits": {"type": "string", "pattern": "^[0-9]{2}$"},
             "list": {"type": "array", "items": {"$ref": "#/$defs/Point"}},
             "mode": {"enum": ["up", "7", null]},
@@ -178,6 +179,7 @@ fn is_valid(arguments: &Value) -> bool {
         "digits" => {
             value.as_str().is_some_and(|text| text.len() == 2 && text.bytes().all(|byte| byte.is_ascii_digit()))
         }
+        "done" => value.is_boolean() || value.is_null(),
         "list" => value.as_array().is_some_and(|list| list.iter().all(is_point)),
         "mode" => value == "up" || value == "7" || value.is_null(),
         "short" => value.is_null() || value.as_str().is_some_and(|text| (1..=3).contains(&text.chars().count())),
@@ -295,4 +297,28 @@ fn a_schema_that_cannot_be_enforced_names_its_keyword() {
         let why = model.grammars.check(&schema, &model.tokenizer).unwrap_err();
         assert!(why.contains(keyword) && !why.contains("x-guidance"), "{keyword}: {why}");
     }
+}
+
+#[test]
+fn an_element_may_have_pythons_word_for_a_value_that_its_schema_allows() {
+    let (model, demands) = (Model::new(DIALECTS[1].0), tools(Calls::One));
+    let (grammar, before) = (model.compile(&demands), "<parameter=mode>");
+    for (word, value) in [("True", json!(true)), ("None", Value::Null)] {
+        let reply = DIALECTS[1].1.replace(before, &format!("<parameter=done>\n{word}\n</parameter>{before}"));
+        assert!(model.allows(&*grammar, &reply) && !model.allows(&*grammar, &reply.replace('7', word)));
+        assert_eq!(model.calls(&demands, &reply)[0].1.get("done"), Some(&value));
+    }
+}
+
+#[test]
+fn a_long_chain_of_references_overflows_no_stack() {
+    let model = Model::new("x");
+    let chain = |length: usize| {
+        let link = |number: usize| {
+            (number.to_string(), json!({"items": {"$ref": format!("#/$defs/{}", (number + 1) % length)}}))
+        };
+        json!({"$ref": "#/$defs/0", "$defs": Value::from_iter((0..length).map(link))})
+    };
+    assert_eq!(model.grammars.check(&chain(400), &model.tokenizer), Ok(()));
+    assert!(model.grammars.check(&chain(4000), &model.tokenizer).unwrap_err().contains("the limit is 10000"));
 }

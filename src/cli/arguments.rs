@@ -155,14 +155,6 @@ impl CompileArguments {
 }
 
 impl PlanArguments {
-    /// Gives a model this context and this batch, each unless it was given.
-    pub fn suggest(&mut self, context: u32, batch: u32) {
-        if !vttc_plan::is_plan(&self.path) {
-            self.options.ctx.get_or_insert(Context::Positions(context));
-            self.options.batch.get_or_insert(batch);
-        }
-    }
-
     /// Of an `hf:` model it fetches only the headers. The weights come when the plan is made.
     pub fn open(&self, monitor: &dyn Monitor) -> anyhow::Result<Input> {
         if !vttc_plan::is_plan(&self.path) {
@@ -171,6 +163,16 @@ impl PlanArguments {
         let untouched = self.options == CompileArguments::default();
         ensure!(untouched, "{} is compiled already; compile options apply only to a model", self.path.display());
         Input::of_plan(&self.path)
+    }
+
+    /// The same, with other defaults for a model's `--ctx` and `--batch`. The context is lowered to the model's limit.
+    pub fn open_with_defaults(&self, context: u32, slots: u32, monitor: &dyn Monitor) -> anyhow::Result<Input> {
+        if vttc_plan::is_plan(&self.path) {
+            return self.open(monitor);
+        }
+        let given = self.options.options().for_compiler();
+        let context = self.options.ctx.map_or(codegen::Context::AtMost(context), |_| given.context);
+        Input::of_model(&self.path, Options { context, slots: self.options.batch.unwrap_or(slots), ..given }, monitor)
     }
 
     /// The same for conversations. A model with neither `--ctx` nor `--batch` gets a long context, and these slots.

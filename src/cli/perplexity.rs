@@ -48,10 +48,10 @@ struct Output {
     chunks: usize,
 }
 
-pub fn run(mut arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let text = text_files::read(&arguments.file, "text")?;
-    arguments.plan.suggest(CONTEXT, BATCH);
-    let input = arguments.plan.open(monitor)?.for_device(arguments.device.device, monitor)?;
+    let input =
+        arguments.plan.open_with_defaults(CONTEXT, BATCH, monitor)?.for_device(arguments.device.device, monitor)?;
     let (plan, tokenizer) = input.into_plan_and_tokenizer(monitor)?;
     let mut jobs = jobs(text.strip_suffix('\n').unwrap_or(&text), &tokenizer, plan.manifest().context as usize)?;
     jobs.truncate(arguments.chunks.map_or(usize::MAX, |count| count as usize));

@@ -26,6 +26,7 @@ mod odd_input;
 mod pinned;
 mod plans;
 mod pool;
+mod released;
 mod report;
 mod safeguards;
 mod sampling;

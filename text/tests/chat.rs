@@ -195,6 +195,7 @@ fn an_earlier_turn_and_the_tools_go_where_each_family_reads_them() {
         shown("<|channel|><|message|>", "{{ reasoning_effort + tools[0].function.description }}"),
         "|So.\nWait.|;low"
     );
+    assert_eq!(shown("<|tool_call>", "{{ messages[0].reasoning_content }}"), "||;So.\nWait.");
     let phi = shown("<|/tool|>", "");
     assert!(phi.starts_with(r#"[{"name":"f"}]||You"#), "{phi}");
     assert!(phi.ends_with(r#"Wait.<|tool_call|>[{"name":"f","arguments":{"a":1}}]<|/tool_call|>;"#), "{phi}");

@@ -8,6 +8,9 @@ use vttc_plan::steering::mask_bytes;
 
 use crate::Error;
 
+/// Grammars come from clients, and an overflow would end the process.
+const STACK_BYTES: usize = 64 << 20;
+
 /// Says which answers a job may give.
 pub trait Grammar: std::fmt::Debug + Send + Sync {
     /// For one answer, from its start.
@@ -46,7 +49,7 @@ pub fn follow(
             _ = masks.send(Mask { job, words: None });
         }
     };
-    let spawned = std::thread::Builder::new().name("masks".into()).spawn(work);
+    let spawned = std::thread::Builder::new().name("masks".into()).stack_size(STACK_BYTES).spawn(work);
     spawned.map(|_| sender).map_err(|error| Error::Host(format!("no thread for a grammar: {error}")))
 }
 

@@ -29,7 +29,13 @@ pub fn fit(context: &mut Map<String, Value>, template: &str) {
         }
         match syntax {
             Some(ToolSyntax::Mistral) => fit_mistrals_ids(message),
-            Some(ToolSyntax::Harmony) => fit_harmonys_reasoning(message),
+            Some(ToolSyntax::Harmony) => {
+                fold_words_beside_calls(message);
+                if message[REASONING].is_string() && message["thinking"].is_null() {
+                    message["thinking"] = message[REASONING].clone();
+                }
+            }
+            Some(ToolSyntax::Gemma) => fold_words_beside_calls(message),
             Some(ToolSyntax::Phi) if !has_calls => write_phis_calls(message),
             _ => {}
         }
@@ -56,17 +62,13 @@ fn fit_mistrals_id(id: &mut Value) {
     }
 }
 
-/// It is called `thinking`. Beside a call the template takes that or a content, and shows either as reasoning.
-fn fit_harmonys_reasoning(message: &mut Value) {
-    let Some(reasoning) = message[REASONING].as_str().filter(|_| message["thinking"].is_null()) else { return };
-    let mut thinking = reasoning.to_owned();
-    if let Some(content) =
-        message["content"].as_str().filter(|text| !text.is_empty() && message["tool_calls"].is_array())
-    {
-        thinking = format!("{thinking}\n{content}");
-        message["content"] = "".into();
-    }
-    message["thinking"] = thinking.into();
+/// Makes what was said before a call part of the reasoning. gpt-oss's template refuses to take both. Gemma's would put the
+/// words after the call's result and end the turn there, so that the model is not asked to go on.
+fn fold_words_beside_calls(message: &mut Value) {
+    let words = message["content"].as_str().filter(|text| !text.is_empty() && message["tool_calls"].is_array());
+    let Some(words) = words else { return };
+    let reasoning = Vec::from_iter(message[REASONING].as_str().into_iter().chain([words])).join("\n");
+    (message[REASONING], message["content"]) = (reasoning.into(), "".into());
 }
 
 /// The model knows three efforts, and the template prints each tool's description without asking whether there is one.

@@ -6,7 +6,7 @@ use super::rules::{Rules, literal};
 use super::{Calls, Demands, Tool};
 use crate::ToolSyntax;
 use crate::channels::{CHANNEL, TO_FUNCTION};
-use crate::tool_calls::schema::{Bare, Fields, has_only, resolve};
+use crate::tool_calls::schema::{Bare, Fields, has_only, python_words, resolve};
 use crate::tool_calls::syntax::{ARGUMENTS, CALL_ID, FUNCTION, KEY, PARAMETER, TOOL_CALL, VALUE, is_in_words};
 use crate::tool_calls::{PYTHON_TAG, gemma};
 
@@ -127,12 +127,18 @@ fn elements(rules: &mut Rules, syntax: ToolSyntax, root: &Value) -> Option<Strin
         };
         let value = match Bare::of(schema, root) {
             Some(bare) => bare_through(rules, &bare, is_qwen, close),
-            None => format!("WS? {} WS? {}", rules.json(schema, root), literal(close)),
+            None => format!("WS? {} WS? {}", json_or_python(rules, schema, root), literal(close)),
         };
         all.push(format!("(WS? {open} {value}){}", if is_required { "" } else { "?" }));
     }
     all.extend(is_qwen.then(|| format!("WS? {}", literal(FUNCTION[1]))));
     Some(all.join(" "))
+}
+
+fn json_or_python(rules: &mut Rules, schema: &Value, root: &Value) -> String {
+    let choices: Vec<_> =
+        python_words(schema, root).into_iter().map(literal).chain([rules.json(schema, root)]).collect();
+    rules.rule(&choices.join(" | "))
 }
 
 /// A bare string, or `null` if it may be that, and then its closing tag. Qwen puts it on lines of its own.
@@ -163,7 +169,7 @@ impl Gemma<'_> {
         let own = (self.parts > 0 && depth < GEMMA_DEPTH).then(|| self.own(resolve(schema, self.root), depth + 1));
         match own.flatten() {
             Some(own) => self.rules.rule(&own),
-            None => self.rules.json(schema, self.root),
+            None => json_or_python(self.rules, schema, self.root),
         }
     }
 

@@ -4,6 +4,7 @@
 use serde_json::{Map, Value};
 
 use super::ToolCall;
+use super::schema::literal;
 use super::syntax::{self, Miss, Parsed, expect, json, word};
 
 pub const QUOTE: &str = "<|\"|>";
@@ -33,9 +34,7 @@ fn value(text: &str, depth: usize) -> Parsed<'_, Value> {
         '[' => list(&text[1..], "]", |text| value(text, depth + 1)).map(|(items, after)| (items.into(), after)),
         _ => {
             let end = text.find(|next: char| next.is_whitespace() || ",]}<".contains(next)).ok_or(Miss::CutShort)?;
-            // The template shows an earlier null as Python prints it.
-            let literal = if &text[..end] == "None" { "null" } else { &text[..end] };
-            Ok((serde_json::from_str(literal).map_err(|_| Miss::NoCall)?, &text[end..]))
+            Ok((literal(&text[..end]).ok_or(Miss::NoCall)?, &text[end..]))
         }
     }
 }

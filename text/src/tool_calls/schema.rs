@@ -143,9 +143,27 @@ pub fn typed(text: &str, parameters: &Value, key: &str) -> Value {
         _ if (strings > 0 && strings == types.len()) || choices.iter().any(lists_text) => text.into(),
         "None" | "null" => Value::Null,
         _ if strings > 0 => text.into(),
-        // Templates show earlier calls as Python prints them, and models follow.
-        "True" => true.into(),
-        "False" => false.into(),
-        json => serde_json::from_str(json).unwrap_or_else(|_| text.into()),
+        other => literal(other).unwrap_or_else(|| text.into()),
     }
+}
+
+/// Templates show earlier calls as Python prints them, and models follow. Each word comes with its type and its value.
+const PYTHON: [(&str, &str, Value); 3] =
+    [("None", "null", Value::Null), ("True", "boolean", Value::Bool(true)), ("False", "boolean", Value::Bool(false))];
+
+/// Those of Python's words whose values a schema plainly allows.
+pub fn python_words(schema: &Value, root: &Value) -> Vec<&'static str> {
+    let schema = resolve(schema, root);
+    let choices = schema["anyOf"].as_array().filter(|_| has_only(schema, &["anyOf"]));
+    let choices = choices.map_or(std::slice::from_ref(schema), Vec::as_slice).iter();
+    let types: Vec<_> = (choices.filter(|choice| has_only(choice, &["type"])).map(|choice| &choice["type"]))
+        .flat_map(|given| given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice))
+        .collect();
+    PYTHON.into_iter().filter(|(_, kind, _)| types.iter().any(|given| given == kind)).map(|(word, ..)| word).collect()
+}
+
+/// JSON, or one of those words.
+pub fn literal(text: &str) -> Option<Value> {
+    let python = PYTHON.into_iter().find(|(word, ..)| *word == text.trim());
+    python.map(|(.., value)| value).or_else(|| serde_json::from_str(text).ok())
 }

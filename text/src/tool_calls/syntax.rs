@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::schema::{Bare, Fields, typed};
+use super::schema::{Bare, Fields, literal, typed};
 use super::{ToolCall, gemma};
 use crate::channels;
 
@@ -136,7 +136,7 @@ fn argument<'a>(text: &'a str, close: &str, function: &Value, key: &str, trim: f
     let (text, after) = text.split_once(close).ok_or(Miss::CutShort)?;
     let value = match bare {
         None => typed(trim(text), parameters, key),
-        Some(None) => serde_json::from_str(text).map_err(|_| Miss::NoCall)?,
+        Some(None) => literal(text).ok_or(Miss::NoCall)?,
         Some(Some(bare)) => bare.read(trim(text)),
     };
     Ok((value, after))
