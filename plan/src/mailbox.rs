@@ -134,9 +134,7 @@ pub mod needs {
     /// The rest are for [`crate::steering`].
     pub const BIASES: u32 = 8;
     pub const MASK: u32 = 16;
-    /// The slot gets no row before its mask is there, because a position cannot be fed twice.
-    pub const MASK_FIRST: u32 = 32;
-    pub const GIVEN: u32 = 64;
+    pub const GIVEN: u32 = 32;
     /// With any of these, the row's scores are not its logits.
     pub const SCORES: u32 = PENALTIES | BIASES | MASK;
 }

@@ -275,7 +275,7 @@ impl Engine {
             end: (job.prompt.len() + job.max_tokens.min(room)) as u32,
             stop_count: job.stop_tokens.len() as u32,
             sampling: job.sampling,
-            needs: job.sampling.needs() | steering::needs(manifest, job),
+            needs: job.sampling.needs() | steering::needs(job),
             ..Request::new_zeroed()
         };
         request.stop_tokens[..job.stop_tokens.len()].copy_from_slice(&job.stop_tokens);

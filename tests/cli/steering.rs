@@ -13,7 +13,7 @@ use crate::support::{Sandbox, chip};
 const VOCABULARY: usize = 4200;
 
 fn compile(preset: &str) -> Arc<CheckedPlan> {
-    let blocks = if preset.starts_with("qwen35") { 2 } else { 1 };
+    let blocks = if preset.starts_with("llama") { 1 } else { 2 };
     let sandbox = Sandbox::with_model(&Config { blocks, vocabulary: VOCABULARY, ..Config::preset(preset) });
     sandbox.ok("compile model.gguf -o plan --ctx 256 --batch 2 --cores 4");
     Arc::new(vttc_runtime::check(Plan::open(&sandbox.path("plan")).unwrap()).unwrap())
@@ -141,6 +141,11 @@ fn nor_does_it_with_recurrent_state() {
 }
 
 #[test]
+fn nor_with_windows() {
+    late_masks_change_nothing("gemma3-f32", host);
+}
+
+#[test]
 fn a_grammar_that_fails_ends_its_own_job() {
     let (mut engine, (open, gate)) = (load(&compile("llama-q4_k_m"), host()), mpsc::channel());
     open.send(()).unwrap();
@@ -149,4 +154,16 @@ fn a_grammar_that_fails_ends_its_own_job() {
     let (tokens, finish) = engine.generate(&failing).unwrap();
     assert!(finish == Finish::GrammarFailed && tokens.len() <= 1);
     assert_eq!(engine.generate(&job(0, prompt(6, 3), 5)).unwrap().1, Finish::MaxTokens);
+}
+
+#[test]
+fn recurrent_jobs_under_masks_give_side_by_side_what_they_give_alone() {
+    let mut engine = load(&compile("qwen35-q4_k_m"), host());
+    let jobs = [1, 2].map(|number| masked(job(number, prompt(number.into(), 9), 40), Scattered::default()));
+    let alone = jobs.each_ref().map(|job| bits(&engine.generate(job).unwrap().0));
+    let (slots, mut tokens) = (jobs.each_ref().map(|job| engine.submit(job).unwrap()), [Vec::new(), Vec::new()]);
+    while !engine.is_idle() {
+        engine.poll().unwrap().into_iter().for_each(|update| tokens[update.slot].extend(update.token));
+    }
+    assert_eq!(slots.map(|slot| bits(&tokens[slot])), alone);
 }

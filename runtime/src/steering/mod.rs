@@ -53,15 +53,14 @@ pub fn validate(manifest: &Manifest, job: &Job) -> Result<(), Error> {
     match rules.into_iter().find(|(holds, _)| !holds) {
         Some((_, rule)) => Err(Error::BadJob(rule.into())),
         None if tokens > context as usize => Err(Error::PromptTooLong { tokens, context }),
-        None if needs(manifest, job) != 0 && !manifest.ports.contains_key(port::STEERING) => Err(Error::Unsteerable),
+        None if needs(job) != 0 && !manifest.ports.contains_key(port::STEERING) => Err(Error::Unsteerable),
         None => Ok(()),
     }
 }
 
 /// Those that the job's [`crate::Sampling`] does not say.
-pub fn needs(manifest: &Manifest, job: &Job) -> u32 {
-    let mask = if manifest.is_recurrent() { needs::MASK | needs::MASK_FIRST } else { needs::MASK };
-    (u32::from(job.grammar.is_some()) * mask)
+pub fn needs(job: &Job) -> u32 {
+    (u32::from(job.grammar.is_some()) * needs::MASK)
         | (u32::from(!job.biases.is_empty()) * needs::BIASES)
         | (u32::from(!job.given.is_empty()) * needs::GIVEN)
 }

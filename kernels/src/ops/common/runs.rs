@@ -49,7 +49,9 @@ impl<'b> Runs<'_, 'b> {
                     let index = end - first;
                     (self.read_row)([end, index, index + place]);
                     end.increase(1u32);
-                    b.when(end.less(limit), || b.when(to(end).differs(version), || limit.set(end)));
+                    // Two sequences' rows may both store nothing.
+                    let change = || (to(end) ^ version) | (from(end) ^ version);
+                    b.when(end.less(limit), || b.when(change().differs(0u32), || limit.set(end)));
                     end.less(limit)
                 });
             });

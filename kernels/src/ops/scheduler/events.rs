@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use vttc_plan::mailbox::{Candidate, Event, RECORD_BYTES, RING_EVENTS, Request, finish, needs};
 use vttc_plan::steering::Steering;
 
-use super::{Drafter, EVENTS, HISTORY, Program, Record, Round, Slot};
+use super::{Drafter, EVENTS, HISTORY, MASK_IS_DUE, MASK_IS_LATE, Program, Record, Round, Slot};
 use crate::builder::{IntoScalar, Scalar};
 
 impl<'b> Program<'b> {
@@ -34,13 +34,18 @@ impl<'b> Program<'b> {
     /// A row whose mask came too late is fed again when that is there.
     fn take_back(&self, slot: Scalar<'b>) {
         let own = self.slot(slot);
-        own.set(offset_of!(Slot, fed), own.get(offset_of!(Slot, fed)) - 1u32);
-        own.set(offset_of!(Slot, awaits_mask), 1u32);
+        // With recurrent state it was on trial, and never counted.
+        if !self.scheduler.is_recurrent {
+            own.set(offset_of!(Slot, fed), own.get(offset_of!(Slot, fed)) - 1u32);
+        }
+        own.set(offset_of!(Slot, awaits_mask), MASK_IS_LATE);
     }
 
-    pub(super) fn await_mask_if_it_comes_first(&self, slot: Scalar<'b>) {
-        let comes_first = self.request(slot, offset_of!(Request, needs)) & needs::MASK_FIRST;
-        self.slot(slot).set(offset_of!(Slot, awaits_mask), comes_first.min(1u32));
+    /// For a slot that has a new request or a new token.
+    pub(super) fn expect_mask(&self, slot: Scalar<'b>) {
+        let matters = if self.scheduler.is_recurrent { needs::MASK } else { 0 };
+        let is_due = self.request(slot, offset_of!(Request, needs)) & matters;
+        self.slot(slot).set(offset_of!(Slot, awaits_mask), is_due.min(MASK_IS_DUE));
     }
 
     /// Appends a sampled token to its slot's history, and tells the host.
@@ -54,7 +59,7 @@ impl<'b> Program<'b> {
         b.write(HISTORY, record, offset, 4u32, staged);
         own.set(offset_of!(Slot, length), length + 1u32);
         own.set(offset_of!(Slot, last_token), token);
-        self.await_mask_if_it_comes_first(slot);
+        self.expect_mask(slot);
 
         let reason = b.variable(finish::NOT_YET);
         b.when((length + 1u32).at_least(self.request(slot, offset_of!(Request, end))), || reason.set(finish::LENGTH));

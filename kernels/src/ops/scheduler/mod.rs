@@ -41,6 +41,12 @@ const FIRST_SLOT: u32 = 4;
 const IS_DRAFTING: u32 = 8;
 const SLOTS: u32 = 64;
 
+/// A slot with recurrent state is waiting for its next mask. Beside other slots it does not sit a step out: its row goes *on
+/// trial*, storing no state, and is fed again in its next step as a draft is. Alone it waits, which costs less.
+const MASK_IS_DUE: u32 = 1;
+/// The sampler has come before the mask, and the slot gets no row until that is there.
+const MASK_IS_LATE: u32 = 2;
+
 /// The history is read so many tokens at a time.
 const LINE_TOKENS: u32 = 16;
 
@@ -54,7 +60,7 @@ struct Slot {
     last_token: u32,
     /// Its rows in the step being planned.
     rows: u32,
-    /// 1 while it gets no row for want of its mask.
+    /// 0, or while it lacks a mask that matters to its next row, [`MASK_IS_DUE`] or [`MASK_IS_LATE`].
     awaits_mask: u32,
     /// The version that holds its state.
     version: u32,
@@ -340,7 +346,7 @@ impl<'b> Program<'b> {
             own.set(offset_of!(Slot, length), self.lease(slot, offset_of!(Lease, length)));
             own.set(offset_of!(Slot, version), self.lease(slot, offset_of!(Lease, version)));
             own.set(offset_of!(Slot, copied_page), self.lease(slot, offset_of!(Lease, copied_page)));
-            self.await_mask_if_it_comes_first(slot);
+            self.expect_mask(slot);
             self.forget_drafts(slot);
         });
         b.when(own.get(offset_of!(Slot, awaits_mask)).differs(0u32), || {

@@ -2,9 +2,9 @@
 
 use std::mem::offset_of;
 
-use vttc_plan::mailbox::{Header, Lease, NO_PAGE, RING_EVENTS, Request, Row};
+use vttc_plan::mailbox::{Header, Lease, NO_PAGE, NO_STATE, RING_EVENTS, Request, Row};
 
-use super::{FIRST_SLOT, Plan, Program, REQUESTS, Record, Slot};
+use super::{FIRST_SLOT, MASK_IS_DUE, MASK_IS_LATE, Plan, Program, REQUESTS, Record, Slot};
 use crate::CacheLayout;
 use crate::builder::{IntoScalar, Scalar};
 use crate::ops::copy::Copy;
@@ -27,13 +27,13 @@ impl<'b> Program<'b> {
     }
 
     /// Gives each running slot its first row, or brings those that have one up to `most`. The next step starts behind the slot that was
-    /// served last.
-    fn deal_rows(&self, first: Scalar<'b>, most: u32, free: Scalar<'b>) {
+    /// served last. A slot gets none if its [`Slot::awaits_mask`] has reached `barred`.
+    fn deal_rows(&self, first: Scalar<'b>, most: u32, free: Scalar<'b>, barred: Scalar<'b>) {
         let (b, slots) = (self.b, self.scheduler.slots);
         b.each(slots, |turn| {
             let slot = (first + turn) % slots;
             let own = self.slot(slot);
-            b.when(own.get(offset_of!(Slot, awaits_mask)).less(own.get(offset_of!(Slot, running))), || {
+            b.when(own.get(offset_of!(Slot, awaits_mask)).less(own.get(offset_of!(Slot, running)) * barred), || {
                 let ready = own.get(offset_of!(Slot, length)).min(self.limit(slot)) - own.get(offset_of!(Slot, fed));
                 let given = own.get(offset_of!(Slot, rows));
                 let more = (ready.min(given.max(u32::from(most == 1)) * most) - given).min(free);
@@ -54,13 +54,16 @@ impl<'b> Program<'b> {
         // The head has room for no more slots than a narrow step has rows, and drafts alone are not worth a wide step.
         let held_back = free - free.min(scheduler.narrow_rows());
         free.set(free - held_back);
-        self.deal_rows(first, 1, free);
+        // A ring is found through the version that its row writes.
+        let has_trials = scheduler.is_recurrent && !scheduler.has_rings;
+        let barred = if has_trials { running.min(MASK_IS_LATE) } else { MASK_IS_DUE.scalar(b) };
+        self.deal_rows(first, 1, free, barred);
         if scheduler.drafter.is_some() {
             let samples = b.variable(b.variable(scheduler.samples) - running);
             b.each(scheduler.slots, |slot| self.deal_drafts(slot, free, samples));
         }
         free.increase(held_back);
-        self.deal_rows(first, scheduler.rows(), free);
+        self.deal_rows(first, scheduler.rows(), free, barred);
 
         b.each(scheduler.slots, |slot| {
             let own = self.slot(slot);
@@ -70,10 +73,21 @@ impl<'b> Program<'b> {
                 b.each(own.get(offset_of!(Slot, rows)), |_| self.feed(slot, plan));
                 b.when(own.get(offset_of!(Slot, fed)).equals(own.get(offset_of!(Slot, length))), || {
                     self.sample_last_row(plan, self.request(slot, offset_of!(Request, needs)));
+                    if has_trials {
+                        b.when(own.get(offset_of!(Slot, awaits_mask)).differs(0u32), || self.put_on_trial(slot, plan));
+                    }
                     self.feed_drafts(slot, plan);
                 });
             });
         });
+    }
+
+    /// Has a slot's last row store no state, and counts it as not fed.
+    fn put_on_trial(&self, slot: Scalar<'b>, plan: Plan<'b>) {
+        let (own, row) = (self.slot(slot), self.row(plan.rows - 1u32));
+        row.set(offset_of!(Row, state_to), NO_STATE);
+        own.set(offset_of!(Slot, version), row.get(offset_of!(Row, state_from)));
+        own.set(offset_of!(Slot, fed), own.get(offset_of!(Slot, fed)) - 1u32);
     }
 
     pub(super) fn add_row(&self, plan: Plan<'b>, [slot, position, token]: [Scalar<'b>; 3]) -> Record<'b> {
