@@ -170,9 +170,11 @@ impl PlanArguments {
         if vttc_plan::is_plan(&self.path) {
             return self.open(monitor);
         }
-        let given = self.options.options().for_compiler();
+        let asked = self.options.options();
+        let (given, slots) = (asked.for_compiler(), self.options.batch.unwrap_or(slots));
         let context = self.options.ctx.map_or(codegen::Context::AtMost(context), |_| given.context);
-        Input::of_model(&self.path, Options { context, slots: self.options.batch.unwrap_or(slots), ..given }, monitor)
+        let compilation = Compilation::new(&self.path, Options { context, slots, ..given }, monitor)?;
+        Ok(Input::Model(Box::new(compilation.drafting(&asked, monitor)?)))
     }
 
     /// The same for conversations. A model with neither `--ctx` nor `--batch` gets a long context, and these slots.
