@@ -1,7 +1,7 @@
 //! Vectors of 32 lanes, and the cells that keep them.
 
 use vttc_plan::lane::functions::Lanes;
-use vttc_plan::lane::{CELLS, DigitShape, FIRST_CONSTANT, Inst, MatrixShape, Packing, V, VECTORS, VectorOp};
+use vttc_plan::lane::{CELLS, DigitShape, FIRST_CONSTANT, Inst, MatrixShape, Packing, V, VECTORS, VectorOp, functions};
 
 use super::{Builder, IntoScalar, intern};
 
@@ -213,17 +213,13 @@ impl<'b> Vector<'b> {
         std::array::from_fn(|index| values[index] * sigmoids[index])
     }
 
-    /// The natural logarithm of a positive number, by the series of artanh on a mantissa between √½ and √2.
+    /// Of a positive number.
     pub fn ln(self) -> Vector<'b> {
-        let root_half = std::f32::consts::FRAC_1_SQRT_2.to_bits();
-        let moved = self.int_add(1f32.to_bits() - root_half);
-        let mantissa = (moved & 0x007F_FFFFu32).int_add(root_half);
-        let s = (mantissa - 1.0) * (mantissa + 1.0).reciprocal();
-        let square = s * s;
-        let series = [2.0 / 5.0, 2.0 / 3.0, 2.0]
-            .into_iter()
-            .fold(square.mul_add(2.0 / 9.0, 2.0 / 7.0), |sum, term: f32| sum.mul_add(square, term));
-        ((moved >> 23).to_float() - 127.0).mul_add(std::f32::consts::LN_2, s * series)
+        functions::ln(&mut { self.builder }, self)
+    }
+
+    pub fn softplus(self) -> Vector<'b> {
+        functions::softplus(&mut { self.builder }, self)
     }
 }
 

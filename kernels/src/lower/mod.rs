@@ -99,6 +99,11 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
                 let operands = [multiply.tile, multiply.activations, multiply.octet].map(word);
                 background = Background::start(&mut core, multiply, operands, &items[position + 1..]);
             }
+            Item::Other(Statement::Lane(inst @ (Inst::Read(t) | Inst::Write(t)))) => {
+                let kind = [matches!(inst, Inst::Write(_)), noc::repeats(&items[..position], inst)];
+                let request = [t.record, t.offset, t.bytes, t.scratch].map(word);
+                noc::transfer(&mut core, kind, t.operand, shapes[usize::from(t.operand)], request);
+            }
             Item::Other(Statement::Wide(step)) => {
                 // A tile leaves nothing in the SFPU's registers.
                 vectors.forget_all(&mut core);
@@ -108,7 +113,7 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
                 if item.touches_cells() {
                     vectors.forget_cells(&mut core);
                 }
-                other(&mut core, statement, &word, shapes, traffic);
+                other(&mut core, statement, &word, traffic);
                 if let Statement::EndSweep(attend::Sweep { task: attend::Task::Score(_), .. }) = statement {
                     vectors.restore_constants(&mut core);
                 }
@@ -126,7 +131,7 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
     Some((core.asm.finish(), core.stalls))
 }
 
-fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, shapes: &[Shape], traffic: noc::Traffic) {
+fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, traffic: noc::Traffic) {
     match statement {
         Statement::Argument { to, index } => core.asm.load(register(*to), COMMAND, OPERANDS + 4 * i32::from(*index)),
         Statement::TakeTile { to, bytes } => core.take_tile(register(*to), *bytes),
@@ -164,10 +169,6 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, shape
                 core.alu(Alu::Add, T0, T0, word(offset));
                 core.asm.load(register(to), T0, 0);
             }
-            Inst::Read(t) | Inst::Write(t) => {
-                let request = [t.record, t.offset, t.bytes, t.scratch].map(word);
-                noc::transfer(core, matches!(inst, Inst::Write(_)), t.operand, shapes[usize::from(t.operand)], request);
-            }
             Inst::Wait => noc::wait(core, traffic),
             Inst::AwaitInputs => core.await_release(),
             Inst::Fetch { cell, rows, address } => core.fetch(2 * u32::from(cell.0), rows.into(), word(address)),
@@ -180,8 +181,13 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, shape
             Inst::DigitProduct { cell, shape, left, right } => {
                 digits::multiply(core, 2 * u32::from(cell.0), shape, [left, right].map(word))
             }
-            Inst::Vector { .. } | Inst::Transpose { .. } | Inst::Splat { .. } | Inst::Branch { .. } => {
-                unreachable!("these have items of their own")
+            Inst::Vector { .. }
+            | Inst::Transpose { .. }
+            | Inst::Splat { .. }
+            | Inst::Branch { .. }
+            | Inst::Read(_)
+            | Inst::Write(_) => {
+                unreachable!("these depend on the items around them")
             }
         },
     }

@@ -12,6 +12,7 @@ use vttc_plan::lane::Inst;
 
 use super::Word;
 use super::core::{ACKS, COMMAND, Core, NOC0, NOC1, OPERANDS, T0, T1, T2};
+use super::expand::Item;
 use crate::builder::Statement;
 use crate::{Reach, Shape};
 
@@ -168,7 +169,23 @@ pub fn aim_at_host(asm: &mut Asm) -> Initiator {
     initiator
 }
 
-pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [record, offset, bytes, scratch]: [Word; 4]) {
+/// Whether a request goes to the same record as the last one, with nothing between them but arithmetic on other scalars.
+pub fn repeats(before: &[Item], inst: &Inst) -> bool {
+    let target = |inst: &Inst| match *inst {
+        Inst::Read(t) => Some((false, t.operand, t.record)),
+        Inst::Write(t) => Some((true, t.operand, t.record)),
+        _ => None,
+    };
+    let Some(own @ (.., record)) = target(inst) else { return false };
+    let is_harmless =
+        |item: &&Item| matches!(item, Item::Other(Statement::Lane(Inst::Scalar { to, .. })) if *to != record);
+    let last = before.iter().rev().find(|item| !is_harmless(item));
+    matches!(last, Some(Item::Other(Statement::Lane(last))) if target(last) == Some(own))
+}
+
+/// A request that `repeats` finds its record's tile in the initiator, and its address in T2.
+pub fn transfer(core: &mut Core, [writes, repeats]: [bool; 2], operand: u8, shape: Shape, request: [Word; 4]) {
+    let [record, offset, bytes, scratch] = request;
     if writes {
         core.await_packer();
     } else {
@@ -181,18 +198,44 @@ pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [recor
         (false, true) => BANK_READS,
         (false, false) => CORE_READS,
     };
-    let is_dealt_out = shape.reach != Reach::Host && shape.reach != Reach::Leader;
-
-    // The initiator's answer takes long, so the division goes between asking whether it is free and looking at that.
-    let ask = core.asm.here();
-    if shape.reach != Reach::Host {
-        core.asm.load(T0, initiator.base, initiator.offset + SEND);
+    if shape.reach == Reach::Host {
+        locate(core, None, operand, shape, record);
+        core.alu(Alu::Add, T2, T2, offset);
+        initiator = aim_at_host(&mut core.asm);
+    } else {
+        if repeats {
+            initiator.await_free(&mut core.asm);
+        } else {
+            locate(core, Some(initiator), operand, shape, record);
+            initiator.set(&mut core.asm, remote + TILE, T0);
+        }
+        let address = if matches!(offset, Word::Known(0)) { T2 } else { T0 };
+        core.alu(Alu::Add, address, T2, offset);
+        initiator.set(&mut core.asm, remote, address);
     }
-    divide(&mut core.asm, record, shape.spread, is_dealt_out);
+    for (register, value) in [(local, scratch), (LENGTH, bytes)] {
+        let value = core.in_register(value, T0);
+        initiator.set(&mut core.asm, register, value);
+    }
+    initiator.send(&mut core.asm);
+    if writes {
+        core.asm.add(ACKS, ACKS, 1);
+    }
+}
+
+/// T2 becomes a record's address, and T0 its tile. Meanwhile it waits until the initiator is free.
+fn locate(core: &mut Core, initiator: Option<Initiator>, operand: u8, shape: Shape, record: Word) {
     let asm = &mut core.asm;
-    if shape.reach != Reach::Host {
+    // The initiator's answer takes long, so the division goes between asking whether it is free and looking at that.
+    let ask = asm.here();
+    if let Some(initiator) = initiator {
+        asm.load(T0, initiator.base, initiator.offset + SEND);
+    }
+    divide(asm, record, shape.spread, shape.reach != Reach::Host && shape.reach != Reach::Leader);
+    if initiator.is_some() {
         asm.branch(Condition::NotEqual, T0, Reg::ZERO, ask);
     }
+    let writes = initiator.is_some_and(|initiator| initiator.offset == WRITES.offset);
     match shape.reach {
         Reach::Banks => asm.load(T0, T1, if writes { abi::BANK_WRITE_TILES } else { abi::BANK_READ_TILES } as i32),
         Reach::Cores => asm.load(T0, T1, abi::CORE_TILES as i32),
@@ -201,8 +244,6 @@ pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [recor
         Reach::Host => {}
     }
     asm.alu_with(Alu::Mul, T2, T2, shape.record_bytes, T1);
-    core.alu(Alu::Add, T2, T2, offset);
-    let asm = &mut core.asm;
     asm.load(T1, COMMAND, OPERANDS + 4 * i32::from(operand));
     if shape.reach == Reach::Streams {
         // The command points to a table with each turn's address, and four times its core's index.
@@ -212,21 +253,6 @@ pub fn transfer(core: &mut Core, writes: bool, operand: u8, shape: Shape, [recor
         asm.load(T0, T0, abi::STREAM_TILES as i32);
     }
     asm.alu(Alu::Add, T2, T2, T1);
-    match shape.reach {
-        Reach::Host => initiator = aim_at_host(asm),
-        _ => initiator.set(asm, remote, T2),
-    }
-    for (register, value) in [(local, scratch), (LENGTH, bytes)] {
-        let value = core.in_register(value, T2);
-        initiator.set(&mut core.asm, register, value);
-    }
-    if shape.reach != Reach::Host {
-        initiator.set(&mut core.asm, remote + TILE, T0);
-    }
-    initiator.send(&mut core.asm);
-    if writes {
-        core.asm.add(ACKS, ACKS, 1);
-    }
 }
 
 /// T2 becomes a record's index within its bank or core, and T1, if wanted, four times the index of that bank or core.

@@ -156,10 +156,7 @@ fn three_address(core: &mut Core, op: VectorOp, d: u32, [a, b, c]: [u32; 3]) {
         ShiftRightSigned(bits) => core.hasty(SFPSHFT.with([d, a, right(bits), 7]), &[a, d]),
         ToFloat => core.sfpu(SFPCAST.with([d, a])),
         LaneIndex => core.sfpu(SFPMOV.with([d, LANE_INDEX])),
-        Rotate => {
-            core.hasty(SFPSHFT2.with([d, a, 3]), &[a]);
-            core.sfpu(SFPNOP.with([]));
-        }
+        Rotate => core.hasty(SFPSHFT2.with([d, a, 3]), &[a]),
         _ => unreachable!("{op:?} was expanded or works in place"),
     }
 }

@@ -162,7 +162,7 @@ impl Kernel for Delta {
 }
 
 pub(super) fn softplus(x: Vector<'_>) -> Vector<'_> {
-    ((-x.abs()).exp() + 1.0).ln() + x.max(0.0)
+    x.softplus()
 }
 
 /// Updates the state of four values, one to a row, and returns their outputs likewise.

@@ -1,10 +1,13 @@
 //! What happens to a head before attention: slicing, a norm, RoPE and storing. An item is a run of heads of one row.
 
+mod fours;
+
 use std::mem::offset_of;
 
 use vttc_ir::{Rope, Slice};
 use vttc_plan::mailbox::Row;
 
+pub use self::fours::Fours;
 use crate::builder::{Builder, IntoScalar, Scalar};
 use crate::ops::common::cache::CacheLayout;
 use crate::ops::common::limits;

@@ -142,6 +142,9 @@ impl Lowering<'_> {
             bound.push((heads::ANGLES, self.buffers.angles(rope, divisors, &kernel)));
         }
         bound.extend(cache.map(|_| (CacheLayout::PAGES, self.buffers.page_table())));
+        if let Some(fours) = heads::Fours::new(kernel, self.tokens, self.options().cores) {
+            return self.complete(value, fours, &bound);
+        }
         match cache.and_then(|cache| store::Store::new(op, cache, self.tokens)) {
             Some(store) => self.complete(value, store, &bound),
             None => self.complete(value, kernel, &bound),

@@ -40,6 +40,9 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
         // The host goes by the shortcut, whatever the code says.
         uses.0.resize(operands, Use { reads: true, ..Use::default() });
         uses.0[written] = Use { writes: true, ..Use::default() };
+        if let Some(Shortcut::DeltaChunks(_)) = program.shortcut {
+            uses.0[crate::lane::DeltaChunks::STATE].writes = true;
+        }
     }
     let mut early = true;
     for (index, inst) in program.code.iter().enumerate() {

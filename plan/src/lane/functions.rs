@@ -148,6 +148,40 @@ fn refine_root<L: Lanes>(l: &mut L, minus_half_x: L::Value, y: L::Value) -> L::V
     l.binary(Mul, y, factor)
 }
 
+/// The natural logarithm of a positive number, by the series of artanh on a mantissa between √½ and √2.
+#[inline(always)]
+pub fn ln<L: Lanes>(l: &mut L, x: L::Value) -> L::Value {
+    let root_half = std::f32::consts::FRAC_1_SQRT_2.to_bits();
+    let (distance, fraction, least) = (l.word(1f32.to_bits() - root_half), l.word(0x007F_FFFF), l.word(root_half));
+    let moved = l.binary(IntAdd, x, distance);
+    let mantissa = l.binary(And, moved, fraction);
+    let mantissa = l.binary(IntAdd, mantissa, least);
+    let (below, above) = (l.with(Sub, mantissa, 1.0), l.with(Add, mantissa, 1.0));
+    let inverse = reciprocal(l, above);
+    let s = l.binary(Mul, below, inverse);
+    let square = l.binary(Mul, s, s);
+    let series = l.with(Mul, square, 2.0 / 9.0);
+    let series = horner(l, series, 2.0 / 7.0, square);
+    let series = horner(l, series, 2.0 / 5.0, square);
+    let series = horner(l, series, 2.0 / 3.0, square);
+    let series = horner(l, series, 2.0, s);
+    let exponent = l.unary(ShiftRight(23), moved);
+    let exponent = l.unary(ToFloat, exponent);
+    let exponent = l.with(Sub, exponent, 127.0);
+    let whole = l.with(Mul, exponent, std::f32::consts::LN_2);
+    l.binary(Add, whole, series)
+}
+
+/// ln(1 + e^x).
+#[inline(always)]
+pub fn softplus<L: Lanes>(l: &mut L, x: L::Value) -> L::Value {
+    let negative = l.with(Or, x, -0.0);
+    let power = exp(l, negative);
+    let sum = l.with(Add, power, 1.0);
+    let (small, large) = (ln(l, sum), l.with(Max, x, 0.0));
+    l.binary(Add, small, large)
+}
+
 /// The finite f16 in each lane's low half, subnormals included.
 #[inline(always)]
 pub fn half_to_float<L: Lanes>(l: &mut L, x: L::Value) -> L::Value {

@@ -13,6 +13,7 @@ pub enum Shortcut {
     Attend(Attend),
     Dense(Dense),
     IntegerAttend(IntegerAttend),
+    DeltaChunks(DeltaChunks),
 }
 
 impl Shortcut {
@@ -25,6 +26,7 @@ impl Shortcut {
         match self {
             Shortcut::Attend(op) => op.is_sound(),
             Shortcut::Dense(op) => op.is_sound(),
+            Shortcut::DeltaChunks(op) => op.is_sound(),
             Shortcut::IntegerAttend(op) => op.is_sound(),
         }
     }
@@ -33,6 +35,7 @@ impl Shortcut {
     pub(crate) fn operands(&self) -> (usize, usize) {
         match self {
             Shortcut::IntegerAttend(op) => (op.operands(), IntegerAttend::OUTPUT),
+            Shortcut::DeltaChunks(_) => (DeltaChunks::OPERANDS, DeltaChunks::RESULT),
             Shortcut::Attend(_) => (Attend::OPERANDS, Attend::PARTIALS),
             Shortcut::Dense(op) => (Dense::ADDEND + usize::from(op.addend != Addend::None), Dense::RESULT),
         }
@@ -110,6 +113,41 @@ impl Dense {
         (1..=MAX_ROWS).contains(&self.tokens)
             && [self.outputs, self.columns].iter().all(|size| (1..=1 << 24).contains(size))
             && self.columns.is_multiple_of(32)
+    }
+}
+
+/// The delta rule in chunks. Its operands are the step, the result, the joined heads, α, β, the rates, the biases and the
+/// state. A record of the state has the state of the chunk's start, then its decay since and each token's change, and then
+/// each token's key.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct DeltaChunks {
+    pub key_heads: u16,
+    pub value_heads: u16,
+    /// So many value heads in a row take the same key head.
+    pub run: u16,
+    pub head_dim: u16,
+    /// The bits of the f32 that a key's squared length is raised to.
+    pub least_square: u32,
+}
+
+impl DeltaChunks {
+    pub const OPERANDS: usize = 8;
+    pub const RESULT: usize = 1;
+    /// It writes this one as well as reading it.
+    pub const STATE: usize = 7;
+    pub const CHUNK: usize = 16;
+    /// The value dimensions of an item.
+    pub const VALUES: usize = 64;
+    pub const MAX_HEAD: usize = 128;
+    /// The length of a key, and the most units in an entry of the state.
+    pub const UNITS: f32 = 1000.0;
+    /// A column of the state whose entries are all smaller has the unit of this.
+    pub const LEAST_MAXIMUM: f32 = f32::from_bits((127 - 60) << 23);
+    /// Leaves 16 bits of a change, whose product with a bf16 is then exact.
+    pub const LEADING_BITS: u32 = 0xFFFF_FF00;
+
+    fn is_sound(&self) -> bool {
+        self.key_heads > 0 && self.run > 0 && [Self::VALUES, Self::MAX_HEAD].contains(&self.head_dim.into())
     }
 }
 

@@ -3,6 +3,7 @@
 mod arena;
 mod attention;
 mod backend;
+mod delta;
 mod dense;
 mod digits;
 mod dispatch;

@@ -8,6 +8,7 @@ use vttc_plan::lane::{Program, Shortcut};
 
 use super::attention::{self, Attention};
 use super::backend::{Backend, Portable};
+use super::delta::Delta;
 use super::dense::DenseProduct;
 use super::integer_attention::{IntegerAttention, Job};
 use super::lanes::Lanes;
@@ -34,6 +35,7 @@ pub struct Worker {
     attention: Attention,
     integer_attention: IntegerAttention,
     dense: DenseProduct,
+    delta: Box<Delta>,
     shortcuts: bool,
     /// The run of a command for which the lanes or a product are prepared.
     prepared: u64,
@@ -51,6 +53,7 @@ impl Worker {
             attention: Attention::default(),
             integer_attention: IntegerAttention::default(),
             dense: DenseProduct::default(),
+            delta: Delta::boxed(),
             shortcuts: !portable,
             memory,
             prepared: 0,
@@ -82,7 +85,7 @@ impl Worker {
                 let items = Job { op, operands: &command.operands, memory: &self.memory }.items()?;
                 return Ok((items, items < 2));
             }
-            None => items,
+            Some(Shortcut::DeltaChunks(_)) | None => items,
         };
         Ok((items, items < 2 || items as usize * program.code.len() < BRIEF))
     }
@@ -124,6 +127,9 @@ impl Worker {
                             self.dense.prepare(backend, op, &command.operands, memory)?;
                         }
                         return self.dense.items(backend, op, &command.operands, memory, items);
+                    }
+                    Some(Shortcut::DeltaChunks(op)) => {
+                        return self.delta.items(backend, op, &command.operands, memory, items);
                     }
                     None => {}
                 }

@@ -8,11 +8,10 @@ use std::array::from_fn;
 
 use vttc_ir::DeltaRule;
 use vttc_plan::lane::functions::ROUNDER;
-use vttc_plan::lane::{DigitShape, Packing};
+use vttc_plan::lane::{DeltaChunks, DigitShape, Packing};
 
-use super::{CHUNK, GATE_BYTES, GROUPS, Scratch};
+use super::{CHUNK, GATE_BYTES, GROUPS, Scratch, least_square};
 use crate::builder::{Builder, Cells, Scalar, Vector};
-use crate::ops::delta::softplus;
 
 const UNITS: f32 = DeltaRule::UNITS;
 /// The place value of a high digit.
@@ -20,8 +19,7 @@ const BASE: f32 = 32.0;
 const FACE: usize = DigitShape::FACE_CELLS;
 const EXPONENT: u32 = 0x7F80_0000;
 const UPPER_HALF: u32 = 0xFFFF_0000;
-/// Leaves 16 bits of an f32, whose product with a bf16 is then exact.
-const LEADING_BITS: u32 = 0xFFFF_FF00;
+const LEADING_BITS: u32 = DeltaChunks::LEADING_BITS;
 
 /// The first cells of the two parts of `work`: one for the matrix unit's sums or for digits, and one for f32 inputs.
 const SUMS: usize = 0;
@@ -203,8 +201,7 @@ impl<'a, 'b> Chunk<'a, 'b> {
                     sums = [0, 1].map(|parity| Some(sums[parity].map_or(squares[parity], |sum| squares[parity] + sum)));
                 }
                 let squares = sums.into_iter().flatten().reduce(|a, b| a + b).expect("a face").row_sum();
-                let least = (self.rule.epsilon * self.rule.epsilon).max(2.0 * f32::MIN_POSITIVE);
-                let factor = squares.max(least).reciprocal_root() * UNITS;
+                let factor = squares.max(least_square(self.rule)).reciprocal_root() * UNITS;
                 let rounders = [[BASE, 1.0].map(|place| b.constant(place * ROUNDER)); 2];
                 for face in 0..self.faces() {
                     cut(entries(face).map(|value| value * factor), rounders, digits, [face, quad]);
@@ -235,7 +232,7 @@ impl<'a, 'b> Chunk<'a, 'b> {
         let gates = products.part(FACE, 2);
         gates.fetch_rows(gathered, 2);
         let [rate, bias] = [0, 64].map(|offset| b.splat(b.load(own + (at.constants + offset))));
-        gates.at(0).set((softplus(gates.at(0) + bias) * rate).exp());
+        gates.at(0).set(((gates.at(0) + bias).softplus() * rate).exp());
         gates.at(1).set(Vector::sigmoids([gates.at(1)])[0] * (1.0 / UNITS));
         products.part(0, FACE + 2).flush(at.coefficients);
     }

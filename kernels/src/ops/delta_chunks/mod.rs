@@ -10,7 +10,7 @@ mod arithmetic;
 
 use vttc_ir::DeltaRule;
 use vttc_isa::noc::MAX_BYTES;
-use vttc_plan::lane::DigitShape;
+use vttc_plan::lane::{self, DigitShape, Shortcut};
 
 use self::arithmetic::Chunk;
 use super::delta::{self, A, ALPHA, BETA, DT_BIAS, JOINED, STATE};
@@ -24,12 +24,24 @@ use crate::{Cost, Items, Kernel, Operand, PromptStep, RESULT, Records, Rows, Tim
 const CLOCKS_PER_ENTRY: f64 = 0.12;
 const CHUNK: usize = DeltaRule::CHUNK;
 /// Of an item. Each is computed by itself, so how they are split changes no bit.
-const VALUES: usize = 64;
+const VALUES: usize = lane::DeltaChunks::VALUES;
 const VALUE_BYTES: usize = 4 * VALUES;
 /// The values go through the matrix unit in *groups* of 16.
 const GROUPS: usize = VALUES / 16;
 /// A row's α and β, each with those of the 15 heads around it.
 const GATE_BYTES: usize = 128;
+
+// The bound and the host's shortcut lie in crates that do not know each other.
+const _: () = assert!(
+    CHUNK == lane::DeltaChunks::CHUNK
+        && DeltaRule::UNITS == lane::DeltaChunks::UNITS
+        && DeltaRule::LEAST_MAXIMUM == lane::DeltaChunks::LEAST_MAXIMUM
+);
+
+/// What a key's squared length is raised to, so that its root has a reciprocal.
+fn least_square(rule: DeltaRule) -> f32 {
+    (rule.epsilon * rule.epsilon).max(2.0 * f32::MIN_POSITIVE)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DeltaChunks(pub DeltaRule);
@@ -120,6 +132,11 @@ impl Kernel for DeltaChunks {
     }
 
     fn define(&self, b: &Builder) {
+        let sizes = [self.0.key_heads, self.0.value_heads, self.0.run(), self.0.head_dim].map(u16::try_from);
+        if let [Ok(key_heads), Ok(value_heads), Ok(run), Ok(head_dim)] = sizes {
+            let least_square = least_square(self.0).to_bits();
+            b.offer(Shortcut::DeltaChunks(lane::DeltaChunks { key_heads, value_heads, run, head_dim, least_square }));
+        }
         let at = self.scratch(b);
         let head = b.item() / (self.0.head_dim / VALUES);
         let chunk = Chunk::new(b, self.0, &at, head);

@@ -16,13 +16,15 @@ use crate::host::dense::{Columns, DenseProduct, OUTPUTS, Sums};
 const ROWS: usize = 3;
 /// How many times 64 columns a stretch has.
 const STRETCH: usize = 16;
-/// The processor's own prefetching stops at the end of each page.
-const PREFETCH_BYTES: usize = 4096;
+/// The pieces in a row of a run of 256 columns.
+const RUN_PIECES: usize = 8;
 
 const F32: u8 = 0;
 const F16: u8 = 1;
 const BF16: u8 = 2;
 
+/// 32 words.
+type Piece = [u8; 128];
 /// The even ones of 32 columns for each output, and then the odd ones.
 type Widened = [[__m512; OUTPUTS]; 2];
 
@@ -40,45 +42,36 @@ impl Avx512 {
     }
 }
 
-/// The weights of the 32 columns of this index, or zeros after the last. `stored` is in pieces of 32 words.
+/// A word holds the weights of one output, or of two.
+const fn outputs_in_a_word(kind: u8) -> usize {
+    if kind == F32 { 1 } else { 2 }
+}
+
+/// The even and the odd ones of 32 columns, for each of the outputs in a word.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw")]
-fn widen<const KIND: u8>(stored: &[[u8; 128]], index: usize, mut take: impl FnMut(usize, [__m512; 2])) {
-    let word_rows = if KIND == F32 { OUTPUTS } else { OUTPUTS / 2 };
-    let pieces = stored.len() / word_rows;
-    if index >= pieces {
-        for output in 0..OUTPUTS {
-            take(output, [_mm512_setzero_ps(); 2]);
-        }
-        return;
+fn widen<const KIND: u8>(piece: &Piece) -> [[__m512; 2]; 2] {
+    let [a, b]: [__m512i; 2] = transmute!(*piece);
+    if KIND == F16 {
+        let [lows, highs]: [__m512i; 2] = transmute!(HALVES);
+        let [c, d, e, f]: [__m256i; 4] =
+            transmute!([_mm512_permutex2var_epi16(a, lows, b), _mm512_permutex2var_epi16(a, highs, b)]);
+        return [[_mm512_cvtph_ps(c), _mm512_cvtph_ps(d)], [_mm512_cvtph_ps(e), _mm512_cvtph_ps(f)]];
     }
-    let run = index / 8 * 8;
-    let (first, stride) = (run * word_rows + index % 8, (pieces - run).min(8));
     let evens = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
-    let [lows, highs]: [__m512i; 2] = transmute!(HALVES);
-    for word_row in 0..word_rows {
-        let piece = &stored[first + word_row * stride];
-        for line in [0, 64] {
-            _mm_prefetch::<_MM_HINT_T0>(piece.as_ptr().wrapping_add(PREFETCH_BYTES + line).cast());
-        }
-        let [a, b]: [__m512i; 2] = transmute!(*piece);
-        if KIND == F16 {
-            for (output, order) in [(2 * word_row, lows), (2 * word_row + 1, highs)] {
-                let [even, odd]: [__m256i; 2] = transmute!(_mm512_permutex2var_epi16(a, order, b));
-                take(output, [_mm512_cvtph_ps(even), _mm512_cvtph_ps(odd)]);
-            }
-            continue;
-        }
-        let even = _mm512_permutex2var_epi32(a, evens, b);
-        let odd = _mm512_permutex2var_epi32(a, _mm512_add_epi32(evens, _mm512_set1_epi32(1)), b);
-        if KIND == F32 {
-            take(word_row, transmute!([even, odd]));
-            continue;
-        }
-        let upper = _mm512_set1_epi32(-0x1_0000);
-        take(2 * word_row, transmute!([_mm512_slli_epi32::<16>(even), _mm512_slli_epi32::<16>(odd)]));
-        take(2 * word_row + 1, transmute!([_mm512_and_si512(even, upper), _mm512_and_si512(odd, upper)]));
+    let even = _mm512_permutex2var_epi32(a, evens, b);
+    let odd = _mm512_permutex2var_epi32(a, _mm512_add_epi32(evens, _mm512_set1_epi32(1)), b);
+    if KIND == F32 {
+        return transmute!([even, odd, even, odd]);
     }
+    let (upper, lows) = (_mm512_set1_epi32(-0x1_0000), [_mm512_slli_epi32::<16>(even), _mm512_slli_epi32::<16>(odd)]);
+    transmute!([lows, [_mm512_and_si512(even, upper), _mm512_and_si512(odd, upper)]])
+}
+
+/// The two halves of the 64 columns of this index, in a row of a run. After its end are zeros.
+#[inline(always)]
+fn halves_at(row: &[Piece], index: usize) -> [&Piece; 2] {
+    [&row[2 * index], row.get(2 * index + 1).unwrap_or(&[0; 128])]
 }
 
 /// Picks the low halves of the even ones of 32 words and then of the odd ones; or the high halves.
@@ -100,35 +93,41 @@ fn mul_add(a: __m512, b: __m512, sum: __m512) -> __m512 {
     _mm512_add_ps(_mm512_mul_ps(a, b), sum)
 }
 
+/// Both ways read the weights in the order of memory, which then gives them more than twice as fast.
 #[target_feature(enable = "avx512f,avx512bw")]
-fn sum<const KIND: u8>(stored: &[[u8; 128]], x: &[Columns], sums: &mut [Sums]) {
-    if let [Sums(sums)] = sums {
-        let mut running = [[_mm512_setzero_ps(); OUTPUTS]; 2];
-        let [low, high] = &mut running;
-        for (index, Columns([first, second])) in x.iter().enumerate() {
-            add_to_lone::<KIND>(stored, 2 * index, transmute!(*first), low);
-            add_to_lone::<KIND>(stored, 2 * index + 1, transmute!(*second), high);
-        }
-        return *sums = transmute!(running);
+fn sum<const KIND: u8>(stored: &[Piece], x: &[Columns], sums: &mut [Sums]) {
+    if let [sums] = sums {
+        return sum_lone::<KIND>(stored, x, sums);
     }
-    let length = x.len() / sums.len().max(1);
-    let mut room = [const { MaybeUninit::<Widened>::uninit() }; STRETCH];
-    for (start, half) in (0..length).step_by(STRETCH).flat_map(|start| [(start, 0), (start, 1)]) {
-        let room = &mut room[..(length - start).min(STRETCH)];
-        for (index, room) in (start..).zip(room.iter_mut()) {
-            let mut widened = [[_mm512_setzero_ps(); OUTPUTS]; 2];
-            widen::<KIND>(stored, 2 * index + half, |output, weights| {
-                [widened[0][output], widened[1][output]] = weights
-            });
-            room.write(widened);
+    let (length, in_a_word) = (x.len() / sums.len().max(1), outputs_in_a_word(KIND));
+    let word_rows = OUTPUTS / in_a_word;
+    // For each half of the columns and each 64 of them.
+    let mut room = [[[[MaybeUninit::<__m512>::uninit(); OUTPUTS]; 2]; STRETCH]; 2];
+    for (start, stretch) in (0..).step_by(STRETCH).zip(stored.chunks(2 * STRETCH * word_rows)) {
+        let mut filled = 0;
+        for run in stretch.chunks(RUN_PIECES * word_rows) {
+            let pieces = run.len() / word_rows;
+            for word_row in 0..word_rows {
+                for index in 0..pieces.div_ceil(2) {
+                    for (room, piece) in room.iter_mut().zip(halves_at(&run[word_row * pieces..][..pieces], index)) {
+                        for (at, [even, odd]) in widen::<KIND>(piece).into_iter().take(in_a_word).enumerate() {
+                            room[filled + index][0][in_a_word * word_row + at].write(even);
+                            room[filled + index][1][in_a_word * word_row + at].write(odd);
+                        }
+                    }
+                }
+            }
+            filled += pieces.div_ceil(2);
         }
-        // SAFETY: each of these was just written, and `MaybeUninit` has the layout of what it holds.
-        let weights = unsafe { &*(std::ptr::from_ref(room) as *const [Widened]) };
-        for (sums, x) in sums.chunks_mut(ROWS).zip(x.chunks(ROWS * length)) {
-            match sums.len() {
-                1 => add_stretch::<1>(weights, x, [start, half], sums),
-                2 => add_stretch::<2>(weights, x, [start, half], sums),
-                _ => add_stretch::<ROWS>(weights, x, [start, half], sums),
+        for (half, room) in room.iter().enumerate() {
+            // SAFETY: all of these were just written, and `MaybeUninit` has the layout of what it holds.
+            let weights = unsafe { &*(std::ptr::from_ref(&room[..filled]) as *const [Widened]) };
+            for (sums, x) in sums.chunks_mut(ROWS).zip(x.chunks(ROWS * length)) {
+                match sums.len() {
+                    1 => add_stretch::<1>(weights, x, [start, half], sums),
+                    2 => add_stretch::<2>(weights, x, [start, half], sums),
+                    _ => add_stretch::<ROWS>(weights, x, [start, half], sums),
+                }
             }
         }
     }
@@ -136,10 +135,29 @@ fn sum<const KIND: u8>(stored: &[[u8; 128]], x: &[Columns], sums: &mut [Sums]) {
 
 #[inline]
 #[target_feature(enable = "avx512f,avx512bw")]
-fn add_to_lone<const KIND: u8>(stored: &[[u8; 128]], index: usize, x: [__m512; 2], sums: &mut [__m512; OUTPUTS]) {
-    widen::<KIND>(stored, index, |output, [even, odd]| {
-        sums[output] = mul_add(odd, x[1], mul_add(even, x[0], sums[output]));
-    });
+fn sum_lone<const KIND: u8>(stored: &[Piece], x: &[Columns], Sums(sums): &mut Sums) {
+    let (in_a_word, mut kept) = (outputs_in_a_word(KIND), [[_mm512_setzero_ps(); OUTPUTS]; 2]);
+    let word_rows = OUTPUTS / in_a_word;
+    for (run, x) in stored.chunks(RUN_PIECES * word_rows).zip(x.chunks(RUN_PIECES / 2)) {
+        let pieces = run.len() / word_rows;
+        for word_row in 0..word_rows {
+            let (row, first) = (&run[word_row * pieces..][..pieces], in_a_word * word_row);
+            let last = first + in_a_word - 1;
+            let mut running = [[kept[0][first], kept[0][last]], [kept[1][first], kept[1][last]]];
+            for (index, Columns(x)) in x.iter().enumerate() {
+                for (half, piece) in halves_at(row, index).into_iter().enumerate() {
+                    let (weights, x): (_, [__m512; 2]) = (widen::<KIND>(piece), transmute!(x[half]));
+                    for (sum, [even, odd]) in running[half].iter_mut().zip(weights).take(in_a_word) {
+                        *sum = mul_add(odd, x[1], mul_add(even, x[0], *sum));
+                    }
+                }
+            }
+            for (kept, running) in kept.iter_mut().zip(running) {
+                (kept[last], kept[first]) = (running[1], running[0]);
+            }
+        }
+    }
+    *sums = transmute!(kept);
 }
 
 /// `x` is N whole rows. The first stretch starts from zero.
