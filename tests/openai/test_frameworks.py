@@ -14,6 +14,7 @@ from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from openai import AsyncOpenAI, OpenAI, pydantic_function_tool
 from pydantic import BaseModel, ConfigDict, SecretStr
+from pydantic_ai.models import Model
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
@@ -102,12 +103,12 @@ def test_anthropic(adder: str, stream: bool) -> None:
 def test_pydantic_ai(adder: str, api: str, stream: bool) -> None:
     async def ask(**more: Any) -> Any:
         openai = OpenAIProvider(base_url=f"{adder}/v1", api_key="sesame")
-        model = {
+        models: dict[str, Model] = {
             "chat": OpenAIChatModel("any", provider=openai),
             "responses": OpenAIResponsesModel("any", provider=openai),
             "messages": AnthropicModel("any", provider=AnthropicProvider(base_url=adder, api_key="sesame")),
-        }[api]
-        agent = pydantic_ai.Agent(model, retries=0, **more)
+        }
+        agent = pydantic_ai.Agent(models[api], retries=0, **more)
         if not stream:
             return (await agent.run(QUESTION)).output
         async with agent.run_stream(QUESTION) as result:
