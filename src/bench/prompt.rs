@@ -7,6 +7,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use vttc_ir::split_layer;
+use vttc_kernels::ops::scheduler::Scheduler;
 use vttc_plan::activations::MAX_TOKENS;
 use vttc_plan::{Command, Kind, Manifest};
 
@@ -95,8 +96,13 @@ pub fn time(
     run: &mut RunStep,
 ) -> Result<PromptTime> {
     let (stages, widest) = (Stages::of(manifest), step_rows(manifest));
-    let steps: Vec<[usize; 2]> =
-        (0..tokens).step_by(widest).map(|done| [depth + done, widest.min(tokens - done)]).collect();
+    let narrow = manifest.traces.iter().map(|trace| trace.rows).filter(|&rows| rows <= MAX_TOKENS).fold(1, u32::max) as usize;
+    let (mut steps, mut done) = (Vec::new(), 0);
+    while done < tokens {
+        let rows = (tokens - done).min(if tokens - done > Scheduler::MOST_FOR_NARROW_STEPS as usize { widest } else { narrow });
+        steps.push([depth + done, rows]);
+        done += rows;
+    }
     let phases = manifest.traces.iter().flat_map(|trace| &trace.phases);
     let always_runs: Vec<bool> =
         phases.flat_map(|phase| phase.commands.iter().map(|_| phase.needs.is_none())).collect();
@@ -123,9 +129,12 @@ pub fn time(
         Ok(clocks)
     };
 
-    // All steps but the last are alike, but for their depth. A window stops growing within the first few.
-    let mut probes: Vec<usize> = if is_whole { (0..last).collect() } else { vec![0, 2, last.saturating_sub(1)] };
-    probes.retain(|&step| step < last);
+    // The steps before the last few are alike, but for their depth. A window stops growing within the first few.
+    let alike = steps[..last].partition_point(|step| step[1] == steps[0][1]);
+    let mut probes: Vec<usize> = if is_whole { (0..alike).collect() } else { vec![0, 2, alike.saturating_sub(1)] };
+    probes.retain(|&step| step < alike);
+    probes.extend(alike..last);
+    probes.sort();
     probes.dedup();
     let (mut known, mut rest) = (Vec::new(), 0.0);
     for step in probes {

@@ -103,7 +103,7 @@ pub fn run<'a>(
     let failure = session.check("the minus-zero codes of BFP4 and BFP2", |mut chip| Ok(try_minus_zero(&mut chip)?))?;
     // The rest then shows whether `--no-minus-zero` is a way out.
     let safe_codes = failure.is_some_and(|error| matches!(error.downcast_ref(), Some(Error::MinusZero { .. })));
-    let few = Options { target, cores: 2, context: Context::Positions(64), safe_codes, ..Options::default() };
+    let few = Options { target, cores: 2, context: Context::Positions(96), safe_codes, ..Options::default() };
     let all = Options { cores, ..few };
 
     assumptions(&mut session, few, all)?;

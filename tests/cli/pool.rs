@@ -60,7 +60,7 @@ fn jobs_that_wait_or_are_set_aside_get_the_answers_that_they_get_alone() {
             let start = prompt((number % 3).into(), 150)[..random.below(150)].to_vec();
             let mut job =
                 job(number, [start, prompt(number.into(), 1 + random.below(30))].concat(), 2 + random.below(200));
-            (job.reuse, job.checkpoint) = (number % 7 != 0, job.prompt.len() / 2 * (number as usize % 3));
+            (job.reuse, job.checkpoint) = (!number.is_multiple_of(7), job.prompt.len() / 2 * (number as usize % 3));
             let cancelled_after = (number % 5 == 4 && job.max_tokens > 20).then_some(number as usize % 2);
             Guest { job, joins_after: 0, cancelled_after }
         };

@@ -3,6 +3,7 @@
 use serde_json::Value;
 use vttc_testkit::Config;
 
+use crate::batching::{host, job, load, prompt};
 use crate::support::{Sandbox, chip_name, ids};
 
 fn runs(sandbox: &Sandbox, prompt: u32, options: &str) -> Value {
@@ -67,4 +68,22 @@ fn the_report_estimates_the_time_to_the_first_token() {
         let ratio = estimate[field].as_f64().unwrap() / emulated[field].as_f64().unwrap();
         assert!((ratio - 1.0).abs() < 0.15, "{field}: {estimate} and {emulated}");
     }
+}
+
+/// By the estimate, a full step of this model takes four cores longer than 250 ms. The host runs the same scheduler.
+#[test]
+fn a_long_prompt_takes_shorter_steps_while_another_sequence_decodes() {
+    let sandbox = Sandbox::with_model(&Config { hidden: 1024, feed_forward: 8192, blocks: 6, ..one_block("llama-q4_k_m") });
+    let tokens_meanwhile = |cores: u32| {
+        sandbox.ok(&format!("compile model.gguf -o plan --ctx 1024 --batch 2 --cores {cores}"));
+        let plan = std::sync::Arc::new(vttc_runtime::check(vttc_runtime::Plan::open(&sandbox.path("plan")).unwrap()).unwrap());
+        assert!(plan.manifest().traces.last().unwrap().rows > 400);
+        let mut engine = load(&plan, host());
+        engine.submit(&job(0, vec![1], 100)).unwrap();
+        let long = engine.submit(&job(0, prompt(1, 400), 1)).unwrap();
+        let updates = std::iter::repeat_with(|| engine.poll().unwrap()).flatten();
+        updates.take_while(|update| update.slot != long).count()
+    };
+    assert_eq!(tokens_meanwhile(120), 1);
+    assert!((2..=5).contains(&tokens_meanwhile(4)));
 }

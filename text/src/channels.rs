@@ -134,7 +134,7 @@ impl ChannelParser {
         };
         let header = self.take(end, MESSAGE.len());
         let after =
-            |tag| Some(header.split_once(tag)?.1.split(|next: char| next == '<' || next.is_whitespace()).next()?);
+            |tag| header.split_once(tag)?.1.split(|next: char| next == '<' || next.is_whitespace()).next();
         Some(match (after(TO_FUNCTION).filter(|_| self.finds_calls), after(CHANNEL)) {
             (Some(name), _) => Place::Call(name.into()),
             (_, Some("analysis")) => Place::Reasoning,

@@ -103,8 +103,8 @@ fn plan_with(trials: &[Arc<Trial>]) -> (Plan, Vec<[BufferId; 2]>) {
     let config = Config { blocks: 1, feed_forward: 256, vocabulary: 300, ..Config::preset("llama3-q4_k_m") };
     let model = vttc_frontend::open_gguf_bytes(config.gguf().to_bytes()).unwrap();
     let (name, module) = (model.name.as_str(), &model.module);
-    let source = Source { name, architecture: name, module, context_limit: 64, vocabulary: vec![], skipped: vec![] };
-    let options = Options { cores: 2, context: Context::Positions(64), ..Options::default() };
+    let source = Source { name, architecture: name, module, context_limit: 96, vocabulary: vec![], skipped: vec![] };
+    let options = Options { cores: 2, context: Context::Positions(96), ..Options::default() };
     let Compiled { mut sections, notes, placed } = crate::compile(source, &options).unwrap();
 
     let mut schedule = placed.schedule;
@@ -161,7 +161,7 @@ fn replay(
         Ok(())
     };
     engine.set_eager(true);
-    engine.submit(&Job::new((1..=33).collect(), 2))?;
+    engine.submit(&Job::new((1..=65).collect(), 2))?;
     while !engine.is_idle() {
         tokens.extend(engine.poll_inspecting(&mut inspect)?.into_iter().filter_map(|update| update.token));
     }

@@ -118,7 +118,7 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
             "an unpack to SrcA must start at a multiple of {burst} rows"
         );
     }
-    let has_whole_faces = !to_dst && first_row % 16 == 0 && count % 256 == 0;
+    let has_whole_faces = !to_dst && first_row % 16 == 0 && count.is_multiple_of(256);
     require!(!transposes || has_whole_faces, "only whole faces on their way to SrcA can be transposed");
     let exponent = if bits <= 8 && is_a { state.get(50)? as u8 } else { 0 };
     let format = if narrows { BF16 } else { format };

@@ -10,6 +10,8 @@ mod sampler;
 mod trace;
 mod wide;
 
+use std::sync::Arc;
+
 use typed_index_collections::TiVec;
 use vttc_ir::{Graph, Module, Op, Rowwise, ValueId};
 use vttc_kernels::ops::copy::COPIES;
@@ -46,7 +48,7 @@ pub fn lower(module: &Module, options: &ScheduleOptions) -> Result<Schedule, Sha
     let mut bound =
         vec![(STATE, state), (REQUESTS, requests), (CHOICES, choices), (HISTORY, history), (EVENTS, events)];
     bound.extend([(COPIES, copies)].into_iter().chain(lookup.map(|tables| (LOOKUP, tables))));
-    lowering.push("schedule".into(), scheduler, &bound, None);
+    lowering.push("schedule".into(), scheduler.clone(), &bound, None);
     traces.push(lowering.finish());
 
     let drafting = drafter::prepare(graph, drafter, &mut buffers);
@@ -64,7 +66,11 @@ pub fn lower(module: &Module, options: &ScheduleOptions) -> Result<Schedule, Sha
         }
     }
     let Program { commands, phases } = program;
-    Ok(Schedule { options: *options, buffers: buffers.finish(), commands, phases, traces, ports })
+    let mut schedule = Schedule { options: *options, buffers: buffers.finish(), commands, phases, traces, ports };
+    // Only now are the steps' costs known.
+    let kernel = Arc::new(Scheduler { pace: schedule.pace(), ..scheduler });
+    schedule.commands.first_mut().expect("the scheduler is the first command").kernel = kernel;
+    Ok(schedule)
 }
 
 fn scheduler(module: &Module, options: &ScheduleOptions, trace_rows: Vec<u32>) -> Result<Scheduler, ShapeError> {
@@ -91,6 +97,7 @@ fn scheduler(module: &Module, options: &ScheduleOptions, trace_rows: Vec<u32>) -
         samples: options.samples(rows),
         drafter,
         drafts,
+        pace: None,
     })
 }
 

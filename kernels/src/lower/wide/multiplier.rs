@@ -30,7 +30,7 @@ struct Modes {
 fn strides(products: &[Rows]) -> Vec<u32> {
     assert_eq!(products[0][..2], [0, 0]);
     let stride =
-        |(from, to): (&Rows, &Rows)| to[0].wrapping_sub(from[0]) % 64 | (to[1].wrapping_sub(from[1]) % 64) << 8;
+        |(from, to): (&Rows, &Rows)| (to[0].wrapping_sub(from[0]) % 64) | ((to[1].wrapping_sub(from[1]) % 64) << 8);
     products.iter().zip(products.iter().cycle().skip(1)).map(stride).collect()
 }
 

@@ -124,6 +124,16 @@ pub struct Scheduler {
     /// A drafter with a graph has as many traces as the model, after those.
     pub drafter: Option<Drafter>,
     pub drafts: u32,
+    /// Absent if no step is long enough to hold other sequences up.
+    pub pace: Option<Pace>,
+}
+
+/// How many rows a step may have while some sequence decodes: `budget / (row + depth / 1024 * per_depth)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pace {
+    pub budget: u32,
+    pub row: u32,
+    pub per_depth: u32,
 }
 
 /// A record in scratch memory.
@@ -152,6 +162,9 @@ struct Program<'b> {
 }
 
 impl Scheduler {
+    /// Two narrow steps are quicker than a wide one, which must fold every tile.
+    pub const MOST_FOR_NARROW_STEPS: u32 = 2 * MAX_TOKENS;
+
     fn rows(&self) -> u32 {
         self.trace_rows.last().copied().unwrap_or(1)
     }

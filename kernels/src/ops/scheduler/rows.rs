@@ -2,9 +2,10 @@
 
 use std::mem::offset_of;
 
+use vttc_plan::activations::PANEL;
 use vttc_plan::mailbox::{Header, Lease, NO_PAGE, NO_STATE, RING_EVENTS, Request, Row};
 
-use super::{FIRST_SLOT, MASK_IS_DUE, MASK_IS_LATE, Plan, Program, REQUESTS, Record, Slot};
+use super::{FIRST_SLOT, MASK_IS_DUE, MASK_IS_LATE, Pace, Plan, Program, REQUESTS, Record, Scheduler, Slot};
 use crate::CacheLayout;
 use crate::builder::{IntoScalar, Scalar};
 use crate::ops::copy::Copy;
@@ -44,6 +45,28 @@ impl<'b> Program<'b> {
         });
     }
 
+    /// The most rows that this step should have, once each slot has its first.
+    fn worthwhile_rows(&self) -> Scalar<'b> {
+        let (b, scheduler) = (self.b, self.scheduler);
+        let [waiting, deepest, decodes] = [(); 3].map(|()| b.variable(0u32));
+        b.each(scheduler.slots, |slot| {
+            let own = self.slot(slot);
+            b.when(own.get(offset_of!(Slot, rows)).differs(0u32), || {
+                let (fed, length) = (own.get(offset_of!(Slot, fed)), own.get(offset_of!(Slot, length)));
+                waiting.increase(length.min(self.limit(slot)) - fed);
+                b.when(length.equals(fed + 1u32), || decodes.set(1u32));
+                b.when(length.differs(fed + 1u32), || deepest.set(deepest.max(fed)));
+            });
+        });
+        let most = b.variable(scheduler.rows());
+        if let Some(Pace { budget, row, per_depth }) = scheduler.pace {
+            let rows = b.variable(budget) / ((deepest / 1024u32 + 1u32) * per_depth + row);
+            b.when(decodes.differs(0u32), || most.set(rows / PANEL * PANEL));
+        }
+        b.when(most.min(waiting).less(Scheduler::MOST_FOR_NARROW_STEPS + 1), || most.set(scheduler.narrow_rows()));
+        most
+    }
+
     /// Gives each of the `running` slots one row, then rows for its drafts, and then more for its prompt.
     pub(super) fn plan_model(&self, plan: Plan<'b>, running: Scalar<'b>) {
         let (b, scheduler) = (self.b, self.scheduler);
@@ -62,7 +85,9 @@ impl<'b> Program<'b> {
             let samples = b.variable(b.variable(scheduler.samples) - running);
             b.each(scheduler.slots, |slot| self.deal_drafts(slot, free, samples));
         }
-        free.increase(held_back);
+        if scheduler.rows() > scheduler.narrow_rows() {
+            free.increase((self.worthwhile_rows() - scheduler.narrow_rows()).min(held_back));
+        }
         self.deal_rows(first, scheduler.rows(), free, barred);
 
         b.each(scheduler.slots, |slot| {

@@ -78,11 +78,12 @@ fn keys(digits: &[u8], half: usize, keys: &mut [Line]) {
         // Eight positions at a time. A vector has an even position in its first half, and the next in its second.
         for eighth in 0..RECORD / 8 {
             let mut pairs = [[_mm256_setzero_si256(); 4]; 2];
-            for index in 0..4 {
+            let [firsts, seconds] = &mut pairs;
+            for (index, (first, second)) in firsts.iter_mut().zip(seconds).enumerate() {
                 let at = 4 * eighth + index;
                 let (low, high) = (signed(&low.as_chunks().0[at]), signed(&high.as_chunks().0[at]));
-                pairs[0][index] = _mm256_maddubs_epi16(places, _mm256_unpacklo_epi8(low, high));
-                pairs[1][index] = _mm256_maddubs_epi16(places, _mm256_unpackhi_epi8(low, high));
+                *first = _mm256_maddubs_epi16(places, _mm256_unpacklo_epi8(low, high));
+                *second = _mm256_maddubs_epi16(places, _mm256_unpackhi_epi8(low, high));
             }
             for (rows, pairs) in rows.as_chunks_mut::<4>().0.iter_mut().zip(pairs) {
                 for (row, [even, odd]) in rows.iter_mut().zip(transposed(pairs)) {

@@ -37,7 +37,7 @@ pub fn write<'b>(b: &'b Builder, wide: &Wide, dst: Cells<'b>, [start, end, panel
             b.repeat(|| {
                 let (band, at) = (patch / panels, (patch - start) * PATCH_BYTES + totals);
                 let width = b.variable(1u32);
-                b.when((patch + panels).less(end), || width.set((band % 2u32 ^ 1u32) + 1u32));
+                b.when((patch + panels).less(end), || width.set(((band % 2u32) ^ 1u32) + 1u32));
                 b.when(width.equals(1u32), || writer.bands(&[at], band, panel));
                 b.when(width.equals(2u32), || writer.bands(&[at, panels * PATCH_BYTES + at], band, panel));
                 patch.increase(width * panels);
