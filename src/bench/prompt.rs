@@ -1,7 +1,8 @@
 //! A whole prompt by the emulator's clock.
 //!
-//! A wide step takes the emulator minutes, but its layers repeat. So only one layer of each kind is run, and the commands of the
-//! others get no items. Only attention depends on the depth, so it alone is run again at some later steps.
+//! A wide step takes the emulator minutes, but its layers repeat. So only one stage of each kind is run, and the commands of the
+//! others get no items. Experts need their router, so with those it is one layer of each kind.
+//! Only attention depends on the depth, so it alone is run again at some later steps.
 
 use std::collections::HashMap;
 
@@ -9,7 +10,8 @@ use anyhow::Result;
 use vttc_ir::split_layer;
 use vttc_kernels::ops::scheduler::Scheduler;
 use vttc_plan::activations::MAX_TOKENS;
-use vttc_plan::{Command, Kind, Manifest};
+use vttc_plan::experts::ROUTER;
+use vttc_plan::{Command, Kind, Manifest, Work};
 
 use super::timeline::Timeline;
 
@@ -21,7 +23,8 @@ struct Stages<'m> {
     commands: HashMap<usize, &'m [Command]>,
     /// For each stage that is run, how many of a step's it stands for.
     repeats: HashMap<usize, u64>,
-    kinds_of_layer: usize,
+    /// Such as "2 kinds of layer".
+    kinds: String,
 }
 
 impl<'m> Stages<'m> {
@@ -36,7 +39,8 @@ impl<'m> Stages<'m> {
         let layer_of = |stage: &'m [Command]| split_layer(&stage[0].name).0;
         // The scheduler is command 0.
         let (mut repeats, mut kinds) = (HashMap::from([(0, 1)]), Vec::<&[(usize, &[Command])]>::new());
-        for run in all.chunk_by(|a, b| layer_of(a.1) == layer_of(b.1)) {
+        let by_layer = manifest.commands().any(|it| matches!(it.work, Work::Lanes(at) if manifest.programs[at as usize].name == ROUTER));
+        for run in all.chunk_by(|a, b| by_layer && layer_of(a.1) == layer_of(b.1)) {
             let work = |run: &[(usize, &'m [Command])]| -> Vec<_> {
                 let commands = run.iter().flat_map(|stage| stage.1);
                 commands
@@ -47,13 +51,14 @@ impl<'m> Stages<'m> {
             kinds.extend(known.is_none().then_some(run));
             known.unwrap_or(run).iter().for_each(|stage| *repeats.entry(stage.0).or_default() += 1);
         }
-        let kinds_of_layer = kinds.iter().filter(|run| layer_of(run[0].1).is_some()).count();
+        let count = kinds.iter().filter(|run| layer_of(run[0].1).is_some()).count();
+        let kinds = format!("{count} kinds of {}", if by_layer { "layer" } else { "stage" });
         // A drafter's step follows each of the model's, and all its stages are run.
         repeats.extend(drafters.iter().flatten().map(|stage| (stage.0, 1)));
         Stages {
             commands: all.iter().copied().chain(drafters.pop().unwrap_or_default()).collect(),
             repeats,
-            kinds_of_layer,
+            kinds,
         }
     }
 
@@ -147,7 +152,7 @@ pub fn time(
     let clocks = (0..last).map(|step| interpolate(&known, step)).sum::<f64>() + body + head;
     let timed = format!("{} of its {} steps", known.len() + 1, steps.len());
     let method = match is_sampled(0) {
-        true => Some(format!("from one of each of {} kinds of layer in {timed}", stages.kinds_of_layer)),
+        true => Some(format!("from one of each of {} in {timed}", stages.kinds)),
         false => (known.len() < last).then(|| format!("from {timed}")),
     };
     Ok(PromptTime { clocks, method, first_step: timelines.swap_remove(0) })

@@ -52,7 +52,7 @@ fn prefill(sandbox: &Sandbox, options: &str) -> Value {
 fn a_few_layers_at_a_few_depths_time_the_whole_prompt() {
     let sandbox = Sandbox::with_model(&Config { blocks: 3, ..one_block("llama-q4_k_m") });
     let [sampled, whole] = ["", "--whole"].map(|option| prefill(&sandbox, &format!("--prompt 1200 {option}")));
-    assert!(sampled["prompt_method"].as_str().unwrap().contains("kinds of layer"), "{sampled}");
+    assert!(sampled["prompt_method"].as_str().unwrap().contains("kinds of stage"), "{sampled}");
     assert!(whole["prompt_method"].is_null(), "{whole}");
     let [sampled, whole] = [sampled, whole].map(|figures| figures["first_token_s"].as_f64().unwrap());
     assert!((sampled / whole - 1.0).abs() < 0.03, "{sampled} and {whole}");
