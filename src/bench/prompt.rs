@@ -39,7 +39,9 @@ impl<'m> Stages<'m> {
         let layer_of = |stage: &'m [Command]| split_layer(&stage[0].name).0;
         // The scheduler is command 0.
         let (mut repeats, mut kinds) = (HashMap::from([(0, 1)]), Vec::<&[(usize, &[Command])]>::new());
-        let by_layer = manifest.commands().any(|it| matches!(it.work, Work::Lanes(at) if manifest.programs[at as usize].name == ROUTER));
+        let by_layer = manifest
+            .commands()
+            .any(|it| matches!(it.work, Work::Lanes(at) if manifest.programs[at as usize].name == ROUTER));
         for run in all.chunk_by(|a, b| by_layer && layer_of(a.1) == layer_of(b.1)) {
             let work = |run: &[(usize, &'m [Command])]| -> Vec<_> {
                 let commands = run.iter().flat_map(|stage| stage.1);
@@ -55,11 +57,7 @@ impl<'m> Stages<'m> {
         let kinds = format!("{count} kinds of {}", if by_layer { "layer" } else { "stage" });
         // A drafter's step follows each of the model's, and all its stages are run.
         repeats.extend(drafters.iter().flatten().map(|stage| (stage.0, 1)));
-        Stages {
-            commands: all.iter().copied().chain(drafters.pop().unwrap_or_default()).collect(),
-            repeats,
-            kinds,
-        }
+        Stages { commands: all.iter().copied().chain(drafters.pop().unwrap_or_default()).collect(), repeats, kinds }
     }
 
     /// The commands of all stages but those that stand for others and are `wanted`.
@@ -101,10 +99,15 @@ pub fn time(
     run: &mut RunStep,
 ) -> Result<PromptTime> {
     let (stages, widest) = (Stages::of(manifest), step_rows(manifest));
-    let narrow = manifest.traces.iter().map(|trace| trace.rows).filter(|&rows| rows <= MAX_TOKENS).fold(1, u32::max) as usize;
+    let narrow =
+        manifest.traces.iter().map(|trace| trace.rows).filter(|&rows| rows <= MAX_TOKENS).fold(1, u32::max) as usize;
     let (mut steps, mut done) = (Vec::new(), 0);
     while done < tokens {
-        let rows = (tokens - done).min(if tokens - done > Scheduler::MOST_FOR_NARROW_STEPS as usize { widest } else { narrow });
+        let rows = (tokens - done).min(if tokens - done > Scheduler::MOST_FOR_NARROW_STEPS as usize {
+            widest
+        } else {
+            narrow
+        });
         steps.push([depth + done, rows]);
         done += rows;
     }

@@ -73,10 +73,12 @@ fn the_report_estimates_the_time_to_the_first_token() {
 /// By the estimate, a full step of this model takes four cores longer than 250 ms. The host runs the same scheduler.
 #[test]
 fn a_long_prompt_takes_shorter_steps_while_another_sequence_decodes() {
-    let sandbox = Sandbox::with_model(&Config { hidden: 1024, feed_forward: 8192, blocks: 6, ..one_block("llama-q4_k_m") });
+    let sandbox =
+        Sandbox::with_model(&Config { hidden: 1024, feed_forward: 8192, blocks: 6, ..one_block("llama-q4_k_m") });
     let tokens_meanwhile = |cores: u32| {
         sandbox.ok(&format!("compile model.gguf -o plan --ctx 1024 --batch 2 --cores {cores}"));
-        let plan = std::sync::Arc::new(vttc_runtime::check(vttc_runtime::Plan::open(&sandbox.path("plan")).unwrap()).unwrap());
+        let plan =
+            std::sync::Arc::new(vttc_runtime::check(vttc_runtime::Plan::open(&sandbox.path("plan")).unwrap()).unwrap());
         assert!(plan.manifest().traces.last().unwrap().rows > 400);
         let mut engine = load(&plan, host());
         engine.submit(&job(0, vec![1], 100)).unwrap();

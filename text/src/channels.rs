@@ -133,8 +133,7 @@ impl ChannelParser {
             return Some(Place::Text { is_final: false });
         };
         let header = self.take(end, MESSAGE.len());
-        let after =
-            |tag| header.split_once(tag)?.1.split(|next: char| next == '<' || next.is_whitespace()).next();
+        let after = |tag| header.split_once(tag)?.1.split(|next: char| next == '<' || next.is_whitespace()).next();
         Some(match (after(TO_FUNCTION).filter(|_| self.finds_calls), after(CHANNEL)) {
             (Some(name), _) => Place::Call(name.into()),
             (_, Some("analysis")) => Place::Reasoning,

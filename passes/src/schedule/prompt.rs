@@ -26,15 +26,17 @@ impl Schedule {
 
     /// Takes a step's time to be a straight line in its rows, and a row's in its depth.
     pub(crate) fn pace(&self) -> Option<Pace> {
-        let (rows, context, allowed) = (self.options.most_rows(), self.options.context, PACED_SECONDS * Target::CLOCK_HZ);
+        let (rows, context, allowed) =
+            (self.options.most_rows(), self.options.context, PACED_SECONDS * Target::CLOCK_HZ);
         if self.options.slots == 1 || rows <= PANEL || self.step_clocks(rows, context) <= allowed {
             return None;
         }
-        let [narrow, full, deep] = [(PANEL, 0), (rows, 0), (rows, context)].map(|(rows, depth)| self.step_clocks(rows, depth));
+        let [narrow, full, deep] =
+            [(PANEL, 0), (rows, 0), (rows, context)].map(|(rows, depth)| self.step_clocks(rows, depth));
         let row = (full - narrow) / f64::from(rows - PANEL);
         let per_depth = (deep - full) / f64::from(rows) / f64::from(context) * 1024.0;
-        let [budget, row, per_depth] =
-            [allowed - (narrow - row * f64::from(PANEL)), row, per_depth].map(|clocks| (clocks / PACE_UNIT).ceil() as u32);
+        let [budget, row, per_depth] = [allowed - (narrow - row * f64::from(PANEL)), row, per_depth]
+            .map(|clocks| (clocks / PACE_UNIT).ceil() as u32);
         Some(Pace { budget, row: row.max(1), per_depth })
     }
 

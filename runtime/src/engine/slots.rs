@@ -114,7 +114,8 @@ impl Engine {
                 },
             }
         }
-        Ok(())
+        // A prompt that fills its last page would otherwise halt the device after its first token.
+        self.feed_running().map(drop)
     }
 
     /// Returns whether all have the pages that they want.
