@@ -15,6 +15,10 @@ use vttc_plan::{Command, Kind, Manifest, Work};
 
 use super::timeline::Timeline;
 
+/// After so many wide steps, a narrow rest is timed as the least wide step. That errs by under 2%, and spares running every
+/// layer deep in the context.
+const MANY_STEPS: usize = 16;
+
 /// Runs one step of so many rows from a depth on, with no items for the commands that are listed.
 pub type RunStep<'a> = dyn FnMut(usize, usize, &[usize]) -> Result<Timeline> + 'a;
 
@@ -103,11 +107,12 @@ pub fn time(
         manifest.traces.iter().map(|trace| trace.rows).filter(|&rows| rows <= MAX_TOKENS).fold(1, u32::max) as usize;
     let (mut steps, mut done) = (Vec::new(), 0);
     while done < tokens {
-        let rows = (tokens - done).min(if tokens - done > Scheduler::MOST_FOR_NARROW_STEPS as usize {
-            widest
-        } else {
-            narrow
-        });
+        let (rest, least_wide) = (tokens - done, Scheduler::MOST_FOR_NARROW_STEPS as usize + 1);
+        let rows = match rest < least_wide {
+            true if !is_whole && widest > narrow && steps.len() >= MANY_STEPS => least_wide,
+            true => rest.min(narrow),
+            false => rest.min(widest),
+        };
         steps.push([depth + done, rows]);
         done += rows;
     }

@@ -13,7 +13,7 @@ use vttc_testkit::Config;
 use crate::odd_card::{ALL_HELD, OddCard, SOFT_RESET, load};
 use crate::support::{Sandbox, chip_name};
 
-const PLAN_RUNNING: [u8; 4] = 0x2800u32.to_le_bytes();
+const PLAN_RUNNING: [u8; 4] = 0x0800u32.to_le_bytes();
 
 /// Only the output matrix is Q8_0.
 fn model() -> Sandbox {

@@ -37,7 +37,10 @@ fn shape(value: &Value) -> String {
 #[test]
 fn the_shapes_of_the_json() {
     let sandbox = Sandbox::with_model(&small("qwen35-f32"));
-    insta::assert_snapshot!("report_json", shape(&sandbox.json("report model.gguf")));
+    // Without drafts the draft block is skipped, so only the two together have every field.
+    let [mut report, plain] = ["", "--draft none"].map(|option| sandbox.json(&format!("report model.gguf {option}")));
+    report["skipped"] = plain["skipped"].clone();
+    insta::assert_snapshot!("report_json", shape(&report));
     insta::assert_snapshot!("run_json", shape(&sandbox.json("run model.gguf -p a -n 2 --ignore-eos --top-logprobs 1")));
     std::fs::write(sandbox.path("prompts"), "Once").unwrap();
     insta::assert_snapshot!("check_json", shape(&sandbox.json("check model.gguf --prompts prompts -n 2 --bisect")));

@@ -1,6 +1,9 @@
 //! Wide steps give the bits of narrow ones, and `bench` and `report` time them.
 
+use std::sync::Arc;
+
 use serde_json::Value;
+use vttc_ir::Encoding;
 use vttc_testkit::Config;
 
 use crate::batching::{host, job, load, prompt};
@@ -70,22 +73,24 @@ fn the_report_estimates_the_time_to_the_first_token() {
     }
 }
 
-/// By the estimate, a full step of this model takes four cores longer than 250 ms. The host runs the same scheduler.
+/// F16 matrices are slow on the chip, so by the estimate this prompt takes five cores far longer than 250 ms. The host runs
+/// the same scheduler.
 #[test]
 fn a_long_prompt_takes_shorter_steps_while_another_sequence_decodes() {
+    let encoding = Arc::new(|name: &str, _| if name == "output.weight" { Encoding::Q8_0 } else { Encoding::F16 });
     let sandbox =
-        Sandbox::with_model(&Config { hidden: 1024, feed_forward: 8192, blocks: 6, ..one_block("llama-q4_k_m") });
+        Sandbox::with_model(&Config { blocks: 200, feed_forward: 256, encoding, ..one_block("llama-q4_k_m") });
     let tokens_meanwhile = |cores: u32| {
-        sandbox.ok(&format!("compile model.gguf -o plan --ctx 1024 --batch 2 --cores {cores}"));
-        let plan =
-            std::sync::Arc::new(vttc_runtime::check(vttc_runtime::Plan::open(&sandbox.path("plan")).unwrap()).unwrap());
-        assert!(plan.manifest().traces.last().unwrap().rows > 400);
+        sandbox.ok(&format!("compile model.gguf -o plan --ctx 512 --batch 2 --cores {cores}"));
+        let plan = Arc::new(vttc_runtime::check(vttc_runtime::Plan::open(&sandbox.path("plan")).unwrap()).unwrap());
+        let rows = plan.manifest().traces.last().unwrap().rows;
+        assert!(rows > 280, "one step must have room for the prompt, but has {rows} rows");
         let mut engine = load(&plan, host());
         engine.submit(&job(0, vec![1], 100)).unwrap();
-        let long = engine.submit(&job(0, prompt(1, 400), 1)).unwrap();
+        let long = engine.submit(&job(0, prompt(1, 280), 1)).unwrap();
         let updates = std::iter::repeat_with(|| engine.poll().unwrap()).flatten();
         updates.take_while(|update| update.slot != long).count()
     };
-    assert_eq!(tokens_meanwhile(120), 1);
-    assert!((2..=5).contains(&tokens_meanwhile(4)));
+    let [fast, slow] = [120, 5].map(tokens_meanwhile);
+    assert!(fast == 1 && (2..=5).contains(&slow), "{fast} and {slow} steps");
 }

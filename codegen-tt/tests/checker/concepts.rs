@@ -83,9 +83,13 @@ fn choose_weights(manifest: &mut Manifest) {
         let after = Segment { offset: after, bytes: body.offset + body.bytes - after, choice: None };
         segments.splice(0..1, [before, chosen(0), chosen(1), after]);
     }
-    // A wide product has no choice.
-    manifest.traces.truncate(3);
-    for trace in &mut manifest.traces[1..] {
+    // A wide product has no choice, so those two do nothing. No prompt here is long enough for them.
+    manifest.programs.push(Default::default());
+    for command in manifest.traces[3].phases[0].commands.iter_mut().filter(|it| PAIR.contains(&it.name.as_str())) {
+        command.work = Work::Lanes(manifest.programs.len() as u32 - 1);
+        command.operands.remove(1);
+    }
+    for trace in &mut manifest.traces[1..3] {
         (trace.phases[0].segments, trace.phases[1].segments) = (0..4, 4..5);
         for command in &mut trace.phases[0].commands {
             let index = PAIR.iter().position(|name| *name == command.name);
@@ -95,6 +99,7 @@ fn choose_weights(manifest: &mut Manifest) {
             command.operands.push(Access { buffer: pages, mode: Mode::Read, extent: Extent::leading(1) });
         }
     }
+    manifest.traces[3].phases[1].segments = 4..5;
     manifest.buffers[both.0 as usize].records *= 2;
     // Nothing uses it any more, and activations may overlap.
     manifest.buffers[spare.0 as usize] =

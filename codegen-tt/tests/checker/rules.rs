@@ -126,7 +126,7 @@ fn shapes() {
     refused("the history buffer", |m| m.context *= 1000);
     refused("the requests buffer", |m| m.ports.insert(port::REQUESTS.into(), BufferId(u32::MAX)));
     refused("the events buffer", |m| m.ports.insert(port::EVENTS.into(), m.ports[port::REQUESTS]));
-    refused("the step buffer", |m| m.traces[3].rows = 529);
+    refused("the step buffer", |m| m.traces[3].rows -= 48);
     refused("the pages buffer", |m| m.ports.remove(port::PAGES));
     refused("no use for its port masks", |m| m.ports.insert("masks".into(), BufferId(0)));
     refused("has no phase", |m| m.traces[1].phases.clear());
