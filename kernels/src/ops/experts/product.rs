@@ -22,6 +22,10 @@ const BAND_BYTES: u32 = 4 * BAND_ROWS as u32;
 const BANDS_IN_RECORD: usize = TILE_COLUMNS / BAND_ROWS;
 /// The words of the routine that are outside its loop over tiles.
 const FRAME_WORDS: f64 = 200.0;
+/// In a prompt, fetching activations and writing results add half to the products' time.
+const WITH_TRANSFERS: f64 = 1.5;
+/// Each of a layer's three products bears a third of the time to group and dispatch the choices.
+const CLOCKS_PER_CHOICE: f64 = 40.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BlockExperts {
@@ -76,8 +80,10 @@ impl Kernel for BlockExperts {
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
         let Mixture { experts, chosen, group_size, .. } = self.layer.mixture;
         let (choices, tiles) = (step.rows * chosen, self.bands() * self.product.columns.div_ceil(TILE_COLUMNS) as u32);
-        let groups = choices.div_ceil(group_size).max(choices.min(experts));
-        step.shared(f64::from(groups * tiles) * self.product.tile_clocks(choices.div_ceil(groups) + 4), self.cores)
+        // On average, each expert's last group is half full.
+        let groups = (choices / group_size + experts / 2).min(choices);
+        let products = f64::from(groups * tiles) * self.product.tile_clocks(choices.div_ceil(groups) + 4);
+        step.shared(WITH_TRANSFERS * products, self.cores) + CLOCKS_PER_CHOICE * f64::from(choices)
     }
 
     fn define(&self, b: &Builder) {
