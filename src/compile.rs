@@ -128,7 +128,7 @@ impl Compilation {
     /// The changes to the options, each of which would make a model that does not fit do so.
     pub fn remedies(&self) -> Vec<String> {
         let given = Options { context: Context::Positions(self.compiled.sections.manifest.context), ..self.options };
-        let default = Options { context: given.context, ..Options::default() };
+        let default = Options { context: given.context, chips: given.chips, ..Options::default() };
         let mut changes = vec![
             ("--batch 1", Options { slots: 1, ..given }),
             ("--kv q8_0", Options { cache: Some(CacheType::Q8_0), ..given }),
@@ -139,6 +139,10 @@ impl Compilation {
             ("--draft none", Options { drafts: 0, ..given }),
             ("--cores 120", Options { cores: Target::CORES, ..given }),
         ];
+        let more_chips = [("--chips 2", 2), ("--chips 4", 4)].into_iter().filter(|&(_, chips)| chips > given.chips);
+        let fewest = more_chips.map(|(change, chips)| (change, Options { chips, ..given })).find(|(_, options)| {
+            compile(&self.model, &self.drafter, options).is_ok_and(|compiled| compiled.notes.memory.fits())
+        });
         if matches!(given.pool, Pool::Positions(_)) {
             changes.push(("without --pool", Options { pool: Pool::Whole, ..given }));
         }
@@ -155,6 +159,7 @@ impl Compilation {
         let remedies: Vec<String> = shorter(&self.compiled.notes.memory)
             .into_iter()
             .chain(fitting.map(|(change, _)| change.to_string()))
+            .chain(fewest.map(|(change, _)| change.into()))
             .collect();
         if !remedies.is_empty() || given == default {
             return remedies;
@@ -173,7 +178,7 @@ impl Compilation {
             return Ok(());
         }
         let explanation = report::explain(sections, &notes.memory, &self.remedies());
-        Err(DoesNotFit(format!("the model does not fit a {}: {explanation}", self.options.target.name())).into())
+        Err(DoesNotFit(format!("the model does not fit {}: {explanation}", report::cards(&sections.manifest))).into())
     }
 
     fn warn(&self, monitor: &dyn Monitor) {

@@ -67,8 +67,9 @@ fn record(
     let (step, vocabulary) = (dispatcher.engine().plan().manifest().ports[port::STEP], drafts.vocabulary as usize);
     let (mut tokens, mut guesses, mut depth) = (job.prompt.clone(), Vec::new(), 0);
     let drafters_first = vttc_codegen_tt::first_drafter_command(dispatcher.engine().plan().manifest());
+    let scheduling = dispatcher.engine().plan().manifest().scheduling_commands();
     let mut inspect = |pause: &mut Pause, _: &[Option<usize>]| -> Result<(), Error> {
-        if (1..drafters_first).contains(&pause.command) {
+        if (scheduling..drafters_first).contains(&pause.command) {
             depth = 0;
         }
         let Some(&(_, buffer)) = drafts.logits.iter().find(|&&(command, _)| command == pause.command) else {

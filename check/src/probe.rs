@@ -2,9 +2,11 @@
 
 mod experts;
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use vttc_codegen_tt::Notes;
-use vttc_ir::{Graph, Type, ValueId};
+use vttc_ir::{Cut, Graph, Type, ValueId};
 use vttc_kernels::CacheLayout;
 use vttc_plan::activations::{Activations, MAX_TOKENS, PANEL};
 use vttc_plan::mailbox::{Row, Step, port};
@@ -17,7 +19,7 @@ pub use self::experts::ExpertsForm;
 use crate::BAD_NOTES;
 
 /// Where a command leaves a value.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Output {
     pub value: ValueId,
     pub buffer: BufferId,
@@ -25,6 +27,8 @@ pub struct Output {
     pub form: Form,
     /// It has a row for each of these.
     rows: RowSetId,
+    /// If each chip has only a share of the value: the cut, and how many chips there are.
+    cut: Option<(Arc<Cut>, usize)>,
 }
 
 #[derive(Clone, Copy)]
@@ -73,7 +77,12 @@ impl Probe {
                     continue;
                 };
                 let value = *values.get(tap.value)?;
-                let width = graph[value].ty.width();
+                let (whole, chips) = (graph[value].ty.of_one_expert().width(), manifest.chips as usize);
+                let cut = match &tap.cut {
+                    Some(text) => Some(text.parse().ok().filter(|cut: &Cut| cut.width == whole && cut.suits(chips))?),
+                    None => None,
+                };
+                let width = cut.as_ref().map_or(whole, Cut::share);
                 let (rows, buffer) = (needs.unwrap_or(RowSetId::ALL), manifest.buffers.get(tap.buffer.0 as usize)?);
                 let (form, record_bytes) = match graph[value].ty {
                     Type::Plane { .. } => (Form::Plane, PLANE_RECORD_BYTES as usize),
@@ -87,6 +96,8 @@ impl Probe {
                     Type::Cache { .. } => {
                         let most_rows = manifest.traces.iter().map(|trace| trace.rows).max()?;
                         let mut layout = CacheLayout::of(graph, value, manifest.context, most_rows)?;
+                        layout.heads =
+                            Some(width / layout.head_dim).filter(|heads| heads * layout.head_dim == width)?;
                         // Format 1 has longer pages, and no rings.
                         layout.pages = manifest.pages_per_slot() as usize;
                         layout.ring = layout.ring.filter(|_| buffer.kind == Kind::State);
@@ -95,13 +106,15 @@ impl Probe {
                     }
                     Type::Route { .. } | Type::Chosen { .. } => {
                         let command = trace.commands().nth(command)?;
-                        let form = ExpertsForm::new(manifest, (trace, command), graph, value, buffer.record_bytes)?;
+                        let form =
+                            ExpertsForm::new(manifest, (trace, command), graph, (value, width), buffer.record_bytes)?;
                         (Form::Experts(form), form.record_bytes() as usize)
                     }
                     _ => return None,
                 };
                 (buffer.record_bytes as usize == record_bytes).then_some(())?;
-                outputs.push(Some(Output { value, buffer: tap.buffer, width, form, rows }));
+                let cut = cut.map(|cut| (Arc::new(cut), chips));
+                outputs.push(Some(Output { value, buffer: tap.buffer, width, form, rows, cut }));
             }
         }
         let logits = graph.logits().filter(|&logits| graph[logits].ty.width() == manifest.vocabulary_size as usize)?;
@@ -112,7 +125,7 @@ impl Probe {
 
     /// What the command that has just finished completes.
     pub fn output(&self, pause: &Pause) -> Option<Output> {
-        *self.outputs.get(pause.command)?
+        self.outputs.get(pause.command)?.clone()
     }
 
     pub fn places(&self, pause: &mut Pause, output: &Output) -> Result<Vec<Place>, Error> {
@@ -158,13 +171,22 @@ impl Output {
 
     /// One row, as the numbers that it stands for.
     pub fn read(&self, pause: &mut Pause, place: Place) -> Result<Vec<f32>, Error> {
+        let Some((cut, chips)) = &self.cut else { return self.read_chip(pause, 0, place) };
+        let shares: Vec<Vec<f32>> =
+            (0..*chips).map(|chip| self.read_chip(pause, chip, place)).collect::<Result<_, _>>()?;
+        let choice =
+            |start: usize| cut.join(&Vec::from_iter(shares.iter().map(|share| share[start..][..self.width].to_vec())));
+        Ok((0..shares[0].len() / self.width).flat_map(|number| choice(number * self.width)).collect())
+    }
+
+    fn read_chip(&self, pause: &mut Pause, chip: usize, place: Place) -> Result<Vec<f32>, Error> {
         if let Form::Experts(form) = self.form {
-            return form.read(pause, self.buffer, place.row as u32);
+            return form.read(pause, (chip, self.buffer), place.row as u32);
         }
         let mut values = vec![0.0; self.width];
         let run = if let Form::Cache { layout, .. } = self.form { layout.head_dim } else { TILE_COLUMNS };
         for (record, values) in self.records(pause, place)?.into_iter().zip(values.chunks_mut(run)) {
-            let bytes = pause.read(self.buffer, record)?;
+            let bytes = pause.read_chip(chip, self.buffer, record)?;
             match self.form {
                 Form::Plane | Form::Experts(_) => {
                     values.iter_mut().zip(bytes.as_chunks().0).for_each(|(x, b)| *x = f32::from_le_bytes(*b))

@@ -8,6 +8,7 @@ use vttc_passes::schedule::{Contents, WeightPart};
 use vttc_plan::Manifest;
 
 use crate::manifest::buffer_id;
+use crate::stored::cuts_values;
 use crate::{Error, Rows, StoredWeights};
 
 /// Two batches are in memory at a time: one being made, and one being written.
@@ -29,7 +30,7 @@ pub fn write(schedule: &Schedule, manifest: &Manifest, tensors: Tensors, sink: &
     let (mut offenders, mut offset) = (Vec::new(), 0);
     for (id, buffer) in schedule.buffers.iter_enumerated().filter(|(_, buffer)| buffer.is_constant()) {
         assert_eq!(manifest.buffer(buffer_id(id)).data, Some(offset), "the constants lie back to back");
-        offset += buffer.bytes();
+        offset += schedule.stored_bytes(buffer);
         let (piece_bytes, divisors) = match &buffer.contents {
             Contents::Weight(part) => (part.layout.piece_bytes(), None),
             Contents::Angles { divisors: Some(part), .. } => {
@@ -37,9 +38,14 @@ pub fn write(schedule: &Schedule, manifest: &Manifest, tensors: Tensors, sink: &
             }
             _ => (buffer.record_bytes as usize, None),
         };
-        let (pieces, batch) = (buffer.bytes() as usize / piece_bytes, BATCH_BYTES.div_ceil(piece_bytes));
+        let [each, pieces] = [buffer.bytes(), schedule.stored_bytes(buffer)].map(|bytes| bytes as usize / piece_bytes);
+        let batch = BATCH_BYTES.div_ceil(piece_bytes);
         let fill = |index: usize, piece: &mut [u8]| match &buffer.contents {
-            Contents::Weight(part) => weight(part, index, piece, tensors),
+            Contents::Weight(part) => weight(part, [index / each, index % each], piece, tensors),
+            Contents::Chip => {
+                piece.as_chunks_mut().0.fill((index as u32).to_le_bytes());
+                None
+            }
             Contents::Angles { rope, .. } => angles(rope, divisors.as_deref(), index, piece),
             _ => unreachable!("it is a constant"),
         };
@@ -70,18 +76,34 @@ pub fn write(schedule: &Schedule, manifest: &Manifest, tensors: Tensors, sink: &
 }
 
 /// Like the others, it returns the first row that is not finite, if there is one.
-fn weight(part: &WeightPart, index: usize, piece: &mut [u8], tensors: Tensors) -> Option<usize> {
-    let WeightPart { tensor, first_row, layout } = part;
+fn weight(part: &WeightPart, [chip, index]: [usize; 2], piece: &mut [u8], tensors: Tensors) -> Option<usize> {
+    let WeightPart { tensor, cut, first_row, layout } = part;
     let first = first_row + index * layout.piece_rows();
     let rows = match tensors {
         Tensors::Model(rows) => rows,
         Tensors::Plan(stored) => {
-            piece.copy_from_slice(stored.piece(tensor, layout, first).expect("the upgrade has looked for each piece"));
+            piece.copy_from_slice(stored.piece(part, chip, first).expect("the upgrade has looked for each piece"));
             return None;
         }
     };
-    let source = rows(tensor, first..(first_row + layout.rows).min(first + layout.piece_rows()));
-    layout.repack(source, piece).err().map(|bad| first + bad.row)
+    let wanted = first..(first_row + layout.rows).min(first + layout.piece_rows());
+    let Some(cut) = cut else { return layout.repack(rows(tensor, wanted), piece).err().map(|bad| first + bad.row) };
+
+    // Zeros are a finite row of any encoding, and serve as padding.
+    let is_vector = cuts_values(layout, cut);
+    let (indices, unit) = if is_vector { (0..layout.columns, 1) } else { (wanted, layout.columns) };
+    let mut share = vec![0; indices.len() * layout.encoding.row_bytes(unit)];
+    for (index, bytes) in indices.zip(share.chunks_exact_mut(layout.encoding.row_bytes(unit))) {
+        match cut.source(chip, index) {
+            Some(value) if is_vector => {
+                bytes.copy_from_slice(&rows(tensor, 0..1)[value * bytes.len()..][..bytes.len()])
+            }
+            Some(row) => bytes.copy_from_slice(rows(tensor, row..row + 1)),
+            None => {}
+        }
+    }
+    let bad = layout.repack(&share, piece).err()?;
+    Some(cut.source(chip, first + bad.row).filter(|_| !is_vector).unwrap_or(0))
 }
 
 fn angles(rope: &Rope, divisors: Option<&[f32]>, position: usize, piece: &mut [u8]) -> Option<usize> {

@@ -27,24 +27,32 @@ const STEP_CLOCKS: f64 = 20_000.0;
 /// A step with the rows of a round takes this many times as long as one with a single row.
 const ROUND_FACTOR: f64 = 1.3;
 
-pub fn tokens_per_s(placed: &Placed, routines: &Routines, code: &Code) -> f64 {
-    1.0 / seconds(placed, routines, code, placed.schedule.decode())
+/// Of one step.
+#[derive(Clone, Copy)]
+pub struct Time {
+    pub seconds: f64,
+    /// Those of its stages that have an exchange. DRAM goes on filling the rings meanwhile.
+    pub exchange_seconds: f64,
+}
+
+pub fn decoding(placed: &Placed, routines: &Routines, code: &Code) -> Time {
+    time(placed, routines, code, placed.schedule.decode())
 }
 
 /// Of a round with all its drafts.
 pub fn round_seconds(placed: &Placed, routines: &Routines, code: &Code) -> f64 {
-    let (schedule, step) = (&placed.schedule, |trace| seconds(placed, routines, code, trace));
+    let (schedule, step) = (&placed.schedule, |trace| time(placed, routines, code, trace).seconds);
     let draft = schedule.drafter_traces().next().map_or(0.0, step);
     ROUND_FACTOR * step(schedule.decode()) + f64::from(schedule.options.drafts) * draft
 }
 
 /// `decode` is a trace of one row.
-fn seconds(placed: &Placed, routines: &Routines, code: &Code, decode: TraceId) -> f64 {
+fn time(placed: &Placed, routines: &Routines, code: &Code, decode: TraceId) -> Time {
     let Placed { schedule, sharding, placement } = placed;
     let (cores, rate) = (schedule.options.cores, dram_bytes_per_clock(placed));
     let capacity = (placement.ring_end.0 - placement.rings[decode].0) as f64 * f64::from(cores);
 
-    let (mut total, mut in_rings) = (STEP_CLOCKS, 0.0);
+    let (mut total, mut exchanging, mut in_rings) = (STEP_CLOCKS, 0.0, 0.0);
     for stage in schedule.stages(decode) {
         let mut by_core: TiVec<CoreId, f64> = ti_vec![0.0; cores as usize];
         let (mut bytes, mut chosen, mut fixed) = (0.0, 0.0, BARRIER_CLOCKS);
@@ -72,8 +80,11 @@ fn seconds(placed: &Placed, routines: &Routines, code: &Code, decode: TraceId) -
         let clocks = by_core.into_iter().fold(waits, f64::max) + fixed;
         in_rings = (in_rings + clocks * rate - bytes - chosen).min(capacity);
         total += clocks;
+        if stage.iter().any(|&id| schedule.commands[id].kernel.as_exchange().is_some()) {
+            exchanging += clocks;
+        }
     }
-    total / Target::CLOCK_HZ
+    Time { seconds: total / Target::CLOCK_HZ, exchange_seconds: exchanging / Target::CLOCK_HZ }
 }
 
 /// The fullest bank sets the pace, and there may be fewer cores than banks.

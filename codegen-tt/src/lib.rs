@@ -16,7 +16,7 @@ use std::ops::Range;
 
 use vttc_ir::{CacheType, Module, Precision};
 use vttc_kernels::registry;
-use vttc_passes::{FuseOptions, PlaneOptions, ScheduleOptions};
+use vttc_passes::{FuseOptions, Origin, PlaneOptions, ScheduleOptions};
 use vttc_plan::activations::MAX_TOKENS;
 use vttc_plan::{PlanWriter, Sections, Target};
 
@@ -28,6 +28,7 @@ pub use notes::{Decision, Drafts, Memory, Notes, Routine, Skipped, Speed, Tap, T
 pub use stored::StoredWeights;
 pub use upgrade::Upgrade;
 pub use vttc_passes::schedule::Pool;
+pub use vttc_plan::exchange::CHIP_COUNTS;
 pub use vttc_plan::mailbox::MAX_DRAFTS;
 
 pub const DEFAULT_CONTEXT: u32 = 4096;
@@ -55,6 +56,7 @@ pub enum Context {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Options {
     pub target: Target,
+    pub chips: u32,
     pub context: Context,
     pub slots: u32,
     pub pool: Pool,
@@ -71,6 +73,7 @@ impl Default for Options {
     fn default() -> Options {
         Options {
             target: Target::default(),
+            chips: 1,
             context: Context::Default,
             slots: 1,
             pool: Pool::default(),
@@ -138,9 +141,25 @@ fn verified(module: Module, pass: &'static str) -> Result<Module, Error> {
     Ok(module)
 }
 
+/// The module that each chip runs, and what each value of its main graph is of the model's.
+fn for_each_chip(whole: &Module, chips: u32) -> Result<(Module, Vec<Option<Origin>>), Error> {
+    if chips == 1 {
+        return Ok((whole.clone(), whole.main().values().map(|value| Some((value, None))).collect()));
+    }
+    let mut origins = Vec::new();
+    let module = whole.try_map(|graph| {
+        vttc_passes::split(graph, chips as usize).map(|split| {
+            origins.push(split.origins);
+            split.graph
+        })
+    });
+    let module = module.map_err(|error| Error::Invalid { pass: "split", violations: error.to_string() })?;
+    Ok((verified(module, "split")?, origins.swap_remove(0)))
+}
+
 /// Looks at no weight, so it takes a moment whatever the model's size.
 pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
-    let Options { target, slots, pool, drafts, cores, cache, precision, safe_codes, .. } = *options;
+    let Options { target, chips, slots, pool, drafts, cores, cache, precision, safe_codes, .. } = *options;
     let limit = source.context_limit.clamp(1, MAX_CONTEXT as usize) as u32;
     let pooled = if let Pool::Positions(positions) = pool { positions } else { MAX_POOL };
     let longest = limit.min(pooled);
@@ -158,6 +177,9 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         if !(1..=most).contains(&value) {
             return Err(Error::Options(format!("the {what} must be from 1 to {most}, not {value}")));
         }
+    }
+    if !CHIP_COUNTS.contains(&chips) {
+        return Err(Error::Options(format!("a plan is for 1, 2 or 4 chips, not {chips}")));
     }
     if drafts > MAX_DRAFTS {
         return Err(Error::Options(format!("the drafts must be from 1 to {MAX_DRAFTS}, not {drafts}")));
@@ -181,13 +203,28 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         return Err(Error::Options(format!("a plan holds only a model's main graph, and this one also has `{name}`")));
     }
 
+    let (scheduled, origins) = for_each_chip(&typed, chips)?;
+
     let fit = |context: u32| {
         let (rows, panels, packs_wide_rows) = (MAX_TOKENS, fit::useful_panels(typed.main(), cores), false);
-        let asked =
-            ScheduleOptions { target, cores, context, slots, pool, drafts, rows, panels, safe_codes, packs_wide_rows };
+        let asked = ScheduleOptions {
+            target,
+            chips,
+            cores,
+            context,
+            slots,
+            pool,
+            drafts,
+            rows,
+            panels,
+            safe_codes,
+            packs_wide_rows,
+        };
         match options.context {
-            Context::Found { largest, .. } => Ok(Fitted { largest_context: largest, ..fit::fit(&typed, asked, 0)? }),
-            _ => fit::fit(&typed, asked, longest),
+            Context::Found { largest, .. } => {
+                Ok(Fitted { largest_context: largest, ..fit::fit(&scheduled, asked, 0)? })
+            }
+            _ => fit::fit(&scheduled, asked, longest),
         }
     };
     let is_better = |largest: u32| match options.context {
@@ -201,7 +238,7 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         fitted => fitted,
     };
 
-    let (schedule, estimate) = (&placed.schedule, estimate::tokens_per_s(&placed, &routines, &code));
+    let (schedule, estimate) = (&placed.schedule, estimate::decoding(&placed, &routines, &code));
     let notes = Notes {
         name: source.name.into(),
         architecture: source.architecture.into(),
@@ -213,13 +250,14 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
         decisions: decisions.into_iter().map(Decision::from).collect(),
         skipped: source.skipped,
         tensors: notes::tensors(schedule),
-        taps: notes::taps(schedule),
+        taps: notes::taps(schedule, &origins),
+        split: (chips > 1).then(|| scheduled.main().to_string()),
         memory: Memory::of(&placed.placement, code.bytes(), largest_context),
         speed: Speed::of(schedule, estimate),
         routines: notes::routines(&code),
         item_counts: code.item_counts.clone(),
         drafts: (drafts > 0)
-            .then(|| Drafts::of(schedule, [&traced, &typed], estimate::round_seconds(&placed, &routines, &code))),
+            .then(|| Drafts::of(schedule, [&traced, &scheduled], estimate::round_seconds(&placed, &routines, &code))),
     };
     let json = serde_json::to_vec(&notes).map_err(std::io::Error::other)?;
     let logits = typed.main().logits().expect("the logits are the only output");
@@ -237,7 +275,8 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
 
 impl Compiled {
     pub fn data_bytes(&self) -> u64 {
-        self.placed.schedule.buffers.iter().filter(|buffer| buffer.is_constant()).map(|buffer| buffer.bytes()).sum()
+        let schedule = &self.placed.schedule;
+        schedule.buffers.iter().map(|buffer| schedule.stored_bytes(buffer)).sum()
     }
 
     /// Streams the plan out, repacking the weights on the way. `progress` gets each further run of bytes, and an error

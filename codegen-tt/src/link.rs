@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use rayon::prelude::*;
 use typed_index_collections::TiVec;
 use vttc_kernels::{Built, Call, Code, CodeStore, Kernel, L1Layout, Reach, Route, Shape, TraceCalls};
-use vttc_passes::schedule::{Access, CommandId, L1Addr, Memory, RoutineId};
+use vttc_passes::schedule::{Access, CommandId, L1Addr, Memory, RoutineId, TraceId};
 use vttc_passes::{Address, Placement, Schedule, Sharding};
 
 use crate::fit::Placed;
@@ -102,6 +102,7 @@ pub fn link(placed: &Placed, routines: &Routines) -> Code {
     });
     let step = offset(&placement.addresses[schedule.ports.step]) as u32;
     let ring_end = (placement.ring_end.0 as u32).saturating_sub(vttc_kernels::RING_SLACK);
-    let layout = L1Layout { cores: schedule.options.cores, step, store: store(placement), ring_end };
+    let last_scheduling = schedule.commands_of(TraceId(0)).count() as u32 - 1;
+    let layout = L1Layout { cores: schedule.options.cores, step, last_scheduling, store: store(placement), ring_end };
     vttc_kernels::link(&routines.built.raw, &traces.collect::<Vec<_>>(), layout)
 }

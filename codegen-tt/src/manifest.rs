@@ -9,8 +9,8 @@ use vttc_passes::{Address, Schedule};
 use vttc_plan::lane::Program;
 use vttc_plan::mailbox::port;
 use vttc_plan::{
-    Access, Buffer, BufferId, Chip, Command, Extent, Home, Image, Kind, Lifetime, Manifest, Overlays, Phase, RowSet,
-    Segment, Stream, Trace, Work,
+    Access, Buffer, BufferId, Command, Extent, Home, Image, Kind, Lifetime, Manifest, Overlays, Phase, RowSet, Segment,
+    Stream, Trace, Work,
 };
 
 use crate::fit::Placed;
@@ -33,13 +33,14 @@ pub fn offset(address: &Address) -> u64 {
 
 pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: usize) -> Manifest {
     let Placed { schedule, sharding, placement } = placed;
-    let ScheduleOptions { target, context, slots, drafts, rows, safe_codes, .. } = schedule.options;
+    let ScheduleOptions { target, chips, context, slots, drafts, rows, safe_codes, .. } = schedule.options;
     let (programs, program_of) = programs(routines);
     let work = |command: CommandId| {
         let (kernel, routine) = (&schedule.commands[command].kernel, routines.used[command]);
         let work = (kernel.as_product().map(|product| Work::Product(product.stored())))
             .or(kernel.as_wide_product().map(|wide| Work::WideProduct(wide.stored())))
             .or(kernel.as_expert_product().map(Work::ExpertProduct))
+            .or(kernel.as_exchange().map(Work::Exchange))
             .or(program_of[routine].map(Work::Lanes));
         (work.expect("every other kernel is a lane program"), routines.built[routine].scratch_end())
     };
@@ -55,7 +56,8 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
         state_versions: if schedule.has_state() { schedule.options.versions() } else { 0 },
         drafts,
         minus_zero: !safe_codes && (has_experts || sharding.streamed.iter().any(Option::is_some)),
-        chips: vec![Chip { streams: streams.collect() }],
+        chips,
+        streams: streams.collect(),
         buffers: buffers(placed),
         row_sets: RowSet::of_the_step(
             buffer_id(schedule.ports.step),
@@ -120,7 +122,7 @@ fn buffers(Placed { schedule, sharding, placement }: &Placed) -> Vec<Buffer> {
     let buffers = schedule.buffers.iter_enumerated().map(|(id, buffer)| {
         let kind = match buffer.contents {
             Contents::Weight(_) => Kind::Weight,
-            Contents::Angles { .. } => Kind::Table,
+            Contents::Angles { .. } | Contents::Chip => Kind::Table,
             Contents::PageTable => Kind::PageTable,
             Contents::KvCache => Kind::KvCache,
             Contents::State | Contents::Window(_) => Kind::State,
@@ -139,7 +141,7 @@ fn buffers(Placed { schedule, sharding, placement }: &Placed) -> Vec<Buffer> {
             (.., Memory::Host) => Home::Host,
         };
         let data = buffer.is_constant().then_some(data_end);
-        data_end += data.map_or(0, |_| buffer.bytes());
+        data_end += schedule.stored_bytes(buffer);
         let lifetime = placement.lifetimes[id].map(|life| {
             let start = schedule.commands_of(life.trace).next().expect("a trace has commands").0;
             Lifetime { trace: life.trace.0, first: life.first.0 - start, last: life.last.0 - start }
@@ -148,12 +150,12 @@ fn buffers(Placed { schedule, sharding, placement }: &Placed) -> Vec<Buffer> {
         Buffer {
             name,
             kind,
-            chip: 0,
             home,
             offset,
             record_bytes: buffer.record_bytes,
             records: buffer.records,
             data,
+            is_cut: buffer.is_cut(),
             lifetime,
         }
     });
@@ -182,7 +184,6 @@ fn trace(
             operands: command.accesses.iter().map(access).collect(),
             items: items.count,
             per_row: items.per_row.map(|rows| rows.id()),
-            chip: 0,
             first_core: sharding.deals[id].first.0,
             barrier,
         }

@@ -5,13 +5,15 @@
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
-use vttc_ir::{Graph, Module, Op};
+use vttc_ir::{Cut, Graph, Module, Op};
 use vttc_kernels::layout::Role;
 use vttc_kernels::{CacheLayout, Code, RESULT};
 use vttc_passes::schedule::{Command, CommandId, Contents, WeightPart};
-use vttc_passes::{Placement, PlaneDecision, Schedule};
+use vttc_passes::{Origin, Placement, PlaneDecision, Schedule};
+use vttc_plan::tile::TILE_COLUMNS;
 use vttc_plan::{BufferId, Target};
 
+use crate::estimate::Time;
 use crate::link;
 use crate::manifest::buffer_id;
 
@@ -21,8 +23,11 @@ pub struct Notes {
     pub architecture: String,
     pub context_limit: u32,
     pub precision: String,
-    /// The graph's text after each pass. The last is the one that was scheduled.
+    /// The graph's text after each pass. The last is the one that was scheduled, or split.
     pub graphs: Vec<(String, String)>,
+    /// The graph that each of several chips runs.
+    #[serde(default)]
+    pub split: Option<String>,
     pub decisions: Vec<Decision>,
     pub skipped: Vec<Skipped>,
     pub tensors: Vec<Tensor>,
@@ -64,7 +69,7 @@ impl Drafts {
         let logits = commands().filter(|&id| schedule.commands[id].completes == graph.and_then(Graph::logits));
         let logits: Vec<_> = logits.filter_map(|id| Some((id, schedule.commands[id].buffer(RESULT)?))).collect();
         let whole = typed.main().logits().map_or(0, |logits| typed.main()[logits].ty.width());
-        let head = logits.first().and_then(|&(id, _)| schedule.commands[id].kernel.as_product());
+        let drafted = logits.first().map(|&(id, _)| schedule.commands[id].kernel.operand(RESULT).records.per_row);
 
         let used = |ids: &mut dyn Iterator<Item = CommandId>| -> HashSet<_> {
             ids.flat_map(|id| &schedule.commands[id].accesses).map(|access| access.buffer).collect()
@@ -76,8 +81,8 @@ impl Drafts {
         Drafts {
             source: graph.map_or("lookup", |graph| if is_block(graph) { "mtp" } else { "model" }).into(),
             graph: traced.drafter().map(Graph::to_string),
-            bytes: lasting.map(|buffer| buffer.bytes()).sum(),
-            vocabulary: head.map_or(whole, |product| product.outputs) as u32,
+            bytes: lasting.map(|buffer| buffer.bytes() * u64::from(schedule.options.chips)).sum(),
+            vocabulary: drafted.map_or(whole, |records| whole.min(records as usize * TILE_COLUMNS)) as u32,
             logits: logits.into_iter().map(|(id, buffer)| (id.into(), buffer_id(buffer))).collect(),
             estimated_round_s,
         }
@@ -115,19 +120,26 @@ pub struct Tensor {
     pub name: Option<String>,
     pub buffer: BufferId,
     pub encoding: String,
+    /// The rows and columns are then those of each chip's share.
+    #[serde(default)]
+    pub cut: Option<String>,
     pub first_row: usize,
     pub rows: usize,
     pub columns: usize,
     /// Whether it is stored as f32, to be used as a plane.
     pub plane: bool,
+    /// With a cut, of all the shares, without padding and copies.
     pub file_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tap {
     /// Its index in the last graph.
     pub value: usize,
     pub buffer: BufferId,
+    /// Each chip then has only its share.
+    #[serde(default)]
+    pub cut: Option<String>,
 }
 
 /// A range of the code section.
@@ -179,7 +191,7 @@ impl Memory {
     }
 }
 
-/// For decoding one sequence.
+/// For decoding one sequence. The bytes are those of each chip.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Speed {
     /// The weights that a token reads, at their size in the model file.
@@ -195,6 +207,9 @@ pub struct Speed {
     pub window: u32,
     /// By the static cost model, at a short context.
     pub estimated_tokens_per_s: f64,
+    /// The share of that time in which the chips exchange values, if Ethernet joins them.
+    #[serde(default)]
+    pub exchange_share: f64,
     /// The same for a prompt of the usual context, or of a shorter one. Format 1 lacks it.
     #[serde(default)]
     pub estimated_prompt: Option<Prompt>,
@@ -207,7 +222,7 @@ pub struct Prompt {
 }
 
 impl Speed {
-    pub(crate) fn of(schedule: &Schedule, estimated_tokens_per_s: f64) -> Speed {
+    pub(crate) fn of(schedule: &Schedule, step: Time) -> Speed {
         let accesses = schedule.commands_of(schedule.decode()).flat_map(|id| &schedule.commands[id].accesses);
         let read: HashSet<_> = accesses.filter(|it| !it.operand.is_looked_up).map(|access| access.buffer).collect();
         let weights = read.into_iter().filter_map(|id| match &schedule.buffers[id].contents {
@@ -240,7 +255,8 @@ impl Speed {
             bytes_per_position: all(Contents::KvCache) / (u64::from(options.pool_pages()) * page),
             window_bytes_per_position,
             window,
-            estimated_tokens_per_s,
+            estimated_tokens_per_s: 1.0 / step.seconds,
+            exchange_share: step.exchange_seconds / step.seconds,
         }
     }
 
@@ -268,24 +284,35 @@ fn file_bytes(WeightPart { layout, .. }: &WeightPart) -> u64 {
 
 pub(crate) fn tensors(schedule: &Schedule) -> Vec<Tensor> {
     let tensors = schedule.buffers.iter_enumerated().filter_map(|(id, buffer)| {
-        let Contents::Weight(part @ WeightPart { tensor, layout, first_row }) = &buffer.contents else { return None };
+        let Contents::Weight(part @ WeightPart { tensor, cut, layout, first_row }) = &buffer.contents else {
+            return None;
+        };
         Some(Tensor {
             name: Some(tensor.clone()),
             buffer: buffer_id(id),
             encoding: layout.encoding.name().into(),
+            cut: cut.as_ref().map(Cut::to_string),
             first_row: *first_row,
             rows: layout.rows,
             columns: layout.columns,
             plane: layout.role() == Role::Plane,
-            file_bytes: file_bytes(part),
+            file_bytes: cut
+                .as_ref()
+                .map_or(file_bytes(part), |cut| file_bytes(part) * cut.width as u64 / cut.share() as u64),
         })
     });
     tensors.collect()
 }
 
-pub(crate) fn taps(schedule: &Schedule) -> Vec<Vec<Option<Tap>>> {
-    let tap =
-        |command: &Command| Some(Tap { value: command.completes?.index(), buffer: buffer_id(command.buffer(RESULT)?) });
+pub(crate) fn taps(schedule: &Schedule, origins: &[Option<Origin>]) -> Vec<Vec<Option<Tap>>> {
+    let tap = |command: &Command| {
+        let (value, cut) = origins.get(command.completes?.index())?.as_ref()?;
+        Some(Tap {
+            value: value.index(),
+            buffer: buffer_id(command.buffer(RESULT)?),
+            cut: cut.as_ref().map(Cut::to_string),
+        })
+    };
     let of_trace = |trace| {
         let taps = schedule.commands_of(trace).map(|id| tap(&schedule.commands[id]));
         taps.map(|tap| tap.filter(|_| !schedule.traces[trace].is_drafters)).collect()

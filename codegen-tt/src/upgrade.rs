@@ -39,9 +39,11 @@ impl<'p> Upgrade<'p> {
         };
         let compiled = compile(source, &options)?;
         for buffer in &compiled.placed.schedule.buffers {
-            let Contents::Weight(WeightPart { tensor, first_row, layout }) = &buffer.contents else { continue };
+            let Contents::Weight(part @ WeightPart { tensor, first_row, layout, .. }) = &buffer.contents else {
+                continue;
+            };
             let mut first_rows = (*first_row..first_row + layout.rows).step_by(layout.piece_rows());
-            if first_rows.any(|row| weights.piece(tensor, layout, row).is_none()) {
+            if first_rows.any(|row| weights.piece(part, 0, row).is_none()) {
                 return Err(lacking(tensor));
             }
         }
@@ -78,6 +80,7 @@ fn options(plan: &CheckedPlan, notes: &Notes, typed: &Graph) -> Result<Options, 
     });
     Ok(Options {
         target: manifest.target,
+        chips: manifest.chips,
         context: Context::Positions(manifest.context),
         slots: manifest.slots,
         pool: (manifest.pool_pages.filter(|&pages| pages != manifest.slots * manifest.pages_per_slot()))

@@ -1,27 +1,30 @@
 //! The emulator as the host sees it.
 
-use vttc_runtime::chip::{Chip, ChipError, HOST_MEMORY_BYTES, Tile, Topology};
+use vttc_isa::ethernet;
+use vttc_isa::tile::SOFT_RESET;
+use vttc_runtime::chip::{Chip, ChipError, HOST_MEMORY_BYTES, Tile, Topology, Wiring};
 
+use crate::fabric::{Inbox, free_span};
 use crate::grid::{CoreId, Node, coordinate};
-use crate::machine::{Event, Machine, Status};
+use crate::machine::{Event, Machine, Status, seated};
 use crate::memory::{BANK_BYTES, L1_BYTES, span, word_at};
 use crate::races::Space;
-use crate::request::HOST_BASE;
+use crate::request::{FIRST_REGISTER, HOST_BASE, SHARED_BASE};
 use crate::riscv::Core;
 use crate::{Executed, Options, Probe, Refusal};
 
 /// The most clocks that one `advance` covers. It ends sooner when a core writes to host memory.
-const SLICE: u64 = 100_000;
+pub(crate) const SLICE: u64 = 100_000;
 /// Calls of `advance` that may find nothing to do, while cores wait for the host, before that is a deadlock.
 const IDLE_CALLS: u32 = 2;
 /// How long a run goes on after its first erratum, in search of other kinds.
 const ERRATA_CLOCKS: u64 = 10_000_000;
-const FIRST_REGISTER: u64 = 0xFFB0_0000;
 
 /// A Blackhole with 120 Tensix tiles.
 pub struct Emulator {
     topology: Topology,
-    machine: Machine,
+    pub(crate) machine: Machine,
+    pub(crate) wiring: Wiring,
     cores: Vec<Core>,
     probe: Probe,
     idle_calls: u32,
@@ -38,7 +41,16 @@ impl Emulator {
         let topology = Topology::new(12, options.banks);
         let mut machine = Machine::new(Options { banks: topology.banks.len(), ..options });
         let cores = CoreId::all().map(|id| Core::new(id, &mut machine)).collect();
-        Emulator { topology, machine, cores, probe: Probe::default(), idle_calls: 0, first_erratum: None, fault: None }
+        Emulator {
+            topology,
+            machine,
+            wiring: Wiring::default(),
+            cores,
+            probe: Probe::default(),
+            idle_calls: 0,
+            first_erratum: None,
+            fault: None,
+        }
     }
 
     pub fn probe(&self) -> Probe {
@@ -67,11 +79,9 @@ impl Emulator {
         let mut deadlock = None;
         if self.fault.is_none() {
             if self.machine.earliest() != u64::MAX {
-                let refusal = self.run_slice(clocks).err();
-                self.fault =
-                    refusal.map(|(core, pc, what)| (coordinate(core.tile()), format!("{core} at pc {pc:#x}: {what}")));
-                self.report_errata();
-                self.publish();
+                let end = self.machine.now + clocks;
+                self.run_while(|machine| machine.now < end);
+                self.report();
             } else if self.idle_calls < IDLE_CALLS {
                 self.idle_calls += 1;
             } else {
@@ -81,6 +91,27 @@ impl Emulator {
                 self.machine.now += SLICE;
             }
         }
+        self.outcome(deadlock)
+    }
+
+    /// When its next event is due. A chip that has failed has none.
+    pub(crate) fn earliest(&self) -> u64 {
+        if self.fault.is_some() { u64::MAX } else { self.machine.earliest() }
+    }
+
+    /// Returns whether the host should now have a look.
+    pub(crate) fn run_while(&mut self, goes_on: impl Fn(&Machine) -> bool) -> bool {
+        let refusal = self.run_slice(goes_on).err();
+        self.fault = refusal.map(|(core, pc, what)| (coordinate(core.tile()), format!("{core} at pc {pc:#x}: {what}")));
+        self.fault.is_some() || self.machine.host_has_news
+    }
+
+    pub(crate) fn report(&mut self) {
+        self.report_errata();
+        self.publish();
+    }
+
+    pub(crate) fn outcome(&self, deadlock: Option<(Tile, String)>) -> Result<u64, ChipError> {
         match self.fault.clone().or(deadlock) {
             Some((tile, what)) => Err(ChipError::Fault { tile: Some(tile), what }),
             None => Ok(self.machine.now),
@@ -99,14 +130,16 @@ impl Emulator {
         }
     }
 
-    fn run_slice(&mut self, clocks: u64) -> Result<(), (CoreId, u32, Refusal)> {
+    fn run_slice(&mut self, goes_on: impl Fn(&Machine) -> bool) -> Result<(), (CoreId, u32, Refusal)> {
         let machine = &mut self.machine;
-        let end = machine.now + clocks;
         machine.host_has_news = false;
-        while machine.now < end && !machine.host_has_news {
+        while goes_on(machine) && !machine.host_has_news {
             match machine.next_event() {
                 None => break,
                 Some(Event::Packet(packet)) => machine.move_packet(packet)?,
+                Some(Event::Link { tile, core }) => {
+                    machine.deliver_on_link(tile.into()).map_err(|what| (core, 0, what))?
+                }
                 Some(Event::Run { core, life }) if life == machine.control(core).life => {
                     let state = &mut self.cores[core.index()];
                     state.run(machine).map_err(|what| (core, state.pc, what))?;
@@ -181,7 +214,14 @@ impl Emulator {
                     races.rules.use_port(bank, port, 0)?;
                 }
             }
-            Node::Host => refuse!("host memory is reached through `write_host`"),
+            node @ Node::Ethernet(_) => {
+                let seat = seated(&mut machine.seat)?;
+                let mut fabric = seat.fabric();
+                let l1 = fabric.memory(seat.chip, node);
+                l1.bytes[free_span(address, bytes.len())?].copy_from_slice(bytes);
+                l1.inbox = Inbox::default();
+            }
+            Node::Host | Node::Shared => refuse!("host memory is reached through `write_host`"),
         }
         self.idle_calls = 0;
         Ok(())
@@ -205,7 +245,16 @@ impl Emulator {
             Node::Dram { bank, .. } => {
                 machine.banks[bank].read(span("a DRAM bank", BANK_BYTES, address, bytes.len())?.start, bytes);
             }
-            Node::Host => refuse!("host memory is reached through `read_host`"),
+            // Only the firmware's RISC-V runs.
+            Node::Ethernet(_) if (address, bytes.len()) == (SOFT_RESET.into(), 4) => {
+                bytes.copy_from_slice(&0x4_7000u32.to_le_bytes())
+            }
+            node @ Node::Ethernet(_) => {
+                let (seat, range) =
+                    (seated(&mut machine.seat)?, span("L1", ethernet::L1_BYTES as usize, address, bytes.len())?);
+                bytes.copy_from_slice(&seat.fabric().memory(seat.chip, node).bytes[range]);
+            }
+            Node::Host | Node::Shared => refuse!("host memory is reached through `read_host`"),
         }
         Ok(())
     }
@@ -249,6 +298,18 @@ impl Chip for Emulator {
 
     fn advance(&mut self) -> Result<u64, ChipError> {
         self.advance_by(SLICE)
+    }
+
+    fn wiring(&self) -> Wiring {
+        self.wiring
+    }
+
+    fn shared_memory(&mut self) -> Result<u64, ChipError> {
+        let seat = seated(&mut self.machine.seat).map_err(|what| host_fault(Tile::PCIE, what))?;
+        let shared = &mut seat.fabric().shared;
+        shared.bytes.fill(0);
+        shared.inbox = Inbox::default();
+        Ok(SHARED_BASE)
     }
 
     fn set_busy(&mut self, busy: bool) -> Result<(), ChipError> {

@@ -30,7 +30,7 @@ impl RiscV {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct CoreId(u16);
 
 impl CoreId {
@@ -75,8 +75,14 @@ pub(crate) fn coordinate_from_bits(bits: u32) -> Tile {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Node {
     Tensix(usize),
-    Dram { bank: usize, port: usize },
+    Dram {
+        bank: usize,
+        port: usize,
+    },
     Host,
+    /// Host memory that other chips reach too. Only its address tells it from the rest.
+    Shared,
+    Ethernet(usize),
 }
 
 impl Node {
@@ -91,6 +97,7 @@ impl Node {
                 Node::Dram { bank, port: row % 3 }
             }
             (19, 24) => Node::Host,
+            (20..=31, 25) => Node::Ethernet(column - 20),
             _ => refuse!("there is no working tile at ({x},{y}), and an access to it hangs the NoC"),
         })
     }
@@ -101,7 +108,9 @@ impl Node {
         match self {
             Node::Tensix(tile) => Router { x: coordinate(tile).x, y: coordinate(tile).y },
             Node::Dram { bank, port } => Router { x: if bank < 4 { 9 } else { 0 }, y: PORT_ROWS[bank % 4][port] },
-            Node::Host => Router { x: 2, y: 0 },
+            Node::Host | Node::Shared => Router { x: 2, y: 0 },
+            // They lie at the two ends of the row in turn.
+            Node::Ethernet(tile) => Router { x: if tile % 2 == 0 { 1 + tile / 2 } else { 16 - tile / 2 } as u8, y: 1 },
         }
     }
 }

@@ -5,7 +5,7 @@
 //! instructions take effect as they are pushed, and their times are worked out from when each unit falls free.
 //!
 //! The modules form layers, and each uses only those before it: the plain data (`grid`, `memory`, `request` and so on),
-//! `races`, `noc`, `l1_ports`, `tensix`, `machine`, `riscv`, `chip`.
+//! `fabric`, `races`, `noc`, `l1_ports`, `tensix`, `machine`, `riscv`, `chip`, `cluster`.
 
 /// Leaves the function with a [`Refusal`].
 macro_rules! refuse {
@@ -21,6 +21,8 @@ macro_rules! require {
 }
 
 mod chip;
+mod cluster;
+mod fabric;
 mod grid;
 mod l1_ports;
 mod machine;
@@ -36,6 +38,7 @@ mod tensix;
 mod watched;
 
 pub use chip::Emulator;
+pub use cluster::Cluster;
 pub use grid::RiscV;
 pub use options::{Mode, Options};
 pub use parameters::{CLOCKS_PER_SECOND, PESSIMISTIC_DRAM_BYTES_PER_SECOND, Parameter, Parameters, Source};

@@ -9,6 +9,8 @@ use crate::memory::{BANK_BYTES, L1_BYTES, span};
 use crate::{Refusal, field};
 
 pub(crate) const HOST_BASE: u64 = 1 << 60;
+pub(crate) const SHARED_BASE: u64 = HOST_BASE + (1 << 32);
+pub(crate) const FIRST_REGISTER: u64 = 0xFFB0_0000;
 const LONGEST: u32 = 16384;
 const ATOMIC_ADD: u32 = 0x107C;
 /// The bits of CTRL that choose a virtual channel.
@@ -53,6 +55,8 @@ pub(crate) struct Request {
     /// For a multicast, its first receiver.
     pub peer: Node,
     pub far: Range<usize>,
+    /// The word of a write that has no bytes in L1.
+    pub inline: Option<u32>,
     /// The tiles that a multicast reaches.
     pub receivers: Vec<usize>,
     /// Whether a multicast keeps its path for the next one, and whether it takes over that of the last.
@@ -81,9 +85,15 @@ impl Request {
         if self.kind == Kind::Read { (self.peer, own) } else { (own, self.peer) }
     }
 
+    pub fn is_for_register(&self) -> bool {
+        matches!(self.peer, Node::Ethernet(_)) && self.far.start as u64 >= FIRST_REGISTER
+    }
+
     pub fn decode(core: CoreId, pc: u32, noc: usize, registers: &[u32; 11], banks: usize) -> Result<Request, Refusal> {
         let [.., tag, control, length, _, addend] = *registers;
+        let sets_register = control & !CHANNEL == 0x1A && u64::from(registers[0]) >= FIRST_REGISTER;
         let kind = match control & !CHANNEL {
+            _ if sets_register => Kind::Write,
             0x10 => Kind::Read,
             0x11 => Kind::Atomic { addend },
             0x12 => Kind::Write,
@@ -95,6 +105,7 @@ impl Request {
         let place = |at: usize| (u64::from(registers[at + 1]) << 32 | u64::from(registers[at]), registers[at + 2]);
         let ((near, own), (far, target)) = match kind {
             Kind::Read | Kind::Atomic { .. } => (place(3), place(0)),
+            Kind::Write if sets_register => (place(3), place(0)),
             Kind::Write | Kind::Multicast => (place(0), place(3)),
         };
         let own_bits = crate::grid::coordinate(core.tile()).bits();
@@ -106,18 +117,29 @@ impl Request {
             (Node::Tensix(first), tiles)
         } else {
             require!(target >> 12 == 0, "{target:#x} is not a coordinate");
-            (Node::at(coordinate_from_bits(target), banks)?, Vec::new())
+            let node = Node::at(coordinate_from_bits(target), banks)?;
+            (if node == Node::Host && far >= SHARED_BASE { Node::Shared } else { node }, Vec::new())
         };
+        let is_for_register = matches!(peer, Node::Ethernet(_)) && far >= FIRST_REGISTER;
+        require!(
+            is_for_register || !sets_register,
+            "only an Ethernet tile's registers are known to take an inline write"
+        );
 
         let length = if let Kind::Atomic { .. } = kind {
             require!(length == ATOMIC_ADD, "unknown atomic operation {length:#x}");
             require!(matches!(peer, Node::Tensix(_)), "an atomic works only on L1");
             require!(far % 16 == 0 && near % 4 == 0, "an atomic on {far:#x}, answered at {near:#x}, is unaligned");
             4
+        } else if is_for_register {
+            let is_word = sets_register || kind == Kind::Read && length == 4 && near % 64 == far % 64;
+            require!(is_word && far % 4 == 0, "a register takes an inline write, or an aligned read of one word");
+            require!(control & 0x80 != 0, "requests for registers keep their order only on one virtual channel");
+            4
         } else {
             require!((1..=LONGEST).contains(&length), "a NoC request moves 1 to {LONGEST} bytes, not {length}");
             let modulus = match (kind, peer) {
-                (Kind::Read, Node::Dram { .. } | Node::Host) => 64,
+                (Kind::Read, Node::Dram { .. } | Node::Host | Node::Shared) => 64,
                 _ => 16,
             };
             require!(near % modulus == far % modulus, "{near:#x} and {far:#x} must be equal modulo {modulus}");
@@ -127,9 +149,28 @@ impl Request {
             Node::Tensix(_) => span("L1", L1_BYTES, far, length)?,
             Node::Dram { .. } => span("a DRAM bank", BANK_BYTES, far, length)?,
             Node::Host => span("host memory", HOST_MEMORY_BYTES, far.wrapping_sub(HOST_BASE), length)?,
+            Node::Shared => span("shared host memory", HOST_MEMORY_BYTES, far - SHARED_BASE, length)?,
+            Node::Ethernet(_) if is_for_register => span("a tile's registers", u32::MAX as usize, far, length)?,
+            Node::Ethernet(_) => crate::fabric::free_span(far, length)?,
         };
-        let (near, id) = (span("L1", L1_BYTES, near, length)?, field(tag, 10, 4) as usize);
+        let (near, id) =
+            (span("L1", L1_BYTES, near, if sets_register { 0 } else { length })?, field(tag, 10, 4) as usize);
         let (channel, is_linked) = (control & CHANNEL, control & LINKED != 0);
-        Ok(Request { core, pc, noc, id, channel, kind, near, peer, far, receivers, is_linked, follows_link: false })
+        let inline = sets_register.then_some(addend);
+        Ok(Request {
+            core,
+            pc,
+            noc,
+            id,
+            channel,
+            kind,
+            near,
+            peer,
+            far,
+            inline,
+            receivers,
+            is_linked,
+            follows_link: false,
+        })
     }
 }

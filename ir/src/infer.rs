@@ -1,8 +1,8 @@
 //! The type that each op gives, and what it asks of its operands.
 
 use crate::{
-    Attention, AttentionOptions, CacheType, DeltaRule, Encoding, Error, Expression, Gain, Heads, Op, Rope, RopeScaling,
-    Rowwise, Slice, StateSpace, Type,
+    Attention, AttentionOptions, CacheType, ChipOp, DeltaRule, Encoding, Error, Expression, Gain, Heads, Op, Rope,
+    RopeScaling, Rowwise, Slice, StateSpace, Type,
 };
 
 /// No model comes near this, and a product of two such sizes cannot overflow.
@@ -38,6 +38,7 @@ fn result_type(op: &Op, operands: &[Type]) -> Checked<Type> {
     Ok(match (op, operands) {
         (Op::Token, []) => Token,
         (Op::Experts(op), _) => experts::result_type(op, operands)?,
+        (Op::Chips(op), _) => across_chips(op, operands)?,
         (&Op::Input { width }, []) => size("the width", width).map(|()| Plane { width })?,
         (&Op::Weight { encoding, rows, columns }, []) => {
             size("rows", rows)?;
@@ -89,6 +90,27 @@ fn result_type(op: &Op, operands: &[Type]) -> Checked<Type> {
         }
         _ => return Err(WRONG_OPERANDS.into()),
     })
+}
+
+fn across_chips(op: &ChipOp, operands: &[Type]) -> Checked<Type> {
+    let (share, whole) = (op.cut().share(), op.cut().width);
+    let resized =
+        |found: Type, from: usize, width: usize| match same_plane(found.of_one_expert(), from).and(Ok(found))? {
+            Type::Chosen { chosen, .. } => Ok(Type::Chosen { chosen, width, precision: None }),
+            _ => Ok(Type::Plane { width }),
+        };
+    match (op, operands) {
+        (&ChipOp::Weight { encoding, rows, columns, .. }, []) => {
+            require!(rows == share || (rows, columns) == (1, share), "the cut gives shares of {share}");
+            result_type(&Op::Weight { encoding, rows, columns }, &[])
+        }
+        (ChipOp::AllGather(_), &[found]) => resized(found, share, whole),
+        (ChipOp::OwnShare(_), &[found]) => resized(found, whole, share),
+        (ChipOp::LookUp(_), &[Type::Token, Type::Matrix { rows, columns, .. }]) if rows == share => {
+            Ok(Type::Plane { width: columns })
+        }
+        _ => Err(WRONG_OPERANDS.into()),
+    }
 }
 
 const WRONG_OPERANDS: &str = "the op does not take operands of this number or kind";
@@ -224,11 +246,13 @@ fn rotation(rope: &Rope, head_dim: usize) -> Checked {
 }
 
 fn attention(shape: &Attention, width: usize, caches: [usize; 2], others: &[Type]) -> Checked<Type> {
-    let Attention { heads, kv_heads, head_dim, options: AttentionOptions { scale, window, sinks, latent } } = *shape;
+    let Attention { heads, kv_heads, head_dim, options: AttentionOptions { scale, window, sinks, latent, .. } } =
+        *shape;
     let value_dim = shape.value_dim();
     size("the values' head size", value_dim)?;
     size("heads", heads)?;
     size("kv_heads", kv_heads)?;
+    shape.options.share_of.into_iter().flatten().try_for_each(|count| size("the whole's heads", count))?;
     size("head_dim", head_dim)?;
     positive("the scale", scale)?;
     require!(window != Some(0), "the window must hold the query's own position");

@@ -2,6 +2,7 @@
 
 pub mod blocks;
 pub mod bounds;
+mod chips;
 pub mod elementwise;
 mod error;
 mod experts;
@@ -17,6 +18,7 @@ mod types;
 mod verify;
 mod weights;
 
+pub use chips::{ChipOp, Cut, Part};
 pub use elementwise::Expression;
 pub use error::{Error, Violation};
 pub use experts::{ExpertOp, Routing, Scoring};

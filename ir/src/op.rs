@@ -1,6 +1,6 @@
 //! The ops. Tracers emit the plain ones; fusion leaves only those for which [`Op::is_lowered`] holds.
 
-use crate::{CacheType, Encoding, ExpertOp, Expression};
+use crate::{CacheType, ChipOp, Encoding, ExpertOp, Expression};
 
 /// Each variant's comment starts with its operands. `vector` is a one-row `Weight`, used with no `Dequant`.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,6 +64,7 @@ pub enum Op {
     Heads(Heads),
     /// (as [`Op::DeltaRule`]): the same rule, which a device may round as [`DeltaRule::CHUNK`] describes.
     DeltaChunks(DeltaRule),
+    Chips(ChipOp),
 }
 
 /// How activations meet quantised weights. Both have one f32 unit for each 256 values.
@@ -175,6 +176,8 @@ pub struct AttentionOptions {
     /// The values have heads of this size, and also serve as a second part of the keys: each score gains the product
     /// of the value and a *latent query*, before it is scaled.
     pub latent: Option<usize>,
+    /// It is one chip's share of an attention with so many heads and KV heads, and adds in that one's order.
+    pub share_of: Option<[usize; 2]>,
 }
 
 /// Value head n uses key head `n % key_heads`. q and k are divided by `max(length, epsilon)`, q also by √head_dim.
@@ -209,7 +212,13 @@ impl StateSpace {
 impl AttentionOptions {
     /// Scores are divided by √head_dim, and a query sees all positions so far.
     pub fn usual(head_dim: usize) -> AttentionOptions {
-        AttentionOptions { scale: 1.0 / (head_dim as f32).sqrt(), window: None, sinks: false, latent: None }
+        AttentionOptions {
+            scale: 1.0 / (head_dim as f32).sqrt(),
+            window: None,
+            sinks: false,
+            latent: None,
+            share_of: None,
+        }
     }
 }
 
@@ -262,6 +271,7 @@ impl Op {
             Op::Weight { .. } => "weight",
             Op::Store(_) => "store",
             Op::Experts(op) => op.mnemonic(),
+            Op::Chips(op) => op.mnemonic(),
             Op::Attention(_) => "attention",
             Op::Concat => "concat",
             Op::ConvSilu => "conv_silu",
@@ -295,6 +305,7 @@ impl Op {
                 | Op::Input { .. }
                 | Op::Weight { .. }
                 | Op::Experts(_)
+                | Op::Chips(_)
                 | Op::Attention(_)
                 | Op::Concat
                 | Op::ConvSilu

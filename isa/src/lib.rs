@@ -5,6 +5,7 @@
 mod assembler;
 pub mod configuration;
 mod disassemble;
+pub mod ethernet;
 pub mod noc;
 mod rv32;
 pub mod tensix;

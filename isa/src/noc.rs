@@ -37,6 +37,8 @@ pub const OUTSTANDING: i32 = 0x240;
 pub const READ: u32 = 0x2090;
 pub const WRITE: u32 = 0x2092;
 pub const ATOMIC: u32 = 0x2091;
+/// Writes [`DATA`] to the register at the [`SOURCE`], with a [`LENGTH`] of 15. On L1 it can hang the chip.
+pub const INLINE_WRITE: u32 = 0x209A;
 pub const MULTICAST: u32 = 0x81B2;
 /// As an atomic's [`LENGTH`]: add [`DATA`] to a word, wrapping at 32 bits.
 pub const INCREMENT: u32 = 0x107C;

@@ -1,6 +1,7 @@
 //! What a kernel declares about itself, and a kernel once it is built.
 
 use bumpalo::Bump;
+use vttc_plan::exchange::Exchange;
 use vttc_plan::experts::{ExpertProduct, Mixture};
 use vttc_plan::lane::{Program, Shortcut};
 
@@ -67,6 +68,11 @@ pub trait Kernel: std::fmt::Debug + Send + Sync {
 
     /// As with [`Kernel::as_product`], the host has code of its own for it.
     fn as_expert_product(&self) -> Option<ExpertProduct> {
+        None
+    }
+
+    /// The host copies between its chips' memories instead.
+    fn as_exchange(&self) -> Option<Exchange> {
         None
     }
 

@@ -48,6 +48,10 @@ pub fn shard(schedule: &Schedule) -> Sharding {
                 Some(weights) => streamed[weights].expect("all traces take the same weights"),
                 // Its items read the banks that are near the cores of their numbers.
                 None if command.kernel.as_expert_product().is_some() => Deal { first: CoreId(0), cores },
+                // The last cores are the couriers.
+                None if command.kernel.as_exchange().is_some() => {
+                    Deal { first: CoreId(cores - command.items().count), cores }
+                }
                 None if needs_the_leader(schedule, command) => Deal { first: CoreId(cores - 1), cores },
                 None => {
                     let (first, items) = (CoreId(next), command.items());

@@ -49,7 +49,36 @@ pub const STREAM_TILES: u32 = 0x400;
 /// bank, the head's offset less the body's bytes, and what a step reads without the head and with it.
 pub const STREAM_RANGES: u32 = 0x600;
 pub const MAX_TRACES: usize = 8;
-pub const LOADER_END: u32 = STREAM_RANGES + 16 * MAX_TRACES as u32;
+pub const LOADER_END: u32 = courier::START + 0x80;
+
+/// What a core knows of the way to the other chips. The chips form a *ring*, in which each sends to the next.
+pub mod courier {
+    pub(super) const START: u32 = super::STREAM_RANGES + 16 * super::MAX_TRACES as u32;
+    /// Where it leaves its messages, and where it finds the last chip's: a tile, and the upper and the lower word of the first
+    /// box's address. There is a box for each chip of the ring, and messages take them in turn.
+    pub const OUT: u32 = START;
+    pub const IN: u32 = START + 0x10;
+    pub const UPPER: u32 = 4;
+    pub const BOXES: u32 = 8;
+    /// Likewise the tile of the courier whose turn on the link comes next.
+    pub const NEXT: u32 = START + 0x20;
+    /// The links to the next chip, and the couriers of each. They are the last cores, from the leader down, one link after the
+    /// other and then again. Host memory counts as one link with one courier.
+    pub const LINKS: u32 = START + 0x30;
+    pub const CREW: u32 = LINKS + 4;
+    /// 1 if the boxes lie in Ethernet tiles, and 0 if in host memory.
+    pub const BY_ETHERNET: u32 = LINKS + 8;
+    /// 1 if such a tile counts the writes that have yet to land. ttsim's does not.
+    pub const COUNTS_WRITES: u32 = LINKS + 12;
+    /// Where the first box of the far end of the link is.
+    pub const FAR_BOXES: u32 = START + 0x40;
+    /// 1 for the courier that has a link's first turn.
+    pub const FIRST_TURN: u32 = FAR_BOXES + 4;
+    /// The machine code's own counts: the turns that it has been given, those that it has passed on, and its messages.
+    pub const TURNS_GIVEN: u32 = START + 0x50;
+    pub const TURNS_PASSED: u32 = START + 0x60;
+    pub const SERIAL: u32 = START + 0x70;
+}
 
 /// Where a lane program's scratch memory starts.
 pub const SCRATCH: u32 = 0x1000;

@@ -138,9 +138,9 @@ impl Plan {
         Some(&map[section.offset.get() as usize..][..section.bytes.get() as usize])
     }
 
-    /// A constant's records, in order.
-    pub fn contents(&self, buffer: &Buffer) -> Option<&[u8]> {
-        self.data()?.get(usize::try_from(buffer.data?).ok()?..)?.get(..usize::try_from(buffer.bytes()).ok()?)
+    /// A constant's records on a chip, in order.
+    pub fn contents(&self, buffer: &Buffer, chip: u32) -> Option<&[u8]> {
+        self.data()?.get(usize::try_from(buffer.data_of(chip)?).ok()?..)?.get(..usize::try_from(buffer.bytes()).ok()?)
     }
 
     pub(crate) fn verify_data(&self) -> Result<(), Error> {

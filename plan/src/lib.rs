@@ -6,6 +6,7 @@
 pub mod abi;
 pub mod activations;
 mod check;
+pub mod exchange;
 pub mod experts;
 mod file;
 pub mod integer_attention;
@@ -21,9 +22,9 @@ pub mod v1;
 pub use check::{CheckedPlan, Violations, check, violations};
 pub use file::{Error, Plan, PlanWriter, Sections, VERSION, is_plan};
 pub use model::{
-    Access, Addend, Buffer, BufferId, Chip, Choice, Command, Extent, Home, Image, Kind, Lifetime, Manifest, Members,
-    Mode, Overlays, Phase, Place, Product, ProductOperands, RowSet, RowSetId, Segment, Stream, Trace, WideProduct,
-    Word, Work,
+    Access, Addend, Buffer, BufferId, Choice, Command, Extent, Home, Image, Kind, Lifetime, Manifest, Members, Mode,
+    Overlays, Phase, Place, Product, ProductOperands, RowSet, RowSetId, Segment, Stream, Trace, WideProduct, Word,
+    Work,
 };
 pub use target::Target;
 

@@ -15,7 +15,7 @@ use self::slots::{Slot, Standing};
 use crate::cache::{Cache, Fixed, PoolUsage};
 use crate::chip::Chip;
 use crate::host::{Host, HostOptions};
-use crate::loaded::Loaded;
+use crate::loaded::{Joined, Loaded, Ring};
 use crate::machine::{Machine, Spot, Status};
 use crate::steering::{self, Steerer};
 use crate::{Bias, Error, Grammar, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS};
@@ -130,9 +130,17 @@ impl Pause<'_> {
     }
 
     pub fn read(&mut self, buffer: BufferId, record: u32) -> Result<Vec<u8>, Error> {
+        self.read_chip(0, buffer, record)
+    }
+
+    /// The same from any of the plan's chips.
+    pub fn read_chip(&mut self, chip: usize, buffer: BufferId, record: u32) -> Result<Vec<u8>, Error> {
+        if chip >= self.manifest.chips as usize {
+            return Err(Error::BadJob(format!("the plan has no chip {chip}")));
+        }
         let (spot, bytes) = self.spot(buffer, record)?;
         let mut contents = vec![0; bytes];
-        self.machine.read(spot, &mut contents)?;
+        self.machine.read_chip(chip, spot, &mut contents)?;
         Ok(contents)
     }
 
@@ -165,13 +173,23 @@ impl Engine {
         device: Device,
         progress: &mut dyn FnMut(u64) -> Result<(), Error>,
     ) -> Result<Engine, Error> {
-        if plan.manifest().chips.len() > 1 {
-            return Err(Error::Unsupported("is for several chips"));
-        }
         let machine: Box<dyn Machine> = match device {
             Device::Host(options) => Box::new(Host::load(plan.clone(), options)?),
-            Device::Chip(chip) => Box::new(Loaded::load(plan.clone(), chip, progress)?),
+            Device::Chip(chip) => Box::new(Loaded::alone(plan.clone(), chip, progress)?),
         };
+        Engine::on(machine, plan)
+    }
+
+    /// The same for a plan of several chips. The host device takes such a plan by itself.
+    pub fn load_on_ring(
+        plan: Arc<CheckedPlan>,
+        ring: Ring,
+        progress: &mut dyn FnMut(u64) -> Result<(), Error>,
+    ) -> Result<Engine, Error> {
+        Engine::on(Box::new(Joined::load(plan.clone(), ring, progress)?), plan)
+    }
+
+    fn on(machine: Box<dyn Machine>, plan: Arc<CheckedPlan>) -> Result<Engine, Error> {
         let mut engine = Engine {
             slots: vec![Slot::new(); plan.manifest().slots as usize],
             cache: Cache::new(plan.manifest()),

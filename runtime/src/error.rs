@@ -27,6 +27,14 @@ pub enum Error {
     Fault { commands: String, what: String },
     #[error("{cores} stuck in {commands}; reset the card and run `vttc devices --selftest`")]
     Stuck { cores: String, commands: String },
+    #[error(
+        "the plan was compiled with --chips {wanted}, and the device has {given}; give it that many, as in --device tt:0,1 for \
+         two, or compile the model again with --chips {given}"
+    )]
+    ChipCount { wanted: usize, given: usize },
+    /// Several chips cannot work together. The text names the cause and the way out.
+    #[error("{0}")]
+    Chips(String),
     #[error("the host device cannot start: {0}")]
     Host(String),
     #[error("interrupted")]

@@ -15,7 +15,7 @@ pub use cache::PoolUsage;
 pub use engine::{Device, DraftCounts, Engine, Finish, Inspector, Job, Pause, Token, Update};
 pub use error::Error;
 pub use host::HostOptions;
-pub use loaded::try_minus_zero;
+pub use loaded::{Ring, Route, try_minus_zero};
 pub use steering::{Grammar, Masker};
 pub use vttc_plan::mailbox::{Candidate, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling};
 pub use vttc_plan::steering::{Bias, MAX_BIASES};

@@ -1,5 +1,6 @@
 //! What the engine needs of a device that holds a plan.
 
+use vttc_plan::mailbox::port;
 use vttc_plan::{BufferId, Manifest};
 
 use crate::Error;
@@ -23,7 +24,11 @@ pub struct Spot {
 
 pub trait Machine: Send {
     fn write(&mut self, spot: Spot, bytes: &[u8]) -> Result<(), Error>;
+    /// From chip 0.
     fn read(&mut self, spot: Spot, bytes: &mut [u8]) -> Result<(), Error>;
+    fn read_chip(&mut self, _chip: usize, spot: Spot, bytes: &mut [u8]) -> Result<(), Error> {
+        self.read(spot, bytes)
+    }
     /// Repeats a word over every core's scratch memory.
     fn fill_scratch(&mut self, word: u32) -> Result<(), Error>;
     /// Starts a halted machine at the scheduler.
@@ -36,6 +41,12 @@ pub trait Machine: Send {
     }
     /// Lowers a halted machine's power.
     fn park(&mut self) -> Result<(), Error>;
+}
+
+/// How many chips, from the first on, get what the host writes to a buffer. Of the ports, the others use only the page table.
+pub fn chips_that_need(manifest: &Manifest, buffer: BufferId) -> usize {
+    let is_the_firsts = manifest.ports.iter().any(|(name, &id)| id == buffer && name != port::PAGES);
+    if is_the_firsts { 1 } else { manifest.chips as usize }
 }
 
 /// Names the commands of the stage that goes on from this one.

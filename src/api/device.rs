@@ -1,3 +1,5 @@
+use vttc_runtime::Route;
+
 use super::{Error, ErrorKind};
 use crate::device::DeviceName;
 
@@ -13,6 +15,7 @@ use crate::device::DeviceName;
 pub struct Device {
     pub(crate) name: DeviceName,
     pub(crate) threads: usize,
+    pub(crate) route: Route,
 }
 
 impl Device {
@@ -25,7 +28,7 @@ impl Device {
 
 impl Default for Device {
     fn default() -> Device {
-        Device { name: DeviceName::Host, threads: 0 }
+        Device { name: DeviceName::Host, threads: 0, route: Route::Auto }
     }
 }
 
@@ -34,6 +37,6 @@ impl std::str::FromStr for Device {
 
     fn from_str(name: &str) -> Result<Device, Error> {
         let name = name.parse().map_err(|why: String| Error::new(ErrorKind::InvalidInput, anyhow::anyhow!(why)))?;
-        Ok(Device { name, threads: 0 })
+        Ok(Device { name, ..Device::default() })
     }
 }

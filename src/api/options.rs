@@ -9,6 +9,8 @@ use vttc_ir::CacheType;
 pub struct CompileOptions {
     /// The card to compile for.
     pub target: Target,
+    /// The chips that share the model: 1, 2 or 4.
+    pub chips: u32,
     /// Positions for each sequence.
     pub context: Context,
     /// Sequences that can run at once, from 1 to 64.
@@ -96,6 +98,7 @@ impl Default for CompileOptions {
     fn default() -> CompileOptions {
         CompileOptions {
             target: Target::P150,
+            chips: 1,
             context: Context::Default,
             batch: 1,
             pool: None,
@@ -122,6 +125,7 @@ impl CompileOptions {
                 Context::Largest => codegen::Context::Largest,
                 Context::Positions(positions) => codegen::Context::Positions(positions),
             },
+            chips: self.chips,
             slots: self.batch,
             pool: self.pool.map_or(codegen::Pool::Whole, codegen::Pool::Positions),
             drafts: 0,

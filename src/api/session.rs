@@ -71,7 +71,7 @@ impl Session {
         device: &Device,
         monitor: &dyn Monitor,
     ) -> anyhow::Result<Session> {
-        let engine = device::load(plan, device.name, device.threads, monitor)?;
+        let engine = device::load(plan, device, monitor)?;
         Ok(Session { dispatcher: Dispatcher::new(engine), tokenizer, dialect: None })
     }
 

@@ -8,7 +8,7 @@ use vttc_engine::Monitor;
 use vttc_plan::activations::MAX_TOKENS;
 use vttc_plan::experts::ROUTER;
 use vttc_plan::{CheckedPlan, Manifest, Plan, Work, abi};
-use vttc_runtime::{Device, Engine};
+use vttc_runtime::{Device, Engine, Ring, Route};
 
 use super::prompt::{self, PromptTime};
 use super::timeline::Timeline;
@@ -35,6 +35,10 @@ pub fn emulate(
         device: "emu".into(),
         basis: "emulated",
         roofline_tokens_per_s: Some(roofline),
+        chips_method: (manifest.chips > 1).then(|| {
+            let route = if settings.route == Route::Host { "through host memory" } else { "over two Ethernet links" };
+            format!("one chip stands for all {}, and sends to itself {route}", manifest.chips)
+        }),
         experts: routers(manifest).next().map(|_| "drawn at random"),
         ..Figures::default()
     };
@@ -109,10 +113,17 @@ fn one_step(
 ) -> Result<(Timeline, u64)> {
     let parameters = if pessimistic { Parameters::pessimistic() } else { Parameters::default() };
     let banks = plan.manifest().target.banks() as usize;
-    let mut emulator = Emulator::new(Options { banks, mode: Mode::TimingOnly, hostile_seed: None, parameters });
+    let (options, is_alone) =
+        (Options { banks, mode: Mode::TimingOnly, hostile_seed: None, parameters }, plan.manifest().chips == 1);
+    let mut emulator = if is_alone { Emulator::new(options) } else { Emulator::standing_for_all(options) };
     let probe = emulator.watch(abi::COMMAND);
     emulator.pack_noise_during(routers(plan.manifest()));
-    let mut engine = Engine::load(plan.clone(), Device::Chip(Box::new(emulator)), &mut |_| Ok(()))?;
+    let mut engine = if is_alone {
+        Engine::load(plan.clone(), Device::Chip(Box::new(emulator)), &mut |_| Ok(()))?
+    } else {
+        let ring = Ring::new(vec![("chip 0".into(), Box::new(emulator))], settings.route)?;
+        Engine::load_on_ring(plan.clone(), ring, &mut |_| Ok(()))?
+    };
     engine.set_eager(settings.eager);
     for mut job in settings.jobs(phase, plan.manifest()) {
         job.max_tokens += 1;

@@ -38,6 +38,7 @@ pub struct Settings {
     /// On `emu`: run every layer of each of that prompt's steps.
     pub whole: bool,
     pub eager: bool,
+    pub route: vttc_runtime::Route,
     pub phases: Vec<Phase>,
 }
 
@@ -67,6 +68,9 @@ pub struct Figures {
     device: String,
     /// `measured`, `simulated` or `emulated`.
     basis: &'static str,
+    /// How several chips were timed, if not all were run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    chips_method: Option<String>,
     /// How the experts were chosen, if not by the model.
     #[serde(skip_serializing_if = "Option::is_none")]
     experts: Option<&'static str>,
@@ -132,6 +136,7 @@ impl std::fmt::Display for Figures {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let experts = self.experts.map(|how| format!(", with the experts {how}")).unwrap_or_default();
         writeln!(f, "{} on {}{experts}", self.basis, self.device)?;
+        self.chips_method.iter().try_for_each(|method| writeln!(f, "{method}"))?;
         let rates = [
             ("decode", self.decode_tokens_per_s),
             ("prefill", self.prefill_tokens_per_s),

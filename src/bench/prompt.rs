@@ -41,8 +41,9 @@ impl<'m> Stages<'m> {
         let (mut models, mut drafters): (Vec<_>, Vec<_>) = traces.partition(|stages| stages[0].0 < drafters_first);
         let all = models.pop().expect("a plan has traces");
         let layer_of = |stage: &'m [Command]| split_layer(&stage[0].name).0;
-        // The scheduler is command 0.
-        let (mut repeats, mut kinds) = (HashMap::from([(0, 1)]), Vec::<&[(usize, &[Command])]>::new());
+        let scheduling = (0..manifest.scheduling_commands()).map(|command| (command, 1));
+        let (mut repeats, mut kinds) =
+            (scheduling.collect::<HashMap<usize, u64>>(), Vec::<&[(usize, &[Command])]>::new());
         let by_layer = manifest
             .commands()
             .any(|it| matches!(it.work, Work::Lanes(at) if manifest.programs[at as usize].name == ROUTER));

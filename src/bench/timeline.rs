@@ -17,31 +17,32 @@ pub struct Timeline {
     expected: usize,
     /// If not all stages had work: how many of the step's each of those stands for, by its first command.
     pub(super) repeats: Option<HashMap<usize, u64>>,
-    /// The commands of a drafter come after these.
-    model_commands: u32,
+    /// The scheduler's commands come before these, and a drafter's after them.
+    model_commands: Range<u32>,
 }
 
-fn has_step(records: &[Record], model_commands: u32) -> bool {
-    matches!(records, [.., scheduler, next] if scheduler.value == 0 && next.value < model_commands)
+fn has_step(records: &[Record], model_commands: &Range<u32>) -> bool {
+    matches!(records, [.., scheduler, next] if scheduler.value < model_commands.start && model_commands.contains(&next.value))
 }
 
 impl Timeline {
     pub fn new(manifest: &Manifest) -> Timeline {
-        let model_commands = vttc_codegen_tt::first_drafter_command(manifest) as u32;
+        let model_commands =
+            manifest.scheduling_commands() as u32..vttc_codegen_tt::first_drafter_command(manifest) as u32;
         Timeline { cores: BTreeMap::new(), expected: manifest.cores() as usize, model_commands, repeats: None }
     }
 
     pub fn extend(&mut self, records: Vec<Record>) {
         for record in records {
             let own = self.cores.entry((record.tile.y, record.tile.x)).or_default();
-            if !has_step(own, self.model_commands) && (record.value != 0 || !own.is_empty()) {
+            if !has_step(own, &self.model_commands) && (record.value >= self.model_commands.start || !own.is_empty()) {
                 own.push(record);
             }
         }
     }
 
     pub fn is_complete(&self) -> bool {
-        self.cores.len() == self.expected && self.cores.values().all(|records| has_step(records, self.model_commands))
+        self.cores.len() == self.expected && self.cores.values().all(|records| has_step(records, &self.model_commands))
     }
 
     /// The leader is the last core, and enters a stage as it releases it.

@@ -8,6 +8,7 @@ use clap::{Args, value_parser};
 use serde_json::{Map, Value};
 use vttc_codegen_tt::{self as codegen, MAX_CONTEXT, MAX_DRAFTS, MAX_POOL, MAX_SLOTS, Options, Pool};
 use vttc_engine::Monitor;
+use vttc_runtime::Route;
 use vttc_text::Conversation;
 
 use crate::compile::Compilation;
@@ -34,6 +35,9 @@ pub struct CompileArguments {
     /// The card to compile for [default: p150]
     #[arg(long, ignore_case = true, value_parser = one_of([("p150", Target::P150), ("p100", Target::P100)]))]
     target: Option<Target>,
+    /// The chips that share the model [default: 1, or as many as --device names]
+    #[arg(long, value_name = "N", value_parser = chips())]
+    chips: Option<u32>,
     /// Positions for each sequence: a number, such as 8192 or 8k, or `max` [default: 4096, or the model's limit]
     #[arg(long, value_name = "N", value_parser = context)]
     ctx: Option<Context>,
@@ -67,12 +71,15 @@ pub struct CompileArguments {
 
 #[derive(Args)]
 pub struct DeviceArguments {
-    /// host, sim, emu or tt:N
+    /// host, sim, emu, tt:N, or several cards as tt:0,1
     #[arg(long, default_value = "host")]
     pub device: DeviceName,
     /// Threads of the host device [default: one for each CPU core]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=i64::from(MAX_THREADS)))]
     pub threads: Option<u16>,
+    /// How several chips exchange values [default: ethernet if links join them in a ring, or else host]
+    #[arg(long, ignore_case = true, value_parser = one_of([("ethernet", Route::Ethernet), ("host", Route::Host)]))]
+    route: Option<Route>,
 }
 
 #[derive(Args)]
@@ -111,6 +118,10 @@ pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     })
 }
 
+pub fn chips() -> impl TypedValueParser<Value = u32> {
+    one_of([("1", 1), ("2", 2), ("4", 4)])
+}
+
 fn positions(text: &str, most: u32) -> Option<u32> {
     let text = text.trim().to_ascii_lowercase();
     let (digits, unit) = text.strip_suffix('k').map_or((&*text, 1), |digits| (digits, 1024));
@@ -141,6 +152,7 @@ impl CompileArguments {
         let defaults = CompileOptions::default();
         CompileOptions {
             target: self.target.unwrap_or(defaults.target),
+            chips: self.chips.unwrap_or(defaults.chips),
             context: self.ctx.unwrap_or(defaults.context),
             batch: self.batch.unwrap_or(defaults.batch),
             pool: self.pool,
@@ -155,6 +167,13 @@ impl CompileArguments {
 }
 
 impl PlanArguments {
+    /// Has a model compiled for as many chips as the device names, unless `--chips` says otherwise.
+    pub fn suit(&mut self, device: &DeviceArguments) {
+        if !vttc_plan::is_plan(&self.path) {
+            self.options.chips = self.options.chips.or(device.device.chips());
+        }
+    }
+
     /// Of an `hf:` model it fetches only the headers. The weights come when the plan is made.
     pub fn open(&self, monitor: &dyn Monitor) -> anyhow::Result<Input> {
         if !vttc_plan::is_plan(&self.path) {
@@ -215,7 +234,11 @@ impl PlanArguments {
 
 impl DeviceArguments {
     pub fn chosen(&self) -> Device {
-        Device { name: self.device, threads: self.threads.map_or(0, usize::from) }
+        Device {
+            name: self.device,
+            threads: self.threads.map_or(0, usize::from),
+            route: self.route.unwrap_or_default(),
+        }
     }
 
     /// Puts a plan on the device.
@@ -224,6 +247,6 @@ impl DeviceArguments {
         plan: std::sync::Arc<vttc_plan::CheckedPlan>,
         monitor: &dyn Monitor,
     ) -> anyhow::Result<vttc_runtime::Engine> {
-        crate::device::load(plan, self.device, self.chosen().threads, monitor)
+        crate::device::load(plan, &self.chosen(), monitor)
     }
 }

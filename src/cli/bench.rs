@@ -43,7 +43,8 @@ pub struct Arguments {
     plan: PlanArguments,
 }
 
-pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+pub fn run(mut arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+    arguments.plan.suit(&arguments.device);
     let device = arguments.device.device;
     let (depth, prompt) = (arguments.depth as usize, arguments.prompt.map(|tokens| tokens as usize));
     let needed = depth + prompt.unwrap_or(0).max(bench::PREFILL_TOKENS);
@@ -65,7 +66,14 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
         "the plan has no drafts, and so no rounds; add --draft"
     );
     let phases = arguments.only.map_or_else(|| usual.collect(), |phase| vec![phase]);
-    let settings = Settings { depth, prompt, whole: arguments.whole, eager: arguments.eager, phases };
+    let settings = Settings {
+        depth,
+        prompt,
+        whole: arguments.whole,
+        eager: arguments.eager,
+        route: arguments.device.chosen().route,
+        phases,
+    };
 
     let figures = if matches!(device, DeviceName::Emulator(_)) {
         let (figures, timeline) = bench::emulate(&input, &settings, arguments.pessimistic, monitor)?;

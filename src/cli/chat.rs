@@ -41,7 +41,8 @@ pub struct Arguments {
     plan: PlanArguments,
 }
 
-pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
+pub fn run(mut arguments: Arguments, terminal: &Terminal) -> Result<()> {
+    arguments.plan.suit(&arguments.device);
     let input = arguments.plan.open_for_talking(1, terminal)?.for_device(arguments.device.device, terminal)?;
     let model = template::model(input, terminal)?;
     if let Err(error) = &model.template {

@@ -65,7 +65,8 @@ fn band(text: &str) -> Result<f64, &'static str> {
         .ok_or("give a number of 0 or more, such as 500")
 }
 
-pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+pub fn run(mut arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+    arguments.plan.suit(&arguments.device);
     if let Some(threads) = arguments.device.threads.filter(|_| arguments.against.is_some()) {
         // No device runs, so they are the reference's.
         rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;

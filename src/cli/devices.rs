@@ -8,9 +8,9 @@ use std::io::Write;
 use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 use vttc_engine::Monitor;
-use vttc_runtime::chip::{self, CardInfo, Chip, ChipError, Topology};
+use vttc_runtime::chip::{self, CardInfo, Chip, ChipError, Port, Topology};
 
-use crate::device::{DeviceName, open_chip};
+use crate::device::{DeviceName, open_chips, ring};
 use crate::selftest::{self, Check, Measurement, Outcome, Report};
 
 #[derive(clap::Args)]
@@ -18,9 +18,12 @@ pub struct Arguments {
     /// Test what only silicon can confirm, every kernel against the host, and the speed of DRAM and barriers
     #[arg(long)]
     selftest: bool,
-    /// What to test: sim, emu or tt:N [default: the first card]
+    /// What to test: sim, emu or tt:N, or the routes between cards as tt:0,1 [default: the first card]
     #[arg(long, requires = "selftest")]
     device: Option<DeviceName>,
+    /// With sim or emu: test the routes between so many chips
+    #[arg(long, value_name = "N", requires = "device", value_parser = super::arguments::chips())]
+    chips: Option<u32>,
     /// Print JSON, such as to attach to a bug report
     #[arg(long)]
     json: bool,
@@ -36,6 +39,31 @@ struct Listing {
     banks: Option<usize>,
     celsius: Option<f32>,
     clock_mhz: Option<u32>,
+    links: Vec<Joint>,
+}
+
+/// The Ethernet links from a card to another.
+#[derive(Debug, PartialEq, Serialize)]
+struct Joint {
+    to: String,
+    count: usize,
+    /// The two are the chips of one p300.
+    same_board: bool,
+}
+
+/// Those of each card, given its index and its ports.
+fn joints(cards: &[usize], ports: &[Vec<Port>]) -> Vec<Vec<Joint>> {
+    let links = chip::links(ports);
+    let joint = |from: usize, to: usize| {
+        let between: Vec<_> = links.iter().filter(|link| (link.from.0, link.to.0) == (from, to)).collect();
+        let [own, far] = between.first()?.from.1.ends?;
+        Some(Joint {
+            to: DeviceName::Card(cards[to]).to_string(),
+            count: between.len(),
+            same_board: own.board == far.board,
+        })
+    };
+    (0..cards.len()).map(|from| (0..cards.len()).filter_map(|to| joint(from, to)).collect()).collect()
 }
 
 #[derive(Serialize)]
@@ -83,7 +111,16 @@ impl Listing {
             self.celsius.map(|celsius| format!(", {celsius:.0} °C")),
             self.clock_mhz.map(|mhz| format!(", {mhz} MHz")),
         ];
-        format!("{:<5} {state}{}{}", self.name, self.description, facts.into_iter().flatten().collect::<String>())
+        let links = self.links.iter().map(|Joint { to, count, same_board }| {
+            let board = if *same_board { ", the other chip of its p300" } else { "" };
+            format!("; {count} Ethernet link{} to {to}{board}", if *count == 1 { "" } else { "s" })
+        });
+        format!(
+            "{:<5} {state}{}{}",
+            self.name,
+            self.description,
+            facts.into_iter().flatten().chain(links).collect::<String>()
+        )
     }
 }
 
@@ -102,17 +139,28 @@ fn list(cards: Vec<(usize, Result<CardInfo, ChipError>)>) -> Vec<Listing> {
         simulator,
         Listing::chip(DeviceName::Emulator(None), "vttc's emulator".into(), emulator.topology()),
     ];
-    all.extend(cards.into_iter().map(|(index, info)| Listing::card(index, info)));
+    let indices: Vec<usize> = cards.iter().map(|&(index, _)| index).collect();
+    // The line of a card that cannot be read says why.
+    let ports: Vec<Vec<Port>> = indices.iter().map(|&index| chip::card_ports(index).unwrap_or_default()).collect();
+    let cards = cards.into_iter().zip(joints(&indices, &ports));
+    all.extend(cards.map(|((index, info), links)| Listing { links, ..Listing::card(index, info) }));
     all
 }
 
 pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let cards = chip::list_cards();
     let first_card = cards.first().map(|&(index, _)| DeviceName::Card(index));
-    answer(&arguments, &list(cards), first_card, &|device| open_chip(device, 8), &mut std::io::stdout(), monitor)
+    answer(
+        &arguments,
+        &list(cards),
+        first_card,
+        &|device, count| open_chips(device, count as usize, 8),
+        &mut std::io::stdout(),
+        monitor,
+    )
 }
 
-type Opener<'a> = dyn Fn(DeviceName) -> Result<Option<Box<dyn Chip>>> + 'a;
+type Opener<'a> = dyn Fn(DeviceName, u32) -> Result<Vec<Box<dyn Chip>>> + 'a;
 
 fn answer(
     arguments: &Arguments,
@@ -124,8 +172,8 @@ fn answer(
 ) -> Result<()> {
     let report = match arguments.device.or(first_card) {
         _ if !arguments.selftest => None,
-        Some(device) if arguments.json => Some(test(device, open, &mut std::io::sink(), monitor)?),
-        Some(device) => Some(test(device, open, out, monitor)?),
+        Some(device) if arguments.json => Some(test(device, arguments.chips, open, &mut std::io::sink(), monitor)?),
+        Some(device) => Some(test(device, arguments.chips, open, out, monitor)?),
         None => {
             bail!("there is no card to test; docs/card.md has the set-up. To test a model of one, add --device emu")
         }
@@ -147,9 +195,16 @@ fn answer(
     Ok(())
 }
 
-fn test(device: DeviceName, open: &Opener, out: &mut dyn Write, monitor: &dyn Monitor) -> Result<Report> {
+fn test(
+    device: DeviceName,
+    chips: Option<u32>,
+    open: &Opener,
+    out: &mut dyn Write,
+    monitor: &dyn Monitor,
+) -> Result<Report> {
     monitor.defer_interrupts();
-    let open = || match open(device)? {
+    let chips = device.chips().or(chips).unwrap_or(1);
+    let one = || match open(device, chips)?.pop() {
         Some(chip) => Ok(chip),
         None => bail!("the self-test compares a chip with the host; give --device sim, emu or tt:N"),
     };
@@ -162,7 +217,11 @@ fn test(device: DeviceName, open: &Opener, out: &mut dyn Write, monitor: &dyn Mo
         let why = check.why.as_ref().map_or(String::new(), |why| format!(": {why}"));
         writeln!(out, "{word:<8}{}{why}", check.name)
     };
-    selftest::run(device.to_string(), &open, &mut tell, monitor)
+    if chips == 1 {
+        return selftest::run(device.to_string(), &one, &mut tell, monitor);
+    }
+    let open_ring = |route| ring(device, open(device, chips)?, route);
+    selftest::routes::run(device.to_string(), (one()?, chips), &open_ring, &mut tell, monitor)
 }
 
 fn measurement_line(Measurement { name, unit, measured, emulated }: &Measurement) -> String {

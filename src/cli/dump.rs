@@ -30,6 +30,8 @@ enum Pass {
     Fuse,
     /// The graph with each plane's type chosen
     PlaneTypes,
+    /// The graph that each of several chips runs
+    Split,
     /// The schedule with its side tables, as the compiler holds it; needs a model
     Place,
     /// The commands of each trace, with their cores and barriers
@@ -50,6 +52,10 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
                 bail!("a plan does not keep that form; give the model, or use `--after schedule`")
             };
             write!(out, "{}", compilation.compiled.placed)?;
+        }
+        Pass::Split => {
+            let graph = notes.split.as_ref().context("only a plan for several chips has that graph; add --chips")?;
+            graph.lines().try_for_each(|line| writeln!(out, "{}", printable(line)))?;
         }
         Pass::Schedule => commands(out, &sections.manifest)?,
         Pass::Memory => buffers(out, &sections.manifest)?,
@@ -86,6 +92,7 @@ fn command(manifest: &Manifest, command: &Command) -> String {
     let work = match command.work {
         Work::Lanes(program) => manifest.programs[program as usize].name.as_str(),
         Work::Product(_) => "product",
+        Work::Exchange(_) => "exchange",
         Work::WideProduct(_) => "wide product",
         Work::ExpertProduct(_) => "expert product",
     };

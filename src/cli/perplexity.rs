@@ -48,7 +48,8 @@ struct Output {
     chunks: usize,
 }
 
-pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+pub fn run(mut arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+    arguments.plan.suit(&arguments.device);
     let text = text_files::read(&arguments.file, "text")?;
     let input =
         arguments.plan.open_with_defaults(CONTEXT, BATCH, monitor)?.for_device(arguments.device.device, monitor)?;

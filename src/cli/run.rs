@@ -96,7 +96,8 @@ struct Stats {
     accepted: u64,
 }
 
-pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+pub fn run(mut arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
+    arguments.plan.suit(&arguments.device);
     let texts = match (&arguments.prompt, &arguments.prompts) {
         (Some(text), _) => vec![text.as_encoded_bytes().to_vec()],
         (_, Some(path)) => text_files::read_prompts(path)?,

@@ -84,7 +84,8 @@ fn origin(text: &str) -> Result<String, &'static str> {
     is_known.then(|| origin.into()).ok_or("give a scheme and a host with no path, such as http://localhost:3000, or *")
 }
 
-pub fn run(arguments: Arguments, monitor: Arc<dyn Monitor>) -> Result<()> {
+pub fn run(mut arguments: Arguments, monitor: Arc<dyn Monitor>) -> Result<()> {
+    arguments.plan.suit(&arguments.device);
     let Arguments { host, device, plan, .. } = &arguments;
     ensure!(
         host.to_canonical().is_loopback() || arguments.api_key.is_some(),

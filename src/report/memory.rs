@@ -8,7 +8,7 @@ use super::ranges::{Range, Space, Use};
 use super::{groups, total};
 
 /// `total` is the sum of the fields from `weights` to `padding`.
-#[derive(Serialize)]
+#[derive(Clone, Copy, Serialize)]
 pub struct Bank {
     pub capacity: u64,
     pub total: u64,
@@ -95,8 +95,9 @@ pub fn banks(ranges: &[Range], memory: &Memory) -> Vec<Bank> {
 }
 
 impl Dram {
-    pub fn of(banks: &[Bank], memory: &Memory) -> Dram {
-        let all = |field: fn(&Bank) -> u64| total(banks.iter().map(field));
+    /// For so many chips that each have these banks.
+    pub fn of(banks: &[Bank], memory: &Memory, chips: u32) -> Dram {
+        let all = |field: fn(&Bank) -> u64| total(banks.iter().map(field)).saturating_mul(chips.into());
         let sum = Bank {
             capacity: all(|bank| bank.capacity),
             total: all(|bank| bank.total),
@@ -107,8 +108,8 @@ impl Dram {
             tables: all(|bank| bank.tables),
             padding: all(|bank| bank.padding),
         };
-        let activations_lower_bound = memory.dram_lower_bound.saturating_mul(banks.len() as u64);
-        Dram { sum, activations_lower_bound, shortfall: memory.dram_shortfall() }
+        let activations_lower_bound = memory.dram_lower_bound.saturating_mul(banks.len() as u64 * u64::from(chips));
+        Dram { sum, activations_lower_bound, shortfall: memory.dram_shortfall().saturating_mul(chips.into()) }
     }
 }
 
@@ -150,9 +151,15 @@ impl Slot {
     }
 }
 
+pub fn on_all_chips(manifest: &Manifest, buffer: &Buffer) -> u64 {
+    buffer.bytes().saturating_mul(manifest.chips.into())
+}
+
 impl Pool {
     pub fn of(manifest: &Manifest) -> Pool {
-        let bytes = |kind| total(manifest.buffers.iter().filter(|buffer| buffer.kind == kind).map(Buffer::bytes));
+        let bytes = |kind| {
+            total(manifest.buffers.iter().filter(|buffer| buffer.kind == kind).map(|it| on_all_chips(manifest, it)))
+        };
         let (pages, page_positions) = (manifest.pages(), manifest.page_positions());
         let checkpoints = manifest.state_versions.saturating_sub(manifest.slots);
         Pool {
@@ -177,7 +184,8 @@ pub fn layers(manifest: &Manifest) -> Vec<Layer> {
     let kept =
         manifest.buffers.iter().filter(|buffer| matches!(buffer.kind, Kind::Weight | Kind::KvCache | Kind::State));
     let layer = |(name, buffers): (&str, Vec<&Buffer>)| {
-        let bytes = |kind| total(buffers.iter().filter(|buffer| buffer.kind == kind).map(|buffer| buffer.bytes()));
+        let bytes =
+            |kind| total(buffers.iter().filter(|buffer| buffer.kind == kind).map(|it| on_all_chips(manifest, it)));
         let [weights, kv_cache, state] = [Kind::Weight, Kind::KvCache, Kind::State].map(bytes);
         Layer { name: name.into(), weights, kv_cache, state }
     };

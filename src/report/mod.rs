@@ -47,7 +47,25 @@ pub struct Report<'a> {
 struct Json<'a> {
     #[serde(flatten)]
     summary: &'a Summary,
-    buffers: &'a [Range<'a>],
+    buffers: Vec<OnChip<&'a Range<'a>>>,
+}
+
+/// Every chip has the same layout.
+#[derive(Serialize)]
+struct OnChip<T> {
+    chip: u32,
+    #[serde(flatten)]
+    part: T,
+}
+
+fn on_each_chip<T>(chips: u32, parts: impl Iterator<Item = T> + Clone) -> Vec<OnChip<T>> {
+    (0..chips).flat_map(|chip| parts.clone().map(move |part| OnChip { chip, part })).collect()
+}
+
+/// Such as "a p150" or "2 p150 chips".
+pub(crate) fn cards(manifest: &Manifest) -> String {
+    let name = manifest.target.name();
+    if manifest.chips == 1 { format!("a {name}") } else { format!("{} {name} chips", manifest.chips) }
 }
 
 #[derive(Serialize)]
@@ -61,6 +79,10 @@ struct Summary {
     model: String,
     architecture: String,
     target: &'static str,
+    #[serde(skip)]
+    cards: String,
+    chips: u32,
+    /// Of each chip.
     cores: u32,
     precision: String,
     context: u32,
@@ -72,8 +94,10 @@ struct Summary {
     rows: u32,
     per_slot: Slot,
     pool: Pool,
+    /// Of all chips together, like the other sizes in DRAM.
     dram: Dram,
-    banks: Vec<Bank>,
+    per_chip: Bank,
+    banks: Vec<OnChip<Bank>>,
     l1: L1,
     weights: Weights,
     layers: Vec<Layer>,
@@ -112,6 +136,8 @@ struct Estimate {
     pessimistic_decode_tokens_per_s: f64,
     roofline_tokens_per_s: f64,
     full_context_roofline_tokens_per_s: f64,
+    /// The share of a token's time in which the chips exchange values, if Ethernet joins them.
+    exchange_share: f64,
     /// These three are for a whole prompt. A plan of format 1 has none.
     prompt_tokens: Option<u32>,
     prefill_tokens_per_s: Option<f64>,
@@ -122,13 +148,13 @@ impl<'a> Report<'a> {
     pub(crate) fn new(input: &'a Input) -> Result<Report<'a>> {
         let (sections, notes) = (input.sections(), input.notes()?);
         let manifest = &sections.manifest;
-        ensure!(manifest.chips.len() == 1, "the plan is for several chips; install a newer vttc");
         let buffers = ranges::list(sections);
         ensure!(agree(manifest, &notes, &buffers), "the plan's notes do not match its buffers; compile it again");
 
         let (fits, speed, target) = (notes.memory.fits(), notes.speed, manifest.target);
         let banks = memory::banks(&buffers, &notes.memory);
-        let dram = Dram::of(&banks, &notes.memory);
+        let (chips, dram) = (manifest.chips, Dram::of(&banks, &notes.memory, manifest.chips));
+        let on_all = |bytes: u64| bytes.saturating_mul(chips.into());
         let skipped =
             notes.skipped.iter().map(|s| Skipped { name: s.name.clone(), bytes: s.bytes, reason: s.reason.clone() });
         let planes = notes.decisions.iter().map(|decision| Plane {
@@ -148,6 +174,8 @@ impl<'a> Report<'a> {
             model: notes.name.clone(),
             architecture: notes.architecture.clone(),
             target: target.name(),
+            cards: cards(manifest),
+            chips,
             cores: manifest.cores(),
             precision: notes.precision.clone(),
             context: manifest.context,
@@ -155,12 +183,13 @@ impl<'a> Report<'a> {
             context_limit: notes.context_limit,
             slots: manifest.slots,
             rows: manifest.traces.iter().map(|trace| trace.rows).max().unwrap_or(1),
-            per_slot: Slot::of(&dram, manifest.slots, speed.bytes_per_position),
+            per_slot: Slot::of(&dram, manifest.slots, on_all(speed.bytes_per_position)),
             pool: Pool::of(manifest),
             dram,
-            banks,
+            per_chip: Dram::of(&banks, &notes.memory, 1).sum,
+            banks: on_each_chip(chips, banks.iter().copied()),
             l1: L1::of(&buffers, &notes.memory, manifest.image.base),
-            weights: Weights::of(manifest, &notes.tensors, speed.weight_bytes),
+            weights: Weights::of(manifest, &notes.tensors, on_all(speed.weight_bytes)),
             layers: memory::layers(manifest),
             skipped_bytes: total(notes.skipped.iter().map(|skipped| skipped.bytes)),
             skipped: skipped.collect(),
@@ -171,6 +200,7 @@ impl<'a> Report<'a> {
                 pessimistic_decode_tokens_per_s: pessimistic(speed.estimated_tokens_per_s),
                 roofline_tokens_per_s: speed.roofline_tokens_per_s(target, 0),
                 full_context_roofline_tokens_per_s: speed.roofline_tokens_per_s(target, manifest.context),
+                exchange_share: speed.exchange_share,
                 prompt_tokens: speed.estimated_prompt.map(|prompt| prompt.tokens),
                 prefill_tokens_per_s: speed.estimated_prompt.map(|prompt| f64::from(prompt.tokens) / prompt.seconds),
                 first_token_s: speed.estimated_prompt.map(|prompt| prompt.seconds),
@@ -184,7 +214,7 @@ impl<'a> Report<'a> {
         self.summary.fits
     }
 
-    /// What it takes of the card's DRAM, over all banks.
+    /// What it takes of the card's DRAM, over all banks of all chips.
     pub fn dram_bytes(&self) -> u64 {
         self.summary.dram.sum.total
     }
@@ -206,7 +236,8 @@ impl<'a> Report<'a> {
 
     /// What `vttc report --json` prints.
     pub fn to_json(&self) -> String {
-        serde_json::to_string(&Json { summary: &self.summary, buffers: &self.buffers }).expect("a report is plain data")
+        let buffers = on_each_chip(self.summary.chips, self.buffers.iter());
+        serde_json::to_string(&Json { summary: &self.summary, buffers }).expect("a report is plain data")
     }
 
     #[cfg(feature = "cli")]

@@ -11,9 +11,10 @@ use crate::units::{gigabytes, kibibytes};
 pub fn explain(sections: &Sections, memory: &Memory, remedies: &[String]) -> String {
     let ranges = ranges::list(sections);
     let banks = memory::banks(&ranges, memory);
-    let (dram, l1) = (Dram::of(&banks, memory), L1::of(&ranges, memory, sections.manifest.image.base));
+    let (dram, l1) =
+        (Dram::of(&banks, memory, sections.manifest.chips), L1::of(&ranges, memory, sections.manifest.image.base));
     let shortages = [
-        (dram_shortage(&dram, &banks), "a smaller model or quantisation"),
+        (dram_shortage(&dram, &banks, sections.manifest.chips), "a smaller model or quantisation"),
         (data_shortage(&l1), "a model with narrower layers"),
     ];
     let (what, otherwise): (Vec<String>, Vec<&str>) =
@@ -31,12 +32,12 @@ fn largest<const N: usize>(parts: [(&str, u64); N], unit: fn(u64) -> String) -> 
     format!("{} of that for {name}", unit(bytes))
 }
 
-fn dram_shortage(dram: &Dram, banks: &[Bank]) -> Option<String> {
+fn dram_shortage(dram: &Dram, banks: &[Bank], chips: u32) -> Option<String> {
     let (index, fullest) =
         banks.iter().enumerate().max_by_key(|(_, bank)| bank.total).filter(|_| dram.shortfall > 0)?;
     // There may be room in all, but not where it is needed.
     let (short, needs, has) = match dram.sum.total > dram.sum.capacity {
-        true => (&dram.sum, "DRAM".into(), "the card"),
+        true => (&dram.sum, "DRAM".into(), if chips == 1 { "the card" } else { "the ring of chips" }),
         false => (fullest, format!("DRAM in bank {index}"), "a bank"),
     };
     let parts = [

@@ -18,17 +18,21 @@ impl Display for Report<'_> {
 
 impl Summary {
     pub(super) fn title(&self) -> String {
-        let Summary { target, cores, context, slots, rows, .. } = self;
+        let Summary { cards, cores, context, slots, rows, .. } = self;
         let [model, architecture, precision] = [&self.model, &self.architecture, &self.precision].map(|s| printable(s));
         format!(
-            "{model} ({architecture}) on a {target}: context {context}, batch {slots}, {rows} tokens a step, {cores} cores, {precision}"
+            "{model} ({architecture}) on {cards}: context {context}, batch {slots}, {rows} tokens a step, {cores} cores, {precision}"
         )
     }
 
     pub(super) fn verdict(&self) -> String {
         let [needed, capacity] = [self.dram.sum.total, self.dram.sum.capacity].map(gigabytes);
         match &self.explanation {
-            None => format!("It fits: it needs {needed} of the card's {capacity} of DRAM."),
+            None if self.chips == 1 => format!("It fits: it needs {needed} of the card's {capacity} of DRAM."),
+            None => format!(
+                "It fits: it needs {needed} of the chips' {capacity} of DRAM, {} on each.",
+                gigabytes(self.per_chip.total)
+            ),
             Some(explanation) => format!("It does not fit: {explanation}."),
         }
     }
@@ -68,8 +72,8 @@ fn dram(out: &mut Formatter, summary: &Summary) -> Result {
 }
 
 fn banks(out: &mut Formatter, summary: &Summary) -> Result {
-    writeln!(out, "\nBanks")?;
-    for (index, bank) in summary.banks.iter().enumerate() {
+    writeln!(out, "\nBanks{}", if summary.chips > 1 { " of each chip" } else { "" })?;
+    for (index, bank) in summary.banks.iter().filter(|bank| bank.chip == 0).map(|bank| &bank.part).enumerate() {
         let share = format!("{:.1}% of {}", 100.0 * ratio(bank.total, bank.capacity), gigabytes(bank.capacity));
         row(out, &format!("bank {index}"), gigabytes(bank.total), &share)?;
     }
@@ -172,7 +176,7 @@ fn sequences(out: &mut Formatter, summary: &Summary) -> Result {
     }
 }
 
-fn speed(out: &mut Formatter, Summary { estimate, .. }: &Summary) -> Result {
+fn speed(out: &mut Formatter, Summary { estimate, chips, .. }: &Summary) -> Result {
     writeln!(
         out,
         "Decoding: an estimated {:.1} to {:.1} tokens/s. The roofline is {:.1} tokens/s, and {:.1} with the context full.",
@@ -181,6 +185,13 @@ fn speed(out: &mut Formatter, Summary { estimate, .. }: &Summary) -> Result {
         estimate.roofline_tokens_per_s,
         estimate.full_context_roofline_tokens_per_s
     )?;
+    if *chips > 1 {
+        writeln!(
+            out,
+            "Exchanges by Ethernet take an estimated {:.0}% of a token's time.",
+            100.0 * estimate.exchange_share
+        )?;
+    }
     let Some((tokens, seconds)) = estimate.prompt_tokens.zip(estimate.first_token_s) else { return Ok(()) };
     let rate = f64::from(tokens) / seconds;
     writeln!(out, "A prompt of {tokens} tokens: an estimated {seconds:.2} s to the first token, or {rate:.0} tokens/s.")

@@ -2,8 +2,10 @@
 
 use serde::Serialize;
 use vttc_codegen_tt::Tensor;
+use vttc_ir::Cut;
 use vttc_plan::Manifest;
 
+use super::memory::on_all_chips;
 use super::{groups, total};
 
 #[derive(Serialize)]
@@ -35,14 +37,21 @@ pub struct Sizes {
     pub as_bf16: u64,
 }
 
+/// Of all the chips' shares together.
+fn values(tensor: &Tensor) -> u64 {
+    let cut = tensor.cut.as_ref().and_then(|text| text.parse::<Cut>().ok());
+    let [whole, share] = cut.map_or([1, 1], |cut| [cut.width, cut.share()]);
+    (tensor.rows as u64).saturating_mul(tensor.columns as u64).saturating_mul(whole as u64) / share as u64
+}
+
 impl Sizes {
     fn of(manifest: &Manifest, tensors: &[&Tensor]) -> Sizes {
         let sum = |bytes: &dyn Fn(&Tensor) -> u64| total(tensors.iter().map(|tensor| bytes(tensor)));
         Sizes {
             tensors: tensors.iter().filter(|tensor| tensor.first_row == 0).count(),
-            stored: sum(&|tensor| manifest.buffer(tensor.buffer).bytes()),
+            stored: sum(&|tensor| on_all_chips(manifest, manifest.buffer(tensor.buffer))),
             in_file: sum(&|tensor| tensor.file_bytes),
-            as_bf16: sum(&|tensor| (tensor.rows as u64).saturating_mul(tensor.columns as u64).saturating_mul(2)),
+            as_bf16: sum(&|tensor| values(tensor).saturating_mul(2)),
         }
     }
 }

@@ -97,3 +97,18 @@ pub fn stream(rows: usize, columns: usize) -> Sketch {
     let (s, x) = embedded(Q4_K, columns);
     s.with_head(x, Q4_K, rows)
 }
+
+/// On several chips, an exchange follows each.
+pub fn products_in_a_row(length: usize) -> Sketch {
+    let (mut s, x) = embedded(Q4_K, 256);
+    let x = (0..length).fold(x, |x, _| s.project(x, Q4_K, 256));
+    s.with_head(x, Q4_K, VOCABULARY)
+}
+
+/// Many logits, from as few weights as can be.
+pub fn long_head(logits: usize) -> Sketch {
+    let mut s = Sketch::new();
+    let table = s.weight(Q4_0, logits, 32, 1.0);
+    let x = s.gather(table);
+    s.with_head(x, Q4_0, logits)
+}

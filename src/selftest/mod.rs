@@ -1,6 +1,7 @@
 //! Tests a chip with small graphs, whose every op must give the host's bits; see `docs/card.md`.
 
 mod graphs;
+pub mod routes;
 mod shared;
 mod sketch;
 mod speed;
@@ -12,7 +13,7 @@ use vttc_codegen_tt::{Context, Options};
 use vttc_engine::Monitor;
 use vttc_ir::{CacheType, Encoding, Precision};
 use vttc_plan::Target;
-use vttc_runtime::chip::{Chip, Tile};
+use vttc_runtime::chip::{Chip, Tile, Topology};
 use vttc_runtime::{Error, try_minus_zero};
 
 use self::shared::Shared;
@@ -88,6 +89,17 @@ impl Session<'_> {
     }
 }
 
+/// The options of the most that a chip has.
+fn largest_plan(topology: &Topology) -> Options {
+    let target = if topology.banks.len() < Target::P150.banks() as usize { Target::P100 } else { Target::P150 };
+    Options {
+        target,
+        cores: Target::CORES.min(topology.cores() as u32),
+        context: Context::Positions(96),
+        ..Options::default()
+    }
+}
+
 /// `tell` hears of each check as it ends. A failed check is no error; a chip that cannot be opened is.
 pub fn run<'a>(
     device: String,
@@ -96,8 +108,7 @@ pub fn run<'a>(
     monitor: &'a dyn Monitor,
 ) -> Result<Report> {
     let chip = Shared::new(open()?);
-    let target = if chip.topology().banks.len() < Target::P150.banks() as usize { Target::P100 } else { Target::P150 };
-    let cores = Target::CORES.min(chip.topology().cores() as u32);
+    let Options { target, cores, .. } = largest_plan(chip.topology());
     let mut session = Session { open, tell, monitor, chip: Some(chip), hangs: 0, checks: Vec::new() };
 
     let failure = session.check("the minus-zero codes of BFP4 and BFP2", |mut chip| Ok(try_minus_zero(&mut chip)?))?;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use vttc_runtime::chip::{Chip, ChipError, Sensors, Tile, Topology};
+use vttc_runtime::chip::{Chip, ChipError, Sensors, Tile, Topology, Wiring};
 
 #[derive(Clone)]
 pub struct Shared {
@@ -69,6 +69,14 @@ impl Chip for Shared {
 
     fn write_on_exit(&mut self, tile: Tile, address: u64, word: u32) -> Result<(), ChipError> {
         lock(&self.chip).write_on_exit(tile, address, word)
+    }
+
+    fn wiring(&self) -> Wiring {
+        lock(&self.chip).wiring()
+    }
+
+    fn shared_memory(&mut self) -> Result<u64, ChipError> {
+        lock(&self.chip).shared_memory()
     }
 
     fn sensors(&mut self) -> Result<Option<Sensors>, ChipError> {

@@ -31,7 +31,7 @@ const SLOWEST_BARRIER_SECONDS: f64 = 100e-6;
 /// Rows and columns of the streamed matrix, which then has 283 MB or 2 MB.
 const LARGE: (usize, usize) = (120 * 128, 32768);
 const SMALL: (usize, usize) = (120 * 32, 1024);
-const MANY_STEPS: usize = 60;
+pub const MANY_STEPS: usize = 60;
 
 fn plan(sketch: Sketch, options: &Options) -> Result<Arc<CheckedPlan>> {
     Ok(Arc::new(vttc_plan::check(Plan::without_data(sketch.compile(options)?.sections))?))
@@ -50,7 +50,7 @@ fn load(plan: &Arc<CheckedPlan>, mut chip: Shared) -> Result<Engine> {
 }
 
 /// The mean time from one token to the next, by a clock that gives seconds.
-fn step_seconds(engine: &mut Engine, steps: usize, clock: &dyn Fn() -> f64, monitor: &dyn Monitor) -> Result<f64> {
+pub fn step_seconds(engine: &mut Engine, steps: usize, clock: &dyn Fn() -> f64, monitor: &dyn Monitor) -> Result<f64> {
     engine.submit(&Job::new(vec![0], steps + 1))?;
     let mut arrivals = Vec::new();
     while !engine.is_idle() {
@@ -85,7 +85,7 @@ pub fn measure(options: &Options, chip: Shared, monitor: &dyn Monitor) -> Result
 
     let ((rows, columns), steps) = if is_slow { (SMALL, 1) } else { (LARGE, MANY_STEPS) };
     let stream = plan(graphs::stream(rows, columns), options)?;
-    let bytes: u64 = stream.manifest().chips[0].streams.iter().map(vttc_plan::Stream::bytes).sum();
+    let bytes: u64 = stream.manifest().streams.iter().map(vttc_plan::Stream::bytes).sum();
     let stream_seconds =
         chip.is_card().then(|| step_seconds(&mut load(&stream, chip)?, steps, &wall, monitor)).transpose()?;
 

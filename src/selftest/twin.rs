@@ -8,7 +8,7 @@ use vttc_check::reference;
 use vttc_codegen_tt::Options;
 use vttc_engine::Monitor;
 use vttc_plan::CheckedPlan;
-use vttc_runtime::{Device, Engine, HostOptions, Job, Pause, Token};
+use vttc_runtime::{Device, Engine, HostOptions, Job, Pause, Ring, Token};
 
 use super::graphs::VOCABULARY;
 use super::shared::Shared;
@@ -28,11 +28,14 @@ fn generate(engine: &mut Engine) -> Result<Vec<Token>> {
     Ok([engine.generate(&narrow)?.0, engine.generate(&wide)?.0].concat())
 }
 
-fn engines(plan: &Arc<CheckedPlan>, chip: Shared) -> Result<[Engine; 2]> {
+fn on_host(plan: &Arc<CheckedPlan>) -> Result<Engine> {
     let mut host = HostOptions::default();
     host.threads = 1;
-    let load = |device| Engine::load(plan.clone(), device, &mut |_| Ok(()));
-    Ok([load(Device::Host(host))?, load(Device::Chip(Box::new(chip)))?])
+    Ok(Engine::load(plan.clone(), Device::Host(host), &mut |_| Ok(()))?)
+}
+
+fn engines(plan: &Arc<CheckedPlan>, chip: Shared) -> Result<[Engine; 2]> {
+    Ok([on_host(plan)?, Engine::load(plan.clone(), Device::Chip(Box::new(chip)), &mut |_| Ok(()))?])
 }
 
 fn same_tokens(host: &[Token], chip: &[Token]) -> Result<()> {
@@ -44,6 +47,12 @@ fn same_tokens(host: &[Token], chip: &[Token]) -> Result<()> {
 pub fn tokens(sketch: &Sketch, options: &Options, chip: Shared) -> Result<()> {
     let [mut host, mut chip] = engines(&sketch.plan(&sketch.compile(options)?)?, chip)?;
     same_tokens(&generate(&mut host)?, &generate(&mut chip)?)
+}
+
+pub fn tokens_on_ring(sketch: &Sketch, options: &Options, ring: Ring) -> Result<()> {
+    let plan = sketch.plan(&sketch.compile(options)?)?;
+    let expected = generate(&mut on_host(&plan)?)?;
+    same_tokens(&expected, &generate(&mut Engine::load_on_ring(plan, ring, &mut |_| Ok(()))?)?)
 }
 
 pub fn restarts(sketch: &Sketch, options: &Options, chip: Shared) -> Result<()> {

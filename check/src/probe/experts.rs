@@ -19,12 +19,12 @@ pub struct ExpertsForm {
 }
 
 impl ExpertsForm {
-    /// `command` completes the value, in a buffer with records of these bytes.
+    /// `command` completes so many values of each choice, in a buffer with records of these bytes.
     pub(super) fn new(
         manifest: &Manifest,
         (trace, command): (&Trace, &Command),
         graph: &Graph,
-        value: ValueId,
+        (value, width): (ValueId, usize),
         record_bytes: u32,
     ) -> Option<ExpertsForm> {
         let sizes = |value: ValueId| match graph[value].ty {
@@ -35,7 +35,7 @@ impl ExpertsForm {
         (experts <= MAX_EXPERTS && chosen <= MAX_CHOSEN).then_some(())?;
         let mixture = Mixture { experts, chosen, rows: trace.rows, group_size: 1 };
         let mut form = ExpertsForm { mixture, width: None, quantised: None, table: None };
-        let Type::Chosen { width, precision, .. } = graph[value].ty else { return Some(form) };
+        let Type::Chosen { precision, .. } = graph[value].ty else { return Some(form) };
         form.width = Some(width);
         if let Some(digits) = precision.map(vttc_kernels::digits) {
             let layouts = (1..=MAX_TOKENS).map(|tokens| Activations { tokens, digits });
@@ -77,7 +77,12 @@ impl ExpertsForm {
         Ok(self.places(pause, row)?.into_iter().flat_map(|(own, _)| own * blocks..(own + 1) * blocks).collect())
     }
 
-    pub(super) fn read(self, pause: &mut Pause, buffer: BufferId, row: u32) -> Result<Vec<f32>, Error> {
+    pub(super) fn read(
+        self,
+        pause: &mut Pause,
+        (chip, buffer): (usize, BufferId),
+        row: u32,
+    ) -> Result<Vec<f32>, Error> {
         let (mixture, chosen) = (self.mixture, self.mixture.chosen as usize);
         let Some(width) = self.width else {
             let record = pause.read(buffer, row / ROUTES_IN_RECORD)?;
@@ -90,7 +95,7 @@ impl ExpertsForm {
         let (mut values, blocks) = (vec![0.0; chosen * width], width.div_ceil(TILE_COLUMNS) as u32);
         for ((own, place), values) in self.places(pause, row)?.into_iter().zip(values.chunks_mut(width)) {
             for (record, values) in (own * blocks..).zip(values.chunks_mut(TILE_COLUMNS)) {
-                let bytes = pause.read(buffer, record)?;
+                let bytes = pause.read_chip(chip, buffer, record)?;
                 match self.quantised {
                     Some(layout) => layout.decode(&bytes, place, values),
                     None => {

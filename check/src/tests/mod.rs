@@ -68,7 +68,7 @@ impl Rig {
         let mut watcher = |pause: &mut Pause, in_slot: &[Option<usize>]| -> Result<(), Error> {
             if let Some(output) = self.probe.output(pause) {
                 for place in self.probe.places(pause, &output)? {
-                    tamper(&mut Written { pause, output, place, name: &self.graph[output.value].name });
+                    tamper(&mut Written { pause, output: output.clone(), place, name: &self.graph[output.value].name });
                 }
             }
             recorder.watch(pause, in_slot)

@@ -1,5 +1,6 @@
 //! Everything but the insides of the RISC-Vs: the tiles, the memories, and the queue of events that orders them.
 
+mod far;
 mod noc_registers;
 mod tile;
 mod transport;
@@ -10,6 +11,7 @@ use std::ops::Range;
 
 use vttc_runtime::chip::HOST_MEMORY_BYTES;
 
+pub(crate) use self::far::{Seat, seated};
 pub(crate) use self::noc_registers::SEND;
 pub(crate) use self::tile::Status;
 use self::tile::{ALL_IN_RESET, Control, TileState};
@@ -33,6 +35,11 @@ const DST_CLOCK_GATING: u32 = 0xFFB1_2240;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Event {
     Packet(u32),
+    /// The oldest copy of an Ethernet tile arrives. This core started it.
+    Link {
+        tile: u8,
+        core: CoreId,
+    },
     /// Void if the core has been reset since.
     Run {
         core: CoreId,
@@ -48,6 +55,7 @@ pub(crate) struct Machine {
     pub banks: Vec<Bank>,
     pub host: Vec<u8>,
     pub host_has_news: bool,
+    pub seat: Option<Seat>,
     packets: Packets,
     links: Links,
     dram: DramQueues,
@@ -72,6 +80,7 @@ impl Machine {
             banks: (0..options.banks).map(|_| Bank::new(fork())).collect(),
             host: vec![0; HOST_MEMORY_BYTES],
             host_has_news: false,
+            seat: None,
             packets: Packets::default(),
             links: Links::default(),
             dram: DramQueues::new(options.banks),

@@ -2,7 +2,7 @@
 
 use super::Machine;
 use crate::Refusal;
-use crate::grid::{CoreId, coordinate};
+use crate::grid::{CoreId, Node, coordinate};
 use crate::request::{Counter, Request};
 
 pub(crate) const SEND: u32 = 0x40;
@@ -90,6 +90,9 @@ impl Machine {
         );
         request.follows_link = link.is_some();
         interface.outstanding[request.id] = interface.outstanding[request.id].wrapping_add(1);
+        if matches!(request.peer, Node::Ethernet(_) | Node::Shared) {
+            self.admit_far(&request)?;
+        }
         let flight = self.races.as_mut().map(|races| races.send(&request, initiator)).transpose()?;
         self.tiles[core.tile()].interfaces[noc].initiators[initiator].free_at = self.launch(request, flight, time);
         Ok(())

@@ -57,7 +57,12 @@ impl Machine {
         let (own, peer) = (Node::Tensix(request.core.tile()).router(), request.peer.router());
         let flits = (request.near.len() as u64).div_ceil(parameters.link_rate);
         let mut packet = Box::new(Packet { request, flight, stage: Stage::Serve, flits, from: own, to: peer });
+        let is_for_register = packet.request.is_for_register();
         let (next, initiator_free) = match packet.request.kind {
+            _ if is_for_register => {
+                packet.stage = Stage::Land;
+                (self.small_packet(own, peer, packet.request.noc, time), time + parameters.interface)
+            }
             Kind::Read | Kind::Atomic { .. } => {
                 (packet.from, packet.to) = (peer, own);
                 (self.small_packet(own, peer, packet.request.noc, time), time + parameters.interface)
@@ -78,14 +83,17 @@ impl Machine {
             self.packets.all.push(None);
             self.packets.all.len() as u32 - 1
         });
+        let mut next = next + self.hostile_delay();
+        if let (true, Node::Ethernet(tile)) = (is_for_register, packet.request.peer) {
+            next = self.register_arrival(tile, next);
+        }
         self.packets.all[index as usize] = Some(packet);
-        let delay = self.hostile_delay();
-        self.schedule(next + delay, Event::Packet(index));
+        self.schedule(next, Event::Packet(index));
         initiator_free
     }
 
     /// Mostly short, and now and then long enough for a whole barrier to overtake the packet.
-    fn hostile_delay(&mut self) -> u64 {
+    pub(super) fn hostile_delay(&mut self) -> u64 {
         self.junk.as_mut().map_or(0, |junk| junk.next() % if junk.next() % 8 == 0 { 4096 } else { 128 })
     }
 
@@ -132,7 +140,7 @@ impl Machine {
             Stage::Serve => self.serve(packet),
             Stage::Depart => self.depart(packet, now),
             Stage::Travel { at, behind } => self.travel(packet, at, behind),
-            Stage::Land if packet.request.kind == Kind::Read => {
+            Stage::Land if packet.request.kind == Kind::Read && !packet.request.is_for_register() => {
                 self.fetch(&packet.request);
                 self.finish(packet);
                 return Ok(None);
@@ -170,7 +178,10 @@ impl Machine {
                 let start = take(&mut self.tiles[tile].atomics_free_at, self.now, self.parameters.atomic_interval);
                 start + self.parameters.atomic_latency
             }
-            (Node::Tensix(_), _) => self.now,
+            (Node::Tensix(_) | Node::Ethernet(_), _) => self.now,
+            (Node::Shared, _) => {
+                self.cross_pcie(&packet.request, self.now + 2 * self.parameters.host_latency) - packet.flits
+            }
             (Node::Dram { bank, port }, _) => {
                 self.use_bank(bank, port, &packet.request) + self.parameters.dram_read_latency - packet.flits
             }
@@ -205,6 +216,9 @@ impl Machine {
                 self.use_bank(bank, port, &packet.request).max(tail) + self.parameters.dram_write_latency
             }
             (Kind::Write, Node::Host) => tail + self.parameters.host_latency,
+            (Kind::Write, Node::Shared) => {
+                self.cross_pcie(&packet.request, self.now).max(tail) + self.parameters.host_latency
+            }
             _ => tail,
         }
     }
@@ -241,11 +255,12 @@ impl Machine {
             Node::Tensix(tile) => self.copy_l1(tile, far, own, near.clone()),
             Node::Dram { bank, .. } => self.banks[bank].read(far.start, &mut self.tiles[own].l1[near.clone()]),
             Node::Host => self.tiles[own].l1[near.clone()].copy_from_slice(&self.host[far]),
+            Node::Shared | Node::Ethernet(_) => self.read_far(request),
         }
         self.changed(own, near, self.now, request.noc == 0);
     }
 
-    /// Lands a write or an atomic. Returns the word that an atomic found.
+    /// Lands a write or an atomic. Returns the word that an atomic or a read of a register found.
     fn deliver(&mut self, packet: &Packet, node: Node) -> Result<Option<u32>, Refusal> {
         let request = &packet.request;
         let (own, near, far) = (request.core.tile(), request.near.clone(), request.far.clone());
@@ -269,6 +284,10 @@ impl Machine {
                 self.host[far].copy_from_slice(&self.tiles[own].l1[near]);
                 self.host_has_news = true;
             }
+            Node::Ethernet(tile) if request.is_for_register() => {
+                return self.use_register(tile, request, packet.flight.as_ref());
+            }
+            Node::Shared | Node::Ethernet(_) => self.write_far(request)?,
         }
         Ok(old_value)
     }

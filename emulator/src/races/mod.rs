@@ -8,6 +8,7 @@
 //! A sync also settles those accesses of the tile's other threads that its thread has waited for, by way of a semaphore.
 
 mod errata;
+mod far;
 mod order;
 mod rules;
 mod shadow;
@@ -88,6 +89,7 @@ struct InFlight {
 pub(crate) struct Races {
     pub rules: rules::Rules,
     pub errata: errata::Errata,
+    far: far::Far,
     cores: Vec<CoreState>,
     knowledge: Vec<Knowledge>,
     host: Knowledge,
@@ -103,6 +105,7 @@ impl Default for Races {
         Races {
             rules: rules::Rules::default(),
             errata: errata::Errata::default(),
+            far: far::Far::default(),
             cores: CoreId::all().map(|_| CoreState { epoch: 1, ..CoreState::default() }).collect(),
             knowledge: CoreId::all().map(start).collect(),
             host,
@@ -125,7 +128,7 @@ impl Space {
         match node {
             Node::Tensix(tile) => Some(Space::L1(tile)),
             Node::Dram { bank, .. } => Some(Space::Dram(bank)),
-            Node::Host => None,
+            Node::Host | Node::Shared | Node::Ethernet(_) => None,
         }
     }
 }
@@ -354,6 +357,7 @@ impl Races {
         self.knowledge[core.index()].learn(&self.host);
         self.fence(core);
         self.rules.reset(core);
+        self.far = far::Far::default();
         self.errata.acknowledged_all(core);
     }
 }

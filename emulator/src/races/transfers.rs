@@ -7,10 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::order::{Knowledge, Means, Touch};
 use super::{Flight, Races, Space, UNSETTLED};
 use crate::Refusal;
+use crate::fabric::LONGEST_FLAG;
 use crate::grid::{CORES, CoreId, Node};
 use crate::request::{Counter, Kind, Request};
-
-const LONGEST_FLAG: usize = 16;
 
 impl Races {
     pub fn send(&mut self, request: &Request, initiator: usize) -> Result<Flight, Refusal> {
@@ -27,6 +26,7 @@ impl Races {
             kind != Kind::Read && request.far.len() <= LONGEST_FLAG && matches!(request.peer, Node::Tensix(_));
         let means = if let Kind::Atomic { .. } = kind { Means::Atomic } else { Means::Transfer(kind) };
         let access = self.access(means, core, pc, UNSETTLED, is_flag.then(|| knowledge.clone()));
+        self.far.send(request, &access, &knowledge)?;
         // A multicast leaves its outstanding count off zero.
         let by_id = (kind != Kind::Multicast).then_some(Counter::Outstanding(id));
         let counters = [Some(Counter::Replies(kind.reply_counter())), by_id];
@@ -50,7 +50,9 @@ impl Races {
     /// A flag tells its news only from when it lands. Other writes have owned their bytes since they were sent.
     pub fn land(&mut self, flight: &Flight, node: Node, bytes: Range<usize>) -> Result<(), Refusal> {
         let Some(space) = Space::of(node) else {
-            self.host.learn(&flight.knowledge);
+            if node == Node::Host {
+                self.host.learn(&flight.knowledge);
+            }
             return Ok(());
         };
         let mut access = flight.access.clone();

@@ -35,7 +35,8 @@ pub(crate) fn attend(call: &Call<'_>, shape: &Attention) -> Vec<f32> {
 
 /// A plane like the result, with each head, at first zero, filled by `fill`.
 pub(crate) fn each_head(call: &Call<'_>, shape: &Attention, fill: impl Fn(&View<'_>, &mut [f32]) + Sync) -> Vec<f32> {
-    let Attention { heads, kv_heads, head_dim, options: AttentionOptions { scale, window, sinks, latent } } = *shape;
+    let Attention { heads, kv_heads, head_dim, options: AttentionOptions { scale, window, sinks, latent, .. } } =
+        *shape;
     let value_dim = shape.value_dim();
     let [queries, keys, values] = [0, 1, 2].map(|operand| call.operand(operand));
     let rows = call.rows();

@@ -30,7 +30,7 @@ impl<'a> Call<'a> {
         let types = graph.types(&operands);
         let ty = infer(&node.op, &types)?;
         let call = Call { op: &node.op, width: ty.width(), types, inputs, graph, operands, weights };
-        let is_computed = ty.has_rows() && !matches!(node.op, Op::Input { .. });
+        let is_computed = ty.has_rows() && !matches!(node.op, Op::Input { .. } | Op::Chips(_));
         let checked = if is_computed { call.check_inputs() } else { Err("it is not computed".into()) };
         checked.map_err(|problem| Error::Input(format!("{value} {:?}: {problem}", node.name)))?;
         Ok(call)
@@ -89,7 +89,7 @@ impl<'a> Call<'a> {
 
     pub fn evaluate(&self) -> Vec<f32> {
         match *self.op {
-            Op::Token | Op::Input { .. } | Op::Weight { .. } | Op::Dequant => {
+            Op::Token | Op::Input { .. } | Op::Weight { .. } | Op::Dequant | Op::Chips(_) => {
                 unreachable!("`new` refuses values that are not computed")
             }
             Op::Gather | Op::PackedGather => self.gather(),

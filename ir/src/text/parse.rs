@@ -6,8 +6,8 @@ use std::str::{Chars, FromStr};
 use super::{Word, format1};
 use crate::experts::{ExpertOp, Routing};
 use crate::{
-    Attention, AttentionOptions, DeltaRule, Encoding, Error, Gain, Graph, Heads, Module, Node, Op, Rope, RopeScaling,
-    Rowwise, Slice, StateSpace, Type, ValueId,
+    Attention, AttentionOptions, ChipOp, DeltaRule, Encoding, Error, Gain, Graph, Heads, Module, Node, Op, Rope,
+    RopeScaling, Rowwise, Slice, StateSpace, Type, ValueId,
 };
 
 /// What is wrong, without the line's number.
@@ -180,6 +180,15 @@ impl<'a> Attributes<'a> {
                 rows: self.number("rows")?,
                 columns: self.number("columns")?,
             },
+            "weight_share" => Op::Chips(ChipOp::Weight {
+                encoding: self.required("encoding", Encoding::from_name)?,
+                rows: self.number("rows")?,
+                columns: self.number("columns")?,
+                cut: self.required("cut", literal)?,
+            }),
+            "all_gather" => Op::Chips(ChipOp::AllGather(self.required("cut", literal)?)),
+            "own_share" => Op::Chips(ChipOp::OwnShare(self.required("cut", literal)?)),
+            "look_up" => Op::Chips(ChipOp::LookUp(self.required("cut", literal)?)),
             "store" => Op::Store(self.required("as", Word::from_word)?),
             "attention" => Op::Attention(Attention {
                 heads: self.number("heads")?,
@@ -190,6 +199,10 @@ impl<'a> Attributes<'a> {
                     window: self.optional("window", literal)?,
                     sinks: self.optional("sinks", literal)?.unwrap_or(false),
                     latent: self.optional("latent", literal)?,
+                    share_of: self
+                        .optional("of_heads", literal)?
+                        .zip(self.optional("of_kv_heads", literal)?)
+                        .map(Into::into),
                 },
             }),
             "delta_rule" => Op::DeltaRule(self.delta_rule()?),

@@ -5,8 +5,8 @@ use std::fmt::{Display, Formatter, Result};
 use super::Word;
 use crate::experts::{ExpertOp, Routing};
 use crate::{
-    Attention, AttentionOptions, CacheType, DeltaRule, Gain, Graph, Heads, Module, Op, Precision, Rope, RopeScaling,
-    Rowwise, Slice, StateSpace, Type, ValueId,
+    Attention, AttentionOptions, CacheType, ChipOp, DeltaRule, Gain, Graph, Heads, Module, Op, Precision, Rope,
+    RopeScaling, Rowwise, Slice, StateSpace, Type, ValueId,
 };
 
 impl Display for Graph {
@@ -72,11 +72,13 @@ fn attributes(f: &mut Formatter<'_>, op: &Op) -> Result {
         Op::Store(stored) => write!(f, " as={stored}"),
         Op::Experts(ref op) => experts(f, op),
         Op::Attention(Attention { heads, kv_heads, head_dim, options }) => {
-            let AttentionOptions { scale, window, sinks, latent } = options;
+            let AttentionOptions { scale, window, sinks, latent, share_of } = options;
             write!(f, " heads={heads} kv_heads={kv_heads} head_dim={head_dim} scale={scale:?}")?;
             optional(f, "window", window)?;
             optional(f, "sinks", sinks.then_some(true))?;
-            optional(f, "latent", latent)
+            optional(f, "latent", latent)?;
+            optional(f, "of_heads", share_of.map(|[heads, _]| heads))?;
+            optional(f, "of_kv_heads", share_of.map(|[_, kv_heads]| kv_heads))
         }
         Op::DeltaRule(rule) | Op::DeltaChunks(rule) => {
             let DeltaRule { key_heads, value_heads, grouped, head_dim, epsilon } = rule;
@@ -89,6 +91,10 @@ fn attributes(f: &mut Formatter<'_>, op: &Op) -> Result {
         Op::RmsNorm { epsilon } => write!(f, " epsilon={epsilon:?}"),
         Op::Rope { head_dim, rope } => heads(f, Heads { rope: Some(rope), ..Heads::identity(head_dim) }),
         Op::Concat => Ok(()),
+        Op::Chips(ChipOp::Weight { encoding, rows, columns, ref cut }) => {
+            attributes(f, &Op::Weight { encoding, rows, columns }).and_then(|()| write!(f, " cut={cut}"))
+        }
+        Op::Chips(ref op) => write!(f, " cut={}", op.cut()),
         Op::Input { width } => write!(f, " width={width}"),
         Op::Elementwise(ref expression) => write!(f, " expression={expression}"),
         Op::Slice(range) => slice(f, range),

@@ -77,6 +77,8 @@ pub enum Statement {
     },
     EndSweep(Sweep),
     Wide(crate::lower::wide::Step),
+    /// For an exchange, which has a twin too.
+    Far(crate::lower::far::Step),
 }
 
 /// Forms the integer sums of some slices of a tile in Dst.

@@ -4,6 +4,7 @@ pub mod attend;
 pub mod core;
 mod digits;
 mod expand;
+pub mod far;
 mod matrix;
 mod mul_add;
 pub mod noc;
@@ -139,6 +140,7 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, traff
         Statement::ReadAs(activations) => core.read_as(*activations),
         Statement::AwaitBroadcast { end } => core.await_broadcast(register(*end)),
         Statement::Pump => core.pump(),
+        Statement::Far(step) => step.lower(core, word),
         Statement::NextItem { to } => core.next_item(register(*to)),
         Statement::PrepareRelay(eights_at) => feeder::prepare(core, *eights_at),
         Statement::StartRelay { relay, tiles } => feeder::start(core, *relay, word(*tiles)),

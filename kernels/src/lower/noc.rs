@@ -137,7 +137,7 @@ pub fn await_acknowledgements(asm: &mut Asm) {
     await_count(asm, NOC1, ACKNOWLEDGED, ACKS);
 }
 
-fn await_count(asm: &mut Asm, interface: Reg, counter: i32, until: Reg) {
+pub fn await_count(asm: &mut Asm, interface: Reg, counter: i32, until: Reg) {
     let top = asm.here();
     asm.load(T0, interface, counter);
     asm.branch(Condition::NotEqual, T0, until, top);

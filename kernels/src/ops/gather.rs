@@ -20,6 +20,13 @@ pub const TABLE: Name = Name("table");
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gather {
     pub table: Layout,
+    /// With several, the table is one chip's share, whose rows went to the chips in runs of [`Gather::RUN`]. A token that
+    /// another chip holds then gives some other row.
+    pub chips: usize,
+}
+
+impl Gather {
+    pub const RUN: usize = TILE_COLUMNS;
 }
 
 impl Kernel for Gather {
@@ -44,14 +51,15 @@ impl Kernel for Gather {
     }
 
     fn define(&self, b: &Builder) {
-        define(b, self.table.encoding, self.table.columns);
+        define(b, self.table.encoding, self.table.columns, self.chips);
     }
 }
 
-fn define(b: &Builder, encoding: Encoding, columns: usize) {
+fn define(b: &Builder, encoding: Encoding, columns: usize, chips: usize) {
     let result = Plane { operand: RESULT, width: columns };
     let (row, run) = b.item().split(result.records());
     let token = b.row_field(row, offset_of!(Row, token));
+    let token = if chips > 1 { token / (chips * Gather::RUN) * Gather::RUN + token % Gather::RUN } else { token };
     let (values, values_at) = (b.cells(8), b.scratch(1024));
     // The ring's slack holds the widest tile.
     let stored_at = b.scratch(crate::RING_SLACK as usize);

@@ -1,6 +1,7 @@
 //! One module for each op. Each declares its [`Kernel`](crate::Kernel)s and records their programs.
 
 pub mod attention;
+pub mod chips;
 pub(crate) mod common;
 pub mod concat;
 pub mod conv;

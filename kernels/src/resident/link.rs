@@ -140,14 +140,17 @@ fn list_bytes(routines: usize) -> u32 {
     ((routines + 1) * size_of::<Piece>()) as u32
 }
 
-/// The first trace is the scheduler, which stays in L1. The code starts with a table of four words for each trace; see
+/// The first trace is the scheduler's, which stays in L1. The code starts with a table of four words for each trace; see
 /// [`table`].
 pub fn link(kernels: &[Built], traces: &[TraceCalls], layout: Layout) -> Code {
-    let [scheduler] = &traces[0].calls[..] else { panic!("the scheduler is one command") };
-    assert_eq!(scheduler.kernel, 0, "routines are in the order of their first use");
+    let scheduling = &traces[0].calls;
+    assert!(
+        (0..).zip(scheduling).all(|(index, call)| call.kernel == index),
+        "routines are in the order of their first use"
+    );
     let (mut code, mut arena) = (Code::default(), Bump::new());
     code.add(&vec![0; 4 * traces.len()]);
-    let descriptor = code.add(&vec![0; scheduler.descriptor_bytes() as usize / 4]);
+    let descriptors = code.add(&vec![0; scheduling.iter().map(Call::descriptor_bytes).sum::<u32>() as usize / 4]);
     let lists: Vec<u32> =
         traces[1..].iter().map(|_| code.add(&vec![0; list_bytes(kernels.len()) as usize / 4])).collect();
     code.compute_entry = Layout::CODE + code.add_routine("command walker", &walker::assemble(layout, &arena));
@@ -161,12 +164,17 @@ pub fn link(kernels: &[Built], traces: &[TraceCalls], layout: Layout) -> Code {
         code.add_routine(kernel.name(), &kernel.assemble(&arena))..code.bytes()
     });
     let routines: Vec<Range<u32>> = routines.collect();
-    code.resident_bytes = routines[0].end;
+    code.resident_bytes = routines[scheduling.len() - 1].end;
 
-    let addresses = [descriptor, routines[0].start].map(|offset| Layout::CODE + offset);
-    code.put(descriptor, &scheduler.descriptor(0, addresses, true, layout));
-    code.put(0, &by_offset([(table::SCHEDULER, addresses[0]), (table::WINDOW, Layout::CODE + code.resident_bytes)]));
-    let (mut linker, mut first) = (Linker { code, routines, layout }, 1);
+    let mut descriptor = descriptors;
+    for (index, call) in (0..).zip(scheduling) {
+        let addresses = [descriptor, routines[call.kernel].start].map(|offset| Layout::CODE + offset);
+        code.put(descriptor, &call.descriptor(index, addresses, index == layout.last_scheduling, layout));
+        descriptor += call.descriptor_bytes();
+    }
+    let [first, window] = [descriptors, code.resident_bytes].map(|offset| Layout::CODE + offset);
+    code.put(0, &by_offset([(table::SCHEDULER, first), (table::WINDOW, window)]));
+    let (mut linker, mut first) = (Linker { code, routines, layout }, scheduling.len() as u32);
     for ((entry, trace), list) in (1..).zip(&traces[1..]).zip(lists) {
         let pieces = linker.trace(trace, first);
         let [body_last, last] = [trace.body, trace.calls.len()].map(|count| first + count as u32 - 1);

@@ -67,6 +67,8 @@ pub struct Store {
 pub struct Layout {
     pub cores: u32,
     pub step: u32,
+    /// The index of the last command before a step. The scheduler is command 0.
+    pub last_scheduling: u32,
     pub store: Store,
     /// Where every trace's ring ends, but for its slack.
     pub ring_end: u32,

@@ -16,9 +16,9 @@ use vttc_plan::abi;
 use vttc_plan::mailbox::Step;
 
 use super::{Layout, field, pump, ranges, switch, table};
-use crate::lower::FIRST_LANE_REGISTER;
 use crate::lower::core::*;
 use crate::lower::noc::{self, Initiator, Traffic};
+use crate::lower::{FIRST_LANE_REGISTER, Word};
 
 /// Between kernels the lane registers are free.
 pub(super) const A: Reg = Reg(FIRST_LANE_REGISTER);
@@ -90,6 +90,11 @@ fn start(core: &mut Core, layout: Layout) {
     if layout.cores == 1 {
         asm.constant(T0, u32::MAX);
         asm.store(T0, ZERO, READABLE);
+    }
+    if layout.last_scheduling > 0 {
+        // A zero would make the scheduler the end of a trace.
+        asm.constant(T0, u32::MAX);
+        asm.store(T0, ZERO, TRACE_END);
     }
     asm.store(ZERO, ZERO, OVERLAY);
     asm.constant(T0, layout.ring_end);
@@ -231,7 +236,9 @@ fn next_command(core: &mut Core, layout: Layout) {
     let (overlay, last) = (asm.label(), asm.label());
     asm.load(T0, ZERO, abi::COMMAND as i32);
     asm.load(B, ZERO, TRACE_END);
-    asm.when(Condition::NotEqual, T0, ZERO, |asm| {
+    let last_scheduling = core.in_register(Word::Known(layout.last_scheduling), T1);
+    let asm = &mut core.asm;
+    asm.when(Condition::NotEqual, T0, last_scheduling, |asm| {
         asm.branch(Condition::Equal, T0, B, last);
         asm.alu(Alu::Sub, T0, ZERO, A);
         asm.alu(Alu::Max, A, A, T0);

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use typed_index_collections::TiVec;
-use vttc_ir::{Graph, Rope, Type, ValueId};
+use vttc_ir::{Cut, Graph, Op, Rope, Type, ValueId};
 use vttc_kernels::layout::{Layout, Role};
+use vttc_kernels::ops::chips::CHIP;
 use vttc_kernels::ops::heads::ANGLES;
 use vttc_kernels::{Kernel, Name, Records};
 use vttc_plan::activations::MAX_TOKENS;
@@ -31,12 +32,14 @@ pub(super) enum Wish {
 enum Shared {
     Weight {
         tensor: String,
+        cut: Option<Cut>,
         as_plane: bool,
         rows: Range<usize>,
     },
     /// The cache or the recurrent state of an op, and whether that is the drafter's.
     KeptBy(ValueId, bool),
     PageTable,
+    Chip,
 }
 
 pub(super) struct Buffers {
@@ -61,7 +64,8 @@ pub(super) fn weight_part(graph: &Graph, value: ValueId, role: Role, rows: Optio
     };
     let rows = rows.unwrap_or(0..all);
     let layout = Layout::new(encoding, rows.len(), columns, role).expect("fusion admits only registered types");
-    WeightPart { tensor: graph[value].name.clone(), first_row: rows.start, layout }
+    let cut = if let Op::Chips(op) = &graph[value].op { Some(op.cut().clone()) } else { None };
+    WeightPart { tensor: graph[value].name.clone(), cut, first_row: rows.start, layout }
 }
 
 impl Buffers {
@@ -138,7 +142,12 @@ impl Buffers {
         let rows = first_row..first_row + layout.rows;
         let size = [layout.record_bytes() / cuts, layout.records() * cuts].map(|size| size as u32);
         self.once(
-            Shared::Weight { tensor: part.tensor.clone(), as_plane: layout.role() == Role::Plane, rows },
+            Shared::Weight {
+                tensor: part.tensor.clone(),
+                cut: part.cut.clone(),
+                as_plane: layout.role() == Role::Plane,
+                rows,
+            },
             |buffers| buffers.add(&part.tensor.clone(), Contents::Weight(part), Memory::Dram, size),
         )
     }
@@ -150,6 +159,11 @@ impl Buffers {
             self.angles.push(buffer);
             buffer
         })
+    }
+
+    /// The constant that tells a chip which one it is.
+    pub fn chip(&mut self, kernel: &dyn Kernel) -> BufferId {
+        self.once(Shared::Chip, |buffers| buffers.lasting("chip", Contents::Chip, Memory::Everywhere, kernel, CHIP))
     }
 
     pub fn page_table(&mut self) -> BufferId {

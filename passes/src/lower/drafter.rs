@@ -45,8 +45,8 @@ pub(super) fn prepare(model: &Graph, drafter: Option<&Graph>, buffers: &mut Buff
     let hidden = [("hidden values", MODELS), ("draft hidden values", OWN)]
         .map(|(name, operand)| buffers.lasting(name, Contents::Control, Memory::Dram, &recall, operand));
     let (own, shared) = (&drafter[head(drafter)[1]], &model[head(model)[1]]);
-    let is_long =
-        matches!(own.ty, Type::Matrix { encoding, rows, .. } if !encoding.is_dense() && rows > DRAFT_VOCABULARY);
+    let tokens = drafter.logits().map_or(0, |logits| drafter[logits].ty.width());
+    let is_long = matches!(own.ty, Type::Matrix { encoding, .. } if !encoding.is_dense() && tokens > DRAFT_VOCABULARY);
     let vocabulary = (is_long && own.name == shared.name).then_some(DRAFT_VOCABULARY);
     [None, vocabulary].map(|vocabulary| Drafting { hidden: Some(hidden), vocabulary })
 }

@@ -148,7 +148,8 @@ impl Lowering<'_> {
         };
         // If x is made from an earlier product of this route, a whole stage lies between the route and x.
         let is_same_layer = |source: ValueId| {
-            graph[source].op == Op::Experts(ExpertOp::Product) && graph.operands(source).contains(&route)
+            let is_gathered = matches!((&graph[source].op, graph[source].ty), (Op::Chips(_), Type::Chosen { .. }));
+            is_gathered || graph[source].op == Op::Experts(ExpertOp::Product) && graph.operands(source).contains(&route)
         };
         let starts_early = graph.operands(x).into_iter().any(is_same_layer);
         let is_dealt = matches!(graph[x].op, Op::Experts(ExpertOp::Deal { .. }));

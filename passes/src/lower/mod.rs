@@ -2,6 +2,7 @@
 //! and one for long prompts. A drafter's graph gets the same traces as the model's.
 
 mod buffers;
+mod chips;
 mod drafter;
 mod experts;
 mod ops;
@@ -13,7 +14,8 @@ mod wide;
 use std::sync::Arc;
 
 use typed_index_collections::TiVec;
-use vttc_ir::{Graph, Module, Op, Rowwise, ValueId};
+use vttc_ir::{ChipOp, Graph, Module, Op, Rowwise, ValueId};
+use vttc_kernels::ops::chips::{CHIP, HandOver, OnFirstChip};
 use vttc_kernels::ops::copy::COPIES;
 use vttc_kernels::ops::sample::STEERING;
 use vttc_kernels::ops::scheduler::{CHOICES, Drafter, EVENTS, HISTORY, LOOKUP, REQUESTS, STATE, Scheduler};
@@ -48,7 +50,12 @@ pub fn lower(module: &Module, options: &ScheduleOptions) -> Result<Schedule, Sha
     let mut bound =
         vec![(STATE, state), (REQUESTS, requests), (CHOICES, choices), (HISTORY, history), (EVENTS, events)];
     bound.extend([(COPIES, copies)].into_iter().chain(lookup.map(|tables| (LOOKUP, tables))));
-    lowering.push("schedule".into(), scheduler.clone(), &bound, None);
+    lowering.push_on_first_chip("schedule", scheduler.clone(), &bound);
+    if options.chips > 1 {
+        let kernel = HandOver::new(&scheduler, options.chips);
+        let bound = [(COPIES, copies), (CHIP, lowering.buffers.chip(&kernel))];
+        lowering.push("schedule.exchange".into(), kernel, &bound, None);
+    }
     traces.push(lowering.finish());
 
     let drafting = drafter::prepare(graph, drafter, &mut buffers);
@@ -68,7 +75,8 @@ pub fn lower(module: &Module, options: &ScheduleOptions) -> Result<Schedule, Sha
     let Program { commands, phases } = program;
     let mut schedule = Schedule { options: *options, buffers: buffers.finish(), commands, phases, traces, ports };
     // Only now are the steps' costs known.
-    let kernel = Arc::new(Scheduler { pace: schedule.pace(), ..scheduler });
+    let paced = Scheduler { pace: schedule.pace(), ..scheduler };
+    let kernel: Arc<dyn Kernel> = if options.chips > 1 { Arc::new(OnFirstChip(paced)) } else { Arc::new(paced) };
     schedule.commands.first_mut().expect("the scheduler is the first command").kernel = kernel;
     Ok(schedule)
 }
@@ -112,17 +120,22 @@ fn stands_alone(graph: &Graph, previous: Option<ValueId>) -> Result<(), ShapeErr
     if problems.is_empty() { Ok(()) } else { Err(ShapeError(problems)) }
 }
 
-/// The last norm, the product after it and any expression of that product are the *head*, which runs only for the rows
-/// that want logits.
-fn head_values(graph: &Graph) -> usize {
+/// The last norm, the product after it, and any exchange and expression of that product are the *head*, which runs only for
+/// the rows that want logits. Returns that product, and how many values the head has.
+fn head(graph: &Graph) -> (ValueId, usize) {
     let logits = graph.logits().expect("the logits are the only output");
-    let is_expression = matches!(graph[logits].op, Op::Rowwise { kind: Rowwise::Elementwise(_), .. });
-    2 + usize::from(is_expression && graph.operands(logits)[1..].iter().all(|&second| !graph[second].ty.has_rows()))
+    let is_expression = matches!(graph[logits].op, Op::Rowwise { kind: Rowwise::Elementwise(_), .. })
+        && graph.operands(logits)[1..].iter().all(|&second| !graph[second].ty.has_rows());
+    let whole = if is_expression { graph.operands(logits)[0] } else { logits };
+    let is_gathered = matches!(graph[whole].op, Op::Chips(ChipOp::AllGather(_)));
+    (
+        if is_gathered { graph.operands(whole)[0] } else { whole },
+        2 + usize::from(is_expression) + usize::from(is_gathered),
+    )
 }
 
 fn ends_in_logits(graph: &Graph) -> Result<(), ShapeError> {
-    let (logits, count) = (graph.logits().expect("the logits are the only output"), head_values(graph));
-    let product = if count > 2 { graph.operands(logits)[0] } else { logits };
+    let (logits, (product, count)) = (graph.logits().expect("the logits are the only output"), head(graph));
     let ends_well = graph[product].op == Op::Product && {
         let x = graph.operands(product)[0];
         matches!(graph[x].op, Op::Rowwise { .. }) && x.index() + count == graph.value_count()
@@ -150,7 +163,7 @@ fn scheduler_buffers(scheduler: &Scheduler, survey: &dyn Kernel, buffers: &mut B
 
 fn model(lowering: &mut Lowering, rows: u32, choices: BufferId) {
     let graph = lowering.graph;
-    let body = graph.value_count() - head_values(graph);
+    let body = graph.value_count() - head(graph).1;
     graph.values().take(body).for_each(|value| lowering.op(value));
     lowering.keep_hidden();
     lowering.start_phase(

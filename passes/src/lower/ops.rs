@@ -33,6 +33,8 @@ impl Lowering<'_> {
         let operands = &graph.operands(value)[..];
         match graph[value].op {
             Op::Token | Op::Weight { .. } => {}
+            _ if self.goes_with_exchange(value) => {}
+            Op::Chips(ref op) => self.across_chips(value, operands, op),
             Op::Product => self.product(value, operands),
             Op::Experts(ref op) => self.experts(value, operands, op),
             Op::PackedGather => self.gather(value, operands[1]),
@@ -95,7 +97,7 @@ impl Lowering<'_> {
 
     fn gather(&mut self, value: ValueId, table: ValueId) {
         let part = weight_part(self.graph, table, Role::Matrix, None);
-        let kernel = gather::Gather { table: part.layout };
+        let kernel = gather::Gather { table: part.layout, chips: 1 };
         let bound = [(RESULT, self.result(value, &kernel)), (gather::TABLE, self.buffers.weight(part, 1))];
         self.complete(value, kernel, &bound);
     }
@@ -238,7 +240,7 @@ impl Lowering<'_> {
             .unwrap_or_else(|| self.buffers.weight(weight_part(self.graph, value, Role::Plane, None), 1))
     }
 
-    fn inputs(&mut self, names: &[Name], values: &[ValueId]) -> Vec<(Name, BufferId)> {
+    pub(super) fn inputs(&mut self, names: &[Name], values: &[ValueId]) -> Vec<(Name, BufferId)> {
         names.iter().zip(values).map(|(&name, &value)| (name, self.input(value))).collect()
     }
 

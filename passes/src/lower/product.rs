@@ -8,7 +8,7 @@ use vttc_kernels::ops::dense::Dense;
 use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
 use vttc_kernels::ops::terms::{self, TERMS, Terms};
 use vttc_kernels::registry::{Method, method};
-use vttc_kernels::{Name, RESULT, X};
+use vttc_kernels::{Name, RESULT, RowSet, X};
 use vttc_plan::tile::{BAND_ROWS, TILE_COLUMNS};
 
 use super::buffers::{Wish, weight_part};
@@ -82,7 +82,8 @@ impl Lowering<'_> {
         };
         let (mut bound, addend) = (self.inputs_of_product(&operands), self.addend(&operands));
         let (tokens, row_set) = (self.tokens_of(operands[0]), self.row_set);
-        let outputs = self.drafting.vocabulary.filter(|_| graph.logits() == Some(value)).unwrap_or(outputs);
+        let drafted = self.drafting.vocabulary.filter(|_| row_set == RowSet::Sampled);
+        let outputs = drafted.map_or(outputs, |tokens| tokens / self.options().chips as usize);
         let (split, safe_codes) = (Split::Bands { width: outputs }, self.options().safe_codes);
         let product = Product { format, outputs, columns, tokens, row_set, precision, addend, split, safe_codes };
 

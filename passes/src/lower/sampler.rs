@@ -32,7 +32,7 @@ impl Lowering<'_> {
             (REQUESTS, self.ports.requests),
             (HISTORY, self.ports.history),
         ];
-        self.push("survey".into(), survey, &[&shared[..], &[(STEERING, steering)]].concat(), None);
-        self.push("choose".into(), Choose(sampler), &[&shared[..], &[(CHOICES, choices)]].concat(), None);
+        self.push_on_first_chip("survey", survey, &[&shared[..], &[(STEERING, steering)]].concat());
+        self.push_on_first_chip("choose", Choose(sampler), &[&shared[..], &[(CHOICES, choices)]].concat());
     }
 }

@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use typed_index_collections::TiVec;
-use vttc_ir::{Rope, ValueId};
+use vttc_ir::{Cut, Rope, ValueId};
 use vttc_kernels::layout::Layout;
 use vttc_kernels::{CacheLayout, Items, Kernel, Name, Operand, Records, Route, RowSet, Rows};
 use vttc_plan::Target;
@@ -28,6 +28,8 @@ const MOST_SAMPLES_WITH_DRAFTS: u32 = 32;
 #[derive(Clone, Copy, Debug)]
 pub struct ScheduleOptions {
     pub target: Target,
+    /// With several, the schedule is that of each, and its module must have been [split](crate::split).
+    pub chips: u32,
     pub cores: u32,
     pub context: u32,
     pub slots: u32,
@@ -86,6 +88,8 @@ pub enum Contents {
         rope: Rope,
         divisors: Option<WeightPart>,
     },
+    /// Each chip's place in the ring.
+    Chip,
     /// The host fills it in.
     PageTable,
     KvCache,
@@ -106,6 +110,8 @@ pub enum Contents {
 pub struct WeightPart {
     /// Its name in the model file.
     pub tensor: String,
+    /// The rows are then those of each chip's share.
+    pub cut: Option<Cut>,
     pub first_row: usize,
     pub layout: Layout,
 }
@@ -247,6 +253,11 @@ impl Schedule {
         self.stages(trace).flatten().copied()
     }
 
+    /// What a buffer takes of the plan's file.
+    pub fn stored_bytes(&self, buffer: &Buffer) -> u64 {
+        buffer.bytes() * u64::from(if buffer.is_cut() { self.options.chips } else { buffer.is_constant().into() })
+    }
+
     pub fn has_state(&self) -> bool {
         self.buffers.iter().any(|buffer| matches!(buffer.contents, Contents::State | Contents::Window(_)))
     }
@@ -264,7 +275,12 @@ impl Buffer {
 
     /// Whether the plan's file holds its contents.
     pub fn is_constant(&self) -> bool {
-        matches!(self.contents, Contents::Weight(_) | Contents::Angles { .. })
+        matches!(self.contents, Contents::Weight(_) | Contents::Angles { .. } | Contents::Chip)
+    }
+
+    /// Whether it is a constant of which each chip has its own.
+    pub fn is_cut(&self) -> bool {
+        matches!(self.contents, Contents::Weight(WeightPart { cut: Some(_), .. }) | Contents::Chip)
     }
 }
 

@@ -62,6 +62,7 @@ impl Text<'_> {
                 format!("{} rows {:?}", part.layout.encoding, part.first_row..part.first_row + part.layout.rows)
             }
             Contents::Angles { .. } => "angles".into(),
+            Contents::Chip => "chip".into(),
             Contents::PageTable => "page table".into(),
             Contents::KvCache => "KV cache".into(),
             Contents::State => "state".into(),

@@ -1,6 +1,6 @@
 //! Rules about single phases and commands.
 
-use super::{MAX_VIOLATIONS, experts, is_shared, product, program, require};
+use super::{MAX_VIOLATIONS, exchange, experts, is_shared, product, program, require};
 use crate::{Command, Extent, Home, Kind, Manifest, Phase, Trace, Word, Work};
 
 const MAX_OPERANDS: usize = 16;
@@ -17,6 +17,7 @@ pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
                     Work::Product(product) => product::check(manifest, trace, command, product, found),
                     Work::WideProduct(wide) => product::check_wide(manifest, trace, command, wide, found),
                     Work::ExpertProduct(product) => experts::check(manifest, trace, command, product, found),
+                    Work::Exchange(op) => exchange::check(manifest, trace, command, op, found),
                     Work::Lanes(index) => match uses.get(index as usize) {
                         Some(uses) => uses.check(manifest, command, found),
                         None => found.push(format!("command {} runs a program that does not exist", command.name)),
@@ -41,7 +42,6 @@ fn phase(manifest: &Manifest, trace: &Trace, phase: &Phase, found: &mut Vec<Stri
 
 fn accesses(manifest: &Manifest, command: &Command, found: &mut Vec<String>) -> bool {
     let (name, before) = (&command.name, found.len());
-    require!(found, (command.chip as usize) < manifest.chips.len(), "command {name} is on a chip that does not exist");
     require!(found, command.first_core < manifest.cores(), "command {name} starts on a core that does not exist");
     let program = if let Work::Lanes(index) = command.work { manifest.programs.get(index as usize) } else { None };
     let has_scratch =
@@ -59,7 +59,6 @@ fn accesses(manifest: &Manifest, command: &Command, found: &mut Vec<String>) -> 
         require!(found, wanted <= held.into(), "command {name} reaches {wanted} records into {own}, which has {held}");
         let is_in_row = u64::from(first) + u64::from(count) <= stride.into();
         require!(found, is_in_row, "command {name} reaches past the rows of {own}");
-        require!(found, buffer.chip == command.chip, "command {name} uses {own}, which is on another chip");
         require!(found, !access.writes() || buffer.data.is_none(), "command {name} writes the constant {own}");
         let unsent = access.writes() && buffer.home == Home::Everywhere && !command.barrier;
         require!(found, !unsent, "command {name} writes {own} with no barrier to broadcast it");

@@ -46,8 +46,7 @@ impl Flow<'_> {
     }
 
     fn lies_below(&self, buffer: BufferId, l1_address: u32) -> bool {
-        self.spans[buffer.0 as usize]
-            .is_some_and(|span| matches!(span.space, Space::L1 { .. }) && span.start < l1_address.into())
+        self.spans[buffer.0 as usize].is_some_and(|span| span.space == Space::L1 && span.start < l1_address.into())
     }
 
     fn collide(&self, a: &Access, b: &Access) -> bool {

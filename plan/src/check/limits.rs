@@ -30,7 +30,7 @@ pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
     let commands = manifest.commands().count();
     require!(found, commands <= MAX_COMMANDS, "it has {commands} commands, and the limit is {MAX_COMMANDS}");
     require!(found, phases().count() <= MAX_PHASES, "it has over {MAX_PHASES} phases");
-    let segments = manifest.chips.iter().flat_map(|chip| &chip.streams).map(|stream| stream.segments.len());
+    let segments = manifest.streams.iter().map(|stream| stream.segments.len());
     require!(found, segments.sum::<usize>() <= MAX_SEGMENTS, "its streams have over {MAX_SEGMENTS} segments");
     let ranges = manifest.buffers.iter().map(|buffer| match &buffer.home {
         Home::Streams { offsets, .. } => offsets.len(),

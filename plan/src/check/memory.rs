@@ -6,8 +6,8 @@ use crate::{Buffer, Home, Kind, Manifest, Overlays, Place, Target, Work, abi};
 /// A memory in which buffers can collide. L1 counts as one, since a buffer takes the same range on each core.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Space {
-    Bank { chip: u32, bank: u32 },
-    L1 { chip: u32 },
+    Bank(u32),
+    L1,
     Host,
 }
 
@@ -27,8 +27,8 @@ impl Span {
 pub(super) fn spans(manifest: &Manifest, buffer: &Buffer) -> Vec<Span> {
     let ranges = manifest.ranges(buffer).map(|(place, start, bytes)| {
         let space = match place {
-            Place::Bank(bank) => Space::Bank { chip: buffer.chip, bank },
-            Place::Core(_) | Place::AllCores => Space::L1 { chip: buffer.chip },
+            Place::Bank(bank) => Space::Bank(bank),
+            Place::Core(_) | Place::AllCores => Space::L1,
             Place::Host => Space::Host,
         };
         Span { space, start, end: start.saturating_add(bytes) }
@@ -40,40 +40,29 @@ pub(super) fn spans(manifest: &Manifest, buffer: &Buffer) -> Vec<Span> {
 pub(super) fn placement(manifest: &Manifest, code_bytes: usize, found: &mut Vec<String>) {
     let image = &manifest.image;
     let mut all = Vec::new();
-    for chip in 0..manifest.chips.len() as u32 {
-        let l1 = |start: u32, bytes: u64| Span {
-            space: Space::L1 { chip },
-            start: start.into(),
-            end: u64::from(start) + bytes,
-        };
-        all.push((l1(0, abi::SCRATCH.into()), "the loader's words", false));
-        let scratch_bytes = image.scratch_end.saturating_sub(abi::SCRATCH);
-        all.push((l1(abi::SCRATCH, scratch_bytes.into()), "scratch memory", true));
-        all.push((l1(image.base, image.l1_bytes(code_bytes)), "the code", false));
-        if manifest.commands().any(|command| matches!(command.work, Work::WideProduct(_))) {
-            all.push((l1(abi::BLOCKS, (2 * abi::BLOCK_BYTES).into()), "the blocks of a wide product", false));
-        }
-        if let Some(Overlays { bank, offset, .. }) = image.overlays {
-            let end = offset.saturating_add(code_bytes as u64);
-            all.push((Span { space: Space::Bank { chip, bank }, start: offset, end }, "the stored code", false));
-        }
-        for trace in &manifest.traces[1..] {
-            let ring = l1(trace.ring, image.ring_end.saturating_sub(trace.ring).into());
-            require!(found, ring.start < ring.end, "trace {} has no weight ring", trace.name);
-            let scratch_end = trace.commands().map(|command| command.scratch_end).max().unwrap_or(0);
-            require!(
-                found,
-                scratch_end <= trace.ring,
-                "the weight ring of trace {} overlaps scratch memory",
-                trace.name
-            );
-            // It may take the place of other traces' activations.
-            all.push((ring, "the weight ring", true));
-            for buffer in trace.commands().flat_map(|command| &command.operands).map(|access| access.buffer.0) {
-                let Some(buffer) = manifest.buffers.get(buffer as usize) else { continue };
-                let is_clear = buffer.kind != Kind::Activation || !spans(manifest, buffer)[0].overlaps(&ring);
-                require!(found, is_clear, "{} overlaps the weight ring", buffer.name);
-            }
+    let l1 = |start: u32, bytes: u64| Span { space: Space::L1, start: start.into(), end: u64::from(start) + bytes };
+    all.push((l1(0, abi::SCRATCH.into()), "the loader's words", false));
+    let scratch_bytes = image.scratch_end.saturating_sub(abi::SCRATCH);
+    all.push((l1(abi::SCRATCH, scratch_bytes.into()), "scratch memory", true));
+    all.push((l1(image.base, image.l1_bytes(code_bytes)), "the code", false));
+    if manifest.commands().any(|command| matches!(command.work, Work::WideProduct(_))) {
+        all.push((l1(abi::BLOCKS, (2 * abi::BLOCK_BYTES).into()), "the blocks of a wide product", false));
+    }
+    if let Some(Overlays { bank, offset, .. }) = image.overlays {
+        let end = offset.saturating_add(code_bytes as u64);
+        all.push((Span { space: Space::Bank(bank), start: offset, end }, "the stored code", false));
+    }
+    for trace in &manifest.traces[1..] {
+        let ring = l1(trace.ring, image.ring_end.saturating_sub(trace.ring).into());
+        require!(found, ring.start < ring.end, "trace {} has no weight ring", trace.name);
+        let scratch_end = trace.commands().map(|command| command.scratch_end).max().unwrap_or(0);
+        require!(found, scratch_end <= trace.ring, "the weight ring of trace {} overlaps scratch memory", trace.name);
+        // It may take the place of other traces' activations.
+        all.push((ring, "the weight ring", true));
+        for buffer in trace.commands().flat_map(|command| &command.operands).map(|access| access.buffer.0) {
+            let Some(buffer) = manifest.buffers.get(buffer as usize) else { continue };
+            let is_clear = buffer.kind != Kind::Activation || !spans(manifest, buffer)[0].overlaps(&ring);
+            require!(found, is_clear, "{} overlaps the weight ring", buffer.name);
         }
     }
     let resident_bytes = image.overlays.map_or(code_bytes, |overlays| overlays.resident_bytes as usize);
@@ -97,8 +86,8 @@ pub(super) fn placement(manifest: &Manifest, code_bytes: usize, found: &mut Vec<
     let mut furthest: [Option<(Span, &str)>; 2] = [None; 2];
     for (span, name, shared) in all {
         let limits = match span.space {
-            Space::Bank { .. } => 0..Target::BANK_BYTES,
-            Space::L1 { .. } => 0..Target::L1_BYTES.into(),
+            Space::Bank(_) => 0..Target::BANK_BYTES,
+            Space::L1 => 0..Target::L1_BYTES.into(),
             Space::Host => abi::HOST_BUFFERS.start.into()..abi::HOST_BUFFERS.end.into(),
         };
         require!(found, limits.start <= span.start && span.end <= limits.end, "{name} lies outside its memory");

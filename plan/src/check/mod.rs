@@ -5,7 +5,7 @@
 //! - its ports, its sets of rows, its page table and its recurrent state have the shapes that the runtime expects;
 //! - every buffer lies inside its memory, and every constant inside the file;
 //! - buffers that outlive a step overlap nothing, and no buffer overlaps code, scratch memory or its trace's weight ring;
-//! - each access lies inside a buffer of its command's chip, and no command writes a constant;
+//! - each access lies inside its buffer, and no command writes a constant;
 //! - a command reads each word that steers it, so the rules on reads cover those too;
 //! - each record that is read of an activation was written in an earlier stage, and has not been overwritten since,
 //!   whichever phases are skipped;
@@ -13,11 +13,13 @@
 //! - the segments that a phase takes of each stream are exactly the bands that its products take, in that order, and
 //!   every alternative of a chosen segment lies inside its buffer;
 //! - a product of experts has a record for every band of every expert, and for every group and choice that a step can have;
+//! - all chips run the same steps, and so meet at every exchange, which fills all of its result from shares that are there;
 //! - lane programs name only registers, operands and targets that exist, and use each operand as its command says.
 //!
 //! Addresses that a lane program computes are checked by the host device as it runs. Machine code is not examined.
 
 mod commands;
+mod exchange;
 mod experts;
 mod flow;
 mod limits;
@@ -73,11 +75,12 @@ pub fn violations(sections: &Sections, data_bytes: Option<u64>) -> Result<(), Vi
     let manifest = &sections.manifest;
     type Rules<'a> = &'a dyn Fn(&Manifest, &mut Vec<String>);
     // Each group of rules relies on those before it.
-    let groups: [Rules; 6] = [
+    let groups: [Rules; 7] = [
         &limits::check,
         &|manifest, found| shapes::check(manifest, data_bytes, found),
         &|manifest, found| memory::placement(manifest, sections.code.len(), found),
         &commands::check,
+        &exchange::lockstep,
         &streams::check,
         &flow::check,
     ];

@@ -2,10 +2,10 @@
 
 use super::{is_shared, require};
 use crate::activations::MAX_ROWS;
+use crate::exchange::CHIP_COUNTS;
 use crate::mailbox::{self, RECORD_BYTES, Row, Step, port};
 use crate::{Buffer, Home, Kind, Manifest, Members, Target, lookup, steering};
 
-const MAX_CHIPS: usize = 4;
 const MAX_SLOTS: u32 = 64;
 /// The host keeps a record of each page and of each version.
 const MAX_PAGES: u32 = 1 << 22;
@@ -24,8 +24,8 @@ pub(super) fn check(manifest: &Manifest, data_bytes: Option<u64>, found: &mut Ve
 }
 
 fn sizes(manifest: &Manifest, found: &mut Vec<String>) {
-    let (chips, cores) = (manifest.chips.len(), manifest.cores());
-    require!(found, (1..=MAX_CHIPS).contains(&chips), "it asks for {chips} chips");
+    let (chips, cores) = (manifest.chips, manifest.cores());
+    require!(found, CHIP_COUNTS.contains(&chips), "it asks for {chips} chips");
     require!(found, (1..=Target::CORES).contains(&cores), "it asks for {cores} cores");
     require!(found, (1..=MAX_SLOTS).contains(&manifest.slots), "it has {} slots", manifest.slots);
     require!(found, (1..1 << 30).contains(&manifest.context), "its context is {}", manifest.context);
@@ -35,17 +35,13 @@ fn sizes(manifest: &Manifest, found: &mut Vec<String>) {
         require!(found, trace.rows <= MAX_ROWS, "trace {} has {} rows", trace.name, trace.rows);
         require!(found, !trace.phases.is_empty(), "trace {} has no phase", trace.name);
     }
-    for (index, chip) in manifest.chips.iter().enumerate() {
-        require!(found, chip.streams.len() == cores as usize, "chip {index} has other cores than chip 0");
-        for (core, stream) in chip.streams.iter().enumerate() {
-            require!(found, stream.bank < manifest.target.banks(), "core {core} streams from bank {}", stream.bank);
-        }
+    for (core, stream) in manifest.streams.iter().enumerate() {
+        require!(found, stream.bank < manifest.target.banks(), "core {core} streams from bank {}", stream.bank);
     }
 }
 
 fn shape(manifest: &Manifest, buffer: &Buffer, data_bytes: Option<u64>, found: &mut Vec<String>) {
     let (name, cores) = (&buffer.name, manifest.cores());
-    require!(found, (buffer.chip as usize) < manifest.chips.len(), "buffer {name} is on a chip that does not exist");
     require!(found, buffer.bytes() > 0, "buffer {name} is empty");
     require!(
         found,
@@ -54,7 +50,8 @@ fn shape(manifest: &Manifest, buffer: &Buffer, data_bytes: Option<u64>, found: &
     );
     let constant = matches!(buffer.kind, Kind::Weight | Kind::Table);
     require!(found, constant == buffer.data.is_some(), "buffer {name} has contents only if it is a constant");
-    if let (Some(start), Some(limit)) = (buffer.data, data_bytes) {
+    require!(found, constant || !buffer.is_cut, "buffer {name} is cut, and is no constant");
+    if let (Some(start), Some(limit)) = (buffer.data_of(manifest.chips.saturating_sub(1)), data_bytes) {
         require!(found, start.saturating_add(buffer.bytes()) <= limit, "the contents of {name} lie outside the file");
     }
     if let Home::Streams { first_core, offsets } = &buffer.home {
@@ -68,7 +65,6 @@ fn shape(manifest: &Manifest, buffer: &Buffer, data_bytes: Option<u64>, found: &
     require!(found, in_l1_or_dram || buffer.kind == Kind::Control, "buffer {name} may not lie in host memory");
 }
 
-/// The host talks to chip 0.
 fn ports(manifest: &Manifest, found: &mut Vec<String>) {
     let rows = manifest.traces.iter().map(|trace| trace.rows).max().unwrap_or(0);
     let step_bytes = (size_of::<Step>() + size_of::<Row>() * rows as usize).next_multiple_of(64) as u32;
@@ -96,9 +92,8 @@ fn ports(manifest: &Manifest, found: &mut Vec<String>) {
     }
     for (name, kind, home, record_bytes, records) in wanted {
         let buffer = manifest.ports.get(name).and_then(|id| manifest.buffers.get(id.0 as usize));
-        let fits = buffer.is_some_and(|it| {
-            (it.kind, it.chip, &it.home, it.record_bytes, it.records) == (kind, 0, &home, record_bytes, records)
-        });
+        let fits = buffer
+            .is_some_and(|it| (it.kind, &it.home, it.record_bytes, it.records) == (kind, &home, record_bytes, records));
         require!(found, fits, "the {name} buffer does not have the shape that the runtime needs");
     }
 }

@@ -5,8 +5,8 @@ use super::require;
 use crate::{Choice, Manifest, Phase, Segment, Stream, Work};
 
 pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
-    let count = manifest.chips[0].streams[0].segments.len();
-    if manifest.chips.iter().flat_map(|chip| &chip.streams).any(|stream| stream.segments.len() != count) {
+    let count = manifest.streams[0].segments.len();
+    if manifest.streams.iter().any(|stream| stream.segments.len() != count) {
         return found.push("its streams do not all have equally many segments".into());
     }
     let mut is_taken = vec![false; count];
@@ -28,8 +28,7 @@ pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
 
 /// Returns whether the products take all that is in the phase's segments.
 fn phase(manifest: &Manifest, phase: &Phase, found: &mut Vec<String>) -> bool {
-    let cursors = manifest.chips.iter().map(|chip| chip.streams.iter().map(|it| Cursor::new(it, phase)).collect());
-    let mut cursors: Vec<Vec<Cursor>> = cursors.collect();
+    let mut cursors: Vec<Cursor> = manifest.streams.iter().map(|stream| Cursor::new(stream, phase)).collect();
     for command in &phase.commands {
         let Work::Product(product) = command.work else { continue };
         let Some(operands) = product.operands(&command.operands) else { continue };
@@ -40,11 +39,11 @@ fn phase(manifest: &Manifest, phase: &Phase, found: &mut Vec<String>) -> bool {
         for (turn, (_, address, _)) in (0..command.items).zip(manifest.ranges(weights)) {
             let bytes = u64::from((command.items - turn).div_ceil(spread)) * u64::from(weights.record_bytes);
             let core = (command.first_core + turn) % manifest.cores();
-            in_order &= cursors[command.chip as usize][core as usize].take(address, bytes, product.choice);
+            in_order &= cursors[core as usize].take(address, bytes, product.choice);
         }
         require!(found, in_order, "{} is not next in the streams when {} runs", weights.name, command.name);
     }
-    cursors.iter_mut().flatten().all(|cursor| cursor.current().is_none())
+    cursors.iter_mut().all(|cursor| cursor.current().is_none())
 }
 
 /// How far a core has come in a phase's segments.

@@ -12,7 +12,6 @@ pub struct BufferId(pub u32);
 pub struct Buffer {
     pub name: String,
     pub kind: Kind,
-    pub chip: u32,
     pub home: Home,
     /// The address of the first record in each bank or core.
     pub offset: u64,
@@ -20,6 +19,8 @@ pub struct Buffer {
     pub records: u32,
     /// Where its records lie in the data section, in order, if it is a constant.
     pub data: Option<u64>,
+    /// Each chip has contents of its own, which lie there one after the other.
+    pub is_cut: bool,
     /// When it is in use. Others may take its place at other times.
     pub lifetime: Option<Lifetime>,
 }
@@ -29,6 +30,12 @@ impl Buffer {
         matches!(self.kind, Kind::Control | Kind::PageTable)
     }
 
+    /// Where a chip's records lie in the data section, if it is a constant.
+    pub fn data_of(&self, chip: u32) -> Option<u64> {
+        Some(self.data?.saturating_add(self.bytes().saturating_mul(if self.is_cut { chip.into() } else { 0 })))
+    }
+
+    /// On each chip.
     pub fn bytes(&self) -> u64 {
         u64::from(self.record_bytes) * u64::from(self.records)
     }
@@ -102,7 +109,7 @@ impl Manifest {
         }
     }
 
-    /// Where on its buffer's chip a record starts.
+    /// Where on each chip a record starts.
     pub fn locate(&self, buffer: &Buffer, record: u32) -> (Place, u64) {
         let spread = self.spread(&buffer.home);
         let turn = record % spread;
@@ -115,7 +122,7 @@ impl Manifest {
             Home::Host => (Place::Host, buffer.offset),
             Home::Streams { first_core, offsets } => {
                 let core = ((first_core + turn) % self.cores()) as usize;
-                (Place::Bank(self.chips[buffer.chip as usize].streams[core].bank), offsets[turn as usize])
+                (Place::Bank(self.streams[core].bank), offsets[turn as usize])
             }
         };
         (place, start.saturating_add(within))

@@ -14,7 +14,6 @@ pub struct Command {
     pub items: u32,
     /// There are `items` for each row of this set, or else for the whole step.
     pub per_row: Option<RowSetId>,
-    pub chip: u32,
     pub first_core: u32,
     /// Where the scratch memory of its code ends. Activations that are alive at other times may lie below that.
     pub scratch_end: u32,
@@ -89,6 +88,7 @@ pub enum Work {
     Product(Product),
     WideProduct(WideProduct),
     ExpertProduct(crate::experts::ExpertProduct),
+    Exchange(crate::exchange::Exchange),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

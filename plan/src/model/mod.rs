@@ -32,7 +32,10 @@ pub struct Manifest {
     pub drafts: u32,
     /// Whether the machine code relies on the minus-zero codes of BFP4 and BFP2.
     pub minus_zero: bool,
-    pub chips: Vec<Chip>,
+    /// All that follows holds for each of them; see [`crate::exchange`].
+    pub chips: u32,
+    /// One for each core.
+    pub streams: Vec<Stream>,
     pub buffers: Vec<Buffer>,
     pub row_sets: Vec<RowSet>,
     pub programs: Vec<Program>,
@@ -43,16 +46,10 @@ pub struct Manifest {
     pub image: Image,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Chip {
-    /// One for each core.
-    pub streams: Vec<Stream>,
-}
-
 impl Manifest {
     /// Of each chip.
     pub fn cores(&self) -> u32 {
-        self.chips.first().map_or(0, |chip| chip.streams.len() as u32)
+        self.streams.len() as u32
     }
 
     /// The core that gathers, broadcasts and schedules.
@@ -71,6 +68,11 @@ impl Manifest {
     /// The commands of all traces, in the order in which the machine code numbers them.
     pub fn commands(&self) -> impl Iterator<Item = &Command> {
         self.traces.iter().flat_map(Trace::commands)
+    }
+
+    /// How many commands come before a step: the scheduler, and with several chips the exchange of its step.
+    pub fn scheduling_commands(&self) -> usize {
+        self.traces.first().map_or(0, |trace| trace.commands().count())
     }
 
     /// Whether slots carry recurrent state or windows, which cannot be rewound to an earlier position.

@@ -166,7 +166,8 @@ impl From<Manifest> for model::Manifest {
             state_versions: if stored.recurrent { stored.slots.saturating_mul(2) } else { 0 },
             drafts: 0,
             minus_zero: stored.minus_zero,
-            chips: vec![model::Chip { streams: convert(stored.streams) }],
+            chips: 1,
+            streams: convert(stored.streams),
             buffers,
             row_sets: RowSet::of_the_step(BufferId(step), most_rows, stored.slots),
             programs,
@@ -200,7 +201,17 @@ impl From<Stream> for model::Stream {
 impl From<Buffer> for model::Buffer {
     fn from(Buffer { name, kind, home, offset, record_bytes, records, data, lifetime }: Buffer) -> Self {
         let lifetime = lifetime.map(|Lifetime { trace, first, last }| model::Lifetime { trace, first, last });
-        Self { name, kind: kind.into(), chip: 0, home: home.into(), offset, record_bytes, records, data, lifetime }
+        Self {
+            name,
+            kind: kind.into(),
+            home: home.into(),
+            offset,
+            record_bytes,
+            records,
+            data,
+            is_cut: false,
+            lifetime,
+        }
     }
 }
 
@@ -255,17 +266,7 @@ impl Command {
             Per::Row => Some(RowSetId::ALL),
             Per::Sample => Some(RowSetId::SAMPLED),
         };
-        model::Command {
-            name,
-            work,
-            operands: operands.collect(),
-            items,
-            per_row,
-            chip: 0,
-            first_core,
-            scratch_end,
-            barrier,
-        }
+        model::Command { name, work, operands: operands.collect(), items, per_row, first_core, scratch_end, barrier }
     }
 }
 

@@ -1,14 +1,16 @@
 //! A Blackhole chip as the host reaches it. Nothing in here knows about plans.
 
 mod card;
+mod links;
 mod mapping;
 mod pci;
 mod sim;
 mod telemetry;
 mod windows;
 
-pub use card::{CardInfo, list_cards, open_card};
-pub use sim::{open_simulator, simulator_path};
+pub use card::{CardInfo, card_ports, list_cards, open_card, open_cards};
+pub use links::{End, Link, Port, Wiring, links, ports};
+pub use sim::{open_simulator, open_simulators, simulator_path};
 
 /// A tile's translated NoC coordinate, the same on both NoCs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -126,5 +128,15 @@ pub trait Chip: Send {
     /// The temperature and the clock, if the chip reports them.
     fn sensors(&mut self) -> Result<Option<Sensors>, ChipError> {
         Ok(None)
+    }
+
+    fn wiring(&self) -> Wiring {
+        Wiring::default()
+    }
+
+    /// Zeroes [`HOST_MEMORY_BYTES`] that all the chips which were opened with this one can reach, and returns their address at
+    /// this one's [`Tile::PCIE`].
+    fn shared_memory(&mut self) -> Result<u64, ChipError> {
+        Err(ChipError::Unavailable("this chip shares no host memory with others".into()))
     }
 }

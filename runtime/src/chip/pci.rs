@@ -5,12 +5,14 @@ use std::sync::atomic::{Ordering, fence};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use vttc_isa::ethernet;
 use vttc_isa::tile::{ALL_HELD, NCRISC_ENTRY_ON, SOFT_RESET, TRISC_ENTRIES_ON};
 
+use super::links::is_ethernet;
 use super::mapping::Words;
 use super::telemetry::{Tag, Telemetry};
 use super::windows::{Bars, Window, Windows};
-use super::{Chip, ChipError, HOST_MEMORY_BYTES, Sensors, Tile, Topology};
+use super::{Chip, ChipError, HOST_MEMORY_BYTES, Sensors, Tile, Topology, Wiring};
 
 const L1: Range<u64> = 0..0x18_0000;
 const CORE_REGISTERS: Range<u64> = 0xFFB1_0000..1 << 32;
@@ -40,6 +42,9 @@ pub(super) trait Board: Bars {
     fn note_clock(&mut self, _mhz: u32) {}
 
     fn write_on_exit(&mut self, tile: Tile, address: u64, word: u32) -> Result<(), ChipError>;
+
+    /// As [`Chip::shared_memory`].
+    fn shared_memory(&mut self) -> Result<u64, ChipError>;
 }
 
 /// [`HOST_MEMORY_BYTES`] that cores reach at `noc_address` of the PCIe tile.
@@ -55,6 +60,7 @@ pub(super) struct PciChip<B: Board> {
     host: HostMemory,
     busy: bool,
     is_silicon: bool,
+    has_ethernet: bool,
 }
 
 impl<B: Board> PciChip<B> {
@@ -69,7 +75,8 @@ impl<B: Board> PciChip<B> {
         B: 'static,
     {
         let is_silicon = !telemetry.is_ttsims(&mut windows)? && B::IS_CARD;
-        let mut chip = PciChip { windows, telemetry, topology, host, busy: false, is_silicon };
+        let has_ethernet = telemetry.has_ethernet(&mut windows)?;
+        let mut chip = PciChip { windows, telemetry, topology, host, busy: false, is_silicon, has_ethernet };
         if B::IS_CARD {
             chip.write_to_all_cores(SOFT_RESET, ALL_HELD)?;
             // The TRISCs and the NCRISC then start at their default addresses.
@@ -108,6 +115,13 @@ impl<B: Board> PciChip<B> {
                 return Ok(self.windows.for_bank(bank));
             }
             "a bank ends at 4080 MiB"
+        } else if self.has_ethernet && is_ethernet(tile) {
+            if within(0..ethernet::L1_BYTES.into()) {
+                return Ok(Window::Memory);
+            } else if (address, length) == (SOFT_RESET.into(), 4) {
+                return Ok(Window::Registers);
+            }
+            "that is not an Ethernet tile's L1"
         } else {
             "that tile is neither a working core nor the NoC 0 port of a working bank"
         };
@@ -160,6 +174,13 @@ impl<B: Board> Chip for PciChip<B> {
 
     fn write(&mut self, tile: Tile, address: u64, bytes: &[u8]) -> Result<(), ChipError> {
         let window = self.window_for(tile, address, bytes.len())?;
+        let is_free =
+            address >= ethernet::FREE.start.into() && address + bytes.len() as u64 <= ethernet::FREE.end.into();
+        if is_ethernet(tile) && !is_free {
+            let what =
+                format!("refused to write at {address:#x} of tile ({}, {}): its firmware has that", tile.x, tile.y);
+            return Err(ChipError::Fault { tile: Some(tile), what });
+        }
         self.windows.write(window, tile, address, bytes)
     }
 
@@ -210,6 +231,14 @@ impl<B: Board> Chip for PciChip<B> {
 
     fn sensors(&mut self) -> Result<Option<Sensors>, ChipError> {
         self.telemetry.sensors(&mut self.windows)
+    }
+
+    fn wiring(&self) -> Wiring {
+        Wiring { has_ethernet: self.has_ethernet, counts_writes: self.is_silicon, stands_for_all: false }
+    }
+
+    fn shared_memory(&mut self) -> Result<u64, ChipError> {
+        self.windows.bars.shared_memory()
     }
 }
 

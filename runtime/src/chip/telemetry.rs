@@ -21,6 +21,7 @@ pub(super) enum Tag {
     Clock = 14,
     Firmware = 28,
     Columns = 34,
+    Ethernet = 35,
     Banks = 36,
     Translation = 40,
     ChipIdHigh = 61,
@@ -72,9 +73,18 @@ impl Telemetry {
         self.0.get(&(tag as u16)).map(|&place| windows.read_register(ARC, place)).transpose()
     }
 
-    /// Each chip has an id fused into it, and ttsim gives its own as 1.
+    /// Each chip has an id fused into it, and ttsim numbers its own from 1.
     pub(super) fn is_ttsims(&self, windows: &mut Windows<impl Bars>) -> Result<bool, ChipError> {
-        Ok((self.read(windows, Tag::ChipIdHigh)?, self.read(windows, Tag::ChipIdLow)?) == (Some(0), Some(1)))
+        Ok(matches!(
+            (self.read(windows, Tag::ChipIdHigh)?, self.read(windows, Tag::ChipIdLow)?),
+            (Some(0), Some(1..=4))
+        ))
+    }
+
+    /// Whether all the Ethernet tiles that have coordinates work.
+    pub(super) fn has_ethernet(&self, windows: &mut Windows<impl Bars>) -> Result<bool, ChipError> {
+        let working = self.read(windows, Tag::Ethernet)?.map_or(0, u32::count_ones);
+        Ok(working as usize >= vttc_isa::ethernet::COLUMNS.len())
     }
 
     pub(super) fn sensors(&self, windows: &mut Windows<impl Bars>) -> Result<Option<Sensors>, ChipError> {

@@ -1,6 +1,8 @@
 //! The card's memories on the host. Constants are read in place from the plan, and what the card replicates is kept once.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use vttc_plan::{Access, CheckedPlan, Command, Extent, Home, Manifest, Mode, Target, Word, abi};
 
@@ -26,7 +28,9 @@ struct View {
 pub struct Memory {
     plan: Arc<CheckedPlan>,
     arena: Arena,
+    /// Those of each chip in turn, and where the selected chip's start.
     views: Vec<View>,
+    selected: AtomicUsize,
     /// Each command's trace, its phase, and its index in that.
     commands: Vec<[usize; 3]>,
 }
@@ -42,7 +46,9 @@ impl Memory {
         let written = manifest.buffers.iter().filter(|buffer| buffer.data.is_none() && buffer.home == Home::Banks);
         let ends = written.flat_map(|buffer| manifest.ranges(buffer)).map(|(_, start, bytes)| (start + bytes) as usize);
         let bank_stride = ends.max().unwrap_or(0);
-        let views = manifest.buffers.iter().map(|buffer| {
+        let chip_bytes = banks + manifest.target.banks() as usize * bank_stride;
+        let buffers = (0..manifest.chips).flat_map(|chip| manifest.buffers.iter().map(move |buffer| (chip, buffer)));
+        let views = buffers.map(|(chip, buffer)| {
             let (base, stride) = match buffer.home {
                 Home::Host => (0, 0),
                 Home::Leader | Home::Everywhere => (cores + manifest.leader() as usize * CORE_STRIDE, 0),
@@ -50,7 +56,8 @@ impl Memory {
                 Home::Banks | Home::Streams { .. } => (banks, bank_stride),
             };
             let (record_bytes, spread) = (buffer.record_bytes as usize, manifest.spread(&buffer.home));
-            match buffer.data {
+            let base = base + chip as usize * chip_bytes;
+            match buffer.data_of(chip) {
                 Some(start) => View { start: start as usize, constant: true, spread: 1, stride: 0, record_bytes },
                 None => View { start: base + buffer.offset as usize, constant: false, spread, stride, record_bytes },
             }
@@ -62,10 +69,15 @@ impl Memory {
                 commands.extend((0..each.commands.len()).map(|index| [trace, phase, index]));
             }
         }
-        let bytes = banks + manifest.target.banks() as usize * bank_stride;
+        let bytes = manifest.chips as usize * chip_bytes;
         let arena = Arena::new(bytes)
             .map_err(|error| Error::Host(format!("no room for {bytes} bytes of device memory: {error}")))?;
-        Ok(Memory { plan, arena, views, commands })
+        Ok(Memory { plan, arena, views, selected: AtomicUsize::new(0), commands })
+    }
+
+    /// Makes all accesses go to this chip's memories. No command may be running.
+    pub fn select(&self, chip: usize) {
+        self.selected.store(chip * self.manifest().buffers.len(), Relaxed);
     }
 
     pub fn manifest(&self) -> &Manifest {
@@ -79,7 +91,7 @@ impl Memory {
 
     #[inline(always)]
     fn locate(&self, access: &Access, record: u32, offset: usize, bytes: usize) -> Result<(bool, usize), String> {
-        let view = &self.views[access.buffer.0 as usize];
+        let view = &self.views[self.selected.load(Relaxed) + access.buffer.0 as usize];
         if !access.extent.contains(record) || offset > view.record_bytes || bytes > view.record_bytes - offset {
             return Err(self.outside(access, record, offset, bytes));
         }

@@ -7,6 +7,7 @@ mod delta;
 mod dense;
 mod digits;
 mod dispatch;
+mod exchange;
 mod integer_attention;
 mod lanes;
 mod matrix;
@@ -22,13 +23,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use vttc_plan::mailbox::{Step, port};
-use vttc_plan::{CheckedPlan, RowSetId};
+use vttc_plan::{CheckedPlan, RowSetId, Work};
 use zerocopy::{FromZeros, IntoBytes};
 
 use self::memory::Memory;
 use self::pool::Pool;
 use crate::Error;
-use crate::machine::{Machine, Spot, Status};
+use crate::machine::{Machine, Spot, Status, chips_that_need};
 
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
@@ -72,7 +73,15 @@ impl Host {
         let command = self.memory.command(index);
         let fault = |what: String| Error::Fault { commands: format!("command {index}, `{}`", command.name), what };
         let rows = command.per_row.map_or(Ok(1), |set| self.count(set)).map_err(fault)?;
-        self.pool.run(index, command.items * rows).map_err(fault)
+        let outcome = match command.work {
+            Work::Exchange(op) => exchange::run(op, &command.operands, &self.memory, &|set| self.count(set)),
+            _ => (0..self.memory.manifest().chips as usize).try_for_each(|chip| {
+                self.memory.select(chip);
+                self.pool.run(index, command.items * rows)
+            }),
+        };
+        self.memory.select(0);
+        outcome.map_err(fault)
     }
 
     /// The next command of this step, past any phase whose set of rows is empty.
@@ -94,7 +103,7 @@ impl Host {
         let manifest = memory.manifest();
         let (mut step, mut events) = (Step::new_zeroed(), 0u32);
         self.trace = 0;
-        self.run(0)?;
+        (0..manifest.scheduling_commands()).try_for_each(|index| self.run(index))?;
         self.read(Spot { buffer: manifest.ports[port::STEP], record: 0, offset: 0 }, step.as_mut_bytes())?;
         self.read(Spot { buffer: manifest.ports[port::EVENTS], record: 0, offset: 0 }, events.as_mut_bytes())?;
         self.silence = (events, if events == self.silence.0 { self.silence.1 + 1 } else { 0 });
@@ -121,7 +130,17 @@ impl Host {
 
 impl Machine for Host {
     fn write(&mut self, spot: Spot, bytes: &[u8]) -> Result<(), Error> {
-        self.memory.write_spot(spot, bytes).map_err(Error::BadJob)
+        (0..chips_that_need(self.memory.manifest(), spot.buffer)).rev().try_for_each(|chip| {
+            self.memory.select(chip);
+            self.memory.write_spot(spot, bytes).map_err(Error::BadJob)
+        })
+    }
+
+    fn read_chip(&mut self, chip: usize, spot: Spot, bytes: &mut [u8]) -> Result<(), Error> {
+        self.memory.select(chip);
+        let outcome = self.read(spot, bytes);
+        self.memory.select(0);
+        outcome
     }
 
     fn read(&mut self, spot: Spot, bytes: &mut [u8]) -> Result<(), Error> {

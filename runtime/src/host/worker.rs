@@ -152,6 +152,7 @@ impl Worker {
                 }
                 self.multiplier.wide_items(backend, wide, &command.operands, memory, items)?;
             }
+            Work::Exchange(_) => return Err("an exchange has no items of one chip".into()),
             Work::Product(product) => {
                 if is_new {
                     self.multiplier.prepare(backend, &product, &command.operands, memory)?;

@@ -8,6 +8,7 @@ use vttc_plan::{BufferId, CheckedPlan, Manifest, Overlays, Segment, Stream, Trac
 use zerocopy::IntoBytes;
 
 use super::map::Map;
+use super::ring::Way;
 use super::wash::wash;
 use super::{Loaded, NOT_STARTED, try_minus_zero};
 use crate::Error;
@@ -19,9 +20,22 @@ const SAMPLE_EVERY: usize = 1 << 20;
 const LINE: usize = 64;
 
 impl Loaded {
-    pub fn load(
+    pub fn alone(
         plan: Arc<CheckedPlan>,
         chip: Box<dyn Chip>,
+        progress: &mut dyn FnMut(u64) -> Result<(), Error>,
+    ) -> Result<Loaded, Error> {
+        match plan.manifest().chips {
+            1 => Loaded::load(plan, chip, None, progress),
+            wanted => Err(Error::ChipCount { wanted: wanted as usize, given: 1 }),
+        }
+    }
+
+    /// One of several chips has its place in the ring, and its way to the others.
+    pub(super) fn load(
+        plan: Arc<CheckedPlan>,
+        chip: Box<dyn Chip>,
+        seat: Option<(u32, &Way)>,
         progress: &mut dyn FnMut(u64) -> Result<(), Error>,
     ) -> Result<Loaded, Error> {
         if chip.is_card() && !plan.is_safe_on_cards() {
@@ -45,7 +59,7 @@ impl Loaded {
             try_minus_zero(&mut *loaded.chip)?;
         }
         for core in 0..loaded.map.cores.len() {
-            let words = low_words(manifest, &loaded.map, core, loaded.chip.host_address())?;
+            let words = low_words(manifest, &loaded.map, core, seat.map(|(_, way)| way), loaded.chip.host_address())?;
             loaded.chip.write(loaded.map.cores[core], 0, words.as_bytes())?;
         }
         let (image, mut resident) = (&manifest.image, &plan.sections.code[..]);
@@ -66,7 +80,7 @@ impl Loaded {
         }
 
         for (id, buffer) in (0..).map(BufferId).zip(&manifest.buffers) {
-            if let Some(contents) = plan.contents(buffer) {
+            if let Some(contents) = plan.contents(buffer, seat.map_or(0, |(place, _)| place)) {
                 loaded.load_constant(id, contents, progress)?;
             } else if buffer.starts_as_zeros() {
                 let zeros = vec![0; buffer.record_bytes as usize];
@@ -106,10 +120,16 @@ impl Loaded {
 }
 
 /// The bottom of a core's L1: zeros for the flags and counters, then the relocations.
-fn low_words(manifest: &Manifest, map: &Map, core: usize, host_address: u64) -> Result<Vec<u32>, Error> {
+fn low_words(
+    manifest: &Manifest,
+    map: &Map,
+    core: usize,
+    way: Option<&Way>,
+    host_address: u64,
+) -> Result<Vec<u32>, Error> {
     let mut words = vec![0; abi::LOADER_END as usize / 4];
     let mut put = |address: u32, values: &[u32]| words[address as usize / 4..][..values.len()].copy_from_slice(values);
-    let streams = &manifest.chips[0].streams;
+    let streams = &manifest.streams;
     let stream_tiles: Vec<u32> = streams.iter().map(|stream| map.banks[stream.bank as usize].noc0.bits()).collect();
     let (stream, (corners, acknowledgements)) = (&streams[core], map.broadcast());
     put(abi::COMMAND, &[NOT_STARTED]);
@@ -132,6 +152,9 @@ fn low_words(manifest: &Manifest, map: &Map, core: usize, host_address: u64) -> 
     put(abi::BANK_WRITE_TILES, &map.banks.iter().map(|bank| bank.noc1.bits()).collect::<Vec<u32>>());
     put(abi::CORE_TILES, &map.cores.iter().map(|tile| tile.bits()).collect::<Vec<u32>>());
     put(abi::STREAM_TILES, &stream_tiles);
+    for (address, values) in way.into_iter().flat_map(|way| way.words(&map.cores, map.cores.len() - 1 - core)) {
+        put(address, &values);
+    }
     Ok(words)
 }
 

@@ -1,9 +1,11 @@
 //! A plan on a chip: starting it, watching it, and holding it after each command of an eager run.
 
 mod errand;
+mod joined;
 mod load;
 mod map;
 mod minus_zero;
+mod ring;
 mod wash;
 
 use std::sync::Arc;
@@ -13,8 +15,10 @@ use vttc_isa::tile::{ALL_HELD, NCRISC_HELD, SOFT_RESET, trisc_held};
 use vttc_plan::{CheckedPlan, Command, Manifest, abi};
 use zerocopy::IntoBytes;
 
+pub use self::joined::Joined;
 use self::map::Map;
 pub use self::minus_zero::try_minus_zero;
+pub use self::ring::{Ring, Route};
 use crate::Error;
 use crate::chip::{Chip, ChipError, Tile};
 use crate::machine::{Machine, Spot, Status, stage_name};
@@ -131,7 +135,8 @@ impl Loaded {
         for (core, tile) in self.map.cores.clone().into_iter().enumerate() {
             let command = self.word(tile, abi::COMMAND)?;
             // Only the leader runs the scheduler, while the others wait in its command.
-            let works = first > 0 && (first..first + length).contains(&(command as usize));
+            let works =
+                first >= plan.manifest().scheduling_commands() && (first..first + length).contains(&(command as usize));
             // The leader is last, and stays in the stage for as long as any other does.
             let is_late = if tile == self.map.leader() { late.is_empty() } else { works || command == NOT_STARTED };
             if is_late {

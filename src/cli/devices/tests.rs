@@ -75,11 +75,11 @@ impl Chip for Faulty {
 /// What a failing self-test prints. The chip is opened anew after each failure, and then has the next fault.
 fn failure(faults: &[Fault], json: bool) -> String {
     let (openings, mut out) = (Cell::new(0), Vec::new());
-    let open = |_| {
+    let open = |_, _| {
         let fault = faults.get(openings.replace(openings.get() + 1)).copied();
-        Ok(Some(Box::new(Faulty(Emulator::new(Options::default()), fault, 0)) as Box<dyn Chip>))
+        Ok(vec![Box::new(Faulty(Emulator::new(Options::default()), fault, 0)) as Box<dyn Chip>])
     };
-    let arguments = Arguments { selftest: true, device: None, json };
+    let arguments = Arguments { selftest: true, device: None, chips: None, json };
     let error = answer(&arguments, &[], Some(DeviceName::Card(0)), &open, &mut out, &vttc_engine::Silent).unwrap_err();
     assert_eq!(error.to_string(), "the self-test failed; please report its output with --json");
     String::from_utf8(out).unwrap()
@@ -110,4 +110,18 @@ fn a_chip_that_keeps_hanging_has_the_rest_skipped_and_still_gives_its_json() {
     assert!(outcomes[5..].iter().all(|&outcome| outcome == "skipped"), "{outcomes:?}");
     assert!(checks[2]["why"].as_str().unwrap().contains("stuck in command 0"), "{}", checks[2]);
     assert_eq!(output["selftest"]["passed"], false);
+}
+
+fn lines_of(mut chips: Vec<Box<dyn Chip>>) -> Vec<String> {
+    let ports: Vec<_> = chips.iter_mut().map(|chip| chip::ports(&mut **chip).unwrap()).collect();
+    let all = joints(&[4, 5, 6, 7][..ports.len()], &ports).into_iter();
+    all.map(|links| Listing { links, ..Listing::new(DeviceName::Card(0), "a card".into()) }.line()).collect()
+}
+
+#[test]
+fn the_list_has_each_card_s_links_and_knows_a_p300() {
+    let lines = lines_of(vttc_emulator::Cluster::ring(Options::default(), 4).chips());
+    assert_eq!(lines[1], "tt:0  a card; 2 Ethernet links to tt:4; 2 Ethernet links to tt:7");
+    let Ok(p300) = chip::open_simulators(2, 8) else { return vttc_testkit::not_run_on("ttsim of two chips") };
+    assert_eq!(lines_of(p300)[0], "tt:0  a card; 2 Ethernet links to tt:5, the other chip of its p300");
 }

@@ -71,6 +71,7 @@ impl Statement {
             Statement::FeedSweep { bundle, .. } => (vec![bundle], None),
             Statement::EndSweep(_) => (vec![], None),
             Statement::Wide(step) => (step.scalars(), None),
+            Statement::Far(step) => (step.scalars(), None),
             Statement::RelayTile { operands, .. } => (operands.iter_mut().collect(), None),
             Statement::ReleaseTile { .. }
             | Statement::ReadAs(_)

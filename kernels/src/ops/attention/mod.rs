@@ -107,9 +107,10 @@ struct Visible<'b> {
 }
 
 impl Attend {
-    /// It fixes the order of the sums, so it must not depend on the number of cores that a plan uses.
+    /// It fixes the order of the sums, so it must not depend on the number of cores or chips that a plan uses.
     fn ways(&self) -> usize {
-        let items = if is_wide(&self.op) { self.op.heads } else { self.op.kv_heads };
+        let [heads, kv_heads] = self.op.options.share_of.unwrap_or([self.op.heads, self.op.kv_heads]);
+        let items = if is_wide(&self.op) { heads } else { kv_heads };
         (Target::CORES as usize / items).clamp(1, MAX_WAYS)
     }
 

@@ -1,17 +1,19 @@
 //! A card's BARs, reached through windows that the driver hands out and aims.
 
 use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
 use super::driver::Driver;
 use super::ioctl::{self, AllocateTlb, ConfigureTlb, Request, SetNocCleanup, SetPowerState};
+use super::system::HugePage;
 use crate::chip::mapping::Words;
 use crate::chip::pci::Board;
 use crate::chip::telemetry::{ARC, TABLE_POINTER};
 use crate::chip::windows::{Bars, LARGE_WINDOW_BYTES, SMALL_WINDOW_BYTES, Window};
-use crate::chip::{ChipError, Tile};
+use crate::chip::{ChipError, HOST_MEMORY_BYTES, Tile};
 
 const MOST_LARGE_WINDOWS: usize = 8;
 const PAUSE: Duration = Duration::from_micros(20);
@@ -38,6 +40,9 @@ impl MappedWindow {
     }
 }
 
+/// The host memory of cards that were opened together. The first that needs it maps it.
+pub(super) type SharedPage = Arc<Mutex<Option<HugePage>>>;
+
 pub(super) struct CardBoard {
     /// By `Window::index`.
     windows: Vec<MappedWindow>,
@@ -47,6 +52,9 @@ pub(super) struct CardBoard {
     mhz: u32,
     /// When the clock took its present rate, and the clocks that had passed by then.
     rate_since: (Instant, u64),
+    pub(super) shared: SharedPage,
+    /// Where its cores find that, once it is pinned.
+    shared_at: Option<u64>,
 }
 
 impl CardBoard {
@@ -59,7 +67,15 @@ impl CardBoard {
         };
         let (probe, windows) = (small(true)?, vec![small(true)?, small(false)?]);
         probe.aim(&driver, ARC, TABLE_POINTER - TABLE_POINTER % SMALL_WINDOW_BYTES)?;
-        let board = CardBoard { windows, probe, driver, mhz: 0, rate_since: (Instant::now(), 0) };
+        let board = CardBoard {
+            windows,
+            probe,
+            driver,
+            mhz: 0,
+            rate_since: (Instant::now(), 0),
+            shared: SharedPage::default(),
+            shared_at: None,
+        };
         board.ensure_alive()?;
         Ok(board)
     }
@@ -153,6 +169,16 @@ impl Board for CardBoard {
     fn note_clock(&mut self, mhz: u32) {
         let now = Instant::now();
         (self.rate_since, self.mhz) = ((now, self.clocks_at(now)), mhz);
+    }
+
+    fn shared_memory(&mut self) -> Result<u64, ChipError> {
+        let mut shared = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
+        let page = shared.take().map_or_else(|| self.driver.file.map_huge_page(), Ok);
+        let page = shared.insert(page.map_err(|errno| self.driver.failed("to map host memory", errno))?);
+        page.words.write(page.offset, &vec![0; HOST_MEMORY_BYTES]);
+        fence(Ordering::SeqCst);
+        let address = self.shared_at.map_or_else(|| self.driver.pin_shared(page), Ok)?;
+        Ok(*self.shared_at.insert(address))
     }
 
     /// The driver keeps one such write, so a later call replaces an earlier one.

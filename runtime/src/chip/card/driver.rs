@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::DEVICE_FOLDER;
 use super::ioctl::{self, AllocateDmaBuf, GetDeviceInfo, GetDriverInfo, PinPages, Request, size_from};
-use super::system::{DeviceFile, System};
+use super::system::{DeviceFile, HugePage, System};
 use crate::chip::pci::HostMemory;
 use crate::chip::{ChipError, HOST_MEMORY_BYTES};
 
@@ -116,22 +116,37 @@ impl Driver {
             }
             Err(errno) => errno,
         };
-        let pinned = self.file.map_anonymous(HOST_MEMORY_BYTES).and_then(|(words, virtual_address)| {
-            let pages = self.call(PinPages {
-                output_size: size_from::<PinPages>(offset_of!(PinPages, physical_address)),
-                flags: ioctl::PIN_NOC_DMA | ioctl::PIN_NOC_TOP_DOWN,
-                virtual_address,
-                size: HOST_MEMORY_BYTES as u64,
-                ..Default::default()
-            })?;
-            Ok(HostMemory { words, noc_address: pages.noc_address })
-        });
+        let pinned = self.file.map_anonymous(HOST_MEMORY_BYTES);
+        let pinned = pinned.and_then(|(words, address)| Ok(HostMemory { words, noc_address: self.pin(address)? }));
         pinned.map_err(|errno| match errno {
             Errno::INVAL => self.refuse(format!(
                 "the driver could not allocate 1 MiB of contiguous host memory ({allocating}), and with no IOMMU the \
                  card cannot use scattered pages. Free some memory or reboot; or turn the IOMMU on in the BIOS and \
                  take `iommu=pt` and `iommu=off` off the kernel's command line"
             )),
+            _ => self.failed(PinPages::NAME, errno),
+        })
+    }
+
+    /// Returns where the card's cores find the pages.
+    fn pin(&self, virtual_address: u64) -> Result<u64, Errno> {
+        let pages = self.call(PinPages {
+            output_size: size_from::<PinPages>(offset_of!(PinPages, physical_address)),
+            flags: ioctl::PIN_NOC_DMA | ioctl::PIN_NOC_TOP_DOWN,
+            virtual_address,
+            size: HOST_MEMORY_BYTES as u64,
+            ..Default::default()
+        })?;
+        Ok(pages.noc_address)
+    }
+
+    /// The same for memory that other cards pin too. The driver's own memory cannot be shared.
+    pub(super) fn pin_shared(&self, page: &HugePage) -> Result<u64, ChipError> {
+        self.pin(page.address).map_err(|errno| match errno {
+            Errno::INVAL => self.refuse(
+                "the cards cannot share host memory, since the system has no IOMMU and gave no huge page. Write `madvise` to \
+                 /sys/kernel/mm/transparent_hugepage/enabled, or turn the IOMMU on, or join the cards by cable",
+            ),
             _ => self.failed(PinPages::NAME, errno),
         })
     }

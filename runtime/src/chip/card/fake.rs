@@ -9,7 +9,7 @@ use vttc_isa::tile::NCRISC_ENTRY_ON;
 use zerocopy::IntoBytes;
 
 use super::ioctl::*;
-use super::system::{DeviceFile, System};
+use super::system::{DeviceFile, HugePage, System};
 use crate::chip::Tile;
 use crate::chip::mapping::Words;
 
@@ -99,6 +99,7 @@ impl Machine {
             (10..=16, 2..=11) => (tile.x - 2 <= columns, POWER_TENSIX),
             (18, 21..=23) => (banks == 8, POWER_DRAM_PHY),
             (17 | 18, 12..=23) => (true, POWER_DRAM_PHY),
+            (20..=31, 25) => return assert!(self.tag(35) != 0, "an access to {tile:?} hangs the card"),
             _ => (false, 0),
         };
         assert!(works && self.power & power != 0, "an access to {tile:?} hangs the card");
@@ -234,6 +235,10 @@ impl DeviceFile for File {
 
     fn map_anonymous(&self, _length: usize) -> Result<(Box<dyn Words>, u64)> {
         Ok((self.map(DMA_BUFFER, 0, false)?, 0x7000_0000))
+    }
+
+    fn map_huge_page(&self) -> Result<HugePage> {
+        Ok(HugePage { words: self.map(DMA_BUFFER, 0, false)?, offset: 1 << 20, address: 0x7020_0000 })
     }
 }
 

@@ -10,11 +10,12 @@ mod system;
 #[cfg(test)]
 mod tests;
 
+use super::links::read_ports;
 use super::pci::{Board, PciChip};
 use super::telemetry::{Tag, Telemetry};
 use super::windows::Windows;
-use super::{Chip, ChipError, Sensors, Topology};
-use board::CardBoard;
+use super::{Chip, ChipError, Port, Sensors, Topology};
+use board::{CardBoard, SharedPage};
 use driver::{Driver, dotted};
 use system::{Linux, System};
 
@@ -38,13 +39,36 @@ pub fn open_card(index: usize) -> Result<Box<dyn Chip>, ChipError> {
     open(&Linux, index)
 }
 
+/// Takes several cards, which can then share host memory. If one cannot be had, none is kept.
+pub fn open_cards(indices: &[usize]) -> Result<Vec<Box<dyn Chip>>, ChipError> {
+    open_together(&Linux, indices)
+}
+
+/// A card's Ethernet ports, without taking the card.
+pub fn card_ports(index: usize) -> Result<Vec<Port>, ChipError> {
+    ports(&Linux, index)
+}
+
 /// Every card that the driver shows, by its index. It is empty if the driver is not loaded.
 pub fn list_cards() -> Vec<(usize, Result<CardInfo, ChipError>)> {
     list(&Linux)
 }
 
 fn open(system: &dyn System, index: usize) -> Result<Box<dyn Chip>, ChipError> {
-    let mut windows = Windows::new(CardBoard::new(Driver::open_exclusive(system, index)?)?.with_large_windows());
+    start(Driver::open_exclusive(system, index)?, SharedPage::default())
+}
+
+/// No card is touched until all are ours.
+fn open_together(system: &dyn System, indices: &[usize]) -> Result<Vec<Box<dyn Chip>>, ChipError> {
+    let drivers: Vec<Driver> =
+        indices.iter().map(|&index| Driver::open_exclusive(system, index)).collect::<Result<_, _>>()?;
+    let shared = SharedPage::default();
+    drivers.into_iter().map(|driver| start(driver, shared.clone())).collect()
+}
+
+fn start(driver: Driver, shared: SharedPage) -> Result<Box<dyn Chip>, ChipError> {
+    let mut windows = Windows::new(CardBoard::new(driver)?.with_large_windows());
+    windows.bars.shared = shared;
     let telemetry = Telemetry::find(&mut windows)?;
     let topology = read_topology(&mut windows, &telemetry)?;
     let host = windows.bars.driver.host_memory()?;
@@ -67,6 +91,17 @@ fn describe(system: &dyn System, index: usize) -> Result<CardInfo, ChipError> {
         pci_address: windows.bars.driver.pci_address.clone(),
         driver_version: windows.bars.driver.version.clone(),
     })
+}
+
+fn ports(system: &dyn System, index: usize) -> Result<Vec<Port>, ChipError> {
+    let mut windows = Windows::new(CardBoard::new(Driver::open_shared(system, index)?)?);
+    let telemetry = Telemetry::find(&mut windows)?;
+    // This refuses a card whose coordinates are not translated.
+    read_topology(&mut windows, &telemetry)?;
+    if !telemetry.has_ethernet(&mut windows)? {
+        return Ok(Vec::new());
+    }
+    read_ports(&mut |tile, address| windows.read_register(tile, address.into()))
 }
 
 /// An access to a fused-off tile hangs the NoC and can reboot the host, so nothing here is guessed.

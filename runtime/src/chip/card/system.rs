@@ -27,7 +27,19 @@ pub(super) trait DeviceFile: Send {
 
     /// Fresh pages for the driver to pin, and their address.
     fn map_anonymous(&self, length: usize) -> Result<(Box<dyn Words>, u64)>;
+
+    /// The same in a huge page, if the system gives one.
+    fn map_huge_page(&self) -> Result<HugePage>;
 }
+
+pub(super) struct HugePage {
+    pub(super) words: Box<dyn Words>,
+    /// Where the page starts in those, and in the process.
+    pub(super) offset: usize,
+    pub(super) address: u64,
+}
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 pub(super) struct Linux;
 
@@ -59,6 +71,16 @@ impl DeviceFile for OwnedFd {
         let mapping = Mapping::memory(keep_from_children(MmapOptions::new().len(length).map_anon().map(Into::into))?);
         let address = mapping.as_ptr().expose_provenance() as u64;
         Ok((Box::new(mapping), address))
+    }
+
+    /// Twice the size holds a whole page wherever it starts.
+    fn map_huge_page(&self) -> Result<HugePage> {
+        let map = keep_from_children(MmapOptions::new().len(2 * HUGE_PAGE_BYTES).map_anon().map(Into::into))?;
+        // Small pages do as well behind an IOMMU, and the driver says if they do not.
+        _ = map.advise(Advice::HugePage);
+        let start = map.as_ptr().expose_provenance();
+        let address = start.next_multiple_of(HUGE_PAGE_BYTES);
+        Ok(HugePage { words: Box::new(Mapping::memory(map)), offset: address - start, address: address as u64 })
     }
 }
 

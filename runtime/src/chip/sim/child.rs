@@ -30,8 +30,10 @@ pub(super) const READ: u16 = 1;
 pub(super) const CLOCK: u16 = 2;
 /// The most that one request moves.
 pub(super) const MOST_BYTES: usize = 256 << 10;
-/// The shared memory is the host memory and then a word with the `tile` of the request in progress.
-pub(super) const ACCESSED_TILE: usize = HOST_MEMORY_BYTES;
+/// The bus has each chip's host memory, and then that which all chips reach.
+pub(super) const COMMON_MEMORY: usize = 4 * HOST_MEMORY_BYTES;
+/// The parent shares all that, and after it a word with the `tile` of the request in progress.
+pub(super) const ACCESSED_TILE: usize = COMMON_MEMORY + HOST_MEMORY_BYTES;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -81,8 +83,14 @@ impl Ttsim {
 pub(super) struct Child(Option<libc::pid_t>);
 
 impl Child {
-    /// The child first sends the chip's PCI ids as one word, and then serves requests until the link closes.
-    pub(super) fn fork(ttsim: &Ttsim, link: UnixStream, output: &File, shared: &Mapping) -> io::Result<Child> {
+    /// The child first sends the PCI ids of the last of so many chips as one word, and then serves requests until the link closes.
+    pub(super) fn fork(
+        ttsim: &Ttsim,
+        chips: u32,
+        link: UnixStream,
+        output: &File,
+        shared: &Mapping,
+    ) -> io::Result<Child> {
         // A clone's descriptor is above the standard three, which the child replaces.
         let link = link.try_clone()?;
         let mut buffer = vec![0; MOST_BYTES];
@@ -93,7 +101,7 @@ impl Child {
                 -1 => Err(io::Error::last_os_error()),
                 0 => {
                     detach(parent, &link, output);
-                    let _ = serve(ttsim, &link, shared, &mut buffer);
+                    let _ = serve(ttsim, chips, &link, shared, &mut buffer);
                     libc::_exit(0)
                 }
                 id => Ok(Child(Some(id))),
@@ -164,13 +172,13 @@ extern "C" fn leave_if_orphaned(_signal: libc::c_int) {
     }
 }
 
-fn serve(ttsim: &Ttsim, mut link: &UnixStream, shared: &Mapping, buffer: &mut [u8]) -> io::Result<()> {
+fn serve(ttsim: &Ttsim, chips: u32, mut link: &UnixStream, shared: &Mapping, buffer: &mut [u8]) -> io::Result<()> {
     HOST_MEMORY.store(shared.as_ptr(), Relaxed);
     // SAFETY: this is the order that ttsim asks for, on the only thread of the process.
     let ids = unsafe {
         (ttsim.set_dma_callbacks)(read_host, write_host);
         (ttsim.init)();
-        (ttsim.read_config)(0, 0)
+        (ttsim.read_config)((chips - 1) << 3, 0)
     };
     link.write_all(&ids.to_ne_bytes())?;
     let mut request = Request::new_zeroed();
@@ -198,7 +206,7 @@ fn serve(ttsim: &Ttsim, mut link: &UnixStream, shared: &Mapping, buffer: &mut [u
 
 /// The host memory at a bus address. A core that misses it ends the process the way that ttsim's own checks do.
 fn host_memory(address: u64, count: u32) -> *mut u8 {
-    if address.saturating_add(count.into()) > HOST_MEMORY_BYTES as u64 {
+    if address.saturating_add(count.into()) > ACCESSED_TILE as u64 {
         let mut line = io::Cursor::new([0; 160]);
         let _ = writeln!(line, "ERROR: a core accessed {count} bytes at bus address {address:#x}, outside host memory");
         // SAFETY: the cursor's position is within its array.

@@ -4,13 +4,17 @@ mod child;
 mod process;
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::pci::{Board, HostMemory, PciChip};
 use super::telemetry::Telemetry;
 use super::windows::{Bars, LARGE_WINDOW_BYTES, SMALL_WINDOW_BYTES, Window, Windows};
 use super::{Chip, ChipError, HOST_MEMORY_BYTES, Tile, Topology};
+use child::COMMON_MEMORY;
 use process::Simulator;
 
+/// Those of each further chip lie this much higher.
+const CHIP_STRIDE: u64 = 1 << 36;
 const BAR0: u64 = 0x1_0000_0000;
 const BAR2: u64 = 0x1_2000_0000;
 const BAR4: u64 = 0x8_0000_0000;
@@ -24,75 +28,105 @@ const IATU: u64 = BAR2 + 0x1000;
 const THROUGH_IATU: u64 = 4 << 58;
 /// Where in that range tt-kmd puts a card's host memory: at the very top.
 const HOST_BASE: u64 = (1 << 58) - HOST_MEMORY_BYTES as u64;
+const SHARED_BASE: u64 = HOST_BASE - HOST_MEMORY_BYTES as u64;
 
 /// ttsim has 14 columns and no telemetry for them. The cards that are sold have 12.
 const COLUMNS: usize = 12;
 const CLOCKS_PER_ADVANCE: u32 = 400;
 
-fn wanted_path() -> Option<PathBuf> {
+fn library_name(chips: usize) -> String {
+    if chips == 1 { "libttsim_bh.so".into() } else { format!("libttsim_bh_x{chips}.so") }
+}
+
+fn wanted_path(chips: usize) -> Option<PathBuf> {
     let chosen = std::env::var_os("VTTC_SIM").filter(|path| !path.is_empty()).map(PathBuf::from);
-    chosen.or_else(|| Some(std::env::home_dir()?.join(".cache/vttc/libttsim_bh.so")))
+    chosen.or_else(|| Some(std::env::home_dir()?.join(".cache/vttc").join(library_name(chips))))
 }
 
 /// ttsim's library, if there is a file at `$VTTC_SIM` or, without that variable, at `~/.cache/vttc/libttsim_bh.so`.
 pub fn simulator_path() -> Option<PathBuf> {
-    wanted_path().filter(|path| path.is_file())
+    wanted_path(1).filter(|path| path.is_file())
 }
 
 /// Starts a simulated chip of 120 cores and `banks` DRAM banks, in a process of its own.
 pub fn open_simulator(banks: usize) -> Result<Box<dyn Chip>, ChipError> {
-    open_library(&wanted_path().unwrap_or_else(|| "libttsim_bh.so".into()), banks)
+    Ok(open_simulators(1, banks)?.remove(0))
 }
 
-fn open_library(path: &Path, banks: usize) -> Result<Box<dyn Chip>, ChipError> {
+/// Starts so many in one process, from `$VTTC_SIM` or else from `libttsim_bh_x2.so` or `libttsim_bh_x4.so` in `~/.cache/vttc`.
+pub fn open_simulators(chips: usize, banks: usize) -> Result<Vec<Box<dyn Chip>>, ChipError> {
+    open_library(&wanted_path(chips).unwrap_or_else(|| library_name(chips).into()), chips, banks)
+}
+
+fn open_library(path: &Path, chips: usize, banks: usize) -> Result<Vec<Box<dyn Chip>>, ChipError> {
     if !(1..=8).contains(&banks) {
         return Err(ChipError::Unavailable(format!("the simulator has 1 to 8 DRAM banks, not {banks}")));
     }
-    let (simulator, host) = Simulator::start(path)?;
-    let mut board = SimulatedBoard { simulator, aimed_at: [None; 2 + LARGE_WINDOWS], clocks: 0 };
-    board.expose_host_memory()?;
-    let mut windows = Windows::new(board);
-    let telemetry = Telemetry::find(&mut windows)?;
-    let host = HostMemory { words: Box::new(host), noc_address: THROUGH_IATU + HOST_BASE };
-    PciChip::start(windows, telemetry, Topology::new(COLUMNS, banks), host)
+    if !(1..=COMMON_MEMORY / HOST_MEMORY_BYTES).contains(&chips) {
+        return Err(ChipError::Unavailable(format!("the simulator has 1 to 4 chips, not {chips}")));
+    }
+    let (simulator, hosts) = Simulator::start(path, chips)?;
+    let process = Arc::new(Mutex::new(Process { simulator, clocks: 0 }));
+    let start = |(chip, host)| {
+        let board = SimulatedBoard { process: process.clone(), chip, aimed_at: [None; 2 + LARGE_WINDOWS] };
+        board.expose(0, HOST_BASE, chip * HOST_MEMORY_BYTES as u64)?;
+        board.expose(1, SHARED_BASE, COMMON_MEMORY as u64)?;
+        let mut windows = Windows::new(board);
+        let telemetry = Telemetry::find(&mut windows)?;
+        let host = HostMemory { words: Box::new(host), noc_address: THROUGH_IATU + HOST_BASE };
+        PciChip::start(windows, telemetry, Topology::new(COLUMNS, banks), host)
+    };
+    (0..).zip(hosts).map(start).collect()
 }
 
-/// The error for a library that is absent or is not ttsim for Blackhole.
-fn unusable(path: &Path, why: impl std::fmt::Display) -> ChipError {
+/// The error for a library that is absent or is not ttsim for so many Blackholes.
+fn unusable(path: &Path, chips: usize, why: impl std::fmt::Display) -> ChipError {
     ChipError::Unavailable(format!(
-        "cannot load the simulator from {}: {why}. Download libttsim_bh.so from \
-         https://github.com/tenstorrent/ttsim/releases and put it in ~/.cache/vttc/, or set VTTC_SIM to its path",
-        path.display()
+        "cannot load the simulator from {}: {why}. Download {} from \
+         https://github.com/tenstorrent/ttsim/releases{} and put it in ~/.cache/vttc/, or set VTTC_SIM to its path",
+        path.display(),
+        library_name(chips),
+        if chips == 1 { "" } else { ", or build it from that repository," }
     ))
 }
 
-struct SimulatedBoard {
+/// One clock drives all its chips.
+struct Process {
     simulator: Simulator,
-    aimed_at: [Option<Tile>; 2 + LARGE_WINDOWS],
     clocks: u64,
 }
 
-impl SimulatedBoard {
-    fn set(&mut self, register: u64, word: u32) -> Result<(), ChipError> {
-        self.simulator.write(None, register, &word.to_le_bytes())
-    }
-
-    /// Maps the range at `HOST_BASE` to bus address 0, where the simulator's process keeps the host memory.
-    fn expose_host_memory(&mut self) -> Result<(), ChipError> {
-        let limit = HOST_BASE + HOST_MEMORY_BYTES as u64 - 1;
-        let base_and_limit = [(0x08, HOST_BASE), (0x0C, HOST_BASE >> 32), (0x10, limit), (0x20, limit >> 32)];
-        let target_and_enable = [(0x14, 0), (0x18, 0), (0x00, 1 << 13), (0x04, 1 << 31)];
-        let mut settings = base_and_limit.into_iter().chain(target_and_enable);
-        settings.try_for_each(|(register, value)| self.set(IATU + register, value as u32))
-    }
+struct SimulatedBoard {
+    process: Arc<Mutex<Process>>,
+    chip: u64,
+    aimed_at: [Option<Tile>; 2 + LARGE_WINDOWS],
 }
 
-fn bus_address(window: Window, offset: usize) -> u64 {
-    offset as u64
-        + match window {
+impl SimulatedBoard {
+    fn process(&self) -> MutexGuard<'_, Process> {
+        self.process.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn set(&self, register: u64, word: u32) -> Result<(), ChipError> {
+        self.process().simulator.write(None, self.chip * CHIP_STRIDE + register, &word.to_le_bytes())
+    }
+
+    /// Has a region of the translating unit map the range at `base` to a bus address, where the process keeps host memory.
+    fn expose(&self, region: u64, base: u64, target: u64) -> Result<(), ChipError> {
+        let limit = base + HOST_MEMORY_BYTES as u64 - 1;
+        let base_and_limit = [(0x08, base), (0x0C, base >> 32), (0x10, limit), (0x20, limit >> 32)];
+        let target_and_enable = [(0x14, target), (0x18, 0), (0x00, 1 << 13), (0x04, 1 << 31)];
+        let mut settings = base_and_limit.into_iter().chain(target_and_enable);
+        settings.try_for_each(|(register, value)| self.set(IATU + 0x200 * region + register, value as u32))
+    }
+
+    fn bus_address(&self, window: Window, offset: usize) -> u64 {
+        let start = match window {
             Window::Large(number) => BAR4 + number as u64 * LARGE_WINDOW_BYTES,
             small => BAR0 + small.index() as u64 * SMALL_WINDOW_BYTES,
-        }
+        };
+        self.chip * CHIP_STRIDE + start + offset as u64
+    }
 }
 
 impl Bars for SimulatedBoard {
@@ -115,11 +149,11 @@ impl Bars for SimulatedBoard {
     }
 
     fn write(&mut self, window: Window, offset: usize, bytes: &[u8]) -> Result<(), ChipError> {
-        self.simulator.write(self.aimed_at[window.index()], bus_address(window, offset), bytes)
+        self.process().simulator.write(self.aimed_at[window.index()], self.bus_address(window, offset), bytes)
     }
 
     fn read(&mut self, window: Window, offset: usize, bytes: &mut [u8]) -> Result<(), ChipError> {
-        self.simulator.read(self.aimed_at[window.index()], bus_address(window, offset), bytes)
+        self.process().simulator.read(self.aimed_at[window.index()], self.bus_address(window, offset), bytes)
     }
 }
 
@@ -127,9 +161,15 @@ impl Board for SimulatedBoard {
     const IS_CARD: bool = false;
 
     fn advance(&mut self) -> Result<u64, ChipError> {
-        self.simulator.clock(CLOCKS_PER_ADVANCE)?;
-        self.clocks += u64::from(CLOCKS_PER_ADVANCE);
-        Ok(self.clocks)
+        let mut process = self.process();
+        process.simulator.clock(CLOCKS_PER_ADVANCE)?;
+        process.clocks += u64::from(CLOCKS_PER_ADVANCE);
+        Ok(process.clocks)
+    }
+
+    fn shared_memory(&mut self) -> Result<u64, ChipError> {
+        self.process().simulator.clear_common_memory();
+        Ok(THROUGH_IATU + SHARED_BASE)
     }
 
     /// ttsim has one clock rate and draws no power.
@@ -148,7 +188,7 @@ mod tests {
     use super::*;
 
     fn refusal(path: &Path, banks: usize) -> String {
-        open_library(path, banks).err().expect("it is refused").to_string()
+        open_library(path, 1, banks).err().expect("it is refused").to_string()
     }
 
     #[test]

@@ -9,14 +9,14 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use memmap2::MmapRaw;
+use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, memfd_create};
 use zerocopy::IntoBytes;
 
-use super::child::{ACCESSED_TILE, CLOCK, Child, MOST_BYTES, READ, Request, Ttsim, WRITE};
+use super::child::{ACCESSED_TILE, CLOCK, COMMON_MEMORY, Child, MOST_BYTES, READ, Request, Ttsim, WRITE};
 use super::unusable;
 use crate::chip::mapping::{Mapping, Words};
-use crate::chip::{ChipError, Tile};
+use crate::chip::{ChipError, HOST_MEMORY_BYTES, Tile};
 
 /// ttsim stops its clock while a tile issues Tensix instructions, so a core that never stops doing so hangs it.
 const SILENCE_LIMIT: Duration = Duration::from_secs(120);
@@ -31,34 +31,37 @@ pub(super) struct Simulator {
 }
 
 impl Simulator {
-    /// Also returns the host memory, which outlives the process.
-    pub(super) fn start(path: &Path) -> Result<(Simulator, Mapping), ChipError> {
+    /// Also returns each chip's host memory, which outlives the process.
+    pub(super) fn start(path: &Path, chips: usize) -> Result<(Simulator, Vec<Mapping>), ChipError> {
+        let unusable = |path: &Path, why: String| unusable(path, chips, why);
         if !path.is_file() {
-            return Err(unusable(path, "there is no such file"));
+            return Err(unusable(path, "there is no such file".into()));
         }
         let ttsim = Ttsim::load(path).map_err(|why| unusable(path, why))?;
-        let (mut simulator, host) = Simulator::spawn(&ttsim)
+        let (mut simulator, host) = Simulator::spawn(&ttsim, chips)
             .map_err(|error| ChipError::Unavailable(format!("cannot start the simulator's process: {error}")))?;
         let mut ids = [0; 4];
         simulator.exchange(|link| link.get_mut().read_exact(&mut ids)).map_err(|fault| {
-            ChipError::Unavailable(format!("{fault} (while starting; it needs 32 GiB of address space)"))
+            ChipError::Unavailable(format!("{fault} (while starting; it needs {} GiB of address space)", 32 * chips))
         })?;
         match u32::from_ne_bytes(ids) {
             0xB140_1E52 => Ok((simulator, host)),
+            u32::MAX => Err(unusable(path, format!("it simulates fewer than {chips} chips"))),
             other => Err(unusable(path, format!("it simulates device {:04x}, not a Blackhole", other >> 16))),
         }
     }
 
-    fn spawn(ttsim: &Ttsim) -> io::Result<(Simulator, Mapping)> {
+    fn spawn(ttsim: &Ttsim, chips: usize) -> io::Result<(Simulator, Vec<Mapping>)> {
         let memory = File::from(memfd_create("vttc-host-memory", MemfdFlags::CLOEXEC)?);
         memory.set_len(ACCESSED_TILE as u64 + 4)?;
         let shared = Mapping::memory(MmapRaw::map_raw(&memory)?);
-        let host = Mapping::memory(MmapRaw::map_raw(&memory)?);
+        let own = |chip: usize| MmapOptions::new().offset((chip * HOST_MEMORY_BYTES) as u64).map_raw(&memory);
+        let host = (0..chips).map(|chip| own(chip).map(Mapping::memory)).collect::<io::Result<_>>()?;
         let output = File::from(memfd_create("vttc-simulator-output", MemfdFlags::CLOEXEC)?);
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(SILENCE_LIMIT))?;
         ours.set_write_timeout(Some(SILENCE_LIMIT))?;
-        let child = Child::fork(ttsim, theirs, &output, &shared)?;
+        let child = Child::fork(ttsim, chips as u32, theirs, &output, &shared)?;
         let link = BufWriter::with_capacity(64 << 10, ours);
         Ok((Simulator { child, link, output, shared, fault: None }, host))
     }
@@ -76,6 +79,10 @@ impl Simulator {
     pub(super) fn read(&mut self, tile: Option<Tile>, address: u64, bytes: &mut [u8]) -> Result<(), ChipError> {
         let mut pieces = bytes.chunks_mut(MOST_BYTES).zip((address..).step_by(MOST_BYTES));
         pieces.try_for_each(|(piece, address)| self.ask(request(READ, tile, address, piece.len() as u32), piece))
+    }
+
+    pub(super) fn clear_common_memory(&self) {
+        self.shared.write(COMMON_MEMORY, &vec![0; HOST_MEMORY_BYTES]);
     }
 
     pub(super) fn clock(&mut self, clocks: u32) -> Result<(), ChipError> {

@@ -1,0 +1,209 @@
+//! The exchange that gives every chip the whole of some rows. An item is a core.
+//!
+//! The records of x are cut into messages, which the couriers take in turn. Each gathers its message from the cores, sends it
+//! round, and scatters those of the other chips to the result. Meanwhile the other cores copy the chip's own share.
+
+use std::mem::offset_of;
+
+use vttc_plan::abi::courier as words;
+use vttc_plan::activations::{Activations, PANEL};
+use vttc_plan::exchange::{CREW, Exchange, Form, Gathering, MAX_LINKS, MESSAGE_BYTES};
+use vttc_plan::mailbox::Row;
+use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
+
+use super::courier::Courier;
+use super::{CHIP, chip_operand, planes};
+use crate::builder::{Builder, IntoScalar, Scalar};
+use crate::ops::common::quantise;
+use crate::{Cost, Items, Kernel, Operand, PromptStep, RESULT, Records, RowSet, Timing, X};
+
+const BLOCK: u32 = TILE_COLUMNS as u32;
+
+/// Fitted to the emulator, for two links: what one hop takes, and what each KiB of a chip's share adds to it. A courier that is
+/// alone on its link waits for each leg.
+const HOP_CLOCKS: f64 = 3000.0;
+const LONE_CLOCKS_PER_KIB: f64 = 75.0;
+const CREW_CLOCKS_PER_KIB: f64 = 35.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AllGather {
+    pub op: Gathering,
+    pub row_set: RowSet,
+    /// The most of a step.
+    pub rows: u32,
+    pub chips: u32,
+    pub cores: u32,
+}
+
+impl Kernel for AllGather {
+    fn name(&self) -> String {
+        "exchange".into()
+    }
+
+    fn operands(&self) -> Vec<Operand> {
+        let [x, result] = [self.op.share, self.op.width].map(|width| self.records(width as usize));
+        vec![Operand::step(), RESULT.written(result), X.read(x), chip_operand()]
+    }
+
+    fn items(&self) -> Items {
+        Items::per_step(self.cores as usize)
+    }
+
+    fn as_exchange(&self) -> Option<Exchange> {
+        Some(Exchange::Rows(self.op))
+    }
+
+    fn cost(&self, _: Timing) -> Cost {
+        Cost { item_clocks: self.clocks(1), busy_items: Some(1) }
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        self.clocks(step.rows)
+    }
+
+    fn define(&self, b: &Builder) {
+        let courier = Courier::new(b, self.chips);
+        b.await_inputs();
+        self.copy_own(b, courier.message());
+        self.carry(b, &courier);
+    }
+}
+
+impl AllGather {
+    fn records(&self, width: usize) -> Records {
+        match self.op.form {
+            Form::Planes { choices } => planes(self.row_set, [self.rows, choices], width),
+            Form::Panels(panels) => quantise::records(Activations { tokens: panels * PANEL, digits: 1 }, width),
+            Form::LookedUp => Records::plane(self.row_set, width),
+        }
+    }
+
+    fn record_bytes(&self) -> u32 {
+        self.records(1).bytes.unwrap_or(PLANE_RECORD_BYTES)
+    }
+
+    fn clocks(&self, rows: u32) -> f64 {
+        let kib = f64::from(self.op.record_rows(rows) * self.op.blocks()[0]) * f64::from(self.record_bytes()) / 1024.0;
+        let lone = kib.min(2.0 * f64::from(MESSAGE_BYTES >> 10));
+        f64::from(self.chips - 1) * (HOP_CLOCKS + LONE_CLOCKS_PER_KIB * lone + CREW_CLOCKS_PER_KIB * (kib - lone))
+    }
+
+    /// The records of x that this step has filled. They are counted row by row.
+    fn pieces<'b>(&self, b: &'b Builder) -> Scalar<'b> {
+        let rows = b.row_count(self.row_set);
+        let rows = match self.op.form {
+            Form::Planes { choices } => rows * choices,
+            Form::Panels(_) => (rows + (PANEL - 1)) / PANEL,
+            Form::LookedUp => rows,
+        };
+        rows * self.op.blocks()[0]
+    }
+
+    fn record<'b>(&self, row: Scalar<'b>, block: Scalar<'b>, blocks: u32) -> Scalar<'b> {
+        if let Form::Panels(panels) = self.op.form { block * panels + row } else { row * blocks + block }
+    }
+
+    fn read<'b>(&self, b: &'b Builder, piece: Scalar<'b>, to: Scalar<'b>) {
+        let record = match self.op.form {
+            Form::Panels(_) => {
+                let (row, block) = piece.split(self.op.blocks()[0]);
+                self.record(row, block, 0)
+            }
+            _ => piece,
+        };
+        b.read(X, record, 0u32, self.record_bytes(), to);
+    }
+
+    /// As [`Gathering::column`], in units of so many values.
+    fn column<'b>(&self, chip: Scalar<'b>, index: Scalar<'b>, unit: u32) -> Scalar<'b> {
+        let run = self.op.run / unit;
+        if self.op.run == self.op.share {
+            return chip * run + index;
+        }
+        let (runs, within) = index.split(run);
+        (runs * self.chips + chip) * run + within
+    }
+
+    /// Starts writing a block of a chip's row to its place in the result.
+    fn place<'b>(&self, b: &'b Builder, chip: Scalar<'b>, [row, block]: [Scalar<'b>; 2], from: Scalar<'b>) {
+        let (Gathering { form, share, run, width, .. }, [share_blocks, blocks]) = (self.op, self.op.blocks());
+        let write_whole = |block| b.write(RESULT, self.record(row, block, blocks), 0u32, self.record_bytes(), from);
+        if form == Form::LookedUp {
+            let holder = b.row_field(row, offset_of!(Row, token)) / run % self.chips;
+            return b.when(holder.equals(chip), || write_whole(block));
+        }
+        if run.is_multiple_of(BLOCK) {
+            let (block, has_padding) = (self.column(chip, block, BLOCK), share_blocks * self.chips > blocks);
+            return if has_padding { b.when(block.less(blocks), || write_whole(block)) } else { write_whole(block) };
+        }
+        let index = b.variable(block * BLOCK);
+        b.repeat(|| {
+            let (column, end) = (self.column(chip, index, 1), (block * BLOCK + BLOCK).min(share));
+            let run_end = if run == share { end } else { (index / run * run + run).min(end) };
+            let count = (run_end - index).min(b.variable(BLOCK) - column % BLOCK);
+            b.when(column.less(width), || {
+                let (record, bytes) = (row * blocks + column / BLOCK, count.min(b.variable(width) - column) * 4u32);
+                b.write(RESULT, record, column % BLOCK * 4u32, bytes, index % BLOCK * 4u32 + from);
+            });
+            index.increase(count);
+            index.less(end)
+        });
+    }
+
+    fn copy_own(&self, b: &Builder, at: u32) {
+        let (copiers, piece) = (self.cores - (MAX_LINKS * CREW).min(self.cores / 2), b.variable(b.item()));
+        b.when(piece.less(self.pieces(b).min(copiers)), || {
+            b.repeat(|| {
+                self.read(b, piece, at.scalar(b));
+                let (row, block) = piece.split(self.op.blocks()[0]);
+                b.wait();
+                self.place(b, b.peek(CHIP, 0u32), [row, block], at.scalar(b));
+                b.wait();
+                piece.increase(copiers);
+                piece.less(self.pieces(b))
+            });
+        });
+    }
+
+    fn carry<'b>(&self, b: &'b Builder, courier: &Courier<'b>) {
+        let (most, pieces, links) = (MESSAGE_BYTES / self.record_bytes(), self.pieces(b), b.load(words::LINKS));
+        // A few records go sooner if nobody waits for a turn. Either way no message is empty.
+        let couriers = b.variable(links.min(pieces));
+        b.when((links * most.max(CREW)).less(pieces), || couriers.set(links * b.load(words::CREW)));
+        let message = b.variable(self.cores - 1) - b.item();
+        b.when(message.less(couriers), || {
+            let (message, messages) = (b.variable(message), ((pieces - 1u32) / (couriers * most) + 1u32) * couriers);
+            b.repeat(|| {
+                let (least, longer) = self.pieces(b).split(messages);
+                let (first, count) =
+                    (message * least + message.min(longer), least + (longer - message).min(1u32).max(0u32));
+                let (start, bytes) = (courier.message(), count * self.record_bytes());
+                b.each(count, |index| self.read(b, first + index, index * self.record_bytes() + start));
+                b.wait();
+                let shares_link = (couriers - b.load(words::LINKS)).max(0u32);
+                courier.circulate(bytes, shares_link, |chip| {
+                    self.scatter(b, chip, first, [start.scalar(b), bytes + start])
+                });
+                message.increase(couriers);
+                message.less(messages)
+            });
+        });
+    }
+
+    /// For a chip's message that starts with this piece, and lies between these addresses.
+    fn scatter<'b>(&self, b: &'b Builder, chip: Scalar<'b>, first: Scalar<'b>, [start, end]: [Scalar<'b>; 2]) {
+        let blocks = self.op.blocks()[0];
+        let (row, block) = first.split(blocks);
+        let [row, block, from] = [row, block, start].map(|initial| b.variable(initial));
+        b.repeat(|| {
+            self.place(b, chip, [row, block], from);
+            block.increase(1u32);
+            b.when(block.equals(blocks), || {
+                block.set(0u32);
+                row.increase(1u32);
+            });
+            from.increase(self.record_bytes());
+            from.less(end)
+        });
+    }
+}
