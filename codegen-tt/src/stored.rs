@@ -13,9 +13,12 @@ use crate::{Notes, Tensor};
 /// A tensor as it is stored, or each chip's share of it.
 struct Stored<'p> {
     cut: Option<Cut>,
-    /// In the order of their rows, each with its records on every chip.
-    parts: Vec<(Layout, Vec<&'p [u8]>)>,
+    /// In the order of their rows.
+    parts: Vec<Part<'p>>,
 }
+
+/// Some rows, with their records on every chip.
+type Part<'p> = (Layout, Vec<&'p [u8]>);
 
 /// A tensor that ops take in different cuts is stored once for each.
 pub struct StoredWeights<'p>(HashMap<String, Vec<Stored<'p>>>);
@@ -26,7 +29,7 @@ pub(crate) fn cuts_values(layout: &Layout, cut: &Cut) -> bool {
 }
 
 /// `None` unless the plan has what the notes say.
-fn part<'p>(plan: &'p Plan, tensor: &Tensor) -> Option<(String, Option<Cut>, Layout, Vec<&'p [u8]>)> {
+fn part<'p>(plan: &'p Plan, tensor: &Tensor) -> Option<(String, Option<Cut>, Part<'p>)> {
     let (buffer, chips) = (plan.manifest().buffers.get(tensor.buffer.0 as usize)?, plan.manifest().chips);
     let encoding = Encoding::from_name(&tensor.encoding)?;
     let sane = [tensor.rows, tensor.columns].iter().all(|size| (1..1 << 28).contains(size))
@@ -40,12 +43,8 @@ fn part<'p>(plan: &'p Plan, tensor: &Tensor) -> Option<(String, Option<Cut>, Lay
         None => None,
     };
     // Format 1 has a tensor's name nowhere but on its buffer.
-    Some((
-        tensor.name.as_ref().unwrap_or(&buffer.name).clone(),
-        cut,
-        layout,
-        (0..chips).map(contents).collect::<Option<_>>()?,
-    ))
+    let name = tensor.name.as_ref().unwrap_or(&buffer.name).clone();
+    Some((name, cut, (layout, (0..chips).map(contents).collect::<Option<_>>()?)))
 }
 
 impl<'p> StoredWeights<'p> {
@@ -53,12 +52,12 @@ impl<'p> StoredWeights<'p> {
     pub fn new(plan: &'p Plan, notes: &Notes, graph: &Graph) -> Result<StoredWeights<'p>, String> {
         let mut all: HashMap<String, Vec<Stored>> = HashMap::new();
         for tensor in &notes.tensors {
-            let Some((name, cut, layout, contents)) = part(plan, tensor) else { continue };
+            let Some((name, cut, rows)) = part(plan, tensor) else { continue };
             let forms = all.entry(name).or_default();
             let form = forms.iter().position(|stored| stored.cut == cut).unwrap_or(forms.len());
             forms.extend((form == forms.len()).then(|| Stored { cut, parts: Vec::new() }));
             if tensor.first_row == forms[form].rows() {
-                forms[form].parts.push((layout, contents));
+                forms[form].parts.push(rows);
             }
         }
         for node in graph.values().map(|value| &graph[value]) {

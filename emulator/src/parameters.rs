@@ -141,8 +141,9 @@ parameters! {
     dram_read_latency = 130, cost, Guess;
     dram_write_latency = 46, cost, Rows("4");
     host_latency = 1000, cost, Guess;
-    /// Each way, for host memory that chips share.
-    pcie_rate = 15, capacity, Rows("35");
+    /// For host memory that chips share.
+    pcie_read_rate = 15, capacity, Rows("35");
+    pcie_write_rate = 20, capacity, Rows("35");
     ethernet_latency = 400, cost, Rows("30, 33");
     ethernet_bytes_per_100_clocks = 3600, capacity, Rows("30, 33");
 }

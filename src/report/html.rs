@@ -13,6 +13,7 @@ impl Report<'_> {
             "verdict": self.summary.verdict(),
             "summary": self.summary,
             "buffers": self.owners(),
+            "experts": Vec::from_iter(self.summary.experts.iter().flat_map(|it| &it.buffers).map(|id| id.0)),
             "spaces": self.spaces(),
             "traces": self.traces(),
         });
@@ -58,7 +59,7 @@ impl Report<'_> {
             let commands = trace.commands().map(|command| {
                 json!([command.name, command.operands.iter().map(|access| access.buffer.0).collect::<Vec<_>>()])
             });
-            json!({"name": trace.name, "commands": commands.collect::<Vec<_>>()})
+            json!({"name": trace.name, "rows": trace.rows, "commands": commands.collect::<Vec<_>>()})
         });
         traces.collect()
     }

@@ -2,6 +2,7 @@
 
 const KINDS = {
   weight: ["weights", "#7aa9e0"],
+  expert: ["experts", "#6cc4d0"],
   kv_cache: ["KV cache", "#f0a13c"],
   state: ["state", "#a37ad6"],
   activation: ["activations", "#2fa37c"],
@@ -78,13 +79,13 @@ class MemoryMap {
     const visible = this.live.filter(range => range.offset < high && range.offset + range.size > low);
     // Weights go first, so that a small buffer of another kind keeps its pixel.
     for (const weights of [true, false]) {
-      for (const range of visible.filter(range => (range.kind === "weight") === weights)) {
+      for (const range of visible.filter(range => ["weight", "expert"].includes(range.kind) === weights)) {
         pen.fillStyle = range.kind === "activation" ? ACTIVATION_SHADES[range.id % 3] : KINDS[range.kind][1];
         fill(range, range.first, range.last);
       }
     }
     pen.fillStyle = "#16365c";
-    for (const range of visible.filter(range => ["weight", "kv_cache", "state"].includes(range.kind))) {
+    for (const range of visible.filter(range => ["weight", "expert", "kv_cache", "state"].includes(range.kind))) {
       for (const command of trace.uses.get(range.id) ?? []) fill(range, command, command);
     }
     if (high > this.limit) {

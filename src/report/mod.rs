@@ -1,6 +1,7 @@
 //! What a plan needs of its card. These structs are the shape of `vttc report --json`; sizes are bytes.
 
 mod drafts;
+mod experts;
 mod html;
 mod memory;
 mod ranges;
@@ -15,6 +16,7 @@ use vttc_emulator::PESSIMISTIC_DRAM_BYTES_PER_SECOND;
 use vttc_plan::{Manifest, Target};
 
 use self::drafts::Drafts;
+use self::experts::Experts;
 use self::memory::{Bank, Dram, L1, Layer, Pool, Slot};
 use self::ranges::Range;
 pub(crate) use self::shortage::explain;
@@ -106,6 +108,7 @@ struct Summary {
     planes: Vec<Plane>,
     estimate: Estimate,
     drafts: Option<Drafts>,
+    experts: Option<Experts>,
 }
 
 #[derive(Serialize)]
@@ -195,6 +198,7 @@ impl<'a> Report<'a> {
             skipped: skipped.collect(),
             planes: planes.collect(),
             drafts: notes.drafts.as_ref().map(|drafts| Drafts::of(drafts, manifest.drafts)),
+            experts: Experts::of(manifest),
             estimate: Estimate {
                 decode_tokens_per_s: speed.estimated_tokens_per_s,
                 pessimistic_decode_tokens_per_s: pessimistic(speed.estimated_tokens_per_s),

@@ -2,7 +2,8 @@
 
 const data = JSON.parse(document.getElementById("data").textContent);
 const { summary } = data;
-const { dram, l1, weights, estimate } = summary;
+const { dram, l1, weights, estimate, experts, pool, drafts, chips } = summary;
+data.experts.forEach(id => { data.buffers[id][1] = "expert"; });
 const byId = id => document.getElementById(id);
 
 function add(parent, tag, text = "", style = {}) {
@@ -39,8 +40,10 @@ function showSummary() {
   document.title = byId("title").textContent = data.title;
   byId("verdict").textContent = data.verdict;
   byId("verdict").classList.toggle("refused", !summary.fits);
-  const parts = { weight: dram.weights, kv_cache: dram.kv_cache, state: dram.state, activation: dram.activations, table: dram.tables };
+  const expert = experts?.bytes ?? 0;
+  const parts = { weight: dram.weights - expert, expert, kv_cache: dram.kv_cache, state: dram.state, activation: dram.activations, table: dram.tables };
   for (const [kind, [label, background]] of Object.entries(KINDS)) {
+    if (kind === "expert" && !experts) continue;
     const entry = add(byId("legend"), "span");
     add(entry, "i", "", { background });
     entry.append(kind in parts ? `${label} ${decimal(parts[kind])}` : label);
@@ -53,17 +56,51 @@ function showSummary() {
     [decimal(Math.max(0, weights.as_bf16 - weights.stored)), "saved against bf16"],
     [decimal(weights.read_per_token), `read for a token, of ${decimal(weights.stored)} of weights`],
     [summary.largest_context, "largest context that fits"],
-    [decimal(summary.per_slot.total), "for each slot"],
-    [decimal(summary.pool.bytes), `for a pool of ${summary.pool.positions} positions`],
-    ...(summary.pool.checkpoints ? [[decimal(summary.pool.checkpoint_bytes), "for checkpoints"]] : []),
-    ...(summary.drafts ? [[decimal(summary.drafts.bytes), `for drafts (${summary.drafts.source})`]] : []),
     [`${estimate.pessimistic_decode_tokens_per_s?.toFixed(1)} to ${estimate.decode_tokens_per_s?.toFixed(1)} tokens/s`, "estimated decoding"],
     [`${estimate.roofline_tokens_per_s?.toFixed(1)} tokens/s`, "roofline"],
+    ...(estimate.first_token_s ? [[`${estimate.first_token_s.toFixed(2)} s`, `estimated, to the first token after ${estimate.prompt_tokens}`]] : []),
   ]) {
     const box = add(byId("figures"), "div");
     add(box, "b", figure);
     add(box, "span", label);
   }
+}
+
+function showFacts(title, rows) {
+  const section = add(byId("facts"), "section");
+  add(section, "h2", title);
+  const table = add(section, "table");
+  for (const [label, figure] of rows.filter(Boolean)) {
+    const row = table.insertRow();
+    add(row, "th", label);
+    add(row, "td", figure);
+  }
+}
+
+function showParts() {
+  const percent = share => `${Math.round(100 * share)}%`;
+  if (experts) showFacts("Experts", [
+    ["in a layer", experts.count],
+    ["chosen by a token", experts.chosen],
+    ["stored", decimal(experts.bytes)],
+    ["read for a token", decimal(Math.round(experts.bytes * experts.chosen / experts.count))],
+  ]);
+  showFacts("KV pool", [
+    ["positions", `${pool.positions}, in ${pool.pages} pages`],
+    ["size", decimal(pool.bytes)],
+    ["slots", `${summary.slots}, at ${decimal(summary.per_slot.total)} each`],
+    pool.checkpoints && ["checkpoints", `${pool.checkpoints}, ${decimal(pool.checkpoint_bytes)} in all`],
+  ]);
+  if (drafts) showFacts("Drafts", [
+    [`up to ${drafts.most} a round, from ${drafts.source}`, decimal(drafts.bytes)],
+    ...drafts.speeds.map(speed => [`estimated if ${percent(speed.acceptance)} are accepted`, `${speed.tokens_per_s?.toFixed(1)} tokens/s`]),
+  ]);
+  if (chips > 1) showFacts("Chips", [
+    ["count", chips],
+    ["DRAM of each", `${decimal(summary.per_chip.total)} of ${decimal(summary.per_chip.capacity)}`],
+    ["exchanges, estimated", `${percent(estimate.exchange_share)} of a token's time`],
+  ]);
+  byId("whose").textContent = chips > 1 ? "Each chip's DRAM" : "DRAM";
 }
 
 function describe(map, space, event) {
@@ -86,7 +123,7 @@ function showMaps() {
     maps.push(map);
   };
   const top = Math.max(...summary.banks.flatMap(bank => [bank.capacity, bank.total]));
-  summary.banks.forEach((bank, index) =>
+  summary.banks.filter(bank => bank.chip === 0).forEach((bank, index) =>
     addMap("banks", `dram:${index}`, `bank ${index}: ${decimal(bank.total)}`, [0, top], bank.capacity));
   addMap("l1", "l1", `L1: ${binary(l1.total)}`, [0, Math.max(l1.capacity, l1.total)], l1.capacity);
   for (const [space, where, memory, unit, limit] of [
@@ -106,8 +143,8 @@ function showMaps() {
     add(byId("trace"), "option", `${trace.name}, ${trace.commands.length} commands`);
   }
   const draw = () => maps.forEach(map => map.show(data.traces[byId("trace").selectedIndex]));
-  // The last trace has the most rows, and so sets the size of the workspace.
-  byId("trace").selectedIndex = data.traces.length - 1;
+  // The trace with the most rows sets the size of the workspace.
+  byId("trace").selectedIndex = data.traces.findIndex(trace => trace.rows === summary.rows);
   byId("trace").onchange = window.onresize = draw;
   draw();
 }
@@ -144,6 +181,7 @@ function showTables() {
 }
 
 showSummary();
+showParts();
 showLayers();
 showTables();
 showMaps();

@@ -101,13 +101,17 @@ fn l1(out: &mut Formatter, Summary { l1, .. }: &Summary) -> Result {
     Ok(())
 }
 
-fn weights(out: &mut Formatter, Summary { weights, .. }: &Summary) -> Result {
+fn weights(out: &mut Formatter, Summary { weights, experts, .. }: &Summary) -> Result {
     writeln!(out, "\nWeights")?;
     let types = weights.types.iter().map(|each| (each.name.as_str(), &each.sizes));
     for (name, sizes) in types.chain([("total", &weights.all)]) {
         let growth = ratio(sizes.stored, sizes.in_file);
         let remark = format!("{growth:.3} times their size in the file; {}", count(sizes.tensors, "tensor"));
         row(out, &printable(name), gigabytes(sizes.stored), &remark)?;
+    }
+    if let Some(experts) = experts {
+        let choice = format!("a token chooses {} of a layer's {}", experts.chosen, experts.count);
+        row(out, "of experts", gigabytes(experts.bytes), &choice)?;
     }
     let share = format!("{:.1}% of their size in the file", 100.0 * ratio(weights.read_per_token, weights.all.in_file));
     row(out, "a token reads", gigabytes(weights.read_per_token), &share)?;

@@ -14,7 +14,7 @@ use crate::support::{Sandbox, chip};
 /// A token that the head's bias makes the likeliest by far, so that drafts are often right although the weights are random.
 const FAVOURITE: usize = 5;
 
-fn predictable(config: &Config, sandbox: &Sandbox, name: &str) {
+pub fn predictable(config: &Config, sandbox: &Sandbox, name: &str) {
     let (mut gguf, mut bias) = (config.gguf(), vec![0.0; config.vocabulary]);
     bias[FAVOURITE] = 8.7;
     // These leave the other logits close together.
@@ -42,7 +42,7 @@ fn attention_like(config: &Config) -> Config {
 }
 
 /// Each kind of sampling but the last leaves the favourite's rivals a chance.
-fn job(number: u32, length: usize, tokens: usize) -> Job {
+pub fn job(number: u32, length: usize, tokens: usize) -> Job {
     let mut job = Job::new([prompt(number.into(), length), vec![FAVOURITE as u32; 5]].concat(), tokens);
     let drawn = Sampling { temperature: 1.0, seed: [number, 1], ..Sampling::default() };
     job.sampling = match number % 4 {

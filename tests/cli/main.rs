@@ -6,6 +6,7 @@ mod batching;
 mod card_hazards;
 mod chat;
 mod check;
+mod chips;
 mod composed;
 mod converter;
 mod devices;

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use vttc_emulator::{Emulator, Options};
 use vttc_plan::CheckedPlan;
-use vttc_runtime::chip::{Chip, ChipError, Tile, Topology};
+use vttc_runtime::chip::{Chip, ChipError, Tile, Topology, Wiring};
 use vttc_runtime::{Device, Engine, Error};
 
 pub const SOFT_RESET: u64 = 0xFFB1_21B0;
 pub const ALL_HELD: [u8; 4] = 0x4_7800u32.to_le_bytes();
+const ETHERNET_ROW: u8 = 25;
 
 type Spoiler = Box<dyn FnMut(Tile, u64, &mut [u8]) + Send>;
 type Meddler<C> = Box<dyn FnMut(&mut C) + Send>;
@@ -89,7 +90,7 @@ impl<C: Chip + ?Sized> Chip for OddCard<C> {
 
     fn write(&mut self, tile: Tile, address: u64, bytes: &[u8]) -> Result<(), ChipError> {
         let is_bank = self.topology.banks.iter().any(|bank| bank.noc0 == tile);
-        assert!(is_bank || self.topology.columns.contains(&tile.x), "{tile:?} is fused off");
+        assert!(is_bank || tile.y == ETHERNET_ROW || self.topology.columns.contains(&tile.x), "{tile:?} is fused off");
         let mut bytes = bytes.to_vec();
         (self.spoil)(tile, address, &mut bytes);
         self.inner().write(tile, address, &bytes)
@@ -127,6 +128,14 @@ impl<C: Chip + ?Sized> Chip for OddCard<C> {
 
     fn set_busy(&mut self, busy: bool) -> Result<(), ChipError> {
         self.inner().set_busy(busy)
+    }
+
+    fn wiring(&self) -> Wiring {
+        self.inner().wiring()
+    }
+
+    fn shared_memory(&mut self) -> Result<u64, ChipError> {
+        self.inner().shared_memory()
     }
 }
 

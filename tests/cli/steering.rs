@@ -10,7 +10,7 @@ use crate::batching::{bits, host, hostile, job, load, prompt};
 use crate::support::{Sandbox, chip};
 
 /// Two whole chunks of the sampler, and a part of a block.
-const VOCABULARY: usize = 4200;
+pub const VOCABULARY: usize = 4200;
 
 fn compile(preset: &str) -> Arc<CheckedPlan> {
     let blocks = if preset.starts_with("llama") { 1 } else { 2 };
@@ -21,7 +21,7 @@ fn compile(preset: &str) -> Arc<CheckedPlan> {
 
 /// Allows a few tokens, which depend on the last. With a gate, it takes a message from that before each mask.
 #[derive(Clone, Debug, Default)]
-struct Scattered(Option<Arc<Mutex<Receiver<()>>>>);
+pub struct Scattered(Option<Arc<Mutex<Receiver<()>>>>);
 
 fn allowed(last: Option<u32>) -> Vec<u32> {
     let mut random = Random::new(last.map_or(0, |token| u64::from(token) + 1));
@@ -43,7 +43,7 @@ impl Masker for Scattered {
     }
 }
 
-fn masked(mut job: Job, grammar: Scattered) -> Job {
+pub fn masked(mut job: Job, grammar: Scattered) -> Job {
     job.grammar = Some(Arc::new(grammar));
     job
 }

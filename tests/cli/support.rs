@@ -60,10 +60,16 @@ pub fn ids(count: u32) -> String {
 
 /// What runs machine code in a test: `sim`, or else `emu`, with a notice that ttsim is missing.
 pub fn chip_name() -> &'static str {
-    if chip::simulator_path().is_some_and(|path| path.exists()) {
+    name_of_chips(1)
+}
+
+/// The same for a plan of so many chips.
+pub fn name_of_chips(count: usize) -> &'static str {
+    let library = |one: PathBuf| if count == 1 { one } else { one.with_file_name(format!("libttsim_bh_x{count}.so")) };
+    if chip::simulator_path().is_some_and(|path| library(path).exists()) {
         return "sim";
     }
-    vttc_testkit::not_run_on("ttsim");
+    vttc_testkit::not_run_on(&if count == 1 { "ttsim".into() } else { format!("ttsim of {count} chips") });
     "emu"
 }
 

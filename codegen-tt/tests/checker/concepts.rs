@@ -1,17 +1,14 @@
-//! What the format can say beyond what the compiler makes: other pages, narrower extents, weights that data chooses, and
-//! several chips.
+//! What the format can say beyond what the compiler makes: other pages, narrower extents, and weights that data chooses.
 
 use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
 use vttc_emulator::Emulator;
 use vttc_plan::mailbox::port;
-use vttc_plan::{
-    Access, Buffer, BufferId, Choice, Extent, Home, Kind, Manifest, Mode, Plan, PlanWriter, Segment, Word, Work,
-};
+use vttc_plan::{Access, BufferId, Choice, Extent, Home, Kind, Manifest, Mode, Plan, PlanWriter, Segment, Word, Work};
 use vttc_runtime::{Device, Engine, Error, HostOptions, Job, Pause, Token};
 
-use crate::rules::{command, refused, violations};
+use crate::rules::{command, refused};
 
 static GOOD: LazyLock<Plan> = LazyLock::new(|| {
     let (model, compiled) = crate::hybrid();
@@ -76,7 +73,7 @@ fn choose_weights(manifest: &mut Manifest) {
     let choice = |index: usize| Choice { by: Word { buffer: pages, offset: 8 + 4 * index as u32 }, alternatives: 2 };
     let Home::Streams { first_core, .. } = first.home else { panic!("a product's weights are streamed") };
     for (core, (_, offset, bytes)) in (first_core..).zip(GOOD.manifest().ranges(&first)) {
-        let segments = &mut manifest.chips[0].streams[core as usize % 4].segments;
+        let segments = &mut manifest.streams[core as usize % 4].segments;
         let (body, after) = (segments[0], offset + 2 * bytes);
         let chosen = |index| Segment { offset, bytes, choice: Some(choice(index)) };
         let before = Segment { bytes: offset - body.offset, ..body };
@@ -121,7 +118,7 @@ fn data_chooses_among_weights_and_cannot_leave_them() {
 fn a_chosen_segment_must_match_its_product() {
     fn chosen(manifest: &mut Manifest) -> &mut Segment {
         choose_weights(manifest);
-        &mut manifest.chips[0].streams[0].segments[1]
+        &mut manifest.streams[0].segments[1]
     }
     refused("is not next in the streams", |m| chosen(m).choice = None);
     refused("is not next in the streams", |m| chosen(m).choice.as_mut().unwrap().alternatives = 3);
@@ -133,26 +130,4 @@ fn a_chosen_segment_must_match_its_product() {
         let Work::Product(product) = &mut command(m, PAIR[0]).work else { panic!("it is not a product") };
         product.choice.as_mut().unwrap().alternatives = 3;
     });
-}
-
-/// Adds a chip that streams nothing, and has a buffer where chip 0 has its history.
-fn add_a_chip(manifest: &mut Manifest) {
-    let mut chip = manifest.chips[0].clone();
-    chip.streams.iter_mut().flat_map(|stream| &mut stream.segments).for_each(|segment| segment.bytes = 0);
-    manifest.chips.push(chip);
-    manifest.buffers.push(Buffer { chip: 1, ..manifest.buffer(manifest.ports[port::HISTORY]).clone() });
-}
-
-#[test]
-fn each_chip_has_memory_of_its_own() {
-    assert_eq!(violations(add_a_chip), [""; 0]);
-    refused("history overlaps history", |m| (add_a_chip(m), m.buffers.last_mut().unwrap().chip = 0));
-    refused("which is on another chip", |m| (add_a_chip(m), command(m, PAIR[0]).chip = 1));
-    refused("has other cores than chip 0", |m| (add_a_chip(m), m.chips[1].streams.pop()));
-    refused("buffer step is on a chip that does not exist", |m| m.buffers[m.ports[port::STEP].0 as usize].chip = 1);
-    refused("ffn_gate is on a chip that does not exist", |m| command(m, PAIR[0]).chip = 1);
-    refused("asks for 0 chips", |m| m.chips.clear());
-
-    let error = load(add_a_chip, Device::Host(HostOptions::default())).err().unwrap();
-    assert!(error.to_string().contains("is for several chips"), "{error}");
 }

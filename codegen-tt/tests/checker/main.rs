@@ -1,6 +1,7 @@
 //! The compiler against the plan checker: what it makes passes, and what is corrupted does not.
 
 mod concepts;
+mod exchanges;
 mod experts;
 mod fitting;
 mod mutations;
@@ -32,8 +33,12 @@ fn compile_model(model: &Model, options: &Options) -> Result<Compiled, Error> {
 
 /// A hybrid model with one block of each kind, on four cores.
 fn hybrid() -> (Model, Compiled) {
+    hybrid_on(1)
+}
+
+fn hybrid_on(chips: u32) -> (Model, Compiled) {
     let config = Config { blocks: 2, feed_forward: 256, vocabulary: 300, ..Config::preset("qwen35-q4_k_m") };
-    let options = Options { cores: 4, slots: 2, context: Context::Positions(64), ..Options::default() };
+    let options = Options { chips, cores: 4, slots: 2, context: Context::Positions(64), ..Options::default() };
     let (model, compiled) = compile(&config.gguf(), &options);
     (model, compiled.unwrap())
 }

@@ -76,7 +76,7 @@ fn mutate(manifest: &mut Manifest, random: &mut Random) {
             ((m.target, m.context, m.slots, m.vocabulary_size, m.state_versions, m.image), m.ports, m.row_sets) = part;
         }
         1 => {
-            let (trace, stream) = (any(&mut manifest.traces, random), any(&mut manifest.chips[0].streams, random));
+            let (trace, stream) = (any(&mut manifest.traces, random), any(&mut manifest.streams, random));
             let phase = any(&mut trace.phases, random);
             let mut part = (trace.rows, phase.needs, phase.segments.clone(), stream.clone());
             mutate_field(&mut part, random);

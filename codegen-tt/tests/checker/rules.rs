@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use vttc_codegen_tt::Compiled;
 use vttc_plan::lane::{CELLS, Inst, MatrixShape, Packing, Program, REGISTERS, S, SCALARS, Shortcut, Test, Transfer, V};
 use vttc_plan::mailbox::port;
 use vttc_plan::{
@@ -9,26 +10,37 @@ use vttc_plan::{
     Violations, WideProduct, Work,
 };
 
-static GOOD: LazyLock<(Sections, u64)> = LazyLock::new(|| {
-    let (_, compiled) = crate::hybrid();
-    let data_bytes = compiled.data_bytes();
-    (compiled.sections, data_bytes)
-});
+/// A sound plan's sections, and the bytes of its data.
+pub struct Good(Sections, u64);
 
-pub fn violations<T>(corrupt: impl FnOnce(&mut Manifest) -> T) -> Vec<String> {
-    let (mut sections, data_bytes) = GOOD.clone();
-    corrupt(&mut sections.manifest);
-    match vttc_plan::violations(&sections, Some(data_bytes)) {
-        Ok(()) => Vec::new(),
-        Err(Violations::Rules(found)) => found,
-        Err(error) => panic!("{error}"),
+static GOOD: LazyLock<Good> = LazyLock::new(|| Good::of(crate::hybrid().1));
+
+impl Good {
+    pub fn of(compiled: Compiled) -> Good {
+        let data_bytes = compiled.data_bytes();
+        Good(compiled.sections, data_bytes)
+    }
+
+    pub fn violations<T>(&self, corrupt: impl FnOnce(&mut Manifest) -> T) -> Vec<String> {
+        let mut sections = self.0.clone();
+        corrupt(&mut sections.manifest);
+        match vttc_plan::violations(&sections, Some(self.1)) {
+            Ok(()) => Vec::new(),
+            Err(Violations::Rules(found)) => found,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    #[track_caller]
+    pub fn refused<T>(&self, words: &str, corrupt: impl FnOnce(&mut Manifest) -> T) {
+        let found = self.violations(corrupt);
+        assert!(found.iter().any(|violation| violation.contains(words)), "no {words:?} in {found:#?}");
     }
 }
 
 #[track_caller]
 pub fn refused<T>(words: &str, corrupt: impl FnOnce(&mut Manifest) -> T) {
-    let found = violations(corrupt);
-    assert!(found.iter().any(|violation| violation.contains(words)), "no {words:?} in {found:#?}");
+    GOOD.refused(words, corrupt);
 }
 
 fn first(manifest: &mut Manifest, kind: Kind) -> &mut Buffer {
@@ -41,7 +53,7 @@ fn body(manifest: &mut Manifest) -> &mut Vec<Command> {
 }
 
 fn streams(manifest: &mut Manifest) -> &mut Vec<Stream> {
-    &mut manifest.chips[0].streams
+    &mut manifest.streams
 }
 
 pub fn command<'m>(manifest: &'m mut Manifest, name: &str) -> &'m mut Command {
@@ -89,7 +101,7 @@ fn transfer(operand: usize) -> Transfer {
 
 #[test]
 fn the_uncorrupted_plan_passes() {
-    assert_eq!(violations(|_| ()), [""; 0]);
+    assert_eq!(GOOD.violations(|_| ()), [""; 0]);
 }
 
 #[test]
@@ -100,7 +112,7 @@ fn limits() {
     refused("phases", |m| m.traces[0].phases = vec![m.traces[0].phases[0].clone(); 64]);
     refused("segments", |m| streams(m)[0].segments = vec![streams(m)[0].segments[0]; 1 << 20]);
     refused("ranges", |m| offsets(operand(m, 1)).resize(1 << 21, 0));
-    let flood = violations(|m| program(m).code = vec![Inst::Splat { to: V(u16::MAX), value: S(0) }; 100_000]);
+    let flood = GOOD.violations(|m| program(m).code = vec![Inst::Splat { to: V(u16::MAX), value: S(0) }; 100_000]);
     assert!((1..20_000).contains(&flood.len()), "{} violations were kept", flood.len());
 }
 
@@ -244,7 +256,7 @@ fn lane_programs() {
         left: S(0),
         right: S(right),
     };
-    assert_eq!(violations(|m| program(m).code.push(multiply(CELLS - 4, 8, 256, 0))), [""; 0]);
+    assert_eq!(GOOD.violations(|m| program(m).code.push(multiply(CELLS - 4, 8, 256, 0))), [""; 0]);
     let misplaced = [(2, 8, 16), (CELLS - 4, 16, 16), (u16::MAX - 3, 8, 16)];
     for (cell, rows, depth) in misplaced.into_iter().chain([(0, 0, 16), (0, 4, 16), (0, 8, 0), (0, 8, 24), (0, 8, 272)])
     {
@@ -314,7 +326,7 @@ fn write_in_parts(manifest: &mut Manifest, parts: [(u32, u32); 2]) {
 
 #[test]
 fn accesses_count_only_for_their_own_records() {
-    assert_eq!(violations(|m| write_in_parts(m, [(0, 1), (1, 1)])), [""; 0]);
+    assert_eq!(GOOD.violations(|m| write_in_parts(m, [(0, 1), (1, 1)])), [""; 0]);
     refused("writes residual while", |m| write_in_parts(m, [(0, 2), (1, 1)]));
     refused("does not find residual", |m| write_in_parts(m, [(0, 1), (1, 0)]));
 }

@@ -53,8 +53,9 @@ impl Machine {
 
     /// When a request's bytes have crossed PCIe.
     pub(super) fn cross_pcie(&mut self, request: &Request, time: u64) -> u64 {
-        let clocks = (request.near.len() as u64).div_ceil(self.parameters.pcie_rate);
         let direction = usize::from(request.kind == Kind::Write);
+        let rate = [self.parameters.pcie_read_rate, self.parameters.pcie_write_rate][direction];
+        let clocks = (request.near.len() as u64).div_ceil(rate);
         self.seat.as_mut().map_or(time, |seat| take(&mut seat.pcie_free_at[direction], time, clocks) + clocks)
     }
 

@@ -68,6 +68,10 @@ impl Request {
         Request::new(0x2091, (to.bits(), address), (own.bits(), reply), 0x107C)
     }
 
+    pub fn set(own: Tile, to: Tile, register: u32, value: u32) -> Request {
+        Request::new(0x209A, (to.bits(), register), (own.bits(), 0), 15).with(40, value)
+    }
+
     pub fn with(mut self, offset: u32, value: u32) -> Request {
         self.0.iter_mut().filter(|register| register.0 == offset).for_each(|register| register.1 = value);
         self

@@ -1,6 +1,7 @@
 //! Other people's measurements on cards, re-created as programs. `docs/emulator.md` has the table and the sources.
 
 mod dram;
+mod links;
 mod noc;
 mod one_core;
 
@@ -56,7 +57,14 @@ fn start(asm: &mut Asm) -> &mut Asm {
 
 /// Runs the programs together, and returns the clock at the start and at the end of each.
 fn run(programs: impl IntoIterator<Item = (Tile, RiscV, Asm)>) -> Vec<[f64; 2]> {
-    let mut rig = Rig::emulated(Options { mode: Mode::TimingOnly, ..Options::default() });
+    run_on(Rig::emulated(timing_only()), programs)
+}
+
+fn timing_only() -> Options {
+    Options { mode: Mode::TimingOnly, ..Options::default() }
+}
+
+fn run_on(mut rig: Rig, programs: impl IntoIterator<Item = (Tile, RiscV, Asm)>) -> Vec<[f64; 2]> {
     let mut stamps = Vec::new();
     for (tile, riscv, mut asm) in programs {
         let address = STAMPS + 8 * riscv as u32;
@@ -78,7 +86,8 @@ fn clocks(programs: impl IntoIterator<Item = (Tile, RiscV, Asm)>) -> f64 {
 }
 
 fn rows() -> Vec<(u32, Vec<Figure>)> {
-    let mut rows = Vec::from_iter(dram::rows().into_iter().chain(noc::rows()).chain(one_core::rows()));
+    let mut rows =
+        Vec::from_iter(dram::rows().into_iter().chain(noc::rows()).chain(one_core::rows()).chain(links::rows()));
     rows.sort_by_key(|(row, _)| *row);
     rows
 }
@@ -107,7 +116,8 @@ fn one_set_of_parameters_matches_the_cards() {
             matched.push(row);
         }
     }
-    let has_the_main_rows = [1, 2, 3, 9, 10, 11, 14, 29].iter().chain(&CLOSE_ROWS).all(|row| matched.contains(row));
+    let has_the_main_rows =
+        [1, 2, 3, 9, 10, 11, 14, 29, 30, 32, 33, 34, 35].iter().chain(&CLOSE_ROWS).all(|row| matched.contains(row));
     assert!(matched.len() >= 18 && has_the_main_rows, "only rows {matched:?} match:\n{table}");
     assert_in_manual(&table);
 }

@@ -1,6 +1,9 @@
+use rustix::fs::OFlags;
+use vttc_isa::ethernet;
+
 use super::fake::{ALLOCATED_AT, Fake, Machine, PINNED_AT};
-use super::system::System;
-use super::{list, open};
+use super::system::{DeviceFile, System};
+use super::{list, open, open_together, ports};
 use crate::chip::{BankPorts, Chip, ChipError, HOST_MEMORY_BYTES, Sensors, Tile};
 
 const CORE: Tile = Tile { x: 1, y: 2 };
@@ -294,4 +297,53 @@ fn listing_describes_a_card_without_waking_it() {
     assert_eq!(info.firmware_version.as_deref(), Some("19.2.1.0"));
     assert_eq!(info.sensors, Some(Sensors { celsius: 47.5, clock_mhz: 800 }));
     assert_eq!(fake.machine().power, 0);
+}
+
+/// Each is a card of its own.
+struct Cards(Vec<Fake>);
+
+impl System for Cards {
+    fn devices(&self) -> Vec<usize> {
+        (0..self.0.len()).collect()
+    }
+
+    fn open(&self, index: usize, flags: OFlags) -> rustix::io::Result<Box<dyn DeviceFile>> {
+        self.0[index].open(0, flags)
+    }
+}
+
+#[test]
+fn a_busy_card_is_named_and_the_others_stay_untouched() {
+    let cards = Cards(vec![p150(), p150()]);
+    let _other_program = open(&cards, 1).unwrap();
+    assert_says(open_together(&cards, &[0, 1]), &["/dev/tenstorrent/1", "another"]);
+    let first = cards.0[0].machine();
+    assert_eq!((first.open_files, first.memory.len()), (0, 0));
+}
+
+#[test]
+fn each_card_pins_the_memory_that_they_share_or_says_why_it_cannot() {
+    let cards = Cards(vec![p150(), p150()]);
+    cards.0[0].machine().iommu = true;
+    let mut chips = open_together(&cards, &[0, 1]).unwrap();
+    assert_eq!(chips[0].shared_memory().unwrap(), PINNED_AT);
+    assert_says(chips[1].shared_memory(), &["/dev/tenstorrent/1", "no IOMMU", "huge page"]);
+}
+
+#[test]
+fn only_a_card_with_ethernet_is_asked_for_its_ports_and_its_firmware_is_spared() {
+    assert_eq!(ports(&p150(), 0).unwrap(), []);
+    let (fake, tile) = (p150(), Tile { x: 24, y: ethernet::ROW });
+    fake.machine().tags.push((35, 0x3EDF));
+    let published = [(ethernet::PORT_STATE, ethernet::port::UP), (ethernet::LINK_IS_UP, 1), (ethernet::FAR_END + 8, 7)];
+    fake.machine().memory.extend(published.map(|(address, word)| ((tile, address.into()), word)));
+    let up: Vec<_> =
+        ports(&fake, 0).unwrap().into_iter().filter_map(|port| Some((port.tile, port.ends?[1].board))).collect();
+    assert_eq!(up, [(tile, 7)]);
+
+    let mut chip = open(&fake, 0).unwrap();
+    chip.write(tile, ethernet::FREE.start.into(), &[0; 16]).unwrap();
+    for address in [0x6000, ethernet::FREE.end.into(), SOFT_RESET] {
+        assert_says(chip.write(tile, address, &[0; 4]), &["its firmware has that"]);
+    }
 }
