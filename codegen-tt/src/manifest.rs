@@ -87,9 +87,10 @@ pub fn manifest(placed: &Placed, routines: &Routines, code: &Code, vocabulary: u
 }
 
 fn stream(stream: &vttc_passes::Stream, bank: BankId) -> Stream {
-    let segments = stream.segments.iter().scan(stream.start.0, |next, &bytes| {
-        Some(Segment { offset: std::mem::replace(next, *next + bytes), bytes, choice: None })
-    });
+    let segments = stream
+        .segments
+        .iter()
+        .scan(stream.start.0, |next, &bytes| Some(Segment { offset: std::mem::replace(next, *next + bytes), bytes }));
     Stream { bank: bank.0, segments: segments.collect() }
 }
 

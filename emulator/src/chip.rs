@@ -245,9 +245,10 @@ impl Emulator {
             Node::Dram { bank, .. } => {
                 machine.banks[bank].read(span("a DRAM bank", BANK_BYTES, address, bytes.len())?.start, bytes);
             }
-            // Only the firmware's RISC-V runs.
-            Node::Ethernet(_) if (address, bytes.len()) == (SOFT_RESET.into(), 4) => {
-                bytes.copy_from_slice(&0x4_7000u32.to_le_bytes())
+            // Only the firmware's RISC-V runs, and the queues are as it leaves them.
+            Node::Ethernet(_) if bytes.len() == 4 && ethernet::STATE_REGISTERS.map(u64::from).contains(&address) => {
+                let mode = ethernet::RELIABLE_MODE.into_iter().find(|&(register, _)| address == register.into());
+                bytes.copy_from_slice(&mode.map_or(0x4_7000, |(_, bit)| bit).to_le_bytes())
             }
             node @ Node::Ethernet(_) => {
                 let (seat, range) =

@@ -44,7 +44,7 @@ fn cabled(options: Options, chips: usize, cables: &[[usize; 2]]) -> (Vec<Emulato
         let hostile_seed = options.hostile_seed.map(|seed| seed ^ (chip as u64) << 32);
         let mut emulator = Emulator::new(Options { hostile_seed, ..options });
         emulator.machine.seat = Some(Seat::new(fabric.clone(), chip));
-        (emulator.wiring.has_ethernet, emulator.wiring.counts_writes) = (true, true);
+        (emulator.wiring.has_ethernet, emulator.wiring.shows_queues) = (true, true);
         emulator
     };
     ((0..chips).map(chip).collect(), fabric)

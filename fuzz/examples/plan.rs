@@ -27,8 +27,8 @@ const HEADER_BYTES: usize = 136;
 const STEPS: usize = 8;
 
 static GOOD: LazyLock<Plan> = LazyLock::new(|| {
-    let model = vttc_frontend::open_gguf_bytes(vttc_fuzz::tiny("qwen35-f32").gguf().to_bytes()).unwrap();
-    let (mut compiled, file) = (vttc_fuzz::compile(&model).unwrap(), tempfile::tempfile().unwrap());
+    let model = vttc_frontend::open_gguf_bytes(vttc_fuzz::tiny("qwen35moe-f32").gguf().to_bytes()).unwrap();
+    let (mut compiled, file) = (vttc_fuzz::compile(&model, 2).unwrap(), tempfile::tempfile().unwrap());
     compiled.notes.graphs.clear();
     compiled.sections.notes = serde_json::to_vec(&compiled.notes).unwrap();
     Plan::map(&compiled.write(file, &|name, rows| model.rows(name, rows), &|_| Ok(())).unwrap()).unwrap()

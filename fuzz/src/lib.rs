@@ -23,7 +23,7 @@ pub fn tiny(preset: &str) -> Config {
     Config { blocks, hidden: 32, feed_forward: 32, heads: 2, kv_heads: 1, vocabulary: 300, ..config }
 }
 
-pub fn compile(model: &Model) -> Result<Compiled, Error> {
+pub fn compile(model: &Model, chips: u32) -> Result<Compiled, Error> {
     let source = Source {
         name: &model.name,
         architecture: &model.architecture,
@@ -32,6 +32,6 @@ pub fn compile(model: &Model) -> Result<Compiled, Error> {
         vocabulary: serde_json::to_vec(&model.vocabulary).unwrap(),
         skipped: Vec::new(),
     };
-    let options = Options { cores: 3, slots: 2, context: Context::Positions(32), ..Options::default() };
+    let options = Options { chips, cores: 3, slots: 2, context: Context::Positions(32), ..Options::default() };
     vttc_codegen_tt::compile(source, &options)
 }

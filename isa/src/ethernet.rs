@@ -13,6 +13,8 @@ pub const FREE: Range<u32> = 0x1_0000..0x7_0000;
 
 /// The registers of the third queue for sending. Firmware leaves it in the mode that repeats a packet until it is acknowledged.
 const QUEUE: u32 = 0xFFB9_2000;
+/// The control registers of that queue and of the one that receives from it, each with the bit that this mode sets.
+pub const RELIABLE_MODE: [(u32, u32); 2] = [(QUEUE, 1), (0xFFB9_6000, 2)];
 pub const COMMAND: u32 = QUEUE + 0x04;
 pub const STATUS: u32 = QUEUE + 0x08;
 /// These three are multiples of 16. The destination is in the L1 of the link's far tile.
@@ -28,6 +30,9 @@ pub const UNFINISHED_WRITES: u32 = 0xFFB9_6050;
 
 /// In the soft reset register. If the second RISC-V runs, another program owns the link.
 pub const SECOND_RISCV_HELD: u32 = 1 << 12;
+
+/// The registers that the host reads.
+pub const STATE_REGISTERS: [u32; 3] = [crate::tile::SOFT_RESET, RELIABLE_MODE[0].0, RELIABLE_MODE[1].0];
 
 /// One of [`port`].
 pub const PORT_STATE: u32 = 0x7_CC04;

@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use crate::{Buffer, Manifest, v1};
+use crate::{Buffer, Manifest, abi, v1};
 
 pub const VERSION: u32 = 2;
 const MAGIC: [u8; 8] = *b"VTTCPLAN";
@@ -186,7 +186,10 @@ fn parse(bytes: &[u8]) -> Result<(Sections, u32, Section), Error> {
     }
     let version = header.version.get();
     let manifest = if version == 1 { v1::decode(manifest) } else { postcard::from_bytes(manifest) };
-    let manifest = manifest.map_err(|error| Error::Malformed(error.to_string()))?;
+    let manifest: Manifest = manifest.map_err(|error| Error::Malformed(error.to_string()))?;
+    if version > 1 && (manifest.pool_pages.is_none() || manifest.image.released != abi::RELEASED) {
+        return Err(Error::Malformed("it has settings that only format 1 can have".into()));
+    }
     let sections = Sections { manifest, code: code.to_vec(), vocabulary: vocabulary.to_vec(), notes: notes.to_vec() };
     Ok((sections, version, header.sections[DATA]))
 }

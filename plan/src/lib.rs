@@ -22,9 +22,8 @@ pub mod v1;
 pub use check::{CheckedPlan, Violations, check, violations};
 pub use file::{Error, Plan, PlanWriter, Sections, VERSION, is_plan};
 pub use model::{
-    Access, Addend, Buffer, BufferId, Choice, Command, Extent, Home, Image, Kind, Lifetime, Manifest, Members, Mode,
-    Overlays, Phase, Place, Product, ProductOperands, RowSet, RowSetId, Segment, Stream, Trace, WideProduct, Word,
-    Work,
+    Access, Addend, Buffer, BufferId, Command, Extent, Home, Image, Kind, Lifetime, Manifest, Members, Mode, Overlays,
+    Phase, Place, Product, ProductOperands, RowSet, RowSetId, Segment, Stream, Trace, WideProduct, Word, Work,
 };
 pub use target::Target;
 

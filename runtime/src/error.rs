@@ -28,8 +28,9 @@ pub enum Error {
     #[error("{cores} stuck in {commands}; reset the card and run `vttc devices --selftest`")]
     Stuck { cores: String, commands: String },
     #[error(
-        "the plan was compiled with --chips {wanted}, and the device has {given}; give it that many, as in --device tt:0,1 for \
-         two, or compile the model again with --chips {given}"
+        "the plan was compiled with --chips {wanted}, and the device has {given}; give it that many, as in --device \
+         tt:{}, or compile the model again with --chips {given}",
+        (0..*wanted).map(|index| index.to_string()).collect::<Vec<_>>().join(",")
     )]
     ChipCount { wanted: usize, given: usize },
     /// Several chips cannot work together. The text names the cause and the way out.

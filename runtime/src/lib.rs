@@ -1,6 +1,8 @@
 //! Loads and replays plans. It knows no model, graph or kernel.
 //!
 //! An [`Engine`] holds one plan on one [`Device`]. It takes [`Job`]s and gives back their tokens as [`Update`]s.
+//!
+//! What `examples/replay.rs` uses stays as it is between releases. The rest is public only for vttc's other crates.
 
 mod cache;
 pub mod chip;

@@ -5,7 +5,7 @@ use vttc_testkit::Config;
 use crate::files::change_plan;
 use crate::support::{Sandbox, ids};
 
-const NOTHING: u32 = 0x13;
+pub const NOTHING: u32 = 0x13;
 
 /// Runs of instructions, by how each starts. Those marked with `-` are taken out.
 const WAITS: [(&str, &[&str]); 22] = [
@@ -42,6 +42,22 @@ const UNITS: [(&str, u32); 5] = [
     ("the SFPU", 0x800 << 2),
 ];
 
+/// The lines of `dump --after code` that have an address.
+pub fn instructions(listing: &str) -> Vec<(u32, &str)> {
+    let lines = listing.lines().filter_map(|line| line.split_once("  "));
+    lines.map(|(address, text)| (u32::from_str_radix(address, 16).unwrap(), text)).collect()
+}
+
+/// As [`change_plan`], for some words of the machine code.
+pub fn change_code(sandbox: &Sandbox, addresses: &[u32], change: &dyn Fn(u32) -> u32) {
+    change_plan(sandbox, |sections| {
+        for address in addresses {
+            let word = &mut sections.code.as_chunks_mut().0[(address - sections.manifest.image.base) as usize / 4];
+            *word = change(u32::from_le_bytes(*word)).to_le_bytes();
+        }
+    });
+}
+
 #[test]
 fn every_kind_of_wait_is_missed_when_it_is_gone() {
     // Each core's weights must be more than its ring holds.
@@ -51,9 +67,7 @@ fn every_kind_of_wait_is_missed_when_it_is_gone() {
     assert!(run("plan.bin").status.success());
 
     let listing = sandbox.ok("dump plan.bin --after code");
-    let code: Vec<(u32, &str)> = (listing.lines().filter_map(|line| line.split_once("  ")))
-        .map(|(address, text)| (u32::from_str_radix(address, 16).unwrap(), text))
-        .collect();
+    let code = instructions(&listing);
     let marked = |pattern: &[&str]| -> Vec<u32> {
         let runs = code.windows(pattern.len()).map(|run| run.iter().zip(pattern));
         let found =
@@ -63,12 +77,7 @@ fn every_kind_of_wait_is_missed_when_it_is_gone() {
     let mut unnoticed = Vec::new();
     let mut try_without = |what: &'static str, addresses: Vec<u32>, change: &dyn Fn(u32) -> u32| {
         assert!(!addresses.is_empty(), "the code has no wait for {what}");
-        change_plan(&sandbox, |sections| {
-            for address in addresses {
-                let word = &mut sections.code.as_chunks_mut().0[(address - sections.manifest.image.base) as usize / 4];
-                *word = change(u32::from_le_bytes(*word)).to_le_bytes();
-            }
-        });
+        change_code(&sandbox, &addresses, change);
         let report = String::from_utf8(run("changed.bin").stderr).unwrap();
         println!("{what}: {report}");
         if !(["race", "stale", "fence", "deadlock", "send register", "semaphore", "ZEROACC", "invalidated"]

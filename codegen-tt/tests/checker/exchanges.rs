@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use vttc_plan::exchange::{Exchange, Form, Gathering};
 use vttc_plan::mailbox::port;
-use vttc_plan::{Command, Manifest, Mode, RowSetId, Work};
+use vttc_plan::{Access, Command, Manifest, Mode, RowSetId, Work};
 
 use crate::rules::{self, Good, command};
 
@@ -27,7 +27,10 @@ fn gathering(manifest: &mut Manifest) -> &mut Gathering {
 fn the_chips_must_agree_on_each_step() {
     assert_eq!(GOOD.violations(|_| ()), [""; 0]);
     GOOD.refused("does not hand each step", |m| m.traces[0].phases[0].commands.pop());
-    GOOD.refused("changes the step", |m| command(m, "blk.0.ffn_up").operands[0].mode = Mode::Update);
+    GOOD.refused("changes the step", |m| {
+        let operands = &mut command(m, "blk.0.attn_norm").operands;
+        operands.push(Access { mode: Mode::Update, ..operands[0] });
+    });
     GOOD.refused("may differ on the set of rows", |m| m.row_sets[0].count.buffer = m.ports[port::PAGES]);
     GOOD.refused("there is no other chip", |m| m.chips = 1);
     GOOD.refused("asks for 3 chips", |m| m.chips = 3);
@@ -46,6 +49,10 @@ fn an_exchange_must_fill_its_result() {
     refused(|m| gathering(m).form = Form::Panels(2));
     refused(|m| exchange(m).operands[Gathering::RESULT].mode = Mode::Read);
     refused(|m| exchange(m).operands.truncate(Gathering::X));
+    refused(|m| {
+        let operands = &mut exchange(m).operands;
+        operands.push(operands[Gathering::RESULT]);
+    });
     GOOD.refused("the cores that carry messages", |m| exchange(m).items -= 1);
 }
 
@@ -58,6 +65,15 @@ fn an_exchange_needs_a_barrier_on_both_sides() {
             let at = body.iter().position(|command| command.name == name).unwrap();
             body[at + after - 1].barrier = false;
         });
-        assert!(found.iter().any(|violation| violation.contains("barrier")), "{found:#?}");
+        assert!(found.iter().any(|violation| violation.contains("does not find")), "{found:#?}");
     }
+}
+
+#[test]
+fn a_stage_has_only_one_exchange() {
+    GOOD.refused("has 2 exchanges", |manifest| {
+        let twin = Command { barrier: false, ..exchange(manifest).clone() };
+        let body = &mut manifest.traces[1].phases[0].commands;
+        body.insert(body.iter().position(|command| command.name == twin.name).unwrap(), twin);
+    });
 }

@@ -32,6 +32,7 @@ fn phase(manifest: &Manifest, trace: &Trace, phase: &Phase, found: &mut Vec<Stri
     let name = format!("phase {} of trace {}", phase.name, trace.name);
     require!(found, phase.commands.last().is_some_and(|last| last.barrier), "{name} does not end at a barrier");
     experts::early_starts(phase, found);
+    exchange::one_at_a_time(phase, found);
     // No command reads the count for it, so that must be in a buffer that always holds something.
     let is_decided = phase.needs.is_none_or(|id| {
         let set = manifest.row_sets.get(id.0 as usize);
@@ -66,11 +67,11 @@ fn accesses(manifest: &Manifest, command: &Command, found: &mut Vec<String>) -> 
     found.len() == before
 }
 
-/// The words that give a command its rows and its weights must be among what it reads.
+/// The words that give a command its rows must be among what it reads.
 fn steering(manifest: &Manifest, command: &Command, found: &mut Vec<String>) -> bool {
     let (name, before) = (&command.name, found.len());
     let product = command.work.product();
-    let mut words: Vec<Word> = product.and_then(|product| product.choice).map(|choice| choice.by).into_iter().collect();
+    let mut words: Vec<Word> = Vec::new();
     for id in command.per_row.into_iter().chain(product.map(|product| product.rows)) {
         let set = manifest.row_sets.get(id.0 as usize);
         require!(found, set.is_some(), "command {name} takes a set of rows that does not exist");

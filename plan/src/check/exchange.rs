@@ -10,7 +10,7 @@ use crate::exchange::{Exchange, Form, Gathering, MESSAGE_BYTES};
 use crate::experts::MAX_CHOSEN;
 use crate::mailbox::port;
 use crate::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
-use crate::{Access, Command, Extent, Home, Manifest, Mode, RowSetId, Trace, Work};
+use crate::{Access, Command, Extent, Home, Manifest, Mode, Phase, RowSetId, Trace, Work};
 
 /// More than any row has, and few enough that no index overflows.
 const MAX_VALUES: u32 = 1 << 24;
@@ -35,6 +35,14 @@ pub(super) fn lockstep(manifest: &Manifest, found: &mut Vec<String>) {
     }
 }
 
+/// Couriers take turns on a link only within one exchange, so two would race for its queue.
+pub(super) fn one_at_a_time(phase: &Phase, found: &mut Vec<String>) {
+    for stage in phase.stages() {
+        let exchanges = stage.iter().filter(|command| matches!(command.work, Work::Exchange(_))).count();
+        require!(found, exchanges <= 1, "the stage of {} has {exchanges} exchanges", stage[0].name);
+    }
+}
+
 pub(super) fn check(manifest: &Manifest, trace: &Trace, command: &Command, op: Exchange, found: &mut Vec<String>) {
     let (name, cores) = (&command.name, manifest.cores());
     require!(found, manifest.chips > 1, "command {name} is an exchange, and there is no other chip");
@@ -42,9 +50,10 @@ pub(super) fn check(manifest: &Manifest, trace: &Trace, command: &Command, op: E
     let has_couriers = (command.items, command.first_core, command.per_row) == (items, cores - items, None);
     require!(found, has_couriers, "exchange {name} does not run on the cores that carry messages");
     let has_step = command.operands.first().is_some_and(|access| access.buffer == manifest.ports[port::STEP]);
+    let written = command.operands.iter().filter(|access| access.writes()).count();
     let is_sound = match op {
-        Exchange::Step => fits_one_message(manifest, &command.operands),
-        Exchange::Rows(gathering) => is_known(manifest, gathering) && has_room(manifest, trace, command, gathering),
+        Exchange::Step => written == 2 && fits_one_message(manifest, &command.operands),
+        Exchange::Rows(op) => written == 1 && is_known(manifest, op) && has_room(manifest, trace, command, op),
     };
     require!(found, has_step && is_sound, "exchange {name} does not fill its result from the chips' shares");
 }

@@ -10,8 +10,7 @@
 //! - each record that is read of an activation was written in an earlier stage, and has not been overwritten since,
 //!   whichever phases are skipped;
 //! - the commands of a stage do not write records that another of them reads or writes;
-//! - the segments that a phase takes of each stream are exactly the bands that its products take, in that order, and
-//!   every alternative of a chosen segment lies inside its buffer;
+//! - the segments that a phase takes of each stream are exactly the bands that its products take, in that order;
 //! - a product of experts has a record for every band of every expert, and for every group and choice that a step can have;
 //! - all chips run the same steps, and so meet at every exchange, which fills all of its result from shares that are there;
 //! - lane programs name only registers, operands and targets that exist, and use each operand as its command says.

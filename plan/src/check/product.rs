@@ -42,7 +42,7 @@ fn operands<'c>(
     let (columns, layout) = (product.columns as usize, product.activations());
     let band_bytes = format.band_bytes(if product.by_tile { TILE_COLUMNS } else { columns });
     let x = Extent::leading(columns.div_ceil(TILE_COLUMNS) as u32 * layout.panels());
-    let takes_start = product.choice.is_none() && !layout.has_panels();
+    let takes_start = !layout.has_panels();
     product.operands(&command.operands).filter(|operands| {
         touches(operands.weights, Mode::Read, band_bytes, weights)
             // A draft may take just the first bands of the head.
@@ -63,8 +63,8 @@ pub(super) fn check_wide(
     found: &mut Vec<String>,
 ) {
     let (name, WideProduct { product, first_band, bands }) = (&command.name, wide);
-    let is_wide = product.activations().has_panels() && product.choice.is_none();
-    let Some(format) = format_of(manifest, trace, command, product).filter(|_| is_wide) else {
+    let Some(format) = format_of(manifest, trace, command, product).filter(|_| product.activations().has_panels())
+    else {
         return found.push(format!("command {name} is a product of an unknown kind"));
     };
     let records = first_band / RECORD_BANDS..first_band.saturating_add(bands).div_ceil(RECORD_BANDS);
@@ -95,8 +95,7 @@ pub(super) fn check(manifest: &Manifest, trace: &Trace, command: &Command, produ
         return found.push(format!("the items of {name} do not match the shape of its product"));
     }
 
-    let matrices = product.choice.map_or(1, |choice| choice.alternatives);
-    let weights = Extent { rows: matrices, ..Extent::leading(command.items) };
+    let weights = Extent::leading(command.items);
     let rows = manifest.row_set(product.rows).most.min(trace.rows);
     let operands = operands(manifest, command, (product, format), Touched { weights, records: 0..filled, rows });
     let Some(operands) = operands.filter(|_| command.operands.iter().filter(|access| access.writes()).count() == 1)

@@ -2,7 +2,7 @@
 //! must be the ones that the products expect.
 
 use super::require;
-use crate::{Choice, Manifest, Phase, Segment, Stream, Work};
+use crate::{Manifest, Phase, Segment, Stream, Work};
 
 pub(super) fn check(manifest: &Manifest, found: &mut Vec<String>) {
     let count = manifest.streams[0].segments.len();
@@ -34,12 +34,11 @@ fn phase(manifest: &Manifest, phase: &Phase, found: &mut Vec<String>) -> bool {
         let Some(operands) = product.operands(&command.operands) else { continue };
         let weights = manifest.buffer(operands.weights.buffer);
         let spread = manifest.spread(&weights.home);
-        // Only then does each core have the same share of every alternative.
-        let mut in_order = product.choice.is_none() || command.items.is_multiple_of(spread);
+        let mut in_order = true;
         for (turn, (_, address, _)) in (0..command.items).zip(manifest.ranges(weights)) {
             let bytes = u64::from((command.items - turn).div_ceil(spread)) * u64::from(weights.record_bytes);
             let core = (command.first_core + turn) % manifest.cores();
-            in_order &= cursors[core as usize].take(address, bytes, product.choice);
+            in_order &= cursors[core as usize].take(address, bytes);
         }
         require!(found, in_order, "{} is not next in the streams when {} runs", weights.name, command.name);
     }
@@ -65,12 +64,11 @@ impl<'a> Cursor<'a> {
         self.rest.first().copied()
     }
 
-    /// Returns whether these bytes come next. A chosen segment holds the weights of one product. Any other product's may go
-    /// on into the next segment.
-    fn take(&mut self, mut address: u64, mut bytes: u64, choice: Option<Choice>) -> bool {
+    /// Returns whether these bytes come next. They may go on into the next segment.
+    fn take(&mut self, mut address: u64, mut bytes: u64) -> bool {
         while let Some(segment) = self.current() {
-            let (part, fits) = (bytes.min(segment.bytes - self.taken), choice.is_none() || bytes == segment.bytes);
-            let is_next = fits && segment.choice == choice && segment.offset.checked_add(self.taken) == Some(address);
+            let part = bytes.min(segment.bytes - self.taken);
+            let is_next = segment.offset.checked_add(self.taken) == Some(address);
             self.taken += part;
             (address, bytes) = (address.saturating_add(part), bytes - part);
             if !is_next || bytes == 0 {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{BufferId, Choice, RowSetId};
+use super::{BufferId, RowSetId};
 use crate::activations::Activations;
 
 /// One op, as independent items that are dealt out to the cores in turn. Those of a product go where its weights are.
@@ -110,8 +110,6 @@ pub struct Product {
     /// An item is then one tile, and the weights have a record for each. What tile t adds to band n of the b bands
     /// goes to band `t * b + n` of the result.
     pub by_tile: bool,
-    /// The weights are then several matrices, one after the other, and this says which to take.
-    pub choice: Option<Choice>,
 }
 
 /// A product with activations that come in panels. It reads its weights by their addresses, and not through the rings.

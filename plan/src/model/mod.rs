@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::buffers::{Buffer, BufferId, Home, Kind, Lifetime, Place, Word};
 pub use self::commands::{Access, Addend, Command, Extent, Mode, Product, ProductOperands, WideProduct, Work};
-pub use self::streams::{Choice, Segment, Stream};
+pub use self::streams::{Segment, Stream};
 pub use self::traces::{Members, Phase, RowSet, RowSetId, Trace};
 use crate::lane::Program;
 use crate::{Target, mailbox};

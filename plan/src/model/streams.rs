@@ -2,8 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Word;
-
 /// The weights of one core. They lie in one bank, and each [`super::Phase`] names the segments that it takes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stream {
@@ -17,22 +15,6 @@ pub struct Stream {
 pub struct Segment {
     pub offset: u64,
     pub bytes: u64,
-    /// With a choice, alternative n starts at `offset + n * bytes`.
-    pub choice: Option<Choice>,
-}
-
-/// One of several matrices of the same shape, picked while the step runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Choice {
-    pub by: Word,
-    pub alternatives: u32,
-}
-
-impl Choice {
-    /// The alternative for a value of the word. Too large a value means the last, so none leads outside the weights.
-    pub fn alternative(self, word: u32) -> u32 {
-        word.min(self.alternatives.saturating_sub(1))
-    }
 }
 
 impl Stream {

@@ -192,8 +192,8 @@ fn operands_read(program: &model::lane::Program) -> BTreeSet<usize> {
 
 impl From<Stream> for model::Stream {
     fn from(Stream { bank, offset, body_bytes, bytes }: Stream) -> Self {
-        let body = Segment { offset, bytes: body_bytes, choice: None };
-        let head = Segment { offset: offset.saturating_add(body_bytes), bytes: bytes.wrapping_sub(body_bytes), ..body };
+        let body = Segment { offset, bytes: body_bytes };
+        let head = Segment { offset: offset.saturating_add(body_bytes), bytes: bytes.wrapping_sub(body_bytes) };
         Self { bank, segments: vec![body, head] }
     }
 }
@@ -274,7 +274,7 @@ impl From<Product> for model::Product {
     fn from(Product { format, columns, tokens, digits, samples, addend, row_records, by_tile }: Product) -> Self {
         let rows = if samples { RowSetId::SAMPLED } else { RowSetId::ALL };
         let addend = addend.into();
-        Self { format, columns, tokens, digits, legs: 1, rows, addend, row_records, by_tile, choice: None }
+        Self { format, columns, tokens, digits, legs: 1, rows, addend, row_records, by_tile }
     }
 }
 

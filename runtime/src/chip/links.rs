@@ -1,7 +1,7 @@
 //! The Ethernet links between chips, as their firmware describes them.
 
 use vttc_isa::ethernet::{
-    COLUMNS, FAR_END, LINK_IS_UP, OWN_END, PORT_STATE, RETRAININGS, ROW, SECOND_RISCV_HELD, port,
+    COLUMNS, FAR_END, LINK_IS_UP, OWN_END, PORT_STATE, RELIABLE_MODE, RETRAININGS, ROW, SECOND_RISCV_HELD, port,
 };
 use vttc_isa::tile::SOFT_RESET;
 
@@ -13,8 +13,8 @@ use super::{Chip, ChipError, Tile};
 pub struct Wiring {
     /// A p100 has none, and an access to a tile that is fused off hangs the NoC.
     pub has_ethernet: bool,
-    /// Whether its Ethernet tiles count the writes that have yet to land. Asking ttsim ends it.
-    pub counts_writes: bool,
+    /// Whether its Ethernet queues tell their mode, and count the writes that have yet to land. Asking ttsim ends it.
+    pub shows_queues: bool,
     /// For benchmarks: its links lead back to itself, so it takes the time of any chip of a ring, and computes nonsense.
     #[doc(hidden)]
     pub stands_for_all: bool,
@@ -38,7 +38,7 @@ pub struct Port {
     /// Its own end and the far one, while the link is up.
     pub ends: Option<[End; 2]>,
     pub is_training: bool,
-    /// Another program runs on it.
+    /// Another program runs on it, or has left its queues in another mode.
     pub is_taken: bool,
     /// How often the link has dropped and come back.
     pub retrainings: u32,
@@ -57,11 +57,19 @@ pub(super) fn is_ethernet(tile: Tile) -> bool {
 }
 
 /// `word` reads a word of a tile.
-pub(super) fn read_ports(word: &mut dyn FnMut(Tile, u32) -> Result<u32, ChipError>) -> Result<Vec<Port>, ChipError> {
+pub(super) fn read_ports(
+    shows_queues: bool,
+    word: &mut dyn FnMut(Tile, u32) -> Result<u32, ChipError>,
+) -> Result<Vec<Port>, ChipError> {
     let port = |x: u8| {
         let tile = Tile { x, y: ROW };
         let state = word(tile, PORT_STATE)?;
         let is_up = state == port::UP && word(tile, LINK_IS_UP)? == 1;
+        let mut is_taken = false;
+        let modes = RELIABLE_MODE.into_iter().filter(|_| shows_queues);
+        for (register, bit) in modes.chain([(SOFT_RESET, SECOND_RISCV_HELD)]).filter(|_| is_up) {
+            is_taken |= word(tile, register)? & bit == 0;
+        }
         let mut end = |address: u32| {
             let [_, place_on_board, channel, _] = word(tile, address)?.to_le_bytes();
             let board = u64::from(word(tile, address + 4)?) << 32 | u64::from(word(tile, address + 8)?);
@@ -71,7 +79,7 @@ pub(super) fn read_ports(word: &mut dyn FnMut(Tile, u32) -> Result<u32, ChipErro
             tile,
             ends: if is_up { Some([end(OWN_END)?, end(FAR_END)?]) } else { None },
             is_training: state == port::TRAINING,
-            is_taken: is_up && word(tile, SOFT_RESET)? & SECOND_RISCV_HELD == 0,
+            is_taken,
             retrainings: word(tile, RETRAININGS)?,
         })
     };
@@ -83,7 +91,7 @@ pub fn ports(chip: &mut dyn Chip) -> Result<Vec<Port>, ChipError> {
     if !chip.wiring().has_ethernet {
         return Ok(Vec::new());
     }
-    read_ports(&mut |tile, address| {
+    read_ports(chip.wiring().shows_queues, &mut |tile, address| {
         let mut word = [0; 4];
         chip.read(tile, address.into(), &mut word).map(|()| u32::from_le_bytes(word))
     })

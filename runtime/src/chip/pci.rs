@@ -118,7 +118,7 @@ impl<B: Board> PciChip<B> {
         } else if self.has_ethernet && is_ethernet(tile) {
             if within(0..ethernet::L1_BYTES.into()) {
                 return Ok(Window::Memory);
-            } else if (address, length) == (SOFT_RESET.into(), 4) {
+            } else if length == 4 && ethernet::STATE_REGISTERS.map(u64::from).contains(&address) {
                 return Ok(Window::Registers);
             }
             "that is not an Ethernet tile's L1"
@@ -234,7 +234,7 @@ impl<B: Board> Chip for PciChip<B> {
     }
 
     fn wiring(&self) -> Wiring {
-        Wiring { has_ethernet: self.has_ethernet, counts_writes: self.is_silicon, stands_for_all: false }
+        Wiring { has_ethernet: self.has_ethernet, shows_queues: self.is_silicon, stands_for_all: false }
     }
 
     fn shared_memory(&mut self) -> Result<u64, ChipError> {

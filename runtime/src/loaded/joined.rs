@@ -41,7 +41,8 @@ fn ensure_alike(plan: &CheckedPlan, ring: &Ring) -> Result<(), Error> {
     }
     let size = |at: usize| (ring.chips[at].1.topology().cores(), ring.chips[at].1.topology().banks.len());
     let fits = |at: usize| Map::new(plan.manifest(), ring.chips[at].1.topology()).map(drop);
-    let Some((small, error)) = (0..given).find_map(|at| Some((at, fits(at).err()?))) else { return Ok(()) };
+    let too_small = (0..given).filter_map(|at| Some((at, fits(at).err()?)));
+    let Some((small, error)) = too_small.min_by_key(|&(at, _)| size(at)) else { return Ok(()) };
     let Some(large) = (0..given).find(|&at| size(at) != size(small)) else { return Err(error) };
     let [small, large] =
         [small, large].map(|at| format!("{} has {} cores and {} DRAM banks", ring.chips[at].0, size(at).0, size(at).1));

@@ -162,11 +162,9 @@ fn low_words(
 fn stream_ranges(stream: &Stream, trace: &Trace) -> Result<[u32; 4], Error> {
     let mut ranges = [[0u32; 2]; 2];
     for (index, phase) in trace.phases.iter().enumerate() {
-        for &Segment { offset, bytes, choice } in
-            &stream.segments[phase.segments.start as usize..phase.segments.end as usize]
-        {
+        for &Segment { offset, bytes } in &stream.segments[phase.segments.start as usize..phase.segments.end as usize] {
             let follows = |range: &&mut [u32; 2]| range[1] == 0 || u64::from(range[0]) + u64::from(range[1]) == offset;
-            let range = ranges.get_mut(index).filter(follows).filter(|_| choice.is_none());
+            let range = ranges.get_mut(index).filter(follows);
             let [start, length] =
                 range.ok_or(Error::Unsupported("streams a phase's weights from more than one range of a bank"))?;
             (*start, *length) = ((offset as u32).wrapping_sub(*length), length.wrapping_add(bytes as u32));

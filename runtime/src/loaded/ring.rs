@@ -80,7 +80,7 @@ fn why_not_joined([(from, own), (to, far)]: [(&str, &[Port]); 2]) -> String {
     let reason = if own.is_empty() || far.is_empty() {
         " (a p100 has no Ethernet)"
     } else if ports().any(|port| port.is_taken) {
-        " (another program is running on their Ethernet tiles; `tt-smi -r` ends that)"
+        " (another program has taken their Ethernet tiles; `tt-smi -r` ends that)"
     } else if ports().any(|port| port.is_training) {
         " (some ports are still training; try again in a minute)"
     } else {
@@ -137,7 +137,7 @@ impl Ring {
                 out: self.links[at].iter().map(|link| (link.from.1.tile, start)).collect(),
                 from: self.links[(at + count - 1) % count].iter().map(|link| (link.to.1.tile, inboxes)).collect(),
                 boxes: chips,
-                counts_writes: chip.wiring().counts_writes,
+                counts_writes: chip.wiring().shows_queues,
             })
         };
         self.chips.iter_mut().enumerate().map(way).collect()

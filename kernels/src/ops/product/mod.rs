@@ -83,7 +83,6 @@ impl Product {
             addend: self.addend,
             row_records: self.result().per_row,
             by_tile: self.split == Split::Tiles,
-            choice: None,
         }
     }
 

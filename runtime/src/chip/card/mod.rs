@@ -101,7 +101,7 @@ fn ports(system: &dyn System, index: usize) -> Result<Vec<Port>, ChipError> {
     if !telemetry.has_ethernet(&mut windows)? {
         return Ok(Vec::new());
     }
-    read_ports(&mut |tile, address| windows.read_register(tile, address.into()))
+    read_ports(true, &mut |tile, address| windows.read_register(tile, address.into()))
 }
 
 /// An access to a fused-off tile hangs the NoC and can reboot the host, so nothing here is guessed.

@@ -316,7 +316,7 @@ impl System for Cards {
 fn a_busy_card_is_named_and_the_others_stay_untouched() {
     let cards = Cards(vec![p150(), p150()]);
     let _other_program = open(&cards, 1).unwrap();
-    assert_says(open_together(&cards, &[0, 1]), &["/dev/tenstorrent/1", "another"]);
+    assert_says(open_together(&cards, &[0, 1]), &["tt:1: the card is busy"]);
     let first = cards.0[0].machine();
     assert_eq!((first.open_files, first.memory.len()), (0, 0));
 }
@@ -327,7 +327,7 @@ fn each_card_pins_the_memory_that_they_share_or_says_why_it_cannot() {
     cards.0[0].machine().iommu = true;
     let mut chips = open_together(&cards, &[0, 1]).unwrap();
     assert_eq!(chips[0].shared_memory().unwrap(), PINNED_AT);
-    assert_says(chips[1].shared_memory(), &["/dev/tenstorrent/1", "no IOMMU", "huge page"]);
+    assert_says(chips[1].shared_memory(), &["tt:1: ", "no IOMMU", "huge page"]);
 }
 
 #[test]
@@ -340,10 +340,15 @@ fn only_a_card_with_ethernet_is_asked_for_its_ports_and_its_firmware_is_spared()
     let up: Vec<_> =
         ports(&fake, 0).unwrap().into_iter().filter_map(|port| Some((port.tile, port.ends?[1].board))).collect();
     assert_eq!(up, [(tile, 7)]);
+    for (register, word) in [(SOFT_RESET, 0x4_7000), (0xFFB9_2000, 1), (0xFFB9_6000, 2)] {
+        assert!(ports(&fake, 0).unwrap()[4].is_taken);
+        fake.machine().memory.insert((tile, register), word);
+    }
+    assert!(!crate::chip::ports(&mut *open(&fake, 0).unwrap()).unwrap()[4].is_taken);
 
     let mut chip = open(&fake, 0).unwrap();
     chip.write(tile, ethernet::FREE.start.into(), &[0; 16]).unwrap();
-    for address in [0x6000, ethernet::FREE.end.into(), SOFT_RESET] {
+    for address in [0x6000, ethernet::FREE.end.into(), SOFT_RESET, 0xFFB9_2000] {
         assert_says(chip.write(tile, address, &[0; 4]), &["its firmware has that"]);
     }
 }

@@ -133,11 +133,8 @@ impl Multiplier {
     ) -> Result<(), String> {
         let (format, operands) = (format_of(product)?, operands_of(product, &command.operands)?);
         let per_band = if product.by_tile { tiles(product) } else { 1 };
-        let matrix =
-            product.choice.map_or(Ok(0), |choice| memory.word(choice.by).map(|word| choice.alternative(word)))?;
         for item in items {
-            let (stored, first_tile) =
-                (memory.constant(operands.weights, matrix * command.items + item)?, item % per_band);
+            let (stored, first_tile) = (memory.constant(operands.weights, item)?, item % per_band);
             let band = Band { stored, columns: product.columns as usize, first_tile: first_tile as usize };
             backend.band(self, format, &band);
 
