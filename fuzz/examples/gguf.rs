@@ -44,7 +44,7 @@ libfuzzer_sys::fuzz_target!(init: vttc_fuzz::seed("gguf", seeds()), |header: &[u
 
     let key = xxhash_rust::xxh3::xxh3_64(format!("{} {}", model.context_limit, model.module).as_bytes());
     if COMPILED.lock().unwrap().insert(key) {
-        match vttc_fuzz::compile(&model) {
+        match vttc_fuzz::compile(&model, 1) {
             Ok(compiled) => {
                 _ = compiled.write(std::io::empty(), &|name, rows| model.rows(name, rows), &|_| Ok(()));
             }
