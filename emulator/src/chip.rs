@@ -1,7 +1,6 @@
 //! The emulator as the host sees it.
 
 use vttc_isa::ethernet;
-use vttc_isa::tile::SOFT_RESET;
 use vttc_runtime::chip::{Chip, ChipError, HOST_MEMORY_BYTES, Tile, Topology, Wiring};
 
 use crate::fabric::{Inbox, free_span};
