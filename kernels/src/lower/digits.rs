@@ -9,57 +9,13 @@ use vttc_plan::lane::{DigitShape, FaceProduct};
 
 use super::Word;
 use super::core::Core;
+use super::feed::{BANK_VALUES, FACE_VALUES, Feed};
 use super::units::{Setting, sheet_format};
 
 const BANK_FACES: usize = 4;
-const FACE_VALUES: u32 = 256;
-const BANK_VALUES: u32 = 1024;
 const BANK_ROWS: u32 = 64;
 /// The address modes below this keep the strides that every routine assumes.
 const FIRST_FREE_MODE: usize = 4;
-
-/// One matrix on its way through the two banks of SrcA or of SrcB.
-struct Feed {
-    /// 0 for unpacker A, and 1 for B.
-    unit: u32,
-    faces: usize,
-    /// Which part of the matrix each filling of a bank holds.
-    parts: Vec<usize>,
-    unpacked: usize,
-    released: usize,
-    /// The part that the unpacker would take next, and how many values of it.
-    next: (usize, u32),
-}
-
-impl Feed {
-    fn new(unit: u32, faces: usize, used: impl Iterator<Item = usize>) -> Feed {
-        let mut parts: Vec<usize> = used.map(|face| face / BANK_FACES).collect();
-        parts.dedup();
-        Feed { unit, faces, parts, unpacked: 0, released: 0, next: (0, 0) }
-    }
-
-    /// Fills every bank that is free. Asking for one more would block the MVMUL that frees it.
-    fn refill(&mut self, core: &mut Core) {
-        while let Some(&part) = self.parts.get(self.unpacked).filter(|_| self.unpacked < self.released + 2) {
-            let values = (self.faces - BANK_FACES * part).min(BANK_FACES) as u32 * FACE_VALUES;
-            if part != self.next.0 {
-                core.asm.tensix(SETADC.with([1 << self.unit, 0, Z, part as u32]));
-            }
-            if values != self.next.1 {
-                core.asm.tensix(SETADCXX.with([1 << self.unit, 0, values - 1]));
-            }
-            core.asm.tensix(UNPACR.with([self.unit, 0, 1, 1, 1, 1]));
-            (self.unpacked, self.next) = (self.unpacked + 1, (part + 1, values));
-        }
-    }
-
-    /// Tells whether going from one face to the next, if there is one, ends a bank.
-    fn advance(&mut self, face: usize, next: Option<usize>) -> u32 {
-        let ends = next.is_none_or(|next| next / BANK_FACES != face / BANK_FACES);
-        self.released += usize::from(ends);
-        ends.into()
-    }
-}
 
 /// The strides through SrcA and SrcB that each address mode has.
 struct Modes {
@@ -83,9 +39,9 @@ impl Modes {
 pub fn multiply(core: &mut Core, first_row: u32, shape: DigitShape, [left, right]: [Word; 2]) {
     let mut products: Vec<FaceProduct> = shape.products().collect();
     products.sort_by_key(|product| (product.right / BANK_FACES, product.left / BANK_FACES));
-    let [left_faces, right_faces] = shape.faces();
-    let mut a = Feed::new(0, right_faces, products.iter().map(|product| product.right));
-    let mut b = Feed::new(1, left_faces, products.iter().map(|product| product.left));
+    let (start, [left_faces, right_faces]) = (|face: usize| face as u32 * FACE_VALUES, shape.faces());
+    let mut a = Feed::new(0, start(right_faces), products.iter().map(|product| start(product.right)));
+    let mut b = Feed::new(1, start(left_faces), products.iter().map(|product| start(product.left)));
 
     core.land_stores();
     core.select_numbers();
@@ -111,7 +67,7 @@ pub fn multiply(core: &mut Core, first_row: u32, shape: DigitShape, [left, right
         let stride = |from: u32, to: Option<usize>| (16 * to.unwrap_or(0) as u32).wrapping_sub(from) % BANK_ROWS;
         let strides = [stride(16 * product.right as u32, next_right), stride(16 * product.left as u32 + 8, next_left)];
         let mode = modes.with(core, strides[0] | strides[1] << 8);
-        let release = a.advance(product.right, next_right) * RELEASE_A + b.advance(product.left, next_left) * RELEASE_B;
+        let release = a.advance(next_right.map(start)) | b.advance(next_left.map(start));
         core.asm.tensix(MVMUL.with([release, mode, row + 8]));
         a.refill(core);
         b.refill(core);

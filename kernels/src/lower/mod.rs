@@ -5,6 +5,7 @@ pub mod core;
 mod digits;
 mod expand;
 pub mod far;
+mod feed;
 mod matrix;
 mod mul_add;
 pub mod noc;
