@@ -154,7 +154,7 @@ impl Output {
         let records: Vec<usize> = match self.form {
             Form::Plane => (place.row * blocks..(place.row + 1) * blocks).collect(),
             Form::Quantised(layout) => {
-                (0..blocks).map(|block| block * layout.panels() as usize + place.row / PANEL as usize).collect()
+                (place.row / PANEL as usize..layout.records(self.width)).step_by(layout.panels() as usize).collect()
             }
             Form::Experts(form) => return form.records(pause, place.row as u32),
             Form::Cache { layout, page_table, page_positions } => {
@@ -184,7 +184,11 @@ impl Output {
             return form.read(pause, (chip, self.buffer), place.row as u32);
         }
         let mut values = vec![0.0; self.width];
-        let run = if let Form::Cache { layout, .. } = self.form { layout.head_dim } else { TILE_COLUMNS };
+        let run = match self.form {
+            Form::Cache { layout, .. } => layout.head_dim,
+            Form::Quantised(layout) => layout.record_columns(),
+            _ => TILE_COLUMNS,
+        };
         for (record, values) in self.records(pause, place)?.into_iter().zip(values.chunks_mut(run)) {
             let bytes = pause.read_chip(chip, self.buffer, record)?;
             match self.form {

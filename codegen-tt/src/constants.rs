@@ -82,7 +82,7 @@ fn weight(part: &WeightPart, [chip, index]: [usize; 2], piece: &mut [u8], tensor
     let rows = match tensors {
         Tensors::Model(rows) => rows,
         Tensors::Plan(stored) => {
-            piece.copy_from_slice(stored.piece(part, chip, first).expect("the upgrade has looked for each piece"));
+            piece.copy_from_slice(&stored.piece(part, chip, first).expect("the upgrade has looked for each piece"));
             return None;
         }
     };

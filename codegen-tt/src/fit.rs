@@ -83,9 +83,10 @@ fn key(options: &ScheduleOptions) -> Key {
     (options.rows, options.panels, options.packs_wide_rows)
 }
 
-/// The most panels that are of any use. A wide product needs a lone digit, and a core to multicast it.
+/// The most panels that are of any use. A wide product needs bounded activations, and a core to multicast it.
 pub fn useful_panels(graph: &Graph, cores: u32) -> u32 {
-    let is_folded = |value| matches!(graph[value].ty, Type::Quantised { precision: Precision::Balanced, .. });
+    let is_folded =
+        |value| matches!(graph[value].ty, Type::Quantised { precision: Precision::Balanced | Precision::Fine, .. });
     if cores > 1 && graph.values().any(is_folded) { MAX_PANELS } else { 0 }
 }
 

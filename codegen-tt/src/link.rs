@@ -26,6 +26,7 @@ fn shape(schedule: &Schedule, sharding: &Sharding, access: &Access) -> Shape {
     let (reach, spread) = match (sharding.streamed[access.buffer], buffer.memory) {
         (Some(deal), _) => (Reach::Streams, deal.cores),
         (None, Memory::Dram) => (Reach::Banks, schedule.options.target.banks()),
+        (None, Memory::Cores) if access.operand.route == Route::Aside => (Reach::CoresAside, schedule.options.cores),
         (None, Memory::Cores) => (Reach::Cores, schedule.options.cores),
         (None, Memory::Everywhere | Memory::Leader) => (Reach::Leader, 1),
         (None, Memory::Host) => (Reach::Host, 1),

@@ -128,6 +128,9 @@ pub struct Tensor {
     pub columns: usize,
     /// Whether it is stored as f32, to be used as a plane.
     pub plane: bool,
+    /// Whether it is F16 or BF16 and stored in tiles.
+    #[serde(default)]
+    pub rounded: bool,
     /// With a cut, of all the shares, without padding and copies.
     pub file_bytes: u64,
 }
@@ -296,6 +299,7 @@ pub(crate) fn tensors(schedule: &Schedule) -> Vec<Tensor> {
             rows: layout.rows,
             columns: layout.columns,
             plane: layout.role() == Role::Plane,
+            rounded: layout.role() == Role::Rounded,
             file_bytes: cut
                 .as_ref()
                 .map_or(file_bytes(part), |cut| file_bytes(part) * cut.width as u64 / cut.share() as u64),

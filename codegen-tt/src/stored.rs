@@ -1,5 +1,6 @@
 //! A plan's weights, read back for the reference interpreter and for an upgrade.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -34,7 +35,13 @@ fn part<'p>(plan: &'p Plan, tensor: &Tensor) -> Option<(String, Option<Cut>, Par
     let encoding = Encoding::from_name(&tensor.encoding)?;
     let sane = [tensor.rows, tensor.columns].iter().all(|size| (1..1 << 28).contains(size))
         && tensor.columns.is_multiple_of(encoding.block_weights());
-    let role = if tensor.plane { Role::Plane } else { Role::Matrix };
+    let role = if tensor.plane {
+        Role::Plane
+    } else if tensor.rounded {
+        Role::Rounded
+    } else {
+        Role::Matrix
+    };
     let layout = Layout::new(encoding, tensor.rows, tensor.columns, role).filter(|_| sane)?;
     let contents =
         |chip| plan.contents(buffer, chip).filter(|bytes| bytes.len() == layout.record_bytes() * layout.records());
@@ -69,8 +76,26 @@ impl<'p> StoredWeights<'p> {
         Ok(StoredWeights(all))
     }
 
-    /// The piece that starts at this row of a chip's share, if it is stored as `wanted` would store it.
-    pub(crate) fn piece(&self, wanted: &WeightPart, chip: usize, mut row: usize) -> Option<&'p [u8]> {
+    /// The piece that starts at this row of a chip's share, as `wanted` would store it. Format 1 has no tiles of floats.
+    pub(crate) fn piece(&self, wanted: &WeightPart, chip: usize, row: usize) -> Option<Cow<'p, [u8]>> {
+        if let Some(piece) = self.piece_as_it_is(wanted, chip, row) {
+            return Some(piece.into());
+        }
+        let WeightPart { layout, first_row, .. } = *wanted;
+        let groups = Layout::new(layout.encoding, layout.rows, layout.columns, Role::Matrix)
+            .filter(|_| layout.role() == Role::Rounded)?;
+        let (old, rows) =
+            (WeightPart { layout: groups, ..wanted.clone() }, layout.piece_rows().min(first_row + layout.rows - row));
+        let mut source = Vec::new();
+        for row in (row..row + rows).step_by(groups.piece_rows()) {
+            source.extend(groups.rows_of_halves(self.piece_as_it_is(&old, chip, row)?));
+        }
+        let mut piece = vec![0; layout.piece_bytes()];
+        layout.repack(&source[..rows * layout.encoding.row_bytes(layout.columns)], &mut piece).ok()?;
+        Some(piece.into())
+    }
+
+    fn piece_as_it_is(&self, wanted: &WeightPart, chip: usize, mut row: usize) -> Option<&'p [u8]> {
         for (layout, stored) in &self.0.get(&wanted.tensor)?.iter().find(|stored| stored.cut == wanted.cut)?.parts {
             if row < layout.rows {
                 let form = |layout: &Layout| (layout.encoding, layout.columns, layout.role(), layout.piece_bytes());

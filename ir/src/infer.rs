@@ -1,8 +1,8 @@
 //! The type that each op gives, and what it asks of its operands.
 
 use crate::{
-    Attention, AttentionOptions, CacheType, ChipOp, DeltaRule, Encoding, Error, Expression, Gain, Heads, Op, Rope,
-    RopeScaling, Rowwise, Slice, StateSpace, Type,
+    Attention, AttentionOptions, CacheType, ChipOp, DeltaRule, Encoding, Error, Expression, Gain, Heads, Op, Precision,
+    Rope, RopeScaling, Rowwise, Slice, StateSpace, Type,
 };
 
 /// No model comes near this, and a product of two such sizes cannot overflow.
@@ -155,7 +155,9 @@ fn product(x: Type, matrix: Type, addends: &[Type]) -> Checked<Type> {
     let (Type::Matrix { encoding, rows, columns }, [] | [_]) = (matrix, addends) else {
         return Err(WRONG_OPERANDS.into());
     };
-    if encoding.is_dense() {
+    if let Type::Quantised { width, precision: Precision::Fine } = x {
+        require!(encoding.is_16_bit() && width == columns, "{width} fine values need as many F16 or BF16 columns");
+    } else if encoding.is_dense() {
         same_plane(x, columns)?;
     } else {
         let fits = matches!(x, Type::Quantised { width, .. } if width == columns);

@@ -67,7 +67,7 @@ pub enum Op {
     Chips(ChipOp),
 }
 
-/// How activations meet quantised weights. Both have one f32 unit for each 256 values.
+/// How activations meet quantised weights. All have one f32 unit for each 256 values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Precision {
     /// The unit is max/1016, rounded up to seven bits. It is doubled up to three times, or else raised further, until the
@@ -77,6 +77,9 @@ pub enum Precision {
     Balanced,
     /// The unit is max/16256, and a value is any whole number of units.
     Exact,
+    /// What F16 and BF16 weights meet in a `balanced` plan. The unit is max/16256, or else the least with which the magnitudes
+    /// of any 64 values add up to at most 65,400 units. It is rounded up to seven bits, and a value is any whole number of them.
+    Fine,
 }
 
 #[derive(Clone, Debug, PartialEq)]

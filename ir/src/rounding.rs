@@ -11,6 +11,7 @@ const SHIFT_RUN: usize = 16;
 /// Under `balanced`, the magnitudes of so many values may add up to so many units before they are rounded.
 const BOUNDED_RUN: usize = 64;
 const MOST_UNITS: f32 = 3832.0;
+const MOST_FINE_UNITS: f32 = 65_400.0;
 const Q8_0_RUN: usize = 32;
 /// The most units of a key in the integer cache, and the least unit and scale there.
 pub(crate) const MAX_KEY: f32 = 2015.0;
@@ -79,9 +80,9 @@ fn up_to_seven_bits(value: f32) -> f32 {
 }
 
 /// The least unit that keeps a run's sums within their bound.
-fn least_unit_for_sums(run: &[f32]) -> f32 {
+fn least_unit_for_sums(run: &[f32], most_units: f32) -> f32 {
     let sums = run.chunks(BOUNDED_RUN).map(|part| part.iter().map(|value| value.abs()).sum());
-    up_to_seven_bits(sums.fold(0.0, f32::max) / MOST_UNITS)
+    up_to_seven_bits(sums.fold(0.0, f32::max) / most_units)
 }
 
 fn round_to_multiples(values: &mut [f32], spacing: f32) {
@@ -94,10 +95,12 @@ impl Precision {
     /// See [`Precision::Balanced`].
     fn unit(self, run: &[f32]) -> f32 {
         let finest = largest(run) / self.units();
-        if self == Precision::Exact {
-            return finest;
+        match self {
+            Precision::Exact => return finest,
+            Precision::Fine => return up_to_seven_bits(finest).max(least_unit_for_sums(run, MOST_FINE_UNITS)),
+            Precision::Balanced => {}
         }
-        let (finest, least) = (up_to_seven_bits(finest), least_unit_for_sums(run));
+        let (finest, least) = (up_to_seven_bits(finest), least_unit_for_sums(run, MOST_UNITS));
         [1.0, 2.0, 4.0, 8.0].map(|factor| factor * finest).into_iter().find(|&unit| unit >= least).unwrap_or(least)
     }
 
@@ -110,7 +113,7 @@ impl Precision {
     fn units(self) -> f32 {
         match self {
             Precision::Balanced => 1016.0,
-            Precision::Exact => 16256.0,
+            Precision::Exact | Precision::Fine => 16256.0,
         }
     }
 
@@ -118,7 +121,7 @@ impl Precision {
     fn spacing_in_units(self, units: f32) -> f32 {
         match self {
             Precision::Balanced => [1.0, 2.0, 4.0].into_iter().find(|spacing| units <= 127.0 * spacing).unwrap_or(8.0),
-            Precision::Exact => 1.0,
+            Precision::Exact | Precision::Fine => 1.0,
         }
     }
 }
@@ -144,12 +147,14 @@ pub(crate) fn worst_errors(ty: Type, low: &[f32], high: &[f32]) -> Vec<f32> {
             for (low, high) in low.chunks(UNIT_RUN).zip(high.chunks(UNIT_RUN)) {
                 let [least_unit, mut unit] = [low, high].map(|run| largest(run) / precision.units());
                 let mut coarsest = 0.0;
+                // The device's own rounding may carry either number over to the next of seven bits.
+                let next = |value: f32| up_to_seven_bits(value * (1.0 + 1.0 / 65536.0));
                 if precision == Precision::Balanced {
-                    // The device's own rounding may carry either number over to the next of seven bits.
-                    let next = |value: f32| up_to_seven_bits(value * (1.0 + 1.0 / 65536.0));
-                    let least = next(least_unit_for_sums(high));
+                    let least = next(least_unit_for_sums(high, MOST_UNITS));
                     unit = next(unit);
                     coarsest = least.max((2.0 * least).min(8.0 * unit));
+                } else if precision == Precision::Fine {
+                    (unit, coarsest) = (next(unit), next(least_unit_for_sums(high, MOST_FINE_UNITS)));
                 }
                 for group in high.chunks(SHIFT_RUN) {
                     let spacing = unit * precision.spacing_in_units(largest(group) / least_unit);

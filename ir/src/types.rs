@@ -122,6 +122,10 @@ impl Encoding {
     pub fn is_dense(self) -> bool {
         matches!(self, Encoding::F32 | Encoding::F16 | Encoding::BF16)
     }
+
+    pub fn is_16_bit(self) -> bool {
+        matches!(self, Encoding::F16 | Encoding::BF16)
+    }
 }
 
 impl std::fmt::Display for Encoding {

@@ -15,7 +15,8 @@ pub const INVALIDATE_CODE: u32 = 185;
 /// Thread registers.
 pub const CONFIGURATION_SET: u32 = 0;
 pub const DST_OFFSET: u32 = 1;
-/// 1 has the matrix unit take SrcB's format from [`FORMATS`], whatever it was unpacked from.
+/// 1 has the matrix unit take the format of SrcA, or of SrcB, from [`FORMATS`], whatever it was unpacked from.
+pub const SRC_A_STATED: u32 = 2;
 pub const SRC_B_STATED: u32 = 3;
 /// 4 sends an unpack to SrcA where its address says, and 0 is for an unpack to Dst.
 pub const SRC_A_FROM_ADDRESS: u32 = 5;
@@ -36,7 +37,9 @@ pub fn thread_settings() -> impl Iterator<Item = u32> {
 /// unpacked from, the packer moves on four rows at a time, and no address mode is biased.
 pub fn thread_values() -> impl Iterator<Item = (u32, u32)> {
     let unbiased = (47..55).map(|register| (register, 0));
-    [(DST_OFFSET, 0), (2, 1), (3, 0), (SRC_A_FROM_ADDRESS, 0), (7, 0), (37, 4), (41, 0)].into_iter().chain(unbiased)
+    [(DST_OFFSET, 0), (SRC_A_STATED, 1), (SRC_B_STATED, 0), (SRC_A_FROM_ADDRESS, 0), (7, 0), (37, 4), (41, 0)]
+        .into_iter()
+        .chain(unbiased)
 }
 
 /// Configuration registers. An address is that of L1 over 16, less 1.

@@ -187,13 +187,15 @@ pub enum Reach {
     Banks,
     Streams,
     Cores,
+    /// For [`crate::Route::Aside`].
+    CoresAside,
     Leader,
     Host,
 }
 
 impl Reach {
-    pub(crate) fn is_dram(self) -> bool {
-        matches!(self, Reach::Banks | Reach::Streams)
+    pub(crate) fn is_read_on_noc_0(self) -> bool {
+        matches!(self, Reach::Banks | Reach::Streams | Reach::CoresAside)
     }
 }
 

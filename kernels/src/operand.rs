@@ -110,6 +110,8 @@ impl Records {
 pub enum Route {
     /// The program copies them over the NoC, from wherever they are.
     Noc,
+    /// The same, but reads from cores go on NoC 0, where they do not hold up the reader's multicasts.
+    Aside,
     /// They must be in the core's own L1.
     Local,
     /// They come through the core's weight ring, one for each item.

@@ -8,7 +8,7 @@ use vttc_plan::tile::{BAND_ROWS, Format, TILE_COLUMNS};
 pub enum Method {
     /// As integer planes, on the matrix unit.
     Tiles(&'static Format),
-    /// As floats, on the SFPU.
+    /// As floats, on the SFPU. Fusion may have 16-bit floats [rounded](crate::layout::Role::Rounded) instead.
     Dense,
 }
 
@@ -28,11 +28,11 @@ pub fn supported() -> impl Iterator<Item = Encoding> {
 pub fn markdown_table() -> String {
     let row = |encoding: Encoding| {
         let file = (8 * encoding.block_bytes()) as f64 / encoding.block_weights() as f64;
-        let (stored, unit) = match method(encoding) {
-            Some(Method::Tiles(format)) => {
-                ((8 * format.tile_bytes(TILE_COLUMNS)) as f64 / (BAND_ROWS * TILE_COLUMNS) as f64, "matrix unit")
+        let (stored, unit) = match Format::by_id(encoding as u32) {
+            Some(format) => {
+                ((8 * format.band_bytes(TILE_COLUMNS)) as f64 / (BAND_ROWS * TILE_COLUMNS) as f64, "matrix unit")
             }
-            _ => (file, "SFPU"),
+            None => (file, "SFPU"),
         };
         format!("| {encoding} | {file:.2} | {stored:.2} | {:.3} | {unit} |\n", stored / file)
     };

@@ -25,7 +25,7 @@ pub struct PlaneDecision {
 /// of that is hardly noticed.
 fn budget(precision: Precision) -> f32 {
     match precision {
-        Precision::Balanced => 1.0 / 1024.0,
+        Precision::Balanced | Precision::Fine => 1.0 / 1024.0,
         Precision::Exact => 0.0,
     }
 }
@@ -50,6 +50,11 @@ pub fn select_plane_types(graph: &Graph, options: &PlaneOptions) -> (Graph, Vec<
                 let (stored, reason) = integers.map_or_else(|| usual.clone(), |stored| (stored, reason.into()));
                 (*made, *held) = (stored, stored);
                 Some((stored.to_string(), stored.relative_error(), reason))
+            }
+            (_, Type::Quantised { precision: fine @ Precision::Fine, .. }) => {
+                let reason =
+                    "F16 or BF16 weights read it on the matrix unit, and are themselves rounded to 15 bits in use";
+                Some((integer_name(*fine).into(), fine.relative_error(), reason.into()))
             }
             (Op::Rowwise { quantise: Some(made), .. }, Type::Quantised { precision: held, .. })
             | (
@@ -91,7 +96,7 @@ fn in_chunks(graph: &Graph, value: ValueId) -> Option<Op> {
 fn integer_name(precision: Precision) -> &'static str {
     match precision {
         Precision::Balanced => "int8+shift",
-        Precision::Exact => "int15",
+        Precision::Exact | Precision::Fine => "int15",
     }
 }
 

@@ -15,7 +15,8 @@
 //!
 //! More than [`MAX_TOKENS`] come in *panels*, with a record for each 256 columns of each panel in turn. It is BFP8 again, but
 //! the digits are not scaled, and all rows of a slice lie together, with each octet in the same order. The 17th slice has the
-//! sums as eight a and eight b, and the 18th has the unit in every column.
+//! sums as eight a and eight b, and the 18th has the unit in every column. With two digits a record has only 128 columns: eight
+//! slices of the high digit, and then eight of the low one.
 
 use crate::tile::TILE_COLUMNS;
 
@@ -32,6 +33,8 @@ pub const UNITS_SLICE: u32 = 17;
 pub const PANEL_ROWS: u32 = (UNITS_SLICE + 1) * PANEL;
 /// In any 64 columns of a lone digit, the magnitudes add up to no more than this. Format 1 has no such bound.
 pub const MOST_IN_64: u32 = 4096;
+/// The same for two digits that meet F16 or BF16 weights.
+pub const MOST_FINE_IN_64: u32 = 1 << 16;
 /// Of a lone token.
 pub const DIGIT_BYTES: u32 = 4096;
 /// The rows that a run has for each octet.
@@ -55,7 +58,7 @@ pub const fn largest(digits: u32) -> u16 {
 impl Activations {
     pub fn is_known(self) -> bool {
         let has_panels = self.has_panels() && self.tokens.is_multiple_of(PANEL) && self.tokens <= MAX_ROWS;
-        matches!((self.tokens, self.digits), (1 | 8 | 16 | MAX_TOKENS, 1 | 2)) || has_panels && self.digits == 1
+        matches!(self.digits, 1 | 2) && (has_panels || matches!(self.tokens, 1 | 8 | 16 | MAX_TOKENS))
     }
 
     #[inline]
@@ -63,9 +66,19 @@ impl Activations {
         self.tokens > MAX_TOKENS
     }
 
-    /// The records for each 256 columns.
+    /// The records for each [`Activations::record_columns`].
     pub fn panels(self) -> u32 {
         self.tokens.div_ceil(PANEL)
+    }
+
+    #[inline]
+    pub fn record_columns(self) -> usize {
+        if self.has_panels() { TILE_COLUMNS / self.digits as usize } else { TILE_COLUMNS }
+    }
+
+    /// For rows of this width, which are padded to a multiple of 256.
+    pub fn records(self, width: usize) -> usize {
+        width.next_multiple_of(TILE_COLUMNS) / self.record_columns() * self.panels() as usize
     }
 
     pub fn octets(self) -> u32 {
@@ -89,7 +102,7 @@ impl Activations {
     #[inline]
     pub fn row(self, digit: u32, slice: u32, token: u32) -> u32 {
         let octet = match self.has_panels() {
-            true => slice * PANEL + token % PANEL / OCTET * OCTET,
+            true => (8 * digit + slice) * PANEL + token % PANEL / OCTET * OCTET,
             false => ((8 * digit + slice / 2) * self.octets() + token / OCTET) * RUN_ROWS + slice % 2 * OCTET,
         };
         octet + token % 2 * 4 + token % OCTET / 2
@@ -138,7 +151,7 @@ impl Activations {
     pub fn decode(self, record: &[u8], token: u32, values: &mut [f32]) {
         let byte = |offset: u32| record[offset as usize];
         let unit = self.unit(record, token);
-        for (column, value) in (0..TILE_COLUMNS as u32).zip(values) {
+        for (column, value) in (0..self.record_columns() as u32).zip(values) {
             let (slice, within) = (column / 16, column % 16);
             let whole = (0..self.digits).map(|digit| {
                 if self.tokens == 1 {

@@ -8,6 +8,8 @@
 //!
 //! The scales of a row are a string of bits, cut into half-words. Half-word n of row `16g + c` is half g of word
 //! `16n + c`.
+//!
+//! F16 and BF16 matrices have [tiles of their own](Scales::Floats), of 128 columns.
 
 pub const BAND_ROWS: usize = 32;
 pub const TILE_COLUMNS: usize = 256;
@@ -19,7 +21,7 @@ pub struct Format {
     /// The id of the ggml type that it holds.
     pub id: u32,
     pub sheets: &'static [Sheet],
-    /// Columns that share a scale: 16 or 32.
+    /// Columns that share a scale: 16 or 32, or a whole tile of floats.
     pub span: usize,
     pub scales: Scales,
 }
@@ -53,6 +55,10 @@ pub enum Scales {
     /// An f16 d, an f16 dmin if there are minima, and for each span a field f of `bits`, with a field m if `minimum`;
     /// see [`Format::span_fields`]. A weight means `d * unit * (factor * f + bias) * w - dmin * m`.
     Nested { bits: usize, factor: i16, bias: i16, unit: f32, minimum: bool },
+    /// There are no sheets, but a 16-bit float in the place of each code, and each row has a bf16 that is a power of two. The
+    /// row's floats are its weights, times the power of two that takes the largest to the top of their type's range.
+    /// A float f means `scale * (f * 2^-shift)`. A product rounds the second factor to a whole number, with ties upwards.
+    Floats { fraction_bits: u32, shift: u32 },
 }
 
 /// Some bits of a row's scales.
@@ -79,7 +85,18 @@ impl Field {
 
 impl Format {
     pub fn by_id(id: u32) -> Option<&'static Format> {
-        FORMATS.iter().find(|format| format.id == id)
+        FORMATS.iter().chain(FLOATS).find(|format| format.id == id)
+    }
+
+    #[inline(always)]
+    pub fn is_float(&self) -> bool {
+        matches!(self.scales, Scales::Floats { .. })
+    }
+
+    /// Of a whole tile.
+    #[inline(always)]
+    pub fn tile_columns(&self) -> usize {
+        if self.is_float() { self.span } else { TILE_COLUMNS }
     }
 
     #[inline]
@@ -97,6 +114,7 @@ impl Format {
         let (start, bits, to_minimum) = match self.scales {
             Scales::Halves { minimum } => (span * if minimum { 32 } else { 16 }, 16, 16),
             Scales::Exponents => (span * 8, 8, 0),
+            Scales::Floats { .. } => (0, 16, 0),
             Scales::Nested { bits: 6, minimum: true, .. } => {
                 let (own, byte) = (16 * (2 + place), 16 * (6 + place % 2) + 8 * (place / 2));
                 let minimum =
@@ -127,7 +145,7 @@ impl Format {
 
     #[inline(always)]
     pub fn half_words(&self, columns: usize) -> usize {
-        let (scale, minimum) = self.span_fields(columns / self.span - 1);
+        let (scale, minimum) = self.span_fields(columns.div_ceil(self.span) - 1);
         let last = if self.has_minimum() { minimum } else { scale };
         (last.start + last.bits).div_ceil(16)
     }
@@ -140,7 +158,7 @@ impl Format {
 
     #[inline(always)]
     pub fn scales_offset(&self, columns: usize) -> usize {
-        self.sheet_offset(self.sheets.len(), columns)
+        if self.is_float() { 2 * BAND_ROWS * columns } else { self.sheet_offset(self.sheets.len(), columns) }
     }
 
     #[inline(always)]
@@ -149,8 +167,8 @@ impl Format {
     }
 
     pub fn band_bytes(&self, columns: usize) -> usize {
-        let tail = columns % TILE_COLUMNS;
-        columns / TILE_COLUMNS * self.tile_bytes(TILE_COLUMNS) + if tail > 0 { self.tile_bytes(tail) } else { 0 }
+        let (whole, tail) = (self.tile_columns(), columns % self.tile_columns());
+        columns / whole * self.tile_bytes(whole) + if tail > 0 { self.tile_bytes(tail) } else { 0 }
     }
 
     /// Rows must be a multiple of this.
@@ -259,4 +277,10 @@ pub const FORMATS: &[Format] = &[
     format(22, &[IQ2], 16, nested(4, 2, 1, 0.125)),                       // IQ2_S
     format(23, &[IQ4], 32, nested(6, 1, -32, 1.0)),                       // IQ4_XS
     format(39, &[FP4], 32, Scales::Exponents),                            // MXFP4
+];
+
+/// Their weights have 15 bits once they are rounded, and with fine activations a tile's sum has 32.
+pub const FLOATS: &[Format] = &[
+    format(1, &[], 128, Scales::Floats { fraction_bits: 10, shift: 2 }), // F16
+    format(30, &[], 128, Scales::Floats { fraction_bits: 7, shift: 114 }), // BF16
 ];

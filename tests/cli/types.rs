@@ -206,15 +206,38 @@ fn the_largest_sums_and_the_least_scales_agree() {
                 .zip(pair)
                 .for_each(|(to, half)| *to = half.to_le_bytes());
         }
-        let plan = one_product(encoding, rows, columns, &matrix);
-        let expected = planted_product(&plan, Device::Host(HostOptions::default()), 1, &[], 0);
-        assert_eq!(expected.len(), rows);
-        for prompt in [1, 2] {
-            let emulator = Box::new(Emulator::new(vttc_emulator::Options::default()));
-            let devices = [Device::Host(HostOptions::default()), Device::Chip(emulator), Device::Chip(chip())];
-            for (index, device) in devices.into_iter().enumerate() {
-                assert_eq!(planted_product(&plan, device, prompt, &[], 0), expected, "{encoding}, {prompt}, {index}");
-            }
+        assert_devices_agree(encoding, [rows, columns], &matrix);
+    }
+}
+
+fn assert_devices_agree(encoding: Encoding, [rows, columns]: [usize; 2], matrix: &[u8]) {
+    let plan = one_product(encoding, rows, columns, matrix);
+    let expected = planted_product(&plan, Device::Host(HostOptions::default()), 1, &[], 0);
+    assert_eq!(expected.len(), rows);
+    for prompt in [1, 2] {
+        let emulator = Box::new(Emulator::new(vttc_emulator::Options::default()));
+        let devices = [Device::Host(HostOptions::default()), Device::Chip(emulator), Device::Chip(chip())];
+        for (index, device) in devices.into_iter().enumerate() {
+            assert_eq!(planted_product(&plan, device, prompt, &[], 0), expected, "{encoding}, {prompt}, {index}");
         }
+    }
+}
+
+/// The first two rows give the largest sums. In each other row the exponents fall from a height of its own, down to the
+/// subnormals, so that many weights lie halfway between two whole numbers.
+#[test]
+fn rounded_weights_agree_at_ties_and_at_the_ends_of_their_range() {
+    let (rows, columns) = (64, 288);
+    for (encoding, fraction_bits, one, highest) in [(Encoding::F16, 10, 15, 30), (Encoding::BF16, 7, 127, 230)] {
+        let weight = |index: usize| {
+            let (row, noise) = (index / columns, (index as u32).wrapping_mul(0x9E37_79B1) >> 8);
+            let exponent = ((row * highest / (rows - 1)) as u32).saturating_sub(noise % 18);
+            match row {
+                0 | 1 => (row as u32) << 15 | ((one << fraction_bits) - 1),
+                _ => noise & 0x8000 | exponent << fraction_bits | ((noise >> 5) % (1 << fraction_bits)),
+            }
+        };
+        let matrix: Vec<u8> = (0..rows * columns).flat_map(|index| (weight(index) as u16).to_le_bytes()).collect();
+        assert_devices_agree(encoding, [rows, columns], &matrix);
     }
 }

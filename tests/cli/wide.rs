@@ -73,11 +73,11 @@ fn the_report_estimates_the_time_to_the_first_token() {
     }
 }
 
-/// F16 matrices are slow on the chip, so by the estimate this prompt takes five cores far longer than 250 ms. The host runs
+/// F32 matrices are slow on the chip, so by the estimate this prompt takes five cores far longer than 250 ms. The host runs
 /// the same scheduler.
 #[test]
 fn a_long_prompt_takes_shorter_steps_while_another_sequence_decodes() {
-    let encoding = Arc::new(|name: &str, _| if name == "output.weight" { Encoding::Q8_0 } else { Encoding::F16 });
+    let encoding = Arc::new(|name: &str, _| if name == "output.weight" { Encoding::Q8_0 } else { Encoding::F32 });
     let sandbox =
         Sandbox::with_model(&Config { blocks: 200, feed_forward: 256, encoding, ..one_block("llama-q4_k_m") });
     let tokens_meanwhile = |cores: u32| {

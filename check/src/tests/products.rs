@@ -66,7 +66,8 @@ fn every_type_stays_inside_the_bounds_of_its_quantiser_and_its_product() {
             let each = columns.clone().map(|columns| ratios(encoding, columns, precision));
             let [quantiser, product, alone, both] =
                 each.fold([0.0; 4], |worst: [f32; 4], next| std::array::from_fn(|at| worst[at].max(next[at])));
-            let quantiser = if encoding.is_dense() { "none".into() } else { format!("{quantiser:.3}") };
+            let is_plane = encoding == Encoding::F32 || encoding.is_dense() && precision == Precision::Exact;
+            let quantiser = if is_plane { "none".into() } else { format!("{quantiser:.3}") };
             format!("{quantiser} | {product:.3} | {alone:.0e} | {both:.2}")
         });
         println!("| {encoding} | {} |", cells.join(" | "));

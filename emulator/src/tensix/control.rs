@@ -95,6 +95,10 @@ impl Tensix {
     fn stall(&mut self, index: usize, word: u32, parameters: &Parameters) -> Result<bool, Refusal> {
         let (blocks, conditions) = (field(word, 15, 9), field(word, 0, 12));
         require!(blocks != 0 && conditions != 0, "a STALLWAIT must block something and wait for something");
+        require!(
+            conditions & CONDITIONS[Unit::Packer as usize] == 0 || self.held_pack.is_none_or(|held| held.0 != index),
+            "this wait never ends: a PACR of four 32-bit rows stays in the packer until the next, unless it has Last set"
+        );
         let thread = &mut self.threads[index];
         let mut until = thread.time;
         for (which, source) in self.sources.iter().enumerate() {

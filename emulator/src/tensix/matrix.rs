@@ -1,4 +1,4 @@
-//! The matrix unit, with bf16 sources and an f32 Dst, or with integers in both.
+//! The matrix unit, with bf16 or f16 sources and an f32 Dst, or with integers in both.
 
 use super::unpack::{BF16, BFP4, F16, INT8};
 use super::{Surroundings, Tensix, dst};
@@ -39,6 +39,17 @@ impl Operands {
     fn of_b(values: &[u16; 16], phase: u32) -> Operands {
         Operands::new(values, |digits| if phase & 2 != 0 { (digits & 1) << 6 } else { digits >> 1 })
     }
+}
+
+/// The same of an f16 in SrcA or in SrcB. Its exponent has no special value but zero.
+fn of_half(value: u16, [is_b, is_low]: [bool; 2]) -> (i16, f32) {
+    let (exponent, digits) = ((value >> 10 & 31) as i16, value & 0x3FF | 0x400);
+    let digits = [[digits >> 6, digits >> 1 & 31], [digits >> 4, (digits & 15) << 3]][usize::from(is_b)];
+    let magnitude = f32::from(digits[usize::from(is_low)]);
+    (
+        if exponent == 0 { ZERO_EXPONENT } else { exponent + 112 },
+        if value & 0x8000 == 0 { magnitude } else { -magnitude },
+    )
 }
 
 /// What a phase adds to the sum of two exponents.
@@ -211,10 +222,14 @@ impl Tensix {
         let takes_integers = formats >> 31 != 0;
         state.expect(0, 0x10, 0)?;
         state.expect(2, 1, 0)?;
+        let takes_halves = word >> 24 == 0x27 && self.sources.iter().all(|it| it.formats[it.matrix_bank] == F16);
         for (which, source) in self.sources.iter().enumerate() {
             let stated = thread.settings.get(2 + which)? & 1 != 0;
             let format =
                 if stated { field(formats, 17 + 4 * which as u32, 4) } else { source.formats[source.matrix_bank] };
+            if takes_halves && !takes_integers && format == F16 {
+                continue;
+            }
             let is_known = if takes_integers { format == INT8 } else { matches!(format, 0 | BF16..=BFP4) };
             require!(is_known, "the matrix unit cannot take format {format}");
             let held = source.formats[source.matrix_bank];
@@ -240,6 +255,8 @@ impl Tensix {
         }
         if self.arithmetic && takes_integers {
             self.add_integer_products(a_row, b_row, rows.clone(), phase);
+        } else if self.arithmetic && takes_halves {
+            self.add_halves([a_row, b_row], rows.clone(), phase, word & 1 << 20 != 0);
         } else if self.arithmetic && is_elementwise {
             self.add_elementwise([a_row, b_row], rows.clone(), phase, word & 1 << 20 != 0);
         } else if self.arithmetic {
@@ -297,6 +314,19 @@ impl Tensix {
             *self.dst.row_to_write(row) = std::array::from_fn(|at| {
                 let product = (a.exponents[at] + b.exponents[at] + bias(phase), a.digits[at] * b.digits[at]);
                 accumulate(old[at], [product, (0, 0.0)])
+            });
+        }
+    }
+
+    /// A zero still has an exponent here, to which Dst is aligned.
+    fn add_halves(&mut self, [a_row, b_row]: [usize; 2], rows: std::ops::Range<usize>, phase: u32, broadcasts: bool) {
+        let [a, b] = [0, 1].map(|which| &self.sources[which].banks[self.sources[which].matrix_bank]);
+        for (index, row) in rows.enumerate() {
+            let (a, b, old) = (&a[a_row + index], &b[b_row + if broadcasts { 0 } else { index }], *self.dst.row(row));
+            *self.dst.row_to_write(row) = std::array::from_fn(|at| {
+                let (a, b) = (of_half(a[at], [false, phase & 1 != 0]), of_half(b[at], [true, phase & 2 != 0]));
+                let product = if a.0.min(b.0) < 0 { (2 * 112, 0.0) } else { (a.0 + b.0, a.1 * b.1) };
+                accumulate(old[at], [(product.0 + bias(phase), product.1), (0, 0.0)])
             });
         }
     }

@@ -109,6 +109,8 @@ pub(crate) struct Tensix {
     vector: vector::VectorUnit,
     /// Where the packer goes on writing exponents and values, within a run of PACRs.
     pack_address: Option<[usize; 2]>,
+    /// The thread and the half of Dst of a PACR that stays in the packer until the next one starts.
+    held_pack: Option<(usize, usize)>,
     hazards: Option<Box<Hazards>>,
 }
 
@@ -207,6 +209,7 @@ impl Tensix {
             dst: dst::Dst::new(&mut word),
             vector: vector::VectorUnit::new(fresh, &mut word),
             pack_address: None,
+            held_pack: None,
             hazards: (!fresh).then(Box::default),
         }
     }
@@ -231,7 +234,7 @@ impl Tensix {
     /// Acts on the bits of the soft reset register that belong to the packers and to the banks of SrcA and SrcB.
     pub fn reset_units(&mut self, bits: u32) {
         if bits & 0x3C != 0 {
-            self.pack_address = None;
+            (self.pack_address, self.held_pack) = (None, None);
         }
         for (source, _) in self.sources.iter_mut().zip([15, 16]).filter(|(_, bit)| bits >> bit & 1 != 0) {
             (source.with_matrix_unit, source.unpacker_bank, source.matrix_bank) = ([false; 2], 0, 0);

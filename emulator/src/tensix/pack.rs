@@ -98,6 +98,7 @@ impl Tensix {
         let exponents = span("L1", L1_BYTES, exponent_address, if format == BFP8 { row_count } else { 0 })?;
         require!(word & 1 == 0 || exponents.end.is_multiple_of(16), "padding of the exponents is not modelled");
         self.pack_address = (word & 1 == 0).then_some([exponents.end, bytes.end]);
+        self.held_pack = (word & 1 == 0 && size == 4 && row_count == 4).then_some((index, rows.start / 256));
 
         if let (Some(hazards), Some(races)) = (&mut self.hazards, &mut around.races) {
             let issued = hazards.issue(index, Unit::Packer);

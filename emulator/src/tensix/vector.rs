@@ -137,6 +137,10 @@ impl Tensix {
         require!(address % 2 == 0, "the SFPU's Dst address {address} is odd");
         let (rows, odd) = (dst::rows(address & !3, 4)?, address >> 1 & 1);
         if let Some(hazards) = &mut self.hazards {
+            require!(
+                self.held_pack.is_none_or(|held| held.1 != address / 256),
+                "the SFPU uses a half of Dst in the middle of the packer's run; pack after the last store"
+            );
             let issued = hazards.issue(index, Unit::Vector);
             hazards.use_dst(issued, rows.clone(), stores)?;
         }

@@ -200,7 +200,7 @@ fn the_rules_of_a_card_are_reported() {
     fn multicast(control: u32) -> Request {
         Request::multicast(LEADER, SHARED, [LEADER, tile(2, 2)], SHARED, 64).with(28, control)
     }
-    let cases: [Case; 14] = [
+    let cases: [Case; 16] = [
         (|asm| asm.load(A, 0x1C), "the firmware overwrites"),
         (|asm| asm.send(NOC0, multicast(0x81B2)).send(NOC0, multicast(0x81B2).with(12, DATA)), "without linking them"),
         (
@@ -213,6 +213,8 @@ fn the_rules_of_a_card_are_reported() {
         (|asm| sources(asm).aim_at_dst(DATA, 64, 16).unpack(0, false), "unpack to Dst needs a STALLWAIT"),
         (|asm| sources(asm.set(0xFFB1_2240, 1)), "clock may be gated"),
         (|asm| asm.tensix(0x10, 0), "single rows"),
+        (|asm| asm.aim_packer(0, 0, DATA).tensix(0x41, 0).stall(PACKER), "this wait never ends"),
+        (|asm| asm.aim_packer(0, 0, DATA).tensix(0x41, 0).vector_load(0, 64), "in the middle of the packer's run"),
         (|asm| asm.immediate(0x73, 1, ZERO, ZERO, 0x7C0).tensix(0x04, 0x11), "gathering"),
         (|asm| asm.set(0xFFE0_0000, 1), "may pass queued Tensix instructions"),
         (|asm| asm.set(0xFFE0_0004, 1).tensix(0xB0, 1 << 16 | 76), "may pass the RISC-V's store to GPR 1"),

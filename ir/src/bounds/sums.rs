@@ -9,7 +9,7 @@ use crate::reference::recurrent::{convolve, each_column};
 use crate::reference::rowwise::{pairwise, sum_of_squares};
 use crate::reference::state_space::each_row;
 use crate::rounding::largest;
-use crate::{Attention, DeltaRule, Encoding, StateSpace, Type};
+use crate::{Attention, DeltaRule, Encoding, Precision, StateSpace, Type};
 
 /// The positions that a device's online softmax takes at a time.
 const SOFTMAX_BLOCK: usize = 16;
@@ -28,6 +28,14 @@ fn weight_errors(encoding: Encoding, row: &mut [f32], device: usize, reference: 
     for run in row.chunks_mut(256) {
         let minimum = if has_minimum(encoding) { largest(run) } else { 0.0 };
         run.iter_mut().for_each(|weight| *weight = of_weight * weight.abs() + of_minimum * 2.0 * minimum);
+    }
+}
+
+/// The same for 16-bit weights that meet fine activations. Each 128 are rounded to a grid on which the largest is 2^13 or more.
+fn rounded_weight_errors(row: &mut [f32], roundings: usize) {
+    for run in row.chunks_mut(128) {
+        let half_step = f32::from_bits(largest(run).to_bits() & 0x7F80_0000) / 16384.0;
+        run.iter_mut().for_each(|weight| *weight = half_step + gamma(roundings) * (weight.abs() + half_step));
     }
 }
 
@@ -62,7 +70,12 @@ pub(super) fn product_by(
     let magnitudes: Vec<f32> = call.operand(0).iter().map(|x| x.abs()).collect();
     let bounds = multiply(&magnitudes, &|rows, out| {
         call.decode_rows(1, rows, out);
-        out.chunks_mut(columns).for_each(|row| weight_errors(encoding, row, device, reference));
+        out.chunks_mut(columns).for_each(|row| match call.types[0] {
+            Type::Quantised { precision: Precision::Fine, .. } => {
+                rounded_weight_errors(row, columns.div_ceil(128) + 2 + reference)
+            }
+            _ => weight_errors(encoding, row, device, reference),
+        });
     });
     pairwise(&bounds, expected, |bound, sum| bound + gamma(2) * sum.abs())
 }

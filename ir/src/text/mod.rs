@@ -44,7 +44,7 @@ impl Word for CacheType {
 }
 
 impl Word for Precision {
-    const WORDS: &[(Self, &str)] = &[(Self::Balanced, "balanced"), (Self::Exact, "exact")];
+    const WORDS: &[(Self, &str)] = &[(Self::Balanced, "balanced"), (Self::Exact, "exact"), (Self::Fine, "fine")];
 }
 
 impl Word for Pairing {

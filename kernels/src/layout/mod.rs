@@ -1,5 +1,6 @@
 //! How a model's tensors are laid out in a plan, and the way back. Repacking loses nothing.
 
+mod floats;
 mod tiles;
 
 use std::ops::Range;
@@ -14,10 +15,12 @@ use crate::registry::{Method, method};
 pub const GROUP_ROWS: usize = 8;
 
 /// What a tensor is used as.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     /// A matrix to multiply by or to gather from.
     Matrix,
+    /// The same, but of F16 or BF16 weights that a product rounds, and so takes in tiles.
+    Rounded,
     /// An f32 plane with a row for each of the tensor's columns. A vector is its own single row.
     Plane,
 }
@@ -56,12 +59,24 @@ impl Layout {
             (Role::Plane, _) => Form::Plane { rows: columns, width: rows },
             (Role::Matrix, Method::Tiles(format)) => Form::Tiles(format),
             (Role::Matrix, Method::Dense) => Form::Groups,
+            (Role::Rounded, _) => {
+                Form::Tiles(Format::by_id(encoding as u32).filter(|it| it.is_float() && columns.is_multiple_of(32))?)
+            }
         };
         Some(Layout { encoding, rows, columns, form })
     }
 
     pub fn role(&self) -> Role {
-        if let Form::Plane { .. } = self.form { Role::Plane } else { Role::Matrix }
+        match self.form {
+            Form::Plane { .. } => Role::Plane,
+            Form::Tiles(format) if format.is_float() => Role::Rounded,
+            _ => Role::Matrix,
+        }
+    }
+
+    /// Of its tiles, if it has such.
+    pub fn format(&self) -> Option<&'static Format> {
+        if let Form::Tiles(format) = self.form { Some(format) } else { None }
     }
 
     /// The tensor is repacked in independent pieces of this many rows.
@@ -96,7 +111,11 @@ impl Layout {
     pub fn repack(&self, source: &[u8], piece: &mut [u8]) -> Result<(), BadScale> {
         let rows = source.chunks_exact(self.encoding.row_bytes(self.columns));
         if let Form::Tiles(format) = self.form {
-            return tiles::repack(format, self.encoding, self.columns, &rows.collect::<Vec<_>>(), piece);
+            let rows: Vec<&[u8]> = rows.collect();
+            return match format.is_float() {
+                true => floats::repack(format, &rows, piece),
+                false => tiles::repack(format, self.encoding, self.columns, &rows, piece),
+            };
         }
         piece.fill(0);
         let size = self.encoding.block_bytes();
@@ -127,6 +146,12 @@ impl Layout {
         Ok(())
     }
 
+    /// The reverse of [`Layout::repack`], for a group of 16-bit rows.
+    pub fn rows_of_halves(&self, piece: &[u8]) -> impl Iterator<Item = u8> {
+        let offsets = (0..GROUP_ROWS).flat_map(|row| (0..self.columns).map(move |column| (row, column)));
+        offsets.map(|(row, column)| self.offset(row, column)).flat_map(|at| [piece[at], piece[at + 1]])
+    }
+
     /// Where an element of a dense matrix or a plane lies in its piece.
     fn offset(&self, row: usize, column: usize) -> usize {
         if let Form::Plane { width, .. } = self.form {
@@ -150,11 +175,13 @@ impl Layout {
             let within = first..self.piece_rows().min(first + rows.end - row);
             row += within.len();
             let mut out: Vec<&mut [f32]> = out.by_ref().take(within.len()).collect();
-            if let Form::Tiles(format) = self.form {
-                tiles::decode(format, self.encoding, piece, within, &mut out);
-                continue;
+            match self.form {
+                Form::Tiles(format) if format.is_float() => {
+                    within.zip(out).for_each(|(row, out)| floats::decode(format, self.encoding, piece, row, out))
+                }
+                Form::Tiles(format) => tiles::decode(format, self.encoding, piece, within, &mut out),
+                _ => within.zip(out).for_each(|(row, out)| self.decode_dense(piece, row, out)),
             }
-            within.zip(out).for_each(|(row, out)| self.decode_dense(piece, row, out));
         }
     }
 

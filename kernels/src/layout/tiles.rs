@@ -80,7 +80,7 @@ fn unpack_scales(format: &Format, bits: &Bits, columns: usize, fields: &mut Fiel
     }
 }
 
-fn scale_offset(half_word: usize, row: usize) -> usize {
+pub(super) fn scale_offset(half_word: usize, row: usize) -> usize {
     64 * half_word + 4 * (row % 16) + 2 * (row / 16)
 }
 

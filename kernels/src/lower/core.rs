@@ -219,26 +219,36 @@ impl<'a> Core<'a> {
         self.asm.branch(condition, T0, other, top);
     }
 
-    /// Has TRISC1 run a routine, and gives it a count. Its code lies here, and TRISC0 jumps over it.
+    /// Has TRISC1 run a routine, and gives it a count.
     pub fn hand_off(&mut self, count: Word, routine: impl FnOnce(&mut Self)) {
         self.join();
-        let after = self.asm.label();
-        self.asm.jump_and_link(T2, after);
-        routine(self);
-        self.asm.place(after);
-        self.busy = SFPU;
-
         // TRISC1 must not start before this thread is done with the SFPU.
         self.in_l1 = SFPU;
         self.await_tensix();
-        let count = self.in_register(count, T0);
-        self.asm.alu_with(Alu::Sll, T0, count, 21, T1);
+        self.busy = SFPU;
+        self.count_for_handoff(count, 1);
+        self.hand_off_by(HANDOFF, routine);
+    }
+
+    /// Puts a multiple of a count into T1, as a handoff's word has it.
+    pub fn count_for_handoff(&mut self, count: Word, factor: u32) {
+        let count = self.in_register(count, T1);
+        self.asm.alu_with(Alu::Mul, T1, count, factor << 21, T0);
+    }
+
+    /// Hands a routine, and the count in T1, to the thread that watches this word. Its code lies here, and TRISC0 jumps over it.
+    pub fn hand_off_by(&mut self, word: i32, routine: impl FnOnce(&mut Self)) {
+        let (after, state) = (self.asm.label(), (self.busy, self.in_l1));
+        self.asm.load(T0, Reg::ZERO, word);
+        self.asm.jump_and_link(T2, after);
+        routine(self);
+        self.asm.place(after);
+        (self.busy, self.in_l1) = state;
+        self.asm.alu(Alu::Or, T2, T2, T1);
+        self.asm.alu_with(Alu::And, T0, T0, 1, T0);
+        self.asm.alu_with(Alu::Xor, T0, T0, 1, T0);
         self.asm.alu(Alu::Or, T2, T2, T0);
-        self.asm.load(T0, Reg::ZERO, HANDOFF);
-        self.asm.alu_with(Alu::And, T0, T0, 1, T1);
-        self.asm.alu_with(Alu::Xor, T0, T0, 1, T1);
-        self.asm.alu(Alu::Or, T2, T2, T0);
-        self.asm.store(T2, Reg::ZERO, HANDOFF);
+        self.asm.store(T2, Reg::ZERO, word);
     }
 
     pub fn await_release(&mut self) {

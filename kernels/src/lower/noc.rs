@@ -1,4 +1,4 @@
-//! NoC requests. DRAM is read on NoC 0; everything else goes on NoC 1.
+//! NoC requests. DRAM is read on NoC 0; nearly everything else goes on NoC 1.
 //!
 //! Each kind of request has an initiator of the interface to itself, whose unchanging registers are set once. Offsets are
 //! from the interface's initiator 1.
@@ -107,7 +107,7 @@ impl Traffic {
         for statement in statements {
             match statement {
                 Statement::Lane(Inst::Write(_)) => traffic.writes = true,
-                Statement::Lane(Inst::Read(t)) if shapes[usize::from(t.operand)].reach.is_dram() => {
+                Statement::Lane(Inst::Read(t)) if shapes[usize::from(t.operand)].reach.is_read_on_noc_0() => {
                     traffic.bank_reads = true
                 }
                 Statement::Lane(Inst::Read(_)) => traffic.core_reads = true,
@@ -193,7 +193,7 @@ pub fn transfer(core: &mut Core, [writes, repeats]: [bool; 2], operand: u8, shap
     }
     core.land_stores();
     let (remote, local) = if writes { (DESTINATION, SOURCE) } else { (SOURCE, DESTINATION) };
-    let mut initiator = match (writes, shape.reach.is_dram()) {
+    let mut initiator = match (writes, shape.reach.is_read_on_noc_0()) {
         (true, _) => WRITES,
         (false, true) => BANK_READS,
         (false, false) => CORE_READS,
@@ -238,7 +238,7 @@ fn locate(core: &mut Core, initiator: Option<Initiator>, operand: u8, shape: Sha
     let writes = initiator.is_some_and(|initiator| initiator.offset == WRITES.offset);
     match shape.reach {
         Reach::Banks => asm.load(T0, T1, if writes { abi::BANK_WRITE_TILES } else { abi::BANK_READ_TILES } as i32),
-        Reach::Cores => asm.load(T0, T1, abi::CORE_TILES as i32),
+        Reach::Cores | Reach::CoresAside => asm.load(T0, T1, abi::CORE_TILES as i32),
         Reach::Leader => asm.load(T0, Reg::ZERO, abi::LEADER_TILE as i32),
         Reach::Streams => asm.alu(Alu::Add, T0, T1, T1),
         Reach::Host => {}

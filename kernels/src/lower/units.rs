@@ -12,6 +12,7 @@ use vttc_plan::lane::Packing;
 use super::Word;
 use super::core::{Core, EIGHTS, ONES, PUSH, T0, T1, T2};
 use super::relay::semaphore;
+use super::wide::PACKED;
 
 /// The ways in which a matrix instruction can move through SrcA and SrcB.
 pub const NEXT_FACE: u32 = 1;
@@ -209,7 +210,7 @@ impl Core<'_> {
                 self.configure(0, &[(register, Setting::Value(values[set as usize]))]);
             }
         }
-        for (most, which) in [(1, semaphore::of(0)), (1, semaphore::of(1)), (2, semaphore::CLEARED)] {
+        for (most, which) in [(1, semaphore::of(0)), (1, semaphore::of(1)), (2, semaphore::CLEARED), (1, PACKED)] {
             self.asm.tensix(SEMINIT.with([most, which]));
         }
         let everyone = UNPACKER_A | UNPACKER_B | THE_PACKER;

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use vttc_ir::Encoding;
 use vttc_plan::mailbox::Row;
-use vttc_plan::tile::{self, BAND_ROWS, Format, TILE_COLUMNS};
+use vttc_plan::tile::{self, BAND_ROWS, Format, Scales, TILE_COLUMNS};
 
 use super::dense;
 use crate::builder::{Builder, Cells, IntoScalar, Scalar};
@@ -12,7 +12,6 @@ use crate::layout::{GROUP_ROWS, Layout};
 use crate::ops::common::limits;
 use crate::ops::common::plane::{self, Plane};
 use crate::ops::product::scales::ScaleReader;
-use crate::registry::{Method, method};
 use crate::{Items, Kernel, Name, Operand, RESULT, Records, RowSet};
 
 pub const TABLE: Name = Name("table");
@@ -51,23 +50,25 @@ impl Kernel for Gather {
     }
 
     fn define(&self, b: &Builder) {
-        define(b, self.table.encoding, self.table.columns, self.chips);
+        define(b, &self.table, self.chips);
     }
 }
 
-fn define(b: &Builder, encoding: Encoding, columns: usize, chips: usize) {
+fn define(b: &Builder, table: &Layout, chips: usize) {
+    let Layout { encoding, columns, .. } = *table;
     let result = Plane { operand: RESULT, width: columns };
     let (row, run) = b.item().split(result.records());
     let token = b.row_field(row, offset_of!(Row, token));
     let token = if chips > 1 { token / (chips * Gather::RUN) * Gather::RUN + token % Gather::RUN } else { token };
     let (values, values_at) = (b.cells(8), b.scratch(1024));
-    // The ring's slack holds the widest tile.
-    let stored_at = b.scratch(crate::RING_SLACK as usize);
+    let stored_at = b.scratch(table.format().map_or(1024, |format| format.band_bytes(TILE_COLUMNS)));
     b.await_inputs();
-    let one_run = |width: usize| match method(encoding).expect("a registered type") {
-        Method::Tiles(format) => Packed { b, format, width, tile_at: stored_at, values_at }.define(token, run, values),
-        Method::Dense => from_dense(b, encoding, [token, run], width, values, stored_at),
-    };
+    let one_run =
+        |width: usize| match table.format().map(|format| Packed { b, format, width, tile_at: stored_at, values_at }) {
+            Some(packed) if packed.format.is_float() => packed.floats(encoding, [token, run], values),
+            Some(packed) => packed.define(token, run, values),
+            None => from_dense(b, encoding, [token, run], width, values, stored_at),
+        };
     b.when(run.less(columns / TILE_COLUMNS), || one_run(TILE_COLUMNS));
     if !columns.is_multiple_of(TILE_COLUMNS) {
         b.when(run.equals(columns / TILE_COLUMNS), || one_run(columns % TILE_COLUMNS));
@@ -132,6 +133,41 @@ impl<'b> Packed<'b> {
             for cell in values.part(2 * run, 2).iter() {
                 let scaled = (cell.to_float() - 256.0) * scale;
                 cell.set(offset.map_or(scaled, |offset| scaled + offset));
+            }
+        }
+    }
+
+    /// A run is up to two tiles of floats.
+    fn floats(&self, encoding: Encoding, [token, run]: [Scalar<'b>; 2], values: Cells<'b>) {
+        let Packed { b, format, width, tile_at, values_at } = *self;
+        let Scales::Floats { shift, .. } = format.scales else { unreachable!("a format of floats") };
+        let ((band, row), whole) = (token.split(BAND_ROWS), format.tile_columns());
+        let tiles =
+            (0..width).step_by(whole).map(|first| (first, (width - first).min(whole), format.band_bytes(first) as u32));
+        for (_, columns, offset) in tiles.clone() {
+            b.read(
+                TABLE,
+                band,
+                run * format.band_bytes(TILE_COLUMNS) + offset,
+                format.tile_bytes(columns),
+                tile_at + offset,
+            );
+        }
+        b.wait();
+        let (first_word, half) = ((row & 16u32) * 32u32 + (row & 14u32) * 2u32 + tile_at, (row & 1u32) * 16u32);
+        b.each(width / 16, |slice| {
+            let (from, to) = (slice * 1024u32 + slice / 8u32 * 64u32 + first_word, slice * 64u32 + values_at);
+            for columns in [0, 4, 8, 12].map(|first| [0, 1, 2, 3].map(|index| first + index)) {
+                let words = columns.map(|column: u32| b.load(from + 32 * column));
+                columns.into_iter().zip(words).for_each(|(column, word)| b.store(to + 4 * column, word >> half));
+            }
+        });
+        plane::fetch_values(values, values_at, width);
+        for (first, columns, offset) in tiles {
+            let word = b.load(row % 16u32 * 4u32 + (tile_at + offset + format.scales_offset(columns) as u32));
+            let scale = b.splat(word >> (row & 16u32)) << 16;
+            for cell in values.part(first / 32, plane::cells_for(columns)).iter() {
+                cell.set(dense::widen(encoding, cell, false) * 0.5f32.powi(shift as i32) * scale);
             }
         }
     }

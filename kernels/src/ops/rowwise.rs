@@ -230,8 +230,10 @@ impl Rowwise {
     }
 
     fn octets(&self, b: &Builder) {
-        let ([half, others], factors) =
-            ([32, if self.vector { 8 } else { 32 }].map(|count| b.cells(count)), b.cells(4));
+        let ([half, others], factors) = (
+            [32, if self.vector { 8 } else { 32 }].map(|count| b.cells(count)),
+            b.cells(if self.is_norm() { 4 } else { 0 }),
+        );
         let ahead = Ahead {
             items: self.items(),
             pieces: (b.row_count(self.row_set) + (OCTET - 1)) / OCTET * self.blocks(),
@@ -264,7 +266,7 @@ impl Rowwise {
             others.fetch(at + part::SECOND);
         }
         let fetch = |parity: Scalar<'b>| {
-            for (token, factor) in (0u32..).zip(factors.iter()).filter(|_| self.is_norm()) {
+            for (token, factor) in (0u32..).zip(factors.iter()) {
                 factor.set(b.splat(b.load(parity * FACTOR_BYTES + at + (part::FACTORS + 2 * token * FACTOR_BYTES))));
             }
             let from = parity * part::HALF_BYTES + at;
@@ -276,7 +278,7 @@ impl Rowwise {
         let others_of = |token: usize| if self.vector { others } else { others.part(8 * token, 8) };
         let apply = || {
             (0..4).for_each(|token| {
-                self.apply_to_all(b, half.part(8 * token, 8), others_of(token), Some(factors.at(token)))
+                self.apply_to_all(b, half.part(8 * token, 8), others_of(token), factors.iter().nth(token))
             })
         };
         let is_long = matches!(&self.kind, Kind::Elementwise(it) if it.primitives() > MOST_UNROLLED_PRIMITIVES);
@@ -294,7 +296,7 @@ impl Rowwise {
             });
         };
 
-        let result = Octet::new(b, Activations { tokens: self.tokens, digits: digits(precision) });
+        let result = Octet::new(b, self.tokens, precision);
         for parity in 0..2 {
             if is_long {
                 half.fetch(at + (part::RESULT + parity * part::HALF_BYTES));

@@ -60,6 +60,9 @@ fn random_blocks_round_trip() {
         for columns in widths(encoding) {
             let source = random_blocks(encoding, columns as u64, ROWS * columns, 0.05);
             assert_round_trip(encoding, columns, Role::Matrix, &source, "a matrix");
+            if encoding.is_16_bit() {
+                assert_round_trip(encoding, columns, Role::Rounded, &source, "tiles of floats");
+            }
             assert_round_trip(encoding, columns, Role::Plane, &source[..encoding.row_bytes(4 * columns)], "taps");
             assert_round_trip(encoding, columns, Role::Plane, &source[..encoding.row_bytes(columns)], "a vector");
         }
@@ -78,6 +81,16 @@ fn extreme_blocks_round_trip() {
             set_floats(encoding, &mut source, &SCALES);
             assert_round_trip(encoding, columns, Role::Matrix, &source, &what);
         }
+    }
+}
+
+/// Each row has neighbouring patterns, and so is doubled as often as floats of their size can be.
+#[test]
+fn every_finite_float_survives_its_tile() {
+    for (encoding, infinity) in [(F16, 0x7C00), (BF16, 0x7F80)] {
+        let source: Vec<u8> =
+            (0..infinity).flat_map(|bits: u16| [bits, bits | 0x8000]).flat_map(u16::to_le_bytes).collect();
+        assert_round_trip(encoding, 32, Role::Rounded, &source, "every float");
     }
 }
 

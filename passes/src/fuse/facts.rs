@@ -15,7 +15,7 @@ pub enum Fact {
     Value(Type),
     Label(ValueId),
     Expression(Expression),
-    /// `none`, `plane` or `integers`.
+    /// `none`, `plane`, `integers` or `fine`.
     Word,
 }
 
@@ -77,7 +77,7 @@ impl Analysis<Term> for Facts {
     fn make(terms: &mut Terms, term: &Term, _: Id) -> Fact {
         let expression = |class: Id| terms[class].data.expression().expect("the rules compose only expressions");
         match *term {
-            Term::Plane | Term::Integers | Term::Absent => Fact::Word,
+            Term::Plane | Term::Integers | Term::Fine | Term::Absent => Fact::Word,
             Term::Label(index) => Fact::Label(terms.analysis.values[index]),
             Term::Expression(ref expression) => Fact::Expression(expression.clone()),
             Term::AsFirst([outer, inner]) => Fact::Expression(as_first(expression(outer), expression(inner))),

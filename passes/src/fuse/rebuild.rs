@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use egg::Id;
-use vttc_ir::{Graph, Heads, Op, Type, ValueId};
+use vttc_ir::{Graph, Heads, Op, Precision, Type, ValueId};
 
 use super::FuseError;
 use super::facts::Terms;
@@ -24,7 +24,8 @@ pub fn rebuild(terms: &Terms, live: &[ValueId]) -> Result<Graph, FuseError> {
     for &value in live {
         // Going by the plain order keeps the result independent of egg's, and the recursion shallow.
         let class = terms.find(terms.analysis.class(value));
-        for class in terms.lookup(Term::Quantise(class)).into_iter().chain([class]) {
+        let quantised = |form: Term| terms.lookup(Term::Quantise([class, terms.lookup(form)?]));
+        for class in [Term::Integers, Term::Fine].into_iter().filter_map(quantised).chain([class]) {
             if builder.chosen.contains_key(&class) {
                 builder.build(class)?;
             }
@@ -95,14 +96,23 @@ fn order_by_depth(graph: &Graph) -> Graph {
         .filter(|node| matches!(node.ty, Type::Plane { .. }))
         .map(|node| node.name.as_str())
         .collect();
+    let is_fine = |node: &vttc_ir::Node| matches!(node.ty, Type::Quantised { precision: Precision::Fine, .. });
+    let other_names: HashSet<&str> = graph
+        .values()
+        .map(|value| &graph[value])
+        .filter(|node| !is_fine(node))
+        .map(|node| node.name.as_str())
+        .collect();
     let mut order: Vec<ValueId> = graph.values().collect();
     order.sort_by_key(|value| depths[value.index()]);
     let mut ordered = Graph::default();
     let mut moved = HashMap::new();
     for value in order {
         let mut node = graph[value].clone();
-        // A norm that both dense and block weights read exists twice.
-        if matches!(node.ty, Type::Quantised { .. }) && plane_names.contains(node.name.as_str()) {
+        // A norm exists once for each form that weights read it in.
+        if is_fine(&node) && other_names.contains(node.name.as_str()) {
+            node.name.push_str("_fine");
+        } else if matches!(node.ty, Type::Quantised { .. }) && plane_names.contains(node.name.as_str()) {
             node.name.push_str("_quantised");
         }
         let operands: Vec<ValueId> = graph.operands(value).iter().map(|operand| moved[operand]).collect();

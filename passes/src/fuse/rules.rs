@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use egg::{Id, Rewrite, Runner, SimpleScheduler, StopReason, Subst, Var, rewrite};
 use vttc_ir::elementwise::{X, Y};
-use vttc_ir::{Expression, Graph, Op, Type, ValueId};
+use vttc_ir::{ExpertOp, Expression, Graph, Op, Precision, Type, ValueId};
 
 use super::FuseError;
 use super::facts::{Fact, Facts, Terms, as_first, as_second};
@@ -15,10 +15,12 @@ use super::terms::{Term, head_dim};
 fn rules() -> Vec<Rewrite<Term, Facts>> {
     vec![
         rewrite!("packed-gather"; "(gather ?at ?token (dequant ?d ?w))" => "(packed-gather ?at ?token ?w)"),
-        rewrite!("keep-quant"; "(matmul ?at ?x (dequant ?d ?w))" => "(product ?at (quantise ?x) ?w none)"
+        rewrite!("keep-quant"; "(matmul ?at ?x (dequant ?d ?w))" => "(product ?at (quantise ?x integers) ?w none)"
             if fact("?w", has_blocks)),
         rewrite!("keep-dense"; "(matmul ?at ?x (dequant ?d ?w))" => "(product ?at ?x ?w none)"
-            if fact("?w", is_dense)),
+            if fact("?w", is_dense) if rounds_weights(false)),
+        rewrite!("round-dense"; "(matmul ?at ?x (dequant ?d ?w))" => "(product ?at (quantise ?x fine) ?w none)"
+            if rounds_weights(true)),
         rewrite!("addend-right"; "(map ?sum ?f (product ?at ?x ?w none) ?y plane)" => "(product ?at ?x ?w ?y)"
             if fact("?f", is_sum) if node("?at", is_read_once)),
         rewrite!("addend-left"; "(map ?sum ?f ?y (product ?at ?x ?w none) plane)" => "(product ?at ?x ?w ?y)"
@@ -30,12 +32,12 @@ fn rules() -> Vec<Rewrite<Term, Facts>> {
             => "(map ?at (as-second ?f ?g) ?x ?y plane)" if node("?in", is_read_once) if stays_small(as_second)),
         rewrite!("into-only"; "(map ?at ?f (map ?in ?g ?x ?y plane) none plane)"
             => "(map ?at (as-first ?f ?g) ?x ?y plane)" if node("?in", is_read_once) if stays_small(as_first)),
-        rewrite!("quantise-map"; "(quantise (map ?at ?f ?x ?y plane))" => "(map ?at ?f ?x ?y integers)"
+        rewrite!("quantise-map"; "(quantise (map ?at ?f ?x ?y plane) ?form)" => "(map ?at ?f ?x ?y ?form)"
             if node("?at", is_read_once)),
 
         rewrite!("row-norm"; "(norm ?at ?x ?w)" => "(row-norm ?at ?x ?w plane)" if node("?at", spans_row)),
         // The one exception: a norm that is also read as a plane runs twice, side by side, which spares a barrier.
-        rewrite!("quantise-norm"; "(quantise (row-norm ?at ?x ?w plane))" => "(row-norm ?at ?x ?w integers)"),
+        rewrite!("quantise-norm"; "(quantise (row-norm ?at ?x ?w plane) ?form)" => "(row-norm ?at ?x ?w ?form)"),
 
         rewrite!("slice"; "(slice ?at ?x)" => "(heads ?x ?at none none none)"),
         rewrite!("head-norm"; "(norm ?at ?x ?w)" => "(heads ?x none ?at none none)"),
@@ -73,6 +75,25 @@ fn stays_small(compose: fn(&Expression, &Expression) -> Expression) -> impl Fn(&
         let [outer, inner] = classes.map(|class| terms[matched[class]].data.expression());
         outer.zip(inner).is_some_and(|(outer, inner)| compose(outer, inner).primitives() <= Expression::MAX_PRIMITIVES)
     }
+}
+
+/// Whether the product `?at` rounds its 16-bit weights `?w`, for the matrix unit. A router keeps all its bits, and a thin matrix
+/// would not repay a second form of its input.
+fn rounds_weights(wanted: bool) -> impl Fn(&mut Terms, Id, &Subst) -> bool {
+    const THIN: usize = 16;
+    let [at, weight] = ["?at", "?w"].map(variable);
+    move |terms, _, matched| {
+        let suits = matches!(terms[matched[weight]].data.ty(), Some(Type::Matrix { encoding, rows, columns })
+            if encoding.is_16_bit() && THIN * rows >= columns && columns.is_multiple_of(32));
+        let routes = terms[matched[at]].data.label().is_some_and(|value| gives_route(&terms.analysis.plain, value));
+        wanted == (suits && !routes && terms.analysis.precision == Precision::Balanced)
+    }
+}
+
+/// Directly, or with a bias.
+fn gives_route(graph: &Graph, scores: ValueId) -> bool {
+    let is_route = |value: ValueId| matches!(graph[value].op, Op::Experts(ExpertOp::Route(_)));
+    graph.users(scores).any(|user| is_route(user) || graph.users(user).any(is_route))
 }
 
 fn is_dense(weight: &Fact) -> bool {

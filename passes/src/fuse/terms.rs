@@ -1,7 +1,7 @@
 //! A graph as terms of an e-graph, and the op that each term stands for.
 
 use egg::{Id, define_language};
-use vttc_ir::{Expression, Graph, Heads, Op, Rowwise, ValueId};
+use vttc_ir::{Expression, Graph, Heads, Op, Precision, Rowwise, ValueId};
 
 use super::facts::{Fact, Facts, Terms};
 
@@ -23,11 +23,11 @@ define_language! {
         "packed-gather" = PackedGather([Id; 3]),
         // (at, x, weight, addend or none)
         "product" = Product([Id; 4]),
-        // (x)
-        "quantise" = Quantise(Id),
-        // (at, expression, x, second operand or none, plane or integers)
+        // (x, integers or fine)
+        "quantise" = Quantise([Id; 2]),
+        // (at, expression, x, second operand or none, and plane, integers or fine)
         "map" = Map([Id; 5]),
-        // (at, x, vector, plane or integers)
+        // (at, x, vector, and plane, integers or fine)
         "row-norm" = RowNorm([Id; 4]),
         // (x, and the `at` or none of the slice, the norm, the rope and the store)
         "heads" = Heads([Id; 5]),
@@ -38,6 +38,7 @@ define_language! {
 
         "plane" = Plane,
         "integers" = Integers,
+        "fine" = Fine,
         "none" = Absent,
         // The index of a plain node.
         Label(usize),
@@ -82,9 +83,13 @@ pub fn applied(terms: &Terms, term: &Term) -> Option<Applied> {
     let facts = &terms.analysis;
     let label = |class: Id| terms[class].data.label();
     let present = |classes: &[Id]| classes.iter().copied().filter(|&class| terms[class].data.ty().is_some()).collect();
-    let rowwise = |kind, form: Id| Op::Rowwise {
-        kind,
-        quantise: (terms[form].nodes == [Term::Integers]).then_some(facts.precision),
+    let rowwise = |kind, form: Id| {
+        let quantise = match terms[form].nodes[..] {
+            [Term::Integers] => Some(facts.precision),
+            [Term::Fine] => Some(Precision::Fine),
+            _ => None,
+        };
+        Op::Rowwise { kind, quantise }
     };
     let (op, operands, at) = match *term {
         Term::Dequant([at, _])
@@ -97,10 +102,7 @@ pub fn applied(terms: &Terms, term: &Term) -> Option<Applied> {
         | Term::Kept(at) => (facts.plain[label(at)?].op.clone(), facts.operands(label(at)?), label(at)),
         Term::PackedGather([at, token, table]) => (Op::PackedGather, vec![token, table], label(at)),
         Term::Product([at, ref operands @ ..]) => (Op::Product, present(operands), label(at)),
-        Term::Quantise(x) => {
-            let copy = Rowwise::Elementwise(vttc_ir::elementwise::X);
-            (Op::Rowwise { kind: copy, quantise: Some(facts.precision) }, vec![x], None)
-        }
+        Term::Quantise([x, form]) => (rowwise(Rowwise::Elementwise(vttc_ir::elementwise::X), form), vec![x], None),
         Term::Map([at, expression, x, y, form]) => {
             let Fact::Expression(expression) = &terms[expression].data else { return None };
             (rowwise(Rowwise::Elementwise(expression.clone()), form), present(&[x, y]), label(at))
@@ -111,7 +113,7 @@ pub fn applied(terms: &Terms, term: &Term) -> Option<Applied> {
         }
         Term::Heads([x, parts @ ..]) => return heads(facts, x, &Vec::from_iter(parts.into_iter().filter_map(label))),
         Term::AsFirst(_) | Term::AsSecond(_) | Term::Expression(_) => return None,
-        Term::Plane | Term::Integers | Term::Absent | Term::Label(_) => return None,
+        Term::Plane | Term::Integers | Term::Fine | Term::Absent | Term::Label(_) => return None,
     };
     Some(Applied { op, operands, at })
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use typed_index_collections::TiVec;
-use vttc_ir::{Cut, Graph, Op, Rope, Type, ValueId};
+use vttc_ir::{Cut, Graph, Op, Precision, Rope, Type, ValueId};
 use vttc_kernels::layout::{Layout, Role};
 use vttc_kernels::ops::chips::CHIP;
 use vttc_kernels::ops::heads::ANGLES;
@@ -33,7 +33,7 @@ enum Shared {
     Weight {
         tensor: String,
         cut: Option<Cut>,
-        as_plane: bool,
+        role: Role,
         rows: Range<usize>,
     },
     /// The cache or the recurrent state of an op, and whether that is the drafter's.
@@ -63,6 +63,9 @@ pub(super) fn weight_part(graph: &Graph, value: ValueId, role: Role, rows: Optio
         unreachable!("the verifier saw a weight")
     };
     let rows = rows.unwrap_or(0..all);
+    let meets_fine =
+        |user: ValueId| matches!(graph[graph.operands(user)[0]].ty, Type::Quantised { precision: Precision::Fine, .. });
+    let role = if role == Role::Matrix && graph.users(value).any(meets_fine) { Role::Rounded } else { role };
     let layout = Layout::new(encoding, rows.len(), columns, role).expect("fusion admits only registered types");
     let cut = if let Op::Chips(op) = &graph[value].op { Some(op.cut().clone()) } else { None };
     WeightPart { tensor: graph[value].name.clone(), cut, first_row: rows.start, layout }
@@ -142,12 +145,7 @@ impl Buffers {
         let rows = first_row..first_row + layout.rows;
         let size = [layout.record_bytes() / cuts, layout.records() * cuts].map(|size| size as u32);
         self.once(
-            Shared::Weight {
-                tensor: part.tensor.clone(),
-                cut: part.cut.clone(),
-                as_plane: layout.role() == Role::Plane,
-                rows,
-            },
+            Shared::Weight { tensor: part.tensor.clone(), cut: part.cut.clone(), role: layout.role(), rows },
             |buffers| buffers.add(&part.tensor.clone(), Contents::Weight(part), Memory::Dram, size),
         )
     }

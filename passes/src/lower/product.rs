@@ -7,9 +7,8 @@ use vttc_kernels::layout::Role;
 use vttc_kernels::ops::dense::Dense;
 use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
 use vttc_kernels::ops::terms::{self, TERMS, Terms};
-use vttc_kernels::registry::{Method, method};
 use vttc_kernels::{Name, RESULT, RowSet, X};
-use vttc_plan::tile::{BAND_ROWS, TILE_COLUMNS};
+use vttc_plan::tile::{BAND_ROWS, Format, TILE_COLUMNS};
 
 use super::buffers::{Wish, weight_part};
 use super::trace::Lowering;
@@ -75,8 +74,7 @@ impl Lowering<'_> {
     pub(super) fn blocks(&mut self, value: ValueId) -> Option<Blocks> {
         let (graph, operands) = (self.graph, self.graph.operands(value));
         let (matrix, (encoding, outputs, columns)) = (operands[1], self.matrix(operands[1]));
-        let (Some(Method::Tiles(format)), Type::Quantised { precision, .. }) =
-            (method(encoding), graph[operands[0]].ty)
+        let (Some(format), Type::Quantised { precision, .. }) = (Format::by_id(encoding as u32), graph[operands[0]].ty)
         else {
             return None;
         };
@@ -96,15 +94,14 @@ impl Lowering<'_> {
         };
         bound.push((RESULT, result));
         let may_share = spent.is_some() && graph.users(matrix).count() == 1;
-        let whole =
-            if may_share { rows_in_whole_bands(outputs, columns, self.options().cores as usize) } else { outputs };
+        let whole = if may_share { rows_in_whole_bands(&product, self.options().cores as usize) } else { outputs };
         Some(Blocks { value, matrix, product, bound, whole })
     }
 
     /// The buffer of the rows that a product takes, from `first` on.
     pub(super) fn weights_of(&mut self, matrix: ValueId, first: usize, product: &Product) -> BufferId {
         let part = weight_part(self.graph, matrix, Role::Matrix, Some(first..first + product.outputs));
-        self.buffers.weight(part, if product.split == Split::Tiles { product.columns / TILE_COLUMNS } else { 1 })
+        self.buffers.weight(part, if product.split == Split::Tiles { product.tiles() } else { 1 })
     }
 
     fn narrow_product(&mut self, Blocks { value, matrix, product, mut bound, whole }: Blocks) {
@@ -138,7 +135,7 @@ impl Lowering<'_> {
         product: Product,
         [x, result]: [BufferId; 2],
     ) {
-        let (name, tiles) = (self.part_of(value, "terms"), product.columns / TILE_COLUMNS);
+        let (name, tiles) = (self.part_of(value, "terms"), product.tiles());
         let product = Product { outputs: rows.len(), addend: Addend::None, split: Split::Tiles, ..product };
         let weights = self.weights_of(matrix, rows.start, &product);
         let terms = self.temporary(&name, Wish::CoresIfAtAll, &product, RESULT);
@@ -151,8 +148,8 @@ impl Lowering<'_> {
 
 /// Each core takes one band at a time, so the bands go in rounds. If the last round has far fewer bands than there are
 /// cores, most cores would wait, and its rows are better shared out tile by tile. Returns the rows before those.
-fn rows_in_whole_bands(rows: usize, columns: usize, cores: usize) -> usize {
-    let (tiles, round) = (columns / TILE_COLUMNS, cores * BAND_ROWS);
+fn rows_in_whole_bands(product: &Product, cores: usize) -> usize {
+    let (rows, columns, tiles, round) = (product.outputs, product.columns, product.tiles(), cores * BAND_ROWS);
     let saved = tiles - (rows % round / BAND_ROWS * tiles).div_ceil(cores);
     let aligned = [rows, columns, round].iter().all(|size| size.is_multiple_of(TILE_COLUMNS));
     if aligned && saved > STAGE_IN_TILES && tiles <= terms::MAX_TILES { rows - rows % round } else { rows }

@@ -74,7 +74,7 @@ fn access(schedule: &Schedule, command: &Command, access: &Access, trace_rows: u
     let Access { operand, buffer, extent } = access;
     let buffer = schedule.buffers.get(*buffer).ok_or("does not exist")?;
     let is_reached = match (operand.route, buffer.memory) {
-        (Route::Noc, _) | (Route::Local, Memory::Everywhere) => true,
+        (Route::Noc | Route::Aside, _) | (Route::Local, Memory::Everywhere) => true,
         (Route::Local, Memory::Leader) => command.items() == Items { count: 1, per_row: None },
         (Route::Ring, Memory::Dram) => matches!(buffer.contents, Contents::Weight(_)),
         _ => false,

@@ -30,7 +30,7 @@ pub(super) fn check(manifest: &Manifest, trace: &Trace, command: &Command, op: E
     let fits = |format: &&Format| {
         (1..=MAX_ITEMS as usize).contains(&columns) && columns.is_multiple_of(format.column_multiple())
     };
-    let Some(format) = Format::by_id(product.format).filter(fits).filter(|_| is_known) else {
+    let Some(format) = Format::by_id(product.format).filter(fits).filter(|it| is_known && !it.is_float()) else {
         return found.push(format!("command {name} is a product of experts of an unknown kind"));
     };
 

@@ -3,6 +3,7 @@
 use super::commands::MAX_ITEMS;
 use super::flow::covers;
 use super::require;
+use crate::activations::MAX_TOKENS;
 use crate::tile::{BAND_ROWS, Format, PLANE_RECORD_BYTES, TILE_COLUMNS};
 use crate::{Access, Addend, Command, Extent, Home, Manifest, Mode, Product, ProductOperands, Trace, WideProduct};
 
@@ -12,7 +13,10 @@ fn format_of(manifest: &Manifest, trace: &Trace, command: &Command, product: Pro
     let (columns, rows) = (product.columns as usize, manifest.row_set(product.rows).most.min(trace.rows));
     let is_known = product.activations().is_known() && rows <= product.tokens && command.per_row.is_none();
     Format::by_id(product.format).filter(|format| {
-        is_known && [1, 2, 4].contains(&product.legs) && columns > 0 && columns.is_multiple_of(format.column_multiple())
+        let takes_digits =
+            if format.is_float() { product.digits == 2 } else { product.digits == 1 || product.tokens <= MAX_TOKENS };
+        let has_columns = columns > 0 && columns.is_multiple_of(format.column_multiple());
+        is_known && takes_digits && has_columns && [1, 2, 4].contains(&product.legs)
     })
 }
 
@@ -40,8 +44,8 @@ fn operands<'c>(
         touches(access, mode, PLANE_RECORD_BYTES as usize, extent)
     };
     let (columns, layout) = (product.columns as usize, product.activations());
-    let band_bytes = format.band_bytes(if product.by_tile { TILE_COLUMNS } else { columns });
-    let x = Extent::leading(columns.div_ceil(TILE_COLUMNS) as u32 * layout.panels());
+    let band_bytes = format.band_bytes(if product.by_tile { format.tile_columns() } else { columns });
+    let x = Extent::leading(layout.records(columns) as u32);
     let takes_start = !layout.has_panels();
     product.operands(&command.operands).filter(|operands| {
         touches(operands.weights, Mode::Read, band_bytes, weights)
@@ -68,11 +72,11 @@ pub(super) fn check_wide(
         return found.push(format!("command {name} is a product of an unknown kind"));
     };
     let records = first_band / RECORD_BANDS..first_band.saturating_add(bands).div_ceil(RECORD_BANDS);
-    let whole_tiles = !product.by_tile || product.columns.is_multiple_of(TILE_COLUMNS as u32);
+    let whole_tiles = !product.by_tile || product.columns.is_multiple_of(format.tile_columns() as u32);
     if !(records.end..=MAX_ITEMS).contains(&product.row_records) || !whole_tiles {
         return found.push(format!("the bands of {name} do not match the shape of its product"));
     }
-    let per_band = if product.by_tile { product.columns / TILE_COLUMNS as u32 } else { 1 };
+    let per_band = if product.by_tile { product.columns / format.tile_columns() as u32 } else { 1 };
     let (weights, rows) =
         (Extent::leading(bands.saturating_mul(per_band)), manifest.row_set(product.rows).most.min(trace.rows));
     let has_totals = command.operands.iter().filter(|access| access.writes()).count() == 2
@@ -88,8 +92,8 @@ pub(super) fn check(manifest: &Manifest, trace: &Trace, command: &Command, produ
     else {
         return found.push(format!("command {name} is a product of an unknown kind"));
     };
-    let (row_records, tiles) = (product.row_records, columns.div_ceil(TILE_COLUMNS) as u32);
-    let whole_tiles = columns.is_multiple_of(TILE_COLUMNS) && command.items.is_multiple_of(tiles);
+    let (row_records, tiles) = (product.row_records, columns.div_ceil(format.tile_columns()) as u32);
+    let whole_tiles = columns.is_multiple_of(format.tile_columns()) && command.items.is_multiple_of(tiles);
     let filled = command.items.div_ceil(RECORD_BANDS);
     if !(filled..=MAX_ITEMS).contains(&row_records) || product.by_tile && !whole_tiles {
         return found.push(format!("the items of {name} do not match the shape of its product"));

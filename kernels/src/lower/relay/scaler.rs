@@ -93,7 +93,7 @@ impl Scaler<'_, '_> {
                 self.half_floats(row::words(leg), 0..4);
                 self.core.sfpu(SFPTRANSP.with([]));
             }
-            Scales::Nested { .. } => {
+            _ => {
                 self.scales(leg);
                 if is_last {
                     self.half_floats(row::words(0), 5..8);

@@ -6,7 +6,7 @@ use vttc_plan::abi;
 
 use crate::lower::Word;
 use crate::lower::core::{ACKS, BLOCKS_LANDED, Core, PLACES_FINISHED, T0, T1, T2};
-use crate::lower::noc::Initiator;
+use crate::lower::noc::{Initiator, await_acknowledgements};
 
 /// The initiator of NoC 1 that the walker has set up: for multicasts on the leader, and elsewhere for adding 1.
 const BARRIER_INITIATOR: u32 = 2;
@@ -45,6 +45,7 @@ pub fn await_finished(core: &mut Core, place: Word, times: Word) {
     core.asm.branch(Condition::Less, T0, times, top);
 }
 
+/// Sends it once the last one has been acknowledged.
 pub fn multicast(core: &mut Core, address: Word, bytes: Word) {
     let initiator = Initiator::far(&mut core.asm, BARRIER_INITIATOR, T1);
     initiator.await_free(&mut core.asm);
@@ -52,12 +53,14 @@ pub fn multicast(core: &mut Core, address: Word, bytes: Word) {
         let value = core.in_register(value, T2);
         initiator.set(&mut core.asm, register, value);
     }
+    await_acknowledgements(&mut core.asm);
     initiator.send(&mut core.asm);
     core.asm.load(T0, Reg::ZERO, abi::BROADCAST_ACKS as i32);
     core.asm.alu(Alu::Add, ACKS, ACKS, T0);
 }
 
 pub fn announce(core: &mut Core, count: Word) {
+    await_acknowledgements(&mut core.asm);
     let count = core.in_register(count, T0);
     core.asm.store(count, Reg::ZERO, BLOCKS_LANDED);
     core.load_and_use(Reg::ZERO, BLOCKS_LANDED);

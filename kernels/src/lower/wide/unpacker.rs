@@ -4,9 +4,11 @@ use vttc_isa::configuration::*;
 use vttc_isa::tensix::*;
 use vttc_isa::{Alu, Condition, Reg};
 use vttc_plan::abi;
-use vttc_plan::activations::{MAX_PANELS, PANEL, UNITS_SLICE};
+use vttc_plan::activations::{Activations, MAX_PANELS, OCTET, PANEL, RUN_ROWS, UNITS_SLICE};
+use vttc_plan::tile::Scales;
 
-use super::fold::{self, FIRST_ROUNDER, PLUS_ONE, Pass};
+use super::banks::SECOND_SLICE;
+use super::fold::{self, FIRST_ROUNDER, FLOAT_CONSTANTS_IN_A, PLUS_ONE, Pass};
 use super::{PACKED, Room, Tile, multiplier, packer};
 use crate::builder::Source;
 use crate::lower::Word;
@@ -41,7 +43,7 @@ fn line(address: u32) -> u32 {
 }
 
 pub fn begin(core: &mut Core, folding: &Folding, room: Room) {
-    let faces = folding.leading_faces() + 32 * folding.faces();
+    let faces = folding.face(folding.format.tile_columns() as u32 / 16, 0);
     core.select_numbers();
     let packer = [(FORMATS, formats(BFP8)), (PACK_ROW_BYTES, 16 << 16), (PACK_FORMATS, pack_formats(BFP8))];
     let faces = [
@@ -53,9 +55,11 @@ pub fn begin(core: &mut Core, folding: &Folding, room: Room) {
     set(core, EVERY_UNIT, &[&packer[..], &faces].concat());
     aim_at_constants(core, folding, room);
     core.select_words();
+    set(core, PACKER, &[(PACK_OUTPUT_STRIDE, packer::QUAD_BYTES << 16)]);
 }
 
 pub fn end(core: &mut Core) {
+    restore(core, WORDS, &[PACK_OUTPUT_STRIDE]);
     core.select_numbers();
     let packer = [FORMATS, PACK_ROW_BYTES, PACK_FORMATS, PACK_EXPONENT_LINES];
     let unpackers = [A_LINE, A_DEPTH, A_DESCRIPTOR, A_FORMAT, A_DESTINATION, B_DESCRIPTOR, B_DEPTH, B_FORMAT];
@@ -64,32 +68,20 @@ pub fn end(core: &mut Core) {
     core.select_words();
 }
 
-/// What a tile starts with. Unpacker B then narrows rows of the table, and its Z counter goes from group to group.
+/// What a tile starts with. Unpacker B then takes slices of floats. Or it narrows rows of the table, and its Z counter goes from
+/// group to group.
 fn aim_at_constants(core: &mut Core, folding: &Folding, room: Room) {
-    let a = [(A_ADDRESS, line(room.constants)), (A_DESTINATION, 64 + 16 * PLUS_ONE), (A_MODE, FORCED_EXPONENT)];
-    let b = [
-        (B_DESCRIPTOR, 16 << 16 | UNCOMPRESSED | F32),
-        (B_DEPTH, 1 << 16 | folding.table_spans()),
-        (B_FORMAT, FULL_SPEED | BF16),
-        (B_ADDRESS, line(room.table)),
-    ];
-    set(core, UNPACKERS, &[&unpack_a_as(BF16)[..], &a, &b].concat());
-}
-
-/// Hands a routine, which lies here, to the thread that watches the word at `handoff`. T1 has its turns from bit 21 on.
-fn hand_off(core: &mut Core, handoff: i32, routine: impl FnOnce(&mut Core)) {
-    let (after, state) = (core.asm.label(), (core.busy, core.in_l1));
-    core.asm.load(T0, Reg::ZERO, handoff);
-    core.asm.jump_and_link(T2, after);
-    routine(core);
-    core.asm.jump_to(Reg::ZERO, Reg::RETURN);
-    core.asm.place(after);
-    (core.busy, core.in_l1) = state;
-    core.asm.alu(Alu::Or, T2, T2, T1);
-    core.asm.alu_with(Alu::And, T0, T0, 1, T0);
-    core.asm.alu_with(Alu::Xor, T0, T0, 1, T0);
-    core.asm.alu(Alu::Or, T2, T2, T0);
-    core.asm.store(T2, Reg::ZERO, handoff);
+    let (format, first_row, b) = match folding.format.scales {
+        Scales::Floats { fraction_bits, .. } => {
+            let (format, before) =
+                (if fraction_bits == 7 { BF16 } else { F16 }, FLOAT_CONSTANTS_IN_A * Room::CONSTANT_BYTES as u32);
+            (format, 0, [(2 * FACE) << 16 | UNCOMPRESSED | format, 1 << 16 | 1, line(room.constants + before)])
+        }
+        _ => (BF16, PLUS_ONE, [16 << 16 | UNCOMPRESSED | F32, 1 << 16 | folding.table_spans(), line(room.table)]),
+    };
+    let a = [(A_ADDRESS, line(room.constants)), (A_DESTINATION, 64 + 16 * first_row), (A_MODE, FORCED_EXPONENT)];
+    let b = [(B_DESCRIPTOR, b[0]), (B_DEPTH, b[1]), (B_ADDRESS, b[2]), (B_FORMAT, FULL_SPEED | format)];
+    set(core, UNPACKERS, &[&unpack_a_as(format)[..], &a, &b].concat());
 }
 
 fn unpack_a(core: &mut Core) {
@@ -99,31 +91,36 @@ fn unpack_a(core: &mut Core) {
 }
 
 pub fn tile(core: &mut Core, tile: &Tile, [address, totals, block, first_panel, panels]: [Word; 5]) {
-    let (folding, passes) = (tile.folding, fold::passes(tile));
+    let (folding, passes) = (&tile.folding, fold::passes(tile));
     core.land_stores();
-    let Word::In(panels) = panels else { unreachable!("the number of panels is data") };
-    core.asm.alu_with(Alu::Mul, T1, panels, folding.turns_in_a_panel() << 21, T0);
-    hand_off(core, HANDOFF, |core| multiplier::assemble(core, tile, &passes));
-    hand_off(core, PACKER_HANDOFF, |core| packer::assemble(core, tile));
+    core.count_for_handoff(panels, folding.turns_in_a_panel());
+    core.hand_off_by(HANDOFF, |core| multiplier::assemble(core, tile, &passes));
+    core.hand_off_by(PACKER_HANDOFF, |core| packer::assemble(core, tile));
     // The other threads wait for the first banks, and so for this.
     set(core, EVERY_UNIT, &[(PACK_ROW, 0)]);
     core.select_numbers();
-    constants(core);
-    codes(core, tile, &passes, address);
+    if folding.format.is_float() {
+        floats(core, tile, address);
+    } else {
+        constants(core);
+        codes(core, tile, &passes, address);
+    }
 
     core.select_words();
     let adding = [(FORMATS, formats(F32)), (PACK_FORMATS, pack_formats(F32) | KEEP_ZEROS), (PACK_ONTO, PACK_ADDS)];
     let adding = adding.map(|(register, value)| (register, Setting::Value(value)));
     core.configure(PACKER, &[&adding[..], &[(PACK_ADDRESS, Setting::Address(totals, 0))]].concat());
     core.select_numbers();
-    aim_at_panels(core, tile.room, block);
-    await_packed(core);
+    aim_at_panels(core, tile, block);
     panels_of(core, tile, first_panel, panels);
 
     aim_at_constants(core, folding, tile.room);
     core.asm.tensix(SETADCXY.with([UNPACKER_A | UNPACKER_B, 15]));
     core.asm.tensix(SETADCZW.with([UNPACKER_B, 0, 15]));
     core.select_words();
+}
+
+pub fn await_tile(core: &mut Core) {
     await_packed(core);
     restore(core, WORDS, &[FORMATS, PACK_FORMATS, PACK_ONTO]);
 }
@@ -147,8 +144,27 @@ fn constants(core: &mut Core) {
     }
 }
 
+/// The constants go to both banks first, as for codes. SrcA then has all that it needs, and gets some of it again.
+fn floats(core: &mut Core, tile: &Tile, address: Word) {
+    core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, FLOAT_CONSTANTS_IN_A * FACE / 2 - 1]));
+    core.asm.tensix(SETADCXX.with([UNPACKER_B, 0, 2 * FACE - 1]));
+    let both = |core: &mut Core| {
+        unpack_a(core);
+        core.asm.tensix(UNPACR_LINES.with([1, 1, 1, 1, 1]));
+    };
+    core.asm.tensix(SETADC.with([UNPACKER_B, 1, Z, FIRST_ROUNDER / 8]));
+    for _ in 0..2 {
+        both(core);
+        core.asm.tensix(SETADC.with([UNPACKER_B, 0, Y, 0]));
+    }
+    core.configure(UNPACKERS, &[(B_ADDRESS, Setting::Address(address, 0))]);
+    core.asm.tensix(SETADCZW.with([UNPACKER_B, 0, 15]));
+    core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, FACE / 2 - 1]));
+    (0..tile.columns / 16).for_each(|_| both(core));
+}
+
 fn codes(core: &mut Core, tile: &Tile, passes: &[Pass], address: Word) {
-    let (folding, mut aim) = (tile.folding, None);
+    let (folding, mut aim) = (&tile.folding, None);
     for (turn, pass) in (0..tile.fold_turns()).flat_map(|turn| passes.iter().map(move |pass| (turn, pass))) {
         let place = |source: Source| match source {
             Source::Tile { offset, bits } => (Setting::Address(address, offset), bits),
@@ -176,44 +192,70 @@ fn codes(core: &mut Core, tile: &Tile, passes: &[Pass], address: Word) {
         ]));
         core.asm.tensix(SETADCZW.with([UNPACKER_B, 0, 15]));
         unpack_a(core);
-        let rows = pass.products.iter().map(|rows| rows[1]).filter(|&row| row < FIRST_ROUNDER).max().unwrap_or(0) / 8;
+        let rows =
+            pass.products.iter().map(|product| product.b).filter(|&row| row < FIRST_ROUNDER).max().unwrap_or(0) / 8;
         (0..=rows).for_each(|row| core.asm.tensix(UNPACR.with([1, 1, 1, 1, u32::from(row == rows), 1])));
     }
 }
 
-/// Y then counts faces for unpacker A and slices for B, whose Z counts panels.
-fn aim_at_panels(core: &mut Core, room: Room, block: Word) {
-    let a = [(A_ADDRESS, line(room.faces)), (A_MODE, OWN_EXPONENTS)];
+/// Y then counts faces for unpacker A and lines for B. B's Z counts panels, or else the halves of a record.
+fn aim_at_panels(core: &mut Core, tile: &Tile, block: Word) {
+    let (format, values, lines, planes) = match tile.folding.narrow {
+        None => (BFP8, 16 * PANEL, UNITS_SLICE + 1, MAX_PANELS),
+        Some(Activations { tokens: 1, .. }) => (BF16, 16, 64, 1),
+        Some(layout) => (BFP8, 16 * RUN_ROWS * layout.octets(), 4, layout.runs() / 4),
+    };
+    let a = [(A_ADDRESS, line(tile.room.faces)), (A_MODE, OWN_EXPONENTS), (A_DESTINATION, 64)];
     let b = [
-        (B_DESCRIPTOR, (16 * PANEL) << 16 | UNCOMPRESSED | BFP8),
-        (B_DEPTH, MAX_PANELS << 16 | (UNITS_SLICE + 1)),
-        (B_FORMAT, FULL_SPEED | BFP8),
+        (B_DESCRIPTOR, values << 16 | UNCOMPRESSED | format),
+        (B_DEPTH, planes << 16 | lines),
+        (B_FORMAT, FULL_SPEED | format),
     ];
     set(core, UNPACKERS, &[&unpack_a_as(BFP8)[..], &a, &b].concat());
     // The blocks lie beyond low memory, so their address has a 17th bit. The first setting goes through register 0.
-    core.asm.tensix(SETDMAREG.with([1, 1]));
-    core.configure(UNPACKERS, &[(B_ADDRESS, Setting::Address(block, abi::BLOCKS - LOW_MEMORY_END))]);
+    let is_high = tile.folding.narrow.is_none();
+    core.asm.tensix(SETDMAREG.with([1, is_high.into()]));
+    core.configure(
+        UNPACKERS,
+        &[(B_ADDRESS, Setting::Address(block, u32::from(is_high) * (abi::BLOCKS - LOW_MEMORY_END)))],
+    );
     core.asm.tensix(SETDMAREG.with([1, 0]));
     core.asm.tensix(SETADCZW.with([UNPACKER_B, 0, 15]));
 }
 
-fn panels_of(core: &mut Core, tile: &Tile, first: Word, count: Reg) {
-    let (folding, first) = (tile.folding, core.in_register(first, T0));
+fn panels_of(core: &mut Core, tile: &Tile, first: Word, count: Word) {
+    let (folding, first) = (&tile.folding, core.in_register(first, T0));
     core.asm.alu_with(Alu::Add, T0, first, SETADC.with([UNPACKER_B, 0, Z, 0]).word(), T1);
     core.asm.store(T0, PUSH, 0);
+    let count = core.in_register(count, T2);
     core.asm.add(T2, count, 0);
+    let values = match folding.narrow {
+        None => 16 * folding.tokens,
+        Some(Activations { tokens: 1, .. }) => 16 * (OCTET + 1),
+        Some(layout) => 16 * RUN_ROWS * layout.octets(),
+    };
+    await_packed(core);
     let (top, turns, mut faces) = (core.asm.here(), folding.turns_in_a_panel(), 0);
     for turn in 0..turns {
         let (part, group) = (turn * folding.groups / 2, turn * folding.groups % 2);
-        core.asm.tensix(SETADCXX.with([UNPACKER_B, 16 * folding.tokens * part, 16 * folding.tokens * (part + 1) - 1]));
-        for bank in tile.banks(group) {
-            if std::mem::replace(&mut faces, bank.faces) != bank.faces {
-                core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, FACE * faces - 1]));
+        core.asm.tensix(SETADCXX.with([UNPACKER_B, values * part, values * (part + 1) - 1]));
+        let banks = tile.banks(group);
+        for (index, bank) in banks.iter().enumerate() {
+            if std::mem::replace(&mut faces, bank.faces.len()) != bank.faces.len() {
+                core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, FACE * faces as u32 - 1]));
             }
-            core.asm.tensix(SETADC.with([UNPACKER_A, 0, Y, bank.first_face]));
-            core.asm.tensix(SETADC.with([UNPACKER_B, 0, Y, bank.slice]));
+            core.asm.tensix(SETADC.with([UNPACKER_A, 0, Y, bank.faces.start]));
             unpack_a(core);
-            core.asm.tensix(UNPACR.with([1, 0, u32::from((turn + 1, bank.slice) == (turns, UNITS_SLICE)), 1, 1, 1]));
+            let ends_panel = (turn + 1, index + 1) == (turns, banks.len());
+            for (nth, &line) in bank.lines.iter().enumerate() {
+                let is_last = nth + 1 == bank.lines.len();
+                let rows_on = if is_last { 0 } else { SECOND_SLICE / B_RUN_ROWS };
+                core.asm.tensix(SETADC.with([UNPACKER_B, 0, Y, line]));
+                core.asm.tensix(UNPACR.with([1, rows_on, ends_panel.into(), 1, is_last.into(), 1]));
+            }
+            if bank.lines.len() > 1 {
+                core.asm.tensix(SETADC.with([UNPACKER_B, 1, Z, 0]));
+            }
         }
     }
     core.asm.add(T2, T2, -1);

@@ -4,12 +4,11 @@ use std::array::from_fn;
 
 use vttc_ir::Precision;
 use vttc_plan::activations::{
-    self, Activations, DIGIT_BYTES, FROM_DIGIT, MOST_IN_64, OCTET, OCTET_UNITS_BYTES, PANEL, PANEL_ROWS, RUN_ROWS,
-    SUMS_SLICE, UNITS_SLICE,
+    self, Activations, DIGIT_BYTES, FROM_DIGIT, MOST_FINE_IN_64, MOST_IN_64, OCTET, OCTET_UNITS_BYTES, PANEL,
+    PANEL_ROWS, RUN_ROWS, SUMS_SLICE, UNITS_SLICE,
 };
 use vttc_plan::lane::Packing;
 use vttc_plan::lane::functions::ROUNDER;
-use vttc_plan::tile::TILE_COLUMNS;
 
 use super::packed::Packed;
 use crate::builder::{Builder, Cells, Scalar, Vector};
@@ -21,18 +20,22 @@ const TO_SRC_B: f32 = 1.0 / FROM_DIGIT;
 const LEAST_MAXIMUM: f32 = 1e-30;
 /// Rounding adds up to 4 units to each of 64 values, and a few more cover the arithmetic that finds the unit.
 const MOST_BEFORE_ROUNDING: f32 = (MOST_IN_64 - 4 * 64 - 8) as f32;
+const MOST_FINE_BEFORE_ROUNDING: f32 = (MOST_FINE_IN_64 - 136) as f32;
+
+/// Of a panel.
+const RECORD_SLICES: u32 = UNITS_SLICE + 1;
 
 /// How many digits an activation has: one of 8 bits, or two that make 15.
 pub fn digits(precision: Precision) -> u32 {
     match precision {
         Precision::Balanced => 1,
-        Precision::Exact => 2,
+        Precision::Exact | Precision::Fine => 2,
     }
 }
 
 /// Quantised activations of this width, as an operand.
 pub fn records(layout: Activations, width: usize) -> Records {
-    Records::list(layout.record_bytes() as usize, width.div_ceil(TILE_COLUMNS) * layout.panels() as usize)
+    Records::list(layout.record_bytes() as usize, layout.records(width))
 }
 
 struct Unit<'b> {
@@ -40,16 +43,19 @@ struct Unit<'b> {
     inverse: Vector<'b>,
 }
 
-/// `sum` is the largest sum of the magnitudes of 64 values, which bounds a lone digit; see [`Precision::Balanced`].
-fn unit<'b>(maximum: Vector<'b>, sum: impl FnOnce() -> Vector<'b>, digits: u32) -> Unit<'b> {
-    let largest = f32::from(activations::largest(digits));
+/// `sum` is the largest sum of the magnitudes of 64 values, which bounds all but exact digits; see [`Precision`].
+fn unit<'b>(maximum: Vector<'b>, sum: impl FnOnce() -> Vector<'b>, precision: Precision) -> Unit<'b> {
+    let largest = f32::from(activations::largest(digits(precision)));
     let finest = maximum * (1.0 / largest);
-    if digits == 2 {
-        return Unit { unit: finest, inverse: maximum.reciprocal() * largest };
-    }
     // With seven bits, the matrix unit can carry a unit into Dst.
-    let [finest, least] =
-        [finest, sum() * (1.0 / MOST_BEFORE_ROUNDING)].map(|it| it.int_add(0x1_FFFFu32) & !0x1_FFFFu32);
+    let seven_bits = |unit: Vector<'b>| unit.int_add(0x1_FFFFu32) & !0x1_FFFFu32;
+    if precision == Precision::Exact {
+        return Unit { unit: finest, inverse: maximum.reciprocal() * largest };
+    } else if precision == Precision::Fine {
+        let unit = seven_bits(finest.max(sum() * (1.0 / MOST_FINE_BEFORE_ROUNDING)));
+        return Unit { unit, inverse: unit.reciprocal() };
+    }
+    let [finest, least] = [finest, sum() * (1.0 / MOST_BEFORE_ROUNDING)].map(seven_bits);
     let doublings = least.max(finest).int_add(!finest).int_add(1u32 << 23) & 0x7F80_0000u32;
     let unit = finest.int_add(doublings).min(least.max(finest * 8.0));
     Unit { unit, inverse: unit.reciprocal() }
@@ -85,7 +91,7 @@ pub fn lone_token<'b>(b: &'b Builder, values: Cells<'b>, precision: Precision, o
         let [first, second, third, fourth] = b.transpose(from_fn(|run| sums.at(run)));
         ((first + second) + (third + fourth)).row_sum().column_max()
     };
-    let Unit { unit, inverse } = unit(maximum, sum, layout.digits);
+    let Unit { unit, inverse } = unit(maximum, sum, precision);
     units.fill(unit);
     for run in 0..4 {
         let rounder = (layout.digits == 1).then(|| rounder(b, maxima.at(run), unit));
@@ -108,7 +114,8 @@ pub fn lone_token<'b>(b: &'b Builder, values: Cells<'b>, precision: Precision, o
 pub struct Octet<'b> {
     b: &'b Builder,
     layout: Activations,
-    /// For each slice and half of the tokens, the even columns and the odd ones.
+    precision: Precision,
+    /// For each slice and half of the tokens, the even columns and the odd ones. Two digits of a panel fill two records.
     image: Cells<'b>,
     units: Cells<'b>,
     packed: Packed<'b>,
@@ -121,12 +128,16 @@ pub struct Octet<'b> {
 }
 
 impl<'b> Octet<'b> {
-    pub fn new(b: &'b Builder, layout: Activations) -> Octet<'b> {
-        let (cells, spare) = (8 * layout.runs() as usize, 4 * usize::from(layout.has_panels()));
-        let (padded, units, rounders, magnitudes) = (b.cells(cells + 2 * spare), b.cells(2), b.cells(8), b.cells(4));
+    pub fn new(b: &'b Builder, tokens: u32, precision: Precision) -> Octet<'b> {
+        let layout = Activations { tokens, digits: digits(precision) };
+        let slices = if layout.has_panels() { RECORD_SLICES * layout.digits } else { 2 * layout.runs() };
+        let (cells, spare) = (4 * slices as usize, 4 * usize::from(layout.has_panels()));
+        let (padded, units, rounders, magnitudes) =
+            (b.cells(cells + 2 * spare), b.cells(if layout.has_panels() { 0 } else { 2 }), b.cells(8), b.cells(4));
         Octet {
             b,
             layout,
+            precision,
             image: padded.part(spare, cells),
             units,
             packed: Packed::new(b, 8),
@@ -140,9 +151,15 @@ impl<'b> Octet<'b> {
         self.image.at(4 * slice + 2 * half + parity)
     }
 
+    /// Where the image has a digit of one of the 16 slices.
+    fn place(&self, digit: usize, slice: usize) -> usize {
+        let each = self.layout.record_columns() / 16;
+        slice / each * RECORD_SLICES as usize + digit * each + slice % each
+    }
+
     /// Quantises half of the tokens. `value` gives one of the eight vectors of one of the four.
     pub fn quantise(&self, half: usize, value: &dyn Fn(usize, usize) -> Vector<'b>) {
-        let (b, cell) = (self.b, |slice: usize, parity: usize| self.cell(half, slice, parity));
+        let (b, cell) = (self.b, |slice: usize, parity: usize| self.cell(half, self.place(0, slice), parity));
         let mut maxima = Vec::new();
         for run in 0..4 {
             let tokens = [0, 1].map(|parity| from_fn(|token| value(token, 2 * run + parity)));
@@ -158,7 +175,7 @@ impl<'b> Octet<'b> {
                 self.rounders.at(4 * (run % 2) + slice).set(even.max(odd));
                 sum
             });
-            if self.layout.digits == 1 {
+            if self.precision != Precision::Exact {
                 self.magnitudes.at(run).set((first + second) + (third + fourth));
             }
             if run % 2 == 1 {
@@ -167,9 +184,12 @@ impl<'b> Octet<'b> {
         }
         let maximum = maxima[0].max(maxima[1]).row_max().max(LEAST_MAXIMUM);
         let sum = || self.packed.of_four().row_sums(&|run| self.magnitudes.at(run)).row_max();
-        let Unit { unit, inverse } = unit(maximum, sum, self.layout.digits);
+        let Unit { unit, inverse } = unit(maximum, sum, self.precision);
         match self.layout.has_panels() {
-            true => (0..2).for_each(|parity| cell(UNITS_SLICE as usize, parity).set(unit)),
+            true => {
+                let places = (0..self.layout.digits).map(|record| (record * RECORD_SLICES + UNITS_SLICE) as usize);
+                places.for_each(|place| (0..2).for_each(|parity| self.cell(half, place, parity).set(unit)))
+            }
             false => self.units.at(half).set(unit),
         }
         for slice in 0..16 {
@@ -184,7 +204,9 @@ impl<'b> Octet<'b> {
                     has_rounder.then(|| self.rounders.at(slice % 8)),
                     self.layout,
                 );
-                digits.into_iter().enumerate().for_each(|(digit, value)| cell(16 * digit + slice, parity).set(value));
+                for (digit, value) in digits.into_iter().enumerate() {
+                    self.cell(half, self.place(digit, slice), parity).set(value);
+                }
             }
         }
         if self.layout.has_sums() {
@@ -215,18 +237,21 @@ impl<'b> Octet<'b> {
     /// The NoC keeps an address's place within 16 bytes, and a slice has only 8 of exponents. So the image is packed twice,
     /// once a slice later, and each slice goes from the copy in which it lies right.
     fn write_to_panel(&self, operand: Name, block: Scalar<'b>, octet: Scalar<'b>) {
-        let (b, slices) = (self.b, UNITS_SLICE + 1);
+        let (b, slices) = (self.b, RECORD_SLICES * self.layout.digits);
         let (panel, octet) = octet.split(PANEL / OCTET);
         let (plain, late) = (b.scratch(17 * self.image.bytes() / 64), b.scratch(17 * self.padded.bytes() / 64));
         self.image.flush_as(plain, Packing::Bfp8);
         self.padded.flush_as(late, Packing::Bfp8);
-        let (record, first_row) = (block * self.layout.panels() + panel, octet * OCTET);
-        let is_odd = octet % 2u32;
+        let (first_row, is_odd) = (octet * OCTET, octet % 2u32);
         let copies = [is_odd, is_odd ^ 1u32].map(|is_late| is_late * (late + OCTET - plain) + plain);
         let codes = first_row * 16u32 + PANEL_ROWS;
-        for slice in 0..slices {
-            b.write(operand, record, first_row + slice * PANEL, OCTET, copies[slice as usize % 2] + slice * OCTET);
-            b.write(operand, record, codes + slice * PANEL * 16, OCTET * 16, plain + (slices + 16 * slice) * OCTET);
+        for part in 0..self.layout.digits {
+            let record = (block * self.layout.digits + part) * self.layout.panels() + panel;
+            for slice in (0..RECORD_SLICES).filter(|&slice| slice != SUMS_SLICE || self.layout.has_sums()) {
+                let own = part * RECORD_SLICES + slice;
+                b.write(operand, record, first_row + slice * PANEL, OCTET, copies[slice as usize % 2] + own * OCTET);
+                b.write(operand, record, codes + slice * PANEL * 16, OCTET * 16, plain + (slices + 16 * own) * OCTET);
+            }
         }
     }
 

@@ -147,7 +147,7 @@ impl Dispatch {
 
     fn octets<'b>(&self, b: &'b Builder, precision: Precision) {
         let (steering, result) =
-            (Steering::new(b, self.layer.mixture), Octet::new(b, self.layer.activations(precision)));
+            (Steering::new(b, self.layer.mixture), Octet::new(b, self.layer.activations(precision).tokens, precision));
         let (half, others) = (b.cells(32), b.cells(8));
         let (halves_at, others_at) = (b.scratch(2 * half.bytes()), b.scratch(1024 * OCTET as usize));
         // The even members come first.

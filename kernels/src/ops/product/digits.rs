@@ -99,6 +99,11 @@ pub fn digit_count(format: &Format) -> usize {
 pub const CELLS: usize = 32 + 4 * 32;
 pub const SCRATCH_BYTES: usize = 4 * 4096;
 
+/// What this format's takes of that.
+pub fn scratch_bytes(format: &Format, safe: bool) -> usize {
+    if format.is_float() || !safe && pre_pass_clocks(format) == 0 { 0 } else { SCRATCH_BYTES }
+}
+
 pub struct PrePass<'b> {
     pub builder: &'b Builder,
     pub cells: Cells<'b>,

@@ -6,25 +6,28 @@
 
 use std::sync::LazyLock;
 
-use vttc_plan::activations::{MOST_IN_64, PANEL};
-use vttc_plan::tile::{FORMATS, Format, Scales, TILE_COLUMNS};
+use vttc_plan::activations::{Activations, MOST_IN_64, OCTET, PANEL};
+use vttc_plan::tile::{FLOATS, FORMATS, Format, Scales, TILE_COLUMNS};
 
 use super::digits;
 
 pub const HALF_ROWS: u32 = 256;
 /// Where in a half the digits are made.
 pub const FOLD_ROW: u32 = 64;
+/// What the packer takes to add four rows to the totals.
+pub const QUAD_PACKING_CLOCKS: u32 = 8;
 /// The largest digit that SrcA takes in one fidelity phase.
 const LARGEST_DIGIT: i32 = 31;
 /// The largest constant that fits SrcA beside the codes, which are 2^125 times too large.
 const LARGEST_CONSTANT: f32 = 8.0;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Folding {
     pub format: &'static Format,
     /// Each digit but the last is a multiple of one of these.
     pub grids: &'static [u32],
-    /// With whole-number scales: the equal parts of a tile within which a sum is exact, in any order.
+    /// With whole-number scales: the equal parts of a tile within which a sum is exact, in any order. Floats have two
+    /// accumulators instead, for the large and the small products of digits.
     pub legs: u32,
     /// A weight is the sum of these, with the `offsets`.
     pub terms: Vec<Term>,
@@ -37,6 +40,8 @@ pub struct Folding {
     /// The groups of 16 outputs, and the tokens, of a turn.
     pub groups: u32,
     pub tokens: u32,
+    /// Floats are folded for any number of rows. With few, the activations do not come in panels.
+    pub narrow: Option<Activations>,
 }
 
 /// The codes of one of the format's [`digits::Digits`], times a multiplier.
@@ -78,8 +83,32 @@ fn offsets(offset: f32, terms: &[Term], multipliers: &[f32]) -> Vec<(f32, usize)
 
 impl Folding {
     pub fn of(format: &Format) -> &'static Folding {
-        static ALL: LazyLock<Vec<Folding>> = LazyLock::new(|| FORMATS.iter().map(Folding::new).collect());
+        static ALL: LazyLock<Vec<Folding>> =
+            LazyLock::new(|| FORMATS.iter().map(Folding::new).chain(FLOATS.iter().map(Folding::of_floats)).collect());
         ALL.iter().find(|folding| folding.format.id == format.id).expect("a registered format")
+    }
+
+    /// For the rows that these activations have room for.
+    pub fn for_rows(&self, activations: Activations) -> Folding {
+        let narrow = Some(activations).filter(|it| !it.has_panels());
+        Folding { tokens: narrow.map_or(self.tokens, |it| it.tokens.max(OCTET)), narrow, ..self.clone() }
+    }
+
+    /// A larger lift would need a rounder beyond what two f16 multiply to, and a smaller one would lose narrow activations.
+    fn of_floats(format: &'static Format) -> Folding {
+        let (terms, multipliers, offsets) = (Vec::new(), Vec::new(), Vec::new());
+        Folding {
+            format,
+            grids: &[1024, 32],
+            legs: 2,
+            terms,
+            multipliers,
+            offsets,
+            lift: 0.5,
+            groups: 2,
+            tokens: PANEL,
+            narrow: None,
+        }
     }
 
     fn new(format: &'static Format) -> Folding {
@@ -114,8 +143,9 @@ impl Folding {
         let lift = if multipliers.iter().any(|&multiplier| multiplier < 0.5) { 4.0 } else { 1.0 };
         multipliers.iter_mut().for_each(|multiplier| *multiplier *= lift);
 
-        let mut folding = Folding { format, grids, legs, terms, multipliers, offsets, lift, groups: 1, tokens: PANEL };
-        let shapes = if folding.is_nested() { [(2, PANEL), (1, PANEL)] } else { [(1, 16), (1, 8)] };
+        let mut folding =
+            Folding { format, grids, legs, terms, multipliers, offsets, lift, groups: 1, tokens: PANEL, narrow: None };
+        let shapes = if folding.is_nested() { [(2, PANEL), (1, PANEL)] } else { [(1, PANEL / 2), (1, OCTET)] };
         for shape in shapes {
             (folding.groups, folding.tokens) = shape;
             if folding.groups * folding.faces() <= 4 && folding.row(folding.accumulators(), 0) <= HALF_ROWS {
@@ -127,6 +157,17 @@ impl Folding {
 
     pub fn is_nested(&self) -> bool {
         matches!(self.format.scales, Scales::Nested { .. })
+    }
+
+    /// Whether each 32 columns have a float scale, and so a sum of their own.
+    pub fn by_span(&self) -> bool {
+        !self.is_nested() && !self.format.is_float()
+    }
+
+    /// The first face of a slice and a group. Those that a bank of SrcA takes lie together.
+    pub fn face(&self, slice: u32, group: u32) -> u32 {
+        let index = if self.by_span() { slice / 2 * 4 + 2 * group + slice % 2 } else { 2 * slice + group };
+        self.leading_faces() + index * self.faces()
     }
 
     pub fn digits(&self) -> u32 {
@@ -164,7 +205,7 @@ impl Folding {
     }
 
     fn accumulators(&self) -> u32 {
-        if self.is_nested() { self.legs + self.kinds() - 1 } else { self.spans() * self.kinds() }
+        if self.by_span() { self.spans() * self.kinds() } else { self.legs + self.kinds() - 1 }
     }
 
     /// The one that takes a slice's digits, or with `kind` 1 its minima.
@@ -183,7 +224,7 @@ impl Folding {
     }
 
     pub fn units_row(&self) -> u32 {
-        self.factor_row(if self.is_nested() { 2 } else { self.spans() }, 0).next_multiple_of(16)
+        self.factor_row(if self.by_span() { self.spans() } else { 2 }, 0).next_multiple_of(16)
     }
 
     /// Where a half has an accumulator's first token, for a group of the turn. The terms end up in accumulator 0.
@@ -192,7 +233,7 @@ impl Folding {
     }
 
     pub fn turns_in_a_panel(&self) -> u32 {
-        PANEL / self.tokens * (2 / self.groups)
+        if self.narrow.is_some() { 1 } else { PANEL / self.tokens * (2 / self.groups) }
     }
 
     /// The table of multipliers has a row for each span, or four equal ones.
@@ -217,17 +258,36 @@ impl Folding {
     /// The clocks of a tile without any panel (fitted to the emulator).
     pub fn tile_clocks(&self) -> u32 {
         let terms = (self.terms.len() + self.offsets.len()) as u32;
+        if self.format.is_float() {
+            return 1500;
+        }
         let multiplications = 64 * (terms * (2 * self.digits() - 1) + 4 * (self.digits() - 1));
         1500 + multiplications * 3 / 2 + digits::pre_pass_clocks(self.format)
     }
 
-    /// What each panel adds to that.
+    /// The runs of four rows that a turn leaves its terms in.
+    pub fn quads(&self) -> u32 {
+        self.groups * self.tokens / 4
+    }
+
+    /// For how long a turn's half is with the matrix unit, with the SFPU and with the packer.
+    fn turn_clocks(&self) -> [u32; 3] {
+        let slices = self.format.tile_columns() as u32 / 16 * (1 + u32::from(self.format.is_float()));
+        let multiplying = (slices + u32::from(self.takes_sums())) * self.groups * self.faces() * self.tokens / 8;
+        let per_quad = if self.by_span() { 7 * self.accumulators() + 2 } else { 4 * self.legs + 6 * self.kinds() - 1 };
+        [multiplying + 60, self.quads() * per_quad + 40, self.quads() * QUAD_PACKING_CLOCKS + 20]
+    }
+
+    /// How many of a turn's quads are still to be packed when the other half is ready to be scaled.
+    pub fn late_quads(&self) -> u32 {
+        let [multiplying, scaling, packing] = self.turn_clocks();
+        let late = (scaling + packing).saturating_sub(multiplying + 40) / (2 * QUAD_PACKING_CLOCKS);
+        if self.narrow.is_some() { 0 } else { late.min(self.quads()) }
+    }
+
+    /// What each panel adds to [`Folding::tile_clocks`].
     pub fn panel_clocks(&self) -> u32 {
-        let bank = self.groups * self.faces() * self.tokens / 8;
-        let multiplying = (17 + u32::from(self.takes_sums())) * bank.max(14) + 50;
-        let per_quad =
-            if self.is_nested() { 1 + 4 * self.legs + 6 * self.kinds() } else { 7 * self.accumulators() + 4 };
-        let scaling = self.groups * self.tokens / 4 * per_quad + 130;
-        self.turns_in_a_panel() * multiplying.max(scaling)
+        let [multiplying, scaling, packing] = self.turn_clocks();
+        self.turns_in_a_panel() * multiplying.max(scaling).max((multiplying + scaling + packing) / 2)
     }
 }

@@ -7,6 +7,7 @@
 
 pub(super) mod band;
 mod digits;
+mod floats;
 pub(crate) mod folding;
 mod logic;
 mod one_tile;
@@ -66,6 +67,9 @@ pub enum Split {
 impl Product {
     /// Roughly, for so many rows.
     pub(crate) fn tile_clocks(&self, rows: u32) -> f64 {
+        if self.format.is_float() {
+            return floats::tile_clocks(rows);
+        }
         let per_octet =
             if band::relay(&self.stored(), self.safe_codes).is_some() { 250 } else { 1000 * self.stored().digits };
         f64::from(400 + digits::pre_pass_clocks(self.format) + per_octet * rows.div_ceil(8))
@@ -92,8 +96,13 @@ impl Product {
         self.item_bytes() as u64 * if band::relay(&self.stored(), self.safe_codes).is_some() { 1 } else { 4 }
     }
 
+    /// The whole ones of a band.
+    pub fn tiles(&self) -> usize {
+        self.columns / self.format.tile_columns()
+    }
+
     fn item_columns(&self) -> usize {
-        if self.split == Split::Tiles { TILE_COLUMNS } else { self.columns }
+        if self.split == Split::Tiles { self.format.tile_columns() } else { self.columns }
     }
 
     fn item_bytes(&self) -> usize {
@@ -107,7 +116,7 @@ impl Product {
     fn result(&self) -> Records {
         match self.split {
             Split::Bands { width } => Records::plane(self.row_set, width).columns(0..self.outputs),
-            Split::Tiles => Records::plane(self.row_set, self.columns / TILE_COLUMNS * self.outputs),
+            Split::Tiles => Records::plane(self.row_set, self.tiles() * self.outputs),
         }
     }
 }
@@ -126,7 +135,7 @@ impl Kernel for Product {
     fn name(&self) -> String {
         let encoding = Encoding::from_id(self.format.id).map_or("?", Encoding::name);
         let vttc_plan::Product { tokens, digits, addend, by_tile, .. } = self.stored();
-        let (tail, samples) = (self.columns % TILE_COLUMNS, self.row_set == RowSet::Sampled);
+        let (tail, samples) = (self.columns % self.format.tile_columns(), self.row_set == RowSet::Sampled);
         format!(
             "{encoding} product tokens={tokens} digits={digits} tail={tail} samples={samples} addend={addend:?} by_tile={by_tile}"
         )
@@ -150,7 +159,10 @@ impl Kernel for Product {
     }
 
     fn cost(&self, timing: Timing) -> Cost {
-        let tiles = self.item_columns().div_ceil(TILE_COLUMNS) as f64;
+        let tiles = self.item_columns().div_ceil(self.format.tile_columns()) as f64;
+        if self.format.is_float() {
+            return Cost::each_item((tiles + 0.5) * floats::tile_clocks(1));
+        }
         // A last tile that is not whole has its own copy of the code.
         let copies = if self.columns > TILE_COLUMNS && !self.columns.is_multiple_of(TILE_COLUMNS) { 2.0 } else { 1.0 };
         let Timing { words, clocks_per_word, .. } = timing;
@@ -158,12 +170,12 @@ impl Kernel for Product {
     }
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
-        let tiles = self.bands() * self.columns.div_ceil(TILE_COLUMNS);
+        let tiles = self.bands() * self.columns.div_ceil(self.format.tile_columns());
         step.shared(tiles as f64 * self.tile_clocks(step.rows), self.items().count)
     }
 
     fn define(&self, b: &Builder) {
-        band::define(b, &self.stored(), self.safe_codes);
+        if self.format.is_float() { floats::define(b, self) } else { band::define(b, &self.stored(), self.safe_codes) }
     }
 
     fn routine_key(&self) -> String {
@@ -172,7 +184,7 @@ impl Kernel for Product {
 
     fn arguments(&self) -> Vec<u32> {
         let mut words = vec![0; 2 + usize::from(self.split == Split::Tiles)];
-        words[Argument::Tiles as usize] = (self.columns / TILE_COLUMNS) as u32;
+        words[Argument::Tiles as usize] = self.tiles() as u32;
         words[Argument::RowRecords as usize] = self.result().per_row;
         if self.split == Split::Tiles {
             words[Argument::Bands as usize] = self.bands() as u32;

@@ -33,6 +33,7 @@ impl<'b> ScaleReader<'_, 'b> {
             Scales::Halves { .. } => self.half(field.start / 16),
             // The two smallest scales are subnormal, and so zero to the chip.
             Scales::Exponents => self.bits(field).max(1u32).int_add(u32::MAX) << 23,
+            Scales::Floats { .. } => (self.half_word)(0) << 16,
             Scales::Nested { factor: 1, bias: 0, .. } => self.bits(field).to_float(),
             Scales::Nested { factor, bias, .. } => {
                 self.bits(field).to_float().exact_mul_add(f32::from(factor), f32::from(bias))

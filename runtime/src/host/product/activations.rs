@@ -61,7 +61,7 @@ pub fn read(backend: impl Backend, record: &[u8], layout: Activations, span: usi
     let rows = record[layout.rows() as usize..].as_chunks::<16>().0;
     for (digit, blocks) in (0..).zip(blocks.chunks_exact_mut(tokens)) {
         for (token, block) in (0..).zip(blocks) {
-            for slice in 0..16 {
+            for slice in 0..layout.record_columns() / 16 {
                 let Slice { bytes, shift, sum } = if layout.tokens == 1 {
                     let halves = record[Activations::lone_slice(digit, slice as u32) as usize..].as_chunks::<32>().0[0];
                     backend.slice(&transmute!(halves))

@@ -4,6 +4,7 @@
 
 mod activations;
 mod experts;
+mod floats;
 pub mod portable;
 mod scales;
 mod tile;
@@ -38,6 +39,8 @@ pub struct Multiplier {
     tokens: usize,
     digits: usize,
     legs: usize,
+    /// The columns of a block.
+    block_columns: usize,
     /// Of a wide product: the panel that the blocks are of.
     panel: Option<u32>,
     record: Vec<u8>,
@@ -54,6 +57,7 @@ impl Default for Multiplier {
             tokens: 0,
             digits: 0,
             legs: 1,
+            block_columns: TILE_COLUMNS,
             panel: None,
             record: Vec::new(),
             sums: Box::new(SpanSums([[[0; 32]; 16]; MAX_TOKENS * MAX_DIGITS])),
@@ -81,7 +85,7 @@ fn operands_of<'a>(product: &Product, operands: &'a [Access]) -> Result<ProductO
 }
 
 fn tiles(product: &Product) -> u32 {
-    product.columns.div_ceil(TILE_COLUMNS as u32)
+    product.columns.div_ceil(format_of(product).map_or(TILE_COLUMNS, Format::tile_columns) as u32)
 }
 
 impl Multiplier {
@@ -113,7 +117,8 @@ impl Multiplier {
         let (format, layout) = (format_of(product)?, product.activations());
         self.record.resize(layout.record_bytes() as usize, 0);
         let per_tile = self.tokens * self.digits;
-        self.blocks.resize(tiles(product) as usize * per_tile, Block::ZERO);
+        self.block_columns = layout.record_columns();
+        self.blocks.resize((product.columns as usize).div_ceil(self.block_columns) * per_tile, Block::ZERO);
         for (record, blocks) in (first..).step_by(layout.panels() as usize).zip(self.blocks.chunks_exact_mut(per_tile))
         {
             memory.read(x, record, 0, &mut self.record)?;
@@ -136,12 +141,17 @@ impl Multiplier {
         for item in items {
             let (stored, first_tile) = (memory.constant(operands.weights, item)?, item % per_band);
             let band = Band { stored, columns: product.columns as usize, first_tile: first_tile as usize };
-            backend.band(self, format, &band);
+            self.multiply(backend, format, &band);
 
             let place = first_tile * (command.items / per_band) + item / per_band;
             self.write(backend, product, &operands, [0, place], memory)?;
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn multiply<B: Backend>(&mut self, backend: B, format: &Format, band: &Band) {
+        if format.is_float() { self.floats(backend, format, band) } else { backend.band(self, format, band) }
     }
 
     /// Writes the totals, with the addend, to a band of the result's rows from `first_row` on.

@@ -42,6 +42,7 @@ impl TileScales {
                         self.minima[span] = backend.floats(&self.half_words[minimum_field.start / 16]);
                     }
                 }
+                Scales::Floats { .. } => unreachable!("floats have a twin of their own"),
                 Scales::Exponents => {
                     let exponents = self.bits(scale_field);
                     self.spans[span] = lanes!(32, |i| f32::from_bits((exponents[i].max(1) - 1) << 23));

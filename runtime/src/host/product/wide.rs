@@ -41,7 +41,7 @@ impl Multiplier {
                 self.take_rows(backend, product, (operands.x, panel), tokens, memory)?;
             }
             let stored = memory.constants(operands.weights, band * per_band, per_band)?;
-            backend.band(self, format, &Band { stored, columns: product.columns as usize, first_tile: 0 });
+            self.multiply(backend, format, &Band { stored, columns: product.columns as usize, first_tile: 0 });
             self.write(backend, product, &operands, [panel * PANEL, wide.first_band + band], memory)?;
         }
         Ok(())

@@ -27,12 +27,16 @@ pub fn feed<'b>(b: &'b Builder, wide: &Wide, panels: Scalar<'b>) {
             b.add(Statement::Wide(Step::AwaitFinished { place, times }));
         };
         b.await_inputs();
+        let place = |count: Scalar<'b>| count % 2u32 * abi::BLOCK_BYTES + abi::BLOCKS;
+        let fetch = |count: Scalar<'b>| {
+            gather(b, count % wide.tiles() * wide.product.stored().activations().panels(), place(count), panels)
+        };
+        fetch(0u32.scalar(b));
         b.each(blocks, |count| {
-            let place = count % 2u32 * abi::BLOCK_BYTES + abi::BLOCKS;
-            let first_record = count % wide.tiles() * wide.product.stored().activations().panels();
-            gather(b, first_record, place, panels);
+            b.wait();
             await_place(count);
-            multicast(b, place, panels);
+            // The next block comes in while the first packet is on its way.
+            multicast(b, place(count), panels, || b.when((count + 1u32).less(blocks), || fetch(count + 1u32)));
             b.add(Statement::Wide(Step::Announce((count + 1u32).operand(b))));
         });
         await_place(blocks);
@@ -49,15 +53,18 @@ fn gather<'b>(b: &'b Builder, first_record: Scalar<'b>, place: Scalar<'b>, panel
     });
 }
 
-/// Each packet waits for the one before. Reads beside them would only slow both.
-fn multicast<'b>(b: &'b Builder, place: Scalar<'b>, panels: Scalar<'b>) {
+/// Even one panel takes two packets.
+fn multicast<'b>(b: &'b Builder, place: Scalar<'b>, panels: Scalar<'b>, after_the_first: impl FnOnce()) {
     let (at, end) = (b.variable(place), panels * PANEL_CODES + place + CODES);
-    b.repeat(|| {
+    let send = || {
         let [address, bytes] = [at, (end - at).min(MAX_BYTES)].map(|scalar| scalar.operand(b));
-        b.wait();
         b.add(Statement::Wide(Step::Multicast { address, bytes }));
         at.increase(MAX_BYTES);
+    };
+    send();
+    after_the_first();
+    b.repeat(|| {
+        send();
         at.less(end)
     });
-    b.wait();
 }

@@ -5,14 +5,14 @@
 //! leader multiplies nothing: it multicasts each block to all cores, once for all products of the stage.
 
 mod feed;
-mod prepare;
+pub(super) mod prepare;
 mod results;
 
 use std::ops::Range;
 
 use vttc_plan::abi;
 use vttc_plan::activations::PANEL;
-use vttc_plan::tile::{BAND_ROWS, TILE_COLUMNS};
+use vttc_plan::tile::BAND_ROWS;
 
 use self::prepare::Preparer;
 use super::folding::Folding;
@@ -20,7 +20,7 @@ use super::{Product, Split, WEIGHTS, addend_operand};
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
 use crate::lower::wide::Step;
 use crate::ops::common::quantise;
-use crate::{Items, Kernel, Name, Operand, PromptStep, RESULT, Records, X};
+use crate::{Items, Kernel, Name, Operand, PromptStep, RESULT, Records, Route, X};
 
 /// A record for each core, with room for the totals of its share.
 pub const TOTALS: Name = Name("totals");
@@ -97,7 +97,7 @@ impl Kernel for Wide {
         let mut operands = vec![
             Operand::step(),
             WEIGHTS.read(Records::list(product.item_bytes(), product.items().count as usize)),
-            X.read(quantise::records(product.stored().activations(), product.columns)),
+            X.read(quantise::records(product.stored().activations(), product.columns)).by(Route::Aside),
             RESULT.written(result.clone()),
         ];
         // Each patch of the addend is read before that patch of the result is written.
@@ -168,7 +168,7 @@ impl Wide {
     }
 
     fn tiles(&self) -> u32 {
-        self.product.columns.div_ceil(TILE_COLUMNS) as u32
+        self.product.columns.div_ceil(self.product.format.tile_columns()) as u32
     }
 
     fn result(&self) -> Records {
@@ -203,7 +203,7 @@ impl Wide {
             // The totals' memory may be another buffer's until the stage before has ended.
             b.await_inputs();
             results::clear(b, preparer.dst, totals, end - start);
-            self.multiply(b, &preparer, [start, end, panels, totals], round * self.tiles());
+            preparer.run(|| self.multiply(b, &preparer, [start, end, panels, totals], round * self.tiles()));
             results::write(b, self, preparer.dst, [start, end, panels, totals]);
         });
         preparer.end();
@@ -213,7 +213,7 @@ impl Wide {
     /// Takes a share through all blocks, and reads each tile while it works on the one before.
     fn multiply<'b>(&self, b: &'b Builder, preparer: &Preparer<'b>, share: [Scalar<'b>; 4], blocks_before: Scalar<'b>) {
         let ([start, end, panels, totals], Product { format, columns, split, .. }) = (share, self.product);
-        let tile_bytes = format.tile_bytes(TILE_COLUMNS) as u32;
+        let (width, tile_bytes) = (format.tile_columns(), format.tile_bytes(format.tile_columns()) as u32);
         let buffers = [(); 2].map(|()| b.scratch(tile_bytes as usize));
         let read = |band: Scalar<'b>, block: Scalar<'b>, to: Scalar<'b>| match split {
             Split::Tiles => b.read(WEIGHTS, band * self.tiles() + block, 0u32, tile_bytes, to),
@@ -240,12 +240,12 @@ impl Wide {
                     b.when(next_block.less(self.tiles()), || read(next_band, next_block, other));
                     let places = [tile, (patch - start) * PATCH_BYTES + totals, count % 2u32 * abi::BLOCK_BYTES];
                     let own = [patch - band * panels, stop - patch];
-                    let (whole, tail) = (columns / TILE_COLUMNS, columns % TILE_COLUMNS);
+                    let (whole, tail) = (columns / width, columns % width);
                     match (whole, tail) {
-                        (_, 0) => preparer.tile(TILE_COLUMNS, places, own),
+                        (_, 0) => preparer.tile(width, places, own),
                         (0, _) => preparer.tile(tail, places, own),
                         _ => {
-                            b.when(block.less(whole), || preparer.tile(TILE_COLUMNS, places, own));
+                            b.when(block.less(whole), || preparer.tile(width, places, own));
                             b.when(block.equals(whole), || preparer.tile(tail, places, own));
                         }
                     }

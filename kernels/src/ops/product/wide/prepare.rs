@@ -1,13 +1,14 @@
 //! What the SFPU makes of a tile before it is folded: the table of multipliers, the leading faces and the factors.
 
 use std::array::from_fn;
+use std::sync::Arc;
 
-use vttc_plan::activations::FROM_DIGIT;
+use vttc_plan::activations::{Activations, FROM_DIGIT};
 use vttc_plan::lane::CELLS;
 use vttc_plan::tile::TILE_COLUMNS;
 
 use crate::builder::{Builder, Cells, IntoScalar, Scalar, Statement, Vector};
-use crate::lower::wide::{Room, Step, Tile};
+use crate::lower::wide::{Room, Step, Tile, fold};
 use crate::ops::product::Product;
 use crate::ops::product::digits::{self, PrePass};
 use crate::ops::product::folding::{FOLD_ROW, Folding, HALF_ROWS};
@@ -21,10 +22,12 @@ const TABLE: usize = FOLD_ROW as usize / 2;
 const LEADING_FACES: usize = (HALF_ROWS + FOLD_ROW) as usize / 2;
 const STORED: usize = LEADING_FACES + 40;
 const HALF_WORDS: usize = STORED + 8;
+/// Floats have one half-word.
+const UNITS: usize = HALF_WORDS + 2;
 
 pub struct Preparer<'b> {
     b: &'b Builder,
-    folding: &'static Folding,
+    folding: Arc<Folding>,
     pre_pass: PrePass<'b>,
     room: Room,
     /// The turns use all of Dst, so no cell is free for a spill.
@@ -38,11 +41,12 @@ fn quarters<T>(vectors: [T; 4]) -> impl Iterator<Item = (u32, usize, T)> {
 
 impl<'b> Preparer<'b> {
     pub fn new(b: &'b Builder, product: &Product) -> Preparer<'b> {
-        let (folding, dst) = (Folding::of(product.format), b.cells(CELLS.into()));
-        let (cells, scratch) = (dst.part(0, digits::CELLS), b.scratch(digits::SCRATCH_BYTES));
-        let faces = folding.leading_faces() + 32 * folding.faces();
+        let folding = Arc::new(Folding::of(product.format).for_rows(product.stored().activations()));
+        let (dst, faces) = (b.cells(CELLS.into()), folding.face(product.format.tile_columns() as u32 / 16, 0));
+        let (cells, scratch) =
+            (dst.part(0, digits::CELLS), b.scratch(digits::scratch_bytes(product.format, product.safe_codes)));
         let room = Room {
-            constants: b.scratch(1024),
+            constants: b.scratch(Room::CONSTANT_BYTES * fold::constants(&folding).len()),
             table: b.scratch(64 * (Room::TABLE_ROW + folding.table_rows()) as usize),
             faces: b.scratch(17 * 16 * faces as usize),
         };
@@ -51,29 +55,43 @@ impl<'b> Preparer<'b> {
 
     /// Makes the constants that every fold needs.
     pub fn begin(&self) {
-        let (b, folding) = (self.b, self.folding);
-        let offsets = folding.offsets.iter().map(|offset| offset.0).chain([1.0; 2]);
-        for (block, value) in [1.0, -1.0].into_iter().chain(offsets).take(4).enumerate() {
-            let half = (f32::to_bits(value) >> 16) + (125 << 7);
-            self.dst.part(2 * block, 2).fill(half << 16 | half);
+        let (b, folding) = (self.b, &self.folding);
+        let constants = fold::constants(folding);
+        for (block, &half) in constants.iter().enumerate() {
+            self.dst.part(2 * block, 2).fill(u32::from(half) * 0x1_0001);
         }
-        self.dst.part(0, 8).flush(self.room.constants);
+        self.dst.part(0, 2 * constants.len()).flush(self.room.constants);
+        if !folding.format.is_float() {
+            self.rounders();
+        }
+        b.add(Statement::Wide(Step::Begin(folding.clone(), self.room)));
+    }
 
+    fn rounders(&self) {
+        let (b, folding) = (self.b, &self.folding);
         // Dst is rounded as it is aligned to a large number.
         let rounder = |grid: Option<&u32>| 1.5 * (1 << 23) as f32 * grid.map_or(1.0, |&grid| grid as f32);
         let rows = [rounder(folding.grids.first()), rounder(folding.grids.last()), 0.5, 0.0];
         self.dst.part(8, 2).fill(b.stack(rows.map(|value| b.constant(value * folding.lift * TO_SRC_B))));
         self.dst.part(8, 2).flush(self.room.table);
-        b.add(Statement::Wide(Step::Begin(folding, self.room)));
+    }
+
+    /// `tiles` may call [`Preparer::tile`], and between two calls it must leave the vectors alone.
+    pub fn run(&self, tiles: impl FnOnce()) {
+        self.b.add(Statement::Wide(Step::Idle));
+        tiles();
+        self.b.add(Statement::Wide(Step::AwaitTile));
     }
 
     pub fn end(&self) {
         self.b.add(Statement::Wide(Step::End));
     }
 
-    /// Adds a tile's terms to the totals of `count` panels from `first` on. `block` is an offset among the blocks.
+    /// Adds a tile's terms to the totals of `count` panels from `first` on. `block` is an offset among the blocks. For few
+    /// rows it is the address of their record, and `first` says which half of that is meant.
     pub fn tile(&self, columns: usize, [tile, totals, block]: [Scalar<'b>; 3], [first, count]: [Scalar<'b>; 2]) {
-        let (b, folding, format) = (self.b, self.folding, self.folding.format);
+        let (b, folding, format) = (self.b, &self.folding, self.folding.format);
+        b.add(Statement::Wide(Step::AwaitTile));
         let digits = self.pre_pass.define(format, tile, columns);
         let half_words = self.dst.part(HALF_WORDS, format.half_words(columns));
         let stored = self.dst.part(STORED, 2 * format.half_words(columns).div_ceil(4));
@@ -81,13 +99,28 @@ impl<'b> Preparer<'b> {
         scales::split_half_words(b, stored, half_words);
         let scales = ScaleReader { format, half_word: &|index| half_words.at(index) };
 
-        self.table(&scales);
+        if !format.is_float() {
+            self.table(&scales);
+            self.dst.part(TABLE, folding.table_rows() as usize / 2).flush(self.room.table + 64 * Room::TABLE_ROW);
+        }
         self.leading_faces(&scales);
         self.factors(&scales, columns);
-        self.dst.part(TABLE, folding.table_rows() as usize / 2).flush(self.room.table + 64 * Room::TABLE_ROW);
+        folding.narrow.inspect(|&layout| self.units(layout, block));
         let sources = digits.digits.into_iter().map(|digit| digit.sources).collect();
         let operands = [tile, totals, block, first, count].map(|scalar| scalar.operand(b));
-        b.add(Statement::Wide(Step::Tile(Tile { folding, columns, room: self.room, sources }, operands)));
+        b.add(Statement::Wide(Step::Tile(
+            Tile { folding: folding.clone(), columns, room: self.room, sources },
+            operands,
+        )));
+    }
+
+    /// Gives both halves of Dst the units of a record that is no panel.
+    fn units(&self, layout: Activations, record: Scalar<'b>) {
+        let units = self.dst.part(UNITS, self.folding.tokens as usize / 4);
+        units.fetch_rows(record + layout.unit_offset(0), layout.tokens.div_ceil(2) as usize);
+        for row in [0, HALF_ROWS].map(|half| (half + self.folding.units_row()) as usize) {
+            units.iter().enumerate().for_each(|(quad, units)| self.dst.at(row / 2 + 2 * quad).set(units));
+        }
     }
 
     /// For each quarter of the outputs, a vector whose rows are four spans.
@@ -96,7 +129,7 @@ impl<'b> Preparer<'b> {
     }
 
     fn table(&self, scales: &ScaleReader<'_, 'b>) {
-        let (b, folding) = (self.b, self.folding);
+        let (b, folding) = (self.b, &self.folding);
         let signs = if folding.grids.is_empty() { &[1.0][..] } else { &[1.0, -1.0] };
         for first in (0..folding.table_spans() as usize).step_by(4) {
             let spans = |of_span: &dyn Fn(usize) -> Vector<'b>| match folding.is_nested() {
@@ -141,7 +174,7 @@ impl<'b> Preparer<'b> {
 
     /// Gives each half of Dst the float scales of the groups that its turns have.
     fn factors(&self, scales: &ScaleReader<'_, 'b>, columns: usize) {
-        let folding = self.folding;
+        let folding = &self.folding;
         let put = |index: u32, kind: u32, factor: Vector<'b>| {
             for (group, parity, values) in quarters(factor.spread()) {
                 // The fold takes a turn for each 32 columns, and the first is in half 0.
@@ -157,7 +190,7 @@ impl<'b> Preparer<'b> {
             put(0, 0, scales.outer_scale() * (1.0 / folding.lift));
             return (1..folding.kinds()).for_each(|kind| put(0, kind, scales.outer_minimum()));
         }
-        for span in 0..columns / folding.format.span {
+        for span in 0..columns.div_ceil(folding.format.span) {
             put(span as u32, 0, scales.scale(span));
             (1..folding.kinds()).for_each(|kind| put(span as u32, kind, scales.minimum(span)));
         }
