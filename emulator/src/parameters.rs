@@ -144,6 +144,6 @@ parameters! {
     /// For host memory that chips share.
     pcie_read_rate = 15, capacity, Rows("35");
     pcie_write_rate = 20, capacity, Rows("35");
-    ethernet_latency = 400, cost, Rows("30, 33");
+    ethernet_latency = 460, cost, Rows("30, 33");
     ethernet_bytes_per_100_clocks = 3600, capacity, Rows("30, 33");
 }

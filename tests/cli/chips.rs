@@ -196,7 +196,7 @@ fn a_device_with_another_number_of_chips_is_refused() {
     let sandbox = Sandbox::with_model(&dense());
     sandbox.ok("compile model.gguf -o plan --ctx 64 --cores 2 --chips 2");
     assert_refused(&sandbox.output("run plan -p a --device tt:9999"), &["compiled with --chips 2", "tt:0,1"]);
-    for (options, words) in [("--chips 3", "1, 2 or 4"), ("--device tt:9999,9999", "two or four different cards")] {
+    for (options, words) in [("--chips 3", "1, 2, 4"), ("--device tt:9999,9999", "two or four different cards")] {
         let output = sandbox.output(&format!("run model.gguf -p a {options}"));
         assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(words), "{output:?}");
     }

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use vttc_plan::exchange::{Exchange, Form, Gathering};
 use vttc_plan::mailbox::port;
-use vttc_plan::{Access, Command, Manifest, Mode, RowSetId, Work};
+use vttc_plan::{Access, Command, Manifest, Mode, RowSet, RowSetId, Word, Work};
 
 use crate::rules::{self, Good, command};
 
@@ -31,7 +31,10 @@ fn the_chips_must_agree_on_each_step() {
         let operands = &mut command(m, "blk.0.attn_norm").operands;
         operands.push(Access { mode: Mode::Update, ..operands[0] });
     });
-    GOOD.refused("may differ on the set of rows", |m| m.row_sets[0].count.buffer = m.ports[port::PAGES]);
+    GOOD.refused("may differ on the set of rows", |m| {
+        let count = Word { buffer: m.ports[port::PAGES], offset: 0 };
+        m.row_sets.push(RowSet { count, members: None, ..m.row_sets[0].clone() });
+    });
     GOOD.refused("there is no other chip", |m| m.chips = 1);
     GOOD.refused("asks for 3 chips", |m| m.chips = 3);
     rules::refused("does not hand each step", |m| m.chips = 2);

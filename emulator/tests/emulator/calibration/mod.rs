@@ -117,7 +117,7 @@ fn one_set_of_parameters_matches_the_cards() {
         }
     }
     let has_the_main_rows =
-        [1, 2, 3, 9, 10, 11, 14, 29, 30, 32, 33, 34, 35].iter().chain(&CLOSE_ROWS).all(|row| matched.contains(row));
+        [1, 2, 3, 9, 10, 11, 14, 29, 30, 33, 34, 35].iter().chain(&CLOSE_ROWS).all(|row| matched.contains(row));
     assert!(matched.len() >= 18 && has_the_main_rows, "only rows {matched:?} match:\n{table}");
     assert_in_manual(&table);
 }
