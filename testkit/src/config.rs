@@ -134,7 +134,7 @@ impl Config {
         if let Architecture::Qwen35(delta) = self.architecture { Some(delta) } else { None }
     }
 
-    fn all_blocks(&self) -> usize {
+    pub(crate) fn all_blocks(&self) -> usize {
         self.blocks + self.delta_net().map_or(0, |delta| delta.draft_blocks)
     }
 

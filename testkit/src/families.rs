@@ -38,15 +38,24 @@ pub struct Mamba {
     pub state_dim: usize,
 }
 
-/// Its even blocks have a window.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gemma4 {
+    /// Of so many blocks, all but the last have a window.
+    pub period: usize,
+    /// Of the dense network beside the experts, if it is not as wide as they are.
+    pub dense_width: Option<usize>,
     pub window_head_dim: usize,
     pub window_kv_heads: usize,
     /// The size of each block's own embedding. Without one, the blocks that have no window take v from k.
     pub own_embedding: usize,
     /// How many last blocks read earlier ones' caches.
     pub sharing_blocks: usize,
+}
+
+impl Gemma4 {
+    fn has_window(self, block: usize) -> bool {
+        !(block + 1).is_multiple_of(self.period)
+    }
 }
 
 pub(crate) const GRANITE_SCALES: [(&str, f32); 4] =
@@ -127,12 +136,18 @@ impl Config {
                 ("ssm.inner_size", (mamba.heads * mamba.head_dim).into()),
             ],
             Family::Gemma4(gemma) => vec![
+                ("feed_forward_length", gemma.dense_width.unwrap_or(self.feed_forward).into()),
                 ("attention.key_length", self.head_dim.into()),
                 ("attention.value_length", self.head_dim.into()),
                 ("attention.key_length_swa", gemma.window_head_dim.into()),
                 ("attention.value_length_swa", gemma.window_head_dim.into()),
-                ("attention.head_count_kv", self.each_block(|block| [gemma.window_kv_heads, self.kv_heads][block % 2])),
-                ("attention.sliding_window_pattern", self.each_block(|block| block % 2 == 0)),
+                (
+                    "attention.head_count_kv",
+                    self.each_block(
+                        |block| if gemma.has_window(block) { gemma.window_kv_heads } else { self.kv_heads },
+                    ),
+                ),
+                ("attention.sliding_window_pattern", self.each_block(|block| gemma.has_window(block))),
                 ("attention.shared_kv_layers", gemma.sharing_blocks.into()),
                 ("embedding_length_per_layer_input", gemma.own_embedding.into()),
                 ("rope.dimension_count", self.head_dim.into()),

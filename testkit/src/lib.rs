@@ -15,6 +15,7 @@ mod notice;
 mod presets;
 mod random;
 mod reciter;
+mod stand_ins;
 mod vocabulary;
 mod weights;
 

@@ -145,7 +145,14 @@ fn families() -> Vec<Config> {
     };
     let gemma =
         |family, name, seed| Config { window: Some(8), rope_base: 1e6, epsilon: 1e-6, ..of(family, name, seed) };
-    let sizes = Gemma4 { window_head_dim: 128, window_kv_heads: 2, own_embedding: 0, sharing_blocks: 0 };
+    let sizes = Gemma4 {
+        period: 2,
+        dense_width: None,
+        window_head_dim: 128,
+        window_kv_heads: 2,
+        own_embedding: 0,
+        sharing_blocks: 0,
+    };
     let gemma4 = |sizes, name, seed| Config {
         heads: 2,
         kv_heads: 1,

@@ -152,7 +152,7 @@ impl Config {
     }
 
     fn reshape_gemma4(&self, gemma: Gemma4, block: &mut Block) {
-        let (hidden, slides) = (self.hidden, block.index.is_multiple_of(2));
+        let (hidden, slides) = (self.hidden, gemma.has_window(block.index));
         let (kv_heads, head_dim) =
             if slides { (gemma.window_kv_heads, gemma.window_head_dim) } else { (self.kv_heads, self.head_dim) };
         block.weights(&["post_attention_norm", "post_ffw_norm"], &[hidden]);
@@ -169,7 +169,7 @@ impl Config {
             block.remove(&["attn_v"]);
         }
         if let Some(experts) = self.experts {
-            block.gated("", hidden, self.feed_forward);
+            block.gated("", hidden, gemma.dense_width.unwrap_or(self.feed_forward));
             block.weights(&["pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"], &[hidden]);
             block.set("ffn_gate_inp.scale", &[hidden]);
             block.set("ffn_down_exps.scale", &[experts.count]);
