@@ -77,12 +77,11 @@ class MemoryMap {
       pen.fillRect(left, Math.min(top, height - 1), right - left, Math.max(1, rowOf(range.offset) - top));
     };
     const visible = this.live.filter(range => range.offset < high && range.offset + range.size > low);
-    // Weights go first, so that a small buffer of another kind keeps its pixel.
-    for (const weights of [true, false]) {
-      for (const range of visible.filter(range => ["weight", "expert"].includes(range.kind) === weights)) {
-        pen.fillStyle = range.kind === "activation" ? ACTIVATION_SHADES[range.id % 3] : KINDS[range.kind][1];
-        fill(range, range.first, range.last);
-      }
+    // Weights go first, so that a small buffer of another kind keeps its pixel, and the norms between experts hide none.
+    const order = range => ({ weight: 0, expert: 1 })[range.kind] ?? 2;
+    for (const range of visible.sort((a, b) => order(a) - order(b))) {
+      pen.fillStyle = range.kind === "activation" ? ACTIVATION_SHADES[range.id % 3] : KINDS[range.kind][1];
+      fill(range, range.first, range.last);
     }
     pen.fillStyle = "#16365c";
     for (const range of visible.filter(range => ["weight", "expert", "kv_cache", "state"].includes(range.kind))) {
