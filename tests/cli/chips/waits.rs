@@ -1,5 +1,7 @@
 //! Takes each wait out of the exchanges' machine code in turn. The emulator must object, on one route or the other.
 
+use std::collections::BTreeMap;
+
 use vttc_ir::Encoding;
 use vttc_testkit::Config;
 
@@ -17,33 +19,35 @@ const WAITS: [(&str, &[&str]); 6] = [
 ];
 
 #[test]
-#[ignore = "takes minutes"]
 fn every_wait_of_an_exchange_is_missed_when_it_is_gone() {
-    let config =
-        Config { blocks: 1, hidden: 64, feed_forward: 2048, heads: 2, head_dim: 32, ..Config::preset("llama-f32") };
-    let sandbox = Sandbox::with_model(&Config { kv_heads: 2, ..config }.with_encoding(Encoding::Q4_0));
-    sandbox.ok("compile model.gguf -o plan.bin --ctx 64 --cores 4 --chips 2");
+    // The couriers must pass messages on, and have so many that they take turns.
+    let config = Config { blocks: 1, hidden: 64, feed_forward: 4096, head_dim: 32, ..Config::preset("llama-f32") };
+    let sandbox = Sandbox::with_model(&Config { kv_heads: 4, ..config }.with_encoding(Encoding::Q4_0));
+    sandbox.ok("compile model.gguf -o plan.bin --ctx 64 --cores 4 --chips 4");
     let is_reported = |plan: &str| {
         ["ethernet", "host"].iter().any(|route| {
-            let output = sandbox.output(&format!("run {plan} --ids {} -n 2 --device emu:1 --route {route}", ids(16)));
+            let output = sandbox.output(&format!("run {plan} --ids {} -n 1 --device emu:1 --route {route}", ids(20)));
             String::from_utf8_lossy(&output.stderr).contains("the device failed")
         })
     };
     assert!(!is_reported("plan.bin"));
 
-    let listing = sandbox.ok("dump plan.bin --after code");
-    let (mut found, mut unnoticed) = ([0; WAITS.len()], Vec::new());
+    // All the routines are made by the same code, so the nth wait of a kind is the same one in each.
+    let (listing, mut waits) = (sandbox.ok("dump plan.bin --after code"), BTreeMap::<_, Vec<u32>>::new());
     for routine in listing.split("\nexchange:\n").skip(1) {
         let code = instructions(routine.split(":\n").next().unwrap());
-        for ((what, pattern), found) in WAITS.into_iter().zip(&mut found) {
-            let runs = code.windows(pattern.len());
-            for run in runs.filter(|run| run.iter().zip(pattern).all(|(line, start)| line.1.starts_with(start))) {
-                let branches: Vec<u32> = run.iter().filter(|line| line.1.starts_with('b')).map(|line| line.0).collect();
-                change_code(&sandbox, &branches, &|_| NOTHING);
-                *found += 1;
-                unnoticed.extend((!is_reported("changed.bin")).then(|| format!("{what} at {:#x}", run[0].0)));
+        for (what, pattern) in WAITS {
+            let is_wait = |run: &&[(u32, &str)]| run.iter().zip(pattern).all(|(line, start)| line.1.starts_with(start));
+            for (number, run) in code.windows(pattern.len()).filter(is_wait).enumerate() {
+                let branches = run.iter().filter(|line| line.1.starts_with('b')).map(|line| line.0);
+                waits.entry((what, number)).or_default().extend(branches);
             }
         }
     }
-    assert!(unnoticed.is_empty() && !found.contains(&0), "of {found:?}, these went unnoticed: {unnoticed:#?}");
+    assert!(WAITS.iter().all(|&(what, _)| waits.contains_key(&(what, 0))), "{waits:?}");
+    waits.retain(|_, branches| {
+        change_code(&sandbox, branches, &|_| NOTHING);
+        !is_reported("changed.bin")
+    });
+    assert!(waits.is_empty(), "these went unnoticed: {waits:x?}");
 }
