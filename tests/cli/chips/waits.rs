@@ -20,10 +20,10 @@ const WAITS: [(&str, &[&str]); 6] = [
 
 #[test]
 fn every_wait_of_an_exchange_is_missed_when_it_is_gone() {
-    // The couriers must pass messages on, and have so many that they take turns.
+    // The couriers must pass messages on, and have so many that they take turns. With fewer cores they would come late.
     let config = Config { blocks: 1, hidden: 64, feed_forward: 4096, head_dim: 32, ..Config::preset("llama-f32") };
     let sandbox = Sandbox::with_model(&Config { kv_heads: 4, ..config }.with_encoding(Encoding::Q4_0));
-    sandbox.ok("compile model.gguf -o plan.bin --ctx 64 --cores 4 --chips 4");
+    sandbox.ok("compile model.gguf -o plan.bin --ctx 64 --cores 8 --chips 4");
     let is_reported = |plan: &str| {
         ["ethernet", "host"].iter().any(|route| {
             let output = sandbox.output(&format!("run {plan} --ids {} -n 1 --device emu:1 --route {route}", ids(20)));
