@@ -131,7 +131,7 @@ fn a_model_that_does_not_fit_is_reported_but_not_compiled() {
     let sandbox = hungry_model();
     let report = sandbox.json("report model.gguf --ctx 192k");
     let shorter = format!("--ctx {}", report["largest_context"]);
-    assert_eq!([&report["fits"], &report["remedies"]], [&json!(false), &json!([shorter, "--kv q8_0"])]);
+    assert_eq!([&report["fits"], &report["remedies"]], [&json!(false), &json!([shorter, "--kv q8_0", "--chips 2"])]);
     assert!(
         number(&report["dram"]["shortfall"]) >= number(&report["dram"]["total"]) - number(&report["dram"]["capacity"])
     );
@@ -197,14 +197,14 @@ fn a_refusal_names_what_is_short() {
     let heavy = |blocks| Config { blocks, hidden: 16384, feed_forward: 16384, ..small("llama-f32") };
     let (verdict, remedies) = refusal(&heavy(6), "--cores 1");
     assert!(verdict.contains("DRAM in bank") && verdict.contains("for weights"), "{verdict}");
-    assert_eq!(remedies, json!(["--cores 120"]));
+    assert_eq!(remedies, json!(["--cores 120", "--chips 2"]));
 }
 
 #[test]
 fn the_remedies_undo_the_options_that_were_given() {
     let hungry = Config { blocks: 8, heads: 32, kv_heads: 32, head_dim: 256, context: 1 << 20, ..small("llama-f32") };
     let (verdict, _) = refusal(&hungry, "--ctx 96k --kv f32");
-    assert!(verdict.contains("for the KV cache") && verdict.ends_with("--kv q8_0, or without --kv"), "{verdict}");
+    assert!(verdict.contains("for the KV cache") && verdict.contains("--kv q8_0, or without --kv,"), "{verdict}");
 
     // The layers are too wide for the precision, and the weights too large for one core's bank.
     let both = Config { blocks: 6, hidden: 4096, feed_forward: 1 << 16, ..small("llama-f32") };
