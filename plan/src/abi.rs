@@ -48,7 +48,7 @@ pub const STREAM_TILES: u32 = 0x400;
 /// Four words for each trace, about the two ranges of the stream that its body and its head read: the body's offset in the
 /// bank, the head's offset less the body's bytes, and what a step reads without the head and with it.
 pub const STREAM_RANGES: u32 = 0x600;
-pub const MAX_TRACES: usize = 8;
+pub const MAX_TRACES: usize = 9;
 pub const LOADER_END: u32 = courier::START + 0x80;
 
 /// What a core knows of the way to the other chips. The chips form a *ring*, in which each sends to the next.
@@ -83,7 +83,8 @@ pub mod courier {
 /// Where a lane program's scratch memory starts.
 pub const SCRATCH: u32 = 0x1000;
 
-/// While a wide product runs, the top of L1 holds two *blocks* of its activations: 256 columns of all panels.
+/// While a wide product runs, the top of L1 holds two *blocks* of its activations: 256 columns of all panels. A
+/// product of experts that goes by [pairs](crate::experts) keeps its activations there.
 pub const BLOCK_BYTES: u32 = 17 * crate::activations::PANEL_ROWS * crate::activations::MAX_PANELS;
 pub const BLOCKS: u32 = crate::Target::L1_BYTES - 2 * BLOCK_BYTES;
 

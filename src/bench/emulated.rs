@@ -74,7 +74,7 @@ pub fn emulate(
 }
 
 /// The commands that choose experts. With no arithmetic, every row would get the same ones.
-fn routers(manifest: &Manifest) -> impl Iterator<Item = u32> {
+pub(super) fn routers(manifest: &Manifest) -> impl Iterator<Item = u32> {
     let is_router = |work: Work| matches!(work, Work::Lanes(index) if manifest.programs[index as usize].name == ROUTER);
     (0..).zip(manifest.commands()).filter(move |(_, command)| is_router(command.work)).map(|(index, _)| index)
 }

@@ -10,9 +10,9 @@ use anyhow::Result;
 use vttc_ir::split_layer;
 use vttc_kernels::ops::scheduler::Scheduler;
 use vttc_plan::activations::MAX_TOKENS;
-use vttc_plan::experts::ROUTER;
-use vttc_plan::{Command, Kind, Manifest, Work};
+use vttc_plan::{Command, Kind, Manifest};
 
+use super::emulated::routers;
 use super::timeline::Timeline;
 
 /// After so many wide steps, a narrow rest is timed as the least wide step. That errs by under 2%, and spares running every
@@ -44,9 +44,7 @@ impl<'m> Stages<'m> {
         let scheduling = (0..manifest.scheduling_commands()).map(|command| (command, 1));
         let (mut repeats, mut kinds) =
             (scheduling.collect::<HashMap<usize, u64>>(), Vec::<&[(usize, &[Command])]>::new());
-        let by_layer = manifest
-            .commands()
-            .any(|it| matches!(it.work, Work::Lanes(at) if manifest.programs[at as usize].name == ROUTER));
+        let by_layer = routers(manifest).next().is_some();
         for run in all.chunk_by(|a, b| by_layer && layer_of(a.1) == layer_of(b.1)) {
             let work = |run: &[(usize, &'m [Command])]| -> Vec<_> {
                 let commands = run.iter().flat_map(|stage| stage.1);

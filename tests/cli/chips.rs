@@ -96,6 +96,12 @@ fn a_long_prompt_agrees() {
 }
 
 #[test]
+fn a_long_prompt_through_experts_agrees() {
+    let [.., mixture] = kinds();
+    assert_agree(&mixture, 100, "--cores 4", 2, &["host".into(), "emu:1".into(), name_of_chips(2).into()]);
+}
+
+#[test]
 fn every_cache_type_and_exact_precision_agree() {
     for options in ["--kv f32", "--kv f16", "--kv bf16", "--kv q8_0", "--precision exact"] {
         assert_agree(&dense(), 40, &format!("--cores 2 {options}"), 4, &["host".into()]);

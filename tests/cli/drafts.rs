@@ -117,16 +117,37 @@ fn drafts_leave_no_trace_in_a_batch_or_in_the_pool() {
     }
 }
 
+/// The jobs run together, and the device must also keep as many drafts as the host does.
+fn assert_drafts_as_the_host([plan, plain]: &[Arc<CheckedPlan>; 2], device: Device, jobs: &[Job]) {
+    let (engine, twin) = (&mut load(plan, device), &mut load(plan, host()));
+    let guests = Vec::from_iter(jobs.iter().map(|job| Guest::new(job.clone(), 0)));
+    serve(engine, &mut load(plain, host()), &guests);
+    serve(twin, &mut load(plain, host()), &guests);
+    assert!(engine.draft_counts().accepted > 0);
+    assert_eq!((engine.draft_counts(), engine.round_trips()), (twin.draft_counts(), 1));
+}
+
 fn assert_chip_drafts(device: impl Fn() -> Device) {
     let quantised = Config { blocks: 2, ..Config::preset("qwen35-q4_k_m") };
-    for (config, source) in [(tiny(), "lookup"), (tiny(), "small.gguf"), (quantised, "mtp")] {
-        let [plan, plain] = plans(&config, &format!("--draft {source} --drafts 3 --batch 2"));
-        let (engine, twin) = (&mut load(&plan, device()), &mut load(&plan, host()));
-        let guests = [2, 3].map(|number| Guest::new(job(number, 1, 7), 0));
-        serve(engine, &mut load(&plain, host()), &guests);
-        serve(twin, &mut load(&plain, host()), &guests);
-        assert!(engine.draft_counts().accepted > 0 && engine.draft_counts() == twin.draft_counts(), "{source}");
-        assert_eq!(engine.round_trips(), 1);
+    for (config, source, drafts) in [(tiny(), "lookup", 7), (tiny(), "small.gguf", 1), (quantised, "mtp", 3)] {
+        let plans = plans(&config, &format!("--draft {source} --drafts {drafts} --batch 2"));
+        assert_drafts_as_the_host(&plans, device(), &[job(2, 1, 7), job(3, 1, 7)]);
+    }
+}
+
+/// The lone job draws its tokens, and goes on into its second page.
+#[test]
+#[ignore = "takes minutes"]
+fn chips_take_any_number_of_drafts_from_each_source() {
+    for (config, source) in [(tiny(), "lookup"), (tiny_windowed(), "small.gguf"), (tiny_hybrid(), "mtp")] {
+        for drafts in 1..=7 {
+            println!("{drafts} from {source}");
+            let plans = plans(&config, &format!("--draft {source} --drafts {drafts} --batch 2"));
+            for jobs in [&[job(0, 108, 24)][..], &[job(2, 1, 12), job(3, 1, 12)]] {
+                assert_drafts_as_the_host(&plans, hostile(drafts), jobs);
+                assert_drafts_as_the_host(&plans, Device::Chip(chip()), jobs);
+            }
+        }
     }
 }
 

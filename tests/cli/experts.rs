@@ -53,6 +53,24 @@ fn biases_and_rows_that_end_inside_a_tile() {
     assert_sound(&narrow, 11, "--precision exact --no-minus-zero");
 }
 
+/// The experts get from a few rows to three groups. A pre-pass then goes through a whole band, whose last tile may be short.
+#[test]
+fn a_wide_step_takes_its_groups_in_pairs() {
+    let biased = Experts { biased: true, ..Experts::new(2, 5) };
+    for (config, prompt) in [
+        (mixture(Experts::new(2, 3), [512, 256], &[Q4_K, Q6_K, Q5_K]), 110),
+        (mixture(biased, [288, 160], &[MXFP4, Q5_0, Q8_0]), 67),
+        (mixture(Experts::new(5, 70), [64, 32], &[Q4_0]), 67),
+    ] {
+        let sandbox = sandbox(&config.gguf());
+        // A plan for one core has no wide trace.
+        let expected = runs(&sandbox, prompt, "--cores 1");
+        for device in ["host".into(), "emu:1 --cores 9".into(), format!("{} --cores 3", chip_name())] {
+            assert_eq!(runs(&sandbox, prompt, &format!("--device {device}")), expected, "{device} {prompt}");
+        }
+    }
+}
+
 #[test]
 fn experts_that_are_not_quantised() {
     assert_sound(&mixture(Experts { biased: true, ..Experts::new(2, 3) }, [288, 96], &[F32, F16, BF16]).gguf(), 19, "");

@@ -51,3 +51,16 @@ fn no_table_names_what_is_not_there() {
         }
     }
 }
+
+#[test]
+fn pairs_and_wide_products_cannot_both_have_the_top_of_l1() {
+    let config = Config { blocks: 1, ..Config::preset("qwen3moe-q4_k_m") };
+    let options = Options { cores: 4, context: Context::Positions(64), ..Options::default() };
+    let mut sections = crate::compile(&config.gguf(), &options).1.unwrap().sections;
+    let commands = &mut sections.manifest.traces.last_mut().unwrap().phases[0].commands;
+    let wide = commands.iter().rfind(|command| matches!(command.work, Work::WideProduct(_))).unwrap().clone();
+    let experts = commands.iter().position(|command| matches!(command.work, Work::ExpertProduct(_))).unwrap();
+    commands.insert(experts, Command { barrier: false, ..wide });
+    let found = vttc_plan::violations(&sections, None).unwrap_err().to_string();
+    assert!(found.contains("blk.0.ffn_gate_exps shares its stage with a wide product"), "{found}");
+}

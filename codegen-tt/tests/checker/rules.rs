@@ -138,7 +138,7 @@ fn shapes() {
     refused("the history buffer", |m| m.context *= 1000);
     refused("the requests buffer", |m| m.ports.insert(port::REQUESTS.into(), BufferId(u32::MAX)));
     refused("the events buffer", |m| m.ports.insert(port::EVENTS.into(), m.ports[port::REQUESTS]));
-    refused("the step buffer", |m| m.traces[3].rows -= 48);
+    refused("the step buffer", |m| m.traces[4].rows -= 48);
     refused("the pages buffer", |m| m.ports.remove(port::PAGES));
     refused("no use for its port masks", |m| m.ports.insert("masks".into(), BufferId(0)));
     refused("has no phase", |m| m.traces[1].phases.clear());
@@ -220,7 +220,7 @@ fn products_and_streams() {
 #[test]
 fn wide_products() {
     fn wide(manifest: &mut Manifest) -> &mut Command {
-        manifest.traces[3].phases[0].commands.iter_mut().find(|command| command.name == "blk.0.ffn_up").unwrap()
+        manifest.traces[4].phases[0].commands.iter_mut().find(|command| command.name == "blk.0.ffn_up").unwrap()
     }
     fn work(manifest: &mut Manifest) -> &mut WideProduct {
         let Work::WideProduct(product) = &mut wide(manifest).work else { panic!("it is not a wide product") };

@@ -90,15 +90,30 @@ fn the_other_families_as_safetensors() {
     }
 }
 
+/// Qwen3.5 has a shared expert, and its checkpoints have either a tensor for each expert or one for all.
 #[test]
 fn qwens_experts_as_safetensors_compute_what_they_do_as_gguf() {
-    let experts = Some(vttc_testkit::Experts::new(2, 4));
-    let (config, folder) =
-        (Config { experts, feed_forward: 32, ..Config::preset("qwen3-f32") }, TempDir::new().unwrap());
-    config.write_safetensors(folder.path(), 1).unwrap();
-    let models = [open(&config.gguf()).unwrap(), open_path(folder.path())];
-    let [expected, found] = models.map(|model| reference::logits(model.module.main(), &model, &[&[5, 6, 7]]).unwrap());
-    assert_eq!(found, expected);
+    let (plain, tokenizer) = (vttc_testkit::Experts::new(2, 4), vttc_testkit::Tokenizer::BytePairs("qwen2"));
+    let [apart, joined] = [false, true].map(|joined| vttc_testkit::Experts { shared: Some(64), joined, ..plain });
+    // Converting Qwen3.5's norms and rates back rounds them.
+    for (preset, experts, tolerance) in
+        [("qwen3-f32", plain, 0.0), ("qwen35-f32", apart, TOLERANCE), ("qwen35-f32", joined, TOLERANCE)]
+    {
+        let config =
+            Config { experts: Some(experts), feed_forward: 32, blocks: 2, tokenizer, ..Config::preset(preset) };
+        let folder = TempDir::new().unwrap();
+        config.write_safetensors(folder.path(), 1).unwrap();
+        let models = [open(&config.gguf()).unwrap(), open_path(folder.path())];
+        let [expected, found] =
+            models.each_ref().map(|model| model.draft_block.as_ref().map(|it| it.skipped.len()).ok());
+        assert_eq!(found, expected, "{experts:?}");
+        let [expected, found] =
+            models.map(|model| reference::logits(model.module.main(), &model, &[&[5, 6, 7]]).unwrap());
+        assert!(
+            found.iter().zip(&expected).all(|(found, expected)| (found - expected).abs() <= tolerance),
+            "{experts:?}"
+        );
+    }
 }
 
 /// llama.cpp's context is never under 256, so it took the long factors.

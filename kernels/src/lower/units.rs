@@ -30,6 +30,8 @@ pub enum Setting {
     Value(u32),
     /// An L1 address and a distance from it.
     Address(Word, u32),
+    /// The same, counted from the end of low memory.
+    HighAddress(Word, u32),
 }
 
 /// What makes unpacker A read this format.
@@ -83,6 +85,9 @@ impl Core<'_> {
         assert!(settings.len() <= CARRIERS as usize, "too many settings at once");
         for (gpr, (_, setting)) in (0..CARRIERS).zip(settings) {
             let carry = |value: u32| SETDMAREG.with([2 * gpr, value]);
+            if let Setting::HighAddress(..) = setting {
+                self.asm.tensix(SETDMAREG.with([2 * gpr + 1, 1]));
+            }
             match *setting {
                 Setting::Value(value) => {
                     self.asm.tensix(carry(value & 0xFFFF));
@@ -90,8 +95,10 @@ impl Core<'_> {
                         self.asm.tensix(SETDMAREG.with([2 * gpr + 1, value >> 16]));
                     }
                 }
-                Setting::Address(Word::Known(base), offset) => self.asm.tensix(carry((base + offset) / 16 - 1)),
-                Setting::Address(Word::In(base), offset) => {
+                Setting::Address(Word::Known(base), offset) | Setting::HighAddress(Word::Known(base), offset) => {
+                    self.asm.tensix(carry((base + offset) / 16 - 1))
+                }
+                Setting::Address(Word::In(base), offset) | Setting::HighAddress(Word::In(base), offset) => {
                     self.asm.alu_with(Alu::Sll, T0, base, 4, T1);
                     self.asm.alu_with(Alu::Add, T0, T0, carry(offset / 16).word() - (1 << 8), T1);
                     self.asm.store(T0, PUSH, 0);
@@ -105,7 +112,7 @@ impl Core<'_> {
         }
         self.asm.tensix(NOP.with([]));
         for (gpr, (_, setting)) in (0..CARRIERS).zip(settings) {
-            if let Setting::Value(0x1_0000..) = setting {
+            if let Setting::Value(0x1_0000..) | Setting::HighAddress(..) = setting {
                 self.asm.tensix(SETDMAREG.with([2 * gpr + 1, 0]));
             }
         }
@@ -131,9 +138,9 @@ impl Core<'_> {
         self.in_l1 |= UNPACKERS;
     }
 
-    /// Fetches pieces from `offset` beyond an address. Each is its first row there, its rows, and its first row of Dst.
-    pub fn scatter(&mut self, address: Word, offset: u32, pieces: impl Iterator<Item = (u32, u32, u32)>) {
-        let settings = [(A_ADDRESS, Setting::Address(address, offset)), (A_DESTINATION, Setting::Value(64))];
+    /// Fetches pieces from an address. Each is its first row there, its rows, and its first row of Dst.
+    pub fn scatter(&mut self, address: Setting, pieces: impl Iterator<Item = (u32, u32, u32)>) {
+        let settings = [(A_ADDRESS, address), (A_DESTINATION, Setting::Value(64))];
         self.configure(UNPACKERS | MATRIX, &settings);
         for (first, rows, to) in pieces {
             self.asm.tensix(SETADCXX.with([UNPACKER_A, 16 * first, 16 * (first + rows) - 1]));

@@ -19,7 +19,7 @@ pub(super) enum Wish {
     /// Spread over the cores, unless it would take more than 48 KiB of each one's L1. A wide trace would rather
     /// have fewer rows.
     Cores,
-    /// The same up to 272 KiB, for those that DRAM is too slow for, and beside which little is alive.
+    /// The same up to 272 KiB, or 400 in a wide trace, for those that DRAM is too slow for, and beside which little is alive.
     CoresIfAtAll,
     /// Spread over the cores whatever its size, since each works in its own record.
     EachCore,
@@ -131,7 +131,7 @@ impl Buffers {
         let share = u64::from(count.div_ceil(self.options.cores)) * u64::from(bytes);
         let memory = match wish {
             Wish::Cores if share <= 48 << 10 || trace_rows > MAX_TOKENS => Memory::Cores,
-            Wish::CoresIfAtAll if share <= 272 << 10 => Memory::Cores,
+            Wish::CoresIfAtAll if share <= (if trace_rows > MAX_TOKENS { 400 } else { 272 }) << 10 => Memory::Cores,
             Wish::EachCore => Memory::Cores,
             Wish::Everywhere => Memory::Everywhere,
             _ => Memory::Dram,

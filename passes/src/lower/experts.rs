@@ -4,7 +4,7 @@ use vttc_ir::{ExpertOp, Expression, Op, Precision, Routing, Slice, Type, ValueId
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::experts::{
     self, BIASES, BlockExperts, Combine, DenseExperts, Dispatch, GROUPS, Grouping, Join, Layer, ROUTES, RouteToAll,
-    Router, SCALES, SECOND, SHARED, SHARED_GATE,
+    Router, SCALES, SECOND, SHARED, SHARED_GATE, SORTED, Sorting,
 };
 use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
 use vttc_kernels::registry::{Method, method};
@@ -110,10 +110,17 @@ impl Lowering<'_> {
     /// Makes the table of a route's groups, if the trace needs one.
     fn group(&mut self, value: ValueId, layer: Layer) {
         if layer.mixture.has_table() {
-            let (name, kernel, routes) = (self.part_of(value, "groups"), Grouping(layer), self.input(value));
+            let (name, kernel, mut source) =
+                (self.part_of(value, "groups"), Grouping(layer), (ROUTES, self.input(value)));
+            if layer.mixture.has_pairs() {
+                let (name, kernel) = (self.part_of(value, "sorted"), Sorting(layer));
+                let sorted = (SORTED, self.temporary(&name, Wish::Cores, &kernel, SORTED));
+                self.push(name, kernel, &[sorted, source], None);
+                source = sorted;
+            }
             let table = self.temporary(&name, Wish::Everywhere, &kernel, GROUPS);
             self.tables.insert(value, table);
-            self.push(name, kernel, &[(GROUPS, table), (ROUTES, routes)], None);
+            self.push(name, kernel, &[(GROUPS, table), source], None);
         }
     }
 
@@ -146,12 +153,8 @@ impl Lowering<'_> {
             split: Split::Bands { width: outputs },
             safe_codes: self.options().safe_codes,
         };
-        // If x is made from an earlier product of this route, a whole stage lies between the route and x.
-        let is_same_layer = |source: ValueId| {
-            let is_gathered = matches!((&graph[source].op, graph[source].ty), (Op::Chips(_), Type::Chosen { .. }));
-            is_gathered || graph[source].op == Op::Experts(ExpertOp::Product) && graph.operands(source).contains(&route)
-        };
-        let starts_early = graph.operands(x).into_iter().any(is_same_layer);
+        let x_buffer = self.input(x);
+        let starts_early = self.is_written_before(groups, x_buffer);
         let is_dealt = matches!(graph[x].op, Op::Experts(ExpertOp::Deal { .. }));
         let is_plane = matches!(graph[graph.operands(x)[0]].ty, Type::Plane { .. });
         let has_one_input = !layer.mixture.has_table() && is_plane && !is_dealt;

@@ -1,5 +1,5 @@
-//! Turns a fused graph into a schedule: a trace for the scheduler, one for decoding, one for short prompts and batches,
-//! and one for long prompts. A drafter's graph gets the same traces as the model's.
+//! Turns a fused graph into a schedule: a trace for the scheduler, one for decoding, one for rounds and small batches,
+//! one for short prompts and larger batches, and one for long prompts. A drafter's graph gets the same traces as the model's.
 
 mod buffers;
 mod chips;
@@ -36,7 +36,9 @@ pub fn lower(module: &Module, options: &ScheduleOptions) -> Result<Schedule, Sha
     stands_alone(graph, None)?;
     drafter.map_or(Ok(()), |graph| stands_alone(graph, drafter::previous(graph)))?;
     module.graphs().try_for_each(|(_, graph)| ends_in_logits(graph))?;
-    let mut shapes = vec![(["decode", "draft"], 1), (["prefill", "draft prefill"], options.rows)];
+    let mut shapes = vec![(["decode", "draft"], 1)];
+    shapes.extend(few_rows(graph, options).map(|rows| (["few", "draft few"], rows)));
+    shapes.push((["prefill", "draft prefill"], options.rows));
     shapes.extend((options.panels > 0).then_some((["wide", "draft wide"], options.most_rows())));
     let (mut buffers, mut program) = (Buffers::new(options), Program::default());
     let mut traces: TiVec<TraceId, Trace> = TiVec::new();
@@ -79,6 +81,13 @@ pub fn lower(module: &Module, options: &ScheduleOptions) -> Result<Schedule, Sha
     let kernel: Arc<dyn Kernel> = if options.chips > 1 { Arc::new(OnFirstChip(paced)) } else { Arc::new(paced) };
     schedule.commands.first_mut().expect("the scheduler is the first command").kernel = kernel;
     Ok(schedule)
+}
+
+/// The rows of a trace that just holds a lone sequence's round, or a small batch. Its activations are broadcast sooner than
+/// those of more rows, and leave more of L1 to the rings.
+fn few_rows(graph: &Graph, options: &ScheduleOptions) -> Option<u32> {
+    let rows = options.round_rows(graph.values().any(|value| graph[value].op.is_recurrent())).next_multiple_of(OCTET);
+    (options.slots + options.drafts > 1 && rows < options.rows).then_some(rows)
 }
 
 fn scheduler(module: &Module, options: &ScheduleOptions, trace_rows: Vec<u32>) -> Result<Scheduler, ShapeError> {

@@ -106,6 +106,8 @@ impl<'a> Lowering<'a> {
         let stages = &mut phases.last_mut().expect("a phase has started").stages;
         let must_finish_first = |earlier: &Command| {
             earlier.written().any(|buffer| self.buffers[buffer].memory == Memory::Everywhere)
+                // Both keep their activations at the top of L1.
+                || earlier.kernel.as_wide_product().is_some() && kernel.as_expert_product().is_some()
                 || earlier.accesses.iter().any(|other| accesses.iter().any(|access| access.conflicts_with(other)))
         };
         let with_room = stages.last_mut().filter(|stage| stage.len() < vttc_plan::MAX_STAGE);
@@ -114,6 +116,15 @@ impl<'a> Lowering<'a> {
             None => stages.push(vec![commands.next_key()]),
         }
         commands.push(Command { name, kernel: Arc::new(kernel), accesses, completes });
+    }
+
+    /// Whether one buffer is written in an earlier stage of this phase than another.
+    pub fn is_written_before(&self, first: BufferId, second: BufferId) -> bool {
+        let Program { commands, phases } = &*self.program;
+        let writes =
+            |stage: &[CommandId], buffer| stage.iter().any(|&id| commands[id].written().any(|it| it == buffer));
+        let mut stages = phases.last().expect("a phase has started").stages.iter().rev();
+        stages.find(|stage| writes(stage, first) || writes(stage, second)).is_some_and(|stage| !writes(stage, first))
     }
 
     pub fn finish(self) -> Trace {

@@ -208,6 +208,11 @@ impl ScheduleOptions {
         }
     }
 
+    /// The most rows of one sequence in a round. With recurrent state, it also feeds the drafts that the last round kept.
+    pub fn round_rows(&self, is_recurrent: bool) -> u32 {
+        1 + self.drafts * (1 + u32::from(is_recurrent))
+    }
+
     /// The most rows that want logits, in a trace of so many rows. Drafts do not pay in a step that has more than a few.
     pub fn samples(&self, trace_rows: u32) -> u32 {
         (self.slots * (1 + self.drafts)).min(MOST_SAMPLES_WITH_DRAFTS).max(self.slots).min(trace_rows.min(self.rows))

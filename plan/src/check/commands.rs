@@ -33,6 +33,7 @@ fn phase(manifest: &Manifest, trace: &Trace, phase: &Phase, found: &mut Vec<Stri
     require!(found, phase.commands.last().is_some_and(|last| last.barrier), "{name} does not end at a barrier");
     experts::early_starts(phase, found);
     exchange::one_at_a_time(phase, found);
+    experts::apart_from_wide_products(phase, found);
     // No command reads the count for it, so that must be in a buffer that always holds something.
     let is_decided = phase.needs.is_none_or(|id| {
         let set = manifest.row_sets.get(id.0 as usize);

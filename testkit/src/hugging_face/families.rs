@@ -100,8 +100,8 @@ impl Config {
             format!("mtp.layers.{}", block - self.blocks)
         };
         let module = own.trim_end_matches(".weight");
-        if let (Some(stem), None) = (module.strip_prefix("ffn_").and_then(|it| it.strip_suffix("_exps")), self.family())
-        {
+        let is_stacked = self.family().is_some() || self.experts.is_some_and(|experts| experts.joined);
+        if let (Some(stem), false) = (module.strip_prefix("ffn_").and_then(|it| it.strip_suffix("_exps")), is_stacked) {
             let experts = tensor.data.chunks(tensor.data.len() / tensor.shape[2]).enumerate();
             let alone = |(expert, data): (usize, &[u8])| {
                 let name = format!("{layer}.mlp.experts.{expert}.{stem}_proj.weight");
@@ -109,7 +109,12 @@ impl Config {
             };
             return experts.map(alone).collect();
         }
+        if module == "ffn_gate_inp_shexp" {
+            tensor.shape.push(1);
+        }
         let name = match (self.own_module(module), module.strip_prefix("nextn.")) {
+            // Qwen3.5's stacks are parameters of their own, and no module's weights.
+            (Some(theirs), _) if theirs.starts_with("mlp.experts.") => format!("{layer}.{theirs}"),
             (Some(theirs), _) => format!("{layer}.{theirs}{}", &own[module.len()..]),
             (_, Some("eh_proj")) => "mtp.fc.weight".into(),
             (_, Some("enorm")) => "mtp.pre_fc_norm_embedding.weight".into(),
@@ -132,8 +137,14 @@ impl Config {
             (Some(Family::Phi3), "attn_qkv") => "self_attn.qkv_proj",
             (Some(Family::Phi3), "ffn_up") => "mlp.gate_up_proj",
             (Some(Family::Granite), "ffn_gate_inp") => "block_sparse_moe.router.layer",
-            (_, "ffn_gate_up_exps") => "block_sparse_moe.input_linear",
-            (_, "ffn_down_exps") => "block_sparse_moe.output_linear",
+            (Some(Family::Granite), "ffn_gate_up_exps") => "block_sparse_moe.input_linear",
+            (Some(Family::Granite), "ffn_down_exps") => "block_sparse_moe.output_linear",
+            (_, "ffn_gate_up_exps") => "mlp.experts.gate_up_proj",
+            (_, "ffn_down_exps") => "mlp.experts.down_proj",
+            (_, "ffn_gate_shexp") => "mlp.shared_expert.gate_proj",
+            (_, "ffn_up_shexp") => "mlp.shared_expert.up_proj",
+            (_, "ffn_down_shexp") => "mlp.shared_expert.down_proj",
+            (_, "ffn_gate_inp_shexp") => "mlp.shared_expert_gate",
             (_, "post_attention_norm") => "post_attention_layernorm",
             (_, "post_ffw_norm") => "post_feedforward_layernorm",
             (_, "ffn_gate_inp") => "mlp.gate",

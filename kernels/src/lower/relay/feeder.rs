@@ -6,7 +6,7 @@ use vttc_plan::activations::{OCTET, OCTET_UNITS_BYTES, RUN_ROWS};
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::semaphore;
-use super::{HALF_ROWS, LEG_SPANS, PART_ROWS, Relay, row, scaler};
+use super::{HALF_ROWS, PART_ROWS, Relay, row, scaler};
 use crate::builder::Source as Sheet;
 use crate::lower::Word;
 use crate::lower::core::Core;
@@ -73,20 +73,16 @@ pub fn tile(core: &mut Core, relay: Relay, [tile, activations]: [Word; 2], stagi
     let mut feeder = Feeder { core, relay, tile, activations, staging, modes: Vec::new(), aim: None, format: BFP4 };
     let legs: Vec<(usize, u32)> = (0..relay.legs()).flat_map(|leg| [(leg, 0), (leg, 1)]).collect();
     // Unpacking to Dst cannot overlap with the matrix unit, so it goes at the ends of the tile, while the scaler is in
-    // a last leg, which is long. That leg must not read what the second half gets early, and with minima it would.
+    // a last leg, which is long. That leg must not read what the second half gets early, and with minima or float
+    // scales it would.
     feeder.open(0, 0);
-    if relay.has_float_scales() {
-        // No tile before it is still being scaled.
-        feeder.fetch_float_scales();
-        feeder.fetch_units(0);
-        feeder.stretch(&legs);
-    } else if relay.format.has_minimum() {
-        feeder.fetch_scales(&[(0, 0), (0, 1), (0, 2)]);
+    if relay.has_float_scales() || relay.format.has_minimum() {
+        feeder.fetch_all_scales(0);
         feeder.fetch_units(0);
         feeder.stretch(&legs[..1]);
         feeder.hand_over(0);
         feeder.open(0, 1);
-        feeder.fetch_scales(&[(1, 0), (1, 1), (1, 2)]);
+        feeder.fetch_all_scales(1);
         feeder.stretch(&legs[1..]);
     } else {
         feeder.fetch_scales(&[(0, 0), (0, 1), (0, 2), (1, 1), (1, 2)]);
@@ -154,21 +150,32 @@ impl Feeder<'_, '_> {
             let (first_row, runs) = (HALF_ROWS * group + row::words(index), self.relay.word_runs()[index.min(2)]);
             (0..).zip(runs).map(move |(nth, &(first, count))| (first, count, first_row + nth * count))
         });
-        self.core.scatter(self.tile, self.relay.format.scales_offset(TILE_COLUMNS) as u32, pieces);
+        self.core.scatter(Setting::Address(self.tile, self.relay.format.scales_offset(TILE_COLUMNS) as u32), pieces);
     }
 
-    fn fetch_float_scales(&mut self) {
+    fn fetch_all_scales(&mut self, group: u32) {
+        if !self.relay.has_float_scales() {
+            return self.fetch_scales(&[(group, 0), (group, 1), (group, 2)]);
+        }
         let Relay { format, columns, .. } = self.relay;
         let count = format.half_words(columns) as u32;
-        let pieces = (0..count.div_ceil(4)).flat_map(|index| {
-            [0, HALF_ROWS].map(|half| (4 * index, (count - 4 * index).min(4), half + row::words(index as usize)))
-        });
-        self.core.scatter(self.tile, format.scales_offset(columns) as u32, pieces);
+        let piece =
+            |index: u32| (4 * index, (count - 4 * index).min(4), HALF_ROWS * group + row::words(index as usize));
+        let scales = Setting::Address(self.tile, format.scales_offset(columns) as u32);
+        self.core.scatter(scales, (0..count.div_ceil(4)).map(piece));
     }
 
     fn fetch_units(&mut self, group: u32) {
         let piece = |octet: u32| (octet * OCTET_UNITS_BYTES / 64, 4, HALF_ROWS * group + row::UNITS + OCTET * octet);
-        self.core.scatter(self.activations, self.relay.activations.unit_offset(0), (0..self.relay.octets).map(piece));
+        self.core
+            .scatter(self.in_activations(self.relay.activations.unit_offset(0)), (0..self.relay.octets).map(piece));
+    }
+
+    fn in_activations(&self, offset: u32) -> Setting {
+        match self.relay.has_high_activations {
+            true => Setting::HighAddress(self.activations, offset),
+            false => Setting::Address(self.activations, offset),
+        }
     }
 
     /// Multiplies legs, with each unpacker a bank ahead. The caller opens the first's half and hands over the last's.
@@ -205,7 +212,8 @@ impl Feeder<'_, '_> {
         if has_minima {
             self.core.pack(16);
         }
-        (0..self.relay.spans_in(leg)).for_each(|span| self.clear(half + row::SUMS + PART_ROWS * span));
+        let sums = self.relay.spans_in(leg) * self.relay.sums_in_span() as u32;
+        (0..sums).for_each(|sum| self.clear(half + row::SUMS + PART_ROWS * sum));
         if has_minima {
             self.core.settle(PACKER);
             self.clear(half + row::MINIMA);
@@ -219,19 +227,23 @@ impl Feeder<'_, '_> {
         leg + 1 == self.relay.legs() && self.relay.format.has_minimum()
     }
 
+    /// Dst is cleared 16 rows at a time.
     fn clear(&mut self, part: u32) {
-        (0..self.relay.octets / 2).for_each(|pair| self.core.asm.tensix(ZEROACC.with([1, 1, part / 16 + pair])));
+        (0..self.relay.octets.div_ceil(2))
+            .for_each(|pair| self.core.asm.tensix(ZEROACC.with([1, 1, part / 16 + pair])));
     }
 
     /// A leg starts with the sheet that the unpacker is set up for from the `latest` turn.
     fn turns(&self, leg: usize, group: u32, latest: Option<Source>) -> Vec<Turn> {
         let (format, half) = (self.relay.format, HALF_ROWS * group);
-        let [first_run, runs] =
-            [(LEG_SPANS * leg) as u32, self.relay.spans_in(leg)].map(|spans| spans * format.span as u32 / 32);
+        let [first_run, runs] = [(self.relay.leg_spans() * leg) as u32, self.relay.spans_in(leg)]
+            .map(|spans| spans * format.span as u32 / 32);
         let mut sheets: Vec<usize> = (0..self.relay.sheets.iter().flatten().count()).collect();
         sheets.sort_by_key(|&sheet| latest != Some(Source::Sheet(sheet)));
         let turn = |sheet: usize, index: u32| {
-            let sums = |slice: u32| half + row::SUMS + (32 * index + 16 * slice) / format.span as u32 * PART_ROWS;
+            let (in_span, span) =
+                (self.relay.sums_in_span() as u32, |slice: u32| (32 * index + 16 * slice) / format.span as u32);
+            let sums = |slice: u32| half + row::SUMS + (span(slice) * in_span + sheet as u32 % in_span) * PART_ROWS;
             let slices = |faces: [u32; 2]| [0, 1].map(|slice| ([faces[slice as usize], OCTET * slice, 0], sums(slice)));
             let (products, repeats) = match sheet {
                 0 if self.relay.offset() != 0 => ([slices(FACES), slices([EIGHTS_FACE; 2])].concat(), 1),
@@ -285,7 +297,7 @@ impl Feeder<'_, '_> {
             Source::Minima => (Setting::Address(Word::Known(self.staging), 0), BF16),
         };
         let mut settings = vec![(A_ADDRESS, address)];
-        settings.extend(self.aim.is_none().then_some((B_ADDRESS, Setting::Address(self.activations, 0))));
+        settings.extend(self.aim.is_none().then_some((B_ADDRESS, self.in_activations(0))));
         settings.extend(sheet_format(format).into_iter().filter(|_| format != self.format));
         self.core.configure(UNPACKERS | PACKER, &settings);
         self.format = format;

@@ -1,20 +1,20 @@
 //! A product of many tokens on two threads: TRISC0 *feeds* sums into one half of Dst while TRISC1 *scales* the other.
 //!
 //! Each half belongs to one group of 16 outputs, and its rows are tokens. A tile passes through it in *legs* of four
-//! spans. The half's semaphore is raised while a leg is the scaler's.
+//! sums, which are mostly four spans. The half's semaphore is raised while a leg is the scaler's.
 //!
 //! The feeder clears a half with ZEROACC, which must not run beside the scaler's stores, whatever their rows. So it
 //! clears a half as soon as it has it back, and the scaler's next leg waits for that before its first store.
 //!
-//! A relay runs through a whole band if it can. Otherwise it goes tile by tile, and in between TRISC0 has the SFPU for a
-//! pre-pass.
+//! A relay runs through a whole band if it can. If its format needs a pre-pass and the band is not all there beforehand, it
+//! goes tile by tile, and in between TRISC0 has the SFPU.
 
 pub mod feeder;
 pub mod scaler;
 
 use vttc_plan::Product;
 use vttc_plan::activations::{Activations, OCTET};
-use vttc_plan::tile::{Format, Scales, TILE_COLUMNS};
+use vttc_plan::tile::{Format, Scales, TILE_COLUMNS, widened_bits};
 
 use crate::builder::Source;
 
@@ -23,7 +23,7 @@ mod row {
     pub const TOTALS: u32 = 0;
     /// In the first four rows of each octet.
     pub const UNITS: u32 = 32;
-    /// One part for each span of a leg.
+    /// One part for each sum of a leg.
     pub const SUMS: u32 = 64;
     /// The scaled sums of the legs so far.
     pub const PARTIAL: u32 = 192;
@@ -41,7 +41,7 @@ mod row {
 
 const HALF_ROWS: u32 = 256;
 const PART_ROWS: u32 = 32;
-const LEG_SPANS: usize = 4;
+const LEG_SUMS: usize = 4;
 /// The handoff's word has 11 bits for them.
 const MAX_TILES: u32 = 1 << 11;
 
@@ -57,38 +57,68 @@ pub struct Relay {
     pub columns: usize,
     /// What the unpacker reads. A sheet of 2 bits counts 16 times.
     pub sheets: [Option<Source>; 2],
+    /// If a pre-pass has gone through the whole band: how far beyond each tile lies the sheet that it made.
+    pub made_sheet: Option<u32>,
+    /// The address of the activations counts from the end of low memory.
+    pub has_high_activations: bool,
 }
 
 impl Relay {
-    /// Dst is cleared 16 rows at a time.
-    pub const LEAST_OCTETS: u32 = 2;
-
-    /// `None` unless a span's sheets can go to one sum, and its scales come four to a vector.
+    /// `None` unless a span's sheets can go to one or two sums, and its scales come four to a vector.
     pub fn of(product: &Product, format: &'static Format) -> Option<Relay> {
         let (low, high) = format.sheets.split_first()?;
-        let has_one_sum = low.bits == 4
+        let has_plain_sums = low.bits == 4
             && [[8, 9], [0, 1], [-8, -7]].contains(low.values.first_chunk()?)
-            && high.iter().all(|high| high.bits <= 2 && high.values[..2] == [0, 16]);
+            && high.iter().all(|high| high.values[..2] == [0, 16]);
         let in_quads = match format.scales {
             Scales::Nested { bits: 6, minimum: true, .. } | Scales::Nested { bits: 8, .. } => format.fuses(1),
             Scales::Halves { minimum: false } | Scales::Exponents => true,
             _ => false,
         };
-        let fits = product.tokens >= Self::LEAST_OCTETS * OCTET && product.columns < MAX_TILES * TILE_COLUMNS as u32;
-        let sheets = [0, 1].map(|index| {
-            let bits = format.sheets.get(index)?.bits;
-            Some(Source::Tile { offset: format.sheet_offset(index, TILE_COLUMNS) as u32, bits })
-        });
+        let fits = product.tokens >= OCTET && product.columns < MAX_TILES * TILE_COLUMNS as u32;
         let (activations, restarts) = (product.activations(), product.legs > 1);
-        let legs_agree = !restarts || product.legs as usize * LEG_SPANS * format.span == TILE_COLUMNS;
-        let relay =
-            Relay { format, activations, octets: activations.octets(), restarts, columns: TILE_COLUMNS, sheets };
-        (has_one_sum && in_quads && fits && legs_agree && product.digits == 1).then_some(relay)
+        let relay = Relay {
+            format,
+            activations,
+            octets: activations.octets(),
+            restarts,
+            columns: TILE_COLUMNS,
+            sheets: [None; 2],
+            made_sheet: None,
+            has_high_activations: false,
+        };
+        let legs_agree = !restarts || product.legs as usize * relay.leg_spans() * format.span == TILE_COLUMNS;
+        (has_plain_sums && in_quads && fits && legs_agree && product.digits == 1).then(|| relay.of_tile(TILE_COLUMNS))
     }
 
-    /// Its sheets are then those that a pre-pass gives.
-    pub fn goes_by_tile(self) -> bool {
-        self.has_float_scales() || self.format.sheets.iter().any(|sheet| sheet.bits == 1)
+    /// For tiles of so many columns.
+    pub fn of_tile(self, columns: usize) -> Relay {
+        let stored = |index: usize| {
+            let bits = self.format.sheets.get(index)?.bits;
+            Some(Source::Tile { offset: self.format.sheet_offset(index, columns) as u32, bits })
+        };
+        let bits = widened_bits(self.format.sheets[self.format.sheets.len() - 1].bits);
+        let second = self.made_sheet.map(|offset| Source::Tile { offset, bits }).or_else(|| stored(1));
+        Relay { columns, sheets: [stored(0), second], ..self }
+    }
+
+    /// Its second sheet is then the one that the pre-pass makes.
+    pub fn needs_pre_pass(self) -> bool {
+        self.format.sheets.iter().any(|sheet| sheet.bits == 1 || sheet.bits == 4 && sheet.values[7] == 12)
+    }
+
+    /// Roughly what a tile takes without its pre-pass: whatever its rows, and for each octet (emulated).
+    pub fn tile_clocks(self) -> [u32; 2] {
+        if self.legs() > 2 { [600, 400] } else { [850, 120] }
+    }
+
+    /// The matrix unit cannot make a sheet of 4 bits count 16 times, so that has sums of its own.
+    fn sums_in_span(self) -> usize {
+        1 + usize::from(self.format.sheets.get(1).is_some_and(|high| high.bits == 4))
+    }
+
+    fn leg_spans(self) -> usize {
+        LEG_SUMS / self.sums_in_span()
     }
 
     /// What the feeder adds to each weight's codes, from a face of its own: 8, 0 or -8.
@@ -106,12 +136,12 @@ impl Relay {
     }
 
     fn legs(self) -> usize {
-        (self.columns / self.format.span).div_ceil(LEG_SPANS)
+        (self.columns / self.format.span).div_ceil(self.leg_spans())
     }
 
     /// Only the last leg of a short tile has fewer than all.
     fn spans_in(self, leg: usize) -> u32 {
-        (self.columns / self.format.span - leg * LEG_SPANS).min(LEG_SPANS) as u32
+        (self.columns / self.format.span - leg * self.leg_spans()).min(self.leg_spans()) as u32
     }
 
     /// The half-words that the scaler finds at each of [`row::words`], as runs of a start and a length. The first has

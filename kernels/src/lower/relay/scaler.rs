@@ -7,7 +7,7 @@ use vttc_plan::activations::OCTET;
 use vttc_plan::tile::{Field, Scales};
 
 use super::semaphore;
-use super::{HALF_ROWS, LEG_SPANS, PART_ROWS, Relay, row};
+use super::{HALF_ROWS, LEG_SUMS, PART_ROWS, Relay, row};
 use crate::lower::core::Core;
 use crate::lower::registers::{BITS, ONE, ZERO, load_constant};
 use crate::lower::vectors::{KEEP_LARGER, NEGATE_ADDEND};
@@ -33,6 +33,8 @@ const TOP_OF_MINIMUM: (u32, u32) = (14, 0x30);
 /// In their place where the scales are exponents.
 const LEAST_EXPONENT: (u32, u32) = (11, 1);
 const MINUS_ONE: (u32, u32) = (12, u32::MAX);
+/// Where they are f16: what the sums of a second sheet count.
+const SIXTEEN: (u32, u32) = (14, 16f32.to_bits());
 
 /// Puts TRISC1's thread into the state that its routines start from.
 pub fn settle_thread(core: &mut Core) {
@@ -46,6 +48,7 @@ pub fn settle_thread(core: &mut Core) {
 pub fn assemble(core: &mut Core, relay: Relay) {
     let constants: &[(u32, u32)] = match relay.format.scales {
         Scales::Exponents => &[LEAST_EXPONENT, MINUS_ONE],
+        Scales::Halves { .. } => &[HALF_BIAS, TWO, LEAST_HALF, SIXTEEN],
         _ => &[HALF_BIAS, TWO, LEAST_HALF, TOP_OF_MINIMUM],
     };
     for &(register, bits) in constants {
@@ -90,7 +93,7 @@ impl Scaler<'_, '_> {
         match self.relay.format.scales {
             Scales::Exponents => self.exponents(leg),
             Scales::Halves { .. } => {
-                self.half_floats(row::words(leg), 0..4);
+                self.half_floats(row::words(leg / self.relay.sums_in_span()), 0..4);
                 self.core.sfpu(SFPTRANSP.with([]));
             }
             _ => {
@@ -139,7 +142,7 @@ impl Scaler<'_, '_> {
 
     /// Leaves the leg's four scales in the rows of each of registers 0 to 3.
     fn scales(&mut self, leg: usize) {
-        let (Field { start, bits, .. }, _) = self.relay.format.span_fields(LEG_SPANS * leg);
+        let (Field { start, bits, .. }, _) = self.relay.format.span_fields(LEG_SUMS * leg);
         let is_late = !self.relay.format.has_minimum() && (leg + 1, self.group) == (self.relay.legs(), 1);
         self.core
             .sfpu(self.load(TERM, if is_late { row::words(row::LATE_WORDS) } else { self.relay.row_of_bit(start) }));
@@ -222,6 +225,7 @@ impl Scaler<'_, '_> {
         let result = self.address(if is_last { row::TOTALS } else { row::PARTIAL });
         let store = |quad: u32, mode: u32| SFPSTORE_AND_STEP.with([SUM, BITS, mode, result + 4 * quad]);
         let quad = |quad: u32| match self.relay.has_float_scales() {
+            true if self.relay.sums_in_span() == 2 => self.quad_of_two_sums(quad, leg, is_last),
             true => self.quad_of_floats(quad, leg, is_last),
             false => self.quad(quad, leg == 0, is_last),
         };
@@ -260,6 +264,31 @@ impl Scaler<'_, '_> {
         code
     }
 
+    /// As [`Scaler::quad_of_floats`], with each span's two sums joined first, which is exact. The leg has two of the four scales,
+    /// and the others' registers are free.
+    fn quad_of_two_sums(&self, quad: u32, leg: usize, is_last: bool) -> Vec<Tensix> {
+        let load = |to: u32, row: u32| self.load(to, row + 4 * quad);
+        let multiply = |to: u32, a: u32, b: u32| SFPMAD.with([to, a, b, ZERO, NEGATE_ADDEND]);
+        let add = |term: u32| SFPMAD.with([SUM, term, ONE, SUM, 0]);
+        let scales = leg as u32 % 2 * 2;
+        let sums = [[TERM, OUTER_MINIMUM], [scales ^ 2, scales ^ 3]];
+        let sums = &sums[..self.relay.spans_in(leg) as usize];
+        let parts = (0..).zip(sums.as_flattened()).skip(1);
+        let mut code: Vec<Tensix> = parts.map(|(part, &to)| load(to, row::SUMS + PART_ROWS * part)).collect();
+        code.extend(sums.iter().map(|&[low, high]| SFPMAD.with([low, high, SIXTEEN.0, low, 0])));
+        for (span, &[low, _]) in (0..).zip(sums) {
+            code.push(multiply(if leg == 0 && span == 0 { SUM } else { low }, low, scales + span));
+        }
+        code.extend((leg > 0).then(|| [load(SUM, row::PARTIAL), add(TERM)]).into_iter().flatten());
+        code.extend(is_last.then(|| self.load_units(OUTER_SCALE, quad)));
+        code.extend(sums[1..].iter().map(|&[low, _]| add(low)));
+        if is_last {
+            code.extend([multiply(SUM, SUM, OUTER_SCALE), load(TERM, row::TOTALS), add(TERM)]);
+        }
+        code.push(load(TERM, row::SUMS + 4));
+        code
+    }
+
     /// Four tokens, up to their store. A load stands between each result and its use, so the next four's first sums are loaded here.
     fn quad(&self, quad: u32, is_first: bool, is_last: bool) -> Vec<Tensix> {
         let load = |to: u32, row: u32| self.load(to, row + 4 * quad);
@@ -267,7 +296,7 @@ impl Scaler<'_, '_> {
         let add_term = |span: u32| SFPMAD.with([SUM, TERM, span, SUM, 0]);
         let starts = is_first || self.relay.restarts;
         let mut code = if starts { vec![multiply(SUM, TERM, 0)] } else { vec![load(SUM, row::PARTIAL), add_term(0)] };
-        code.extend((1..LEG_SPANS as u32).flat_map(|span| [load(TERM, row::SUMS + PART_ROWS * span), add_term(span)]));
+        code.extend((1..LEG_SUMS as u32).flat_map(|span| [load(TERM, row::SUMS + PART_ROWS * span), add_term(span)]));
         if starts && !is_first {
             code.extend([load(TERM, row::PARTIAL), SFPMAD.with([SUM, TERM, ONE, SUM, 0])]);
         }

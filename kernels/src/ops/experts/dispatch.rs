@@ -8,14 +8,18 @@ use vttc_plan::tile::TILE_COLUMNS;
 use super::Layer;
 use super::steering::Steering;
 use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
+use crate::ops::common::ahead::Ahead;
 use crate::ops::common::limits;
 use crate::ops::common::plane::Plane;
 use crate::ops::common::quantise::{self, Octet};
 use crate::ops::rowwise::Pairs;
-use crate::{Items, Kernel, Name, Operand, RESULT, Records, X};
+use crate::{Items, Kernel, Name, Operand, PromptStep, RESULT, Records, X};
 
 /// The `x1` of the expression.
 pub const SECOND: Name = Name("second");
+
+/// For 256 values of an octet: as they are, and through an activation (emulated).
+const PIECE_CLOCKS: [f64; 2] = [4200.0, 8000.0];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dispatch {
@@ -53,6 +57,11 @@ impl Kernel for Dispatch {
 
     fn limits(&self) -> Result<(), String> {
         self.slice.map_or(Ok(()), limits::slice).and(limits::whole_vectors(self.width))
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        let pieces = self.layer.likely_parts(step.rows, OCTET) * self.blocks() as f64;
+        step.shared(pieces * PIECE_CLOCKS[usize::from(self.expression != FIRST)], self.layer.shares)
     }
 
     fn define(&self, b: &Builder) {
@@ -106,12 +115,15 @@ impl Dispatch {
         }
     }
 
-    /// Leaves the expression's results in `values`.
-    fn apply<'b>(&self, b: &'b Builder, [values, others]: [Cells<'b>; 2], [first_at, second_at]: [Scalar<'b>; 2]) {
+    fn fetch<'b>(&self, [values, others]: [Cells<'b>; 2], [first_at, second_at]: [Scalar<'b>; 2]) {
         values.fetch(first_at);
         if self.expression.reads(1) {
             others.fetch(second_at);
         }
+    }
+
+    /// Leaves the expression's results in `values`.
+    fn apply<'b>(&self, b: &'b Builder, [values, others]: [Cells<'b>; 2]) {
         for first in (0..8).step_by(2).filter(|_| self.expression != FIRST) {
             let operands = [values, others].map(|cells| [cells.at(first), cells.at(first + 1)]);
             let results = self.expression.evaluate(&Pairs(b), &operands);
@@ -134,7 +146,8 @@ impl Dispatch {
         let addresses = [(); 2].map(|()| b.scratch(1024).scalar(b));
         self.read(b, [choice, start], addresses);
         b.wait();
-        self.apply(b, cells, addresses);
+        self.fetch(cells, addresses);
+        self.apply(b, cells);
         let Some(precision) = self.quantise else {
             values.flush(addresses[0]);
             return b.write(RESULT, b.item(), 0u32, 1024u32, addresses[0]);
@@ -147,36 +160,36 @@ impl Dispatch {
 
     fn octets<'b>(&self, b: &'b Builder, precision: Precision) {
         let (steering, result) =
-            (Steering::new(b, self.layer.mixture), Octet::new(b, self.layer.activations(precision).tokens, precision));
-        let (half, others) = (b.cells(32), b.cells(8));
-        let (halves_at, others_at) = (b.scratch(2 * half.bytes()), b.scratch(1024 * OCTET as usize));
-        // The even members come first.
-        let addresses =
-            |row: Scalar<'b>| [(row % 2u32 * 4u32 + row / 2u32) * 1024u32 + halves_at, row * 1024u32 + others_at];
-        let (piece, end) = (b.variable(b.item()), steering.octet_count() * self.blocks());
-        let one_piece = || {
+            (Steering::new(b, self.layer.mixture), Octet::new(b, self.layer.mixture.group_size, precision));
+        let halves @ [half, _] = [(); 2].map(|()| b.cells(32));
+        let addresses = |at: Scalar<'b>| [at, at + 2 * half.bytes()];
+        let read = |piece: Scalar<'b>, at: Scalar<'b>| {
+            let (octet, block) = piece.split(self.blocks());
+            let (members, start) = (steering.octet(octet).1, block * TILE_COLUMNS);
+            b.each(members.count, |row| {
+                // The even members come first.
+                let to = (row % 2u32 * 4u32 + row / 2u32) * 1024u32 + at;
+                self.read(b, [steering.choice(members.first + row), start], addresses(to))
+            });
+        };
+        let work = |piece: Scalar<'b>, at: Scalar<'b>| {
             let (octet, block) = piece.split(self.blocks());
             let (([group, index], members), start) = (steering.octet(octet), block * TILE_COLUMNS);
-            b.each(members.count, |row| self.read(b, [steering.choice(members.first + row), start], addresses(row)));
-            // This also frees what the piece before was written from.
-            b.wait();
-            if self.expression != FIRST {
-                b.each(members.count, |row| {
-                    let (values, addresses) = (half.part(0, 8), addresses(row));
-                    self.apply(b, [values, others], addresses);
-                    values.flush(addresses[0]);
-                });
-            }
             for parity in 0..2 {
                 b.when(members.count.at_least(parity + 1), || {
-                    half.fetch(halves_at + (parity * half.bytes()) as u32);
+                    self.fetch(halves, addresses(at + parity * half.bytes()));
+                    for row in (0..4).filter(|_| self.expression != FIRST) {
+                        let cells = halves.map(|half| half.part(8 * row, 8));
+                        b.when(members.count.at_least(2 * row + parity + 1), || self.apply(b, cells));
+                    }
                     result.quantise(parity, &|row, at| self.within_width(b, half.at(8 * row + at), start, at));
                 });
             }
+            b.wait();
             result.write(RESULT, group * self.blocks() + block, index);
-            piece.increase(self.layer.shares);
-            piece.less(end)
         };
-        b.when(piece.less(end), || b.repeat(one_piece));
+        let (items, pieces) = (self.items(), steering.octet_count() * self.blocks());
+        Ahead { items, pieces, bytes: 4 * half.bytes(), read_constants: &|_, _| {}, read: &read, work: &work }
+            .define(b);
     }
 }

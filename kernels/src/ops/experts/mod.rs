@@ -9,8 +9,10 @@ mod dense;
 mod dispatch;
 mod group;
 mod heads;
+mod pairs;
 mod product;
 mod route;
+mod sort;
 mod steering;
 mod teams;
 
@@ -26,6 +28,7 @@ pub use self::group::Grouping;
 pub use self::heads::{Join, RouteToAll};
 pub use self::product::BlockExperts;
 pub use self::route::{Router, SCALES};
+pub use self::sort::{SORTED, Sorting};
 use crate::{Name, Operand, Records, Route, RowSet, Rows, digits};
 
 /// Each row's route.
@@ -52,13 +55,19 @@ pub fn group_size(Mixture { experts, chosen, rows, .. }: Mixture, inputs: &[(usi
         let bytes = |precision| Activations { tokens, digits: digits(precision) }.record_bytes() as usize;
         inputs.iter().all(|&(width, precision)| width.div_ceil(TILE_COLUMNS) * bytes(precision) <= GROUP_BYTES)
     };
-    // Where few experts fill more, groups have two octets, the fewest that a relay takes. Fewer bytes then move.
-    let mut sizes =
-        [MAX_TOKENS, 2 * OCTET].into_iter().skip(usize::from(rows <= 2 * OCTET || rows * chosen <= experts * OCTET));
+    // Where few experts fill more, groups have two octets, and fewer bytes move.
+    let most = if rows * chosen <= experts * OCTET { 2 * OCTET } else { MAX_TOKENS };
+    let mut sizes = [MAX_TOKENS, 2 * OCTET].into_iter().filter(|&size| size <= most.min(rows));
     if rows == 1 { 1 } else { sizes.find(fits).unwrap_or(OCTET) }
 }
 
 impl Layer {
+    /// Into how many parts of up to `size` the choices of so many rows are cut, if each expert's last is half full.
+    fn likely_parts(&self, rows: u32, size: u32) -> f64 {
+        let [choices, experts] = [rows * self.mixture.chosen, self.mixture.experts].map(f64::from);
+        (choices / f64::from(size) + experts / 2.0).max(experts).min(choices)
+    }
+
     fn routes(&self) -> Records {
         Records::list(
             self.mixture.routes_record_bytes() as usize,

@@ -2,9 +2,10 @@
 //!
 //! The work comes in *pieces*, each a band of one group's expert. Each core has one item, which takes a run of its
 //! [`Team`]'s pieces, so that it needs few groups' activations. It reads the weights itself, in [`Chunks`].
+//! A wide trace goes by [pairs](super::pairs) where it can.
 
 use vttc_isa::noc::MAX_BYTES;
-use vttc_plan::activations::MAX_TOKENS;
+use vttc_plan::activations::{MAX_TOKENS, OCTET};
 use vttc_plan::experts::{ExpertProduct, Mixture};
 use vttc_plan::tile::{BAND_ROWS, TILE_COLUMNS};
 
@@ -12,20 +13,18 @@ use super::chunks::Chunks;
 use super::steering::Steering;
 use super::teams::Team;
 use super::{BIASES, Layer};
-use crate::builder::{Builder, Scalar, Statement};
+use crate::builder::{Builder, IntoScalar, Scalar, Statement};
 use crate::ops::common::limits;
 use crate::ops::product::{Addend, Product, WEIGHTS, band};
 use crate::{Cost, Items, Kernel, Operand, PromptStep, RESULT, Records, Timing, X};
 
 /// Of a band's outputs for one choice.
-const BAND_BYTES: u32 = 4 * BAND_ROWS as u32;
-const BANDS_IN_RECORD: usize = TILE_COLUMNS / BAND_ROWS;
+pub(super) const BAND_BYTES: u32 = 4 * BAND_ROWS as u32;
+pub(super) const BANDS_IN_RECORD: usize = TILE_COLUMNS / BAND_ROWS;
 /// The words of the routine that are outside its loop over tiles.
 const FRAME_WORDS: f64 = 200.0;
-/// In a prompt, fetching activations and writing results add half to the products' time.
-const WITH_TRANSFERS: f64 = 1.5;
-/// Each of a layer's three products bears a third of the time to group and dispatch the choices.
-const CLOCKS_PER_CHOICE: f64 = 40.0;
+/// In a prompt, fetching activations and waiting for the slowest core add this much to the products' time.
+const WITH_WAITS: f64 = 1.1;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BlockExperts {
@@ -40,6 +39,14 @@ pub struct BlockExperts {
     pub is_staggered: bool,
     pub cores: u32,
     pub banks: u32,
+}
+
+/// The groups or the pairs of a step.
+pub(super) struct Load<'b> {
+    pub count: Scalar<'b>,
+    pub most: u32,
+    /// How long a band of each of the first so many takes, in any unit.
+    pub time_before: Box<dyn Fn(Scalar<'b>) -> Scalar<'b> + 'b>,
 }
 
 impl Kernel for BlockExperts {
@@ -70,20 +77,21 @@ impl Kernel for BlockExperts {
     }
 
     fn cost(&self, timing: Timing) -> Cost {
-        let (columns, Timing { words, clocks_per_word, .. }) = (self.product.columns, timing);
-        let pieces = f64::from(self.layer.mixture.chosen * self.bands()) / f64::from(self.cores);
+        let (columns, Timing { words, clocks_per_word, dram_wait }) = (self.product.columns, timing);
+        let most_pieces = f64::from((self.layer.mixture.chosen * self.bands()).div_ceil(self.cores));
         let copies = if columns > TILE_COLUMNS && !columns.is_multiple_of(TILE_COLUMNS) { 2.0 } else { 1.0 };
         let band = (words - FRAME_WORDS) / copies * columns.div_ceil(TILE_COLUMNS) as f64 + FRAME_WORDS;
-        Cost::each_item(pieces.max(1.0) * band * clocks_per_word)
+        Cost::each_item(most_pieces * band * clocks_per_word + dram_wait)
     }
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
-        let Mixture { experts, chosen, group_size, .. } = self.layer.mixture;
-        let (choices, tiles) = (step.rows * chosen, self.bands() * self.product.columns.div_ceil(TILE_COLUMNS) as u32);
-        // On average, each expert's last group is half full.
-        let groups = (choices / group_size + experts / 2).min(choices);
-        let products = f64::from(groups * tiles) * self.product.tile_clocks(choices.div_ceil(groups) + 4);
-        step.shared(WITH_TRANSFERS * products, self.cores) + CLOCKS_PER_CHOICE * f64::from(choices)
+        let size = self.layer.mixture.group_size;
+        let [pairs, groups, octets] = [2 * size, size, OCTET].map(|size| self.layer.likely_parts(step.rows, size));
+        let band = match self.relay_for_pairs().map(|relay| self.piece_clocks(relay).map(f64::from)) {
+            Some([of_pair, of_group, of_octet]) => pairs * of_pair + groups * of_group + octets * of_octet,
+            None => groups * f64::from(self.tiles()) * self.product.tile_clocks((octets / groups) as u32 * OCTET + 1),
+        };
+        step.shared(WITH_WAITS * band * f64::from(self.bands()), self.cores)
     }
 
     fn define(&self, b: &Builder) {
@@ -93,8 +101,13 @@ impl Kernel for BlockExperts {
         let steering = Steering::new(b, self.layer.mixture);
         // Every team needs all the groups' activations, which for many rows are large.
         let team = Team::new(b, self.cores, self.banks, self.layer.mixture.rows <= MAX_TOKENS);
-        let [first, end] = [team.rank, team.rank + 1u32].map(|rank| self.first_piece(b, steering, team, rank));
-        b.when(first.less(end), || self.pieces(b, steering, team, [b.variable(first), end]));
+        let by_pairs = self.relay_for_pairs();
+        let load = by_pairs.map_or_else(|| self.load_of_groups(steering), |relay| self.load_of_pairs(steering, relay));
+        let [first, end] = [team.rank, team.rank + 1u32].map(|rank| self.first_piece(b, &load, team, rank));
+        b.when(first.less(end), || match by_pairs {
+            Some(relay) => self.pieces_of_pairs(b, relay, steering, team, [b.variable(first), end]),
+            None => self.pieces(b, steering, team, [b.variable(first), end]),
+        });
         b.wait();
     }
 
@@ -117,43 +130,62 @@ impl Kernel for BlockExperts {
 }
 
 impl BlockExperts {
-    fn bands(&self) -> u32 {
+    pub(super) fn bands(&self) -> u32 {
         (self.product.outputs / BAND_ROWS) as u32
+    }
+
+    pub(super) fn tiles(&self) -> u32 {
+        self.product.columns.div_ceil(TILE_COLUMNS) as u32
     }
 
     fn is_biased(&self) -> bool {
         self.product.addend != Addend::None
     }
 
-    /// Which of its team's pieces the core of this rank starts with, such that all take about as long.
-    fn first_piece<'b>(&self, b: &'b Builder, steering: Steering<'b>, team: Team<'b>, rank: Scalar<'b>) -> Scalar<'b> {
-        let (bands, groups) = (self.bands(), steering.group_count());
-        let part_of = |total: Scalar<'b>| {
-            let is_staggered = b.yielding(|to| Statement::Argument { to, index: b.operand_count() });
-            let (each, odd) = total.split(team.size);
-            rank * each + (rank * odd + is_staggered * (team.size / 2u32)) / team.size
-        };
-        if !self.layer.mixture.has_table() {
-            return part_of(team.pieces_before(groups * bands));
+    /// Starts to read the biases of the band that is this record of the weights, twice over.
+    pub(super) fn read_biases<'b>(&self, b: &'b Builder, band: Scalar<'b>, to: u32) {
+        if self.is_biased() {
+            let (record, place) = band.split(BANDS_IN_RECORD);
+            (0..2).for_each(|copy| b.read(BIASES, record, place * BAND_BYTES, BAND_BYTES, to + copy * BAND_BYTES));
         }
+    }
+
+    fn load_of_groups<'b>(&self, steering: Steering<'b>) -> Load<'b> {
         // A relay mostly waits for DRAM, which takes as long for any group. Otherwise the time goes by the octets.
         let [of_group, of_octet] = match band::relay(&self.product.stored(), self.product.safe_codes) {
-            Some(relay) if !relay.goes_by_tile() => [6u32, 1],
+            Some(relay) if !relay.needs_pre_pass() => [6u32, 1],
             Some(_) => [4, 1],
             None => [1, 2],
         };
-        let time_before = |group: Scalar<'b>| group * of_group + steering.octets_before(group) * of_octet;
-        let start = part_of(time_before(groups) * bands);
-        let (group, step) = (b.variable(0u32), b.variable(1u32 << self.layer.mixture.most_groups().ilog2()));
+        let time_before =
+            Box::new(move |group: Scalar<'b>| group * of_group + steering.octets_before(group) * of_octet);
+        Load { count: steering.group_count(), most: self.layer.mixture.most_groups(), time_before }
+    }
+
+    /// Which of its team's pieces the core of this rank starts with, such that all take about as long.
+    fn first_piece<'b>(&self, b: &'b Builder, load: &Load<'b>, team: Team<'b>, rank: Scalar<'b>) -> Scalar<'b> {
+        let (bands, groups, time_before) = (self.bands(), load.count, &load.time_before);
+        let part_of = |total: Scalar<'b>, shift: Scalar<'b>| {
+            let (each, odd) = total.split(team.size);
+            rank * each + (rank * odd + shift) / team.size
+        };
+        let is_staggered = b.yielding(|to| Statement::Argument { to, index: b.operand_count() });
+        if !self.layer.mixture.has_table() {
+            return part_of(team.pieces_before(groups * bands), is_staggered * (team.size / 2u32));
+        }
+        let start = part_of(time_before(groups) * bands, 0u32.scalar(b));
+        let (group, step) = (b.variable(0u32), b.variable(1u32 << load.most.ilog2()));
         b.repeat(|| {
             let later = (group + step).min(groups - 1u32).max(0u32);
             b.when(start.at_least(time_before(later) * bands), || group.set(later));
             step.set(step / 2u32);
             step.at_least(1u32)
         });
-        let before = time_before(group);
-        let band = (start - before * bands) / (time_before(group + 1u32) - before);
-        team.pieces_before((group * bands + band).max(0u32).min(groups * bands))
+        // The group's time is cut into the team's own pieces, since those do not lie evenly among its bands.
+        let [before, after] = [group, group + 1u32].map(|group| time_before(group) * bands);
+        let [first, end] = [group, group + 1u32].map(|group| team.pieces_before(group * bands));
+        let within = ((start - before) * (end - first) + is_staggered * ((after - before) / 2u32)) / (after - before);
+        (first + within).max(0u32).min(team.pieces_before(groups * bands))
     }
 
     fn pieces<'b>(&self, b: &'b Builder, steering: Steering<'b>, team: Team<'b>, [piece, end]: [Scalar<'b>; 2]) {
@@ -183,19 +215,18 @@ impl BlockExperts {
                         }
                     });
                 });
-                if self.is_biased() {
-                    let (record, place) = weights.record.split(BANDS_IN_RECORD);
-                    (0..2).for_each(|copy| {
-                        b.read(BIASES, record, place * BAND_BYTES, BAND_BYTES, biases_at + copy * BAND_BYTES)
-                    });
-                }
+                self.read_biases(b, weights.record, biases_at);
                 piece.increase(1u32);
                 weights.following.set(-1);
                 b.when(piece.less(end), || weights.following.set(record_of(piece)));
 
                 // Taking the first tile waits for those reads, and for the writes of the piece before.
                 let members = steering.members(group);
-                let source = band::Source { activations_at, biases_at, next_tile: &|bytes| weights.take(bytes) };
+                let source = band::Source {
+                    activations_at: activations_at.scalar(b),
+                    biases_at,
+                    next_tile: &|bytes| weights.take(bytes),
+                };
                 let staged = band::multiply_from(b, &product, safe, members.count, source);
                 let (record, place) = own.split(BANDS_IN_RECORD);
                 let offset = place * BAND_BYTES;

@@ -16,7 +16,7 @@ pub struct Steering<'b> {
     route_at: u32,
 }
 
-/// Some consecutive members.
+/// Some consecutive members, or groups.
 #[derive(Clone, Copy)]
 pub struct Members<'b> {
     pub first: Scalar<'b>,
@@ -50,6 +50,21 @@ impl<'b> Steering<'b> {
 
     pub fn octet_count(self) -> Scalar<'b> {
         self.count(Mixture::OCTET_COUNT, self.mixture.most_octets())
+    }
+
+    pub fn pair_count(self) -> Scalar<'b> {
+        self.count(Mixture::PAIR_COUNT, self.mixture.most_pairs())
+    }
+
+    /// It may be asked of the pair after the last, too.
+    pub fn groups_before(self, pair: Scalar<'b>) -> Scalar<'b> {
+        at_most(self.b.peek(GROUPS, pair * 4u32 + self.mixture.pairs_offset()), self.mixture.most_groups())
+    }
+
+    /// Its groups.
+    pub fn pair(self, pair: Scalar<'b>) -> Members<'b> {
+        let first = self.groups_before(pair).min(self.mixture.most_groups() - 1);
+        Members { first, count: (self.groups_before(pair + 1u32) - first).max(1u32).min(2u32) }
     }
 
     fn field(self, group: Scalar<'b>, offset: usize) -> Scalar<'b> {

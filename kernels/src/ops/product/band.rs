@@ -2,12 +2,12 @@
 
 use vttc_plan::Product;
 use vttc_plan::activations::OCTET;
-use vttc_plan::lane::CELLS;
 use vttc_plan::tile::{Format, TILE_COLUMNS};
 
 use super::Argument;
 use super::digits::{self, PrePass};
 use super::one_tile::OneTile;
+use super::relayed::Relayed;
 use super::rows::Rows;
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
 use crate::lower::core::EIGHTS;
@@ -15,13 +15,13 @@ use crate::lower::relay::Relay;
 use crate::{RING_SLACK, X};
 
 /// In a relay TRISC0 waits for TRISC1 in each tile, for about as long as it takes to copy this many rows.
-const ROWS_AFTER_A_TILE: u32 = 3;
+pub const ROWS_AFTER_A_TILE: u32 = 3;
 
 fn format(product: &Product) -> &'static Format {
     Format::by_id(product.format).expect("a registered format")
 }
 
-fn tail(product: &Product) -> usize {
+pub(super) fn tail(product: &Product) -> usize {
     product.columns as usize % TILE_COLUMNS
 }
 
@@ -85,7 +85,7 @@ pub fn define<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
         match relay {
             Some(relay) => {
                 let copy_few = || copy_rows((copied + ROWS_AFTER_A_TILE).min(rows.count));
-                band.by_relay(relay, &rows, [&copy_few, &copy_rest], staged)
+                Relayed::new(b, relay).band(&band, &rows, [&copy_few, &copy_rest], staged)
             }
             None => {
                 copy_rest();
@@ -102,12 +102,12 @@ pub fn define<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
 }
 
 /// Where a band's operands are for a kernel that fetches them itself.
-pub struct Source<'b> {
-    pub activations_at: u32,
+pub struct Source<'f, 'b> {
+    pub activations_at: Scalar<'b>,
     /// If the product has an addend: the band's biases, twice.
     pub biases_at: u32,
     /// Takes the bytes of the next tile, and gives its address.
-    pub next_tile: &'b dyn Fn(u32) -> Scalar<'b>,
+    pub next_tile: &'f dyn Fn(u32) -> Scalar<'b>,
 }
 
 /// Sets the core up for [`multiply_from`], which `body` may then call.
@@ -127,38 +127,42 @@ pub fn multiply_from<'b>(
     product: &'b Product,
     safe: bool,
     count: Scalar<'b>,
-    from: Source<'b>,
+    from: Source<'_, 'b>,
 ) -> Scalar<'b> {
-    let (tiles, activations) = ((product.columns as usize / TILE_COLUMNS).scalar(b), b.variable(from.activations_at));
-    let band = Band { b, product, place: 0u32.scalar(b), tiles, activations, next_tile: Some(from.next_tile) };
-    let rows = Rows::given(b, product, count, from.biases_at);
+    let (band, rows) = (Band::from(b, product, &from), Rows::given(b, product, count, from.biases_at));
     if product.tokens == 1 {
         return band.for_one_token(safe, &rows);
     }
     let staged = Rows::scratch(b, product).scalar(b);
     match relay(product, safe) {
-        Some(relay) => band.by_relay(relay, &rows, [&|| {}, &|| {}], staged),
+        Some(relay) => Relayed::new(b, relay).band(&band, &rows, [&|| {}, &|| {}], staged),
         None => band.by_octet(safe, &rows, staged),
     }
     staged
 }
 
 /// The tiles of an item.
-struct Band<'b> {
+pub(super) struct Band<'f, 'b> {
     b: &'b Builder,
-    product: &'b Product,
+    pub product: &'b Product,
     /// Its index within a row of the result.
     place: Scalar<'b>,
     /// The whole ones.
-    tiles: Scalar<'b>,
+    pub tiles: Scalar<'b>,
     /// The next one's record.
-    activations: Scalar<'b>,
+    pub activations: Scalar<'b>,
     /// Without it, the tiles come through the ring.
-    next_tile: Option<&'b dyn Fn(u32) -> Scalar<'b>>,
+    next_tile: Option<&'f dyn Fn(u32) -> Scalar<'b>>,
 }
 
-impl<'b> Band<'b> {
-    fn new(b: &'b Builder, product: &'b Product, item: Scalar<'b>) -> Band<'b> {
+impl<'f, 'b> Band<'f, 'b> {
+    pub fn from(b: &'b Builder, product: &'b Product, source: &Source<'f, 'b>) -> Self {
+        let (tiles, activations) =
+            ((product.columns as usize / TILE_COLUMNS).scalar(b), b.variable(source.activations_at));
+        Band { b, product, place: 0u32.scalar(b), tiles, activations, next_tile: Some(source.next_tile) }
+    }
+
+    fn new(b: &'b Builder, product: &'b Product, item: Scalar<'b>) -> Self {
         let (tiles, activations) = (own_argument(b, Argument::Tiles), argument(b, b.position_of(X)));
         if !product.by_tile {
             return Band { b, product, place: item, tiles, activations, next_tile: None };
@@ -175,29 +179,35 @@ impl<'b> Band<'b> {
         }
     }
 
-    /// Gives `body` each tile's address and columns, and calls `after` once the tile is given back.
-    fn each_tile(&self, body: impl Fn(Scalar<'b>, usize), after: &dyn Fn()) {
-        let Band { b, product, .. } = *self;
-        let record_bytes = product.activations().record_bytes();
-        let take = |columns: usize| {
-            let bytes = format(product).tile_bytes(columns) as u32;
-            if let Some(next_tile) = self.next_tile {
-                return body(next_tile(bytes), columns);
-            }
-            assert!(bytes <= RING_SLACK, "a tile that wraps around the ring must fit its slack");
-            if product.tokens > 1 {
-                b.add(Statement::AwaitBroadcast { end: (self.activations + record_bytes).operand(b) });
-            }
-            body(b.yielding(|to| Statement::TakeTile { to, bytes }), columns);
-            b.add(Statement::ReleaseTile { bytes });
+    /// Gives `body` the next tile's address, and then gives the tile back.
+    pub fn take_tile(&self, columns: usize, body: impl FnOnce(Scalar<'b>)) {
+        let (b, bytes) = (self.b, format(self.product).tile_bytes(columns) as u32);
+        if let Some(next_tile) = self.next_tile {
+            return body(next_tile(bytes));
+        }
+        assert!(bytes <= RING_SLACK, "a tile that wraps around the ring must fit its slack");
+        if self.product.tokens > 1 {
+            let end = self.activations + self.product.activations().record_bytes();
+            b.add(Statement::AwaitBroadcast { end: end.operand(b) });
+        }
+        body(b.yielding(|to| Statement::TakeTile { to, bytes }));
+        b.add(Statement::ReleaseTile { bytes });
+    }
+
+    /// Calls `after` once each tile is given back.
+    pub fn each_whole_tile(&self, body: impl FnOnce(Scalar<'b>), after: &dyn Fn()) {
+        self.b.each(self.tiles, |_| {
+            self.take_tile(TILE_COLUMNS, body);
             after();
-        };
-        b.each(self.tiles, |_| {
-            take(TILE_COLUMNS);
-            self.activations.increase(record_bytes);
+            self.activations.increase(self.product.activations().record_bytes());
         });
-        if tail(product) > 0 {
-            take(tail(product));
+    }
+
+    /// Gives `body` each tile's address and columns.
+    pub fn each_tile(&self, body: impl Fn(Scalar<'b>, usize)) {
+        self.each_whole_tile(|tile| body(tile, TILE_COLUMNS), &|| {});
+        if let columns @ 1.. = tail(self.product) {
+            self.take_tile(columns, |tile| body(tile, columns));
         }
     }
 
@@ -216,7 +226,7 @@ impl<'b> Band<'b> {
             let digits = pre_pass.define(format(self.product), tile, columns);
             one_tile.one_token(&digits, tile, self.activations, columns);
         };
-        self.each_tile(multiply, &|| {});
+        self.each_tile(multiply);
         // This also frees the results of the band before.
         self.b.wait();
         let staged = Rows::scratch(self.b, self.product).scalar(self.b);
@@ -240,7 +250,7 @@ impl<'b> Band<'b> {
                 one_tile.totals.flush(octet * bytes + kept);
             });
         };
-        self.each_tile(multiply, &|| {});
+        self.each_tile(multiply);
         let totals = one_tile.work.part(0, 8 * all);
         totals.fetch(kept);
         rows.lay_out_many(
@@ -248,55 +258,5 @@ impl<'b> Band<'b> {
             one_tile.work.part(32, 64),
             to,
         );
-    }
-
-    fn by_relay(&self, relay: Relay, rows: &Rows<'b>, [copy_few, copy_rest]: [&dyn Fn(); 2], to: Scalar<'b>) {
-        let b = self.b;
-        // A relay uses all of Dst, so no cell is free for a spill.
-        let (dst, staging) = (b.cells(CELLS.into()), b.scratch(512));
-        let totals = [0, 1].map(|group| dst.part(Relay::totals_cell(group), 4 * relay.octets as usize));
-        totals.iter().for_each(|totals| totals.fill(0.0));
-        let feed = |relay: Relay, tile: Scalar<'b>| {
-            let operands = [tile, self.activations].map(|address| address.operand(b));
-            b.add(Statement::RelayTile { relay, operands, staging });
-        };
-        let start = |relay: Relay, tiles: Scalar<'b>| b.add(Statement::StartRelay { relay, tiles: tiles.operand(b) });
-        let with_fewest_octets = |relay: Relay, run: &dyn Fn(Relay)| {
-            let few = Relay::LEAST_OCTETS * OCTET;
-            if relay.octets == Relay::LEAST_OCTETS {
-                return run(relay);
-            }
-            b.when(rows.count.less(few + 1), || run(Relay { octets: Relay::LEAST_OCTETS, ..relay }));
-            b.when(rows.count.at_least(few + 1), || run(relay));
-        };
-        if relay.goes_by_tile() {
-            // These cells hold nothing between tiles.
-            let pre_pass = PrePass {
-                builder: b,
-                cells: dst.part(32, 96),
-                scratch: b.scratch(digits::SCRATCH_BYTES / 2),
-                safe: false,
-            };
-            let one_tile = |tile: Scalar<'b>, columns: usize| {
-                let digits = pre_pass.define(relay.format, tile, columns).digits;
-                let mut sheets = digits.into_iter().flat_map(|digit| digit.sources);
-                with_fewest_octets(Relay { columns, sheets: [sheets.next(), sheets.next()], ..relay }, &|relay| {
-                    start(relay, 1u32.scalar(b));
-                    feed(relay, tile);
-                });
-                b.add(Statement::FinishRelay);
-            };
-            self.each_tile(one_tile, &|| {});
-            copy_rest();
-        } else {
-            with_fewest_octets(relay, &|relay| {
-                start(relay, self.tiles);
-                self.each_tile(|tile, _| feed(relay, tile), if self.product.by_tile { &|| {} } else { copy_few });
-            });
-            // TRISC1 is still scaling the last sums, so there is time for this.
-            copy_rest();
-            b.add(Statement::FinishRelay);
-        }
-        rows.lay_out_many(&|group, quad, parity| totals[group].at(2 * quad + parity), dst.part(32, 64), to);
     }
 }

@@ -1,9 +1,11 @@
 //! Splits a format's weights into sheets that the unpacker can read, with a pre-pass on the SFPU where needed.
 
-use vttc_plan::tile::{self, Format, RUN_BYTES, Sheet};
+use std::sync::LazyLock;
+
+use vttc_plan::tile::{self, FORMATS, Format, RUN_BYTES, Sheet};
 
 use super::logic;
-use crate::builder::{Builder, Cells, Scalar, Source, Vector};
+use crate::builder::{Builder, Cells, IntoScalar, Scalar, Source, Vector};
 
 /// A weight is `offset` plus each digit times its `factor`.
 pub struct Digits {
@@ -81,11 +83,17 @@ pub fn weights(format: &Format) -> Vec<i32> {
 
 /// Roughly what the pre-pass takes for a tile (emulated).
 pub fn pre_pass_clocks(format: &Format) -> u32 {
+    // Sharing out the products asks this very often.
+    static ALL: LazyLock<Vec<u32>> = LazyLock::new(|| FORMATS.iter().map(clocks_of_recipes).collect());
+    ALL[FORMATS.iter().position(|known| known.id == format.id).expect("a registered format")]
+}
+
+fn clocks_of_recipes(format: &Format) -> u32 {
     let clocks = |sheet: &Sheet| match (recipe(sheet), sheet.bits) {
         (Recipe::Linear, 2 | 4) => 0,
         (Recipe::Linear, _) => 350,
         (Recipe::Iq2 | Recipe::Iq3, _) => 650,
-        (Recipe::Fp4, _) => 1000,
+        (Recipe::Fp4, _) => 700,
         (Recipe::Table, _) => 1800,
     };
     format.sheets.iter().map(clocks).sum()
@@ -114,13 +122,18 @@ pub struct PrePass<'b> {
 
 impl<'b> PrePass<'b> {
     pub fn define(&self, format: &Format, tile: Scalar<'b>, columns: usize) -> Digits {
+        self.define_beyond(0u32.scalar(self.builder), format, tile, columns)
+    }
+
+    /// The addresses of the sheets that it makes count from `base`.
+    pub fn define_beyond(&self, base: Scalar<'b>, format: &Format, tile: Scalar<'b>, columns: usize) -> Digits {
         let mut all = Digits { digits: Vec::new(), offset: 0 };
         let mut scratch = self.scratch;
         for (index, sheet) in format.sheets.iter().enumerate() {
             let (factors, offset) = factors(sheet);
             all.offset += offset;
             let start = format.sheet_offset(index, columns) as u32;
-            let sources = self.sheet(sheet, tile, start, columns, &mut scratch);
+            let sources = self.sheet(sheet, [tile, base], start, columns, &mut scratch);
             let bits = tile::widened_bits(sheet.bits);
             all.digits.extend(sources.into_iter().zip(factors).map(|(sources, factor)| Digit {
                 sources,
@@ -135,7 +148,7 @@ impl<'b> PrePass<'b> {
     fn sheet(
         &self,
         sheet: &Sheet,
-        tile: Scalar<'b>,
+        [tile, base]: [Scalar<'b>; 2],
         start: u32,
         columns: usize,
         scratch: &mut u32,
@@ -154,14 +167,11 @@ impl<'b> PrePass<'b> {
         let input = self.cells.part(0, vectors);
         input.fetch(tile + start);
         if recipe == Recipe::Fp4 {
-            let output = self.cells.part(32, 2 * vectors);
-            for (index, word) in input.iter().enumerate() {
-                (0..2).zip(fp4_sheets(word)).for_each(|(part, word)| output.at(part * vectors + index).set(word));
-            }
-            output.flush(*scratch);
-            return vec![
-                [0, 128 * vectors as u32].map(|offset| Source::Scratch { address: *scratch + offset, bits }).into(),
-            ];
+            // Repacking stores every zero as code 0, so the sheet has no minus zero.
+            let output = self.cells.part(32, vectors);
+            output.iter().zip(input.iter()).for_each(|(cell, word)| cell.set(fp4_excess(word)));
+            output.flush(base + *scratch);
+            return vec![vec![stored, Source::Scratch { address: *scratch, bits }]];
         }
         let digits = if recipe == Recipe::Linear { 1 } else { 2 };
         let (made, parts) = (digits - usize::from(in_place), 1 + usize::from(split));
@@ -187,7 +197,7 @@ impl<'b> PrePass<'b> {
             (_, 1 | 3) => widen(sheet.bits, input, &derive),
             _ => input.iter().enumerate().for_each(|(index, word)| derive(index, word)),
         }
-        output.flush(*scratch);
+        output.flush(base + *scratch);
 
         let mut next = || {
             let address = std::mem::replace(scratch, *scratch + 128 * wide_vectors as u32);
@@ -222,14 +232,13 @@ fn ends(word: Vector<'_>) -> Vector<'_> {
     twos << 2 & word | twos
 }
 
-/// Neither has a minus zero.
-fn fp4_sheets(word: Vector<'_>) -> [Vector<'_>; 2] {
-    let (magnitudes, signs) = (word & 0x7777_7777u32, word & 0x8888_8888u32);
-    let fours = magnitudes & 0x4444_4444u32;
-    let beyond_four = (fours >> 1 | fours >> 2) & magnitudes;
+/// What each value has beyond its code, and never a minus zero.
+fn fp4_excess(word: Vector<'_>) -> Vector<'_> {
+    let fours = word & 0x4444_4444u32;
+    let beyond_four = (fours >> 1 | fours >> 2) & word;
     // 3 becomes 5.
-    let excess = (beyond_four << 1 & beyond_four).int_add(beyond_four);
-    [magnitudes, excess].map(|magnitudes| magnitudes.int_add(0x7777_7777u32) & signs | magnitudes)
+    let magnitudes = (beyond_four << 1 & beyond_four).int_add(beyond_four);
+    beyond_four.int_add(0x7777_7777u32) & word & 0x8888_8888u32 | magnitudes
 }
 
 /// Two sheets that add up to this one. Each has half of the lowest value where this has minus zero.

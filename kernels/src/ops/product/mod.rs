@@ -11,6 +11,7 @@ mod floats;
 pub(crate) mod folding;
 mod logic;
 mod one_tile;
+pub(super) mod relayed;
 mod rows;
 pub(crate) mod scales;
 pub mod wide;
@@ -70,9 +71,15 @@ impl Product {
         if self.format.is_float() {
             return floats::tile_clocks(rows);
         }
-        let per_octet =
-            if band::relay(&self.stored(), self.safe_codes).is_some() { 250 } else { 1000 * self.stored().digits };
-        f64::from(400 + digits::pre_pass_clocks(self.format) + per_octet * rows.div_ceil(8))
+        let [whole, per_octet] = match band::relay(&self.stored(), self.safe_codes) {
+            Some(relay) => relay.tile_clocks(),
+            None => [400, 1000 * self.stored().digits],
+        };
+        f64::from(whole + self.pre_pass_clocks() + per_octet * rows.div_ceil(8))
+    }
+
+    pub(crate) fn pre_pass_clocks(&self) -> u32 {
+        digits::pre_pass_clocks(self.format)
     }
 
     /// The form in which a plan stores it, and by which the host's twin goes.
