@@ -34,8 +34,8 @@ impl Deal {
     }
 }
 
-/// A product's items go where its weights are. The other commands of a stage take the cores one after the other, from
-/// core 0 on, which is far from the leader.
+/// A product's items go where its weights are. The other commands of a stage take the cores one after the other: from where
+/// its products end, or else from core 0, which is far from the leader.
 pub fn shard(schedule: &Schedule) -> Sharding {
     let cores = schedule.options.cores;
     let banks: TiVec<CoreId, BankId> = banks(schedule.options.target, cores).into_iter().map(BankId).collect();
@@ -43,7 +43,11 @@ pub fn shard(schedule: &Schedule) -> Sharding {
     let mut deals = TiVec::new();
     for (id, trace) in schedule.traces.iter_enumerated() {
         for stage in schedule.stages(id) {
-            let mut next = 0;
+            let end_of = |command: &Command| {
+                let deal = streamed[command.streamed()?]?;
+                Some((deal.first.0 + if deal.cores < cores { deal.cores } else { command.items().count }) % cores)
+            };
+            let mut next = stage.iter().rev().find_map(|&id| end_of(&schedule.commands[id])).unwrap_or(0);
             deals.extend(stage.iter().map(|&id| &schedule.commands[id]).map(|command| match command.streamed() {
                 Some(weights) => streamed[weights].expect("all traces take the same weights"),
                 // Its items read the banks that are near the cores of their numbers.

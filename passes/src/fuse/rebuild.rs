@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use egg::Id;
-use vttc_ir::{Graph, Heads, Op, Precision, Type, ValueId};
+use vttc_ir::{ExpertOp, Graph, Heads, Op, Precision, Type, ValueId};
 
 use super::FuseError;
 use super::facts::Terms;
@@ -103,8 +103,14 @@ fn order_by_depth(graph: &Graph) -> Graph {
         .filter(|node| !is_fine(node))
         .map(|node| node.name.as_str())
         .collect();
+    // A broadcast ends its stage, so a router's input would need a stage of its own if it came after its quantised twin.
+    let mut is_later = vec![true; graph.value_count()];
+    for route in graph.values().filter(|&value| matches!(graph[value].op, Op::Experts(ExpertOp::Route(_)))) {
+        let scores = graph.operands(route)[0];
+        graph.operands(scores).first().inspect(|input| is_later[input.index()] = false);
+    }
     let mut order: Vec<ValueId> = graph.values().collect();
-    order.sort_by_key(|value| depths[value.index()]);
+    order.sort_by_key(|value| (depths[value.index()], is_later[value.index()]));
     let mut ordered = Graph::default();
     let mut moved = HashMap::new();
     for value in order {
