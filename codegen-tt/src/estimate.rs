@@ -4,7 +4,7 @@
 //! rings, and a stage lasts longer only if it needs weights that have not arrived.
 
 use typed_index_collections::{TiVec, ti_vec};
-use vttc_kernels::{Code, Timing};
+use vttc_kernels::{ANNOUNCED_BYTES, Code, Timing};
 use vttc_passes::schedule::{BankId, Command, Contents, CoreId, Memory, TraceId};
 use vttc_passes::{Schedule, Stream};
 use vttc_plan::Target;
@@ -61,7 +61,8 @@ fn time(placed: &Placed, routines: &Routines, code: &Code, decode: TraceId) -> T
             bytes += dram_bytes(schedule, command);
             chosen += crate::notes::chosen_bytes(schedule, command) as f64;
             if let Some(sent) = schedule.broadcast(command) {
-                fixed += schedule.buffers[sent].bytes() as f64 / BROADCAST_BYTES_PER_CLOCK;
+                let awaited = if command.kernel.is_pumped() { ANNOUNCED_BYTES.into() } else { u64::MAX };
+                fixed += schedule.buffers[sent].bytes().min(awaited) as f64 / BROADCAST_BYTES_PER_CLOCK;
             }
             let reads_dram = command.accesses.iter().any(|access| {
                 schedule.buffers[access.buffer].memory == Memory::Dram && sharding.streamed[access.buffer].is_none()

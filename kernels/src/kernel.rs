@@ -214,9 +214,9 @@ impl Built {
         self.routine.program.scratch_end
     }
 
-    /// Whether it has work for both TRISC1 and TRISC2.
-    pub(crate) fn is_wide(&self) -> bool {
-        self.routine.statements.iter().any(|step| matches!(step, Statement::Wide(_)))
+    /// Whether it has work for TRISC2, and perhaps for TRISC1.
+    pub(crate) fn needs_all_threads(&self) -> bool {
+        self.routine.statements.iter().any(|step| matches!(step, Statement::Wide(_) | Statement::StartErrand))
     }
 
     /// Whether it has work for TRISC1 alone.
@@ -233,12 +233,7 @@ impl Built {
         if shortcut.as_ref().is_some_and(Shortcut::is_twin) {
             return Some(Program { name: name.clone(), shortcut: shortcut.clone(), ..Program::default() });
         }
-        let code = self
-            .routine
-            .statements
-            .iter()
-            .map(|step| if let Statement::Lane(inst) = step { Some(*inst) } else { None });
-        Some(Program { code: code.collect::<Option<_>>()?, ..self.routine.program.clone() })
+        Some(Program { code: self.routine.lane_code()?, ..self.routine.program.clone() })
     }
 
     pub fn assemble(&self, arena: &Bump) -> Vec<u32> {

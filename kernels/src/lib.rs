@@ -15,5 +15,7 @@ pub use kernel::{Built, Cost, Items, Kernel, PromptStep, Reach, Shape, Timing};
 pub use operand::{Mode, Name, Operand, RESULT, Records, Route, RowSet, Rows, STEP, X};
 pub use ops::common::cache::CacheLayout;
 pub use ops::common::quantise::digits;
-pub use resident::{Call, Code, Layout as L1Layout, RING_SLACK, STREAM_CHUNK, Store as CodeStore, TraceCalls, link};
+pub use resident::{
+    ANNOUNCED_BYTES, Call, Code, Layout as L1Layout, RING_SLACK, STREAM_CHUNK, Store as CodeStore, TraceCalls, link,
+};
 pub use vttc_isa::disassemble;

@@ -8,7 +8,7 @@ use crate::support::{Sandbox, ids};
 pub const NOTHING: u32 = 0x13;
 
 /// Runs of instructions, by how each starts. Those marked with `-` are taken out.
-const WAITS: [(&str, &[&str]); 22] = [
+const WAITS: [(&str, &[&str]); 23] = [
     ("the barrier's release", &["-lw x2, 0(x0)", "-bne"]),
     ("the arrivals at the barrier", &["-lw x2, 32(x0)", "-bne"]),
     ("weights in the ring", &["-lw x2, 128(x0)", "-bltu"]),
@@ -17,6 +17,7 @@ const WAITS: [(&str, &[&str]); 22] = [
     ("reads from DRAM", &["-lw x2, -1464(x5)", "-bne"]),
     ("reads from cores", &["-lw x2, -1464(x6)", "-bne"]),
     ("acknowledgements", &["-lw x2, -1532(x6)", "-bne"]),
+    ("errands", &["-lw x2, 496(x0)", "-bne"]),
     ("a free initiator", &["-lw x2, 64(x6)", "-bne"]),
     ("Tensix", &["lui x2, 0xffe80", "-sw", "-lw"]),
     ("stores to L1", &["sw x0, 192(x0)", "-lw"]),

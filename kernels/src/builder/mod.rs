@@ -5,6 +5,7 @@ mod scalar;
 mod vector;
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 
 use vttc_plan::abi::SCRATCH;
 use vttc_plan::activations::Activations;
@@ -24,6 +25,9 @@ const VIRTUAL: u16 = 0x1000;
 #[derive(Clone, Debug)]
 pub enum Statement {
     Lane(Inst),
+    /// These two enclose a [`Builder::errand`], and mean nothing to the host.
+    StartErrand,
+    EndErrand,
     // The rest are for the product kernel, which has a host twin of its own and is never stored as a lane program.
     /// A word that the command holds: an operand's address, or one of the arguments after those.
     Argument {
@@ -120,6 +124,17 @@ pub enum Source {
 pub struct Routine {
     pub statements: Vec<Statement>,
     pub program: Program,
+}
+
+impl Routine {
+    /// What the host runs, if it is all of the lane language.
+    pub fn lane_code(&self) -> Option<Vec<Inst>> {
+        let mut statements = self.statements.clone();
+        allocate::rewrite(&mut statements, Vec::new(), |_, statement, kept| {
+            kept.extend(Some(statement).filter(|it| !matches!(it, Statement::StartErrand | Statement::EndErrand)))
+        });
+        statements.into_iter().map(|it| if let Statement::Lane(inst) = it { Some(inst) } else { None }).collect()
+    }
 }
 
 #[derive(Default)]
@@ -295,6 +310,32 @@ impl Builder {
     ) {
         let fields = [record.scalar(self), offset.scalar(self), bytes.scalar(self), from.scalar(self)];
         self.emit(Inst::Write(self.transfer(operand, fields)));
+    }
+
+    /// Starts reads, or else writes, that another RISC-V may make while this one goes on. `requests` must not set a variable from
+    /// outside, and the routine must [wait](Builder::wait) before it ends. It is worth it for six requests or more.
+    pub fn errand(&self, requests: impl FnOnce()) {
+        let (start, own) = (self.position() as usize, VIRTUAL + self.0.borrow().registers);
+        requests();
+        let mut statements = self.0.borrow_mut().statements.split_off(start);
+        // It gets copies of the scalars from outside. Those live too briefly to be spilled.
+        let mut copies = BTreeMap::new();
+        for (reads, write) in statements.iter_mut().map(Statement::scalars) {
+            assert!(write.is_none_or(|scalar| scalar.0 >= own), "an errand sets a variable from outside");
+            for scalar in reads.into_iter().filter(|scalar| (VIRTUAL..own).contains(&scalar.0)) {
+                let copy = || self.variable(Scalar::register(self, *scalar)).operand(self);
+                *scalar = *copies.entry(scalar.0).or_insert_with(copy);
+            }
+        }
+        self.add(Statement::StartErrand);
+        let moved = self.position() - start as u32;
+        for mut statement in statements {
+            if let Statement::Lane(Inst::Branch { target, .. }) = &mut statement {
+                *target += moved;
+            }
+            self.add(statement);
+        }
+        self.add(Statement::EndErrand);
     }
 
     pub fn wait(&self) {

@@ -68,6 +68,13 @@ pub const BLOCKS_LANDED: i32 = PACKER_HANDOFF + 32;
 pub const PLACES_FINISHED: i32 = PACKER_HANDOFF + 48;
 /// Where every ring ends, but for its slack.
 pub const RING_END: i32 = PACKER_HANDOFF + 80;
+/// How many [errands](super::errand) TRISC0 has given, and how many TRISC2 has taken up and done.
+pub const ERRANDS_GIVEN: i32 = PACKER_HANDOFF + 84;
+pub const ERRANDS_TAKEN: i32 = PACKER_HANDOFF + 96;
+pub const ERRANDS_DONE: i32 = PACKER_HANDOFF + 112;
+/// The registers that the last one takes along.
+pub const ERRAND_INPUTS: i32 = 0x780;
+const _: () = assert!(abi::LOADER_END <= ERRAND_INPUTS as u32);
 /// Below this address, such a broadcast has landed. It is sent with the release, and so must share its line of L1.
 pub const READABLE: i32 = abi::RELEASED as i32 + 4;
 /// A sheet whose codes are all 1, and a face of bf16 that are what a code of 8 would be.

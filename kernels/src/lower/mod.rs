@@ -3,6 +3,7 @@
 pub mod attend;
 pub mod core;
 mod digits;
+mod errand;
 mod expand;
 pub mod far;
 mod feed;
@@ -18,10 +19,11 @@ mod vectors;
 pub mod wide;
 
 use bumpalo::Bump;
-use vttc_isa::{Alu, Asm, Condition, Reg};
+use vttc_isa::{Alu, Asm, Condition, Label, Reg};
 use vttc_plan::lane::{Inst, Program, REGISTERS, S, ScalarOp, Test};
 
 use self::core::{COMMAND, Core, OPERANDS, T0, T1};
+use self::errand::Errand;
 use self::expand::Item;
 use self::matrix::Background;
 use self::relay::feeder;
@@ -77,7 +79,8 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
     let word = |scalar: S| word(&routine.program, scalar);
 
     let mut background = Background::default();
-    for (position, item) in items.iter().enumerate() {
+    let mut remaining = items.iter().enumerate();
+    while let Some((position, item)) = remaining.next() {
         background.advance(&mut core);
         match item {
             Item::Vector { op, to, from } => vectors.op(&mut core, position, *op, *to, *from),
@@ -92,8 +95,7 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
                 vectors.forget_all(&mut core);
                 core.join();
                 stores.leave(&mut core, *target);
-                let (a, b) = (core.in_register(word(*a), T0), core.in_register(word(*b), T1));
-                core.asm.branch(condition(*test), a, b, *target);
+                branch(&mut core, *test, [*a, *b].map(word), *target);
             }
             Item::Splat { to, value } => vectors.splat(&mut core, position, *to, word(*value)),
             Item::Other(Statement::Multiply(multiply)) => {
@@ -101,11 +103,16 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
                 let operands = [multiply.tile, multiply.activations, multiply.octet].map(word);
                 background = Background::start(&mut core, multiply, operands, &items[position + 1..]);
             }
-            Item::Other(Statement::Lane(inst @ (Inst::Read(t) | Inst::Write(t)))) => {
-                let kind = [matches!(inst, Inst::Write(_)), noc::repeats(&items[..position], inst)];
-                let request = [t.record, t.offset, t.bytes, t.scratch].map(word);
-                noc::transfer(&mut core, kind, t.operand, shapes[usize::from(t.operand)], request);
+            Item::Other(Statement::Lane(Inst::Read(_) | Inst::Write(_))) => {
+                noc::transfer(&mut core, &items[..=position], shapes, &word, None)
             }
+            Item::Other(Statement::StartErrand) => {
+                if let Some(errand) = Errand::of(&items[position + 1..], shapes) {
+                    errand.hand_off(&mut core, |core| run_errand(core, errand.items, shapes, &word));
+                    remaining.nth(errand.items.len());
+                }
+            }
+            Item::Other(Statement::EndErrand) => {}
             Item::Other(Statement::Wide(step)) => {
                 // A tile leaves nothing in the SFPU's registers.
                 vectors.forget_all(&mut core);
@@ -133,6 +140,25 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
     Some((core.asm.finish(), core.stalls))
 }
 
+fn branch(core: &mut Core, test: Test, [a, b]: [Word; 2], target: Label) {
+    let (a, b) = (core.in_register(a, T0), core.in_register(b, T1));
+    core.asm.branch(condition(test), a, b, target);
+}
+
+fn run_errand(core: &mut Core, items: &[Item], shapes: &[Shape], word: &dyn Fn(S) -> Word) {
+    for (position, item) in items.iter().enumerate() {
+        match *item {
+            Item::Label(label) => core.asm.place(label),
+            Item::Branch { test, a, b, target } => branch(core, test, [a, b].map(word), target),
+            Item::Other(Statement::Lane(Inst::Read(_) | Inst::Write(_))) => {
+                noc::transfer(core, &items[..=position], shapes, word, Some(errand::INITIATOR))
+            }
+            Item::Other(statement) => other(core, statement, word, noc::Traffic::default()),
+            _ => unreachable!("an errand has no vectors"),
+        }
+    }
+}
+
 fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, traffic: noc::Traffic) {
     match statement {
         Statement::Argument { to, index } => core.asm.load(register(*to), COMMAND, OPERANDS + 4 * i32::from(*index)),
@@ -150,6 +176,7 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, traff
         Statement::StartSweep { sweep, addresses } => attend::feeder::start(core, *sweep, addresses.map(word)),
         Statement::FeedSweep { sweep, bundle } => attend::feeder::feed(core, *sweep, word(*bundle)),
         Statement::EndSweep(sweep) => attend::feeder::end(core, *sweep),
+        Statement::StartErrand | Statement::EndErrand => unreachable!("these depend on the items between them"),
         Statement::Multiply(_) | Statement::Wide(_) => unreachable!("these need the vectors' registers"),
         Statement::Lane(inst) => match *inst {
             Inst::Scalar { op, to, a, b } => {

@@ -8,11 +8,11 @@ use vttc_isa::noc::{
 };
 use vttc_isa::{Alu, Asm, Condition, Reg};
 use vttc_plan::abi;
-use vttc_plan::lane::Inst;
+use vttc_plan::lane::{Inst, S};
 
-use super::Word;
-use super::core::{ACKS, COMMAND, Core, NOC0, NOC1, OPERANDS, T0, T1, T2};
+use super::core::{ACKS, COMMAND, Core, ERRANDS_DONE, NOC0, NOC1, OPERANDS, T0, T1, T2};
 use super::expand::Item;
+use super::{Word, errand};
 use crate::builder::Statement;
 use crate::{Reach, Shape};
 
@@ -97,10 +97,11 @@ pub struct Traffic {
     bank_reads: bool,
     core_reads: bool,
     writes: bool,
+    errands: bool,
 }
 
 impl Traffic {
-    pub const WRITES: Traffic = Traffic { bank_reads: false, core_reads: false, writes: true };
+    pub const WRITES: Traffic = Traffic { bank_reads: false, core_reads: false, writes: true, errands: false };
 
     pub fn of(statements: &[Statement], shapes: &[Shape]) -> Traffic {
         let mut traffic = Traffic::default();
@@ -111,6 +112,7 @@ impl Traffic {
                     traffic.bank_reads = true
                 }
                 Statement::Lane(Inst::Read(_)) => traffic.core_reads = true,
+                Statement::StartErrand => traffic.errands = true,
                 _ => {}
             }
         }
@@ -119,6 +121,9 @@ impl Traffic {
 }
 
 pub fn wait(core: &mut Core, traffic: Traffic) {
+    if traffic.errands {
+        errand::await_all(core, ERRANDS_DONE);
+    }
     let asm = &mut core.asm;
     for (used, initiator) in [(traffic.bank_reads, BANK_READS), (traffic.core_reads, CORE_READS)] {
         if used {
@@ -170,7 +175,7 @@ pub fn aim_at_host(asm: &mut Asm) -> Initiator {
 }
 
 /// Whether a request goes to the same record as the last one, with nothing between them but arithmetic on other scalars.
-pub fn repeats(before: &[Item], inst: &Inst) -> bool {
+fn repeats(before: &[Item], inst: &Inst) -> bool {
     let target = |inst: &Inst| match *inst {
         Inst::Read(t) => Some((false, t.operand, t.record)),
         Inst::Write(t) => Some((true, t.operand, t.record)),
@@ -183,9 +188,15 @@ pub fn repeats(before: &[Item], inst: &Inst) -> bool {
     matches!(last, Some(Item::Other(Statement::Lane(last))) if target(last) == Some(own))
 }
 
-/// A request that `repeats` finds its record's tile in the initiator, and its address in T2.
-pub fn transfer(core: &mut Core, [writes, repeats]: [bool; 2], operand: u8, shape: Shape, request: [Word; 4]) {
-    let [record, offset, bytes, scratch] = request;
+/// The last of the items, by the `given` initiator or else by the usual one. A request that `repeats` finds its record's tile in
+/// the initiator, and its address in T2.
+pub fn transfer(core: &mut Core, items: &[Item], shapes: &[Shape], word: &dyn Fn(S) -> Word, given: Option<Initiator>) {
+    let [before @ .., Item::Other(Statement::Lane(inst @ (Inst::Read(it) | Inst::Write(it))))] = items else {
+        unreachable!("the last item is a request")
+    };
+    let (writes, repeats) = (matches!(inst, Inst::Write(_)), repeats(before, inst));
+    let (operand, shape) = (it.operand, shapes[usize::from(it.operand)]);
+    let [record, offset, bytes, scratch] = [it.record, it.offset, it.bytes, it.scratch].map(word);
     if writes {
         core.await_packer();
     } else {
@@ -193,11 +204,11 @@ pub fn transfer(core: &mut Core, [writes, repeats]: [bool; 2], operand: u8, shap
     }
     core.land_stores();
     let (remote, local) = if writes { (DESTINATION, SOURCE) } else { (SOURCE, DESTINATION) };
-    let mut initiator = match (writes, shape.reach.is_read_on_noc_0()) {
+    let mut initiator = given.unwrap_or(match (writes, shape.reach.is_read_on_noc_0()) {
         (true, _) => WRITES,
         (false, true) => BANK_READS,
         (false, false) => CORE_READS,
-    };
+    });
     if shape.reach == Reach::Host {
         locate(core, None, operand, shape, record);
         core.alu(Alu::Add, T2, T2, offset);
@@ -218,7 +229,7 @@ pub fn transfer(core: &mut Core, [writes, repeats]: [bool; 2], operand: u8, shap
         initiator.set(&mut core.asm, register, value);
     }
     initiator.send(&mut core.asm);
-    if writes {
+    if writes && given.is_none() {
         core.asm.add(ACKS, ACKS, 1);
     }
 }

@@ -119,8 +119,10 @@ fn define<'b>(b: &'b Builder, Conv { channels, taps, biased }: Conv) {
             }
             b.wait();
             out.flush(out_at);
-            b.each(run.rows, |index| {
-                result.write(b, run.first_row + index, start, CHANNELS, index * ROW_BYTES + out_at)
+            b.errand(|| {
+                b.each(run.rows, |index| {
+                    result.write(b, run.first_row + index, start, CHANNELS, index * ROW_BYTES + out_at)
+                })
             });
         },
     };

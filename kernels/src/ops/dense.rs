@@ -6,6 +6,7 @@
 use vttc_ir::Encoding;
 use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::Addend;
+use vttc_plan::activations::MAX_TOKENS;
 use vttc_plan::lane::{self, Floats, Shortcut};
 use vttc_plan::tile::TILE_COLUMNS;
 
@@ -17,7 +18,7 @@ use crate::ops::common::plane::{self, Plane};
 use crate::{Cost, Items, Kernel, Operand, PromptStep, RESULT, Records, RowSet, Timing, X};
 
 /// For each row of a prompt.
-const CLOCKS_PER_WEIGHT: f64 = 0.13;
+const CLOCKS_PER_WEIGHT: f64 = 0.15;
 const BATCH_ROWS: usize = 16;
 /// Reading a batch's weights into Dst takes about as long as multiplying this many rows by them.
 const BATCH_COST_IN_ROWS: usize = 2;
@@ -27,6 +28,8 @@ const BATCHES_READ_IN_A_ROW: usize = 5;
 const LEAST_SHARE: usize = 8;
 /// For a lone row, weights up to the first size are one stretch, and more come in stretches of the second.
 const LONE_ROW_BYTES: [usize; 2] = [96 << 10, 32 << 10];
+/// In a wide step, an item's weights up to this size stay in scratch memory from batch to batch.
+const MOST_KEPT_BYTES: usize = 160 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Dense {
@@ -37,6 +40,7 @@ pub struct Dense {
     pub tokens: usize,
     pub row_set: RowSet,
     pub addend: Addend,
+    /// Its share of them, beside the other products of its x.
     pub cores: usize,
 }
 
@@ -81,30 +85,37 @@ impl Kernel for Dense {
     }
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
-        step.shared(CLOCKS_PER_WEIGHT * (self.outputs * self.columns) as f64 * f64::from(step.rows), self.items().count)
+        // The other products of its x run beside it.
+        let items = self.items().count * step.cores / self.cores as u32;
+        step.shared(CLOCKS_PER_WEIGHT * (self.outputs * self.columns) as f64 * f64::from(step.rows), items)
     }
 
     fn define(&self, b: &Builder) {
         self.offer_shortcut(b);
         let (share, group) = if self.shares() > 1 { b.item().split(self.groups()) } else { (0u32.scalar(b), b.item()) };
-        let buffers = b.scratch(self.stretches().min(2) * self.stretch_bytes());
-        self.read_weights(b, group, 0u32.scalar(b), buffers.scalar(b));
+        let buffers = [self.weight_places() * self.stretch_bytes(), self.stretches().min(2) * self.x_bytes()]
+            .map(|bytes| b.scratch(bytes));
+        self.read_weights(b, group, 0u32.scalar(b), buffers[0]);
         b.await_inputs();
         let cells =
             [8 * GROUP_ROWS, 8 * self.tokens.min(4), GROUP_ROWS * self.batch_rows()].map(|count| b.cells(count));
         if self.tokens == 1 {
-            return self.batch(b, group, [0u32, 1].map(|word| word.scalar(b)), buffers, cells);
+            return self.batch(b, group, [0u32, 1, 1].map(|word| word.scalar(b)), buffers, cells);
         }
         let rows = b.row_count(self.row_set);
         let shares = ((rows + (LEAST_SHARE - 1)) / LEAST_SHARE).min(self.shares());
         let (first, end) = (b.variable(rows * share / shares), (rows * (share + 1u32) / shares).min(rows));
+        let reads = if self.keeps_weights() { b.variable(1u32) } else { 1u32.scalar(b) };
         b.when(first.less(end), || {
             b.repeat(|| {
                 let batches = (end - first + (BATCH_ROWS - 1)) / BATCH_ROWS;
                 let rows = (end - first + batches - 1u32) / batches;
-                self.batch(b, group, [first, rows], buffers, cells);
+                self.batch(b, group, [first, rows, reads], buffers, cells);
                 first.increase(rows);
-                b.when(first.less(end), || self.read_weights(b, group, 0u32.scalar(b), buffers.scalar(b)));
+                match self.keeps_weights() {
+                    true => reads.set(0u32),
+                    false => b.when(first.less(end), || self.read_weights(b, group, 0u32.scalar(b), buffers[0])),
+                }
                 first.less(end)
             });
         });
@@ -126,7 +137,8 @@ impl Dense {
         let time = |&shares: &usize| {
             let (rows, items) = (self.tokens.div_ceil(shares), self.groups() * shares);
             let batches = rows.div_ceil(BATCH_ROWS);
-            let reading = items * batches * self.encoding.row_bytes(1) / (4 * BATCHES_READ_IN_A_ROW);
+            let reading = items * if self.keeps_weights() { 1 } else { batches } * self.encoding.row_bytes(1)
+                / (4 * BATCHES_READ_IN_A_ROW);
             items.div_ceil(self.cores) * (rows + BATCH_COST_IN_ROWS * batches) + reading
         };
         (1..=self.tokens.div_ceil(LEAST_SHARE)).min_by_key(time).unwrap_or(1)
@@ -154,32 +166,51 @@ impl Dense {
         self.runs().div_ceil(self.stretch_runs())
     }
 
-    /// In scratch memory, a stretch has its weights, and from here on each run of each row of x.
-    fn x_offset(&self) -> usize {
+    /// Of a stretch's weights.
+    fn stretch_bytes(&self) -> usize {
         self.stretch_runs() * self.weight_bytes(TILE_COLUMNS)
     }
 
-    fn stretch_bytes(&self) -> usize {
-        self.x_offset() + 1024 * if self.tokens == 1 { self.stretch_runs() } else { BATCH_ROWS }
+    /// Of a stretch's runs of each row.
+    fn x_bytes(&self) -> usize {
+        1024 * if self.tokens == 1 { self.stretch_runs() } else { BATCH_ROWS }
     }
 
-    fn read_weights<'b>(&self, b: &'b Builder, group: Scalar<'b>, stretch: Scalar<'b>, to: Scalar<'b>) {
-        for done in (0..self.x_offset()).step_by(MAX_BYTES as usize) {
-            let offset = stretch * self.x_offset() + done;
-            let most = (self.x_offset() - done).min(MAX_BYTES as usize);
+    fn keeps_weights(&self) -> bool {
+        self.tokens > MAX_TOKENS as usize && self.weight_bytes(self.columns) <= MOST_KEPT_BYTES
+    }
+
+    /// For how many stretches the scratch memory has room.
+    fn weight_places(&self) -> usize {
+        if self.keeps_weights() { self.stretches() } else { self.stretches().min(2) }
+    }
+
+    fn weights_at<'b>(&self, stretch: Scalar<'b>, first: u32) -> Scalar<'b> {
+        (if self.keeps_weights() { stretch } else { stretch % 2u32 }) * self.stretch_bytes() + first
+    }
+
+    fn x_at<'b>(&self, stretch: Scalar<'b>, first: u32) -> Scalar<'b> {
+        stretch % 2u32 * self.x_bytes() + first
+    }
+
+    fn read_weights<'b>(&self, b: &'b Builder, group: Scalar<'b>, stretch: Scalar<'b>, first: u32) {
+        let to = self.weights_at(stretch, first);
+        for done in (0..self.stretch_bytes()).step_by(MAX_BYTES as usize) {
+            let offset = stretch * self.stretch_bytes() + done;
+            let most = (self.stretch_bytes() - done).min(MAX_BYTES as usize);
             let bytes = (self.weight_bytes(self.columns).scalar(b) - offset).min(most);
             b.when(bytes.at_least(1u32), || b.read(WEIGHTS, group, offset, bytes, to + done));
         }
     }
 
-    fn read_x<'b>(&self, b: &'b Builder, [first_row, rows]: [Scalar<'b>; 2], stretch: Scalar<'b>, to: Scalar<'b>) {
+    fn read_x<'b>(&self, b: &'b Builder, [first_row, rows]: [Scalar<'b>; 2], stretch: Scalar<'b>, first: u32) {
         // There is either one row or one run.
         let first_run = stretch * self.stretch_runs();
         let (count, stride) = match self.tokens {
             1 => ((self.runs().scalar(b) - first_run).min(self.stretch_runs()), 1),
             _ => (rows, self.runs()),
         };
-        let (first, to) = (first_row * self.runs() + first_run, to + self.x_offset());
+        let (first, to) = (first_row * self.runs() + first_run, self.x_at(stretch, first));
         b.each(count, |index| b.read(X, index * stride + first, 0u32, 1024u32, index * 1024u32 + to));
     }
 
@@ -203,11 +234,17 @@ impl Dense {
         }));
     }
 
-    /// The weights of the first stretch are on their way to the first of `buffers`.
-    fn batch<'b>(&self, b: &'b Builder, group: Scalar<'b>, rows: [Scalar<'b>; 2], buffers: u32, cells: [Cells<'b>; 3]) {
-        let ([weights, _, sums], whole_runs) = (cells, self.columns / TILE_COLUMNS);
-        let buffer = |stretch: Scalar<'b>| stretch % 2u32 * self.stretch_bytes() + buffers;
-        self.read_x(b, rows, 0u32.scalar(b), buffers.scalar(b));
+    /// `buffers` are for weights and for x. Unless `reads` is zero, the weights are yet to be read, and the first stretch is on its way.
+    fn batch<'b>(
+        &self,
+        b: &'b Builder,
+        group: Scalar<'b>,
+        [first_row, rows, reads]: [Scalar<'b>; 3],
+        buffers: [u32; 2],
+        cells: [Cells<'b>; 3],
+    ) {
+        let ([weights, _, sums], whole_runs, rows) = (cells, self.columns / TILE_COLUMNS, [first_row, rows]);
+        self.read_x(b, rows, 0u32.scalar(b), buffers[1]);
         sums.fill(0.0);
         b.each(self.runs(), |run| {
             let (stretch, index) = run.split(self.stretch_runs());
@@ -215,12 +252,13 @@ impl Dense {
                 b.wait();
                 let next = stretch + 1u32;
                 b.when(next.less(self.stretches()), || {
-                    self.read_weights(b, group, next, buffer(next));
-                    self.read_x(b, rows, next, buffer(next));
+                    b.when(reads.differs(0u32), || self.read_weights(b, group, next, buffers[0]));
+                    let read_x = || self.read_x(b, rows, next, buffers[1]);
+                    if self.tokens == 1 { read_x() } else { b.errand(read_x) }
                 });
             });
-            let at = buffer(stretch);
-            let addresses = [index * self.weight_bytes(TILE_COLUMNS) + at, index * 1024u32 + at + self.x_offset()];
+            let weights_at = index * self.weight_bytes(TILE_COLUMNS) + self.weights_at(stretch, buffers[0]);
+            let addresses = [weights_at, index * 1024u32 + self.x_at(stretch, buffers[1])];
             if whole_runs > 0 {
                 b.when(run.less(whole_runs), || self.run(b, rows[1], TILE_COLUMNS, addresses, cells));
             }
@@ -237,8 +275,8 @@ impl Dense {
                 totals.at(2 * row + half).set(((w + x) + (y + z)).row_sum());
             }
         });
-        totals.flush(buffers);
-        self.output(b, group, rows, buffers, weights);
+        totals.flush(buffers[1]);
+        self.output(b, group, rows, buffers[1], weights);
     }
 
     fn each_row<'b>(&self, b: &'b Builder, rows: Scalar<'b>, body: &dyn Fn(usize)) {

@@ -63,9 +63,9 @@ impl Kernel for Rowwise {
     }
 
     fn operands(&self) -> Vec<Operand> {
-        let result = self.quantise.map_or(Records::plane(self.row_set, self.width), |precision| {
-            quantise::records(Activations { tokens: self.tokens, digits: digits(precision) }, self.width)
-        });
+        let result = self
+            .activations()
+            .map_or(Records::plane(self.row_set, self.width), |layout| quantise::records(layout, self.width));
         let source = Records::plane(RowSet::All, self.width);
         let second = if self.vector { Records::vector(self.width) } else { source.clone() };
         let mut operands = vec![Operand::step(), RESULT.written(result), X.read(source)];
@@ -92,7 +92,7 @@ impl Kernel for Rowwise {
     }
 
     fn is_pumped(&self) -> bool {
-        self.goes_by_octets() && self.quantise.is_some()
+        self.activations().is_some_and(|layout| quantise::is_pumped(layout, self.width))
     }
 }
 
@@ -133,6 +133,10 @@ impl Kernel for NormFactor {
 impl Rowwise {
     fn goes_by_octets(&self) -> bool {
         self.tokens > 1
+    }
+
+    fn activations(&self) -> Option<Activations> {
+        self.quantise.map(|precision| Activations { tokens: self.tokens, digits: digits(precision) })
     }
 
     pub fn needs_factors(&self) -> bool {
@@ -291,8 +295,10 @@ impl Rowwise {
         }
         let Some(precision) = self.quantise else {
             b.wait();
-            return self.each_row(b, piece, |[row, block, place]| {
-                b.write(RESULT, row * self.blocks() + block, 0u32, 1024u32, at + place + part::RESULT);
+            return b.errand(|| {
+                self.each_row(b, piece, |[row, block, place]| {
+                    b.write(RESULT, row * self.blocks() + block, 0u32, 1024u32, at + place + part::RESULT);
+                })
             });
         };
 

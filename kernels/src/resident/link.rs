@@ -155,10 +155,11 @@ pub fn link(kernels: &[Built], traces: &[TraceCalls], layout: Layout) -> Code {
         traces[1..].iter().map(|_| code.add(&vec![0; list_bytes(kernels.len()) as usize / 4])).collect();
     code.compute_entry = Layout::CODE + code.add_routine("command walker", &walker::assemble(layout, &arena));
     code.streamer_entry = Layout::CODE + code.add_routine("streamer", &streamer::assemble(layout, &arena));
-    let is_wide = kernels.iter().any(Built::is_wide);
-    let relays = is_wide || kernels.iter().any(Built::relays);
+    let all_threads = kernels.iter().any(Built::needs_all_threads);
+    let relays = all_threads || kernels.iter().any(Built::relays);
     code.scaler_entry = relays.then(|| Layout::CODE + code.add_routine("scaler", &scaler::assemble(&arena)));
-    code.packer_entry = is_wide.then(|| Layout::CODE + code.add_routine("packer", &scaler::assemble_packer(&arena)));
+    code.packer_entry =
+        all_threads.then(|| Layout::CODE + code.add_routine("packer", &scaler::assemble_packer(&arena)));
     let routines = kernels.iter().map(|kernel| {
         arena.reset();
         code.add_routine(kernel.name(), &kernel.assemble(&arena))..code.bytes()

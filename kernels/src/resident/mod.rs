@@ -9,6 +9,7 @@ mod switch;
 mod walker;
 
 pub use self::link::{Call, Code, TraceCalls, link};
+pub use self::pump::ANNOUNCED_BYTES;
 use crate::lower::core::LOW_MEMORY_END;
 
 /// The bytes that the streamer asks for at a time. The ring is a multiple of this.

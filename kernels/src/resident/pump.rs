@@ -1,4 +1,4 @@
-//! Broadcasts the activations of many tokens while the products that take them are already running.
+//! Broadcasts the activations of many tokens, or of a wide row, while the products that take them are already running.
 //!
 //! It is a subroutine that the leader calls between pieces of its own work. If the last packet has landed, it sends
 //! another, or now and then tells the cores how far they may read.

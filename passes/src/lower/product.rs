@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use vttc_ir::{Encoding, Type, ValueId};
+use vttc_ir::{Encoding, Op, Type, ValueId};
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::dense::Dense;
 use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
@@ -62,7 +62,10 @@ impl Lowering<'_> {
     fn dense(&mut self, value: ValueId, operands: &[ValueId]) {
         let (matrix, mut bound) = (operands[1], self.inputs_of_product(operands));
         let ((encoding, outputs, columns), addend) = (self.matrix(matrix), self.addend(operands));
-        let cores = self.options().cores as usize;
+        let (graph, x) = (self.graph, operands[0]);
+        let sharing = graph.users(x).filter(|&user| graph[user].op == Op::Product && graph.operands(user)[0] == x);
+        let all_outputs: usize = sharing.map(|user| self.matrix(graph.operands(user)[1]).1).sum();
+        let cores = (self.options().cores as usize * outputs / all_outputs).max(1);
         let kernel =
             Dense { encoding, outputs, columns, tokens: self.tokens as usize, row_set: self.row_set, addend, cores };
         bound.push((RESULT, self.result(value, &kernel)));

@@ -32,7 +32,7 @@ pub fn allocate(mut routine: Routine, cells: u16, can_lower: impl FnOnce(&Routin
 
 /// Replaces each statement with whatever `replace` appends, given its position. A branch to it then goes to the first of
 /// those, and never to the `prologue`.
-fn rewrite(
+pub(super) fn rewrite(
     statements: &mut Vec<Statement>,
     prologue: Vec<Statement>,
     mut replace: impl FnMut(usize, Statement, &mut Vec<Statement>),
@@ -60,7 +60,7 @@ fn last_reads(statements: &mut [Statement]) -> HashMap<V, usize> {
 
 impl Statement {
     /// The scalars that it reads, and the one that it writes.
-    fn scalars(&mut self) -> (Vec<&mut S>, Option<&mut S>) {
+    pub fn scalars(&mut self) -> (Vec<&mut S>, Option<&mut S>) {
         match self {
             Statement::Argument { to, .. } | Statement::TakeTile { to, .. } | Statement::NextItem { to } => {
                 (vec![], Some(to))
@@ -76,6 +76,8 @@ impl Statement {
             Statement::ReleaseTile { .. }
             | Statement::ReadAs(_)
             | Statement::Pump
+            | Statement::StartErrand
+            | Statement::EndErrand
             | Statement::PrepareRelay(_)
             | Statement::FinishRelay => (vec![], None),
             Statement::Lane(inst) => match inst {

@@ -38,7 +38,7 @@ impl<'b> Ahead<'_, 'b> {
                 let (next, other) = (piece + self.items.count, at ^ (first ^ (first + self.bytes as u32)));
                 b.when(next.less(self.pieces), || {
                     (self.read_constants)(next, other);
-                    (self.read)(next, other);
+                    b.errand(|| (self.read)(next, other));
                 });
                 (self.work)(piece, at);
                 piece.set(next);

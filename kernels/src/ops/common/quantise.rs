@@ -3,6 +3,7 @@
 use std::array::from_fn;
 
 use vttc_ir::Precision;
+use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::activations::{
     self, Activations, DIGIT_BYTES, FROM_DIGIT, MOST_FINE_IN_64, MOST_IN_64, OCTET, OCTET_UNITS_BYTES, PANEL,
     PANEL_ROWS, RUN_ROWS, SUMS_SLICE, UNITS_SLICE,
@@ -12,6 +13,7 @@ use vttc_plan::lane::functions::ROUNDER;
 
 use super::packed::Packed;
 use crate::builder::{Builder, Cells, Scalar, Vector};
+use crate::resident::ANNOUNCED_BYTES;
 use crate::{Name, Records};
 
 /// 2^-125, which cancels the exponent of the weights' codes.
@@ -36,6 +38,11 @@ pub fn digits(precision: Precision) -> u32 {
 /// Quantised activations of this width, as an operand.
 pub fn records(layout: Activations, width: usize) -> Records {
     Records::list(layout.record_bytes() as usize, layout.records(width))
+}
+
+/// Whether a narrow product starts before all of them have reached its core. A few arrive with the barrier's release.
+pub fn is_pumped(layout: Activations, width: usize) -> bool {
+    layout.tokens > 1 || layout.record_bytes() * layout.records(width) as u32 > ANNOUNCED_BYTES + MAX_BYTES
 }
 
 struct Unit<'b> {
@@ -238,21 +245,35 @@ impl<'b> Octet<'b> {
     /// once a slice later, and each slice goes from the copy in which it lies right.
     fn write_to_panel(&self, operand: Name, block: Scalar<'b>, octet: Scalar<'b>) {
         let (b, slices) = (self.b, RECORD_SLICES * self.layout.digits);
-        let (panel, octet) = octet.split(PANEL / OCTET);
         let (plain, late) = (b.scratch(17 * self.image.bytes() / 64), b.scratch(17 * self.padded.bytes() / 64));
         self.image.flush_as(plain, Packing::Bfp8);
         self.padded.flush_as(late, Packing::Bfp8);
-        let (first_row, is_odd) = (octet * OCTET, octet % 2u32);
-        let copies = [is_odd, is_odd ^ 1u32].map(|is_late| is_late * (late + OCTET - plain) + plain);
-        let codes = first_row * 16u32 + PANEL_ROWS;
-        for part in 0..self.layout.digits {
-            let record = (block * self.layout.digits + part) * self.layout.panels() + panel;
-            for slice in (0..RECORD_SLICES).filter(|&slice| slice != SUMS_SLICE || self.layout.has_sums()) {
-                let own = part * RECORD_SLICES + slice;
-                b.write(operand, record, first_row + slice * PANEL, OCTET, copies[slice as usize % 2] + own * OCTET);
-                b.write(operand, record, codes + slice * PANEL * 16, OCTET * 16, plain + (slices + 16 * own) * OCTET);
+        b.errand(|| {
+            let (panel, octet) = octet.split(PANEL / OCTET);
+            let (first_row, is_odd) = (octet * OCTET, octet % 2u32);
+            let copies = [is_odd, is_odd ^ 1u32].map(|is_late| is_late * (late + OCTET - plain) + plain);
+            let codes = first_row * 16u32 + PANEL_ROWS;
+            for part in 0..self.layout.digits {
+                let record = (block * self.layout.digits + part) * self.layout.panels() + panel;
+                for slice in (0..RECORD_SLICES).filter(|&slice| slice != SUMS_SLICE || self.layout.has_sums()) {
+                    let own = part * RECORD_SLICES + slice;
+                    b.write(
+                        operand,
+                        record,
+                        first_row + slice * PANEL,
+                        OCTET,
+                        copies[slice as usize % 2] + own * OCTET,
+                    );
+                    b.write(
+                        operand,
+                        record,
+                        codes + slice * PANEL * 16,
+                        OCTET * 16,
+                        plain + (slices + 16 * own) * OCTET,
+                    );
+                }
             }
-        }
+        });
     }
 
     pub fn write(&self, operand: Name, record: Scalar<'b>, octet: Scalar<'b>) {

@@ -46,14 +46,13 @@ impl<'b> Runs<'_, 'b> {
                 let (place, version) = (position(end) % self.period, to(end));
                 let limit = b.variable((end + self.period - place).min(rows));
                 b.repeat(|| {
-                    let index = end - first;
-                    (self.read_row)([end, index, index + place]);
                     end.increase(1u32);
                     // Two sequences' rows may both store nothing.
                     let change = || (to(end) ^ version) | (from(end) ^ version);
                     b.when(end.less(limit), || b.when(change().differs(0u32), || limit.set(end)));
                     end.less(limit)
                 });
+                b.errand(|| b.each(end - first, |index| (self.read_row)([first + index, index, index + place])));
             });
         };
         read_next();

@@ -21,7 +21,7 @@ use crate::ops::common::runs::{NO_VERSION, Run, Runs};
 use crate::{Cost, Items, Kernel, Operand, PromptStep, RESULT, Records, Rows, Timing};
 
 /// Of the state, for each row of a prompt.
-const CLOCKS_PER_ENTRY: f64 = 0.12;
+const CLOCKS_PER_ENTRY: f64 = 0.165;
 const CHUNK: usize = DeltaRule::CHUNK;
 /// Of an item. Each is computed by itself, so how they are split changes no bit.
 const VALUES: usize = lane::DeltaChunks::VALUES;
@@ -239,14 +239,16 @@ impl<'b> Item<'_, 'b> {
         let result = Plane { operand: RESULT, width: self.kernel.item_count() * VALUES };
         b.wait();
         self.chunk.advance(place, end);
-        b.each(rows, |index| {
-            result.write(
-                b,
-                first_row + index,
-                b.item() * VALUES,
-                VALUES,
-                (place + index) * VALUE_BYTES + self.at.results,
-            );
+        b.errand(|| {
+            b.each(rows, |index| {
+                result.write(
+                    b,
+                    first_row + index,
+                    b.item() * VALUES,
+                    VALUES,
+                    (place + index) * VALUE_BYTES + self.at.results,
+                );
+            })
         });
         b.when(end.less(CHUNK), || {
             b.when(kept_in.differs(NO_VERSION), || {

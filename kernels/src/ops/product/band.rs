@@ -186,10 +186,7 @@ impl<'f, 'b> Band<'f, 'b> {
             return body(next_tile(bytes));
         }
         assert!(bytes <= RING_SLACK, "a tile that wraps around the ring must fit its slack");
-        if self.product.tokens > 1 {
-            let end = self.activations + self.product.activations().record_bytes();
-            b.add(Statement::AwaitBroadcast { end: end.operand(b) });
-        }
+        super::await_record(b, self.product, self.activations);
         body(b.yielding(|to| Statement::TakeTile { to, bytes }));
         b.add(Statement::ReleaseTile { bytes });
     }

@@ -42,8 +42,8 @@ pub fn define(b: &Builder, product: &Product) {
         let record = index / 2u32 * record_bytes + argument(b.position_of(X));
         if product.tokens > 1 {
             b.add(Statement::Pump);
-            b.add(Statement::AwaitBroadcast { end: (record + record_bytes).operand(b) });
         }
+        super::await_record(b, &stored, record);
         let tile = b.yielding(|to| Statement::TakeTile { to, bytes });
         preparer.tile(columns, [tile, totals_at.scalar(b), record], [index % 2u32, 1u32.scalar(b)]);
         b.add(Statement::ReleaseTile { bytes });

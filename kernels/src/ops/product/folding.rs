@@ -16,6 +16,8 @@ pub const HALF_ROWS: u32 = 256;
 pub const FOLD_ROW: u32 = 64;
 /// What the packer takes to add four rows to the totals.
 pub const QUAD_PACKING_CLOCKS: u32 = 8;
+/// From the release of a bank of SrcA and one of SrcB until the matrix unit has them again.
+const REFILL_CLOCKS: u32 = 28;
 /// The largest digit that SrcA takes in one fidelity phase.
 const LARGEST_DIGIT: i32 = 31;
 /// The largest constant that fits SrcA beside the codes, which are 2^125 times too large.
@@ -259,10 +261,10 @@ impl Folding {
     pub fn tile_clocks(&self) -> u32 {
         let terms = (self.terms.len() + self.offsets.len()) as u32;
         if self.format.is_float() {
-            return 1500;
+            return 1750;
         }
         let multiplications = 64 * (terms * (2 * self.digits() - 1) + 4 * (self.digits() - 1));
-        1500 + multiplications * 3 / 2 + digits::pre_pass_clocks(self.format)
+        1000 + multiplications * 3 / 2 + digits::pre_pass_clocks(self.format)
     }
 
     /// The runs of four rows that a turn leaves its terms in.
@@ -272,16 +274,22 @@ impl Folding {
 
     /// For how long a turn's half is with the matrix unit, with the SFPU and with the packer.
     fn turn_clocks(&self) -> [u32; 3] {
-        let slices = self.format.tile_columns() as u32 / 16 * (1 + u32::from(self.format.is_float()));
-        let multiplying = (slices + u32::from(self.takes_sums())) * self.groups * self.faces() * self.tokens / 8;
+        let (banks, faces) = match (self.format.is_float(), self.by_span()) {
+            (true, _) => (32, self.faces()),
+            (_, true) => (8, 2 * self.faces()),
+            _ => (16 + u32::from(self.takes_sums()), self.groups * self.faces()),
+        };
+        // The other bank's products must cover a refill.
+        let products = faces * self.tokens / OCTET;
+        let multiplying = banks * products.max((products + REFILL_CLOCKS) / 2);
         let per_quad = if self.by_span() { 7 * self.accumulators() + 2 } else { 4 * self.legs + 6 * self.kinds() - 1 };
-        [multiplying + 60, self.quads() * per_quad + 40, self.quads() * QUAD_PACKING_CLOCKS + 20]
+        [multiplying + 50, self.quads() * per_quad + 40, self.quads() * QUAD_PACKING_CLOCKS + 20]
     }
 
     /// How many of a turn's quads are still to be packed when the other half is ready to be scaled.
     pub fn late_quads(&self) -> u32 {
         let [multiplying, scaling, packing] = self.turn_clocks();
-        let late = (scaling + packing).saturating_sub(multiplying + 40) / (2 * QUAD_PACKING_CLOCKS);
+        let late = (scaling + packing).saturating_sub(multiplying + 20) / (2 * QUAD_PACKING_CLOCKS);
         if self.narrow.is_some() { 0 } else { late.min(self.quads()) }
     }
 

@@ -20,7 +20,8 @@ use vttc_ir::{Encoding, Precision};
 pub use vttc_plan::Addend;
 use vttc_plan::tile::{BAND_ROWS, Format, TILE_COLUMNS};
 
-use crate::builder::Builder;
+use crate::builder::{Builder, IntoScalar, Scalar, Statement};
+use crate::lower::core::READABLE;
 use crate::ops::common::quantise;
 use crate::{Cost, Items, Kernel, Name, Operand, PromptStep, RESULT, Records, Route, RowSet, Rows, Timing, X};
 
@@ -137,6 +138,21 @@ pub(super) fn addend_operand(addend: Addend, result: Records) -> Option<Operand>
     }
 }
 
+/// Waits until the activations at this address have come. The routines for many tokens keep the leader's pump going themselves.
+fn await_record<'b>(b: &'b Builder, product: &vttc_plan::Product, record: Scalar<'b>) {
+    let layout = product.activations();
+    let wait = || b.add(Statement::AwaitBroadcast { end: (record + layout.record_bytes()).operand(b) });
+    if layout.tokens > 1 {
+        wait();
+    } else if quantise::is_pumped(layout, product.columns as usize) {
+        // The word is all ones once everything has come.
+        b.when(b.load(READABLE).at_least(0u32), || {
+            b.add(Statement::Pump);
+            wait();
+        });
+    }
+}
+
 impl Kernel for Product {
     /// Tells apart the products that need routines of their own.
     fn name(&self) -> String {
@@ -186,7 +202,12 @@ impl Kernel for Product {
     }
 
     fn routine_key(&self) -> String {
-        format!("{} {}", self.name(), self.safe_codes)
+        format!(
+            "{} {} {}",
+            self.name(),
+            self.safe_codes,
+            quantise::is_pumped(self.stored().activations(), self.columns)
+        )
     }
 
     fn arguments(&self) -> Vec<u32> {

@@ -28,7 +28,9 @@ pub const PATCH_BYTES: u32 = 4 * PANEL * BAND_ROWS as u32;
 /// More would leave too little of L1 for the results.
 pub const MOST_PATCHES: u32 = 48;
 /// Of a patch's results, without an addend and with one.
-const WRITING_CLOCKS: [u32; 2] = [1200, 6000];
+const WRITING_CLOCKS: [u32; 2] = [750, 2600];
+/// What the leader takes to send a panel of a block: for its bytes, and for each core that it must hear from.
+const FEEDING_CLOCKS: [u32; 2] = [300, 6];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wide {
@@ -72,17 +74,18 @@ pub struct Share {
 }
 
 impl Product {
-    /// If its patches are cut into so many shares. A share is whole bands if that is quicker, since each band that it
-    /// touches must be folded.
+    /// If its patches are cut into so many shares. Each band that a share touches must be folded. So if it is quicker, the shares
+    /// form *teams*, in which each has the same number of bands' worth and a part of one more. A team of one has whole bands.
     pub fn share(&self, panels: u32, shares: u32) -> Share {
         let (folding, bands) = (Folding::of(self.format), self.bands() as u32);
         let share = |folds: u32, patches: u32| Share {
             patches,
             clocks: folds * folding.tile_clocks() + patches * folding.panel_clocks(),
         };
-        let whole = share(bands.div_ceil(shares), bands.div_ceil(shares) * panels);
+        let own = (bands - 1) / shares;
+        let teamed = share(own + 1, own * panels + panels.div_ceil(shares / (bands - own * shares)));
         let cut = share(bands / shares + 2 - u32::from(panels == 1), (bands * panels).div_ceil(shares));
-        if whole.clocks <= cut.clocks && whole.patches <= MOST_PATCHES { whole } else { cut }
+        if teamed.clocks <= cut.clocks && teamed.patches <= MOST_PATCHES { teamed } else { cut }
     }
 }
 
@@ -114,11 +117,13 @@ impl Kernel for Wide {
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
         let workers = self.workers.len() as u32;
-        let share = self.product.share(step.rows.div_ceil(PANEL), workers * self.rounds);
-        let writing = share.patches * WRITING_CLOCKS[usize::from(self.product.addend == super::Addend::Plane)];
+        let (panels, all) = (step.rows.div_ceil(PANEL), step.cores - 1);
+        let share = self.product.share(panels, workers * self.rounds);
+        let writing = share.patches * WRITING_CLOCKS[usize::from(self.product.addend != super::Addend::None)];
+        let feeding = panels * (FEEDING_CLOCKS[0] + FEEDING_CLOCKS[1] * all);
+        let clocks = feeding + self.rounds * (share.clocks.max(feeding) * self.tiles() + writing);
         // The other products of its stage have the other workers.
-        f64::from(self.rounds * (share.clocks * self.tiles() + writing)) * f64::from(workers)
-            / f64::from(step.cores - 1)
+        f64::from(clocks) * f64::from(workers) / f64::from(all)
     }
 
     fn define(&self, b: &Builder) {
@@ -182,16 +187,18 @@ impl Wide {
         let shares = argument(b, Argument::Workers) * argument(b, Argument::Rounds);
         let clocks =
             |folds: Scalar<'b>, patches: Scalar<'b>| folds * folding.tile_clocks() + patches * folding.panel_clocks();
-        let most_bands = (bands + shares - 1u32) / shares;
-        let cut = clocks(bands / shares + panels.min(2u32), (bands * panels + shares - 1u32) / shares);
-        let (grain, grains) = (b.variable(1u32), b.variable(bands * panels));
-        b.when(cut.at_least(clocks(most_bands, most_bands * panels)), || {
-            b.when(argument(b, Argument::Room).at_least(most_bands * panels), || {
-                grain.set(panels);
-                grains.set(bands);
+        let own = (bands - 1u32) / shares;
+        let team = shares / (bands - own * shares);
+        let (teamed, all) = (own * panels + (panels + team - 1u32) / team, bands * panels);
+        let cut = clocks(bands / shares + panels.min(2u32), (all + shares - 1u32) / shares);
+        let (patches, among) = (b.variable(all), b.variable(shares));
+        b.when(cut.at_least(clocks(own + 1u32, teamed)), || {
+            b.when(argument(b, Argument::Room).at_least(teamed), || {
+                patches.set((own * team + 1u32) * panels);
+                among.set(team);
             });
         });
-        [share, share + 1u32].map(|share| share * grains / shares * grain)
+        [share, share + 1u32].map(|share| (share * patches / among).min(all))
     }
 
     fn work<'b>(&self, b: &'b Builder, worker: Scalar<'b>, panels: Scalar<'b>) {
@@ -205,9 +212,9 @@ impl Wide {
             results::clear(b, preparer.dst, totals, end - start);
             preparer.run(|| self.multiply(b, &preparer, [start, end, panels, totals], round * self.tiles()));
             results::write(b, self, preparer.dst, [start, end, panels, totals]);
+            b.wait();
         });
         preparer.end();
-        b.wait();
     }
 
     /// Takes a share through all blocks, and reads each tile while it works on the one before.

@@ -5,7 +5,7 @@ use vttc_plan::activations::PANEL;
 
 use super::{Argument, PATCH_BYTES, Wide, argument};
 use crate::RESULT;
-use crate::builder::{Builder, Cells, Scalar};
+use crate::builder::{Builder, Cells, IntoScalar, Scalar};
 use crate::ops::product::ADDEND;
 use crate::ops::product::folding::Folding;
 
@@ -19,18 +19,22 @@ pub fn clear<'b>(b: &'b Builder, dst: Cells<'b>, totals: Scalar<'b>, patches: Sc
     b.each(patches, |patch| zeros.flush(patch * PATCH_BYTES + totals));
 }
 
+/// Without an addend to read, TRISC0 has time to write so many of a panel's rows itself.
+const OWN_ROWS: u32 = 16;
+
 struct Writer<'w, 'b> {
     b: &'b Builder,
     wide: &'w Wide,
     dst: Cells<'b>,
-    staged: u32,
-    addends: u32,
+    /// The results leave from these in turn, and `staged` is the next.
+    buffers: [u32; 2],
+    staged: Scalar<'b>,
 }
 
 /// Requests cost more than the arithmetic here, so two neighbouring bands go together where they can.
 pub fn write<'b>(b: &'b Builder, wide: &Wide, dst: Cells<'b>, [start, end, panels, totals]: [Scalar<'b>; 4]) {
-    let [staged, addends] = [(); 2].map(|()| b.scratch(2 * PATCH_BYTES as usize));
-    let writer = Writer { b, wide, dst, staged, addends };
+    let buffers = [(); 2].map(|()| b.scratch(2 * PATCH_BYTES as usize));
+    let writer = Writer { b, wide, dst, buffers, staged: b.variable(buffers[0]) };
     b.each(panels, |panel| {
         let patch = b.variable((start + panels - 1u32 - panel) / panels * panels + panel);
         b.when(patch.less(end), || {
@@ -54,34 +58,44 @@ impl<'b> Writer<'_, 'b> {
         let (fetched, out, bytes) =
             (self.dst.part(0, count), self.dst.part(count, count), BAND_BYTES * patches.len() as u32);
         let (band, first_row) = (band + argument(b, Argument::FirstBand), panel * PANEL);
-        let (rows, stride) = ((b.row_count(product.row_set) - first_row).min(PANEL), argument(b, Argument::RowRecords));
-        let offset = band % 8u32 * BAND_BYTES;
-        let each_row = |stride: Scalar<'b>, buffer: u32, copy: &dyn Fn(Scalar<'b>, Scalar<'b>)| {
-            let (record, at, end) =
-                (b.variable(first_row * stride + band / 8u32), b.variable(buffer), rows * bytes + buffer);
-            b.repeat(|| {
-                copy(record, at);
-                record.increase(stride);
-                at.increase(bytes);
-                at.less(end)
+        let rows = (b.row_count(product.row_set) - first_row).min(PANEL);
+        let each_row = |[from, to]: [Scalar<'b>; 2], rows_differ: bool, copy: &dyn Fn([Scalar<'b>; 3])| {
+            let stride = argument(b, Argument::RowRecords) * u32::from(rows_differ);
+            let (record, offset) = (b.variable((first_row + from) * stride + band / 8u32), band % 8u32 * BAND_BYTES);
+            let [at, end] = [from, to].map(|row| b.variable(row * bytes + self.staged));
+            b.when(at.less(end), || {
+                b.repeat(|| {
+                    copy([record, offset, at]);
+                    record.increase(stride);
+                    at.increase(bytes);
+                    at.less(end)
+                })
             });
         };
-        if product.addend != Addend::None {
-            let stride = stride * u32::from(product.addend == Addend::Plane);
-            each_row(stride, self.addends, &|record, at| b.read(ADDEND, record, offset, bytes, at));
+        let (none, has_addend) = (0u32.scalar(b), product.addend != Addend::None);
+        if has_addend {
+            let read = |[record, offset, at]: [Scalar<'b>; 3]| b.read(ADDEND, record, offset, bytes, at);
+            each_row([none, rows], product.addend == Addend::Plane, &read);
         }
         for (index, &patch) in patches.iter().enumerate() {
             fetched.part(PATCH_CELLS * index, PATCH_CELLS).fetch(patch);
         }
         self.lay_out(fetched, out);
-        // This also frees what the last bands staged.
-        b.wait();
-        if product.addend != Addend::None {
-            fetched.fetch(self.addends);
+        if has_addend {
+            b.wait();
+            fetched.fetch(self.staged);
             out.iter().zip(fetched.iter()).for_each(|(out, addend)| out.set(out + addend));
         }
         out.flush(self.staged);
-        each_row(stride, self.staged, &|record, at| b.write(RESULT, record, offset, bytes, at));
+        // This frees the other buffer.
+        b.wait();
+        let write = |[record, offset, at]: [Scalar<'b>; 3]| b.write(RESULT, record, offset, bytes, at);
+        let own = if has_addend { none } else { rows.min(OWN_ROWS) };
+        b.errand(|| each_row([own, rows], true, &write));
+        if !has_addend {
+            each_row([none, own], true, &write);
+        }
+        self.staged.set(self.staged ^ (self.buffers[0] ^ self.buffers[1]));
     }
 
     /// A patch has its turns' terms in their order, and each octet has its even tokens first. Each token's outputs come
