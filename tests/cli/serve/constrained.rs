@@ -3,8 +3,9 @@
 use serde_json::{Value, json};
 use vttc_testkit::reciter;
 
-use super::client::{CHAT, COMPLETIONS, Server, json_of, refusal, said, with};
-use super::models::{holding, tiny};
+use super::client::{Answer, CHAT, COMPLETIONS, Server, json_of, refusal, said, with};
+use super::models::{holding, tiny, tiny_hybrid};
+use crate::drafts::predictable;
 use crate::support::{Sandbox, chip_name};
 
 fn schema() -> Value {
@@ -56,6 +57,28 @@ fn every_route_holds_a_random_model_to_a_format() {
         with(&said("hi"), json!({"response_format": {"type": "json_object", "schema": {"uniqueItems": true}}}));
     let message = refusal(server.post(CHAT, request), 400);
     assert!(message.contains("`response_format`") && message.contains("uniqueItems"), "{message}");
+}
+
+#[test]
+fn a_format_holds_beside_a_request_that_takes_drafts() {
+    let sandbox = Sandbox::new();
+    predictable(&tiny_hybrid(), &sandbox, "model.gguf");
+    let [drafted, plain] = ["mtp", "none"].map(|draft| {
+        let server = Server::start(&sandbox, &format!("model.gguf --batch 2 --ctx 512 --cores 3 --draft {draft}"));
+        let formatted = with(&with(&said("hi"), format()), json!({"seed": 3, "logprobs": true}));
+        let alone = server.whole(CHAT, &formatted);
+        assert!(is_valid(&alone.text) && server.metric("drafted_tokens_total") == 0, "{alone:?}");
+
+        let free =
+            server.events(COMPLETIONS, &json!({"prompt": "a", "max_tokens": 300, "ignore_eos": true, "seed": 1}));
+        assert_eq!(server.whole(CHAT, &formatted), alone);
+        let free = Answer::of_stream(free);
+        assert_eq!(server.metric("accepted_tokens_total") > 0, draft == "mtp");
+        // The grammar's slot and pages go on to a request with drafts.
+        let after = server.whole(CHAT, &with(&said("hi"), json!({"max_tokens": 20, "seed": 3, "logprobs": true})));
+        [alone, free, after]
+    });
+    assert_eq!(drafted, plain);
 }
 
 #[test]
