@@ -16,6 +16,10 @@ pub fn measure(mut engine: Engine, device: DeviceName, settings: &Settings, moni
     let (basis, repeats) = if device == DeviceName::Simulator { ("simulated", 1) } else { ("measured", REPEATS) };
     let mut figures = Figures { device: device.to_string(), basis, ..Figures::default() };
     engine.set_eager(settings.eager);
+    // Memory that was never written is all one page of zeros, which a CPU reads from its cache.
+    if settings.depth > 0 && matches!(device, DeviceName::Host | DeviceName::PortableHost) {
+        engine.scramble(0)?;
+    }
     for &phase in &settings.phases {
         let jobs = settings.jobs(phase, engine.plan().manifest());
         let mut times = (0..repeats).map(|_| seconds(&mut engine, &jobs, monitor)).collect::<Result<Vec<f64>>>()?;
