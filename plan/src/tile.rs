@@ -131,6 +131,7 @@ impl Format {
 
     /// Whether a span's sum times its scale is added with one rounding, and not two. The chip's multiply-add is IEEE's
     /// for whole numbers whose product is at most 2^26.
+    #[inline]
     pub const fn fuses(&self, digits: u32) -> bool {
         let Scales::Nested { bits, factor, bias, .. } = self.scales else { return false };
         let (mut least, mut most, mut index) = (0, 0, 0);

@@ -24,6 +24,10 @@ pub trait Backend: Copy {
         });
     }
 
+    fn float_band(self, multiplier: &mut Multiplier, format: &Format, band: &Band) {
+        multiplier.float_band(Portable, format, band);
+    }
+
     /// Forms the running sums of a group of weights that are not quantised.
     fn dense_sums(self, product: &mut DenseProduct, floats: Floats, stored: &[u8]) {
         product.sum_in_eights(self, floats, stored);

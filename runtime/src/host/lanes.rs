@@ -143,7 +143,7 @@ impl Lanes {
                             Packing::Words => flush(backend, cells, bytes),
                             Packing::Bf16 => flush_halves(cells, bytes),
                             Packing::Bytes => flush_signs_and_magnitudes(cells, bytes),
-                            Packing::Bfp8 => flush_bytes(backend, cells, bytes.split_at_mut(rows)),
+                            Packing::Bfp8 => flush_bytes(cells, bytes.split_at_mut(rows)),
                         }
                     }
                     _ => fetch(backend, cells, range(scratch, address, 64 * rows)?),
@@ -216,17 +216,22 @@ fn flush_halves(cells: &[Vector], bytes: &mut [u8]) {
 }
 
 #[inline(always)]
-fn flush_bytes(backend: impl Backend, cells: &[Vector], (exponents, codes): (&mut [u8], &mut [u8])) {
-    for (row, (shared, codes)) in exponents.iter_mut().zip(codes.as_chunks_mut::<16>().0).enumerate() {
-        let [even, odd] = [0, 1].map(|parity| cells[row / 4 * 2 + parity].as_chunks().0[row % 4]);
-        let words = backend.interleave(even, odd);
-        let top = words.iter().fold(0, |top, word| top.max(word >> 23 & 0xFF));
-        *shared = top as u8;
-        *codes = lanes!(16, |i| {
-            let exponent = words[i] >> 23 & 0xFF;
-            let code = if exponent == 0 { 0 } else { (words[i] >> 17 & 0x3F | 0x40) >> (top - exponent).min(7) };
-            (code | if code == 0 { 0 } else { words[i] >> 31 << 7 }) as u8
-        });
+fn flush_bytes(cells: &[Vector], (exponents, codes): (&mut [u8], &mut [u8])) {
+    let exponent = |word: u32| word >> 23 & 0xFF;
+    let fours = exponents.as_chunks_mut::<4>().0.iter_mut().zip(codes.as_chunks_mut::<64>().0);
+    for ([even, odd], (shared, codes)) in cells.as_chunks().0.iter().zip(fours) {
+        let larger: Vector = lanes!(32, |i| exponent(even[i]).max(exponent(odd[i])));
+        let tops: [u32; 4] = lanes!(4, |row| larger.as_chunks::<8>().0[row].into_iter().fold(0, u32::max));
+        let tops_by_lane: Vector = transmute!(lanes!(4, |row| [tops[row]; 8]) as [[u32; 8]; 4]);
+        let code = |word: u32, top: u32| {
+            let code =
+                if exponent(word) == 0 { 0 } else { (word >> 17 & 0x3F | 0x40) >> (top - exponent(word)).min(7) };
+            code | if code == 0 { 0 } else { word >> 31 << 7 }
+        };
+        *shared = lanes!(4, |row| tops[row] as u8);
+        let pairs: [u16; 32] =
+            lanes!(32, |i| (code(even[i], tops_by_lane[i]) | code(odd[i], tops_by_lane[i]) << 8) as u16);
+        *codes = transmute!(pairs);
     }
 }
 

@@ -15,6 +15,7 @@ mod memory;
 mod pool;
 mod product;
 mod vectors;
+mod words;
 mod worker;
 #[cfg(target_arch = "x86_64")]
 mod x86;

@@ -48,6 +48,20 @@ macro_rules! lanes {
 }
 pub(super) use lanes;
 
+/// Runs the body for each index below a constant of up to 16, with no loop left.
+macro_rules! unrolled {
+    ($count:expr, |$index:ident| $body:block) => {
+        unrolled!(@ $count, $index, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+    };
+    (@ $count:expr, $index:ident, $body:block, $($each:literal)*) => {
+        $(if const { $each < $count } {
+            let $index: usize = const { $each % $count };
+            $body
+        })*
+    };
+}
+pub(super) use unrolled;
+
 pub struct Arithmetic<B>(pub B);
 
 impl<B: Backend> Lanes for Arithmetic<B> {

@@ -3,9 +3,9 @@
 use vttc_plan::integer_attention::*;
 use zerocopy::transmute;
 
-use super::words::{BLOCK_LINES, Line, Pair, Words, pair, position_at};
 use crate::host::backend::Backend;
 use crate::host::vectors::{Arithmetic, Vector, add, lanes, mul};
+use crate::host::words::{BLOCK_LINES, Line, Pair, Words, pair, position_at};
 
 const PLACES: [i32; BLOCK] = {
     let (mut places, mut place) = ([0; BLOCK], 0);

@@ -2,7 +2,6 @@
 //! else some rows of a KV head, which share the work of widening each block.
 
 mod block;
-mod words;
 
 use std::mem::offset_of;
 use std::ops::Range;
@@ -16,9 +15,9 @@ use vttc_plan::tile::TILE_COLUMNS;
 use zerocopy::{IntoBytes, transmute};
 
 use self::block::{Block, Tally, round_query, row_sum, scale_query};
-pub use self::words::{BLOCK_LINES, Line, Pair, QUAD, Words};
 use super::memory::Memory;
 use super::vectors::{Arithmetic, Vector, add, lanes, mul};
+use super::words::{BLOCK_LINES, Line, Pair, QUAD, Words};
 
 /// The queries that an item should have.
 const QUERIES: usize = 256;
@@ -236,7 +235,7 @@ impl IntegerAttention {
         for (lane, query) in queries.iter().enumerate() {
             if lane % QUAD == 0 {
                 let left = &self.pairs[(first + lane) * head_dim / 2..][..QUAD * head_dim / 2];
-                words.multiply(left, &self.block.keys, scores.as_flattened_mut());
+                words.multiply_first(count - lane, left, &self.block.keys, scores.as_flattened_mut());
             }
             let seen = [query.seen.start, query.seen.end].map(|edge| edge as i32 - start as i32);
             let weights = &mut self.weights[lane * BLOCK / 2..][..BLOCK / 2];
@@ -254,7 +253,8 @@ impl IntegerAttention {
         }
         for (lane, query) in queries.iter_mut().enumerate() {
             if lane % QUAD == 0 {
-                words.multiply(
+                words.multiply_first(
+                    count - lane,
                     &self.weights[lane * BLOCK / 2..][..QUAD * BLOCK / 2],
                     &self.block.values,
                     &mut self.sums,

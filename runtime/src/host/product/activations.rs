@@ -22,6 +22,13 @@ pub struct Block {
 impl Block {
     pub const ZERO: Block = Block { bytes: [0; TILE_COLUMNS], steps: [0; 16], sums: [0; 16], unit: 0.0 };
 
+    /// The whole numbers of 16 columns.
+    #[inline(always)]
+    pub fn words(&self, slice: usize) -> [i16; 16] {
+        let bytes = &self.bytes.as_chunks::<16>().0[slice];
+        lanes!(16, |i| i16::from(bytes[i]).wrapping_mul(self.steps[slice]))
+    }
+
     /// The sum of each span, with that of the low digit if there is one.
     #[inline(always)]
     pub fn ones(&self, low: Option<&Block>) -> [f32; 16] {

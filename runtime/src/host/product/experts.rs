@@ -60,7 +60,7 @@ impl Experts {
                 )?;
             }
             for (choice, total) in choices.iter().zip(&multiplier.totals) {
-                let mut out = backend.in_order(total);
+                let mut out = *total;
                 if is_biased {
                     out = lanes!(32, |i| add::<B>(out[i], biases[i]));
                 }

@@ -1,53 +1,79 @@
-//! The product with [tiles of F16 or BF16](Scales::Floats), straight from its definition.
+//! The product with [tiles of F16 or BF16](Scales::Floats), whose weights and activations are 16-bit words.
 
 use vttc_plan::tile::{Format, Scales};
+use zerocopy::transmute;
 
-use super::{Band, Multiplier, output_of};
-use crate::host::backend::Backend;
+use super::{Band, Multiplier};
 use crate::host::vectors::{add, lanes, mul};
+use crate::host::words::{Line, Pair, QUAD, Rounding, Words};
 
-const MOST_COLUMNS: usize = 128;
+/// The pairs of columns in a tile.
+const PAIRS: usize = 64;
 
-/// A column's rounded weights, in the order of the lanes. `slice` has both groups of 16 columns.
-#[inline(always)]
-fn weights(backend: impl Backend, format: &Format, slice: &[[u8; 2]], column: usize) -> [i16; 32] {
-    let Scales::Floats { fraction_bits, shift } = format.scales else { unreachable!("a format of floats") };
-    let halves: [u16; 32] =
-        lanes!(32, |lane| u16::from_le_bytes(slice[output_of(lane) / 16 * 256 + 16 * column + output_of(lane) % 16]));
-    let floats = match fraction_bits {
-        7 => lanes!(32, |lane| f32::from_bits(u32::from(halves[lane]) << 16)),
-        _ => backend.floats(&halves),
-    };
-    // The nudge sends ties upwards, and the rounder leaves the whole number in the low bits.
-    let (factor, nudge) = (f32::from_bits((127 - shift) << 23), 1.0 / 8192.0);
-    lanes!(32, |lane| (floats[lane] * factor + nudge + vttc_plan::lane::functions::ROUNDER).to_bits() as i16)
+pub struct FloatWords {
+    /// For each tile, the whole numbers of each token, up to a multiple of four.
+    activations: Vec<[Pair; PAIRS]>,
+    weights: [Line; 2 * PAIRS],
+}
+
+impl Default for FloatWords {
+    fn default() -> FloatWords {
+        FloatWords { activations: Vec::new(), weights: [Line::default(); 2 * PAIRS] }
+    }
 }
 
 impl Multiplier {
+    /// Joins the two digits of each activation.
+    #[inline(always)]
+    pub(super) fn join_digits(&mut self) {
+        let (tokens, joined) = (self.tokens, &mut self.floats.activations);
+        joined.clear();
+        for blocks in self.blocks.chunks_exact(2 * tokens) {
+            for first in (0..self.block_columns / 16).step_by(PAIRS / 8) {
+                for (high, low) in blocks.iter().zip(&blocks[tokens..]) {
+                    let slices: [[i16; 16]; PAIRS / 8] = lanes!(PAIRS / 8, |slice| {
+                        let (high, low) = (high.words(first + slice), low.words(first + slice));
+                        lanes!(16, |i| high[i].wrapping_add(low[i]))
+                    });
+                    joined.push(transmute!(slices));
+                }
+                joined.resize(joined.len().next_multiple_of(QUAD), [0; PAIRS]);
+            }
+        }
+    }
+
     /// Sets each token's totals.
     #[inline(always)]
-    pub(super) fn floats<B: Backend>(&mut self, backend: B, format: &Format, band: &Band) {
-        let (tokens, whole) = (self.tokens, format.tile_columns());
+    pub fn float_band<W: Words>(&mut self, words: W, format: &Format, band: &Band) {
+        let Scales::Floats { fraction_bits, shift } = format.scales else { unreachable!("a format of floats") };
+        let rounding = Rounding { is_bf16: fraction_bits == 7, factor: f32::from_bits((127 - shift) << 23) };
+        let (tokens, FloatWords { activations, weights }) = (self.tokens, &mut *self.floats);
+        let mut sums = [[Line::default(); 2]; QUAD];
         self.totals[..tokens].fill([0.0; 32]);
-        let mut rounded = [[0; 32]; MOST_COLUMNS];
-        for (index, tile) in (band.first_tile..).zip(band.stored.chunks(format.tile_bytes(whole))) {
-            let Some((stored, scales)) = tile.split_last_chunk() else { continue };
-            let (columns, scales) = (stored.len() / 64, backend.by_lane(scales));
-            for (column, rounded) in rounded[..columns].iter_mut().enumerate() {
-                *rounded = weights(backend, format, &stored.as_chunks().0[column / 16 * 512..][..512], column % 16);
+        for (index, tile) in (band.first_tile..).zip(band.stored.chunks(format.tile_bytes(2 * PAIRS))) {
+            let Some((stored, scales)) = tile.split_last_chunk::<64>() else { continue };
+            let weights = &mut weights[..stored.len() / 64];
+            let quads = activations[index * tokens.next_multiple_of(QUAD)..].as_chunks::<QUAD>().0;
+            match tokens {
+                1 => sums[0] = words.weigh(&quads[0][0], stored, rounding, weights),
+                _ => words.weights(stored, rounding, weights),
             }
-            let (block, first) = (index * whole / self.block_columns, index * whole % self.block_columns);
-            let (highs, lows) = self.blocks[2 * tokens * block..][..2 * tokens].split_at(tokens);
-            for ((total, high), low) in self.totals.iter_mut().zip(highs).zip(lows) {
-                let mut sums = [0i32; 32];
-                for (column, weights) in (first..).zip(&rounded[..columns]) {
-                    let [high, low] =
-                        [high, low].map(|it| i32::from(it.bytes[column]) * i32::from(it.steps[column / 16]));
-                    sums = lanes!(32, |i| sums[i].wrapping_add(i32::from(weights[i]).wrapping_mul(high + low)));
+            let scales: [u32; 16] = transmute!(*scales);
+            let scales: [f32; 32] = transmute!([
+                lanes!(16, |i| scales[i] << 16),
+                lanes!(16, |i| scales[i] & 0xFFFF_0000)
+            ] as [[u32; 16]; 2]);
+
+            let blocks = &self.blocks[index * 2 * PAIRS / self.block_columns * 2 * tokens..][..tokens];
+            for ((totals, blocks), quad) in self.totals.chunks_mut(QUAD).zip(blocks.chunks(QUAD)).zip(quads) {
+                if tokens > 1 {
+                    words.multiply_first(blocks.len(), quad.as_flattened(), weights, sums.as_flattened_mut());
                 }
-                let factors: [f32; 32] =
-                    lanes!(32, |i| mul::<B>(f32::from_bits(u32::from(scales[i]) << 16), high.unit));
-                *total = lanes!(32, |i| add::<B>(total[i], mul::<B>(factors[i], sums[i] as f32)));
+                for ((total, block), sums) in totals.iter_mut().zip(blocks).zip(&sums) {
+                    let sums: [i32; 32] = transmute!(*sums);
+                    let factors: [f32; 32] = lanes!(32, |i| mul::<W::Backend>(scales[i], block.unit));
+                    *total = lanes!(32, |i| add::<W::Backend>(total[i], mul::<W::Backend>(factors[i], sums[i] as f32)));
+                }
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The host twin of the product kernel: the same exact sums, then the same f32 steps in the same order.
 //!
-//! A band's 32 outputs lie in the lanes in the order that AVX2's shuffles leave them in; see [`output_of`].
+//! Until a band is done, its 32 outputs lie in the lanes in the order that AVX2's shuffles leave them in; see [`output_of`].
 
 mod activations;
 mod experts;
@@ -18,6 +18,7 @@ use zerocopy::IntoBytes;
 
 pub use self::activations::{Block, Slice};
 pub use self::experts::Experts;
+use self::floats::FloatWords;
 use self::scales::TileScales;
 pub use self::tile::{SpanSums, Tile};
 use super::backend::Backend;
@@ -47,6 +48,7 @@ pub struct Multiplier {
     sums: Box<SpanSums>,
     scales: Box<TileScales>,
     widened: Box<[u8; 4096]>,
+    floats: Box<FloatWords>,
     totals: [[f32; 32]; MAX_TOKENS],
 }
 
@@ -63,6 +65,7 @@ impl Default for Multiplier {
             sums: Box::new(SpanSums([[[0; 32]; 16]; MAX_TOKENS * MAX_DIGITS])),
             scales: Box::default(),
             widened: Box::new([0; 4096]),
+            floats: Box::default(),
             totals: [[0.0; 32]; MAX_TOKENS],
         }
     }
@@ -124,6 +127,9 @@ impl Multiplier {
             memory.read(x, record, 0, &mut self.record)?;
             activations::read(backend, &self.record, layout, format.span, blocks);
         }
+        if format.is_float() {
+            self.join_digits();
+        }
         Ok(())
     }
 
@@ -144,21 +150,20 @@ impl Multiplier {
             self.multiply(backend, format, &band);
 
             let place = first_tile * (command.items / per_band) + item / per_band;
-            self.write(backend, product, &operands, [0, place], memory)?;
+            self.write::<B>(product, &operands, [0, place], memory)?;
         }
         Ok(())
     }
 
     #[inline(always)]
     fn multiply<B: Backend>(&mut self, backend: B, format: &Format, band: &Band) {
-        if format.is_float() { self.floats(backend, format, band) } else { backend.band(self, format, band) }
+        if format.is_float() { backend.float_band(self, format, band) } else { backend.band(self, format, band) }
     }
 
     /// Writes the totals, with the addend, to a band of the result's rows from `first_row` on.
     #[inline(always)]
     fn write<B: Backend>(
         &self,
-        backend: B,
         product: &Product,
         operands: &ProductOperands,
         [first_row, band]: [u32; 2],
@@ -166,7 +171,7 @@ impl Multiplier {
     ) -> Result<(), String> {
         let (record, offset) = (band / 8, band as usize % 8 * 128);
         for (token, total) in (first_row..).zip(&self.totals[..self.tokens]) {
-            let mut out = backend.in_order(total);
+            let mut out = *total;
             if let Some(access) = operands.addend {
                 let (mut addend, row) = ([0f32; 32], if product.addend == Addend::Plane { token } else { 0 });
                 memory.read(access, row * product.row_records + record, offset, addend.as_mut_bytes())?;
@@ -214,6 +219,9 @@ impl Multiplier {
                 fuses,
             };
             add(&tile, blocks, &mut self.sums, &mut self.totals[..tokens]);
+        }
+        for total in &mut self.totals[..tokens] {
+            *total = backend.in_order(total);
         }
     }
 }

@@ -33,14 +33,14 @@ pub struct Tile<'a> {
 macro_rules! chain {
     ($tile:expr, $scales:expr, $spans:expr, |$span:ident, $lane:ident| $value:expr) => {{
         // Adding to -0 changes nothing, so this starts as if with its first term.
-        let (mut chain, spans) = ([-0f32; 32], $scales.iter().enumerate().take($spans.end).skip($spans.start));
+        let (mut chain, spans) = ([-0f32; 32], $spans.start..$spans.end.min(16));
         if $tile.fuses {
-            for ($span, scale) in spans {
-                chain = lanes!(32, |$lane| f32::mul_add($value, scale[$lane], chain[$lane]));
+            for $span in spans {
+                chain = lanes!(32, |$lane| f32::mul_add($value, $scales[$span][$lane], chain[$lane]));
             }
         } else {
-            for ($span, scale) in spans {
-                chain = lanes!(32, |$lane| add::<B>(mul::<B>($value, scale[$lane]), chain[$lane]));
+            for $span in spans {
+                chain = lanes!(32, |$lane| add::<B>(mul::<B>($value, $scales[$span][$lane]), chain[$lane]));
             }
         }
         chain
@@ -76,19 +76,26 @@ impl Tile<'_> {
 
     /// Adds one token's term, given the chain of its sums times their scales, and the sums of its activations alone.
     #[inline(always)]
-    fn add_term<B: Backend>(&self, chain: &[f32; 32], ones: &[f32; 16], unit: f32, total: &mut [f32; 32]) {
-        let minima = match self.format.has_minimum() {
-            true => chain!(self, self.scales.minima, 0..self.spans, |span, i| ones[span]),
-            false => [-0.0; 32],
-        };
+    pub fn add_term<B: Backend>(&self, chain: &[f32; 32], ones: &[f32; 16], unit: f32, total: &mut [f32; 32]) {
+        let spans = 0..if self.format.has_minimum() { self.spans } else { 0 };
+        let minima = chain!(self, self.scales.minima, spans, |span, i| ones[span]);
         let [scale, minimum] = &self.scales.outer;
-        let term: [f32; 32] = match self.format.scales {
-            Scales::Nested { minimum: false, .. } => lanes!(32, |i| mul::<B>(mul::<B>(scale[i], unit), chain[i])),
+        macro_rules! add_to_total {
+            (|$i:ident| $term:expr) => {
+                for $i in 0..32 {
+                    total[$i] = add::<B>(total[$i], $term);
+                }
+            };
+        }
+        match self.format.scales {
+            Scales::Nested { minimum: false, .. } => add_to_total!(|i| mul::<B>(mul::<B>(scale[i], unit), chain[i])),
             Scales::Nested { .. } => {
-                lanes!(32, |i| mul::<B>(add::<B>(mul::<B>(chain[i], scale[i]), -mul::<B>(minima[i], minimum[i])), unit))
+                add_to_total!(|i| mul::<B>(
+                    add::<B>(mul::<B>(chain[i], scale[i]), -mul::<B>(minima[i], minimum[i])),
+                    unit
+                ))
             }
-            _ => lanes!(32, |i| mul::<B>(add::<B>(chain[i], minima[i]), unit)),
-        };
-        *total = lanes!(32, |i| add::<B>(total[i], term[i]));
+            _ => add_to_total!(|i| mul::<B>(add::<B>(chain[i], minima[i]), unit)),
+        }
     }
 }

@@ -42,7 +42,7 @@ impl Multiplier {
             }
             let stored = memory.constants(operands.weights, band * per_band, per_band)?;
             self.multiply(backend, format, &Band { stored, columns: product.columns as usize, first_tile: 0 });
-            self.write(backend, product, &operands, [panel * PANEL, wide.first_band + band], memory)?;
+            self.write::<B>(product, &operands, [panel * PANEL, wide.first_band + band], memory)?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 //! is AVX-512, it takes over the products of several tokens, and those with weights that are not quantised.
 
 mod avx512;
+mod several;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -15,14 +16,14 @@ use std::ops::Range;
 
 use vttc_plan::lane::Floats;
 use vttc_plan::tile::{FORMATS, Format};
-use zerocopy::transmute;
+use zerocopy::{transmute, transmute_mut};
 
 use self::avx512::Avx512;
 use self::unsigned::Unsigned;
 use super::backend::{Backend, Row};
 use super::dense::DenseProduct;
 use super::integer_attention::{IntegerAttention, Job};
-use super::product::{Band, Multiplier, Slice};
+use super::product::{Band, Multiplier, Slice, SpanSums};
 use super::worker::Worker;
 
 /// MXCSR's bits that flush subnormal results and operands, as the chip does.
@@ -84,9 +85,18 @@ impl Avx2 {
             Some(avx512) if totals.len() >= Avx512::LEAST_TOKENS => {
                 avx512.add(&{ *tile }, const { &Unsigned::of(&FORMATS[F]) }, blocks, sums, totals)
             }
-            _ => {
-                tile::sums::<F>(&{ *tile }, blocks, sums);
+            _ if totals.len() == 1 => {
+                for (block, sums) in blocks.iter().zip(&mut sums.0) {
+                    tile::sums::<F>(&{ *tile }, block, sums);
+                }
                 tile.add_terms::<Self>(blocks, sums, totals);
+            }
+            _ => {
+                let unsigned = const { &Unsigned::of(&FORMATS[F]) };
+                let run = several::run_of(unsigned, blocks.len() / totals.len());
+                let room: &mut [[several::Outputs; 128]; size_of::<SpanSums>() >> 14] = transmute_mut!(sums);
+                tile::expand::<F>(&{ *tile }, several::takes_words(run), &mut room[0]);
+                several::add(&{ *tile }, run, (&room[0], unsigned.lowest), blocks, totals);
             }
         });
     }
@@ -104,6 +114,10 @@ impl Backend for Avx2 {
 
     fn attend(self, attention: &mut IntegerAttention, job: Job, items: Range<u32>) -> Result<(), String> {
         self.attend_widest(attention, job, items)
+    }
+
+    fn float_band(self, multiplier: &mut Multiplier, format: &Format, band: &Band) {
+        self.float_band_widest(multiplier, format, band)
     }
 
     #[inline(always)]

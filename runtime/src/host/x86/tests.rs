@@ -58,7 +58,7 @@ fn every_path_gives_the_portable_products() {
     let paths: Vec<Avx2> = paths.map(|avx512| Avx2 { avx512 }).collect();
     let random = &mut Random(1);
     for format in FORMATS {
-        for (tokens, digits, legs) in [(1, 1, 4), (2, 2, 1), (3, 1, 1), (9, 2, 1), (13, 1, 2), (48, 1, 4)] {
+        for (tokens, digits, legs) in [(1, 1, 4), (1, 2, 1), (2, 2, 1), (3, 1, 1), (9, 2, 1), (13, 1, 2), (48, 1, 4)] {
             let tail = if format.column_multiple() < TILE_COLUMNS { 96 } else { TILE_COLUMNS };
             let tiles = [Some(0x77), Some(0x88), Some(0xFF), Some(0x55), None].map(|fill| (TILE_COLUMNS, fill));
             let tiles = [&tiles[..], &[(tail, None)]].concat();

@@ -1,24 +1,24 @@
-//! A tile's integer sums in AVX2, compiled once for each format.
+//! A tile's codes in AVX2, compiled once for each format: their sums with a lone token, or their weights for several.
 //!
 //! Table look-ups turn codes into unsigned bytes: two columns of one output in each 16 bits, and a group of outputs in
 //! each half of a vector. Those meet the activations 32 to an instruction, for as long as 16 bits hold the sums.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
-use std::hint::black_box;
 
 use vttc_plan::tile::{FORMATS, Format, TILE_COLUMNS, widened_bits};
-use zerocopy::transmute;
+use zerocopy::{transmute, transmute_ref};
 
+use super::several::Outputs;
 use super::unsigned::{ROOM, Unsigned};
-use crate::host::product::{Block, SpanSums, Tile};
-use crate::host::vectors::lanes;
+use crate::host::product::{Block, Tile};
+use crate::host::vectors::{lanes, unrolled};
 
 /// For the even and the odd outputs.
 type Pair = [__m256i; 2];
 
 /// How far ahead of their use weights are asked for.
-const PREFETCH_BYTES: usize = 4096;
+pub const PREFETCH_BYTES: usize = 2048;
 
 /// How a format's weights become bytes.
 struct Recipe {
@@ -72,26 +72,20 @@ fn look_up(bits: usize, span: &[u8], pair: usize, table: [u8; 16]) -> Pair {
     [_mm256_shuffle_epi8(even, both), _mm256_shuffle_epi8(odd, both)]
 }
 
-/// Runs the body for each index below a constant of up to 16, with no loop left.
-macro_rules! unrolled {
-    ($count:expr, |$index:ident| $body:block) => {
-        unrolled!(@ $count, $index, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
-    };
-    (@ $count:expr, $index:ident, $body:block, $($each:literal)*) => {
-        $(if const { $each < $count } {
-            let $index: usize = $each;
-            $body
-        })*
-    };
-}
-
 /// Makes the compiler finish a sum here. Left alone, it reorders them until they no longer fit the registers.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn now(mut sum: __m256i) -> __m256i {
+pub fn now(mut sum: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
     unsafe { asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
     sum
+}
+
+/// Each output's 16 bits of the first, and then those of the second.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn side_by_side([a, b]: Pair, [c, d]: Pair) -> Outputs {
+    [_mm256_unpacklo_epi16(a, c), _mm256_unpackhi_epi16(a, c), _mm256_unpacklo_epi16(b, d), _mm256_unpackhi_epi16(b, d)]
 }
 
 struct Kernel<const F: usize>;
@@ -99,115 +93,120 @@ struct Kernel<const F: usize>;
 impl<const F: usize> Kernel<F> {
     const FORMAT: &Format = &FORMATS[F];
     const RECIPE: Recipe = Recipe::of(Self::FORMAT);
+    const UNSIGNED: Unsigned = Unsigned::of(Self::FORMAT);
     const PAIRS: usize = Self::FORMAT.span / 2;
 
     #[inline(always)]
-    fn codes<'a>(tile: &Tile<'a>, span: usize, sheet: usize) -> &'a [u8] {
-        let bytes = Self::FORMAT.sheets.get(sheet).map_or(0, |sheet| 8 * Self::PAIRS * widened_bits(sheet.bits));
-        &tile.codes[sheet][span * bytes..][..bytes]
+    fn codes<'a>(tile: &Tile<'a>, span: usize) -> [&'a [u8]; 2] {
+        lanes!(2, |index| {
+            let bytes = Self::FORMAT.sheets.get(index).map_or(0, |sheet| 8 * Self::PAIRS * widened_bits(sheet.bits));
+            &tile.codes[index][span * bytes..][..bytes]
+        })
     }
 
+    /// The bytes that some tables make of two columns: the `index`th table's, with the sheet that it is for.
     #[inline]
     #[target_feature(enable = "avx2")]
-    fn weights(codes: [&[u8]; 2], digit: usize, pair: usize) -> Pair {
-        let sheets = Self::FORMAT.sheets;
-        let part = |index: usize| {
-            let sheet = index.min(sheets.len() - 1);
-            look_up(widened_bits(sheets[sheet].bits), codes[sheet], pair, Self::RECIPE.tables[index])
-        };
-        if Self::RECIPE.digits == 2 || sheets.len() == 1 {
-            return part(digit);
+    fn part(codes: [&[u8]; 2], tables: &[[u8; 16]; 2], index: usize, pair: usize) -> Pair {
+        let sheet = index.min(Self::FORMAT.sheets.len() - 1);
+        look_up(widened_bits(Self::FORMAT.sheets[sheet].bits), codes[sheet], pair, tables[index])
+    }
+
+    /// The whole weights of two columns, counted from the lowest.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn weights(codes: [&[u8]; 2], pair: usize) -> Pair {
+        let low = Self::part(codes, &Self::UNSIGNED.tables, 0, pair);
+        if Self::FORMAT.sheets.len() == 1 {
+            return low;
         }
-        let (low, high) = (part(0), part(1));
+        let high = Self::part(codes, &Self::UNSIGNED.tables, 1, pair);
         [_mm256_add_epi8(low[0], high[0]), _mm256_add_epi8(low[1], high[1])]
     }
 
-    /// Sets a span's sums for some blocks. `weights` gives a digit's bytes for a pair of columns.
+    /// A span's sums. `doubled` has each pair of the block's bytes twice, which a mere load spreads over a vector.
     #[inline]
     #[target_feature(enable = "avx2")]
-    fn span<const N: usize>(
-        blocks: [&Block; N],
-        span: usize,
-        weights: impl Fn(usize, usize) -> Pair,
-        sums: &mut [[[i32; 32]; 16]; N],
-    ) {
-        let Recipe { lowest, run, .. } = Self::RECIPE;
+    fn span(block: &Block, doubled: &[i32; 128], span: usize, codes: [&[u8]; 2]) -> [i32; 32] {
+        let Recipe { lowest, run, digits, .. } = Self::RECIPE;
         let (first_pair, first_slice) = (span * Self::PAIRS, span * Self::PAIRS / 8);
-        let mut totals = [[_mm256_setzero_si256(); 4]; N];
-        let mut runs = [[[_mm256_setzero_si256(); 2]; 2]; N];
+        let mut totals = [_mm256_set1_epi32(block.sums[span].wrapping_mul(lowest)); 4];
+        let mut runs = [[_mm256_setzero_si256(); 2]; 2];
         unrolled!(Self::RECIPE.digits, |digit| {
             unrolled!(Self::PAIRS, |pair| {
-                let weights = weights(digit, pair);
-                for (block, runs) in blocks.iter().zip(&mut runs) {
-                    let values = _mm256_set1_epi16(transmute!(block.bytes.as_chunks::<2>().0[first_pair + pair]));
-                    for (sum, weights) in runs[pair / run % 2].iter_mut().zip(weights) {
-                        let products = _mm256_maddubs_epi16(weights, values);
-                        *sum = now(if pair.is_multiple_of(run) { products } else { _mm256_add_epi16(*sum, products) });
-                    }
+                let weights = match digits {
+                    1 => Self::weights(codes, pair),
+                    _ => Self::part(codes, &Self::RECIPE.tables, digit, pair),
+                };
+                let values = _mm256_set1_epi32(doubled[first_pair + pair]);
+                for (sum, weights) in runs[pair / run % 2].iter_mut().zip(weights) {
+                    let products = _mm256_maddubs_epi16(weights, values);
+                    *sum = now(if pair.is_multiple_of(run) { products } else { _mm256_add_epi16(*sum, products) });
                 }
                 if (pair + 1).is_multiple_of(2 * run) {
-                    for ((block, [a, b]), totals) in blocks.iter().zip(runs).zip(&mut totals) {
-                        let steps = [block.steps[first_slice + (pair - run) / 8], block.steps[first_slice + pair / 8]];
-                        let steps =
-                            _mm256_sll_epi16(_mm256_set1_epi32(transmute!(steps)), _mm_cvtsi32_si128(4 * digit as i32));
-                        if digit == 0 && pair < 2 * run {
-                            *totals = [_mm256_set1_epi32(block.sums[span].wrapping_mul(lowest)); 4];
-                        }
-                        for ([low, high], (a, b)) in
-                            totals.as_chunks_mut().0.iter_mut().zip([(a[0], b[0]), (a[1], b[1])])
-                        {
-                            *low = now(_mm256_add_epi32(*low, _mm256_madd_epi16(_mm256_unpacklo_epi16(a, b), steps)));
-                            *high = now(_mm256_add_epi32(*high, _mm256_madd_epi16(_mm256_unpackhi_epi16(a, b), steps)));
-                        }
+                    let steps = [block.steps[first_slice + (pair - run) / 8], block.steps[first_slice + pair / 8]];
+                    let steps =
+                        _mm256_sll_epi16(_mm256_set1_epi32(transmute!(steps)), _mm_cvtsi32_si128(4 * digit as i32));
+                    let both = side_by_side(runs[0], runs[1]);
+                    for part in 0..4 {
+                        totals[part] = now(_mm256_add_epi32(totals[part], _mm256_madd_epi16(both[part], steps)));
                     }
                 }
             });
         });
-        for (sums, totals) in sums.iter_mut().zip(totals) {
-            sums[span] = transmute!(totals);
-        }
+        transmute!(totals)
     }
 
+    /// Asks for a span's share of what is to come. That is a whole tile further on, since a tile's end is read first.
     #[inline]
     #[target_feature(enable = "avx2")]
     fn prefetch(tile: &Tile, span: usize) {
         let share = Self::FORMAT.tile_bytes(TILE_COLUMNS) / (TILE_COLUMNS / Self::FORMAT.span);
+        let ahead = tile.stored.as_ptr().wrapping_add(Self::FORMAT.tile_bytes(TILE_COLUMNS) + PREFETCH_BYTES);
         for line in 0..share.div_ceil(64) {
-            _mm_prefetch::<_MM_HINT_T0>(
-                tile.stored.as_ptr().wrapping_add(PREFETCH_BYTES + span * share + 64 * line).cast(),
-            );
+            _mm_prefetch::<_MM_HINT_T0>(ahead.wrapping_add(span * share + 64 * line).cast());
         }
     }
 }
 
-/// The sums of a tile of format `FORMATS[F]`.
+/// A lone block's sums with a tile of format `FORMATS[F]`.
 #[inline(never)]
 #[target_feature(enable = "avx2")]
-pub fn sums<const F: usize>(tile: &Tile, blocks: &[Block], sums: &mut SpanSums) {
-    let spans = tile.columns.min(TILE_COLUMNS) / Kernel::<F>::FORMAT.span;
-    if let [block] = blocks {
-        for span in 0..spans {
-            Kernel::<F>::prefetch(tile, span);
-            let codes = [Kernel::<F>::codes(tile, span, 0), Kernel::<F>::codes(tile, span, 1)];
-            let weights = |digit, pair| Kernel::<F>::weights(codes, digit, pair);
-            Kernel::<F>::span([block], span, weights, &mut sums.0.as_chunks_mut().0[0]);
-        }
-        return;
+pub fn sums<const F: usize>(tile: &Tile, block: &Block, sums: &mut [[i32; 32]; 16]) {
+    let order: [[u8; 4]; 8] = lanes!(8, |pair| lanes!(4, |byte| (2 * pair + byte % 2) as u8));
+    let mut doubled = [[0i32; 8]; 16];
+    for (doubled, bytes) in doubled.iter_mut().zip(block.bytes.as_chunks::<16>().0) {
+        *doubled = transmute!(_mm256_shuffle_epi8(twice(transmute!(*bytes)), transmute!(order)));
     }
-    let mut weights = [[[_mm256_setzero_si256(); 2]; 16]; 2];
-    for span in 0..spans {
+    let doubled: &[i32; 128] = transmute_ref!(&doubled);
+    for (span, sums) in sums[..tile.columns.min(TILE_COLUMNS) / Kernel::<F>::FORMAT.span].iter_mut().enumerate() {
         Kernel::<F>::prefetch(tile, span);
-        let codes = [Kernel::<F>::codes(tile, span, 0), Kernel::<F>::codes(tile, span, 1)];
-        unrolled!(Kernel::<F>::PAIRS, |pair| {
-            for (digit, weights) in weights.iter_mut().enumerate().take(Kernel::<F>::RECIPE.digits) {
-                weights[pair] = Kernel::<F>::weights(codes, digit, pair);
+        *sums = Kernel::<F>::span(block, doubled, span, Kernel::<F>::codes(tile, span));
+    }
+}
+
+/// Its weights, with four columns in each entry, or if `as_words` two.
+#[inline(never)]
+#[target_feature(enable = "avx2")]
+pub fn expand<const F: usize>(tile: &Tile, as_words: bool, weights: &mut [Outputs; 128]) {
+    let zero = _mm256_setzero_si256();
+    for span in 0..tile.columns.min(TILE_COLUMNS) / Kernel::<F>::FORMAT.span {
+        let codes = Kernel::<F>::codes(tile, span);
+        unrolled!(Kernel::<F>::PAIRS / 2, |four| {
+            let at = span * Kernel::<F>::PAIRS / 2 + four;
+            let pairs = [Kernel::<F>::weights(codes, 2 * four), Kernel::<F>::weights(codes, 2 * four + 1)];
+            if as_words {
+                for (index, [even, odd]) in pairs.into_iter().enumerate() {
+                    weights[2 * at + index] = [
+                        _mm256_unpacklo_epi8(even, zero),
+                        _mm256_unpackhi_epi8(even, zero),
+                        _mm256_unpacklo_epi8(odd, zero),
+                        _mm256_unpackhi_epi8(odd, zero),
+                    ];
+                }
+            } else {
+                weights[at] = side_by_side(pairs[0], pairs[1]);
             }
         });
-        // Two blocks share each load of weights.
-        for (blocks, sums) in blocks.chunks(2).zip(sums.0.as_chunks_mut().0) {
-            // Or the compiler would copy them all before this loop.
-            let weights = black_box(&weights);
-            Kernel::<F>::span([&blocks[0], &blocks[blocks.len() - 1]], span, |digit, pair| weights[digit][pair], sums);
-        }
     }
 }

@@ -1,13 +1,19 @@
-//! The integer cache's words and their products, in AVX2 and with AVX-512's VNNI.
+//! Matrices of 16-bit words and their products, in AVX2 and with AVX-512's VNNI.
 
 use std::arch::x86_64::*;
 use std::ops::Range;
 
 use vttc_plan::integer_attention::{DIGIT_BASE, RECORD, SLICE};
+use vttc_plan::lane::functions::ROUNDER;
+use vttc_plan::tile::Format;
 use zerocopy::transmute;
 
 use super::Avx2;
-use crate::host::integer_attention::{BLOCK_LINES, IntegerAttention, Job, Line, Pair, QUAD, Words};
+use super::tile::{PREFETCH_BYTES, now};
+use crate::host::integer_attention::{IntegerAttention, Job};
+use crate::host::product::{Band, Multiplier};
+use crate::host::vectors::{lanes, unrolled};
+use crate::host::words::{BLOCK_LINES, Line, Pair, Rounding, Words};
 
 /// Proof that the processor also has AVX-512 F, BW, VL and VNNI.
 #[derive(Clone, Copy)]
@@ -40,6 +46,22 @@ impl Avx2 {
                 vnni.run(it, job, items)
             } else {
                 self.run_attention(it, job, items)
+            }
+        }
+    }
+
+    #[inline(never)]
+    #[target_feature(enable = "avx2,fma")]
+    fn run_floats(self, words: impl Words, multiplier: &mut Multiplier, format: &Format, band: &Band) {
+        multiplier.float_band(words, format, band)
+    }
+
+    pub(super) fn float_band_widest(self, multiplier: &mut Multiplier, format: &Format, band: &Band) {
+        // SAFETY: `self` proves both features.
+        unsafe {
+            match Vnni::detect(self) {
+                Some(vnni) => self.run_floats(vnni, multiplier, format, band),
+                None => self.run_floats(self, multiplier, format, band),
             }
         }
     }
@@ -114,33 +136,105 @@ fn values(digits: &[u8], values: &mut [Line]) {
     }
 }
 
-#[target_feature(enable = "avx2")]
-fn multiply(left: &[Pair], right: &[Line], sums: &mut [Line]) {
-    let (depth, width) = (left.len() / QUAD, sums.len() / QUAD);
-    let rows: [&[Pair]; QUAD] = std::array::from_fn(|row| &left[row * depth..][..depth]);
-    for column in 0..width {
-        let mut totals = [[_mm256_setzero_si256(); 2]; QUAD];
-        for (k, lines) in (0..depth).zip(right.chunks_exact(width)) {
-            let line: [__m256i; 2] = transmute!(lines[column].0);
-            for (totals, row) in totals.iter_mut().zip(rows) {
-                let pair = _mm256_set1_epi32(row[k]);
-                for half in 0..2 {
-                    totals[half] = _mm256_add_epi32(totals[half], _mm256_madd_epi16(pair, line[half]));
-                }
+/// The words of two columns of a group's 16 rows. It also asks for weights that are to come.
+#[inline]
+#[target_feature(enable = "avx2,f16c,fma")]
+fn rounded<const IS_BF16: bool>(both: &[u8; 64], factor: f32) -> [__m256i; 2] {
+    _mm_prefetch::<_MM_HINT_T0>(both.as_ptr().wrapping_add(2 * PREFETCH_BYTES).cast());
+    // An index with its top bit set gives zero.
+    let to_high_halves: [[u8; 4]; 8] = lanes!(8, |row| [128, 128, 2 * row as u8, 2 * row as u8 + 1]);
+    let eights: [__m128i; 4] = transmute!(*both);
+    let mut words = [_mm256_setzero_si256(); 4];
+    unrolled!(4, |at| {
+        let values = match IS_BF16 {
+            true => {
+                transmute!(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(eights[at]), transmute!(to_high_halves)))
+            }
+            false => _mm256_cvtph_ps(eights[at]),
+        };
+        let nudged = _mm256_fmadd_ps(values, _mm256_set1_ps(factor), _mm256_set1_ps(Rounding::NUDGE));
+        words[at] = _mm256_castps_si256(_mm256_add_ps(nudged, _mm256_set1_ps(ROUNDER)));
+    });
+    [
+        _mm256_blend_epi16::<0xAA>(words[0], _mm256_slli_epi32::<16>(words[2])),
+        _mm256_blend_epi16::<0xAA>(words[1], _mm256_slli_epi32::<16>(words[3])),
+    ]
+}
+
+/// For each slice and group, its pairs of columns.
+#[inline(always)]
+fn slices(floats: &[u8]) -> &[[[[u8; 64]; 8]; 2]] {
+    floats.as_chunks().0.as_chunks().0.as_chunks().0
+}
+
+#[target_feature(enable = "avx2,f16c,fma")]
+fn weights<const IS_BF16: bool>(floats: &[u8], factor: f32, weights: &mut [Line]) {
+    for (slice, lines) in slices(floats).iter().zip(weights.as_chunks_mut::<16>().0) {
+        for (group, pairs) in slice.iter().enumerate() {
+            for (index, both) in pairs.iter().enumerate() {
+                lines[2 * index + group].0 = transmute!(rounded::<IS_BF16>(both, factor));
             }
         }
-        (0..QUAD).for_each(|row| sums[row * width + column].0 = transmute!(totals[row]));
+    }
+}
+
+/// Multiplies as it reads, so that memory is never left idle.
+#[target_feature(enable = "avx2,f16c,fma")]
+fn weigh<const IS_BF16: bool>(left: &[Pair], floats: &[u8], factor: f32) -> [Line; 2] {
+    let mut sums = [[_mm256_setzero_si256(); 2]; 2];
+    for (slice, left) in slices(floats).iter().zip(left.as_chunks::<8>().0) {
+        unrolled!(2, |group| {
+            for (both, &pair) in slice[group].iter().zip(left) {
+                let ([low, high], pair) = (rounded::<IS_BF16>(both, factor), _mm256_set1_epi32(pair));
+                sums[group][0] = _mm256_add_epi32(sums[group][0], _mm256_madd_epi16(low, pair));
+                sums[group][1] = _mm256_add_epi32(sums[group][1], _mm256_madd_epi16(high, pair));
+            }
+        });
+    }
+    transmute!(sums)
+}
+
+/// The lines in a row of `right`, and the part of each row of `left` that meets it.
+#[inline(always)]
+fn shape<'a, const ROWS: usize>(left: &'a [Pair], right: &[Line], sums: &[Line]) -> (usize, [&'a [Pair]; ROWS]) {
+    let (stride, width) = (left.len() / ROWS, sums.len() / ROWS);
+    (width, lanes!(ROWS, |row| &left[row * stride..][..right.len() / width]))
+}
+
+#[target_feature(enable = "avx2")]
+fn multiply<const ROWS: usize>(left: &[Pair], right: &[Line], sums: &mut [Line]) {
+    let (width, rows) = shape::<ROWS>(left, right, sums);
+    for column in 0..width {
+        let mut totals = [[_mm256_setzero_si256(); 2]; ROWS];
+        for eighth in 0..rows[0].len() / 8 {
+            let (lines, mut pairs) = (right[8 * eighth * width..][..8 * width].as_ptr(), [&[0; 8]; ROWS]);
+            for (pairs, row) in pairs.iter_mut().zip(rows) {
+                *pairs = &row.as_chunks().0[eighth];
+            }
+            unrolled!(8, |k| {
+                // SAFETY: there are eight rows of `width` lines.
+                let line: [__m256i; 2] = transmute!(unsafe { (*lines.add(k * width + column)).0 });
+                for (totals, pairs) in totals.iter_mut().zip(pairs) {
+                    let pair = _mm256_set1_epi32(pairs[k]);
+                    for half in 0..2 {
+                        totals[half] = now(_mm256_add_epi32(totals[half], _mm256_madd_epi16(pair, line[half])));
+                    }
+                }
+            });
+        }
+        for (row, totals) in totals.into_iter().enumerate() {
+            sums[row * width + column].0 = transmute!(totals);
+        }
     }
 }
 
 /// `LINES` at a time, which must divide the width.
 #[target_feature(enable = "avx512f,avx512vnni")]
-fn multiply_wide<const LINES: usize>(left: &[Pair], right: &[Line], sums: &mut [Line]) {
-    let (depth, width) = (left.len() / QUAD, sums.len() / QUAD);
-    let rows: [&[Pair]; QUAD] = std::array::from_fn(|row| &left[row * depth..][..depth]);
+fn multiply_wide<const ROWS: usize, const LINES: usize>(left: &[Pair], right: &[Line], sums: &mut [Line]) {
+    let (width, rows) = shape::<ROWS>(left, right, sums);
     for column in (0..width).step_by(LINES) {
-        let mut totals = [[_mm512_setzero_si512(); LINES]; QUAD];
-        for (k, lines) in (0..depth).zip(right.chunks_exact(width)) {
+        let mut totals = [[_mm512_setzero_si512(); LINES]; ROWS];
+        for (k, lines) in (0..rows[0].len()).zip(right.chunks_exact(width)) {
             let lines = &lines[column..column + LINES];
             for (totals, row) in totals.iter_mut().zip(rows) {
                 let pair = _mm512_set1_epi32(row[k]);
@@ -173,9 +267,19 @@ impl Words for Avx2 {
         unsafe { values(digits, to) }
     }
 
-    fn multiply(self, left: &[Pair], right: &[Line], sums: &mut [Line]) {
+    fn weights(self, floats: &[u8], Rounding { is_bf16, factor }: Rounding, to: &mut [Line]) {
+        // SAFETY: `self` proves all three features.
+        unsafe { if is_bf16 { weights::<true>(floats, factor, to) } else { weights::<false>(floats, factor, to) } }
+    }
+
+    fn weigh(self, left: &[Pair], floats: &[u8], Rounding { is_bf16, factor }: Rounding, _: &mut [Line]) -> [Line; 2] {
+        // SAFETY: `self` proves all three features.
+        unsafe { if is_bf16 { weigh::<true>(left, floats, factor) } else { weigh::<false>(left, floats, factor) } }
+    }
+
+    fn multiply<const ROWS: usize>(self, left: &[Pair], right: &[Line], sums: &mut [Line]) {
         // SAFETY: `self` proves AVX2.
-        unsafe { multiply(left, right, sums) }
+        unsafe { multiply::<ROWS>(left, right, sums) }
     }
 }
 
@@ -195,8 +299,17 @@ impl Words for Vnni {
         self.0.values(digits, to)
     }
 
-    fn multiply(self, left: &[Pair], right: &[Line], sums: &mut [Line]) {
-        let multiply = if sums.len().is_multiple_of(4 * QUAD) { multiply_wide::<4> } else { multiply_wide::<2> };
+    fn weights(self, floats: &[u8], rounding: Rounding, to: &mut [Line]) {
+        self.0.weights(floats, rounding, to)
+    }
+
+    fn weigh(self, left: &[Pair], floats: &[u8], rounding: Rounding, room: &mut [Line]) -> [Line; 2] {
+        self.0.weigh(left, floats, rounding, room)
+    }
+
+    fn multiply<const ROWS: usize>(self, left: &[Pair], right: &[Line], sums: &mut [Line]) {
+        let is_long = sums.len().is_multiple_of(4 * ROWS);
+        let multiply = if is_long { multiply_wide::<ROWS, 4> } else { multiply_wide::<ROWS, 2> };
         // SAFETY: `self` proves both features.
         unsafe { multiply(left, right, sums) }
     }
@@ -208,6 +321,7 @@ mod tests {
 
     use super::*;
     use crate::host::backend::Portable;
+    use crate::host::words::QUAD;
 
     /// The keys, the values, and a product with each.
     fn results(words: impl Words, head_dim: usize) -> Vec<u8> {
@@ -220,9 +334,26 @@ mod tests {
         let [mut scores, mut sums] = [QUAD * BLOCK_LINES, QUAD * head_dim / 16].map(lines);
         words.keys(&bytes, 1, &mut keys);
         words.values(&bytes[..RECORD * head_dim], &mut values);
-        words.multiply(&left[..QUAD * head_dim / 2], &keys, &mut scores);
-        words.multiply(&left[..QUAD * RECORD / 2], &values, &mut sums);
+        words.multiply_first(QUAD, &left[..QUAD * head_dim / 2], &keys, &mut scores);
+        words.multiply_first(head_dim / 32, &left[..QUAD * RECORD / 2], &values, &mut sums);
         [keys, values, scores, sums].concat().as_bytes().to_vec()
+    }
+
+    #[test]
+    fn every_finite_weight_rounds_as_on_the_portable_path() {
+        let Some(avx2) = Avx2::by_features() else { return vttc_testkit::not_run_on("AVX2") };
+        for (is_bf16, shift, exponent) in [(false, 2, 0x7C00), (true, 114, 0x7F80)] {
+            let finite: Vec<u16> =
+                (0..=u16::MAX).map(|half| if half & exponent == exponent { 0 } else { half }).collect();
+            let rounding = Rounding { is_bf16, factor: 0.5f32.powi(shift) };
+            let [mut found, mut expected] = [(); 2].map(|()| vec![Line::default(); finite.len() / 32]);
+            avx2.weights(finite.as_bytes(), rounding, &mut found);
+            Portable.weights(finite.as_bytes(), rounding, &mut expected);
+            assert!(found.as_bytes() == expected.as_bytes(), "a shift of {shift}");
+            let left: Vec<Pair> = (0..found.len() as i32 / 2).map(|index| index.wrapping_mul(0x3779_B1E7)).collect();
+            let expected = Portable.weigh(&left, finite.as_bytes(), rounding, &mut expected);
+            assert!(avx2.weigh(&left, finite.as_bytes(), rounding, &mut []).as_bytes() == expected.as_bytes());
+        }
     }
 
     #[test]
