@@ -86,7 +86,7 @@ fn sequences_in_one_step_do_not_affect_each_other() {
 
 #[test]
 fn every_shape_agrees() {
-    for (head_dim, heads, kv_heads) in [(96, 1, 1), (128, 20, 1), (160, 2, 1), (256, 3, 1), (512, 2, 1)] {
+    for (head_dim, heads, kv_heads) in [(96, 1, 1), (128, 20, 1), (160, 2, 1), (256, 3, 1), (480, 1, 1), (512, 2, 1)] {
         assert_agree(&Sandbox::with_model(&model(head_dim, heads, kv_heads, None)), 9, &DEVICES[1..]);
     }
 }

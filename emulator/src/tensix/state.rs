@@ -147,6 +147,10 @@ impl Counter {
         Ok(self.value)
     }
 
+    pub fn fits_a_byte(self) -> bool {
+        !self.is_set || self.value < 256
+    }
+
     /// The count times a stride. Either may be unset if the other is zero.
     #[inline(always)]
     pub fn times(self, name: &str, stride: impl FnOnce() -> Result<u32, Refusal>) -> Result<u32, Refusal> {

@@ -60,7 +60,7 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
         state.expect(base + 8, if is_a { 0xF_F60F } else { 0xF70F }, if narrows { BF16 } else { format })? & 0x100 != 0;
     let flags = state.expect(base + 9, 1, 1)?;
     let to_dst = is_a && flags & 0x10 != 0;
-    let bits = match format {
+    let bits: usize = match format {
         BF16 | F16 if !to_dst => 16,
         // With bit 15 of register 1 they would have no sign.
         INT8 if is_a && !to_dst => state.expect(1, 1 << 15, 0).map(|_| 8)?,
@@ -78,6 +78,9 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
     let line = || Ok(if is_a { state.get(86)? & 0xFFFF } else { descriptor >> 16 });
     let plane = || Ok(line()? * (state.get(base + 1)? & 0xFF));
     let volume = || Ok(plane()?.wrapping_mul(field(state.get(base + 1)?, 16, 8).max(1)));
+    // ttsim takes more bits than the ISA's `UNPACR_Regular.md` gives a card.
+    require!(last < 8192 / bits.div_ceil(8) as u32, "the unpacker's X counter wraps before {last}");
+    require!(input[1..].iter().all(|it| it.fits_a_byte()), "an unpacker takes only 8 bits of its Y, Z and W counters");
     let skipped = u64::from(first)
         + u64::from(input[1].times("unpacker Y", line)?)
         + u64::from(input[2].times("unpacker Z", plane)?)
@@ -90,6 +93,7 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
         (format == BFP8 && flags & 0x100 == 0).then(|| span("L1", L1_BYTES, start + skipped / 16, count.div_ceil(16)));
     let exponents = exponents.transpose()?;
     if exponents.is_some() {
+        require!(skipped + count as u64 <= 1 << 16, "an unpacker finds the exponents of only 65,536 values");
         start += u64::from(volume()?).div_ceil(16).next_multiple_of(16);
     }
     let bytes = span("L1", L1_BYTES, start + skipped * bits as u64 / 8, (count * bits).div_ceil(8))?;

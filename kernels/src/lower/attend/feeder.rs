@@ -17,12 +17,18 @@ const REWIND: u32 = 7;
 const MODES: [(u32, u32, u32); 4] =
     [(NEXT_FACE, 16, 0), (NEXT_OCTET, 0x80 | 8 << 8, 0), (NEXT_PHASE, 0x8080, 1 << 13), (REWIND, 0x8080, 1 << 15)];
 
-/// Unpacker A's Y counter goes by two faces of bytes, so a bank is two steps.
-const LINE_BYTES: u32 = 512;
 const BANK_BYTES: u32 = 1024;
 /// With these forced exponents, a byte of 1 stands for 1 and for 64.
 const DIGIT_EXPONENTS: [u32; 2] = [133, 139];
 const ALL_UNITS: u32 = UNPACKERS | PACKER | MATRIX | SFPU;
+
+/// Where in the buffer unpacker A's lines start, and their bytes. Only 256 of them can be reached, by its Y counter.
+fn right_lines(sweep: Sweep) -> (u32, u32) {
+    match sweep.task {
+        Task::Score(_) => (0, BANK_BYTES),
+        Task::Weigh(it) => (it.values, BANK_BYTES / 2),
+    }
+}
 
 /// The values in a bank of SrcB, and the banks of a bundle.
 fn left_shape(sweep: Sweep) -> (u32, u32) {
@@ -39,7 +45,7 @@ fn settings(sweep: Sweep) -> [Vec<(u32, u32)>; 2] {
         vec![
             (A_DESCRIPTOR, UNCOMPRESSED | a),
             (A_FORMAT, FULL_SPEED | flags | a),
-            (A_LINE, LINE_BYTES),
+            (A_LINE, right_lines(sweep).1),
             (B_DESCRIPTOR, values << 16 | UNCOMPRESSED | b),
             (B_DEPTH, 1 << 16 | banks),
             (B_FORMAT, FULL_SPEED | b),
@@ -121,7 +127,7 @@ pub fn start(core: &mut Core, sweep: Sweep, [room, buffer]: [Word; 2]) {
         Task::Score(it) => (it.queries, sweep.weights),
         Task::Weigh(it) => (sweep.weights, it.sums),
     };
-    let addresses = [(A_ADDRESS, buffer, 0), (B_ADDRESS, room, left), (PACK_ADDRESS, room, packed)];
+    let addresses = [(A_ADDRESS, buffer, right_lines(sweep).0), (B_ADDRESS, room, left), (PACK_ADDRESS, room, packed)];
     core.configure(0, &addresses.map(|(register, base, offset)| (register, Setting::Address(base, offset))));
     // Both halves start as TRISC1's, for it to clear.
     (0..2).for_each(|_| core.asm.tensix(SEMPOST.with([SEMAPHORE])));
@@ -138,7 +144,7 @@ pub fn start(core: &mut Core, sweep: Sweep, [room, buffer]: [Word; 2]) {
 
 /// What the matrix unit does with one bank of SrcA.
 struct Turn {
-    /// Where the bank's bytes are, and the exponent that they need if it is a new one.
+    /// Where the bank's bytes are from the first line on, and the exponent that they need if it is a new one.
     offset: u32,
     exponent: Option<u32>,
     /// The bank of SrcB, if the turn is the last to use it.
@@ -164,10 +170,10 @@ fn scoring_turns(slices: u32, ones: u32) -> Vec<Turn> {
     of_digit(0).chain(rounding).chain(of_digit(1)).collect()
 }
 
-fn weighing_turns(slices: u32, Weighing { values, faces, .. }: Weighing) -> Vec<Turn> {
+fn weighing_turns(slices: u32, Weighing { faces, .. }: Weighing) -> Vec<Turn> {
     let banks = faces.div_ceil(4);
     let turn = |run: u32, bank: u32| Turn {
-        offset: values + 256 * (run * slices + 4 * bank),
+        offset: 256 * (run * slices + 4 * bank),
         exponent: None,
         left: (bank + 1 == banks).then_some(run),
         bank,
@@ -175,9 +181,8 @@ fn weighing_turns(slices: u32, Weighing { values, faces, .. }: Weighing) -> Vec<
     (0..FACES as u32).flat_map(|run| (0..banks).map(move |bank| turn(run, bank))).collect()
 }
 
-/// Hands the matrix unit a bank from this line on. `next` is what the unpacker's Y counter holds.
-fn unpack(core: &mut Core, unit: u32, line: u32, next: &mut Option<u32>) {
-    let step = 2 - unit;
+/// Hands the matrix unit a bank of `step` lines from this one on. `next` is what the unpacker's Y counter holds.
+fn unpack(core: &mut Core, unit: u32, [line, step]: [u32; 2], next: &mut Option<u32>) {
     if next.replace(line + step) != Some(line) {
         core.asm.tensix(SETADC.with([1 << unit, 0, Y, line]));
     }
@@ -204,10 +209,10 @@ pub fn feed(core: &mut Core, sweep: Sweep, bundle: Word) {
             if let Some(exponent) = turn.exponent {
                 core.configure(UNPACKERS, &[(A_EXPONENT, Setting::Value(exponent))]);
             }
-            unpack(core, 0, turn.offset / LINE_BYTES, &mut next_right);
+            unpack(core, 0, [turn.offset, BANK_BYTES].map(|bytes| bytes / right_lines(sweep).1), &mut next_right);
         }
         if also_left && let Some(line) = lefts.next() {
-            unpack(core, 1, line, &mut next_left);
+            unpack(core, 1, [line, 1], &mut next_left);
         }
     };
     (0..2).for_each(|_| refill(core, true));

@@ -41,7 +41,13 @@ impl<'b> Item<'b> {
 
     /// The rest of a short bundle may hold anything, which stays in its own rows.
     pub(super) fn read_queries(self, party: Party<'b>) {
-        self.b.each(party.bundles, |bundle| self.copy_bundle(party, bundle, QUERIES));
+        self.b.each(party.bundles, |bundle| {
+            self.copy_bundle(party, bundle, QUERIES);
+            // Other heads come in so many pieces that the count of outstanding reads, which has 8 bits, could wrap.
+            if !TILE_COLUMNS.is_multiple_of(self.kernel.op.head_dim) {
+                self.b.wait();
+            }
+        });
     }
 
     /// Fetches a strip of a bundle from the place of its sums, and returns its cells. They have one query after another.
