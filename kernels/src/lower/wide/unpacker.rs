@@ -4,7 +4,7 @@ use vttc_isa::configuration::*;
 use vttc_isa::tensix::*;
 use vttc_isa::{Alu, Condition, Reg};
 use vttc_plan::abi;
-use vttc_plan::activations::{Activations, MAX_PANELS, OCTET, PANEL, RUN_ROWS, UNITS_SLICE};
+use vttc_plan::activations::{Activations, OCTET, PANEL, RUN_ROWS, UNITS_SLICE};
 use vttc_plan::tile::Scales;
 
 use super::banks::SECOND_SLICE;
@@ -112,7 +112,7 @@ pub fn tile(core: &mut Core, tile: &Tile, [address, totals, block, first_panel, 
     core.configure(PACKER, &[&adding[..], &[(PACK_ADDRESS, Setting::Address(totals, 0))]].concat());
     core.select_numbers();
     aim_at_panels(core, tile, block);
-    panels_of(core, tile, first_panel, panels);
+    panels_of(core, tile, [block, first_panel, panels]);
 
     aim_at_constants(core, folding, tile.room);
     core.asm.tensix(SETADCXY.with([UNPACKER_A | UNPACKER_B, 15]));
@@ -198,10 +198,10 @@ fn codes(core: &mut Core, tile: &Tile, passes: &[Pass], address: Word) {
     }
 }
 
-/// Y then counts faces for unpacker A and lines for B. B's Z counts panels, or else the halves of a record.
+/// Y then counts faces for unpacker A and lines for B. With few rows, B's Z counts the halves of a record.
 fn aim_at_panels(core: &mut Core, tile: &Tile, block: Word) {
     let (format, values, lines, planes) = match tile.folding.narrow {
-        None => (BFP8, 16 * PANEL, UNITS_SLICE + 1, MAX_PANELS),
+        None => (BFP8, 16 * PANEL, UNITS_SLICE + 1, 1),
         Some(Activations { tokens: 1, .. }) => (BF16, 16, 64, 1),
         Some(layout) => (BFP8, 16 * RUN_ROWS * layout.octets(), 4, layout.runs() / 4),
     };
@@ -212,21 +212,36 @@ fn aim_at_panels(core: &mut Core, tile: &Tile, block: Word) {
         (B_FORMAT, FULL_SPEED | format),
     ];
     set(core, UNPACKERS, &[&unpack_a_as(BFP8)[..], &a, &b].concat());
-    // The blocks lie beyond low memory, so their address has a 17th bit. The first setting goes through register 0.
-    let is_high = tile.folding.narrow.is_none();
-    core.asm.tensix(SETDMAREG.with([1, is_high.into()]));
-    core.configure(
-        UNPACKERS,
-        &[(B_ADDRESS, Setting::Address(block, u32::from(is_high) * (abi::BLOCKS - LOW_MEMORY_END)))],
-    );
-    core.asm.tensix(SETDMAREG.with([1, 0]));
+    if tile.folding.narrow.is_some() {
+        core.configure(UNPACKERS, &[(B_ADDRESS, Setting::Address(block, 0))]);
+    }
     core.asm.tensix(SETADCZW.with([UNPACKER_B, 0, 15]));
 }
 
-fn panels_of(core: &mut Core, tile: &Tile, first: Word, count: Word) {
-    let (folding, first) = (&tile.folding, core.in_register(first, T0));
-    core.asm.alu_with(Alu::Add, T0, first, SETADC.with([UNPACKER_B, 0, Z, 0]).word(), T1);
-    core.asm.store(T0, PUSH, 0);
+/// Points unpacker B at the next panel, of which T2 counts those that are left. A counter could not go from one to the next, since
+/// an unpacker finds the exponents of only the first 65,536 values after its address.
+fn aim_at_next_panel(core: &mut Core, [block, first, count]: [Word; 3]) {
+    core.asm.alu(Alu::Sub, T0, Reg::ZERO, T2);
+    let add = |core: &mut Core, word: Word| {
+        let word = core.in_register(word, T1);
+        core.asm.alu(Alu::Add, T0, T0, word);
+    };
+    add(core, first);
+    add(core, count);
+    core.asm.alu_with(Alu::Mul, T0, T0, abi::PANEL_BYTES, T1);
+    add(core, block);
+    core.busy |= UNPACKERS;
+    let address = Setting::HighAddress(Word::In(T0), abi::BLOCKS - LOW_MEMORY_END);
+    core.configure(UNPACKERS & !FIRST_UNPACKER, &[(B_ADDRESS, address)]);
+}
+
+fn panels_of(core: &mut Core, tile: &Tile, panels @ [_, first, count]: [Word; 3]) {
+    let folding = &tile.folding;
+    if folding.narrow.is_some() {
+        let first = core.in_register(first, T0);
+        core.asm.alu_with(Alu::Add, T0, first, SETADC.with([UNPACKER_B, 0, Z, 0]).word(), T1);
+        core.asm.store(T0, PUSH, 0);
+    }
     let count = core.in_register(count, T2);
     core.asm.add(T2, count, 0);
     let values = match folding.narrow {
@@ -236,22 +251,23 @@ fn panels_of(core: &mut Core, tile: &Tile, first: Word, count: Word) {
     };
     await_packed(core);
     let (top, turns, mut faces) = (core.asm.here(), folding.turns_in_a_panel(), 0);
+    if folding.narrow.is_none() {
+        aim_at_next_panel(core, panels);
+    }
     for turn in 0..turns {
         let (part, group) = (turn * folding.groups / 2, turn * folding.groups % 2);
         core.asm.tensix(SETADCXX.with([UNPACKER_B, values * part, values * (part + 1) - 1]));
-        let banks = tile.banks(group);
-        for (index, bank) in banks.iter().enumerate() {
+        for bank in tile.banks(group) {
             if std::mem::replace(&mut faces, bank.faces.len()) != bank.faces.len() {
                 core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, FACE * faces as u32 - 1]));
             }
             core.asm.tensix(SETADC.with([UNPACKER_A, 0, Y, bank.faces.start]));
             unpack_a(core);
-            let ends_panel = (turn + 1, index + 1) == (turns, banks.len());
             for (nth, &line) in bank.lines.iter().enumerate() {
                 let is_last = nth + 1 == bank.lines.len();
                 let rows_on = if is_last { 0 } else { SECOND_SLICE / B_RUN_ROWS };
                 core.asm.tensix(SETADC.with([UNPACKER_B, 0, Y, line]));
-                core.asm.tensix(UNPACR.with([1, rows_on, ends_panel.into(), 1, is_last.into(), 1]));
+                core.asm.tensix(UNPACR.with([1, rows_on, 0, 1, is_last.into(), 1]));
             }
             if bank.lines.len() > 1 {
                 core.asm.tensix(SETADC.with([UNPACKER_B, 1, Z, 0]));

@@ -5,16 +5,11 @@
 
 use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::abi;
-use vttc_plan::activations::{MAX_PANELS, PANEL_ROWS};
 
 use super::{Argument, Wide, argument};
 use crate::X;
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
 use crate::lower::wide::Step;
-
-/// A block has the exponents of all panels first, and then their codes.
-const CODES: u32 = MAX_PANELS * PANEL_ROWS;
-const PANEL_CODES: u32 = 16 * PANEL_ROWS;
 
 pub fn feed<'b>(b: &'b Builder, wide: &Wide, panels: Scalar<'b>) {
     let workers = b.variable(argument(b, Argument::Fed));
@@ -47,15 +42,11 @@ pub fn feed<'b>(b: &'b Builder, wide: &Wide, panels: Scalar<'b>) {
 }
 
 fn gather<'b>(b: &'b Builder, first_record: Scalar<'b>, place: Scalar<'b>, panels: Scalar<'b>) {
-    b.each(panels, |panel| {
-        b.read(X, first_record + panel, PANEL_ROWS, PANEL_CODES, panel * PANEL_CODES + place + CODES);
-        b.read(X, first_record + panel, 0u32, PANEL_ROWS, panel * PANEL_ROWS + place);
-    });
+    b.each(panels, |panel| b.read(X, first_record + panel, 0u32, abi::PANEL_BYTES, panel * abi::PANEL_BYTES + place));
 }
 
-/// Even one panel takes two packets.
 fn multicast<'b>(b: &'b Builder, place: Scalar<'b>, panels: Scalar<'b>, after_the_first: impl FnOnce()) {
-    let (at, end) = (b.variable(place), panels * PANEL_CODES + place + CODES);
+    let (at, end) = (b.variable(place), panels * abi::PANEL_BYTES + place);
     let send = || {
         let [address, bytes] = [at, (end - at).min(MAX_BYTES)].map(|scalar| scalar.operand(b));
         b.add(Statement::Wide(Step::Multicast { address, bytes }));
@@ -63,8 +54,10 @@ fn multicast<'b>(b: &'b Builder, place: Scalar<'b>, panels: Scalar<'b>, after_th
     };
     send();
     after_the_first();
-    b.repeat(|| {
-        send();
-        at.less(end)
+    b.when(at.less(end), || {
+        b.repeat(|| {
+            send();
+            at.less(end)
+        })
     });
 }
