@@ -7,6 +7,7 @@ use vttc_ir::{Graph, Module, Precision, Type};
 use vttc_kernels::{CacheLayout, Code};
 use vttc_passes::schedule::{self, CommandId, L1Addr};
 use vttc_passes::{Placement, Schedule, ScheduleOptions, Sharding};
+use vttc_plan::Target;
 use vttc_plan::activations::{MAX_PANELS, OCTET};
 
 use crate::link::{self, Routines};
@@ -17,6 +18,9 @@ const LEAST_USEFUL_RING: u64 = 64 << 10;
 
 /// With fewer, folding the weights costs more than it saves.
 const LEAST_PANELS: u32 = 2;
+
+/// Memory grows almost in a straight line with the context, so the search follows that line this often before it only halves.
+const MOST_GUESSES: usize = 5;
 
 /// A schedule with its side tables.
 pub struct Placed {
@@ -107,23 +111,24 @@ pub fn fit(module: &Module, asked: ScheduleOptions, limit: u32) -> Result<Fitted
     }
 }
 
-/// Whether [`fit`] would find room, without building the routines again.
-fn would_fit(module: &Module, options: ScheduleOptions, overheads: &mut Overheads) -> Result<bool, Error> {
+/// The memory that [`fit`] would need, without building the routines again. If that is too much anyway, the code is left out.
+fn would_need(module: &Module, options: ScheduleOptions, overheads: &mut Overheads) -> Result<Memory, Error> {
     let schedule = vttc_passes::lower(module, &options)?;
     let sharding = vttc_passes::shard(&schedule);
     let scratch_ends = overheads.scratch_ends.entry(key(&options));
     let scratch_ends = scratch_ends.or_insert_with(|| Routines::build(&schedule, &sharding).scratch_ends());
     let placement = vttc_passes::place(&schedule, &sharding, scratch_ends);
     if let Some(next) = leaner(&schedule, &placement) {
-        return would_fit(module, next, overheads);
+        return would_need(module, next, overheads);
     }
-    if !Memory::of(&placement, 0, 0).fits() {
-        return Ok(false);
+    let without_code = Memory::of(&placement, 0, 0);
+    if !without_code.fits() {
+        return Ok(without_code);
     }
     let placed = Placed { schedule, sharding, placement };
     let linked = || link::link(&placed, &Routines::build(&placed.schedule, &placed.sharding)).bytes();
     let code_bytes = *overheads.code_bytes.entry(key(&options)).or_insert_with(linked);
-    Ok(Memory::of(&placed.placement, code_bytes, 0).fits())
+    Ok(Memory::of(&placed.placement, code_bytes, 0))
 }
 
 /// The longest context with which the plan fits, in whole pages unless it is the model's limit. 0 if there is none.
@@ -134,14 +139,29 @@ fn largest_context(
     limit: u32,
 ) -> Result<u32, Error> {
     let positions = |pages: u32| (pages * CacheLayout::PAGE as u32).min(limit);
-    let mut fits = |pages: u32| would_fit(module, ScheduleOptions { context: positions(pages), ..asked }, overheads);
+    // Whether so many pages fit, and the point that they give on the curve of the fullest bank's bytes.
+    let mut probe = |pages: u32| {
+        let memory = would_need(module, ScheduleOptions { context: positions(pages), ..asked }, overheads)?;
+        Ok::<_, Error>((memory.fits(), [f64::from(pages), memory.bank_heights.into_iter().fold(0, u64::max) as f64]))
+    };
     let (mut fitting, mut failing) = (0, limit.div_ceil(CacheLayout::PAGE as u32));
-    if limit == 0 || fits(failing)? {
-        return Ok(limit);
-    }
+    let Some((false, first)) = (limit > 0).then(|| probe(failing)).transpose()? else { return Ok(limit) };
+    let mut points = vec![first];
     while failing - fitting > 1 {
-        let middle = fitting.midpoint(failing);
-        if fits(middle)? { fitting = middle } else { failing = middle }
+        let pages = match points[..] {
+            [.., [x0, y0], [x1, y1]] if points.len() <= MOST_GUESSES && y0 != y1 => {
+                let full = x1 + (Target::BANK_BYTES as f64 - y1) * (x1 - x0) / (y1 - y0);
+                (full as u32).clamp(fitting + 1, failing - 1)
+            }
+            _ => fitting.midpoint(failing),
+        };
+        let (fits, point) = probe(pages)?;
+        if fits {
+            fitting = pages
+        } else {
+            failing = pages
+        }
+        points.push(point);
     }
     Ok(positions(fitting))
 }
