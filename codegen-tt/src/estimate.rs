@@ -8,6 +8,7 @@ use vttc_kernels::{ANNOUNCED_BYTES, Code, Timing};
 use vttc_passes::schedule::{BankId, Command, Contents, CoreId, Memory, TraceId};
 use vttc_passes::{Schedule, Stream};
 use vttc_plan::Target;
+use vttc_plan::experts::Mixture;
 
 use crate::fit::Placed;
 use crate::link::Routines;
@@ -24,8 +25,8 @@ const EXPERTS_EFFICIENCY: f64 = 0.8;
 /// The scheduler and the gather, before which the streamers are idle.
 const STEP_CLOCKS: f64 = 20_000.0;
 
-/// A step with the rows of a round takes this many times as long as one with a single row.
-const ROUND_FACTOR: f64 = 1.3;
+/// With the rows of a round, the cores compute this many times as long as with a single row.
+const ROUND_FACTOR: f64 = 1.6;
 
 /// Of one step.
 #[derive(Clone, Copy)]
@@ -36,18 +37,25 @@ pub struct Time {
 }
 
 pub fn decoding(placed: &Placed, routines: &Routines, code: &Code) -> Time {
-    time(placed, routines, code, placed.schedule.decode())
+    time(placed, routines, code, placed.schedule.decode(), 1)
 }
 
 /// Of a round with all its drafts.
 pub fn round_seconds(placed: &Placed, routines: &Routines, code: &Code) -> f64 {
-    let (schedule, step) = (&placed.schedule, |trace| time(placed, routines, code, trace).seconds);
-    let draft = schedule.drafter_traces().next().map_or(0.0, step);
-    ROUND_FACTOR * step(schedule.decode()) + f64::from(schedule.options.drafts) * draft
+    let (schedule, step) = (&placed.schedule, |trace, rows| time(placed, routines, code, trace, rows).seconds);
+    let is_recurrent = schedule.buffers.iter().any(|buffer| buffer.contents == Contents::State);
+    let draft = schedule.drafter_traces().next().map_or(0.0, |trace| step(trace, 1));
+    step(schedule.decode(), schedule.options.round_rows(is_recurrent)) + f64::from(schedule.options.drafts) * draft
 }
 
-/// `decode` is a trace of one row.
-fn time(placed: &Placed, routines: &Routines, code: &Code, decode: TraceId) -> Time {
+/// How many times as many experts a few rows read as one does, if they choose at random.
+fn expert_spread(Mixture { experts, chosen, .. }: Mixture, rows: u32) -> f64 {
+    let left_out = 1.0 - f64::from(chosen) / f64::from(experts);
+    (0..rows).fold(0.0, |sum, _| 1.0 + left_out * sum)
+}
+
+/// `decode` is a trace of one row, from which a step of a few `rows` is estimated too.
+fn time(placed: &Placed, routines: &Routines, code: &Code, decode: TraceId, rows: u32) -> Time {
     let Placed { schedule, sharding, placement } = placed;
     let (cores, rate) = (schedule.options.cores, dram_bytes_per_clock(placed));
     let capacity = (placement.ring_end.0 - placement.rings[decode].0) as f64 * f64::from(cores);
@@ -59,7 +67,8 @@ fn time(placed: &Placed, routines: &Routines, code: &Code, decode: TraceId) -> T
         for &id in stage {
             let command = &schedule.commands[id];
             bytes += dram_bytes(schedule, command);
-            chosen += crate::notes::chosen_bytes(schedule, command) as f64;
+            let spread = command.kernel.reads_experts().map_or(1.0, |mixture| expert_spread(mixture, rows));
+            chosen += spread * crate::notes::chosen_bytes(schedule, command) as f64;
             if let Some(sent) = schedule.broadcast(command) {
                 let awaited = if command.kernel.is_pumped() { ANNOUNCED_BYTES.into() } else { u64::MAX };
                 fixed += schedule.buffers[sent].bytes().min(awaited) as f64 / BROADCAST_BYTES_PER_CLOCK;
@@ -73,7 +82,7 @@ fn time(placed: &Placed, routines: &Routines, code: &Code, decode: TraceId) -> T
                 dram_wait: if reads_dram { DRAM_READ_CLOCKS } else { 0.0 },
             });
             for (core, items) in sharding.deals[id].shares(cost.busy_items.unwrap_or(command.items().count), cores) {
-                by_core[core] += cost.item_clocks * f64::from(items);
+                by_core[core] += cost.item_clocks * f64::from(items) * if rows > 1 { ROUND_FACTOR } else { 1.0 };
             }
         }
         // Experts cannot be read ahead.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use vttc_runtime::{CheckedPlan, Device, Engine, Job, Plan, Sampling};
-use vttc_testkit::{Config, Tensor};
+use vttc_testkit::{Config, Experts, Tensor};
 
 use crate::batching::{Guest, bits, host, hostile, load, prompt, serve, turn};
 use crate::files::assert_refused;
@@ -178,6 +178,21 @@ fn drafts_that_are_always_wrong_are_soon_given_up() {
         Sandbox::with_model(&tiny_hybrid()).json("run model.gguf --ids 1,2 -n 200 --ignore-eos --cores 3")["stats"]
             .take();
     assert!((1..=12).contains(&stats["drafted"].as_u64().unwrap()), "{stats}");
+}
+
+/// The favourite is drawn nine times in ten at the first temperature, and half of the time at the second.
+#[test]
+fn with_experts_only_drafts_that_are_mostly_right_go_on() {
+    let drafted = |experts| {
+        let sandbox = Sandbox::new();
+        predictable(&Config { experts, ..tiny_hybrid() }, &sandbox, "model.gguf");
+        [1.0, 1.4].map(|temperature| {
+            let options = format!("--ids 1,2 -n 300 --ignore-eos --cores 3 --seed 1 --temperature {temperature}");
+            sandbox.json(&format!("run model.gguf {options}"))["stats"]["drafted"].as_u64().unwrap()
+        })
+    };
+    let [dense, mixture] = [None, Some(Experts { shared: Some(64), ..Experts::new(2, 4) })].map(drafted);
+    assert!(2 * mixture[0] > dense[0] && 2 * mixture[1] < dense[1], "{mixture:?} and {dense:?}");
 }
 
 #[test]

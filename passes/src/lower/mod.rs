@@ -14,7 +14,7 @@ mod wide;
 use std::sync::Arc;
 
 use typed_index_collections::TiVec;
-use vttc_ir::{ChipOp, Graph, Module, Op, Rowwise, ValueId};
+use vttc_ir::{ChipOp, ExpertOp, Graph, Module, Op, Rowwise, ValueId};
 use vttc_kernels::ops::chips::{CHIP, HandOver, OnFirstChip};
 use vttc_kernels::ops::copy::COPIES;
 use vttc_kernels::ops::sample::STEERING;
@@ -111,6 +111,7 @@ fn scheduler(module: &Module, options: &ScheduleOptions, trace_rows: Vec<u32>) -
         trace_rows,
         has_rings,
         is_recurrent,
+        has_experts: graph.values().any(|value| matches!(graph[value].op, Op::Experts(ExpertOp::Route(_)))),
         samples: options.samples(rows),
         drafter,
         drafts,

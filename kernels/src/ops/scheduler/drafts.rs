@@ -14,6 +14,8 @@ use crate::builder::{IntoScalar, Scalar};
 /// Chances, hits and trials are fixed-point numbers.
 const ONE: u32 = 256;
 const FIRST_CHANCE: u32 = ONE * 3 / 4;
+/// Rows mostly choose different experts, so a round of three drafts takes about as long as three tokens (emulated).
+const LEAST_CHANCE_WITH_EXPERTS: u32 = ONE * 7 / 10;
 /// Each trial leaves the earlier ones all but this part of their weight.
 const MEMORY: u32 = 8;
 /// While drafts do not pay, a single one is tried after each pause. A pause is four times as long as the last.
@@ -145,7 +147,11 @@ impl<'b> Program<'b> {
             // more of them there are.
             let least = (running + 1u32) * ONE / (running + 6u32);
             let (each, all) = (hits * ONE / trials.max(1u32), b.variable(ONE));
-            b.each(most, |_| {
+            let pays = b.variable(1u32);
+            if self.scheduler.has_experts {
+                b.when(each.less(LEAST_CHANCE_WITH_EXPERTS), || pays.set(0u32));
+            }
+            b.each(most * pays, |_| {
                 all.set(all * each / ONE);
                 b.when(all.at_least(least), || count.increase(1u32));
             });

@@ -119,6 +119,8 @@ pub struct Scheduler {
     pub has_rings: bool,
     /// Whether a position updates state, and so cannot be taken back.
     pub is_recurrent: bool,
+    /// Whether each row of a step makes it read more weights.
+    pub has_experts: bool,
     /// The most rows of a step that can want logits.
     pub samples: u32,
     /// A drafter with a graph has as many traces as the model, after those.
