@@ -285,12 +285,20 @@ impl<'b> Octet<'b> {
         let (exponents_at, units_at) = (b.scratch(17 * rows as usize), b.scratch(units.bytes()));
         image.flush_as(exponents_at, Packing::Bfp8);
         units.flush(units_at);
-        b.each(layout.runs(), |run| {
-            let (own, row) = (run * RUN_ROWS, (run * layout.octets() + octet) * RUN_ROWS);
-            b.write(operand, record, row, RUN_ROWS, own + exponents_at);
-            b.write(operand, record, row * 16u32 + layout.rows(), 16 * RUN_ROWS, own * 16u32 + (exponents_at + rows));
+        b.errand(|| {
+            b.each(layout.runs(), |run| {
+                let (own, row) = (run * RUN_ROWS, (run * layout.octets() + octet) * RUN_ROWS);
+                b.write(operand, record, row, RUN_ROWS, own + exponents_at);
+                b.write(
+                    operand,
+                    record,
+                    row * 16u32 + layout.rows(),
+                    16 * RUN_ROWS,
+                    own * 16u32 + (exponents_at + rows),
+                );
+            });
+            b.write(operand, record, octet * OCTET_UNITS_BYTES + layout.unit_offset(0), OCTET_UNITS_BYTES, units_at);
         });
-        b.write(operand, record, octet * OCTET_UNITS_BYTES + layout.unit_offset(0), OCTET_UNITS_BYTES, units_at);
     }
 }
 

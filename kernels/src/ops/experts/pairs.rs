@@ -20,9 +20,9 @@ use crate::{RESULT, X};
 /// For two bands, with the sheets that a pre-pass makes of them.
 const MOST_WEIGHT_BYTES: u32 = 224 << 10;
 /// To start a relay, and to lay out its totals.
-const BAND_CLOCKS: u32 = 800;
-/// To write an octet's results of one band.
-const WRITING_CLOCKS: u32 = 300;
+const BAND_CLOCKS: u32 = 1100;
+/// What an octet adds to that.
+const OCTET_CLOCKS: u32 = 150;
 /// A core's share of DRAM's rate gives it a byte in about so many 16ths of a clock.
 const DRAM_SIXTEENTHS: u32 = 5;
 /// Times are counted in so many clocks, so that their sums fit a word.
@@ -32,9 +32,9 @@ const STAGING_BUFFERS: u32 = 4;
 
 /// The results of the last band that are still in scratch memory.
 struct Unwritten<'b> {
-    /// Places among the members.
-    next: Scalar<'b>,
-    end: Scalar<'b>,
+    /// Among the members.
+    first: Scalar<'b>,
+    count: Scalar<'b>,
     /// Within a row of the result.
     record: Scalar<'b>,
     offset: Scalar<'b>,
@@ -62,7 +62,7 @@ impl BlockExperts {
     /// What a band takes for each pair, for each group and for each octet.
     pub(super) fn piece_clocks(&self, relay: Relay) -> [u32; 3] {
         let ([of_tile, of_octet], tiles) = (relay.tile_clocks(), self.tiles());
-        let (of_group, of_octet) = (tiles * of_tile + BAND_CLOCKS, tiles * of_octet + WRITING_CLOCKS);
+        let (of_group, of_octet) = (tiles * of_tile + BAND_CLOCKS, tiles * of_octet + OCTET_CLOCKS);
         // A lone group of two octets may have to wait for the next band.
         let waiting = (self.band_bytes() * DRAM_SIXTEENTHS / 16).saturating_sub(of_group + 2 * of_octet);
         [(tiles * self.product.pre_pass_clocks()).max(waiting), of_group, of_octet]
@@ -105,7 +105,7 @@ impl BlockExperts {
         let [staged_at, biases_at] =
             [STAGING_BUFFERS * staged_bytes, 2 * BAND_BYTES].map(|bytes| b.scratch(bytes as usize));
         let (relayed, unwritten) = (Relayed::of_any_size(b, relay), Unwritten::new(b));
-        let write = |most: u32| unwritten.write(b, steering, product.row_records, most);
+        let write = || unwritten.write(b, steering, product.row_records);
         let (held, turn) = (b.variable(-1), b.variable(0u32));
         band::with_activations(b, &product, false, || {
             b.repeat(|| {
@@ -139,44 +139,41 @@ impl BlockExperts {
                     let activations_at = nth * (self.tiles() * record_bytes) + (abi::BLOCKS - LOW_MEMORY_END);
                     let source = band::Source { activations_at, biases_at, next_tile: &next_tile };
                     let staged = turn % STAGING_BUFFERS * staged_bytes + staged_at;
-                    let meanwhile: [&dyn Fn(); 2] = [&|| write(band::ROWS_AFTER_A_TILE), &|| write(product.tokens)];
-                    relayed.band_from(&product, [members.count, staged], source, meanwhile);
+                    // Only now, or the wait for this band would be one for those writes too.
+                    write();
+                    relayed.band_from(&product, [members.count, staged], source);
                     unwritten.set(members, own, staged);
                     turn.increase(1u32);
                 });
                 piece.less(end)
             })
         });
-        write(product.tokens);
+        write();
     }
 }
 
 impl<'b> Unwritten<'b> {
     fn new(b: &'b Builder) -> Unwritten<'b> {
-        let [next, end, record, offset, from] = [(); 5].map(|()| b.variable(0u32));
-        Unwritten { next, end, record, offset, from }
+        let [first, count, record, offset, from] = [(); 5].map(|()| b.variable(0u32));
+        Unwritten { first, count, record, offset, from }
     }
 
     fn set(&self, members: Members<'b>, band: Scalar<'b>, from: Scalar<'b>) {
         let (record, place) = band.split(BANDS_IN_RECORD);
-        self.next.set(members.first);
-        self.end.set(members.first + members.count);
+        self.first.set(members.first);
+        self.count.set(members.count);
         self.record.set(record);
         self.offset.set(place * BAND_BYTES);
         self.from.set(from);
     }
 
-    /// Starts to write up to `most` rows.
-    fn write(&self, b: &'b Builder, steering: Steering<'b>, row_records: u32, most: u32) {
-        let Unwritten { next, end, record, offset, from } = *self;
-        b.when(next.less(end), || {
-            let stop = (next + most).min(end);
-            b.repeat(|| {
-                b.write(RESULT, steering.choice(next) * row_records + record, offset, BAND_BYTES, from);
-                from.increase(BAND_BYTES);
-                next.increase(1u32);
-                next.less(stop)
-            });
+    fn write(&self, b: &'b Builder, steering: Steering<'b>, row_records: u32) {
+        let Unwritten { first, count, record, offset, from } = *self;
+        b.errand(|| {
+            b.each(count, |row| {
+                let record = steering.choice(first + row) * row_records + record;
+                b.write(RESULT, record, offset, BAND_BYTES, row * BAND_BYTES + from);
+            })
         });
     }
 }

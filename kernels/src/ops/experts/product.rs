@@ -25,6 +25,12 @@ pub(super) const BANDS_IN_RECORD: usize = TILE_COLUMNS / BAND_ROWS;
 const FRAME_WORDS: f64 = 200.0;
 /// In a prompt, fetching activations and waiting for the slowest core add this much to the products' time.
 const WITH_WAITS: f64 = 1.1;
+/// All cores ask for their first chunks at once, which takes as long as so many single reads.
+const FIRST_CHUNK_WAITS: f64 = 2.5;
+/// Roughly what a tile takes for a lone row, without its pre-pass (emulated).
+const LONE_TILE_CLOCKS: u32 = 700;
+/// Cores that can take so many bytes in a clock always have a request waiting at their bank, which gives 47.
+const BUSY_BANK_BYTES: u32 = 60;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BlockExperts {
@@ -81,7 +87,7 @@ impl Kernel for BlockExperts {
         let most_pieces = f64::from((self.layer.mixture.chosen * self.bands()).div_ceil(self.cores));
         let copies = if columns > TILE_COLUMNS && !columns.is_multiple_of(TILE_COLUMNS) { 2.0 } else { 1.0 };
         let band = (words - FRAME_WORDS) / copies * columns.div_ceil(TILE_COLUMNS) as f64 + FRAME_WORDS;
-        Cost::each_item(most_pieces * band * clocks_per_word + dram_wait)
+        Cost::each_item(most_pieces * band * clocks_per_word + FIRST_CHUNK_WAITS * dram_wait)
     }
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
@@ -162,6 +168,16 @@ impl BlockExperts {
         Load { count: steering.group_count(), most: self.layer.mixture.most_groups(), time_before }
     }
 
+    /// For a lone row: whether a bank is kept busy if only as many cores work as can have equal shares. The odd pieces of
+    /// a few cores would otherwise come last, and leave it mostly idle.
+    fn has_cores_to_spare(&self) -> bool {
+        let (pieces, cores) =
+            ((self.layer.mixture.chosen * self.bands()).div_ceil(self.banks), self.cores / self.banks);
+        let working = pieces.div_ceil(pieces.div_ceil(cores.max(1)));
+        let tile_clocks = LONE_TILE_CLOCKS + self.product.pre_pass_clocks();
+        working * self.product.format.tile_bytes(TILE_COLUMNS) as u32 >= BUSY_BANK_BYTES * tile_clocks
+    }
+
     /// Which of its team's pieces the core of this rank starts with, such that all take about as long.
     fn first_piece<'b>(&self, b: &'b Builder, load: &Load<'b>, team: Team<'b>, rank: Scalar<'b>) -> Scalar<'b> {
         let (bands, groups, time_before) = (self.bands(), load.count, &load.time_before);
@@ -171,7 +187,11 @@ impl BlockExperts {
         };
         let is_staggered = b.yielding(|to| Statement::Argument { to, index: b.operand_count() });
         if !self.layer.mixture.has_table() {
-            return part_of(team.pieces_before(groups * bands), is_staggered * (team.size / 2u32));
+            let all = team.pieces_before(groups * bands);
+            return match self.has_cores_to_spare() {
+                true => (rank * ((all + team.size - 1u32) / team.size)).min(all),
+                false => part_of(all, is_staggered * (team.size / 2u32)),
+            };
         }
         let start = part_of(time_before(groups) * bands, 0u32.scalar(b));
         let (group, step) = (b.variable(0u32), b.variable(1u32 << load.most.ilog2()));

@@ -15,7 +15,7 @@ use crate::lower::relay::Relay;
 use crate::{RING_SLACK, X};
 
 /// In a relay TRISC0 waits for TRISC1 in each tile, for about as long as it takes to copy this many rows.
-pub const ROWS_AFTER_A_TILE: u32 = 3;
+const ROWS_AFTER_A_TILE: u32 = 3;
 
 fn format(product: &Product) -> &'static Format {
     Format::by_id(product.format).expect("a registered format")

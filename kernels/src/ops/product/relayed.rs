@@ -12,7 +12,7 @@ use crate::builder::{Builder, Cells, IntoScalar, Scalar, Statement};
 use crate::lower::relay::Relay;
 
 /// Work for TRISC0 while it would wait for TRISC1: a little after each tile, and the rest at the end of the band.
-pub type Meanwhile<'f> = [&'f dyn Fn(); 2];
+pub(super) type Meanwhile<'f> = [&'f dyn Fn(); 2];
 
 pub struct Relayed<'b> {
     b: &'b Builder,
@@ -58,15 +58,9 @@ impl<'b> Relayed<'b> {
     }
 
     /// Multiplies one band by `count` rows, and leaves their totals at `to`.
-    pub fn band_from(
-        &self,
-        product: &'b Product,
-        [count, to]: [Scalar<'b>; 2],
-        from: Source<'_, 'b>,
-        meanwhile: Meanwhile,
-    ) {
+    pub fn band_from(&self, product: &'b Product, [count, to]: [Scalar<'b>; 2], from: Source<'_, 'b>) {
         let rows = Rows::given(self.b, product, count, from.biases_at);
-        self.band(&Band::from(self.b, product, &from), &rows, meanwhile, to);
+        self.band(&Band::from(self.b, product, &from), &rows, [&|| {}, &|| {}], to);
     }
 
     pub(super) fn band(&self, band: &Band<'_, 'b>, rows: &Rows<'b>, [little, rest]: Meanwhile, to: Scalar<'b>) {
