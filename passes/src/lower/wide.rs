@@ -3,7 +3,7 @@
 
 use vttc_ir::{Op, ValueId};
 use vttc_kernels::Name;
-use vttc_kernels::ops::product::wide::{MOST_PATCHES, Share, TOTALS, Wide};
+use vttc_kernels::ops::product::wide::{Share, TOTALS, Wide};
 use vttc_kernels::ops::product::{Addend, Product, Split, WEIGHTS};
 use vttc_plan::activations::PANEL;
 
@@ -11,6 +11,12 @@ use super::buffers::Wish;
 use super::product::Blocks;
 use super::trace::Lowering;
 use crate::schedule::BufferId;
+
+/// A worker has room for the totals of four whole bands. Beside large results it is three, since another round costs less than
+/// a narrower step would.
+const MOST_PATCHES: [u32; 2] = [48, 36];
+/// In each core's L1.
+const LARGE_RESULTS: usize = 512 << 10;
 
 /// The rows of a matrix that lie in one buffer.
 struct Part {
@@ -20,11 +26,16 @@ struct Part {
     width: usize,
     bound: Vec<(Name, BufferId)>,
     completes: Option<ValueId>,
+    most_patches: u32,
 }
 
 impl Part {
     fn share(&self, shares: u32) -> Share {
-        self.product.share(self.product.tokens / PANEL, shares)
+        self.product.share(self.product.tokens / PANEL, shares, self.most_patches)
+    }
+
+    fn fits(&self, shares: u32) -> bool {
+        self.share(shares).patches <= self.most_patches
     }
 }
 
@@ -40,8 +51,7 @@ fn deal(parts: &[Part], workers: u32) -> Vec<u32> {
 
 /// Whether the totals of these parts fit side by side.
 fn fit_one_stage(parts: &[Part], workers: u32) -> bool {
-    parts.len() as u32 <= workers
-        && parts.iter().zip(deal(parts, workers)).all(|(part, own)| part.share(own).patches <= MOST_PATCHES)
+    parts.len() as u32 <= workers && parts.iter().zip(deal(parts, workers)).all(|(part, own)| part.fits(own))
 }
 
 impl Lowering<'_> {
@@ -57,7 +67,9 @@ impl Lowering<'_> {
         others.sort();
         let all: Vec<Blocks> =
             [first].into_iter().chain(others.into_iter().filter_map(|other| self.blocks(other))).collect();
-        let mut parts: Vec<Part> = all.into_iter().flat_map(|blocks| self.parts(blocks)).collect();
+        let result_bytes: usize = all.iter().map(|it| 4 * it.product.outputs * it.product.tokens as usize).sum();
+        let most_patches = MOST_PATCHES[usize::from(result_bytes / self.options().cores as usize > LARGE_RESULTS)];
+        let mut parts: Vec<Part> = all.into_iter().flat_map(|blocks| self.parts(blocks, most_patches)).collect();
 
         // The leader only multicasts.
         let workers = self.options().cores - 1;
@@ -67,7 +79,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn parts(&mut self, Blocks { value, matrix, product, bound, whole }: Blocks) -> Vec<Part> {
+    fn parts(&mut self, Blocks { value, matrix, product, bound, whole }: Blocks, most_patches: u32) -> Vec<Part> {
         let (name, width) = (&self.graph[value].name, product.outputs);
         let stored =
             [(name.clone(), 0..whole, product.split), (self.part_of(value, "rest"), whole..width, Split::Tiles)];
@@ -81,6 +93,7 @@ impl Lowering<'_> {
                 width,
                 bound,
                 completes: (rows.end == width).then_some(value),
+                most_patches,
             }
         });
         parts.collect()
@@ -90,10 +103,10 @@ impl Lowering<'_> {
         let (own, cores) = (deal(&parts, workers), self.options().cores);
         let room =
             |rounds: u32| parts.iter().zip(&own).map(|(part, own)| part.share(own * rounds).patches).fold(0, u32::max);
-        let rounds = (1..).find(|&rounds| room(rounds) <= MOST_PATCHES).expect("one patch fits");
+        let rounds = (1..).find(|&rounds| room(rounds) <= parts[0].most_patches).expect("one patch fits");
         let (room, mut next, mut totals) = (room(rounds), 0, None);
         self.start_stage();
-        for (Part { name, product, first_output, width, mut bound, completes }, own) in parts.into_iter().zip(own) {
+        for (Part { name, product, first_output, width, mut bound, completes, .. }, own) in parts.into_iter().zip(own) {
             let first = next;
             next += own;
             let fed = if next == workers { workers } else { 0 };

@@ -25,8 +25,6 @@ use crate::{Items, Kernel, Name, Operand, PromptStep, RESULT, Records, Route, X}
 /// A record for each core, with room for the totals of its share.
 pub const TOTALS: Name = Name("totals");
 pub const PATCH_BYTES: u32 = 4 * PANEL * BAND_ROWS as u32;
-/// More would leave too little of L1 for the results.
-pub const MOST_PATCHES: u32 = 48;
 /// Of a patch's results, without an addend and with one.
 const WRITING_CLOCKS: [u32; 2] = [750, 2600];
 /// What the leader takes to send a panel of a block: for its bytes, and for each core that it must hear from.
@@ -76,7 +74,7 @@ pub struct Share {
 impl Product {
     /// If its patches are cut into so many shares. Each band that a share touches must be folded. So if it is quicker, the shares
     /// form *teams*, in which each has the same number of bands' worth and a part of one more. A team of one has whole bands.
-    pub fn share(&self, panels: u32, shares: u32) -> Share {
+    pub fn share(&self, panels: u32, shares: u32, most_patches: u32) -> Share {
         let (folding, bands) = (Folding::of(self.format), self.bands() as u32);
         let share = |folds: u32, patches: u32| Share {
             patches,
@@ -85,7 +83,7 @@ impl Product {
         let own = (bands - 1) / shares;
         let teamed = share(own + 1, own * panels + panels.div_ceil(shares / (bands - own * shares)));
         let cut = share(bands / shares + 2 - u32::from(panels == 1), (bands * panels).div_ceil(shares));
-        if teamed.clocks <= cut.clocks && teamed.patches <= MOST_PATCHES { teamed } else { cut }
+        if teamed.clocks <= cut.clocks && teamed.patches <= most_patches { teamed } else { cut }
     }
 }
 
@@ -118,7 +116,7 @@ impl Kernel for Wide {
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
         let workers = self.workers.len() as u32;
         let (panels, all) = (step.rows.div_ceil(PANEL), step.cores - 1);
-        let share = self.product.share(panels, workers * self.rounds);
+        let share = self.product.share(panels, workers * self.rounds, self.room);
         let writing = share.patches * WRITING_CLOCKS[usize::from(self.product.addend != super::Addend::None)];
         let feeding = panels * (FEEDING_CLOCKS[0] + FEEDING_CLOCKS[1] * all);
         let clocks = feeding + self.rounds * (share.clocks.max(feeding) * self.tiles() + writing);
