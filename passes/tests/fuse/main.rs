@@ -44,7 +44,7 @@ fn delta_net_and_gated_attention() {
 
 /// The lines of the fused graph that compute an expression.
 fn expressions(block: impl Fn(&mut Model, ValueId) -> ValueId) -> Vec<String> {
-    let text = fused(&Model::trace(Encoding::F16, 1, block)).to_string();
+    let text = fused(&Model::trace(Encoding::F32, 1, block)).to_string();
     text.lines().filter_map(|line| Some(line.split_once("expression=")?.1.split(' ').next()?.into())).collect()
 }
 
@@ -95,9 +95,16 @@ fn every_output_is_kept() {
 }
 
 #[test]
-fn dense_weights_take_planes() {
-    let graph = fused(&Model::trace(Encoding::BF16, 2, Model::llama));
-    assert!(!graph.values().any(|value| matches!(graph[value].ty, Type::Quantised { .. })));
+fn f32_weights_take_planes_and_16_bit_ones_fine_integers() {
+    let precisions = |encoding: Encoding, options: &FuseOptions| -> Vec<Precision> {
+        let graph = fuse(&Model::trace(encoding, 1, Model::llama), options).unwrap();
+        let precision =
+            |value| if let Type::Quantised { precision, .. } = graph[value].ty { Some(precision) } else { None };
+        graph.values().filter_map(precision).collect()
+    };
+    let exact = FuseOptions { precision: Precision::Exact, ..OPTIONS };
+    assert_eq!([precisions(Encoding::F32, &OPTIONS), precisions(Encoding::BF16, &exact)], [[]; 2]);
+    assert_eq!(precisions(Encoding::BF16, &OPTIONS), [Precision::Fine; 5]);
 }
 
 #[test]
