@@ -44,8 +44,10 @@ pub const NO_SCORE: f32 = -two_to(30);
 pub const NO_BASE: f32 = two_to(29);
 /// From 1 to 2, `u² · CURVE[0] + CURVE[1]` is within 0.28% of 2^(u - 1), and stays between 1 and 2.
 pub const CURVE: [f32; 2] = [0.3318, 0.67];
-/// Added to a weight up to 1023, this makes an f16 whose low ten bits are the whole number.
-pub const WEIGHT_BIAS: f32 = 1024.0;
+/// Added to a weight of up to 1023 steps, this makes an f16 whose low ten bits are their number. Its exponent is then the only one
+/// that the matrix unit's integers may have (tt-isa-documentation, `MatrixUnit.md`).
+pub const WEIGHT_BIAS: f32 = 2.0;
+const WEIGHT_STEP: f32 = WEIGHT_BIAS / 1024.0;
 
 const EXPONENT: u32 = 0x7F80_0000;
 const FRACTION: u32 = 0x007F_FFFF;
@@ -209,7 +211,7 @@ pub fn key_unit<L: Lanes>(l: &mut L, stored: L::Value) -> L::Value {
     clamped(l, power, LEAST_UNIT, two_to(60))
 }
 
-/// The same for a stored scale. Also gives its logarithm to the base 2, within 0.008.
+/// The same for a stored scale, which it gives times the step of a weight. Also gives the scale's own logarithm to the base 2, within 0.008.
 #[inline(always)]
 pub fn value_scale<L: Lanes>(l: &mut L, stored: L::Value) -> [L::Value; 2] {
     let scale = clamped(l, stored, LEAST_SCALE, two_to(30));
@@ -220,7 +222,7 @@ pub fn value_scale<L: Lanes>(l: &mut L, stored: L::Value) -> [L::Value; 2] {
     let bits = l.unary(ToFloat, scale);
     let line = l.with(Mul, bits, two_to(-23));
     let line = l.with(Add, line, -127.0);
-    [scale, l.binary(Add, line, bow)]
+    [l.with(Mul, scale, WEIGHT_STEP), l.binary(Add, line, bow)]
 }
 
 /// 2^x within 0.29%, for x up to 100, and no less than 2^-100.

@@ -160,6 +160,8 @@ impl Tensix {
         let rows = match field(word, 17, 4) {
             0b0110 => {
                 let in_upper_half = thread.dst_row(0)? & 768 != 0 && self.configuration.of(thread)?.get(220)? & 8 == 0;
+                let base = thread.dst_row(0)?;
+                require!((base + place >= 256) == (base >= 256), "this ZEROACC's row number changes its half of Dst");
                 thread.apply_address_mode(field(word, 14, 3), true)?;
                 dst::rows(16 * place + if in_upper_half { 256 } else { 0 }, 16)?
             }
@@ -279,8 +281,11 @@ impl Tensix {
     /// sign and a magnitude, which saturates.
     fn add_integer_products(&mut self, a_row: usize, b_row: usize, rows: std::ops::Range<usize>, phase: u32) {
         let [a, b] = [0, 1].map(|which| &self.sources[which].banks[self.sources[which].matrix_bank]);
+        let is_hostile = self.hazards.is_some();
         let number = |value: u16, bits: u16| {
-            let magnitude = if value & 0x7C00 == 0 { 0 } else { i32::from(value & bits) };
+            // A card's result is unknown with any other exponent than 16, which ttsim ignores. Rows that nobody uses may have one.
+            let is_zero = value & 0x7C00 == 0 || is_hostile && value & 0x7C00 != 16 << 10;
+            let magnitude = if is_zero { 0 } else { i32::from(value & bits) };
             if value & 0x8000 == 0 { magnitude } else { -magnitude }
         };
         let (a_bits, b_bits) = (if phase & 1 != 0 { 0x1F } else { 0xE0 }, if phase & 2 != 0 { 0xF } else { 0x3F0 });

@@ -82,7 +82,8 @@ impl Tensix {
         let (skipped, row_bytes) = (skipped as usize, 16 * size);
         require!(skipped % row_bytes == 0, "the packer's input starts within a row");
         let rows = dst::rows((skipped / row_bytes + state.expect(180, 0x3F000, 0)? as usize) % 1024, row_count)?;
-        require!(size > 1 || columns == 16, "BFP8 is packed in whole rows");
+        require!(rows.start % 4 + row_count <= 4, "the packer reads only within four aligned rows at a time");
+        require!(size == 4 || columns == 16, "narrow values are packed in whole rows");
         let [exponent_address, address] = match self.pack_address {
             Some(addresses) => addresses.map(|address| address as u64),
             None => {
@@ -90,6 +91,7 @@ impl Tensix {
                 require!(unused == 0, "the packer's output Z and W counters must be zero");
                 state.expect(17, 0x3FFFF, 0)?;
                 let offset = output[1].times("packer output Y", || Ok(state.get(14)? >> 16))?;
+                require!(offset % 16 == 0, "the packer's output starts within a line of L1");
                 let start = u64::from(state.get(69)?.wrapping_add(1 + offset / 16)) * 16;
                 [start, start + if size == 1 { 16 * u64::from(state.get(68)? >> 16) } else { 0 }]
             }

@@ -80,7 +80,7 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
     let volume = || Ok(plane()?.wrapping_mul(field(state.get(base + 1)?, 16, 8).max(1)));
     // ttsim takes more bits than the ISA's `UNPACR_Regular.md` gives a card.
     require!(last < 8192 / bits.div_ceil(8) as u32, "the unpacker's X counter wraps before {last}");
-    require!(input[1..].iter().all(|it| it.fits_a_byte()), "an unpacker takes only 8 bits of its Y, Z and W counters");
+    require!(input[1].fits_a_byte(), "an unpacker takes only 8 bits of its Y counter");
     let skipped = u64::from(first)
         + u64::from(input[1].times("unpacker Y", line)?)
         + u64::from(input[2].times("unpacker Z", plane)?)
@@ -88,6 +88,8 @@ fn describe(thread: &Thread, state: State, unpacker: usize) -> Result<Job, Refus
     let offset = if is_a { state.get(92)? & 0xFFFF } else { 0 };
     let mut start = u64::from(state.get(base + 12)?.wrapping_add(offset + 1)) * 16;
     let count = (last - first + 1) as usize;
+    require!(!to_dst || count.is_multiple_of(16), "an unpack to Dst must fill its rows");
+    require!(bits != 2 || count.is_multiple_of(2), "BFP2 is unpacked in pairs");
     require!((skipped * bits as u64).is_multiple_of(128), "the unpacker's source is not aligned to 16 bytes");
     let exponents =
         (format == BFP8 && flags & 0x100 == 0).then(|| span("L1", L1_BYTES, start + skipped / 16, count.div_ceil(16)));
