@@ -10,7 +10,7 @@ use vttc_isa::{Alu, Condition, Reg};
 use super::walker::{A, B, branch_if_leader, multicast};
 use super::{Layout, pump, table};
 use crate::lower::FIRST_LANE_REGISTER;
-use crate::lower::core::{COMMAND, Core, ECHO, OVERLAY, T0, T1};
+use crate::lower::core::{COMMAND, Core, OVERLAY, T0, T1};
 use crate::lower::noc;
 
 const ZERO: Reg = Reg::ZERO;
@@ -74,7 +74,7 @@ fn invalidate(core: &mut Core) {
     core.asm.constant(T1, REGISTERS);
     core.asm.constant(T0, CACHES);
     core.asm.store(T0, T1, 4 * INVALIDATE_CODE as i32);
-    // Three more stores push that one out of the store queue, and a load from the same unit is answered after it.
-    (0..3).for_each(|_| core.asm.store(ZERO, ZERO, ECHO));
+    // The fence sends that store on its way, and a load from the same unit is answered after it.
+    core.asm.fence();
     core.load_and_use(T1, 0);
 }
