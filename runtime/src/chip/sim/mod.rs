@@ -70,7 +70,6 @@ fn open_library(path: &Path, chips: usize, banks: usize) -> Result<Vec<Box<dyn C
     let start = |(chip, host)| {
         let board = SimulatedBoard { process: process.clone(), chip, aimed_at: [None; 2 + LARGE_WINDOWS] };
         board.expose(0, HOST_BASE, chip * HOST_MEMORY_BYTES as u64)?;
-        board.expose(1, SHARED_BASE, COMMON_MEMORY as u64)?;
         let mut windows = Windows::new(board);
         let telemetry = Telemetry::find(&mut windows)?;
         let host = HostMemory { words: Box::new(host), noc_address: THROUGH_IATU + HOST_BASE };
@@ -168,6 +167,7 @@ impl Board for SimulatedBoard {
     }
 
     fn shared_memory(&mut self) -> Result<u64, ChipError> {
+        self.expose(1, SHARED_BASE, COMMON_MEMORY as u64)?;
         self.process().simulator.clear_common_memory();
         Ok(THROUGH_IATU + SHARED_BASE)
     }
