@@ -27,7 +27,7 @@ const HEADER_BYTES: usize = 136;
 const STEPS: usize = 8;
 
 static GOOD: LazyLock<Plan> = LazyLock::new(|| {
-    let model = vttc_frontend::open_gguf_bytes(vttc_fuzz::tiny("qwen35moe-f32").gguf().to_bytes()).unwrap();
+    let model = vttc_frontend::open_gguf_bytes(vttc_fuzz::tiny("qwen35moe-q4_k_m").gguf().to_bytes()).unwrap();
     let (mut compiled, file) = (vttc_fuzz::compile(&model, 2).unwrap(), tempfile::tempfile().unwrap());
     compiled.notes.graphs.clear();
     compiled.sections.notes = serde_json::to_vec(&compiled.notes).unwrap();
