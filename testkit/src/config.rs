@@ -184,7 +184,7 @@ impl Config {
         keys
     }
 
-    fn shapes(&self) -> Vec<(String, Vec<usize>)> {
+    pub(crate) fn shapes(&self) -> Vec<(String, Vec<usize>)> {
         let table = vec![self.hidden, self.vocabulary];
         let mut shapes = vec![("token_embd.weight".into(), table.clone())];
         for block in 0..self.all_blocks() {

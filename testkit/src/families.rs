@@ -16,7 +16,6 @@ pub enum Family {
     /// Its first block is dense, as is DeepSeek's.
     Glm4Moe,
     DeepSeek2(Latent),
-    /// Its blocks are Mamba-2, experts and attention, in turn.
     Nemotron(Mamba),
 }
 
@@ -28,6 +27,8 @@ pub struct Latent {
     pub rank: usize,
     pub turning: usize,
     pub value_dim: usize,
+    /// Of the first block's dense network, if it is not as wide as an expert.
+    pub dense_width: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +37,14 @@ pub struct Mamba {
     pub head_dim: usize,
     pub groups: usize,
     pub state_dim: usize,
+    /// A letter for each block, over and over: M for Mamba-2, E for experts and * for attention.
+    pub pattern: &'static str,
+}
+
+impl Mamba {
+    fn kind(self, block: usize) -> u8 {
+        self.pattern.as_bytes()[block % self.pattern.len()]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -106,6 +115,7 @@ impl Config {
             Family::Glm4Moe => self.late_experts_settings(),
             Family::DeepSeek2(latent) => {
                 let sizes = [
+                    ("feed_forward_length", latent.dense_width.unwrap_or(self.feed_forward)),
                     ("attention.q_lora_rank", latent.query_rank),
                     ("attention.kv_lora_rank", latent.rank),
                     ("attention.key_length", latent.rank + latent.turning),
@@ -123,8 +133,14 @@ impl Config {
                 keys
             }
             Family::Nemotron(mamba) => vec![
-                ("feed_forward_length", self.each_block(|block| [0, self.feed_forward, 0][block % 3])),
-                ("attention.head_count_kv", self.each_block(|block| [0, 0, self.kv_heads][block % 3])),
+                (
+                    "feed_forward_length",
+                    self.each_block(|block| self.feed_forward * usize::from(mamba.kind(block) == b'E')),
+                ),
+                (
+                    "attention.head_count_kv",
+                    self.each_block(|block| self.kv_heads * usize::from(mamba.kind(block) == b'*')),
+                ),
                 ("attention.layer_norm_epsilon", self.epsilon.into()),
                 ("expert_shared_feed_forward_length", (2 * self.feed_forward).into()),
                 ("expert_weights_norm", true.into()),

@@ -169,9 +169,9 @@ fn families() -> Vec<Config> {
         ..of(family, name, seed)
     };
     // GLM-4.7-Flash's sizes, and with YaRN smaller ones.
-    let flash = Latent { query_rank: 256, rank: 512, turning: 64, value_dim: 256 };
-    let small = Latent { query_rank: 64, rank: 96, turning: 32, value_dim: 32 };
-    let mamba = Mamba { heads: 4, head_dim: 64, groups: 2, state_dim: 32 };
+    let flash = Latent { query_rank: 256, rank: 512, turning: 64, value_dim: 256, dense_width: None };
+    let small = Latent { query_rank: 64, rank: 96, turning: 32, value_dim: 32, dense_width: None };
+    let mamba = Mamba { heads: 4, head_dim: 64, groups: 2, state_dim: 32, pattern: "ME*" };
     let short_yarn = Scaling::Yarn { factor: 16.0, original_context: 8 };
     vec![
         Config { blocks: 1, tied: true, ..mixture(Family::Granite, "granitemoe-f32", 17, "refact") },

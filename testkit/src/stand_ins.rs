@@ -2,12 +2,13 @@
 
 mod mixes;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use vttc_ir::Encoding;
 
 use self::mixes::Mix;
-use crate::{Architecture, Config, DeltaNet, Experts, Family, Gemma4, Scaling};
+use crate::{Architecture, Config, DeltaNet, Experts, Family, Gemma4, Latent, Mamba, Scaling};
 
 impl Config {
     /// The models behind the manual's figures, each with the weight types of its published file.
@@ -18,7 +19,7 @@ impl Config {
         let qwen_27b = qwen35(48, None, [64, 5120, 17408, 24, 4, 256, 248_320]);
         let qwen_30b = Config { tied: false, ..qwen3([48, 2048, 768, 32, 4, 128, 151_936]) };
         let gemma3 = Config { tied: true, ..sized("gemma3-f32", [62, 5376, 21504, 32, 16, 128, 262_144]) };
-        let all: [(&str, Mix, Config); 16] = [
+        let all: [(&str, Mix, Config); 18] = [
             ("llama3-8b-q4_k_m", mixes::q4_k_m, llama_8b.clone()),
             ("llama3-8b-bf16", |_, _, _| Encoding::BF16, llama_8b),
             ("llama3-70b-q4_k_m", mixes::llama_70b, llama([80, 8192, 28672, 64, 8, 128, 128_256])),
@@ -39,17 +40,19 @@ impl Config {
             ("gemma3-27b-q4_k_m", mixes::q4_k_m, Config { window: Some(1024), ..gemma3 }),
             ("gemma4-31b-q4_k_m", mixes::gemma4, gemma4(None, [60, 5376, 21504, 32, 4, 512, 262_144])),
             ("gemma4-26b-a4b-q4_k_m", mixes::gemma4, gemma4(Some(2112), [30, 2816, 704, 16, 2, 512, 262_144])),
+            ("glm-4.7-flash-q4_k_m", mixes::q4_k_m, glm_flash()),
+            ("nemotron-30b-a3b-q4_k_m", mixes::q4_k_m, nemotron_nano()),
         ];
         all.map(|(name, mix, shape)| quantised(name, mix, shape)).into()
     }
 }
 
 fn quantised(name: &str, mix: Mix, shape: Config) -> Config {
-    let model = shape.clone();
+    let (model, shapes) = (shape.clone(), BTreeMap::from_iter(shape.reshaped(shape.shapes())));
     let encoding = move |tensor: &str, _| {
+        let has_short_rows = !shapes[tensor][0].is_multiple_of(256);
         let tensor = tensor.trim_end_matches(".weight");
         let (block, role) = tensor.strip_prefix("blk.").and_then(|rest| rest.split_once('.')).unwrap_or(("0", tensor));
-        let has_short_rows = role.starts_with("ffn_down") && !model.feed_forward.is_multiple_of(256);
         match mix(&model, role, block.parse().expect("blocks are numbered")) {
             // As llama-quantize falls back.
             Encoding::Q4_K if has_short_rows => Encoding::Q5_0,
@@ -79,6 +82,27 @@ fn gpt_oss(blocks: usize, experts: usize) -> Config {
         window: Some(128),
         scaling: Scaling::Yarn { factor: 32.0, original_context: 4096 },
         ..sized("gpt-oss-f32", [blocks, 2880, 2880, 64, 8, 64, 201_088])
+    }
+}
+
+fn glm_flash() -> Config {
+    let latent = Latent { query_rank: 768, rank: 512, turning: 64, value_dim: 256, dense_width: Some(10240) };
+    Config {
+        architecture: Architecture::Family(Family::DeepSeek2(latent)),
+        experts: Some(Experts::new(4, 64)),
+        tied: false,
+        ..sized("deepseek2-q4_k_m", [47, 2048, 1536, 20, 1, 256, 154_880])
+    }
+}
+
+fn nemotron_nano() -> Config {
+    let pattern = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME";
+    let mamba = Mamba { heads: 64, head_dim: 64, groups: 8, state_dim: 128, pattern };
+    Config {
+        architecture: Architecture::Family(Family::Nemotron(mamba)),
+        experts: Some(Experts::new(6, 128)),
+        tied: false,
+        ..sized("nemotron-f32", [pattern.len(), 2688, 1856, 32, 2, 128, 131_072])
     }
 }
 

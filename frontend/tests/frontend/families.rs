@@ -62,7 +62,7 @@ fn granite_may_do_without_rope() {
 
 #[test]
 fn deepseeks_small_models_make_their_queries_with_one_matrix() {
-    let lite = Latent { query_rank: 0, rank: 96, turning: 32, value_dim: 32 };
+    let lite = Latent { query_rank: 0, rank: 96, turning: 32, value_dim: 32, dense_width: None };
     let config =
         Config { architecture: Architecture::Family(Family::DeepSeek2(lite)), ..Config::preset("deepseek2-f32") };
     let model = open(&config.gguf()).unwrap();

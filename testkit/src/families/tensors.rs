@@ -86,7 +86,7 @@ impl Config {
                 block.biases(&ATTENTION[..3]);
                 // A real model has these in all blocks or in none.
                 block.weights(&["attn_q_norm", "attn_k_norm"][..2 * (block.index % 2)], &[head_dim]);
-                self.reshape_late_experts(block);
+                self.reshape_late_experts(block, None);
             }
             Family::DeepSeek2(latent) => self.reshape_deepseek(latent, block),
             Family::Nemotron(mamba) => self.reshape_nemotron(mamba, block),
@@ -102,10 +102,10 @@ impl Config {
         self.experts.expect("this family has experts").count
     }
 
-    fn reshape_late_experts(&self, block: &mut Block) {
+    fn reshape_late_experts(&self, block: &mut Block, dense_width: Option<usize>) {
         if block.index == 0 {
             block.remove(&EXPERTS);
-            return block.gated("", self.hidden, self.feed_forward);
+            return block.gated("", self.hidden, dense_width.unwrap_or(self.feed_forward));
         }
         block.gated("_shexp", self.hidden, self.feed_forward);
         block.set("exp_probs_b.bias", &[self.expert_count()]);
@@ -125,20 +125,20 @@ impl Config {
         block.weights(&["attn_k_b"], &[head_dim - latent.turning, latent.rank, heads]);
         block.weights(&["attn_v_b"], &[latent.rank, latent.value_dim, heads]);
         block.weights(&["attn_output"], &[heads * latent.value_dim, hidden]);
-        self.reshape_late_experts(block);
+        self.reshape_late_experts(block, latent.dense_width);
     }
 
     fn reshape_nemotron(&self, mamba: Mamba, block: &mut Block) {
-        let (hidden, kind) = (self.hidden, block.index % 3);
+        let (hidden, kind) = (self.hidden, mamba.kind(block.index));
         block.remove(&["ffn_norm"]);
-        block.remove(if kind == 1 { &["ffn_gate_exps"] } else { &EXPERTS });
-        block.remove(if kind == 2 { &[] } else { &ATTENTION });
-        if kind == 1 {
+        block.remove(if kind == b'E' { &["ffn_gate_exps"] } else { &EXPERTS });
+        block.remove(if kind == b'*' { &[] } else { &ATTENTION });
+        if kind == b'E' {
             block.gated("_shexp", hidden, 2 * self.feed_forward);
             block.remove(&["ffn_gate_shexp"]);
             block.set("exp_probs_b.bias", &[self.expert_count()]);
         }
-        if kind == 0 {
+        if kind == b'M' {
             let inner = mamba.heads * mamba.head_dim;
             let channels = inner + 2 * mamba.groups * mamba.state_dim;
             block.weights(&["ssm_in"], &[hidden, inner + channels + mamba.heads]);
