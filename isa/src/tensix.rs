@@ -114,6 +114,9 @@ pub const SFPU: u32 = 0x800;
 pub const BOTH_BANKS: u32 = 0x180;
 /// Has a STALLWAIT or a SEMWAIT hold back every kind of instruction.
 pub const BLOCK_ALL: u32 = 0x1FF;
+/// These let other instructions go on, up to the first UNPACR, or the first WRCFG or SETC16.
+pub const BLOCK_UNPACKERS: u32 = 0x8;
+pub const BLOCK_CONFIGURATION: u32 = 0x80;
 
 /// What a SEMWAIT waits for: while its semaphore is zero, or while that is at its maximum.
 pub const WHILE_ZERO: u32 = 1;

@@ -221,10 +221,10 @@ impl Built {
 
     /// Whether it has work for TRISC1 alone.
     pub(crate) fn relays(&self) -> bool {
-        self.routine
-            .statements
-            .iter()
-            .any(|step| matches!(step, Statement::StartRelay { .. } | Statement::StartSweep { .. }))
+        self.routine.statements.iter().any(|step| match step {
+            Statement::Multiply(multiply) => multiply.look_up.is_some(),
+            _ => matches!(step, Statement::StartRelay { .. } | Statement::StartSweep { .. }),
+        })
     }
 
     /// The form that the host runs. The product has none: its twin is in the runtime.

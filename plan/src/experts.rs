@@ -5,15 +5,15 @@
 //! half their f32 weights.
 //!
 //! A *group* is some choices of one expert, which are multiplied together. Quantised activations have a row of records
-//! for each group. In a trace of one row, each choice is a group. In a wide trace, each expert's groups are taken two at a
-//! time, as *pairs*, and its last pair may have just one. Any trace of several rows makes a *table* of its groups:
+//! for each group. In a trace of one row, each choice is a group. In a wide trace, each expert's groups are taken four at a
+//! time, as *bunches*, and its last bunch may have fewer. Any trace of several rows makes a *table* of its groups:
 //!
 //! | Words | Hold |
 //! |---|---|
-//! | 4 | How many groups there are, how many octets they fill, and how many pairs they make |
+//! | 4 | How many groups there are, how many octets they fill, and how many bunches they make |
 //! | 4 for each group, and for one more | A [`Group`] |
 //! | 1 for each octet | Its group |
-//! | 1 for each pair, and for one more | Its first group |
+//! | 1 for each bunch, and for one more | Its first group |
 //! | 1 for each choice | The *members*: the choices in the order of their groups |
 
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,7 @@ use crate::activations::{MAX_TOKENS, OCTET};
 
 pub const MAX_EXPERTS: u32 = 1024;
 pub const MAX_CHOSEN: u32 = 32;
+pub const BUNCH_GROUPS: u32 = 4;
 /// The rows whose routes share a record.
 pub const ROUTES_IN_RECORD: u32 = 16;
 /// The name of the programs that make routes.
@@ -55,14 +56,14 @@ impl Mixture {
     /// Offsets in the table.
     pub const GROUP_COUNT: u32 = 0;
     pub const OCTET_COUNT: u32 = 4;
-    pub const PAIR_COUNT: u32 = 8;
+    pub const BUNCH_COUNT: u32 = 8;
     pub const GROUPS: u32 = 16;
 
     pub fn has_table(self) -> bool {
         self.group_size > 1
     }
 
-    pub fn has_pairs(self) -> bool {
+    pub fn has_bunches(self) -> bool {
         self.has_table() && self.rows > MAX_TOKENS
     }
 
@@ -84,8 +85,8 @@ impl Mixture {
         self.most_parts(self.group_size.min(OCTET))
     }
 
-    pub fn most_pairs(self) -> u32 {
-        self.most_parts(2 * self.group_size)
+    pub fn most_bunches(self) -> u32 {
+        self.most_parts(BUNCH_GROUPS * self.group_size)
     }
 
     /// Where the table has each octet's group.
@@ -93,12 +94,12 @@ impl Mixture {
         Self::GROUPS + (self.most_groups() + 1) * size_of::<Group>() as u32
     }
 
-    pub fn pairs_offset(self) -> u32 {
+    pub fn bunches_offset(self) -> u32 {
         self.octets_offset() + 4 * self.most_octets()
     }
 
     pub fn members_offset(self) -> u32 {
-        self.pairs_offset() + if self.has_pairs() { 4 * (self.most_pairs() + 1) } else { 0 }
+        self.bunches_offset() + if self.has_bunches() { 4 * (self.most_bunches() + 1) } else { 0 }
     }
 
     pub fn table_bytes(self) -> u32 {

@@ -54,12 +54,14 @@ fn biases_and_rows_that_end_inside_a_tile() {
 }
 
 /// The experts get from a few rows to three groups. A pre-pass then goes through a whole band, whose last tile may be short.
+/// With 2560 columns, L1 holds only two groups' activations at a time.
 #[test]
-fn a_wide_step_takes_its_groups_in_pairs() {
+fn a_wide_step_takes_its_groups_in_bunches() {
     let biased = Experts { biased: true, ..Experts::new(2, 5) };
     for (config, prompt) in [
         (mixture(Experts::new(2, 3), [512, 256], &[Q4_K, Q6_K, Q5_K]), 110),
         (mixture(biased, [288, 160], &[MXFP4, Q5_0, Q8_0]), 67),
+        (mixture(Experts::new(2, 2), [2560, 96], &[Q4_0]), 70),
         (mixture(Experts::new(5, 70), [64, 32], &[Q4_0]), 67),
     ] {
         let sandbox = sandbox(&config.gguf());

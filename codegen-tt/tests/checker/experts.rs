@@ -53,7 +53,7 @@ fn no_table_names_what_is_not_there() {
 }
 
 #[test]
-fn pairs_and_wide_products_cannot_both_have_the_top_of_l1() {
+fn bunches_and_wide_products_cannot_both_have_the_top_of_l1() {
     let config = Config { blocks: 1, ..Config::preset("qwen3moe-q4_k_m") };
     let options = Options { cores: 4, context: Context::Positions(64), ..Options::default() };
     let mut sections = crate::compile(&config.gguf(), &options).1.unwrap().sections;

@@ -41,6 +41,10 @@ impl Dst {
         &mut self.words[row]
     }
 
+    pub fn has_cleared(&self, rows: Range<usize>) -> bool {
+        self.cleared[rows].contains(&true)
+    }
+
     pub fn clear(&mut self, rows: Range<usize>) {
         self.cleared[rows].fill(true);
     }

@@ -141,6 +141,11 @@ impl Tensix {
                 self.held_pack.is_none_or(|held| held.1 != address / 256),
                 "the SFPU uses a half of Dst in the middle of the packer's run; pack after the last store"
             );
+            require!(
+                !(self.arithmetic && self.dst.has_cleared(rows.clone())),
+                "the SFPU uses rows of Dst from {} on, which are undefined from a ZEROACC until another unit writes them",
+                rows.start
+            );
             let issued = hazards.issue(index, Unit::Vector);
             hazards.use_dst(issued, rows.clone(), stores)?;
         }

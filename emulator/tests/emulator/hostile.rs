@@ -200,7 +200,7 @@ fn the_rules_of_a_card_are_reported() {
     fn multicast(control: u32) -> Request {
         Request::multicast(LEADER, SHARED, [LEADER, tile(2, 2)], SHARED, 64).with(28, control)
     }
-    let cases: [Case; 16] = [
+    let cases: [Case; 17] = [
         (|asm| asm.load(A, 0x1C), "the firmware overwrites"),
         (|asm| asm.send(NOC0, multicast(0x81B2)).send(NOC0, multicast(0x81B2).with(12, DATA)), "without linking them"),
         (
@@ -209,6 +209,7 @@ fn the_rules_of_a_card_are_reported() {
         ),
         (|asm| asm.vector_store(0, 256).tensix(0x10, 0xC_0000), "ZEROACC in the same clock"),
         (|asm| asm.tensix(0x10, 0xC_0000).vector_store(0, 256), "ZEROACC in the same clock"),
+        (|asm| asm.tensix(0x10, 0xC_0000).stall(0x10).vector_load(0, 8), "undefined from a ZEROACC"),
         (|asm| sources(asm).vector_load(0, 0), "from the Matrix to the Vector"),
         (|asm| sources(asm).aim_at_dst(DATA, 64, 16).unpack(0, false), "unpack to Dst needs a STALLWAIT"),
         (|asm| sources(asm.set(0xFFB1_2240, 1)), "clock may be gated"),

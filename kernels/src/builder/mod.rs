@@ -68,6 +68,8 @@ pub enum Statement {
         operands: [S; 2],
         staging: u32,
     },
+    /// No more tiles follow.
+    EndRelay,
     FinishRelay,
     // These are for attention over the integer cache, which has a twin too.
     /// The addresses are those of the item's room and of the block's buffer.
@@ -80,6 +82,11 @@ pub enum Statement {
         bundle: S,
     },
     EndSweep(Sweep),
+    /// For a dense product in a wide step, which has a twin too. The operands are the address of the rows, and their number.
+    DenseRun {
+        run: crate::lower::dense::Run,
+        operands: [S; 2],
+    },
     Wide(crate::lower::wide::Step),
     /// For an exchange, which has a twin too.
     Far(crate::lower::far::Step),
@@ -96,6 +103,8 @@ pub struct Multiply {
     pub tokens: u32,
     pub digits: u32,
     pub passes: Vec<Pass>,
+    /// With this it makes its sheets itself, and no temporary may be alive.
+    pub look_up: Option<crate::lower::look_up::LookUp>,
 }
 
 #[derive(Clone, Debug)]

@@ -60,6 +60,7 @@ impl Item<'_> {
             self,
             Item::Other(
                 Statement::Multiply(_)
+                    | Statement::DenseRun { .. }
                     | Statement::StartRelay { .. }
                     | Statement::StartSweep { .. }
                     | Statement::Wide(_)

@@ -12,6 +12,7 @@ use vttc_plan::lane::V;
 use super::Word;
 use super::core::{Core, ONES, PUSH, T0, T1};
 use super::expand::Item;
+use super::look_up::LookUp;
 use super::registers::{BITS, ZERO};
 use super::units::*;
 use crate::builder::{Multiply, Pass, Source};
@@ -21,6 +22,8 @@ use crate::builder::{Multiply, Pass, Source};
 #[derive(Default)]
 pub struct Background {
     words: std::vec::IntoIter<u32>,
+    /// How many of those wait until the sums are needed.
+    held: usize,
     /// The items left until the sums are needed.
     items: usize,
 }
@@ -30,23 +33,32 @@ impl Background {
     pub fn start(core: &mut Core, multiply: &Multiply, operands: [Word; 3], following: &[Item]) -> Background {
         let quads = quads(multiply);
         clear_sums(core, &quads);
-        aim_unpackers(core, multiply, operands);
         let arena = Bump::new();
         let mut aside = Core::new(Asm::new(&arena));
         aside.busy = 0;
-        passes(&mut aside, multiply, operands[0]);
+        let mut last = Core::new(Asm::new(&arena));
+        if let Some(look_up) = multiply.look_up {
+            look_up.start(core, &multiply.passes, [operands[0], operands[1]]);
+            LookUp::go_on(&mut aside);
+            LookUp::finish(&mut last);
+        } else {
+            aim_unpackers(core, multiply, operands);
+            passes(&mut aside, multiply, operands[0]);
+        }
         core.in_l1 |= UNPACKERS;
         let is_sum = |vector: &V| quads.contains(&((2 * u32::from(vector.0)) & !3));
         let is_independent = |item: &&Item| {
             matches!(item, Item::Vector { .. } | Item::Transpose { .. })
                 && !item.reads().iter().chain(item.writes()).any(is_sum)
         };
-        Background { words: aside.asm.finish().into_iter(), items: following.iter().take_while(is_independent).count() }
+        let (last, items) = (last.asm.finish(), following.iter().take_while(is_independent).count());
+        Background { held: last.len(), words: [aside.asm.finish(), last].concat().into_iter(), items }
     }
 
     /// Issues the share that goes before the next item.
     pub fn advance(&mut self, core: &mut Core) {
-        let share = self.words.len().div_ceil(self.items + 1);
+        let ready = self.words.len() - if self.items > 0 { self.held } else { 0 };
+        let share = ready.div_ceil(self.items + 1);
         self.words.by_ref().take(share).for_each(|word| core.asm.word(word));
         self.items = self.items.saturating_sub(1);
     }

@@ -2,11 +2,13 @@
 
 pub mod attend;
 pub mod core;
+pub mod dense;
 mod digits;
 mod errand;
 mod expand;
 pub mod far;
 mod feed;
+pub mod look_up;
 mod matrix;
 mod mul_add;
 pub mod noc;
@@ -102,6 +104,13 @@ fn lower_as(routine: &Routine, shapes: &[Shape], arena: &Bump, reordered: bool) 
                 vectors.forget_cells(&mut core);
                 let operands = [multiply.tile, multiply.activations, multiply.octet].map(word);
                 background = Background::start(&mut core, multiply, operands, &items[position + 1..]);
+                if multiply.look_up.is_some() {
+                    vectors.take_back(&mut core);
+                }
+            }
+            Item::Other(Statement::DenseRun { run, operands }) => {
+                vectors.forget_all(&mut core);
+                run.lower(&mut core, operands.map(word));
             }
             Item::Other(Statement::Lane(Inst::Read(_) | Inst::Write(_))) => {
                 noc::transfer(&mut core, &items[..=position], shapes, &word, None)
@@ -172,12 +181,15 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, traff
         Statement::PrepareRelay(eights_at) => feeder::prepare(core, *eights_at),
         Statement::StartRelay { relay, tiles } => feeder::start(core, *relay, word(*tiles)),
         Statement::RelayTile { relay, operands, staging } => feeder::tile(core, *relay, operands.map(word), *staging),
+        Statement::EndRelay => feeder::end(core),
         Statement::FinishRelay => feeder::finish(core),
         Statement::StartSweep { sweep, addresses } => attend::feeder::start(core, *sweep, addresses.map(word)),
         Statement::FeedSweep { sweep, bundle } => attend::feeder::feed(core, *sweep, word(*bundle)),
         Statement::EndSweep(sweep) => attend::feeder::end(core, *sweep),
         Statement::StartErrand | Statement::EndErrand => unreachable!("these depend on the items between them"),
-        Statement::Multiply(_) | Statement::Wide(_) => unreachable!("these need the vectors' registers"),
+        Statement::Multiply(_) | Statement::DenseRun { .. } | Statement::Wide(_) => {
+            unreachable!("these need the vectors' registers")
+        }
         Statement::Lane(inst) => match *inst {
             Inst::Scalar { op, to, a, b } => {
                 let a = core.in_register(word(a), T0);

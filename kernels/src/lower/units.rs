@@ -142,11 +142,29 @@ impl Core<'_> {
     pub fn scatter(&mut self, address: Setting, pieces: impl Iterator<Item = (u32, u32, u32)>) {
         let settings = [(A_ADDRESS, address), (A_DESTINATION, Setting::Value(64))];
         self.configure(UNPACKERS | MATRIX, &settings);
-        for (first, rows, to) in pieces {
-            self.asm.tensix(SETADCXX.with([UNPACKER_A, 16 * first, 16 * (first + rows) - 1]));
-            self.asm.tensix(SETADC.with([UNPACKER_A, 1, Y, to]));
-            self.asm.tensix(UNPACR.with([0, 0, 0, 1, 0, 1]));
-        }
+        pieces.for_each(|(first, rows, to)| self.fetch_piece(first, rows, to));
+        self.end_pieces();
+    }
+
+    /// After [`Core::scatter`], fetches one more piece while the SFPU goes on with other rows. It must lie within 64 aligned rows
+    /// there. The caller waits for it, and at last calls [`Core::end_fetches_beside`].
+    pub fn fetch_beside(&mut self, first: u32, rows: u32, to: u32) {
+        self.asm.tensix(SETADC.with([UNPACKER_A, 0, Z, first / 64]));
+        self.fetch_piece(first % 64, rows, to);
+    }
+
+    pub fn end_fetches_beside(&mut self) {
+        self.asm.tensix(SETADC.with([UNPACKER_A, 0, Z, 0]));
+        self.end_pieces();
+    }
+
+    fn fetch_piece(&mut self, first: u32, rows: u32, to: u32) {
+        self.asm.tensix(SETADCXX.with([UNPACKER_A, 16 * first, 16 * (first + rows) - 1]));
+        self.asm.tensix(SETADC.with([UNPACKER_A, 1, Y, to]));
+        self.asm.tensix(UNPACR.with([0, 0, 0, 1, 0, 1]));
+    }
+
+    fn end_pieces(&mut self) {
         self.asm.tensix(SETADC.with([UNPACKER_A, 1, Y, 0]));
         self.busy |= UNPACKERS;
         self.in_l1 |= UNPACKERS;

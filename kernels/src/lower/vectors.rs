@@ -140,14 +140,22 @@ impl Vectors {
     }
 }
 
+/// Adding -0 leaves the sign of a zero product alone.
+pub fn multiplication(to: u32, a: u32, b: u32) -> Tensix {
+    SFPMAD.with([to, a, b, ZERO, NEGATE_ADDEND])
+}
+
+pub fn sum(to: u32, a: u32, b: u32) -> Tensix {
+    SFPMAD.with([to, a, ONE, b, 0])
+}
+
 fn three_address(core: &mut Core, op: VectorOp, d: u32, [a, b, c]: [u32; 3]) {
     use VectorOp::*;
     let right = |bits: u8| u32::from(bits).wrapping_neg() & 0xFFF;
     match op {
-        Add => core.slow(SFPMAD.with([d, a, ONE, b, 0]), d, [a, b, c]),
+        Add => core.slow(sum(d, a, b), d, [a, b, c]),
         Sub => core.slow(SFPMAD.with([d, a, ONE, b, NEGATE_ADDEND]), d, [a, b, c]),
-        // Adding -0 leaves the sign of a zero product alone.
-        Mul => core.slow(SFPMAD.with([d, a, b, ZERO, NEGATE_ADDEND]), d, [a, b, c]),
+        Mul => core.slow(multiplication(d, a, b), d, [a, b, c]),
         ExactMulAdd | FusedMulAdd => core.slow(SFPMAD.with([d, a, b, c, 0]), d, [a, b, c]),
         And => core.hasty(SFPAND.with([d, a, b, 1]), &[a, b]),
         Or => core.hasty(SFPOR.with([d, a, b, 1]), &[a, b]),

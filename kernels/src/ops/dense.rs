@@ -3,6 +3,8 @@
 //! It takes those rows in *batches*, whose sums stay in Dst, and the columns in *stretches*, each of which is read while the
 //! one before is multiplied.
 
+use std::array::from_fn;
+
 use vttc_ir::Encoding;
 use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::Addend;
@@ -11,14 +13,16 @@ use vttc_plan::lane::{self, Floats, Shortcut};
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::product::{ADDEND, WEIGHTS, addend_operand};
-use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
+use crate::builder::{Builder, Cells, IntoScalar, Scalar, Statement, Vector};
 use crate::layout::{GROUP_ROWS, Layout, Role};
+use crate::lower::dense::Run;
 use crate::ops::common::limits;
+use crate::ops::common::packed::Packed;
 use crate::ops::common::plane::{self, Plane};
 use crate::{Cost, Items, Kernel, Operand, PromptStep, RESULT, Records, RowSet, Timing, X};
 
 /// For each row of a prompt.
-const CLOCKS_PER_WEIGHT: f64 = 0.15;
+const CLOCKS_PER_WEIGHT: f64 = 0.14;
 const BATCH_ROWS: usize = 16;
 /// Reading a batch's weights into Dst takes about as long as multiplying this many rows by them.
 const BATCH_COST_IN_ROWS: usize = 2;
@@ -100,22 +104,31 @@ impl Kernel for Dense {
         let cells =
             [8 * GROUP_ROWS, 8 * self.tokens.min(4), GROUP_ROWS * self.batch_rows()].map(|count| b.cells(count));
         if self.tokens == 1 {
-            return self.batch(b, group, [0u32, 1, 1].map(|word| word.scalar(b)), buffers, cells);
+            let rows @ [_, one] = [0u32, 1].map(|word| word.scalar(b));
+            self.read_x(b, rows, 0u32.scalar(b), buffers[1]);
+            self.batch(b, group, rows, one, buffers, cells);
+            self.output(b, group, rows, cells, Packed::new(b, 4));
+            return b.wait();
         }
-        let rows = b.row_count(self.row_set);
+        let (rows, packed) = (b.row_count(self.row_set), Packed::new(b, 4));
         let shares = ((rows + (LEAST_SHARE - 1)) / LEAST_SHARE).min(self.shares());
         let (first, end) = (b.variable(rows * share / shares), (rows * (share + 1u32) / shares).min(rows));
         let reads = if self.keeps_weights() { b.variable(1u32) } else { 1u32.scalar(b) };
+        let next_batch = || [first, (end - first).min(BATCH_ROWS)];
         b.when(first.less(end), || {
+            self.read_x(b, next_batch(), 0u32.scalar(b), buffers[1]);
             b.repeat(|| {
-                let batches = (end - first + (BATCH_ROWS - 1)) / BATCH_ROWS;
-                let rows = (end - first + batches - 1u32) / batches;
-                self.batch(b, group, [first, rows, reads], buffers, cells);
-                first.increase(rows);
-                match self.keeps_weights() {
-                    true => reads.set(0u32),
-                    false => b.when(first.less(end), || self.read_weights(b, group, 0u32.scalar(b), buffers[0])),
-                }
+                let rows = next_batch().map(|scalar| b.variable(scalar));
+                self.batch(b, group, rows, reads, buffers, cells);
+                first.increase(BATCH_ROWS);
+                b.when(first.less(end), || {
+                    match self.keeps_weights() {
+                        true => reads.set(0u32),
+                        false => self.read_weights(b, group, 0u32.scalar(b), buffers[0]),
+                    }
+                    b.errand(|| self.read_x(b, next_batch(), 0u32.scalar(b), buffers[1]));
+                });
+                self.output(b, group, rows, cells, packed);
                 first.less(end)
             });
         });
@@ -176,8 +189,12 @@ impl Dense {
         1024 * if self.tokens == 1 { self.stretch_runs() } else { BATCH_ROWS }
     }
 
+    fn is_wide(&self) -> bool {
+        self.tokens > MAX_TOKENS as usize
+    }
+
     fn keeps_weights(&self) -> bool {
-        self.tokens > MAX_TOKENS as usize && self.weight_bytes(self.columns) <= MOST_KEPT_BYTES
+        self.is_wide() && self.weight_bytes(self.columns) <= MOST_KEPT_BYTES
     }
 
     /// For how many stretches the scratch memory has room.
@@ -234,17 +251,18 @@ impl Dense {
         }));
     }
 
-    /// `buffers` are for weights and for x. Unless `reads` is zero, the weights are yet to be read, and the first stretch is on its way.
+    /// `buffers` are for weights and for x. The first stretch is on its way. Unless `reads` is zero, the other weights are yet to
+    /// be read.
     fn batch<'b>(
         &self,
         b: &'b Builder,
         group: Scalar<'b>,
-        [first_row, rows, reads]: [Scalar<'b>; 3],
+        rows: [Scalar<'b>; 2],
+        reads: Scalar<'b>,
         buffers: [u32; 2],
-        cells: [Cells<'b>; 3],
+        cells @ [.., sums]: [Cells<'b>; 3],
     ) {
-        let ([weights, _, sums], whole_runs, rows) = (cells, self.columns / TILE_COLUMNS, [first_row, rows]);
-        self.read_x(b, rows, 0u32.scalar(b), buffers[1]);
+        let whole_runs = self.columns / TILE_COLUMNS;
         sums.fill(0.0);
         b.each(self.runs(), |run| {
             let (stretch, index) = run.split(self.stretch_runs());
@@ -266,22 +284,11 @@ impl Dense {
                 b.when(run.equals(whole_runs), || self.run(b, rows[1], self.columns % TILE_COLUMNS, addresses, cells));
             }
         });
-
-        let totals = weights.part(0, 2 * self.batch_rows());
-        self.each_row(b, rows[1], &|row| {
-            let turned =
-                [0, 4].map(|first| b.transpose(std::array::from_fn(|at| sums.at(GROUP_ROWS * row + first + at))));
-            for (half, [w, x, y, z]) in turned.into_iter().enumerate() {
-                totals.at(2 * row + half).set(((w + x) + (y + z)).row_sum());
-            }
-        });
-        totals.flush(buffers[1]);
-        self.output(b, group, rows, buffers[1], weights);
     }
 
-    fn each_row<'b>(&self, b: &'b Builder, rows: Scalar<'b>, body: &dyn Fn(usize)) {
+    fn each_row<'b>(&self, b: &'b Builder, rows: Scalar<'b>, step: usize, body: &dyn Fn(usize)) {
         body(0);
-        (1..self.batch_rows()).for_each(|row| b.when(rows.at_least(row + 1), || body(row)));
+        (step..self.batch_rows()).step_by(step).for_each(|row| b.when(rows.at_least(row + 1), || body(row)));
     }
 
     /// Adds the products of a run of `width` columns to each row's sums.
@@ -294,7 +301,16 @@ impl Dense {
         [weights, values, sums]: [Cells<'b>; 3],
     ) {
         self.fetch_weights(weights, weights_at, width);
-        self.each_row(b, rows, &|row| {
+        if self.is_wide() && width == TILE_COLUMNS {
+            let run = Run {
+                weights: from_fn(|row| u32::from(weights.row()) + 2 * self.cell_of(row) as u32),
+                values: values.row().into(),
+                sums: sums.row().into(),
+                most_rows: BATCH_ROWS as u32,
+            };
+            return b.add(Statement::DenseRun { run, operands: [values_at, rows].map(|scalar| scalar.operand(b)) });
+        }
+        self.each_row(b, rows, 1, &|row| {
             let own = values.part(8 * (row % 4), 8);
             if width < TILE_COLUMNS {
                 plane::fetch_values(own, values_at + 1024 * row, width);
@@ -333,38 +349,50 @@ impl Dense {
         }
     }
 
-    /// Lines up each row's eight totals, which are one to a row of two vectors, and writes them.
-    fn output<'b>(&self, b: &'b Builder, group: Scalar<'b>, rows: [Scalar<'b>; 2], totals_at: u32, work: Cells<'b>) {
-        let ([first_row, rows], start) = (rows, group * GROUP_ROWS);
+    /// Adds up each sum's lanes, and starts to write the totals. A row of Dst gets those of a row twice over, since the addend can
+    /// be read only 16 values at a time.
+    fn output<'b>(
+        &self,
+        b: &'b Builder,
+        group: Scalar<'b>,
+        [first_row, rows]: [Scalar<'b>; 2],
+        [work, _, sums]: [Cells<'b>; 3],
+        packed: Packed<'b>,
+    ) {
         let [result, addend] = [RESULT, ADDEND].map(|operand| Plane { operand, width: self.outputs });
-        let count = plane::cells_for(16 * self.batch_rows());
-        let (sums, extras) = (work.part(0, count), work.part(count, count));
-        let [staged, extras_at] = [sums, extras].map(|cells| b.scratch(cells.bytes()));
-        // The addend can be read only 16 values at a time. The eight totals go to the matching half of such a row.
-        let own = start % 16u32 * 4u32 + staged;
-        b.each(rows, |row| {
-            if self.addend != Addend::None {
+        let (start, count) = (group * GROUP_ROWS, plane::cells_for(16 * self.batch_rows()));
+        let (totals, extras, of_four) =
+            (work.part(0, count), work.part(count, count), work.part(2 * count, GROUP_ROWS));
+        let [staged, extras_at] = [totals, extras].map(|cells| b.scratch(cells.bytes()));
+        if self.addend != Addend::None {
+            b.each(rows, |row| {
                 let source = (first_row + row) * u32::from(self.addend == Addend::Plane);
                 addend.read(b, source, start & !15u32, 16, row * 64u32 + extras_at);
+            });
+        }
+        self.each_row(b, rows, 4, &|first| {
+            for outputs in (0..GROUP_ROWS).step_by(2).map(|output| [output, output + 1]) {
+                let sum = |row: usize, output: usize| sums.at(GROUP_ROWS * (row % self.batch_rows()) + output);
+                let turned = outputs.map(|output| b.transpose(from_fn(|row| sum(first + row, output))));
+                (0..2).zip(turned).for_each(|(nth, [w, x, y, z])| of_four.at(outputs[nth]).set((w + x) + (y + z)));
             }
-            let (from, to) = (row * 256u32 + totals_at, row * 64u32 + own);
-            for half in 0..2u32 {
-                let totals = [0, 1, 2, 3].map(|index| b.load(from + (64 * index + 4 * half)));
-                (0u32..).zip(totals).for_each(|(index, total)| b.store(to + (16 * half + 4 * index), total));
+            for parity in 0..2 {
+                totals.at(first / 2 + parity).set(packed.row_sums(&|pair| of_four.at(2 * pair + parity)));
             }
         });
         if self.addend != Addend::None {
             b.wait();
-            sums.fetch(staged);
             extras.fetch(extras_at);
-            sums.iter().zip(extras.iter()).for_each(|(sum, extra)| sum.set(sum + extra));
-            sums.flush(staged);
+            totals.iter().zip(extras.iter()).for_each(|(total, extra)| total.set(total + extra));
         }
-        let (record, column) = start.split(TILE_COLUMNS);
-        b.each(rows, |row| {
-            let record = (first_row + row) * result.records() + record;
-            b.write(result.operand, record, column * 4u32, 4 * GROUP_ROWS, row * 64u32 + own);
-        });
-        b.wait();
+        totals.flush(staged);
+        let write = || {
+            let ((record, column), own) = (start.split(TILE_COLUMNS), start % 16u32 * 4u32 + staged);
+            b.each(rows, |row| {
+                let record = (first_row + row) * result.records() + record;
+                b.write(result.operand, record, column * 4u32, 4 * GROUP_ROWS, row * 64u32 + own);
+            })
+        };
+        if self.tokens == 1 { write() } else { b.errand(write) }
     }
 }

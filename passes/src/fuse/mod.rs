@@ -12,6 +12,8 @@ use std::collections::HashSet;
 
 use vttc_ir::{Encoding, ExpertOp, Graph, Op, Precision, ValueId, blocks, verify};
 
+pub(crate) use self::rules::gives_route;
+
 #[derive(Clone, Copy, Debug)]
 pub struct FuseOptions {
     pub precision: Precision,

@@ -90,8 +90,8 @@ fn rounds_weights(wanted: bool) -> impl Fn(&mut Terms, Id, &Subst) -> bool {
     }
 }
 
-/// Directly, or with a bias.
-fn gives_route(graph: &Graph, scores: ValueId) -> bool {
+/// Whether these are a router's scores: directly, or with a bias.
+pub(crate) fn gives_route(graph: &Graph, scores: ValueId) -> bool {
     let is_route = |value: ValueId| matches!(graph[value].op, Op::Experts(ExpertOp::Route(_)));
     graph.users(scores).any(|user| is_route(user) || graph.users(user).any(is_route))
 }

@@ -4,7 +4,7 @@ use vttc_ir::{ExpertOp, Expression, Op, Precision, Routing, Slice, Type, ValueId
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::experts::{
     self, BIASES, BlockExperts, Combine, DenseExperts, Dispatch, GROUPS, Grouping, Join, Layer, ROUTES, RouteToAll,
-    Router, SCALES, SECOND, SHARED, SHARED_GATE, SORTED, Sorting,
+    Router, RowDigits, SCALES, SECOND, SHARED, SHARED_GATE, SORTED, Sorting,
 };
 use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
 use vttc_kernels::registry::{Method, method};
@@ -62,8 +62,10 @@ impl Lowering<'_> {
     ) {
         let (operands, width) = (self.graph.operands(value), self.width_for_one(value));
         let from_plane = matches!(self.graph[operands[0]].ty, Type::Plane { .. });
-        let kernel = Dispatch { layer: self.layer(route), expression, width, quantise, from_plane, slice };
-        let mut bound = self.named(&[X, SECOND], &operands[..operands.len() - 1]);
+        let (layer, digits) = (self.layer(route), self.digits.get(&value).copied());
+        let kernel = Dispatch { layer, expression, width, quantise, from_plane, slice, has_digits: digits.is_some() };
+        let mut bound = digits
+            .map_or_else(|| self.named(&[X, SECOND], &operands[..operands.len() - 1]), |digits| vec![(X, digits)]);
         bound.extend(kernel.goes_by_octets().then(|| (GROUPS, self.tables[&route])));
         self.complete_for_experts(value, kernel, bound);
     }
@@ -112,15 +114,32 @@ impl Lowering<'_> {
         if layer.mixture.has_table() {
             let (name, kernel, mut source) =
                 (self.part_of(value, "groups"), Grouping(layer), (ROUTES, self.input(value)));
-            if layer.mixture.has_pairs() {
+            if layer.mixture.has_bunches() {
                 let (name, kernel) = (self.part_of(value, "sorted"), Sorting(layer));
                 let sorted = (SORTED, self.temporary(&name, Wish::Cores, &kernel, SORTED));
                 self.push(name, kernel, &[sorted, source], None);
                 source = sorted;
+                self.start_stage();
+                self.quantise_rows(value, layer);
             }
             let table = self.temporary(&name, Wish::Everywhere, &kernel, GROUPS);
             self.tables.insert(value, table);
             self.push(name, kernel, &[(GROUPS, table), source], None);
+        }
+    }
+
+    /// For each dispatch that would quantise a plane which is there already.
+    fn quantise_rows(&mut self, route: ValueId, layer: Layer) {
+        let copies =
+            Op::Experts(ExpertOp::Dispatch { expression: elementwise::X, quantise: Some(Precision::Balanced) });
+        let graph = self.graph;
+        for dispatch in graph.users(route).filter(|&user| graph[user].op == copies) {
+            let plane = graph.operands(dispatch)[0];
+            let (Type::Plane { .. }, Some(x)) = (graph[plane].ty, self.holds[plane.index()]) else { continue };
+            let (name, kernel) = (self.part_of(dispatch, "digits"), RowDigits { layer, width: self.width(plane) });
+            let digits = self.temporary(&name, Wish::CoresIfAtAll, &kernel, RESULT);
+            self.push(name, kernel, &[(RESULT, digits), (X, x)], None);
+            self.digits.insert(dispatch, digits);
         }
     }
 

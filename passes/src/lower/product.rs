@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use vttc_ir::{Encoding, ExpertOp, Op, Type, ValueId};
+use vttc_ir::{Encoding, Op, Type, ValueId};
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::dense::Dense;
 use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
@@ -12,6 +12,7 @@ use vttc_plan::tile::{BAND_ROWS, Format, TILE_COLUMNS};
 
 use super::buffers::{Wish, weight_part};
 use super::trace::Lowering;
+use crate::fuse::gives_route;
 use crate::schedule::BufferId;
 
 /// Sharing out a matrix's last bands costs a stage, which takes about as long as this many tiles.
@@ -65,9 +66,7 @@ impl Lowering<'_> {
         let (graph, x) = (self.graph, operands[0]);
         let sharing = graph.users(x).filter(|&user| graph[user].op == Op::Product && graph.operands(user)[0] == x);
         // A router need not be in the stage of a shared expert's gate, whose one output would then have only one core.
-        let is_router =
-            |scores| graph.users(scores).any(|user| matches!(graph[user].op, Op::Experts(ExpertOp::Route(_))));
-        let sharing = sharing.filter(|&user| is_router(user) == is_router(value));
+        let sharing = sharing.filter(|&user| gives_route(graph, user) == gives_route(graph, value));
         let all_outputs: usize = sharing.map(|user| self.matrix(graph.operands(user)[1]).1).sum();
         let cores = (self.options().cores as usize * outputs / all_outputs).max(1);
         let kernel =

@@ -28,6 +28,8 @@ pub(super) struct Lowering<'a> {
     pub holds: Vec<Option<BufferId>>,
     /// The table of groups of each route that has one.
     pub tables: std::collections::HashMap<ValueId, BufferId>,
+    /// For each dispatch whose rows have been quantised already: their digits.
+    pub digits: std::collections::HashMap<ValueId, BufferId>,
     pub drafting: Drafting,
     program: &'a mut Program,
     trace: Trace,
@@ -51,6 +53,7 @@ impl<'a> Lowering<'a> {
             tokens: rows,
             holds,
             tables: Default::default(),
+            digits: Default::default(),
             drafting: Drafting::default(),
             program,
             trace,

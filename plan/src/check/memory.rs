@@ -1,6 +1,6 @@
 //! Rules about where buffers lie.
 
-use super::experts::goes_by_pairs;
+use super::experts::goes_by_bunches;
 use super::require;
 use crate::{Buffer, Home, Kind, Manifest, Overlays, Place, Target, Work, abi};
 
@@ -46,7 +46,7 @@ pub(super) fn placement(manifest: &Manifest, code_bytes: usize, found: &mut Vec<
     let scratch_bytes = image.scratch_end.saturating_sub(abi::SCRATCH);
     all.push((l1(abi::SCRATCH, scratch_bytes.into()), "scratch memory", true));
     all.push((l1(image.base, image.l1_bytes(code_bytes)), "the code", false));
-    if manifest.commands().any(|command| matches!(command.work, Work::WideProduct(_)) || goes_by_pairs(command)) {
+    if manifest.commands().any(|command| matches!(command.work, Work::WideProduct(_)) || goes_by_bunches(command)) {
         all.push((l1(abi::BLOCKS, (2 * abi::BLOCK_BYTES).into()), "the blocks of a wide product", false));
     }
     if let Some(Overlays { bank, offset, .. }) = image.overlays {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Addend;
-use crate::activations::MAX_ROWS;
+use crate::activations::{MAX_ROWS, MAX_TOKENS};
 use crate::integer_attention::IntegerAttend;
 
 /// What a program computes, for a host that has quicker code with the same bits. The program stays the definition, so
@@ -19,7 +19,7 @@ pub enum Shortcut {
 impl Shortcut {
     /// Whether the program has no code that a host could run, so that this must not be ignored.
     pub fn is_twin(&self) -> bool {
-        matches!(self, Shortcut::IntegerAttend(_))
+        matches!(self, Shortcut::IntegerAttend(_)) || matches!(self, Shortcut::Dense(op) if op.tokens > MAX_TOKENS)
     }
 
     pub(crate) fn is_sound(&self) -> bool {

@@ -72,13 +72,16 @@ impl Statement {
             Statement::EndSweep(_) => (vec![], None),
             Statement::Wide(step) => (step.scalars(), None),
             Statement::Far(step) => (step.scalars(), None),
-            Statement::RelayTile { operands, .. } => (operands.iter_mut().collect(), None),
+            Statement::RelayTile { operands, .. } | Statement::DenseRun { operands, .. } => {
+                (operands.iter_mut().collect(), None)
+            }
             Statement::ReleaseTile { .. }
             | Statement::ReadAs(_)
             | Statement::Pump
             | Statement::StartErrand
             | Statement::EndErrand
             | Statement::PrepareRelay(_)
+            | Statement::EndRelay
             | Statement::FinishRelay => (vec![], None),
             Statement::Lane(inst) => match inst {
                 Inst::Scalar { to, a, b, .. } => (vec![a, b], Some(to)),

@@ -17,8 +17,13 @@ use crate::lower::vectors::LANE_INDEX;
 /// A bank of SrcA has a face of each of two slices, the other group's between them, and then the face of eights.
 const FACES: [u32; 2] = [0, 32];
 const EIGHTS_FACE: u32 = 48;
-/// The sums of a sheet of 2 bits come out four times too large, and must count 16 times.
-const HIGH_SHEET_REPEATS: usize = 4;
+/// How unpacker A reads a sheet: its format, and the exponent that it gives the codes.
+type Reading = (u32, u32);
+const USUAL: Reading = (BFP4, 254);
+/// The sums of a sheet of 2 bits come out four times too large, and must count 16 times. One that is widened has no minus zero, so
+/// it can take a higher exponent.
+const STORED_PAIRS: Reading = (BFP2, 254);
+const WIDENED_BITS: Reading = (BFP2, 255);
 const SUBTRACT_FROM: u32 = 6;
 /// The address modes that no other code relies on.
 const FREE_MODES: std::ops::Range<u32> = 4..8;
@@ -56,12 +61,14 @@ pub fn prepare(core: &mut Core, eights_at: u32) {
     core.select_words();
 }
 
+/// Follows the last tile. There is nothing to clear, but the scaler's last leg waits for this like any other.
+pub fn end(core: &mut Core) {
+    core.asm.tensix(SEMPOST.with([semaphore::CLEARED]));
+}
+
 /// Waits until the scaler has given both halves back.
 pub fn finish(core: &mut Core) {
-    await_half(core, 0);
-    // There is nothing to clear, but the scaler's last leg waits for this like any other.
-    core.asm.tensix(SEMPOST.with([semaphore::CLEARED]));
-    await_half(core, 1);
+    (0..2).for_each(|group| await_half(core, group));
 }
 
 fn await_half(core: &mut Core, group: u32) {
@@ -70,7 +77,7 @@ fn await_half(core: &mut Core, group: u32) {
 
 /// Feeds one tile. `staging` is scratch memory for a face of bf16.
 pub fn tile(core: &mut Core, relay: Relay, [tile, activations]: [Word; 2], staging: u32) {
-    let mut feeder = Feeder { core, relay, tile, activations, staging, modes: Vec::new(), aim: None, format: BFP4 };
+    let mut feeder = Feeder { core, relay, tile, activations, staging, modes: Vec::new(), aim: None, reading: USUAL };
     let legs: Vec<(usize, u32)> = (0..relay.legs()).flat_map(|leg| [(leg, 0), (leg, 1)]).collect();
     // Unpacking to Dst cannot overlap with the matrix unit, so it goes at the ends of the tile, while the scaler is in
     // a last leg, which is long. That leg must not read what the second half gets early, and with minima or float
@@ -131,7 +138,7 @@ struct Feeder<'c, 'a> {
     modes: Vec<(Place, usize)>,
     aim: Option<Aim>,
     /// What unpacker A is set up for.
-    format: u32,
+    reading: Reading,
 }
 
 impl Feeder<'_, '_> {
@@ -188,6 +195,9 @@ impl Feeder<'_, '_> {
         self.core.select_numbers();
         turns.iter().take(2).for_each(|turn| self.unpack(turn.aim));
         for (index, turn) in turns.iter().enumerate() {
+            if index == 0 || turns[index - 1].aim.group != turn.aim.group {
+                self.fill_spare_rows(turn.leg, turn.aim.group);
+            }
             self.multiply(turn);
             turns.get(index + 2).inspect(|later| self.unpack(later.aim));
             if let Some(next) = turns.get(index + 1).filter(|next| next.aim.group != turn.aim.group) {
@@ -195,8 +205,9 @@ impl Feeder<'_, '_> {
                 self.open(next.leg, next.aim.group);
             }
         }
-        if legs.last() == Some(&(self.relay.legs() - 1, 1)) && self.format != BFP4 {
-            self.core.configure(UNPACKERS, &sheet_format(BFP4));
+        if legs.last() == Some(&(self.relay.legs() - 1, 1)) && self.reading != USUAL {
+            let settings = self.read_as(USUAL);
+            self.core.configure(UNPACKERS, &settings);
         }
         self.core.asm.tensix(SETADCZW.with([UNPACKER_A, 0, 15]));
         self.core.select_words();
@@ -212,11 +223,13 @@ impl Feeder<'_, '_> {
         if has_minima {
             self.core.pack(16);
         }
-        let sums = self.relay.spans_in(leg) * self.relay.sums_in_span() as u32;
-        (0..sums).for_each(|sum| self.clear(half + row::SUMS + PART_ROWS * sum));
-        if has_minima {
-            self.core.settle(PACKER);
-            self.clear(half + row::MINIMA);
+        for part in self.parts(leg, group) {
+            if part == half + row::MINIMA {
+                self.core.settle(PACKER);
+            }
+            // Dst is cleared 16 rows at a time.
+            (0..self.relay.octets.div_ceil(2))
+                .for_each(|pair| self.core.asm.tensix(ZEROACC.with([1, 1, part / 16 + pair])));
         }
         self.core.busy |= MATRIX;
         self.core.settle(MATRIX);
@@ -227,10 +240,18 @@ impl Feeder<'_, '_> {
         leg + 1 == self.relay.legs() && self.relay.format.has_minimum()
     }
 
-    /// Dst is cleared 16 rows at a time.
-    fn clear(&mut self, part: u32) {
-        (0..self.relay.octets.div_ceil(2))
-            .for_each(|pair| self.core.asm.tensix(ZEROACC.with([1, 1, part / 16 + pair])));
+    /// The first rows of those that a leg's products go to.
+    fn parts(&self, leg: usize, group: u32) -> Vec<u32> {
+        let sums =
+            (0..self.relay.spans_in(leg) * self.relay.sums_in_span() as u32).map(|sum| row::SUMS + PART_ROWS * sum);
+        sums.chain(self.has_minima(leg).then_some(row::MINIMA)).map(|row| HALF_ROWS * group + row).collect()
+    }
+
+    /// An odd number of octets leaves eight rows of each part cleared, and so undefined for the SFPU. Any product mends that.
+    fn fill_spare_rows(&mut self, leg: usize, group: u32) {
+        for part in self.parts(leg, group).into_iter().filter(|_| self.relay.octets % 2 == 1) {
+            self.core.asm.tensix(MVMUL.with([0, 0, part + OCTET * self.relay.octets]));
+        }
     }
 
     /// A leg starts with the sheet that the unpacker is set up for from the `latest` turn.
@@ -247,7 +268,11 @@ impl Feeder<'_, '_> {
             let slices = |faces: [u32; 2]| [0, 1].map(|slice| ([faces[slice as usize], OCTET * slice, 0], sums(slice)));
             let (products, repeats) = match sheet {
                 0 if self.relay.offset() != 0 => ([slices(FACES), slices([EIGHTS_FACE; 2])].concat(), 1),
-                _ => (slices(FACES).into(), if self.sheet(sheet).1 == BFP2 { HIGH_SHEET_REPEATS } else { 1 }),
+                _ => match self.sheet(sheet).1 {
+                    STORED_PAIRS => (slices(FACES).into(), 4),
+                    WIDENED_BITS => (slices(FACES).into(), 2),
+                    _ => (slices(FACES).into(), 1),
+                },
             };
             Turn { leg, aim: Aim { source: Source::Sheet(sheet), group, run: first_run + index }, products, repeats }
         };
@@ -281,26 +306,35 @@ impl Feeder<'_, '_> {
         self.aim = Some(Aim { run: run + 1, ..aim });
     }
 
-    /// Its address and its format.
-    fn sheet(&self, index: usize) -> (Setting, u32) {
+    fn sheet(&self, index: usize) -> (Setting, Reading) {
         let (address, bits) = match self.relay.sheets[index] {
             Some(Sheet::Tile { offset, bits }) => (Setting::Address(self.tile, offset), bits),
             Some(Sheet::Scratch { address, bits }) => (Setting::Address(Word::Known(address), 0), bits),
             _ => unreachable!("a turn takes a sheet of weights"),
         };
-        (address, if bits == 2 { BFP2 } else { BFP4 })
+        match (bits, self.relay.needs_pre_pass()) {
+            (2, true) => (address, WIDENED_BITS),
+            (2, false) => (address, STORED_PAIRS),
+            _ => (address, USUAL),
+        }
+    }
+
+    /// The settings that must change.
+    fn read_as(&mut self, (format, exponent): Reading) -> Vec<(u32, Setting)> {
+        let before = std::mem::replace(&mut self.reading, (format, exponent));
+        let format = sheet_format(format).into_iter().filter(|_| format != before.0);
+        format.chain((exponent != before.1).then_some((A_EXPONENT, Setting::Value(exponent)))).collect()
     }
 
     fn set_source(&mut self, source: Source) {
-        let (address, format) = match source {
+        let (address, reading) = match source {
             Source::Sheet(index) => self.sheet(index),
-            Source::Minima => (Setting::Address(Word::Known(self.staging), 0), BF16),
+            Source::Minima => (Setting::Address(Word::Known(self.staging), 0), (BF16, self.reading.1)),
         };
         let mut settings = vec![(A_ADDRESS, address)];
         settings.extend(self.aim.is_none().then_some((B_ADDRESS, self.in_activations(0))));
-        settings.extend(sheet_format(format).into_iter().filter(|_| format != self.format));
+        settings.extend(self.read_as(reading));
         self.core.configure(UNPACKERS | PACKER, &settings);
-        self.format = format;
     }
 
     /// Starts and ends with all counters at zero.

@@ -55,6 +55,8 @@ pub struct Relay {
     pub restarts: bool,
     /// Of its tiles.
     pub columns: usize,
+    /// The columns of a shorter tile that follows those, if any.
+    pub tail: usize,
     /// What the unpacker reads. A sheet of 2 bits counts 16 times.
     pub sheets: [Option<Source>; 2],
     /// If a pre-pass has gone through the whole band: how far beyond each tile lies the sheet that it made.
@@ -83,6 +85,7 @@ impl Relay {
             octets: activations.octets(),
             restarts,
             columns: TILE_COLUMNS,
+            tail: 0,
             sheets: [None; 2],
             made_sheet: None,
             has_high_activations: false,
@@ -109,7 +112,12 @@ impl Relay {
 
     /// Roughly what a tile takes without its pre-pass: whatever its rows, and for each octet (emulated).
     pub fn tile_clocks(self) -> [u32; 2] {
-        if self.legs() > 2 { [600, 400] } else { [850, 120] }
+        match (self.legs(), self.needs_pre_pass(), self.format.sheets.len()) {
+            (3.., ..) => [640, 345],
+            (_, false, _) => [560, 165],
+            (_, true, 1) => [840, 55],
+            _ => [1200, 100],
+        }
     }
 
     /// The matrix unit cannot make a sheet of 4 bits count 16 times, so that has sums of its own.

@@ -9,8 +9,8 @@ use vttc_plan::tile::{Field, Scales};
 use super::semaphore;
 use super::{HALF_ROWS, LEG_SUMS, PART_ROWS, Relay, row};
 use crate::lower::core::Core;
-use crate::lower::registers::{BITS, ONE, ZERO, load_constant};
-use crate::lower::vectors::{KEEP_LARGER, NEGATE_ADDEND};
+use crate::lower::registers::{BITS, ONE, load_constant};
+use crate::lower::vectors::{KEEP_LARGER, NEGATE_ADDEND, multiplication, sum};
 
 /// The routine takes the number of tiles in this register.
 pub const TILES: Reg = Reg(14);
@@ -57,16 +57,26 @@ pub fn assemble(core: &mut Core, relay: Relay) {
     }
     // The first half is cleared before any leg.
     await_clearing(core);
+    let after = core.asm.label();
+    core.asm.branch(Condition::Equal, TILES, Reg::ZERO, after);
     let top = core.asm.here();
+    tile(core, relay);
+    core.asm.add(TILES, TILES, -1);
+    core.asm.branch(Condition::NotEqual, TILES, Reg::ZERO, top);
+    core.asm.place(after);
+    if relay.tail > 0 {
+        tile(core, relay.of_tile(relay.tail));
+    }
+    core.asm.jump_to(Reg::ZERO, Reg::RETURN);
+}
+
+fn tile(core: &mut Core, relay: Relay) {
     for (leg, group) in (0..relay.legs()).flat_map(|leg| [(leg, 0), (leg, 1)]) {
         core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::of(group), WHILE_ZERO]));
         (0..2).for_each(|parity| Scaler { core, relay, group, parity, may_store: parity == 1 }.leg(leg));
         core.settle(SFPU);
         core.asm.tensix(SEMGET.with([semaphore::of(group)]));
     }
-    core.asm.add(TILES, TILES, -1);
-    core.asm.branch(Condition::NotEqual, TILES, Reg::ZERO, top);
-    core.asm.jump_to(Reg::ZERO, Reg::RETURN);
 }
 
 fn await_clearing(core: &mut Core) {
@@ -114,17 +124,12 @@ impl Scaler<'_, '_> {
         }
     }
 
-    fn address(&self, row: u32) -> u32 {
-        HALF_ROWS * self.group + row + 2 * self.parity
+    fn quad(&self, index: u32) -> Quad {
+        Quad { relay: self.relay, group: self.group, parity: self.parity, index }
     }
 
     fn load(&self, to: u32, row: u32) -> Tensix {
-        SFPLOAD.with([to, BITS, self.address(row)])
-    }
-
-    /// The units of an octet's first or second four tokens, or of the next octet's first four.
-    fn load_units(&self, to: u32, quad: u32) -> Tensix {
-        SFPLOAD.with([to, BITS, HALF_ROWS * self.group + row::UNITS + quad / 2 * OCTET + quad % 2 * 2])
+        self.quad(0).load(to, row)
     }
 
     fn shift(&mut self, to: u32, from: u32, left: i32) {
@@ -206,7 +211,11 @@ impl Scaler<'_, '_> {
         self.core.sfpu(SFPOR.with([first, first, top, 1]));
         let store = |scaler: &mut Self, register: u32, rows: u32| {
             scaler.before_storing();
-            scaler.core.sfpu(SFPSTORE.with([register, BITS, scaler.address(row::MINIMA + rows + 4 * register)]));
+            scaler.core.sfpu(SFPSTORE.with([
+                register,
+                BITS,
+                scaler.quad(0).address(row::MINIMA + rows + 4 * register),
+            ]));
         };
         for register in [first, last] {
             self.core.sfpu(SFPCAST.with([register, register]));
@@ -220,14 +229,14 @@ impl Scaler<'_, '_> {
     fn sweep(&mut self, leg: usize, is_last: bool) {
         self.core.sfpu(self.load(TERM, row::SUMS));
         if is_last && !self.relay.format.has_minimum() && !self.relay.has_float_scales() {
-            self.core.sfpu(self.load_units(OUTER_MINIMUM, 0));
+            self.core.sfpu(self.quad(0).load_units(OUTER_MINIMUM));
         }
-        let result = self.address(if is_last { row::TOTALS } else { row::PARTIAL });
+        let result = self.quad(0).address(if is_last { row::TOTALS } else { row::PARTIAL });
         let store = |quad: u32, mode: u32| SFPSTORE_AND_STEP.with([SUM, BITS, mode, result + 4 * quad]);
         let quad = |quad: u32| match self.relay.has_float_scales() {
-            true if self.relay.sums_in_span() == 2 => self.quad_of_two_sums(quad, leg, is_last),
-            true => self.quad_of_floats(quad, leg, is_last),
-            false => self.quad(quad, leg == 0, is_last),
+            true if self.relay.sums_in_span() == 2 => self.quad(quad).of_two_sums(leg, is_last),
+            true => self.quad(quad).of_floats(leg, is_last),
+            false => self.quad(quad).of_whole_numbers(leg == 0, is_last),
         };
         let octet = [quad(0), vec![store(0, 0)], quad(1)].concat();
         let recorded = octet.len().min(REPLAY_ENTRIES);
@@ -237,88 +246,109 @@ impl Scaler<'_, '_> {
             self.core.sfpu(store(1, if index + 1 == self.relay.octets { FIRST_OCTET } else { NEXT_OCTET }));
         }
     }
+}
 
-    /// As [`Scaler::quad`]. A sum times an f16 is rounded before it is added, and times a power of two it is exact.
-    fn quad_of_floats(&self, quad: u32, leg: usize, is_last: bool) -> Vec<Tensix> {
-        let load = |to: u32, row: u32| self.load(to, row + 4 * quad);
-        let multiply = |to: u32, a: u32, b: u32| SFPMAD.with([to, a, b, ZERO, NEGATE_ADDEND]);
+/// The even or the odd outputs of a group, for four tokens of an octet.
+#[derive(Clone, Copy)]
+struct Quad {
+    relay: Relay,
+    group: u32,
+    parity: u32,
+    /// 2 is the next octet's first.
+    index: u32,
+}
+
+impl Quad {
+    fn address(&self, row: u32) -> u32 {
+        HALF_ROWS * self.group + row + 4 * self.index + 2 * self.parity
+    }
+
+    fn load(&self, to: u32, row: u32) -> Tensix {
+        SFPLOAD.with([to, BITS, self.address(row)])
+    }
+
+    fn load_units(&self, to: u32) -> Tensix {
+        SFPLOAD.with([to, BITS, HALF_ROWS * self.group + row::UNITS + self.index / 2 * OCTET + self.index % 2 * 2])
+    }
+
+    /// As [`Quad::of_whole_numbers`]. A sum times an f16 is rounded before it is added, and times a power of two it is exact.
+    fn of_floats(&self, leg: usize, is_last: bool) -> Vec<Tensix> {
         let add = |term: u32, factor: u32| SFPMAD.with([SUM, term, factor, SUM, 0]);
         let (spans, term) = (self.relay.spans_in(leg), |span: u32| [TERM, OUTER_MINIMUM][span as usize % 2]);
-        let mut code = Vec::from_iter((leg > 0).then(|| load(SUM, row::PARTIAL)));
+        let mut code = Vec::from_iter((leg > 0).then(|| self.load(SUM, row::PARTIAL)));
         for span in 0..spans {
             let next = match span + 1 < spans {
-                true => Some(load(term(span + 1), row::SUMS + PART_ROWS * (span + 1))),
-                false => is_last.then(|| self.load_units(OUTER_SCALE, quad)),
+                true => Some(self.load(term(span + 1), row::SUMS + PART_ROWS * (span + 1))),
+                false => is_last.then(|| self.load_units(OUTER_SCALE)),
             };
             let (first, then) = match self.relay.format.scales {
-                _ if leg == 0 && span == 0 => (multiply(SUM, TERM, 0), None),
+                _ if leg == 0 && span == 0 => (multiplication(SUM, TERM, 0), None),
                 Scales::Exponents => (add(term(span), span), None),
-                _ => (multiply(term(span), term(span), span), Some(add(term(span), ONE))),
+                _ => (multiplication(term(span), term(span), span), Some(add(term(span), ONE))),
             };
             code.extend([Some(first), next, then].into_iter().flatten());
         }
         if is_last {
-            code.extend([multiply(SUM, SUM, OUTER_SCALE), load(TERM, row::TOTALS), add(TERM, ONE)]);
+            code.extend([multiplication(SUM, SUM, OUTER_SCALE), self.load(TERM, row::TOTALS), add(TERM, ONE)]);
         }
-        code.push(load(TERM, row::SUMS + 4));
+        code.push(self.load(TERM, row::SUMS + 4));
         code
     }
 
-    /// As [`Scaler::quad_of_floats`], with each span's two sums joined first, which is exact. The leg has two of the four scales,
+    /// As [`Quad::of_floats`], with each span's two sums joined first, which is exact. The leg has two of the four scales,
     /// and the others' registers are free.
-    fn quad_of_two_sums(&self, quad: u32, leg: usize, is_last: bool) -> Vec<Tensix> {
-        let load = |to: u32, row: u32| self.load(to, row + 4 * quad);
-        let multiply = |to: u32, a: u32, b: u32| SFPMAD.with([to, a, b, ZERO, NEGATE_ADDEND]);
-        let add = |term: u32| SFPMAD.with([SUM, term, ONE, SUM, 0]);
+    fn of_two_sums(&self, leg: usize, is_last: bool) -> Vec<Tensix> {
+        let add = |term: u32| sum(SUM, term, SUM);
         let scales = leg as u32 % 2 * 2;
         let sums = [[TERM, OUTER_MINIMUM], [scales ^ 2, scales ^ 3]];
         let sums = &sums[..self.relay.spans_in(leg) as usize];
         let parts = (0..).zip(sums.as_flattened()).skip(1);
-        let mut code: Vec<Tensix> = parts.map(|(part, &to)| load(to, row::SUMS + PART_ROWS * part)).collect();
+        let mut code: Vec<Tensix> = parts.map(|(part, &to)| self.load(to, row::SUMS + PART_ROWS * part)).collect();
         code.extend(sums.iter().map(|&[low, high]| SFPMAD.with([low, high, SIXTEEN.0, low, 0])));
         for (span, &[low, _]) in (0..).zip(sums) {
-            code.push(multiply(if leg == 0 && span == 0 { SUM } else { low }, low, scales + span));
+            code.push(multiplication(if leg == 0 && span == 0 { SUM } else { low }, low, scales + span));
         }
-        code.extend((leg > 0).then(|| [load(SUM, row::PARTIAL), add(TERM)]).into_iter().flatten());
-        code.extend(is_last.then(|| self.load_units(OUTER_SCALE, quad)));
+        code.extend((leg > 0).then(|| [self.load(SUM, row::PARTIAL), add(TERM)]).into_iter().flatten());
+        code.extend(is_last.then(|| self.load_units(OUTER_SCALE)));
         code.extend(sums[1..].iter().map(|&[low, _]| add(low)));
         if is_last {
-            code.extend([multiply(SUM, SUM, OUTER_SCALE), load(TERM, row::TOTALS), add(TERM)]);
+            code.extend([multiplication(SUM, SUM, OUTER_SCALE), self.load(TERM, row::TOTALS), add(TERM)]);
         }
-        code.push(load(TERM, row::SUMS + 4));
+        code.push(self.load(TERM, row::SUMS + 4));
         code
     }
 
     /// Four tokens, up to their store. A load stands between each result and its use, so the next four's first sums are loaded here.
-    fn quad(&self, quad: u32, is_first: bool, is_last: bool) -> Vec<Tensix> {
-        let load = |to: u32, row: u32| self.load(to, row + 4 * quad);
-        let multiply = |to: u32, a: u32, b: u32| SFPMAD.with([to, a, b, ZERO, NEGATE_ADDEND]);
+    fn of_whole_numbers(&self, is_first: bool, is_last: bool) -> Vec<Tensix> {
         let add_term = |span: u32| SFPMAD.with([SUM, TERM, span, SUM, 0]);
         let starts = is_first || self.relay.restarts;
-        let mut code = if starts { vec![multiply(SUM, TERM, 0)] } else { vec![load(SUM, row::PARTIAL), add_term(0)] };
-        code.extend((1..LEG_SUMS as u32).flat_map(|span| [load(TERM, row::SUMS + PART_ROWS * span), add_term(span)]));
+        let mut code =
+            if starts { vec![multiplication(SUM, TERM, 0)] } else { vec![self.load(SUM, row::PARTIAL), add_term(0)] };
+        code.extend(
+            (1..LEG_SUMS as u32).flat_map(|span| [self.load(TERM, row::SUMS + PART_ROWS * span), add_term(span)]),
+        );
         if starts && !is_first {
-            code.extend([load(TERM, row::PARTIAL), SFPMAD.with([SUM, TERM, ONE, SUM, 0])]);
+            code.extend([self.load(TERM, row::PARTIAL), sum(SUM, TERM, SUM)]);
         }
         if is_last && self.relay.format.has_minimum() {
             code.extend([
-                load(TERM, row::MINIMA),
-                multiply(SUM, SUM, OUTER_SCALE),
-                multiply(TERM, TERM, OUTER_MINIMUM),
+                self.load(TERM, row::MINIMA),
+                multiplication(SUM, SUM, OUTER_SCALE),
+                multiplication(TERM, TERM, OUTER_MINIMUM),
             ]);
-            code.extend([SFPMAD.with([SUM, SUM, ONE, TERM, NEGATE_ADDEND]), self.load_units(TERM, quad)]);
-            code.extend([multiply(SUM, SUM, TERM), load(TERM, row::TOTALS), SFPMAD.with([SUM, TERM, ONE, SUM, 0])]);
+            code.extend([SFPMAD.with([SUM, SUM, ONE, TERM, NEGATE_ADDEND]), self.load_units(TERM)]);
+            code.extend([multiplication(SUM, SUM, TERM), self.load(TERM, row::TOTALS), sum(SUM, TERM, SUM)]);
         } else if is_last {
             // With no dmin, its register takes the units, and those of the next four tokens in turn.
-            code.insert(code.len() - 1, multiply(OUTER_MINIMUM, OUTER_SCALE, OUTER_MINIMUM));
+            code.insert(code.len() - 1, multiplication(OUTER_MINIMUM, OUTER_SCALE, OUTER_MINIMUM));
             code.extend([
-                load(TERM, row::TOTALS),
-                multiply(SUM, OUTER_MINIMUM, SUM),
-                self.load_units(OUTER_MINIMUM, quad + 1),
+                self.load(TERM, row::TOTALS),
+                multiplication(SUM, OUTER_MINIMUM, SUM),
+                Quad { index: self.index + 1, ..*self }.load_units(OUTER_MINIMUM),
             ]);
-            code.push(SFPMAD.with([SUM, TERM, ONE, SUM, 0]));
+            code.push(sum(SUM, TERM, SUM));
         }
-        code.push(load(TERM, row::SUMS + 4));
+        code.push(self.load(TERM, row::SUMS + 4));
         code
     }
 }

@@ -27,6 +27,15 @@ pub fn items(most_pieces: u32, cores: u32) -> Items {
 
 impl<'b> Ahead<'_, 'b> {
     pub fn define(&self, b: &'b Builder) {
+        self.define_reading(b, &|read| b.errand(read));
+    }
+
+    /// For work whose writes are so many that TRISC2 has no time to read.
+    pub fn define_without_errands(&self, b: &'b Builder) {
+        self.define_reading(b, &|read| read());
+    }
+
+    fn define_reading(&self, b: &'b Builder, run: &dyn Fn(&dyn Fn())) {
         let first = b.scratch(2 * self.bytes);
         (self.read_constants)(b.item(), first.scalar(b));
         b.await_inputs();
@@ -38,7 +47,7 @@ impl<'b> Ahead<'_, 'b> {
                 let (next, other) = (piece + self.items.count, at ^ (first ^ (first + self.bytes as u32)));
                 b.when(next.less(self.pieces), || {
                     (self.read_constants)(next, other);
-                    b.errand(|| (self.read)(next, other));
+                    run(&|| (self.read)(next, other));
                 });
                 (self.work)(piece, at);
                 piece.set(next);

@@ -221,6 +221,37 @@ impl<'b> Octet<'b> {
         }
     }
 
+    /// What a token takes outside an octet: a row for each slice, the sums included, and then two with its unit.
+    pub const EXPORTED_CELLS: usize = 10;
+
+    /// For a lone digit that is in no panel: the vectors that four rows of an exported token have a row of.
+    fn four_slices(&self, half: usize, index: usize) -> [Vector<'b>; 4] {
+        from_fn(|nth| match index / 2 * 4 + nth {
+            slice if slice < 2 * self.layout.runs() as usize => self.cell(half, slice, index % 2),
+            _ => self.units.at(half),
+        })
+    }
+
+    /// Parts four quantised tokens, so that each can join another octet.
+    pub fn export(&self, half: usize, tokens: Cells<'b>) {
+        for run in (0..Self::EXPORTED_CELLS).step_by(2) {
+            let turned = [run, run + 1].map(|index| (index, self.b.transpose(self.four_slices(half, index))));
+            for (index, vectors) in turned {
+                (0..4).for_each(|token| tokens.at(Self::EXPORTED_CELLS * token + index).set(vectors[token]));
+            }
+        }
+    }
+
+    /// The reverse of [`Octet::export`].
+    pub fn import(&self, half: usize, tokens: Cells<'b>) {
+        for run in (0..Self::EXPORTED_CELLS).step_by(2) {
+            let of_tokens = |index: usize| from_fn(|token| tokens.at(Self::EXPORTED_CELLS * token + index));
+            for (index, vectors) in [run, run + 1].map(|index| (index, self.b.transpose(of_tokens(index)))) {
+                self.four_slices(half, index).into_iter().zip(vectors).for_each(|(cell, vector)| cell.set(vector));
+            }
+        }
+    }
+
     /// Fills the even or the odd columns of the run of sums.
     fn sums(&self, half: usize, parity: usize) {
         let (b, cell) = (self.b, |slice: usize, parity: usize| self.cell(half, slice, parity));

@@ -6,6 +6,7 @@ use vttc_plan::activations::OCTET;
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::Layer;
+use super::digits::{self, RowDigits};
 use super::steering::Steering;
 use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 use crate::ops::common::ahead::Ahead;
@@ -19,7 +20,8 @@ use crate::{Items, Kernel, Name, Operand, PromptStep, RESULT, Records, X};
 pub const SECOND: Name = Name("second");
 
 /// For 256 values of an octet: as they are, and through an activation (emulated).
-const PIECE_CLOCKS: [f64; 2] = [4200.0, 8000.0];
+const PIECE_CLOCKS: [f64; 2] = [3300.0, 6500.0];
+const GATHERING_CLOCKS: f64 = 1500.0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dispatch {
@@ -31,6 +33,23 @@ pub struct Dispatch {
     pub from_plane: bool,
     /// Each choice takes only this of its own run of that row.
     pub slice: Option<Slice>,
+    /// x is the plane's [`RowDigits`].
+    pub has_digits: bool,
+}
+
+/// One of the eight vectors from column `start` on, with zeros past the width. Padding may hold anything.
+pub(super) fn within_width<'b>(
+    b: &'b Builder,
+    width: usize,
+    value: Vector<'b>,
+    start: Scalar<'b>,
+    index: usize,
+) -> Vector<'b> {
+    let first = 64 * (index / 2);
+    if !(1..first + 64).contains(&(width % TILE_COLUMNS)) {
+        return value;
+    }
+    b.splat(b.variable(width) - start).greater(b.word_index().int_add(first as u32)) & value
 }
 
 impl Kernel for Dispatch {
@@ -41,7 +60,11 @@ impl Kernel for Dispatch {
     fn operands(&self) -> Vec<Operand> {
         let (layer, by_choice) = (self.layer, self.layer.for_each_choice(self.width));
         let result = self.quantise.map_or(by_choice.clone(), |precision| layer.for_each_group(self.width, precision));
-        let x = if self.from_plane { Records::plane(layer.row_set, self.plane_width()) } else { by_choice.clone() };
+        let x = match (self.has_digits, self.from_plane) {
+            (true, _) => RowDigits { layer, width: self.width }.records(),
+            (_, true) => Records::plane(layer.row_set, self.plane_width()),
+            _ => by_choice.clone(),
+        };
         let mut operands = vec![Operand::step(), RESULT.written(result), X.read(x)];
         operands.extend(self.expression.reads(1).then(|| SECOND.read(by_choice)));
         operands.extend(self.goes_by_octets().then(|| layer.groups_operand()));
@@ -61,7 +84,9 @@ impl Kernel for Dispatch {
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
         let pieces = self.layer.likely_parts(step.rows, OCTET) * self.blocks() as f64;
-        step.shared(pieces * PIECE_CLOCKS[usize::from(self.expression != FIRST)], self.layer.shares)
+        let clocks =
+            if self.has_digits { GATHERING_CLOCKS } else { PIECE_CLOCKS[usize::from(self.expression != FIRST)] };
+        step.shared(pieces * clocks, self.layer.shares)
     }
 
     fn define(&self, b: &Builder) {
@@ -131,15 +156,6 @@ impl Dispatch {
         }
     }
 
-    /// One of the eight vectors from column `start` on, with zeros past the width. Padding may hold anything.
-    fn within_width<'b>(&self, b: &'b Builder, value: Vector<'b>, start: Scalar<'b>, index: usize) -> Vector<'b> {
-        let first = 64 * (index / 2);
-        if !(1..first + 64).contains(&(self.width % TILE_COLUMNS)) {
-            return value;
-        }
-        b.splat(b.variable(self.width) - start).greater(b.word_index().int_add(first as u32)) & value
-    }
-
     fn one_choice(&self, b: &Builder) {
         let (choice, block) = b.item().split(self.blocks());
         let (start, cells @ [values, _]) = (block * TILE_COLUMNS, [(); 2].map(|()| b.cells(8)));
@@ -153,7 +169,7 @@ impl Dispatch {
             return b.write(RESULT, b.item(), 0u32, 1024u32, addresses[0]);
         };
         for (index, value) in values.iter().enumerate().filter(|_| !self.width.is_multiple_of(TILE_COLUMNS)) {
-            value.set(self.within_width(b, value, start, index));
+            value.set(within_width(b, self.width, value, start, index));
         }
         quantise::lone_token(b, values, precision, RESULT, b.item());
     }
@@ -161,15 +177,20 @@ impl Dispatch {
     fn octets<'b>(&self, b: &'b Builder, precision: Precision) {
         let (steering, result) =
             (Steering::new(b, self.layer.mixture), Octet::new(b, self.layer.mixture.group_size, precision));
-        let halves @ [half, _] = [(); 2].map(|()| b.cells(32));
+        let halves @ [half, _] =
+            [if self.has_digits { 4 * Octet::EXPORTED_CELLS } else { 32 }; 2].map(|count| b.cells(count));
         let addresses = |at: Scalar<'b>| [at, at + 2 * half.bytes()];
         let read = |piece: Scalar<'b>, at: Scalar<'b>| {
             let (octet, block) = piece.split(self.blocks());
             let (members, start) = (steering.octet(octet).1, block * TILE_COLUMNS);
             b.each(members.count, |row| {
-                // The even members come first.
-                let to = (row % 2u32 * 4u32 + row / 2u32) * 1024u32 + at;
-                self.read(b, [steering.choice(members.first + row), start], addresses(to))
+                let (choice, to) = (steering.choice(members.first + row), digits::place(row) * (half.bytes() / 4) + at);
+                match self.has_digits {
+                    true => {
+                        b.read(X, choice / self.layer.mixture.chosen * self.blocks() + block, 0u32, digits::BYTES, to)
+                    }
+                    false => self.read(b, [choice, start], addresses(to)),
+                }
             });
         };
         let work = |piece: Scalar<'b>, at: Scalar<'b>| {
@@ -178,18 +199,22 @@ impl Dispatch {
             for parity in 0..2 {
                 b.when(members.count.at_least(parity + 1), || {
                     self.fetch(halves, addresses(at + parity * half.bytes()));
+                    if self.has_digits {
+                        return result.import(parity, half);
+                    }
                     for row in (0..4).filter(|_| self.expression != FIRST) {
                         let cells = halves.map(|half| half.part(8 * row, 8));
                         b.when(members.count.at_least(2 * row + parity + 1), || self.apply(b, cells));
                     }
-                    result.quantise(parity, &|row, at| self.within_width(b, half.at(8 * row + at), start, at));
+                    result.quantise(parity, &|row, at| within_width(b, self.width, half.at(8 * row + at), start, at));
                 });
             }
             b.wait();
             result.write(RESULT, group * self.blocks() + block, index);
         };
         let (items, pieces) = (self.items(), steering.octet_count() * self.blocks());
-        Ahead { items, pieces, bytes: 4 * half.bytes(), read_constants: &|_, _| {}, read: &read, work: &work }
-            .define(b);
+        let ahead =
+            Ahead { items, pieces, bytes: 4 * half.bytes(), read_constants: &|_, _| {}, read: &read, work: &work };
+        if self.has_digits { ahead.define_without_errands(b) } else { ahead.define(b) }
     }
 }

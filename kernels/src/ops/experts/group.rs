@@ -5,7 +5,7 @@ use std::mem::offset_of;
 
 use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::activations::OCTET;
-use vttc_plan::experts::{Group, Mixture};
+use vttc_plan::experts::{BUNCH_GROUPS, Group, Mixture};
 
 use super::sort::{self, AT_ONCE, LOT_ROWS, SORTED, Sorter};
 use super::{GROUPS, Layer, ROUTES};
@@ -27,12 +27,13 @@ impl Kernel for Grouping {
 
     fn operands(&self) -> Vec<Operand> {
         let mixture = self.0.mixture;
-        let source = if mixture.has_pairs() { SORTED.read(sort::lots(mixture)) } else { ROUTES.read(self.0.routes()) };
+        let source =
+            if mixture.has_bunches() { SORTED.read(sort::lots(mixture)) } else { ROUTES.read(self.0.routes()) };
         vec![Operand::step(), GROUPS.written(self.0.table()), source]
     }
 
     fn items(&self) -> Items {
-        Items::per_step(1 + if self.0.mixture.has_pairs() { self.mergers() as usize } else { 0 })
+        Items::per_step(1 + if self.0.mixture.has_bunches() { self.mergers() as usize } else { 0 })
     }
 
     fn prompt_clocks(&self, _: PromptStep) -> f64 {
@@ -43,7 +44,7 @@ impl Kernel for Grouping {
         let (mixture, rows) = (self.0.mixture, b.row_count(self.0.row_set));
         let table_at = b.scratch(mixture.table_bytes() as usize);
         b.await_inputs();
-        if mixture.has_pairs() {
+        if mixture.has_bunches() {
             let lots = Lots::read(b, mixture, rows);
             b.when(b.item().equals(0u32), || self.list_groups_of_lots(b, &lots, table_at));
             b.when(b.item().differs(0u32), || self.merge(b, &lots, table_at));
@@ -156,9 +157,9 @@ impl Grouping {
         choices_of: &dyn Fn(Scalar<'b>, Scalar<'b>) -> Scalar<'b>,
     ) {
         let (mixture, most) = (self.0.mixture, self.0.mixture.group_size);
-        let [groups, octets, pairs, members] = [(); 4].map(|()| b.variable(0u32));
+        let [groups, octets, bunches, members] = [(); 4].map(|()| b.variable(0u32));
         let entry = || groups * size_of::<Group>() + (table_at + Mixture::GROUPS);
-        let start_pair = || b.store(pairs * 4u32 + (table_at + mixture.pairs_offset()), groups);
+        let start_bunch = || b.store(bunches * 4u32 + (table_at + mixture.bunches_offset()), groups);
         b.each(mixture.experts, |expert| {
             let left = choices_of(expert, members);
             b.when(left.at_least(1u32), || {
@@ -170,10 +171,10 @@ impl Grouping {
                         let parts = (left + (most - 1)) / most;
                         size.set(((left + (OCTET - 1)) / OCTET + parts - 1u32) / parts * OCTET);
                     });
-                    if mixture.has_pairs() {
-                        b.when(((groups - first_group) % 2u32).equals(0u32), || {
-                            start_pair();
-                            pairs.increase(1u32);
+                    if mixture.has_bunches() {
+                        b.when(((groups - first_group) % BUNCH_GROUPS).equals(0u32), || {
+                            start_bunch();
+                            bunches.increase(1u32);
                         });
                     }
                     b.store(entry + offset_of!(Group, expert), expert);
@@ -193,11 +194,11 @@ impl Grouping {
             });
         });
         b.store(entry() + offset_of!(Group, octets), octets);
-        if mixture.has_pairs() {
-            start_pair();
+        if mixture.has_bunches() {
+            start_bunch();
         }
         b.store(table_at + Mixture::GROUP_COUNT, groups);
         b.store(table_at + Mixture::OCTET_COUNT, octets);
-        b.store(table_at + Mixture::PAIR_COUNT, pairs);
+        b.store(table_at + Mixture::BUNCH_COUNT, bunches);
     }
 }

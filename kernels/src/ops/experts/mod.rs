@@ -3,13 +3,14 @@
 //! The experts' matrices are spread over the banks, and are in no stream. Any core can then take any part of any
 //! expert, and while a router runs, DRAM goes on filling the rings with the weights that are known.
 
+mod bunches;
 mod chunks;
 mod combine;
 mod dense;
+mod digits;
 mod dispatch;
 mod group;
 mod heads;
-mod pairs;
 mod product;
 mod route;
 mod sort;
@@ -23,13 +24,14 @@ use vttc_plan::tile::TILE_COLUMNS;
 
 pub use self::combine::{Combine, SHARED, SHARED_GATE};
 pub use self::dense::DenseExperts;
+pub use self::digits::RowDigits;
 pub use self::dispatch::{Dispatch, SECOND};
 pub use self::group::Grouping;
 pub use self::heads::{Join, RouteToAll};
 pub use self::product::BlockExperts;
 pub use self::route::{Router, SCALES};
 pub use self::sort::{SORTED, Sorting};
-use crate::{Name, Operand, Records, Route, RowSet, Rows, digits};
+use crate::{Name, Operand, Records, Route, RowSet, Rows};
 
 /// Each row's route.
 pub const ROUTES: Name = Name("routes");
@@ -52,7 +54,7 @@ pub struct Layer {
 /// The most choices in a group, for these widths of quantised activations.
 pub fn group_size(Mixture { experts, chosen, rows, .. }: Mixture, inputs: &[(usize, Precision)]) -> u32 {
     let fits = |&tokens: &u32| {
-        let bytes = |precision| Activations { tokens, digits: digits(precision) }.record_bytes() as usize;
+        let bytes = |precision| Activations { tokens, digits: crate::digits(precision) }.record_bytes() as usize;
         inputs.iter().all(|&(width, precision)| width.div_ceil(TILE_COLUMNS) * bytes(precision) <= GROUP_BYTES)
     };
     // Where few experts fill more, groups have two octets, and fewer bytes move.
@@ -89,7 +91,7 @@ impl Layer {
     }
 
     fn activations(&self, precision: Precision) -> Activations {
-        Activations { tokens: self.mixture.group_size, digits: digits(precision) }
+        Activations { tokens: self.mixture.group_size, digits: crate::digits(precision) }
     }
 
     /// `width` quantised values for each group.

@@ -2,15 +2,15 @@
 //!
 //! The work comes in *pieces*, each a band of one group's expert. Each core has one item, which takes a run of its
 //! [`Team`]'s pieces, so that it needs few groups' activations. It reads the weights itself, in [`Chunks`].
-//! A wide trace goes by [pairs](super::pairs) where it can.
+//! A wide trace goes by [bunches](super::bunches) where it can.
 
 use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::activations::{MAX_TOKENS, OCTET};
-use vttc_plan::experts::{ExpertProduct, Mixture};
+use vttc_plan::experts::{BUNCH_GROUPS, ExpertProduct, Mixture};
 use vttc_plan::tile::{BAND_ROWS, TILE_COLUMNS};
 
 use super::chunks::Chunks;
-use super::steering::Steering;
+use super::steering::{Members, Steering};
 use super::teams::Team;
 use super::{BIASES, Layer};
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
@@ -24,7 +24,7 @@ pub(super) const BANDS_IN_RECORD: usize = TILE_COLUMNS / BAND_ROWS;
 /// The words of the routine that are outside its loop over tiles.
 const FRAME_WORDS: f64 = 200.0;
 /// In a prompt, fetching activations and waiting for the slowest core add this much to the products' time.
-const WITH_WAITS: f64 = 1.1;
+const WITH_WAITS: f64 = 1.07;
 /// All cores ask for their first chunks at once, which takes as long as so many single reads.
 const FIRST_CHUNK_WAITS: f64 = 2.5;
 /// Roughly what a tile takes for a lone row, without its pre-pass (emulated).
@@ -47,7 +47,7 @@ pub struct BlockExperts {
     pub banks: u32,
 }
 
-/// The groups or the pairs of a step.
+/// The groups or the bunches of a step.
 pub(super) struct Load<'b> {
     pub count: Scalar<'b>,
     pub most: u32,
@@ -91,10 +91,9 @@ impl Kernel for BlockExperts {
     }
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
-        let size = self.layer.mixture.group_size;
-        let [pairs, groups, octets] = [2 * size, size, OCTET].map(|size| self.layer.likely_parts(step.rows, size));
-        let band = match self.relay_for_pairs().map(|relay| self.piece_clocks(relay).map(f64::from)) {
-            Some([of_pair, of_group, of_octet]) => pairs * of_pair + groups * of_group + octets * of_octet,
+        let [bunches, groups, octets] = self.likely_parts(step.rows);
+        let band = match self.relay_for_bunches().map(|relay| self.piece_clocks(relay).map(f64::from)) {
+            Some([of_bunch, of_group, of_octet]) => bunches * of_bunch + groups * of_group + octets * of_octet,
             None => groups * f64::from(self.tiles()) * self.product.tile_clocks((octets / groups) as u32 * OCTET + 1),
         };
         step.shared(WITH_WAITS * band * f64::from(self.bands()), self.cores)
@@ -107,11 +106,12 @@ impl Kernel for BlockExperts {
         let steering = Steering::new(b, self.layer.mixture);
         // Every team needs all the groups' activations, which for many rows are large.
         let team = Team::new(b, self.cores, self.banks, self.layer.mixture.rows <= MAX_TOKENS);
-        let by_pairs = self.relay_for_pairs();
-        let load = by_pairs.map_or_else(|| self.load_of_groups(steering), |relay| self.load_of_pairs(steering, relay));
+        let by_bunches = self.relay_for_bunches();
+        let load =
+            by_bunches.map_or_else(|| self.load_of_groups(steering), |relay| self.load_of_bunches(steering, relay));
         let [first, end] = [team.rank, team.rank + 1u32].map(|rank| self.first_piece(b, &load, team, rank));
-        b.when(first.less(end), || match by_pairs {
-            Some(relay) => self.pieces_of_pairs(b, relay, steering, team, [b.variable(first), end]),
+        b.when(first.less(end), || match by_bunches {
+            Some(relay) => self.pieces_of_bunches(b, relay, steering, team, [b.variable(first), end]),
             None => self.pieces(b, steering, team, [b.variable(first), end]),
         });
         b.wait();
@@ -144,16 +144,39 @@ impl BlockExperts {
         self.product.columns.div_ceil(TILE_COLUMNS) as u32
     }
 
+    /// The bunches, the groups and the octets of so many rows.
+    pub(super) fn likely_parts(&self, rows: u32) -> [f64; 3] {
+        let size = self.layer.mixture.group_size;
+        [BUNCH_GROUPS * size, size, OCTET].map(|size| self.layer.likely_parts(rows, size))
+    }
+
     fn is_biased(&self) -> bool {
         self.product.addend != Addend::None
     }
 
     /// Starts to read the biases of the band that is this record of the weights, twice over.
-    pub(super) fn read_biases<'b>(&self, b: &'b Builder, band: Scalar<'b>, to: u32) {
+    pub(super) fn read_biases<'b>(&self, b: &'b Builder, band: Scalar<'b>, to: Scalar<'b>) {
         if self.is_biased() {
             let (record, place) = band.split(BANDS_IN_RECORD);
             (0..2).for_each(|copy| b.read(BIASES, record, place * BAND_BYTES, BAND_BYTES, to + copy * BAND_BYTES));
         }
+    }
+
+    /// Starts to write the results of a group's members for a band.
+    pub(super) fn write<'b>(
+        &self,
+        b: &'b Builder,
+        steering: Steering<'b>,
+        members: Members<'b>,
+        band: Scalar<'b>,
+        from: Scalar<'b>,
+    ) {
+        let ((record, place), row_records) = (band.split(BANDS_IN_RECORD), self.product.stored().row_records);
+        let offset = place * BAND_BYTES;
+        b.each(members.count, |row| {
+            let record = steering.choice(members.first + row) * row_records + record;
+            b.write(RESULT, record, offset, BAND_BYTES, row * BAND_BYTES + from);
+        });
     }
 
     fn load_of_groups<'b>(&self, steering: Steering<'b>) -> Load<'b> {
@@ -221,7 +244,7 @@ impl BlockExperts {
         }
         let (record_bytes, tiles) = (product.activations().record_bytes(), self.product.columns.div_ceil(TILE_COLUMNS));
         let (activations_at, biases_at) =
-            (b.scratch(tiles * record_bytes as usize), b.scratch(2 * BAND_BYTES as usize));
+            (b.scratch(tiles * record_bytes as usize), b.scratch(2 * BAND_BYTES as usize).scalar(b));
         let held = b.variable(-1);
         band::with_activations(b, &product, safe, || {
             b.repeat(|| {
@@ -248,12 +271,7 @@ impl BlockExperts {
                     next_tile: &|bytes| weights.take(bytes),
                 };
                 let staged = band::multiply_from(b, &product, safe, members.count, source);
-                let (record, place) = own.split(BANDS_IN_RECORD);
-                let offset = place * BAND_BYTES;
-                b.each(members.count, |row| {
-                    let record = steering.choice(members.first + row) * product.row_records + record;
-                    b.write(RESULT, record, offset, BAND_BYTES, row * BAND_BYTES + staged);
-                });
+                self.write(b, steering, members, own, staged);
                 piece.less(end)
             })
         });

@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 
 use vttc_plan::activations::OCTET;
-use vttc_plan::experts::{Group, Mixture};
+use vttc_plan::experts::{BUNCH_GROUPS, Group, Mixture};
 
 use super::GROUPS;
 use crate::builder::{Builder, IntoScalar, Scalar};
@@ -52,19 +52,20 @@ impl<'b> Steering<'b> {
         self.count(Mixture::OCTET_COUNT, self.mixture.most_octets())
     }
 
-    pub fn pair_count(self) -> Scalar<'b> {
-        self.count(Mixture::PAIR_COUNT, self.mixture.most_pairs())
+    pub fn bunch_count(self) -> Scalar<'b> {
+        self.count(Mixture::BUNCH_COUNT, self.mixture.most_bunches())
     }
 
-    /// It may be asked of the pair after the last, too.
-    pub fn groups_before(self, pair: Scalar<'b>) -> Scalar<'b> {
-        at_most(self.b.peek(GROUPS, pair * 4u32 + self.mixture.pairs_offset()), self.mixture.most_groups())
+    /// It may be asked of the bunch after the last, too.
+    pub fn groups_before(self, bunch: Scalar<'b>) -> Scalar<'b> {
+        at_most(self.b.peek(GROUPS, bunch * 4u32 + self.mixture.bunches_offset()), self.mixture.most_groups())
     }
 
     /// Its groups.
-    pub fn pair(self, pair: Scalar<'b>) -> Members<'b> {
-        let first = self.groups_before(pair).min(self.mixture.most_groups() - 1);
-        Members { first, count: (self.groups_before(pair + 1u32) - first).max(1u32).min(2u32) }
+    pub fn bunch(self, bunch: Scalar<'b>) -> Members<'b> {
+        let first = self.groups_before(bunch).min(self.mixture.most_groups() - 1);
+        let end = self.groups_before(bunch + 1u32).max(first + 1u32);
+        Members { first, count: (end - first).min(BUNCH_GROUPS) }
     }
 
     fn field(self, group: Scalar<'b>, offset: usize) -> Scalar<'b> {
@@ -84,13 +85,18 @@ impl<'b> Steering<'b> {
         if self.mixture.has_table() { self.field(group, offset_of!(Group, octets)) } else { group }
     }
 
+    /// Of a group in the table.
+    pub fn size(self, group: Scalar<'b>) -> Scalar<'b> {
+        at_most(self.field(group, offset_of!(Group, size)), self.mixture.group_size.min(self.mixture.choices()))
+            .max(1u32)
+    }
+
     pub fn members(self, group: Scalar<'b>) -> Members<'b> {
         let Steering { b, mixture, .. } = self;
         if !mixture.has_table() {
             return Members { first: group, count: 1u32.scalar(b) };
         }
-        let count =
-            at_most(self.field(group, offset_of!(Group, size)), mixture.group_size.min(mixture.choices())).max(1u32);
+        let count = self.size(group);
         let last_first = mixture.choices().scalar(b) - count;
         Members { first: at_most(self.field(group, offset_of!(Group, first)), last_first), count }
     }

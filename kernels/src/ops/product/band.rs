@@ -105,7 +105,7 @@ pub fn define<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
 pub struct Source<'f, 'b> {
     pub activations_at: Scalar<'b>,
     /// If the product has an addend: the band's biases, twice.
-    pub biases_at: u32,
+    pub biases_at: Scalar<'b>,
     /// Takes the bytes of the next tile, and gives its address.
     pub next_tile: &'f dyn Fn(u32) -> Scalar<'b>,
 }
@@ -219,11 +219,7 @@ impl<'f, 'b> Band<'f, 'b> {
     fn for_one_token(&self, safe: bool, rows: &Rows<'b>) -> Scalar<'b> {
         let (one_tile, pre_pass) = self.prepare(safe);
         one_tile.totals.fill(0.0);
-        let multiply = |tile: Scalar<'b>, columns: usize| {
-            let digits = pre_pass.define(format(self.product), tile, columns);
-            one_tile.one_token(&digits, tile, self.activations, columns);
-        };
-        self.each_tile(multiply);
+        self.each_tile(|tile, columns| one_tile.one_token(&pre_pass, tile, self.activations, columns));
         // This also frees the results of the band before.
         self.b.wait();
         let staged = Rows::scratch(self.b, self.product).scalar(self.b);

@@ -6,6 +6,7 @@ use vttc_plan::tile::{self, FORMATS, Format, RUN_BYTES, Sheet};
 
 use super::logic;
 use crate::builder::{Builder, Cells, IntoScalar, Scalar, Source, Vector};
+use crate::lower::look_up;
 
 /// A weight is `offset` plus each digit times its `factor`.
 pub struct Digits {
@@ -16,8 +17,17 @@ pub struct Digits {
 pub struct Digit {
     /// Sheets whose codes add up to the digit.
     pub sources: Vec<Source>,
-    pub bits: usize,
     pub factor: i32,
+    /// What its sums must be multiplied by, besides that.
+    pub unit: f32,
+}
+
+impl Digits {
+    /// Those that a [`LookUp`](look_up::LookUp) makes.
+    pub fn looked_up(address: u32) -> Digits {
+        let digit = |factor| Digit { sources: vec![Source::Scratch { address, bits: 4 }], factor, unit: 0.5 };
+        Digits { digits: look_up::HALF_FACTORS.map(digit).into(), offset: look_up::OFFSET }
+    }
 }
 
 /// What the pre-pass makes of a sheet once it is widened.
@@ -93,7 +103,7 @@ fn clocks_of_recipes(format: &Format) -> u32 {
         (Recipe::Linear, 2 | 4) => 0,
         (Recipe::Linear, _) => 350,
         (Recipe::Iq2 | Recipe::Iq3, _) => 650,
-        (Recipe::Fp4, _) => 700,
+        (Recipe::Fp4, _) => 600,
         (Recipe::Table, _) => 1800,
     };
     format.sheets.iter().map(clocks).sum()
@@ -134,11 +144,12 @@ impl<'b> PrePass<'b> {
             all.offset += offset;
             let start = format.sheet_offset(index, columns) as u32;
             let sources = self.sheet(sheet, [tile, base], start, columns, &mut scratch);
-            let bits = tile::widened_bits(sheet.bits);
+            // The sums of a sheet of 2 bits come out four times too large.
+            let unit = if tile::widened_bits(sheet.bits) == 2 { 0.25 } else { 1.0 };
             all.digits.extend(sources.into_iter().zip(factors).map(|(sources, factor)| Digit {
                 sources,
-                bits,
                 factor,
+                unit,
             }));
         }
         all
@@ -234,11 +245,12 @@ fn ends(word: Vector<'_>) -> Vector<'_> {
 
 /// What each value has beyond its code, and never a minus zero.
 fn fp4_excess(word: Vector<'_>) -> Vector<'_> {
-    let fours = word & 0x4444_4444u32;
-    let beyond_four = (fours >> 1 | fours >> 2) & word;
-    // 3 becomes 5.
-    let magnitudes = (beyond_four << 1 & beyond_four).int_add(beyond_four);
-    beyond_four.int_add(0x7777_7777u32) & word & 0x8888_8888u32 | magnitudes
+    let flipped = (word >> 2 & 0x1111_1111u32).int_add(0x3333_3333u32) & word;
+    // Only the sign is left, and what the magnitude has beyond four.
+    let signed = word ^ flipped;
+    let beyond_four = || signed & 0x3333_3333u32;
+    // Adding 7 sets the top bit of all but 0, and the bit that makes 5 of 3.
+    (beyond_four().int_add(0x7777_7777u32) & signed).int_add(beyond_four())
 }
 
 /// Two sheets that add up to this one. Each has half of the lowest value where this has minus zero.

@@ -11,9 +11,10 @@ use vttc_plan::Product;
 use vttc_plan::activations::OCTET_UNITS_BYTES;
 use vttc_plan::tile::{Format, Scales, TILE_COLUMNS};
 
-use super::digits::{self, Digits};
+use super::digits::{self, Digits, PrePass};
 use super::scales::{self, ScaleReader};
 use crate::builder::{Builder, Cells, IntoScalar, Multiply, Pass, Scalar, Source, Statement, Vector};
+use crate::lower::look_up::{self, LookUp};
 
 pub struct OneTile<'b> {
     b: &'b Builder,
@@ -74,28 +75,42 @@ impl<'b> OneTile<'b> {
         }
     }
 
-    /// Returns the cells that take the tile's scales.
+    /// The cells that take the tile's scales.
+    fn stored_scales(&self, columns: usize) -> Cells<'b> {
+        self.factors.part(0, 2 * self.format.half_words(columns).div_ceil(4))
+    }
+
     fn fetch_scales(&self, tile: Scalar<'b>, columns: usize) -> Cells<'b> {
-        let count = self.format.half_words(columns);
-        let stored = self.factors.part(0, 2 * count.div_ceil(4));
-        stored.fetch_rows(tile + self.format.scales_offset(columns), count);
+        let stored = self.stored_scales(columns);
+        stored.fetch_rows(tile + self.format.scales_offset(columns), self.format.half_words(columns));
         stored
     }
 
-    pub fn one_token(&self, digits: &Digits, tile: Scalar<'b>, activations: Scalar<'b>, columns: usize) {
-        let stored = self.fetch_scales(tile, columns);
-        let unit = self.b.load(activations + self.product.activations().unit_offset(0));
+    pub fn one_token(&self, pre_pass: &PrePass<'b>, tile: Scalar<'b>, activations: Scalar<'b>, columns: usize) {
+        let (b, format, stored) = (self.b, self.format, self.stored_scales(columns));
+        let looks_up = look_up::suits(format) && columns == TILE_COLUMNS && self.product.digits == 1 && !pre_pass.safe;
+        let (digits, look_up) = if looks_up {
+            let scales = [stored.row().into(), format.half_words(columns) as u32];
+            let (row, scratch) = (b.cells(look_up::ROWS as usize / 2).row().into(), pre_pass.scratch);
+            (Digits::looked_up(scratch), Some(LookUp { row, scratch, scales }))
+        } else {
+            let digits = pre_pass.define(format, tile, columns);
+            self.fetch_scales(tile, columns);
+            (digits, None)
+        };
+        let unit = b.load(activations + self.product.activations().unit_offset(0));
         // What follows a multiplication and needs no sums runs beside it.
-        let sums = self.multiply(digits, [tile, activations, 0u32.scalar(self.b)], 0..columns / 16);
+        let sums = self.multiply(&digits, [tile, activations, 0u32.scalar(b)], 0..columns / 16, look_up);
         scales::split_half_words(self.b, stored, self.half_words.part(0, self.format.half_words(columns)));
-        self.scale_one(digits, &sums, unit, columns);
+        self.scale_one(&digits, &sums, unit, columns);
     }
 
     pub fn octet(&self, digits: &Digits, tile: Scalar<'b>, [activations, octet]: [Scalar<'b>; 2], columns: usize) {
         let stored = self.fetch_scales(tile, columns);
         self.units.fetch(octet * OCTET_UNITS_BYTES + activations + self.product.activations().unit_offset(0));
         for half in 0..columns.div_ceil(128) {
-            let sums = self.multiply(digits, [tile, activations, octet], 8 * half..(columns / 16).min(8 * half + 8));
+            let slices = 8 * half..(columns / 16).min(8 * half + 8);
+            let sums = self.multiply(digits, [tile, activations, octet], slices, None);
             if half == 0 {
                 scales::split_half_words(self.b, stored, self.half_words.part(0, self.format.half_words(columns)));
             }
@@ -118,7 +133,13 @@ impl<'b> OneTile<'b> {
     }
 
     /// Returns the sums of each digit, then those of the ones if they are needed.
-    fn multiply(&self, digits: &Digits, operands: [Scalar<'b>; 3], slices: std::ops::Range<usize>) -> Vec<Sums<'b>> {
+    fn multiply(
+        &self,
+        digits: &Digits,
+        operands: [Scalar<'b>; 3],
+        slices: std::ops::Range<usize>,
+        look_up: Option<LookUp>,
+    ) -> Vec<Sums<'b>> {
         let ones = (digits.offset != 0 || self.format.has_minimum()).then(|| (vec![Source::Ones], 1));
         let per_group = 32 / self.format.span * if self.product.tokens == 1 { 4 } else { 16 };
         let (mut passes, mut all) = (Vec::new(), Vec::new());
@@ -132,7 +153,7 @@ impl<'b> OneTile<'b> {
         }
         let Product { tokens, digits, .. } = self.product;
         let [tile, activations, octet] = operands.map(|scalar| scalar.operand(self.b));
-        self.b.add(Statement::Multiply(Multiply { tile, activations, octet, slices, tokens, digits, passes }));
+        self.b.add(Statement::Multiply(Multiply { tile, activations, octet, slices, tokens, digits, passes, look_up }));
         all
     }
 
@@ -144,8 +165,7 @@ impl<'b> OneTile<'b> {
 
     /// Joins the digits' sums into S. Small factors go first, so that only the last addition can round.
     fn join(&self, digits: &Digits, sums: &[Sums<'b>], slice: usize, quarter: usize, tokens: usize) -> Vector<'b> {
-        // The sums of a sheet of 2 bits come out four times too large.
-        let sheets = digits.digits.iter().map(|digit| (digit.factor, if digit.bits == 2 { 0.25 } else { 1.0 }));
+        let sheets = digits.digits.iter().map(|digit| (digit.factor, digit.unit));
         let terms: Vec<(i32, f32, Vector)> = (sheets.chain([(digits.offset, 1.0)]).zip(sums))
             .map(|((factor, unit), sums)| (factor, unit, self.vector(*sums, slice, quarter, tokens)))
             .collect();

@@ -57,10 +57,17 @@ impl<'b> Relayed<'b> {
         }
     }
 
-    /// Multiplies one band by `count` rows, and leaves their totals at `to`.
-    pub fn band_from(&self, product: &'b Product, [count, to]: [Scalar<'b>; 2], from: Source<'_, 'b>) {
+    /// Multiplies one band by `count` rows, and leaves their totals at `to`. `meanwhile` runs once the weights and the
+    /// activations are done with, while TRISC1 scales the last sums.
+    pub fn band_from(
+        &self,
+        product: &'b Product,
+        [count, to]: [Scalar<'b>; 2],
+        from: Source<'_, 'b>,
+        meanwhile: &dyn Fn(),
+    ) {
         let rows = Rows::given(self.b, product, count, from.biases_at);
-        self.band(&Band::from(self.b, product, &from), &rows, [&|| {}, &|| {}], to);
+        self.band(&Band::from(self.b, product, &from), &rows, [&|| {}, meanwhile], to);
     }
 
     pub(super) fn band(&self, band: &Band<'_, 'b>, rows: &Rows<'b>, [little, rest]: Meanwhile, to: Scalar<'b>) {
@@ -72,37 +79,30 @@ impl<'b> Relayed<'b> {
             b.add(Statement::RelayTile { relay, operands, staging });
         };
         let start = |relay: Relay, tiles: Scalar<'b>| b.add(Statement::StartRelay { relay, tiles: tiles.operand(b) });
-        let lone_tile = |relay: Relay, tile: Scalar<'b>| {
-            self.with_fewest_octets(relay, rows.count, &|relay| {
-                start(relay, 1u32.scalar(b));
-                feed(relay, tile);
-            })
-        };
-        let whole_tiles = || {
-            self.with_fewest_octets(relay.of_tile(TILE_COLUMNS), rows.count, &|relay| {
-                start(relay, band.tiles);
-                band.each_whole_tile(|tile| feed(relay, tile), if band.product.by_tile { &|| {} } else { little });
-            })
-        };
         if relay.needs_pre_pass() && relay.made_sheet.is_none() {
             let pre_pass = self.pre_pass(b.scratch(digits::SCRATCH_BYTES / 4));
             band.each_tile(|tile, columns| {
                 let digits = pre_pass.define(relay.format, tile, columns).digits;
                 let mut sheets = digits.into_iter().flat_map(|digit| digit.sources);
-                lone_tile(Relay { columns, sheets: [sheets.next(), sheets.next()], ..relay }, tile);
+                let relay = Relay { columns, sheets: [sheets.next(), sheets.next()], ..relay };
+                self.with_fewest_octets(relay, rows.count, &|relay| {
+                    start(relay, 1u32.scalar(b));
+                    feed(relay, tile);
+                });
+                b.add(Statement::EndRelay);
                 b.add(Statement::FinishRelay);
             });
             rest();
         } else {
-            if let columns @ 1.. = tail(band.product) {
-                b.when(band.tiles.at_least(1u32), || {
-                    whole_tiles();
-                    b.add(Statement::FinishRelay);
-                });
-                band.take_tile(columns, |tile| lone_tile(relay.of_tile(columns), tile));
-            } else {
-                whole_tiles();
-            }
+            let relay = Relay { tail: tail(band.product), ..relay.of_tile(TILE_COLUMNS) };
+            self.with_fewest_octets(relay, rows.count, &|relay| {
+                start(relay, band.tiles);
+                band.each_whole_tile(|tile| feed(relay, tile), if band.product.by_tile { &|| {} } else { little });
+                if relay.tail > 0 {
+                    band.take_tile(relay.tail, |tile| feed(relay.of_tile(relay.tail), tile));
+                }
+            });
+            b.add(Statement::EndRelay);
             // TRISC1 is still scaling the last sums, so there is time for this.
             rest();
             b.add(Statement::FinishRelay);

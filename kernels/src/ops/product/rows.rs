@@ -17,7 +17,9 @@ pub struct Rows<'b> {
     /// Those in use.
     pub count: Scalar<'b>,
     row_records: Scalar<'b>,
-    addends: u32,
+    addends: Scalar<'b>,
+    /// Whether the caller has waited for them.
+    has_addends: bool,
     /// How many rows of addends are there. They repeat.
     addend_rows: usize,
 }
@@ -31,14 +33,23 @@ impl<'b> Rows<'b> {
             product,
             count,
             row_records,
-            addends: Self::scratch(b, product),
+            addends: Self::scratch(b, product).scalar(b),
+            has_addends: false,
             addend_rows: product.tokens.max(2) as usize,
         }
     }
 
     /// For laying out alone. Any addend is two rows at this address, and the same for all.
-    pub fn given(b: &'b Builder, product: &'b Product, count: Scalar<'b>, addends: u32) -> Rows<'b> {
-        Rows { b, product, count, row_records: product.row_records.scalar(b), addends, addend_rows: 2 }
+    pub fn given(b: &'b Builder, product: &'b Product, count: Scalar<'b>, addends: Scalar<'b>) -> Rows<'b> {
+        Rows {
+            b,
+            product,
+            count,
+            row_records: product.row_records.scalar(b),
+            addends,
+            has_addends: true,
+            addend_rows: 2,
+        }
     }
 
     /// Room for one band.
@@ -54,7 +65,7 @@ impl<'b> Rows<'b> {
     pub fn read_addends(&self, band: Scalar<'b>, rows: [Scalar<'b>; 2]) {
         if self.product.addend != Addend::None {
             let stride = self.row_records * u32::from(self.product.addend == Addend::Plane);
-            self.each_row(band, rows, stride, self.addends.scalar(self.b), |[record, offset, at]| {
+            self.each_row(band, rows, stride, self.addends, |[record, offset, at]| {
                 self.b.read(ADDEND, record, offset, BYTES, at)
             });
         }
@@ -83,7 +94,7 @@ impl<'b> Rows<'b> {
                 (0..4).for_each(|pair| work.at(8 * octet + 2 * pair + parity).set(pairs[pair]));
             }
         }
-        if self.product.addend != Addend::None {
+        if self.product.addend != Addend::None && !self.has_addends {
             self.b.wait();
         }
         self.lay_out(work.part(0, tokens), work.part(tokens, tokens), to);
