@@ -24,12 +24,12 @@ struct Arrival {
 }
 
 /// Memory that other chips write. In the hostile mode, each of their writes must be read once, and only by a core that has seen a
-/// later flag.
+/// flag at its end or after it.
 #[derive(Default)]
 pub(crate) struct Inbox {
     arrivals: Vec<Arrival>,
     count: u64,
-    /// For each reader, the latest arrival that it has heard of, and the latest that it knows to have landed.
+    /// For each reader, the first arrival that it has not heard of, and the first that it does not know to have landed.
     heard: HashMap<Reader, [u64; 2]>,
 }
 
@@ -66,9 +66,9 @@ impl Inbox {
     /// It gets them.
     pub fn answer(&mut self, reader: Reader, bytes: &Range<usize>) {
         for arrival in self.arrivals.iter_mut().filter(|it| overlap(&it.bytes, bytes) > 0) {
-            if arrival.bytes.len() <= LONGEST_FLAG {
+            if bytes.len() <= LONGEST_FLAG && arrival.bytes.end <= bytes.start + LONGEST_FLAG {
                 let [flagged, _] = self.heard.entry(reader).or_default();
-                *flagged = arrival.serial.max(*flagged);
+                *flagged = (arrival.serial + 1).max(*flagged);
             }
             arrival.is_read |= bytes.len() > LONGEST_FLAG;
         }

@@ -62,7 +62,7 @@ pub mod courier {
     pub const BOXES: u32 = 8;
     /// Likewise the tile of the courier whose turn on the link comes next.
     pub const NEXT: u32 = START + 0x20;
-    /// The links to the next chip, and the couriers of each. They are the last cores, from the leader down, one link after the
+    /// The links to the next chip, and the couriers of each. They are the cores of the lowest [`RANK`]s, one link after the
     /// other and then again. Host memory counts as one link with one courier.
     pub const LINKS: u32 = START + 0x30;
     pub const CREW: u32 = LINKS + 4;
@@ -74,6 +74,8 @@ pub mod courier {
     pub const FAR_BOXES: u32 = START + 0x40;
     /// 1 for the courier that has a link's first turn.
     pub const FIRST_TURN: u32 = FAR_BOXES + 4;
+    /// Each core has another, from the leader's 0 on.
+    pub const RANK: u32 = FAR_BOXES + 8;
     /// The machine code's own counts: the turns that it has been given, those that it has passed on, and its messages.
     pub const TURNS_GIVEN: u32 = START + 0x50;
     pub const TURNS_PASSED: u32 = START + 0x60;

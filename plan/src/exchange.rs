@@ -13,7 +13,7 @@ use crate::tile::TILE_COLUMNS;
 /// The numbers of chips that a plan can have.
 pub const CHIP_COUNTS: [u32; 3] = [1, 2, 4];
 
-/// A message lies in a *box*: first a line that starts with its serial number, the *flag*, and then its bytes.
+/// A message lies in a *box*. That ends with a line that starts with its serial number, the *flag*, and the bytes come just before.
 pub const BOX_BYTES: u32 = 32 << 10;
 pub const FLAG_BYTES: u32 = 64;
 pub const MESSAGE_BYTES: u32 = BOX_BYTES - FLAG_BYTES;

@@ -142,6 +142,7 @@ impl Output {
 
 impl IntegerAttend {
     pub const OUTPUT: usize = 1;
+    pub const QUERIES: usize = 2;
     pub const MAX_GROUP: usize = 64;
     pub const MAX_HEAD: usize = 512;
 

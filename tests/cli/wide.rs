@@ -47,6 +47,16 @@ fn a_full_step_may_take_several_rounds() {
     assert_as_narrow(&one_block("llama-q4_k_m"), 600, &["", "--device emu:3 --cores 3"]);
 }
 
+/// The gate and the up product of 17 cores do not fit one stage, and those of 120 are fed row by row.
+#[test]
+fn swaths_and_feeders_of_rows_change_no_bit() {
+    let variants = ["--cores 17", "--device emu:4 --cores 17", "--device emu:5", "--device emu:6 --eager"];
+    let config = Config { hidden: 256, feed_forward: 1280, ..one_block("llama-q4_k_m") };
+    assert_as_narrow(&config, 67, &variants);
+    let listing = Sandbox::with_model(&config).ok("dump model.gguf --cores 17 --after schedule");
+    assert!(listing.contains("blk.0.ffn_gate.1"), "{listing}");
+}
+
 fn prefill(sandbox: &Sandbox, options: &str) -> Value {
     sandbox.json(&format!("bench model.gguf --device emu --only prefill --cores 8 {options}"))
 }

@@ -230,6 +230,7 @@ fn wide_products() {
     refused("unknown kind", |m| work(m).product.legs = 3);
     refused("do not match the shape of its product", |m| work(m).first_band += 1);
     refused("extents that its product touches", |m| work(m).bands -= 1);
+    refused("extents that its product touches", |m| work(m).skipped_bands += 1);
     refused("extents that its product touches", |m| wide(m).operands.pop());
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use vttc_isa::ethernet::COMMAND;
+use vttc_isa::ethernet::{COMMAND, STATUS};
 
 use super::order::{Access, Knowledge};
 use super::{Flight, Races};
@@ -13,8 +13,8 @@ use crate::request::{Kind, Request};
 
 #[derive(Default)]
 struct Queue {
-    /// The latest command, until a later read has found the queue idle.
-    command: Option<u64>,
+    /// The latest command and its core, until a later read has found the queue idle.
+    command: Option<(CoreId, Arc<Access>)>,
     /// That read.
     idle: Option<Arc<Access>>,
 }
@@ -47,10 +47,17 @@ impl Far {
                 );
                 if request.far.start == COMMAND as usize {
                     require!(are_done, "an Ethernet queue is started before the writes to its source are acknowledged");
-                    queue.command = Some(access.serial);
+                    queue.command = Some((core, access.clone()));
                     self.writes.retain(|it| !is_own(it));
                 }
             }
+            (Node::Ethernet(tile), Kind::Read) if request.far.start == STATUS as usize => require!(
+                self.queues[tile]
+                    .command
+                    .as_ref()
+                    .is_none_or(|(by, command)| *by == core || command.is_known(knowledge)),
+                "an Ethernet queue's status is read by a core that has not heard that the last command has landed"
+            ),
             (Node::Shared, Kind::Write) if is_short => {
                 let are_read_back = self.writes.extract_if(.., |it| is_own(it)).all(|(.., kind, _)| kind == Kind::Read);
                 require!(
@@ -73,7 +80,7 @@ impl Races {
     /// This read of its status has found an Ethernet tile's queue idle.
     pub fn queue_is_idle(&mut self, tile: usize, read: &Flight) {
         let queue = &mut self.far.queues[tile];
-        if queue.command.take_if(|command| *command < read.access.serial).is_some() {
+        if queue.command.take_if(|(_, command)| command.serial < read.access.serial).is_some() {
             queue.idle = Some(read.access.clone());
         }
     }

@@ -129,6 +129,12 @@ impl<'a> Core<'a> {
         }
     }
 
+    /// Issues an instruction with a register added to its lowest field. Uses T0 and T1.
+    pub fn push_with(&mut self, instruction: Tensix, added: Reg) {
+        self.asm.alu_with(Alu::Add, T0, added, instruction.word(), T1);
+        self.asm.store(T0, PUSH, 0);
+    }
+
     /// Holds back the Tensix instructions after this until those units are idle.
     pub fn settle(&mut self, units: u32) {
         if self.busy & units != 0 {

@@ -1,4 +1,7 @@
-//! Requests on the way to another chip. They go on NoC 0, which has no multicasts, to a tile that the loader has named.
+//! Requests on the way to another chip, to a tile that the loader has named.
+//!
+//! Messages go on NoC 0, which has no multicasts. A link idles while its queue is set, so those requests take NoC 1, where they wait
+//! behind no message. A courier has no multicast under way then.
 //!
 //! All keep to one virtual channel. A register therefore gets its writes in order, and a read of it comes after them
 //! (tt-isa-documentation, `NoC/Ordering.md`).
@@ -9,8 +12,8 @@ use vttc_plan::abi::courier;
 use vttc_plan::lane::S;
 
 use super::Word;
-use super::core::{Core, NOC0, T0, T2};
-use super::noc::{Initiator, OUTSTANDING, await_count};
+use super::core::{ACKS, Core, NOC0, NOC1, T0, T2};
+use super::noc::{Initiator, OUTSTANDING, await_count, prepare_for_host};
 
 const INITIATOR: u32 = 3;
 const ID: i32 = 7;
@@ -23,54 +26,95 @@ pub enum Kind {
     Set,
 }
 
+/// What a request is for, which decides its NoC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Message,
+    Queue,
+}
+
 #[derive(Clone, Debug)]
 pub enum Step {
     /// `end` is the address of the loader's words for a tile. `near` is an address in this core's L1, or the word to set.
-    Request { kind: Kind, end: u32, far: S, near: S, bytes: S },
-    /// For every request so far.
-    Wait,
+    Request { purpose: Purpose, kind: Kind, end: u32, far: S, near: S, bytes: S },
+    /// Right after a [`Kind::Set`] of a queue, the same for another of its registers.
+    SetAnother { register: u32, value: S },
+    /// For every such request so far.
+    Wait(Purpose),
     /// Lets the next load see what other cores have written.
     Fence,
+    /// Gives the initiator of NoC 1 back to the writes to the host.
+    End,
+}
+
+impl Purpose {
+    /// Also returns the register with its interface's address.
+    fn initiator(self, core: &mut Core) -> (Initiator, Reg) {
+        core.land_stores();
+        core.asm.constant(T2, noc::initiator(u32::from(self == Purpose::Queue), INITIATOR));
+        (Initiator { base: T2, offset: 0 }, if self == Purpose::Queue { NOC1 } else { NOC0 })
+    }
 }
 
 impl Step {
     pub fn scalars(&mut self) -> Vec<&mut S> {
         match self {
             Step::Request { far, near, bytes, .. } => vec![far, near, bytes],
-            Step::Wait | Step::Fence => Vec::new(),
+            Step::SetAnother { value, .. } => vec![value],
+            Step::Wait(_) | Step::Fence | Step::End => Vec::new(),
         }
     }
 
     pub fn lower(&self, core: &mut Core, word: &dyn Fn(S) -> Word) {
-        if let Step::Fence = self {
-            return core.asm.fence();
+        match *self {
+            Step::Request { purpose, kind, end, far, near, bytes } => {
+                request(core, (purpose, kind), end, [far, near, bytes].map(word))
+            }
+            Step::SetAnother { register, value } => {
+                let (initiator, _) = Purpose::Queue.initiator(core);
+                initiator.await_free(&mut core.asm);
+                send(core, initiator, &[(DATA, word(value)), (SOURCE, Word::Known(register))]);
+                core.asm.add(ACKS, ACKS, 1);
+            }
+            Step::Wait(purpose) => {
+                let (initiator, interface) = purpose.initiator(core);
+                initiator.await_free(&mut core.asm);
+                await_count(&mut core.asm, interface, OUTSTANDING + 4 * ID, Reg::ZERO);
+                core.asm.fence();
+            }
+            Step::Fence => core.asm.fence(),
+            Step::End => prepare_for_host(&mut core.asm),
         }
-        core.land_stores();
-        core.asm.constant(T2, noc::initiator(0, INITIATOR));
-        let initiator = Initiator { base: T2, offset: 0 };
-        let &Step::Request { kind, end, far, near, bytes } = self else {
-            initiator.await_free(&mut core.asm);
-            await_count(&mut core.asm, NOC0, OUTSTANDING + 4 * ID, Reg::ZERO);
-            return core.asm.fence();
-        };
-        let (control, remote, own) = match kind {
-            Kind::Read => (noc::READ, SOURCE, DESTINATION),
-            Kind::Write => (noc::WRITE, DESTINATION, SOURCE),
-            Kind::Set => (noc::INLINE_WRITE, SOURCE, DESTINATION),
-        };
-        initiator.prepare(&mut core.asm, NOC0, control, own, ID);
-        for (register, address) in [(TILE, end), (UPPER, end + courier::UPPER)] {
-            core.asm.load(T0, Reg::ZERO, address as i32);
-            initiator.set(&mut core.asm, remote + register, T0);
-        }
-        let fields = match kind {
-            Kind::Set => vec![(DATA, word(near)), (own, Word::Known(0)), (LENGTH, Word::Known(15))],
-            _ => vec![(own, word(near)), (LENGTH, word(bytes))],
-        };
-        for (register, value) in fields.into_iter().chain([(remote, word(far))]) {
-            let value = core.in_register(value, T0);
-            initiator.set(&mut core.asm, register, value);
-        }
-        initiator.send(&mut core.asm);
     }
+}
+
+fn request(core: &mut Core, (purpose, kind): (Purpose, Kind), end: u32, [far, near, bytes]: [Word; 3]) {
+    let (initiator, interface) = purpose.initiator(core);
+    let (control, remote, own) = match kind {
+        Kind::Read => (noc::READ, SOURCE, DESTINATION),
+        Kind::Write => (noc::WRITE, DESTINATION, SOURCE),
+        Kind::Set => (noc::INLINE_WRITE, SOURCE, DESTINATION),
+    };
+    initiator.prepare(&mut core.asm, interface, control, own, ID);
+    for (register, address) in [(TILE, end), (UPPER, end + courier::UPPER)] {
+        core.asm.load(T0, Reg::ZERO, address as i32);
+        initiator.set(&mut core.asm, remote + register, T0);
+    }
+    match kind {
+        Kind::Set => {
+            send(core, initiator, &[(DATA, near), (own, Word::Known(0)), (LENGTH, Word::Known(15)), (remote, far)])
+        }
+        _ => send(core, initiator, &[(own, near), (LENGTH, bytes), (remote, far)]),
+    }
+    if purpose == Purpose::Queue && kind != Kind::Read {
+        core.asm.add(ACKS, ACKS, 1);
+    }
+}
+
+fn send(core: &mut Core, initiator: Initiator, fields: &[(i32, Word)]) {
+    for &(register, value) in fields {
+        let value = core.in_register(value, T0);
+        initiator.set(&mut core.asm, register, value);
+    }
+    initiator.send(&mut core.asm);
 }

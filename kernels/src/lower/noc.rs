@@ -4,13 +4,14 @@
 //! from the interface's initiator 1.
 
 use vttc_isa::noc::{
-    self, CONTROL, DESTINATION, INITIATOR_BYTES, LENGTH, PCIE_TILE, READ, SEND, SOURCE, TAG, TILE, UPPER, WRITE,
+    self, ATOMIC, CONTROL, DATA, DESTINATION, INCREMENT, INITIATOR_BYTES, LENGTH, MULTICAST, PCIE_TILE, READ, SEND,
+    SOURCE, TAG, TILE, UPPER, WRITE,
 };
-use vttc_isa::{Alu, Asm, Condition, Reg};
+use vttc_isa::{Alu, Asm, Condition, Label, Reg};
 use vttc_plan::abi;
 use vttc_plan::lane::{Inst, S};
 
-use super::core::{ACKS, COMMAND, Core, ERRANDS_DONE, NOC0, NOC1, OPERANDS, T0, T1, T2};
+use super::core::{ACKS, COMMAND, Core, ERRANDS_DONE, NOC0, NOC1, OPERANDS, REPLY, T0, T1, T2};
 use super::expand::Item;
 use super::{Word, errand};
 use crate::builder::Statement;
@@ -32,7 +33,7 @@ pub struct Initiator {
 
 const BANK_READS: Initiator = Initiator { base: NOC0, offset: 0 };
 const CORE_READS: Initiator = Initiator { base: NOC1, offset: 0 };
-const WRITES: Initiator = Initiator { base: NOC1, offset: -INITIATOR_BYTES };
+pub const WRITES: Initiator = Initiator { base: NOC1, offset: -INITIATOR_BYTES };
 
 impl Initiator {
     /// Initiator 2 or 3 of NoC 1, with its address in `base`.
@@ -85,10 +86,49 @@ pub fn prepare(asm: &mut Asm) {
     BANK_READS.prepare(asm, NOC0, READ, DESTINATION, READ_ID);
     CORE_READS.prepare(asm, NOC1, READ, DESTINATION, READ_ID);
     WRITES.prepare(asm, NOC1, WRITE, SOURCE, 0);
+    prepare_for_host(asm);
+    asm.load(ACKS, NOC1, ACKNOWLEDGED);
+}
+
+pub fn prepare_for_host(asm: &mut Asm) {
     let host = Initiator::far(asm, 3, T1);
     host.prepare(asm, NOC1, WRITE, SOURCE, 0);
     host.set_to(asm, DESTINATION + TILE, PCIE_TILE);
-    asm.load(ACKS, NOC1, ACKNOWLEDGED);
+}
+
+/// The initiator of NoC 1 for multicasts on the leader, and elsewhere for adding 1. Its address goes to `base`.
+pub fn barrier_initiator(asm: &mut Asm, base: Reg) -> Initiator {
+    Initiator::far(asm, 2, base)
+}
+
+/// Sets that one up for barriers. Uses T0, T1 and T2.
+pub fn prepare_for_barriers(asm: &mut Asm, cores: u32) {
+    let (leader, done) = (asm.label(), asm.label());
+    branch_if_leader(asm, cores, leader);
+    let initiator = barrier_initiator(asm, T1);
+    initiator.prepare(asm, NOC1, ATOMIC, DESTINATION, 0);
+    asm.load(T0, Reg::ZERO, abi::LEADER_TILE as i32);
+    initiator.set(asm, SOURCE + TILE, T0);
+    for (register, value) in [(SOURCE, abi::ARRIVED), (DESTINATION, REPLY as u32), (LENGTH, INCREMENT), (DATA, 1)] {
+        initiator.set_to(asm, register, value);
+    }
+    asm.jump(done);
+    asm.place(leader);
+    asm.load(T2, Reg::ZERO, abi::BROADCAST_TILES as i32);
+    prepare_for_multicasts(asm, T2);
+    asm.place(done);
+}
+
+pub fn prepare_for_multicasts(asm: &mut Asm, corners: Reg) {
+    let initiator = barrier_initiator(asm, T1);
+    initiator.prepare(asm, NOC1, MULTICAST, SOURCE, 0);
+    initiator.set(asm, DESTINATION + TILE, corners);
+}
+
+pub fn branch_if_leader(asm: &mut Asm, cores: u32, target: Label) {
+    asm.load(T0, Reg::ZERO, abi::CORE_INDEX as i32);
+    asm.constant(T1, cores - 1);
+    asm.branch(Condition::Equal, T0, T1, target);
 }
 
 /// Which kinds of request a routine makes.

@@ -235,7 +235,7 @@ impl Core<'_> {
                 self.configure(0, &[(register, Setting::Value(values[set as usize]))]);
             }
         }
-        for (most, which) in [(1, semaphore::of(0)), (1, semaphore::of(1)), (2, semaphore::CLEARED), (1, PACKED)] {
+        for (most, which) in [(1, semaphore::of(0)), (1, semaphore::of(1)), (2, semaphore::CLEARED), (2, PACKED)] {
             self.asm.tensix(SEMINIT.with([most, which]));
         }
         let everyone = UNPACKER_A | UNPACKER_B | THE_PACKER;

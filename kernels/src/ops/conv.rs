@@ -1,4 +1,4 @@
-//! A causal convolution of each channel, then SiLU. An item is 128 channels of every row.
+//! A causal convolution of each channel, then SiLU. An item is some channels of every row.
 
 use crate::builder::{Builder, Scalar, Vector};
 use crate::ops::common::limits;
@@ -12,10 +12,8 @@ pub const BIASES: Name = Name("biases");
 pub const STATE: Name = Name("state");
 
 const MAX_TAPS: usize = 8;
-/// Of an item. Fewer would spread over more cores, but each row costs an item a read and a write.
-const CHANNELS: usize = 128;
-const ROW_CELLS: usize = CHANNELS / 32;
-const ROW_BYTES: usize = 4 * CHANNELS;
+/// Of an item: the first if each item then has a core to itself. Each row costs an item a read and a write.
+const CHANNELS: [usize; 2] = [64, 128];
 /// The most rows that are in Dst at a time.
 const RUN_ROWS: usize = 8;
 
@@ -24,6 +22,17 @@ pub struct Conv {
     pub channels: usize,
     pub taps: usize,
     pub biased: bool,
+    pub cores: usize,
+}
+
+impl Conv {
+    fn item_channels(&self) -> usize {
+        CHANNELS[usize::from(self.channels > CHANNELS[0] * self.cores)]
+    }
+
+    fn item_count(&self) -> usize {
+        self.channels.div_ceil(self.item_channels())
+    }
 }
 
 impl Kernel for Conv {
@@ -32,8 +41,8 @@ impl Kernel for Conv {
     }
 
     fn operands(&self) -> Vec<Operand> {
-        let Conv { channels, taps, biased } = *self;
-        let state = Records::new(ROW_BYTES * (taps - 1), Rows::Versions, channels.div_ceil(CHANNELS));
+        let Conv { channels, taps, biased, .. } = *self;
+        let state = Records::new(4 * self.item_channels() * (taps - 1), Rows::Versions, self.item_count());
         let mut operands = vec![
             Operand::step(),
             RESULT.written(Records::plane(RowSet::All, channels)),
@@ -46,7 +55,7 @@ impl Kernel for Conv {
     }
 
     fn items(&self) -> Items {
-        Items::per_step(self.channels.div_ceil(CHANNELS))
+        Items::per_step(self.item_count())
     }
 
     fn limits(&self) -> Result<(), String> {
@@ -63,29 +72,25 @@ impl Kernel for Conv {
     }
 }
 
-fn define<'b>(b: &'b Builder, Conv { channels, taps, biased }: Conv) {
+fn define<'b>(b: &'b Builder, kernel @ Conv { channels, taps, biased, .. }: Conv) {
+    let own = kernel.item_channels();
+    let (row_cells, row_bytes) = (own / 32, 4 * own);
     let [result, x, tap_plane] = [RESULT, X, TAPS].map(|operand| Plane { operand, width: channels });
-    let (start, past) = (b.item() * CHANNELS, taps - 1);
+    let (start, past) = (b.item() * own, taps - 1);
     let [weights, inputs, kept, out] =
-        [taps + usize::from(biased), past + RUN_ROWS, past, RUN_ROWS].map(|rows| b.cells(ROW_CELLS * rows));
+        [taps + usize::from(biased), past + RUN_ROWS, past, RUN_ROWS].map(|rows| b.cells(row_cells * rows));
     let [weights_at, inputs_at, out_at] = [weights, inputs, out].map(|cells| b.scratch(cells.bytes()));
-    let record = |version: Scalar<'b>| b.item() + version * channels.div_ceil(CHANNELS);
+    let record = |version: Scalar<'b>| b.item() + version * kernel.item_count();
 
-    (0..taps).for_each(|tap| tap_plane.read(b, tap, start, CHANNELS, weights_at + (ROW_BYTES * tap) as u32));
+    (0..taps).for_each(|tap| tap_plane.read(b, tap, start, own, weights_at + (row_bytes * tap) as u32));
     if biased {
-        Plane { operand: BIASES, width: channels }.read(
-            b,
-            0u32,
-            start,
-            CHANNELS,
-            weights_at + (ROW_BYTES * taps) as u32,
-        );
+        Plane { operand: BIASES, width: channels }.read(b, 0u32, start, own, weights_at + (row_bytes * taps) as u32);
     }
     b.await_inputs();
     let runs = Runs {
         period: RUN_ROWS as u32,
         read_row: &|[row, index, _]| {
-            x.read(b, row, start, CHANNELS, index * ROW_BYTES + (inputs_at + kept.bytes() as u32));
+            x.read(b, row, start, own, index * row_bytes + (inputs_at + kept.bytes() as u32));
         },
         load: &|version, _| {
             b.when(version.equals(NO_VERSION), || {
@@ -98,20 +103,20 @@ fn define<'b>(b: &'b Builder, Conv { channels, taps, biased }: Conv) {
         },
         work: &|run, read_next| {
             inputs.fetch(inputs_at);
-            kept.fetch(run.rows * ROW_BYTES + inputs_at);
+            kept.fetch(run.rows * row_bytes + inputs_at);
             kept.flush(inputs_at);
             b.when(run.kept_in.differs(NO_VERSION), || {
                 b.write(STATE, record(run.kept_in), 0u32, kept.bytes(), inputs_at)
             });
             read_next();
             let convolved = |index: usize| {
-                let term = |tap| (inputs.at(ROW_CELLS * tap + index), weights.at(ROW_CELLS * tap + index % ROW_CELLS));
-                let bias = biased.then(|| weights.at(ROW_CELLS * taps + index % ROW_CELLS));
+                let term = |tap| (inputs.at(row_cells * tap + index), weights.at(row_cells * tap + index % row_cells));
+                let bias = biased.then(|| weights.at(row_cells * taps + index % row_cells));
                 (0..taps).map(term).fold(bias, |sum, (input, weight)| input.times_onto(weight, sum)).expect("a tap")
             };
             for row in 0..RUN_ROWS {
                 b.when(run.rows.at_least(row + 1), || {
-                    for pair in (0..ROW_CELLS).step_by(2).map(|first| [0, 1].map(|at| ROW_CELLS * row + first + at)) {
+                    for pair in (0..row_cells).step_by(2).map(|first| [0, 1].map(|at| row_cells * row + first + at)) {
                         let values = Vector::silus(pair.map(convolved));
                         pair.into_iter().zip(values).for_each(|(index, value)| out.at(index).set(value));
                     }
@@ -120,9 +125,7 @@ fn define<'b>(b: &'b Builder, Conv { channels, taps, biased }: Conv) {
             b.wait();
             out.flush(out_at);
             b.errand(|| {
-                b.each(run.rows, |index| {
-                    result.write(b, run.first_row + index, start, CHANNELS, index * ROW_BYTES + out_at)
-                })
+                b.each(run.rows, |index| result.write(b, run.first_row + index, start, own, index * row_bytes + out_at))
             });
         },
     };

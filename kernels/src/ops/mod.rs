@@ -20,4 +20,5 @@ pub mod sample;
 pub mod scheduler;
 pub mod state_space;
 pub mod store;
+pub mod swath;
 pub mod terms;

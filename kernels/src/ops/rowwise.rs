@@ -88,7 +88,7 @@ impl Kernel for Rowwise {
     }
 
     fn define(&self, b: &Builder) {
-        if self.goes_by_octets() { self.octets(b) } else { self.lone_row(b) }
+        if self.goes_by_octets() { self.octets(b, 0) } else { self.lone_row(b) }
     }
 
     fn is_pumped(&self) -> bool {
@@ -135,7 +135,7 @@ impl Rowwise {
         self.tokens > 1
     }
 
-    fn activations(&self) -> Option<Activations> {
+    pub(super) fn activations(&self) -> Option<Activations> {
         self.quantise.map(|precision| Activations { tokens: self.tokens, digits: digits(precision) })
     }
 
@@ -233,7 +233,8 @@ impl Rowwise {
         });
     }
 
-    fn octets(&self, b: &Builder) {
+    /// A quantised result starts at `first_block` of its operand.
+    pub(super) fn octets(&self, b: &Builder, first_block: u32) {
         let ([half, others], factors) = (
             [32, if self.vector { 8 } else { 32 }].map(|count| b.cells(count)),
             b.cells(if self.is_norm() { 4 } else { 0 }),
@@ -259,12 +260,18 @@ impl Rowwise {
                     b.read(FACTORS, piece / self.blocks(), 0u32, OCTET * FACTOR_BYTES, at + part::FACTORS);
                 }
             },
-            work: &|piece, at| self.piece(b, piece, at, [half, others, factors]),
+            work: &|piece, at| self.piece(b, [piece, at], first_block, [half, others, factors]),
         };
         ahead.define(b);
     }
 
-    fn piece<'b>(&self, b: &'b Builder, piece: Scalar<'b>, at: Scalar<'b>, [half, others, factors]: [Cells<'b>; 3]) {
+    fn piece<'b>(
+        &self,
+        b: &'b Builder,
+        [piece, at]: [Scalar<'b>; 2],
+        first_block: u32,
+        [half, others, factors]: [Cells<'b>; 3],
+    ) {
         let (octet, block) = piece.split(self.blocks());
         if self.vector {
             others.fetch(at + part::SECOND);
@@ -323,7 +330,7 @@ impl Rowwise {
             });
         }
         b.wait();
-        result.write(RESULT, block, octet);
+        result.write(RESULT, block + first_block, octet);
     }
 
     fn apply_to_all<'b>(&self, b: &'b Builder, values: Cells<'b>, others: Cells<'b>, factor: Option<Vector<'b>>) {

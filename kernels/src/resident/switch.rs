@@ -7,7 +7,7 @@ use vttc_isa::configuration::{INVALIDATE_CODE, REGISTERS};
 use vttc_isa::noc::MAX_BYTES;
 use vttc_isa::{Alu, Condition, Reg};
 
-use super::walker::{A, B, branch_if_leader, multicast};
+use super::walker::{A, B, multicast};
 use super::{Layout, pump, table};
 use crate::lower::FIRST_LANE_REGISTER;
 use crate::lower::core::{COMMAND, Core, OVERLAY, T0, T1};
@@ -33,7 +33,7 @@ pub fn switch(core: &mut Core, layout: Layout) {
         asm.branch(Condition::Equal, T0, COMMAND, done);
     });
     asm.store(COMMAND, ZERO, OVERLAY);
-    branch_if_leader(asm, layout, leader);
+    noc::branch_if_leader(asm, layout.cores, leader);
     asm.jump(loaded);
     asm.place(leader);
     copy_pieces(core, layout);

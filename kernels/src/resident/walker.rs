@@ -10,14 +10,14 @@
 use std::mem::offset_of;
 
 use bumpalo::Bump;
-use vttc_isa::noc::{ATOMIC, DATA, DESTINATION, INCREMENT, LENGTH, MAX_BYTES, MULTICAST, SOURCE, TILE};
+use vttc_isa::noc::{DESTINATION, LENGTH, MAX_BYTES, SOURCE};
 use vttc_isa::{Alu, Asm, Condition, Label, Reg};
 use vttc_plan::abi;
 use vttc_plan::mailbox::Step;
 
 use super::{Layout, field, pump, ranges, switch, table};
 use crate::lower::core::*;
-use crate::lower::noc::{self, Initiator, Traffic};
+use crate::lower::noc::{self, Traffic};
 use crate::lower::{FIRST_LANE_REGISTER, Word};
 
 /// Between kernels the lane registers are free.
@@ -46,8 +46,8 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
 
     asm.place(barrier);
     asm.add(BARRIERS, BARRIERS, 1);
-    branch_if_leader(asm, layout, leader);
-    let initiator = Initiator::far(asm, 2, INITIATOR);
+    noc::branch_if_leader(asm, layout.cores, leader);
+    let initiator = noc::barrier_initiator(asm, INITIATOR);
     initiator.await_free(asm);
     initiator.send(asm);
     // From here on the leader may overwrite the descriptor, if it ends an overlay. Its size is in A.
@@ -75,12 +75,6 @@ pub fn assemble(layout: Layout, arena: &Bump) -> Vec<u32> {
     core.asm.finish()
 }
 
-pub(super) fn branch_if_leader(asm: &mut Asm, layout: Layout, target: Label) {
-    asm.load(T0, ZERO, abi::CORE_INDEX as i32);
-    asm.constant(T1, layout.cores - 1);
-    asm.branch(Condition::Equal, T0, T1, target);
-}
-
 fn start(core: &mut Core, layout: Layout) {
     core.prepare_tensix();
     let asm = &mut core.asm;
@@ -100,22 +94,7 @@ fn start(core: &mut Core, layout: Layout) {
     asm.constant(T0, layout.ring_end);
     asm.store(T0, ZERO, RING_END);
     first_command(asm);
-
-    let (leader, done) = (asm.label(), asm.label());
-    let initiator = Initiator::far(asm, 2, INITIATOR);
-    branch_if_leader(asm, layout, leader);
-    initiator.prepare(asm, NOC1, ATOMIC, DESTINATION, 0);
-    asm.load(T0, ZERO, abi::LEADER_TILE as i32);
-    initiator.set(asm, SOURCE + TILE, T0);
-    for (register, value) in [(SOURCE, abi::ARRIVED), (DESTINATION, REPLY as u32), (LENGTH, INCREMENT), (DATA, 1)] {
-        initiator.set_to(asm, register, value);
-    }
-    asm.jump(done);
-    asm.place(leader);
-    initiator.prepare(asm, NOC1, MULTICAST, SOURCE, 0);
-    asm.load(T0, ZERO, abi::BROADCAST_TILES as i32);
-    initiator.set(asm, DESTINATION + TILE, T0);
-    asm.place(done);
+    noc::prepare_for_barriers(asm, layout.cores);
 }
 
 fn first_command(asm: &mut Asm) {
@@ -156,7 +135,7 @@ fn run_items(asm: &mut Asm, layout: Layout) {
 
 /// Multicasts `bytes` from the address in A to the same address. The last multicast must have been acknowledged.
 pub(super) fn multicast(asm: &mut Asm, bytes: Reg) {
-    let initiator = Initiator::far(asm, 2, INITIATOR);
+    let initiator = noc::barrier_initiator(asm, INITIATOR);
     initiator.await_free(asm);
     initiator.set(asm, SOURCE, A);
     initiator.set(asm, DESTINATION, A);

@@ -84,7 +84,7 @@ impl Lowering<'_> {
         self.only_user(gathered).filter(|&user| self.is_wide() && is_whole_blocks && self.graph[user].op == copy)
     }
 
-    fn only_user(&self, value: ValueId) -> Option<ValueId> {
+    pub(super) fn only_user(&self, value: ValueId) -> Option<ValueId> {
         self.graph.users(value).next().filter(|_| self.graph.users(value).count() == 1)
     }
 

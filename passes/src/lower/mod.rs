@@ -8,6 +8,7 @@ mod experts;
 mod ops;
 mod product;
 mod sampler;
+mod swaths;
 mod trace;
 mod wide;
 

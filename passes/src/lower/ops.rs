@@ -35,6 +35,7 @@ impl Lowering<'_> {
             Op::Token | Op::Weight { .. } => {}
             _ if self.goes_with_exchange(value) => {}
             Op::Chips(ref op) => self.across_chips(value, operands, op),
+            Op::Product if self.goes_in_swaths(value) => {}
             Op::Product => self.product(value, operands),
             Op::Experts(ref op) => self.experts(value, operands, op),
             Op::PackedGather => self.gather(value, operands[1]),
@@ -56,6 +57,7 @@ impl Lowering<'_> {
                     channels: self.width(value),
                     taps: self.width(operands[1]),
                     biased: operands.len() > 2,
+                    cores: self.options().cores as usize,
                 };
                 self.recurrent(value, kernel, &[X, conv::TAPS, conv::BIASES], conv::STATE);
             }
@@ -64,7 +66,10 @@ impl Lowering<'_> {
                 self.recurrent(value, StateSpace(op), &[JOINED, INTERVALS, A, DT_BIAS, D], STATE);
             }
             Op::DeltaRule(op) => self.recurrent(value, delta::Delta(op), &delta::INPUTS, delta::STATE),
-            Op::DeltaChunks(op) => self.recurrent(value, DeltaChunks(op), &delta::INPUTS, delta::STATE),
+            Op::DeltaChunks(op) => {
+                let kernel = DeltaChunks::new(op, self.options().cores as usize);
+                self.recurrent(value, kernel, &delta::INPUTS, delta::STATE);
+            }
             _ => unreachable!("fusion leaves only lowered ops"),
         }
     }
@@ -106,6 +111,9 @@ impl Lowering<'_> {
         let (width, vector) = (self.width(value), operands.get(1).is_some_and(|&second| self.is_weight(second)));
         let (tokens, row_set, cores) = (self.tokens_of(value), self.row_set, self.options().cores);
         let kernel = rowwise::Rowwise { kind, width, quantise, tokens, vector, row_set, cores };
+        if let Some(products) = self.products_in_swaths(value) {
+            return self.swaths(value, kernel, products);
+        }
         let result = self.result(value, &kernel);
         self.push_rowwise(value, kernel, result, Some(value));
     }
@@ -162,7 +170,11 @@ impl Lowering<'_> {
         bound.extend([(integer::ROOM, room), (CacheLayout::PAGES, self.buffers.page_table())]);
         let sinks = op.options.sinks.then(|| (attention::SINKS, self.input(operands[operands.len() - 1])));
         if !attend.has_partials() {
-            bound.extend(sinks.into_iter().chain([(RESULT, self.result(value, &attend))]));
+            // Beside its room, two such planes would cost a wide step some rows.
+            let is_spent = self.is_wide() && self.only_user(operands[0]).is_some();
+            let result = if is_spent { self.input(operands[0]) } else { self.result(value, &attend) };
+            self.holds[value.index()] = Some(result);
+            bound.extend(sinks.into_iter().chain([(RESULT, result)]));
             return self.complete(value, attend, &bound);
         }
         let (name, merge) = (self.part_of(value, "partials"), integer::Merge(attend));

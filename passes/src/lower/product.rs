@@ -76,21 +76,26 @@ impl Lowering<'_> {
         self.complete(value, kernel, &bound);
     }
 
-    /// Gives the product its result's buffer, if its weights are blocks.
-    pub(super) fn blocks(&mut self, value: ValueId) -> Option<Blocks> {
+    /// The whole product, if its weights are blocks.
+    pub(super) fn of_blocks(&self, value: ValueId) -> Option<Product> {
         let (graph, operands) = (self.graph, self.graph.operands(value));
-        let (matrix, (encoding, outputs, columns)) = (operands[1], self.matrix(operands[1]));
+        let (encoding, outputs, columns) = self.matrix(operands[1]);
         let (Some(format), Type::Quantised { precision, .. }) = (Format::by_id(encoding as u32), graph[operands[0]].ty)
         else {
             return None;
         };
-        let (mut bound, addend) = (self.inputs_of_product(&operands), self.addend(&operands));
-        let (tokens, row_set) = (self.tokens_of(operands[0]), self.row_set);
+        let (tokens, row_set, addend) = (self.tokens_of(operands[0]), self.row_set, self.addend(&operands));
         let drafted = self.drafting.vocabulary.filter(|_| row_set == RowSet::Sampled);
         let outputs = drafted.map_or(outputs, |tokens| tokens / self.options().chips as usize);
         let (split, safe_codes) = (Split::Bands { width: outputs }, self.options().safe_codes);
-        let product = Product { format, outputs, columns, tokens, row_set, precision, addend, split, safe_codes };
+        Some(Product { format, outputs, columns, tokens, row_set, precision, addend, split, safe_codes })
+    }
 
+    /// Gives such a product its result's buffer.
+    pub(super) fn blocks(&mut self, value: ValueId) -> Option<Blocks> {
+        let (graph, operands) = (self.graph, self.graph.operands(value));
+        let product @ Product { outputs, addend, .. } = self.of_blocks(value)?;
+        let (matrix, mut bound) = (operands[1], self.inputs_of_product(&operands));
         // The last user of a residual adds to it in place.
         let spent =
             operands.get(2).filter(|&&added| addend == Addend::Plane && graph.users(added).all(|user| user <= value));

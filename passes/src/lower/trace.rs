@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use typed_index_collections::TiVec;
 use vttc_ir::{Graph, ValueId};
+use vttc_kernels::ops::product::WEIGHTS;
 use vttc_kernels::{Kernel, Name, Operand, RowSet, STEP};
 
 use super::buffers::Buffers;
 use super::drafter::Drafting;
+use super::swaths::KnownSwaths;
 use crate::schedule::{Access, BufferId, Command, CommandId, Memory, Phase, PhaseId, Ports, ScheduleOptions, Trace};
 
 /// The commands and phases of all traces so far.
@@ -31,6 +33,7 @@ pub(super) struct Lowering<'a> {
     /// For each dispatch whose rows have been quantised already: their digits.
     pub digits: std::collections::HashMap<ValueId, BufferId>,
     pub drafting: Drafting,
+    pub known_swaths: KnownSwaths,
     program: &'a mut Program,
     trace: Trace,
 }
@@ -55,6 +58,7 @@ impl<'a> Lowering<'a> {
             tables: Default::default(),
             digits: Default::default(),
             drafting: Drafting::default(),
+            known_swaths: Vec::new(),
             program,
             trace,
         }
@@ -111,6 +115,8 @@ impl<'a> Lowering<'a> {
             earlier.written().any(|buffer| self.buffers[buffer].memory == Memory::Everywhere)
                 // Both keep their activations at the top of L1.
                 || earlier.kernel.as_wide_product().is_some() && kernel.as_expert_product().is_some()
+                // Its totals would be in L1 beside one more plane, and its workers have no time to spare.
+                || earlier.kernel.as_wide_product().is_some() && accesses.iter().all(|it| it.operand.name != WEIGHTS)
                 || earlier.accesses.iter().any(|other| accesses.iter().any(|access| access.conflicts_with(other)))
         };
         let with_room = stages.last_mut().filter(|stage| stage.len() < vttc_plan::MAX_STAGE);

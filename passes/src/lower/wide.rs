@@ -3,7 +3,7 @@
 
 use vttc_ir::{Op, ValueId};
 use vttc_kernels::Name;
-use vttc_kernels::ops::product::wide::{Share, TOTALS, Wide};
+use vttc_kernels::ops::product::wide::{Feeders, Share, TOTALS, Wide};
 use vttc_kernels::ops::product::{Addend, Product, Split, WEIGHTS};
 use vttc_plan::activations::PANEL;
 
@@ -14,44 +14,55 @@ use crate::schedule::BufferId;
 
 /// A worker has room for the totals of four whole bands. Beside large results it is three, since another round costs less than
 /// a narrower step would.
-const MOST_PATCHES: [u32; 2] = [48, 36];
+pub(super) const MOST_PATCHES: [u32; 2] = [48, 36];
 /// In each core's L1.
-const LARGE_RESULTS: usize = 512 << 10;
+const LARGE_RESULTS: usize = 256 << 10;
 
 /// The rows of a matrix that lie in one buffer.
-struct Part {
-    name: String,
-    product: Product,
-    first_output: usize,
-    width: usize,
-    bound: Vec<(Name, BufferId)>,
-    completes: Option<ValueId>,
-    most_patches: u32,
+pub(super) struct Part {
+    pub name: String,
+    pub load: Load,
+    pub first_output: usize,
+    pub skipped_bands: u32,
+    pub width: usize,
+    pub bound: Vec<(Name, BufferId)>,
+    pub completes: Option<ValueId>,
 }
 
-impl Part {
+/// What decides how many workers a part needs.
+#[derive(Clone, Copy)]
+pub(super) struct Load {
+    pub product: Product,
+    pub most_patches: u32,
+}
+
+impl Load {
     fn share(&self, shares: u32) -> Share {
         self.product.share(self.product.tokens / PANEL, shares, self.most_patches)
-    }
-
-    fn fits(&self, shares: u32) -> bool {
-        self.share(shares).patches <= self.most_patches
     }
 }
 
 /// Gives each next worker to the part that would finish last.
-fn deal(parts: &[Part], workers: u32) -> Vec<u32> {
-    let mut own = vec![1; parts.len()];
+fn deal(parts: &[Load], workers: u32) -> Vec<u32> {
+    let (mut own, mut clocks) = (vec![1; parts.len()], Vec::from_iter(parts.iter().map(|it| it.share(1).clocks)));
     for _ in parts.len() as u32..workers {
-        let slowest = (0..parts.len()).max_by_key(|&part| parts[part].share(own[part]).clocks);
-        own[slowest.expect("a stage has a part")] += 1;
+        let slowest = (0..parts.len()).max_by_key(|&part| clocks[part]).expect("a stage has a part");
+        own[slowest] += 1;
+        clocks[slowest] = parts[slowest].share(own[slowest]).clocks;
     }
     own
 }
 
-/// Whether the totals of these parts fit side by side.
-fn fit_one_stage(parts: &[Part], workers: u32) -> bool {
-    parts.len() as u32 <= workers && parts.iter().zip(deal(parts, workers)).all(|(part, own)| part.fits(own))
+/// The clocks of a block, if the totals of these parts fit side by side.
+pub(super) fn in_one_stage(parts: &[Load], workers: u32) -> Option<u32> {
+    let own = (parts.len() as u32 <= workers).then(|| deal(parts, workers))?;
+    parts.iter().zip(own).try_fold(0, |clocks, (part, own)| {
+        Some(part.share(own)).filter(|it| it.patches <= part.most_patches).map(|it| it.clocks.max(clocks))
+    })
+}
+
+fn loads(parts: &[Part]) -> Vec<Load> {
+    parts.iter().map(|part| part.load).collect()
 }
 
 impl Lowering<'_> {
@@ -62,8 +73,11 @@ impl Lowering<'_> {
         let is_ready = |&user: &ValueId| {
             user > value && graph[user].op == Op::Product && self.addend(&graph.operands(user)) != Addend::Plane
         };
-        let mut others: Vec<ValueId> =
-            graph.users(x).filter(is_ready).filter(|user| self.holds[user.index()].is_none()).collect();
+        let mut others: Vec<ValueId> = graph
+            .users(x)
+            .filter(is_ready)
+            .filter(|&user| self.holds[user.index()].is_none() && !self.goes_in_swaths(user))
+            .collect();
         others.sort();
         let all: Vec<Blocks> =
             [first].into_iter().chain(others.into_iter().filter_map(|other| self.blocks(other))).collect();
@@ -71,12 +85,16 @@ impl Lowering<'_> {
         let most_patches = MOST_PATCHES[usize::from(result_bytes / self.options().cores as usize > LARGE_RESULTS)];
         let mut parts: Vec<Part> = all.into_iter().flat_map(|blocks| self.parts(blocks, most_patches)).collect();
 
-        // The leader only multicasts.
-        let workers = self.options().cores - 1;
         while !parts.is_empty() {
-            let count = (2..=parts.len()).rev().find(|&count| fit_one_stage(&parts[..count], workers)).unwrap_or(1);
-            self.stage_of(parts.drain(..count).collect(), workers);
+            let fits = |&count: &usize| in_one_stage(&loads(&parts[..count]), self.workers()).is_some();
+            let count = (2..=parts.len()).rev().find(fits).unwrap_or(1);
+            self.stage_of(parts.drain(..count).collect());
         }
+    }
+
+    /// The most that a stage can have.
+    pub(super) fn workers(&self) -> u32 {
+        Feeders::Leader.workers(self.options().cores)
     }
 
     fn parts(&mut self, Blocks { value, matrix, product, bound, whole }: Blocks, most_patches: u32) -> Vec<Part> {
@@ -88,29 +106,40 @@ impl Lowering<'_> {
             let bound = [&bound[..], &[(WEIGHTS, self.weights_of(matrix, rows.start, &product))]].concat();
             Part {
                 name,
-                product,
+                load: Load { product, most_patches },
                 first_output: rows.start,
+                skipped_bands: 0,
                 width,
                 bound,
                 completes: (rows.end == width).then_some(value),
-                most_patches,
             }
         });
         parts.collect()
     }
 
-    fn stage_of(&mut self, parts: Vec<Part>, workers: u32) {
-        let (own, cores) = (deal(&parts, workers), self.options().cores);
-        let room =
-            |rounds: u32| parts.iter().zip(&own).map(|(part, own)| part.share(own * rounds).patches).fold(0, u32::max);
-        let rounds = (1..).find(|&rounds| room(rounds) <= parts[0].most_patches).expect("one patch fits");
+    pub(super) fn stage_of(&mut self, parts: Vec<Part>) {
+        let (cores, panels) = (self.options().cores, self.tokens / PANEL);
+        let clocks = |feeders: &Feeders| {
+            let multiplying = in_one_stage(&loads(&parts), feeders.workers(cores));
+            multiplying.map_or(u32::MAX, |clocks| clocks.max(feeders.block_clocks(panels, cores)))
+        };
+        let feeders = Feeders::possible(cores).iter().copied().min_by_key(clocks).expect("the leader can always feed");
+        let workers = feeders.workers(cores);
+        let own = deal(&loads(&parts), workers);
+        let room = |rounds: u32| {
+            parts.iter().zip(&own).map(|(part, own)| part.load.share(own * rounds).patches).fold(0, u32::max)
+        };
+        let rounds = (1..).find(|&rounds| room(rounds) <= parts[0].load.most_patches).expect("one patch fits");
         let (room, mut next, mut totals) = (room(rounds), 0, None);
         self.start_stage();
-        for (Part { name, product, first_output, width, mut bound, completes, .. }, own) in parts.into_iter().zip(own) {
+        for (Part { name, load, first_output, skipped_bands, width, mut bound, completes }, own) in
+            parts.into_iter().zip(own)
+        {
             let first = next;
             next += own;
             let fed = if next == workers { workers } else { 0 };
-            let wide = Wide { product, width, first_output, workers: first..next, fed, rounds, room, cores };
+            let (product, workers) = (load.product, first..next);
+            let wide = Wide { product, width, first_output, skipped_bands, feeders, workers, fed, rounds, room, cores };
             let buffer =
                 totals.get_or_insert_with(|| self.temporary(&format!("{name}.totals"), Wish::EachCore, &wide, TOTALS));
             bound.push((TOTALS, *buffer));

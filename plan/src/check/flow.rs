@@ -2,7 +2,9 @@
 
 use super::memory::{Space, Span, spans};
 use super::require;
-use crate::{Access, Addend, BufferId, Command, Extent, Kind, MAX_STAGE, Manifest, RowSetId, Trace};
+use crate::integer_attention::{IntegerAttend, Output};
+use crate::lane::Shortcut;
+use crate::{Access, Addend, BufferId, Command, Extent, Kind, MAX_STAGE, Manifest, RowSetId, Trace, Work};
 
 /// More than any schedule needs; they bound the work of comparing accesses.
 const MAX_INTACT: usize = 4096;
@@ -105,13 +107,26 @@ impl Flow<'_> {
         }
     }
 
+    /// Attention may put each head's result where it read that head's query.
+    fn attends_in_place(&self, command: &Command, access: &Access) -> bool {
+        let Work::Lanes(program) = command.work else { return false };
+        let shortcut = self.manifest.programs.get(program as usize).and_then(|program| program.shortcut.as_ref());
+        let is_whole =
+            matches!(shortcut, Some(Shortcut::IntegerAttend(IntegerAttend { output: Output::Whole { .. }, .. })));
+        let places = [IntegerAttend::OUTPUT, IntegerAttend::QUERIES].map(|place| command.operands.get(place));
+        is_whole
+            && matches!(places, [Some(result), Some(queries)] if std::ptr::eq(queries, access) && result.buffer == access.buffer)
+    }
+
     /// Reports what else in the stage touches the memory that one of its commands writes.
     fn races(&self, stage: &[Command], writer: usize, found: &mut Vec<String>) {
         let command = &stage[writer];
         for written in command.operands.iter().filter(|access| access.writes()) {
             for other in stage {
                 for access in &other.operands {
-                    let is_own = std::ptr::eq(access, written) || is_added_in_place(command, access);
+                    let is_own = std::ptr::eq(access, written)
+                        || is_added_in_place(command, access)
+                        || self.attends_in_place(command, access);
                     let [name, other_name] = [written, access].map(|access| &self.manifest.buffer(access.buffer).name);
                     let is_safe = is_own || !self.collide(written, access);
                     require!(

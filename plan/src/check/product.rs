@@ -46,11 +46,8 @@ fn operands<'c>(
     let (columns, layout) = (product.columns as usize, product.activations());
     let band_bytes = format.band_bytes(if product.by_tile { format.tile_columns() } else { columns });
     let x = Extent::leading(layout.records(columns) as u32);
-    let takes_start = !layout.has_panels();
     product.operands(&command.operands).filter(|operands| {
         touches(operands.weights, Mode::Read, band_bytes, weights)
-            // A draft may take just the first bands of the head.
-            && (takes_start || weights.span() == manifest.buffer(operands.weights.buffer).records.into())
             && touches(operands.x, Mode::Read, layout.record_bytes() as usize, x)
             && plane(operands.result, Mode::Write, rows)
             && operands
@@ -66,7 +63,7 @@ pub(super) fn check_wide(
     wide: WideProduct,
     found: &mut Vec<String>,
 ) {
-    let (name, WideProduct { product, first_band, bands }) = (&command.name, wide);
+    let (name, WideProduct { product, first_band, bands, skipped_bands }) = (&command.name, wide);
     let Some(format) = format_of(manifest, trace, command, product).filter(|_| product.activations().has_panels())
     else {
         return found.push(format!("command {name} is a product of an unknown kind"));
@@ -77,12 +74,16 @@ pub(super) fn check_wide(
         return found.push(format!("the bands of {name} do not match the shape of its product"));
     }
     let per_band = if product.by_tile { product.columns / format.tile_columns() as u32 } else { 1 };
-    let (weights, rows) =
-        (Extent::leading(bands.saturating_mul(per_band)), manifest.row_set(product.rows).most.min(trace.rows));
+    let [first, count] = [skipped_bands, bands].map(|bands| bands.saturating_mul(per_band).min(u32::MAX / 2));
+    let weights = Extent { rows: 1, stride: first + count, first, count };
+    let rows = manifest.row_set(product.rows).most.min(trace.rows);
+    // The bands that are declared must all be filled.
+    let fills_all = command.operands.iter().any(|access| access.extent == weights);
     let has_totals = command.operands.iter().filter(|access| access.writes()).count() == 2
         && command.operands.last().is_some_and(|it| it.writes() && manifest.buffer(it.buffer).home == Home::Cores);
-    let is_sound =
-        has_totals && operands(manifest, command, (product, format), Touched { weights, records, rows }).is_some();
+    let is_sound = has_totals
+        && fills_all
+        && operands(manifest, command, (product, format), Touched { weights, records, rows }).is_some();
     require!(found, is_sound, "the operands of {name} do not have the extents that its product touches");
 }
 

@@ -126,6 +126,8 @@ pub struct DeltaChunks {
     /// So many value heads in a row take the same key head.
     pub run: u16,
     pub head_dim: u16,
+    /// The value dimensions of an item: [`DeltaChunks::VALUES`], or half as many.
+    pub values: u16,
     /// The bits of the f32 that a key's squared length is raised to.
     pub least_square: u32,
 }
@@ -136,7 +138,7 @@ impl DeltaChunks {
     /// It writes this one as well as reading it.
     pub const STATE: usize = 7;
     pub const CHUNK: usize = 16;
-    /// The value dimensions of an item.
+    /// The most value dimensions of an item. A tail always has room for so many.
     pub const VALUES: usize = 64;
     pub const MAX_HEAD: usize = 128;
     /// The length of a key, and the most units in an entry of the state.
@@ -147,7 +149,11 @@ impl DeltaChunks {
     pub const LEADING_BITS: u32 = 0xFFFF_FF00;
 
     fn is_sound(&self) -> bool {
-        self.key_heads > 0 && self.run > 0 && [Self::VALUES, Self::MAX_HEAD].contains(&self.head_dim.into())
+        let has_groups = [Self::VALUES / 2, Self::VALUES].contains(&self.values.into());
+        has_groups
+            && self.key_heads > 0
+            && self.run > 0
+            && [Self::VALUES, Self::MAX_HEAD].contains(&self.head_dim.into())
     }
 }
 

@@ -121,6 +121,8 @@ pub struct WideProduct {
     /// The bands of the result that it fills.
     pub first_band: u32,
     pub bands: u32,
+    /// The bands of the weights that come before those that it takes.
+    pub skipped_bands: u32,
 }
 
 impl Work {

@@ -59,8 +59,16 @@ impl Item<'_> {
         self.op.head_dim.into()
     }
 
+    fn values(&self) -> usize {
+        self.op.values.into()
+    }
+
+    fn groups(&self) -> usize {
+        self.values() / 16
+    }
+
     fn count(&self) -> usize {
-        usize::from(self.op.value_heads) * self.head_dim() / VALUES
+        usize::from(self.op.value_heads) * self.head_dim() / self.values()
     }
 
     fn field(&self, row: u32, field: usize) -> Result<u32, String> {
@@ -80,7 +88,7 @@ impl Item<'_> {
 
     /// This head's entry in one of the operands that have one for each.
     fn gate(&self, operand: usize, row: u32) -> Result<f32, String> {
-        let (mut gate, head) = ([0.0], self.index * VALUES / self.head_dim());
+        let (mut gate, head) = ([0.0], self.index * self.values() / self.head_dim());
         self.read(operand, row, [self.op.value_heads.into(), head], &mut gate).map(|()| gate[0])
     }
 
@@ -118,7 +126,7 @@ impl Delta {
 
     fn transfer_state(&mut self, item: &Item, writes: bool, version: u32) -> Result<(), String> {
         let length = item.head_dim();
-        let mut groups = self.state.iter_mut().enumerate();
+        let mut groups = self.state[..item.groups()].iter_mut().enumerate();
         groups.try_for_each(|(at, group)| {
             item.transfer(writes, version, 16 * length * at, group[..length].as_flattened_mut())
         })
@@ -126,10 +134,10 @@ impl Delta {
 
     fn transfer_tail(&mut self, item: &Item, writes: bool, version: u32, tokens: usize) -> Result<(), String> {
         let length = item.head_dim();
-        item.transfer(writes, version, VALUES * length, self.tail[..=tokens].as_flattened_mut())?;
+        item.transfer(writes, version, item.values() * length, self.tail[..=tokens].as_flattened_mut())?;
         let mut keys = self.raw_keys[..tokens].iter_mut().enumerate();
         keys.try_for_each(|(at, key)| {
-            item.transfer(writes, version, VALUES * (length + CHUNK) + at * length, &mut key[..length])
+            item.transfer(writes, version, (item.values() + at) * length + VALUES * CHUNK, &mut key[..length])
         })
     }
 
@@ -153,13 +161,13 @@ impl Delta {
                 (home, is_rounded) = (from, false);
             }
             if !std::mem::replace(&mut is_rounded, true) {
-                for (rounded, state) in self.rounded.iter_mut().zip(&self.state) {
+                for (rounded, state) in self.rounded.iter_mut().zip(&self.state[..item.groups()]) {
                     round_columns(backend, &mut rounded[..length], &state[..length]);
                 }
             }
             self.advance(backend, item, row, place)?;
             if place + 1 == CHUNK {
-                self.fold(backend, length);
+                self.fold(backend, length, item.groups());
                 (home, is_rounded) = (NO_STATE, false);
             }
             held = item.field(row, offset_of!(Row, state_to))?;
@@ -179,13 +187,13 @@ impl Delta {
     #[inline(always)]
     fn advance<B: Backend>(&mut self, backend: B, item: &Item, row: u32, place: usize) -> Result<(), String> {
         let (length, key_width) = (item.head_dim(), usize::from(item.op.key_heads) * item.head_dim());
-        let (first, value_width) = (item.index * VALUES, item.count() * VALUES);
+        let (first, value_width) = (item.index * item.values(), item.count() * item.values());
         let (width, query_at) =
             (2 * key_width + value_width, first / length / usize::from(item.op.run) * length % key_width);
         let (mut query, mut values) = ([0.0; MAX_HEAD], [0.0; VALUES]);
         item.read(2, row, [width, query_at], &mut query[..length])?;
         item.read(2, row, [width, key_width + query_at], &mut self.raw_keys[place][..length])?;
-        item.read(2, row, [width, 2 * key_width + first], &mut values)?;
+        item.read(2, row, [width, 2 * key_width + first], &mut values[..item.values()])?;
         let interval = apply!(backend, softplus, add::<B>(item.gate(3, row)?, item.gate(6, 0)?));
         let decay = apply!(backend, exp, mul::<B>(interval, item.gate(5, 0)?));
         let beta = mul::<B>(apply!(backend, sigmoid, item.gate(4, row)?), 1.0 / UNITS);
@@ -195,7 +203,7 @@ impl Delta {
         let [decays, changes @ ..] = &mut self.tail;
         let since = mul::<B>(if place == 0 { 1.0 } else { decays[0] }, decay);
         *decays = lanes!(VALUES, |i| if i % 2 == 0 { since } else { 1.0 });
-        let mut sums = recall(backend, &self.rounded, &probes, length);
+        let mut sums = recall(backend, &self.rounded[..item.groups()], &probes, length);
         for sums in &mut sums {
             *sums = lanes!(VALUES, |i| mul::<B>(sums[i], since));
         }
@@ -212,11 +220,11 @@ impl Delta {
         let result: Values =
             lanes!(VALUES, |i| mul::<B>(add::<B>(mul::<B>(changes[place][i], own), sums[1][i]), scale));
         let (record, offset) = Item::place(row, value_width, first);
-        item.memory.write(&item.operands[DeltaChunks::RESULT], record, offset, result.as_bytes())
+        item.memory.write(&item.operands[DeltaChunks::RESULT], record, offset, result[..item.values()].as_bytes())
     }
 
     #[inline(always)]
-    fn fold<B: Backend>(&mut self, backend: B, length: usize) {
+    fn fold<B: Backend>(&mut self, backend: B, length: usize, groups: usize) {
         let [decays, changes @ ..] = &self.tail;
         let mut rounded = [[0.0; VALUES]; CHUNK];
         round_columns(backend, &mut rounded, changes);
@@ -227,7 +235,7 @@ impl Delta {
                 added = lanes!(VALUES / 8, |at| backend.exact_mul_add([key[dimension]; 8], change[at], added[at]));
             }
             let added: [[f32; 16]; GROUPS] = transmute!(added);
-            for (group, added) in self.state.iter_mut().zip(added) {
+            for (group, added) in self.state[..groups].iter_mut().zip(added) {
                 group[dimension] = lanes!(16, |i| add::<B>(mul::<B>(group[dimension][i], decays[0]), added[i]));
             }
         }
@@ -267,7 +275,7 @@ fn round_columns<B: Backend, const N: usize>(_: B, rounded: &mut [[f32; N]], row
 
 /// The products of a key and of a query with the state.
 #[inline(always)]
-fn recall(backend: impl Backend, state: &[Group; GROUPS], probes: &[Key; 2], length: usize) -> [Values; 2] {
+fn recall(backend: impl Backend, state: &[Group], probes: &[Key; 2], length: usize) -> [Values; 2] {
     let mut products = [[[[0.0; 8]; 4]; 2]; 2];
     for (half, [first, second]) in state.as_chunks().0.iter().enumerate() {
         let mut sums = [[[0.0; 8]; 4]; 2];

@@ -152,7 +152,7 @@ fn low_words(
     put(abi::BANK_WRITE_TILES, &map.banks.iter().map(|bank| bank.noc1.bits()).collect::<Vec<u32>>());
     put(abi::CORE_TILES, &map.cores.iter().map(|tile| tile.bits()).collect::<Vec<u32>>());
     put(abi::STREAM_TILES, &stream_tiles);
-    for (address, values) in way.into_iter().flat_map(|way| way.words(&map.cores, map.cores.len() - 1 - core)) {
+    for (address, values) in way.into_iter().flat_map(|way| way.words(&map.cores, core)) {
         put(address, &values);
     }
     Ok(words)

@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use vttc_isa::ethernet;
+use vttc_plan::Target;
 use vttc_plan::abi::courier;
-use vttc_plan::exchange::{BOX_BYTES, CREW, FLAG_BYTES, MAX_LINKS};
+use vttc_plan::exchange::{BOX_BYTES, CREW, FLAG_BYTES, MAX_LINKS, MESSAGE_BYTES};
 
 use crate::Error;
 use crate::chip::{self, Chip, Link, Port, Tile};
@@ -155,25 +156,34 @@ impl std::fmt::Display for Ring {
     }
 }
 
+/// The cores from the leader on, diagonal by diagonal. Couriers in one row or column would share the NoC's links.
+fn ranked(cores: usize) -> Vec<usize> {
+    let step = Target::COLUMNS as usize + 1;
+    (0..step).flat_map(|first| (first..cores).step_by(step)).map(|behind| cores - 1 - behind).collect()
+}
+
 impl Way {
     fn is_ethernet(&self) -> bool {
         self.out[0].0 != Tile::PCIE
     }
 
-    /// The words that a core has in [`courier`], by their addresses. `rank` counts from the last of the `cores` down.
-    pub(super) fn words(&self, cores: &[Tile], rank: usize) -> Vec<(u32, Vec<u32>)> {
+    /// The words that a core has in [`courier`], by their addresses.
+    pub(super) fn words(&self, cores: &[Tile], core: usize) -> Vec<(u32, Vec<u32>)> {
+        let ranked = ranked(cores.len());
+        let rank = ranked.iter().position(|&it| it == core).expect("each core has a rank");
         let links = self.out.len().min(cores.len());
         // If this process dies, the driver stops only the leader. No other core may then be writing to host memory.
         let crew = if self.is_ethernet() { (cores.len() / links).min(CREW as usize) } else { 1 };
         let facts = [links, crew, self.is_ethernet().into(), self.counts_writes.into()];
-        let mut words = vec![(courier::LINKS, facts.map(|fact| fact as u32).to_vec())];
+        let mut words =
+            vec![(courier::LINKS, facts.map(|fact| fact as u32).to_vec()), (courier::RANK, vec![rank as u32])];
         let (link, member) = (rank % links, rank / links);
         if member < crew {
             let end = |(tile, start): (Tile, u64)| {
                 let address = start + member as u64 * u64::from(self.boxes * BOX_BYTES);
                 vec![tile.bits(), (address >> 32) as u32, address as u32]
             };
-            let next = cores[cores.len() - 1 - ((member + 1) % crew * links + link)];
+            let next = cores[ranked[(member + 1) % crew * links + link]];
             words.extend([(courier::OUT, end(self.out[link])), (courier::IN, end(self.from[link]))]);
             words.push((courier::NEXT, vec![next.bits()]));
             words.push((courier::FAR_BOXES, vec![end(self.from[link])[2], u32::from(member == 0)]));
@@ -185,7 +195,7 @@ impl Way {
     pub(super) fn clear_flags(&self, chip: &mut dyn Chip) -> Result<(), Error> {
         for &(tile, start) in self.from.iter().filter(|_| self.is_ethernet()) {
             for number in 0..CREW * self.boxes {
-                chip.write(tile, start + u64::from(number * BOX_BYTES), &[0; FLAG_BYTES as usize])?;
+                chip.write(tile, start + u64::from(number * BOX_BYTES + MESSAGE_BYTES), &[0; FLAG_BYTES as usize])?;
             }
         }
         Ok(())

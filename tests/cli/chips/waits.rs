@@ -9,10 +9,14 @@ use crate::safeguards::{NOTHING, change_code, instructions};
 use crate::support::{Sandbox, ids};
 
 /// Runs of instructions, by how each starts. Their branches are taken out.
-const WAITS: [(&str, &[&str]); 6] = [
+const WAITS: [(&str, &[&str]); 7] = [
     ("the barrier", &["lw x2, 0(x0)", "bne"]),
-    ("transfers within the chip", &["lw x2, -1464(x6)", "bne", "lw x2, -1532(x6)", "bne"]),
+    (
+        "transfers within the chip",
+        &["lw x2, 496(x0)", "bne", "lw", "bne", "lw x2, -1464(x6)", "bne", "lw x2, -1532(x6)", "bne"],
+    ),
     ("a request to a link or the host", &["lw x2, -1444(x5)", "bne"]),
+    ("a request to the link's queue", &["lw x2, -1444(x6)", "bne"]),
     ("a turn on the link", &["fence", "lw", "beq"]),
     ("the link's queue", &["lui x3, 0x10", "and ", "bne"]),
     ("a flag, or unfinished writes", &["lw", "andi", "bne"]),

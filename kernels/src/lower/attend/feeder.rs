@@ -4,7 +4,7 @@ use vttc_isa::Alu;
 use vttc_isa::configuration::*;
 use vttc_isa::tensix::*;
 
-use super::{FACES, SEMAPHORE, Scoring, Sweep, TALLY_BYTES, Task, WEIGHT_BYTES, Weighing, finisher, push_with, row};
+use super::{FACES, SEMAPHORE, Scoring, Sweep, TALLY_BYTES, Task, WEIGHT_BYTES, Weighing, finisher, row};
 use crate::lower::Word;
 use crate::lower::core::{Core, T0, T1, T2};
 use crate::lower::units::Setting;
@@ -192,10 +192,10 @@ fn unpack(core: &mut Core, unit: u32, [line, step]: [u32; 2], next: &mut Option<
 
 pub fn feed(core: &mut Core, sweep: Sweep, bundle: Word) {
     let bundle = core.in_register(bundle, T2);
-    push_with(core, SETADC.with([UNPACKER_B, 0, Z, 0]), bundle);
+    core.push_with(SETADC.with([UNPACKER_B, 0, Z, 0]), bundle);
     core.asm.alu_with(Alu::And, T0, bundle, 1, T1);
     core.asm.alu_with(Alu::Sll, T0, T0, 8, T1);
-    push_with(core, SETC16.with([DST_OFFSET, 0]), T0);
+    core.push_with(SETC16.with([DST_OFFSET, 0]), T0);
 
     let turns = match sweep.task {
         Task::Score(it) => scoring_turns(sweep.slices, it.ones),

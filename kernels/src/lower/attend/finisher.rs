@@ -6,7 +6,7 @@ use vttc_isa::tile::TENSIX_PUSH;
 use vttc_isa::{Alu, Condition, Reg};
 use vttc_plan::integer_attention::{BLOCK, CURVE, LEAST_LIFTED, MARGIN, NO_SCORE, TOP_LIFTED, WEIGHT_BIAS};
 
-use super::{BUNDLE, FACES, SEMAPHORE, Scoring, Sweep, TALLY_BYTES, Task, Weighing, control, push_with, row};
+use super::{BUNDLE, FACES, SEMAPHORE, Scoring, Sweep, TALLY_BYTES, Task, Weighing, control, row};
 use crate::lower::core::{Core, PUSH, T0, T1, T2};
 use crate::lower::registers::{BITS, ONE, ZERO, load_constant};
 use crate::lower::vectors::NEGATE_ADDEND;
@@ -123,10 +123,10 @@ impl Finisher<'_, '_> {
         self.core.asm.place(top);
         self.core.asm.alu_with(Alu::And, HALF, CURRENT, 1, T1);
         self.core.asm.alu_with(Alu::Sll, HALF, HALF, 8, T1);
-        push_with(self.core, SETC16.with([DST_OFFSET, 0]), HALF);
+        self.core.push_with(SETC16.with([DST_OFFSET, 0]), HALF);
         self.issue([SEMWAIT.with([BLOCK_ALL, SEMAPHORE, WHILE_ZERO])]);
         self.core.asm.branch(Condition::Less, CURRENT, FIRST, finished);
-        push_with(self.core, SETADC.with([THE_PACKER, 1, Y, 0]), CURRENT);
+        self.core.push_with(SETADC.with([THE_PACKER, 1, Y, 0]), CURRENT);
         let faces = match task {
             Task::Score(scoring) => self.score(scoring),
             Task::Weigh(weighing) => self.weigh(weighing),
@@ -151,7 +151,7 @@ impl Finisher<'_, '_> {
         self.lifts();
         (0..self.quads / 2).for_each(|octet| self.weights(octet));
 
-        push_with(self.core, SETADC.with([THE_PACKER, 0, Y, row::SUMS]), HALF);
+        self.core.push_with(SETADC.with([THE_PACKER, 0, Y, row::SUMS]), HALF);
         self.await_units(SFPU);
         let packs = (FACES * BUNDLE / 4) as u32;
         self.issue((1..=packs).map(|done| PACR.with([u32::from(done == packs)])));
@@ -162,9 +162,9 @@ impl Finisher<'_, '_> {
         asm.alu(Alu::Add, T2, T2, T0);
         self.await_units(PACKER);
         self.core.set_thread(CONFIGURATION_SET, WORDS);
-        push_with(self.core, SETADC.with([THE_PACKER, 1, Y, 0]), T2);
+        self.core.push_with(SETADC.with([THE_PACKER, 1, Y, 0]), T2);
         for quad in 0..self.quads {
-            push_with(self.core, SETADC.with([THE_PACKER, 0, Y, lift(quad)]), HALF);
+            self.core.push_with(SETADC.with([THE_PACKER, 0, Y, lift(quad)]), HALF);
             self.issue([PACR.with([u32::from(quad + 1 == self.quads)])]);
         }
         FACES as u32
@@ -198,9 +198,9 @@ impl Finisher<'_, '_> {
             SFPIADD_IMMEDIATE.with([to, from, (sign * term) as u32 & 0xFFF, ADD_IMMEDIATE])
         };
         self.core.asm.alu_with(Alu::Srl, T2, DISTANCE, 16, T1);
-        push_with(self.core, SFPLOADI.with([first, 0, 0]), T2);
+        self.core.push_with(SFPLOADI.with([first, 0, 0]), T2);
         self.core.asm.alu_with(Alu::And, T2, DISTANCE, 0xFFFF, T1);
-        push_with(self.core, SFPLOADI.with([first, 10, 0]), T2);
+        self.core.push_with(SFPLOADI.with([first, 10, 0]), T2);
         self.issue([load(mask, pattern), SFPIADD.with([first, mask, 4])]);
         for quad in 0..self.quads {
             self.issue((0..2).map(|parity| add(distances + parity, first, 4 * quad as i32 - parity as i32 * group)));
@@ -293,9 +293,9 @@ impl Finisher<'_, '_> {
         asm.alu_with(Alu::Srl, T2, CURRENT, 1, T1);
         asm.alu_with(Alu::Mul, T2, T2, BUNDLE as u32, T1);
         asm.alu(Alu::Add, T2, T2, HALF);
-        push_with(self.core, SETC16.with([DST_OFFSET, 0]), T2);
+        self.core.push_with(SETC16.with([DST_OFFSET, 0]), T2);
         self.issue(quads.clone().map(|quad| load(quad, 4 * quad)));
-        push_with(self.core, SETC16.with([DST_OFFSET, 0]), HALF);
+        self.core.push_with(SETC16.with([DST_OFFSET, 0]), HALF);
         let mut body = Vec::new();
         for parity in [0, 2] {
             let mode = |quad: u32| if parity == 2 && quad + 1 == quads.end { NEXT_FACE } else { 0 };
@@ -307,7 +307,7 @@ impl Finisher<'_, '_> {
         self.each_face(faces, &body);
 
         self.core.asm.alu_with(Alu::Srl, T2, HALF, 4, T1);
-        push_with(self.core, SETADC.with([THE_PACKER, 0, Y, row::SUMS / 16]), T2);
+        self.core.push_with(SETADC.with([THE_PACKER, 0, Y, row::SUMS / 16]), T2);
         self.issue([SETADC.with([THE_PACKER, 0, Z, 0])]);
         self.await_units(SFPU);
         let queries = 4 * self.quads;

@@ -7,11 +7,6 @@
 pub mod feeder;
 mod finisher;
 
-use vttc_isa::Alu;
-use vttc_isa::tensix::Tensix;
-
-use super::core::{Core, PUSH, T0, T1};
-
 pub const BUNDLE: usize = 16;
 /// The faces of sums in a half: 16 positions or 16 values each, with a row for each query.
 pub const FACES: usize = 8;
@@ -89,9 +84,3 @@ pub struct Weighing {
 
 pub const WEIGHT_BYTES: u32 = 2 * 16 * (FACES * BUNDLE) as u32;
 pub const TALLY_BYTES: u32 = 64 * BUNDLE as u32;
-
-/// Issues an instruction with a register added to its lowest field.
-fn push_with(core: &mut Core, instruction: Tensix, added: vttc_isa::Reg) {
-    core.asm.alu_with(Alu::Add, T0, added, instruction.word(), T1);
-    core.asm.store(T0, PUSH, 0);
-}

@@ -7,6 +7,7 @@
 //! Floats go to SrcB, which takes all their bits in two phases. They are no whole numbers, so a third R rounds their last digit,
 //! and far less than a half breaks their ties.
 
+use vttc_isa::tensix::{RELEASE_A, RELEASE_B};
 use vttc_plan::tile::Scales;
 
 use super::{Product, Tile};
@@ -103,10 +104,11 @@ fn rounds(folding: &Folding) -> Vec<Vec<Round>> {
 
 /// Two additions to the same rows must be some clocks apart, so the faces take turns, the one with most to do first.
 fn interleave(folding: &Folding, slice: u32, mut by_face: Vec<Vec<Addition>>) -> Vec<Product> {
-    let (mut products, mut latest) = (Vec::new(), None);
+    let (mut products, mut latest) = (Vec::<Product>::new(), None);
     loop {
         let waiting = (0..by_face.len()).filter(|&face| !by_face[face].is_empty());
         let Some(face) = waiting.max_by_key(|&face| (Some(face) != latest, by_face[face].len())) else {
+            products.last_mut().expect("a pass has products").release = RELEASE_A | RELEASE_B;
             return products;
         };
         let addition = by_face[face].remove(0);
@@ -118,7 +120,7 @@ fn interleave(folding: &Folding, slice: u32, mut by_face: Vec<Vec<Addition>>) ->
                 Addition::Floats { constant, phase } => (constant, own, phase),
             };
             let face = folding.face(slice, group) - folding.leading_faces() + face as u32;
-            products.push(Product { a, b, dst: FOLD_ROW + 16 * face + 8 * octet, phase });
+            products.push(Product { a, b, dst: FOLD_ROW + 16 * face + 8 * octet, phase, release: 0 });
         }
         latest = Some(face);
     }

@@ -2,7 +2,8 @@
 //! TRISC2 the SFPU and the packer.
 //!
 //! TRISC1 fills one half of Dst while TRISC2 empties the other. ZEROACC must not run beside the SFPU's stores, so TRISC1 clears a
-//! half as soon as it has it back, and TRISC2 waits for that before its next store.
+//! half as soon as it has it back, and TRISC2 waits for that before its next store. A tile's last turn is in the first half, so that
+//! TRISC0 can prepare the next tile in the second while that turn is packed.
 
 mod banks;
 pub mod fold;
@@ -15,15 +16,16 @@ mod unpacker;
 
 use std::sync::Arc;
 
-use vttc_isa::tensix::SEMPOST;
 use vttc_plan::lane::S;
 
+pub use self::signals::{Feeders, Signal};
 use super::Word;
 use super::core::Core;
 use crate::builder::Source;
 use crate::ops::product::folding::Folding;
 
-/// Raised by TRISC2 when the faces are in L1, and again when the totals are. The other semaphores are those of a relay.
+/// Raised by TRISC2 when the faces are in L1, when the last turn is scaled, and when the totals are in L1. The other semaphores
+/// are those of a relay.
 pub const PACKED: u32 = 1 << 3;
 
 /// What a wide product's program asks for that the lane language lacks.
@@ -32,27 +34,17 @@ pub enum Step {
     /// Configures the units for tiles, and [`Step::End`] for lane programs again.
     Begin(Arc<Folding>, Room),
     End,
+    /// Tells the other threads of a tile with so many panels. They touch nothing until its [`Step::Tile`].
+    HandOff(Tile, S),
     /// The operands are the tile's address, that of its totals, its block's offset, its first panel and how many it has.
     Tile(Tile, [S; 5]),
-    /// Waits until the other threads are done with the last tile. Before the first, [`Step::Idle`] stands in for that.
+    /// Waits until the last tile has no more need of the SFPU and of the second half of Dst.
+    AwaitScaling,
+    /// Then waits until the other threads are done with it.
     AwaitTile,
-    Idle,
-    /// Waits until so many blocks have landed.
-    AwaitBlocks(S),
-    /// Tells the leader that this core is done with the block in this place.
-    Finished(S),
-    /// The rest are the leader's.
-    AwaitFinished {
-        place: S,
-        times: S,
-    },
-    Multicast {
-        address: S,
-        bytes: S,
-    },
-    Announce(S),
-    /// Puts all counts back to zero.
-    EndFeeding,
+    /// Stands in for a tile before the first.
+    Idle(Arc<Folding>),
+    Signal(Feeders, Signal),
 }
 
 /// Addresses of scratch memory.
@@ -79,13 +71,15 @@ pub struct Tile {
     pub sources: Vec<Vec<Source>>,
 }
 
-/// One instruction of the matrix unit: the rows of SrcA, SrcB and Dst that it takes, and its fidelity phase.
+/// One instruction of the matrix unit: the rows of SrcA, SrcB and Dst that it takes, its fidelity phase, and the banks that it
+/// gives back.
 #[derive(Clone, Copy)]
 struct Product {
     a: u32,
     b: u32,
     dst: u32,
     phase: u32,
+    release: u32,
 }
 
 impl Tile {
@@ -98,10 +92,10 @@ impl Tile {
 impl Step {
     pub fn scalars(&mut self) -> Vec<&mut S> {
         match self {
-            Step::Begin(..) | Step::End | Step::AwaitTile | Step::Idle | Step::EndFeeding => vec![],
+            Step::Begin(..) | Step::End | Step::AwaitScaling | Step::AwaitTile | Step::Idle(_) => vec![],
             Step::Tile(_, operands) => operands.iter_mut().collect(),
-            Step::AwaitBlocks(a) | Step::Finished(a) | Step::Announce(a) => vec![a],
-            Step::AwaitFinished { place: a, times: b } | Step::Multicast { address: a, bytes: b } => vec![a, b],
+            Step::HandOff(_, panels) => vec![panels],
+            Step::Signal(_, signal) => signal.scalars(),
         }
     }
 
@@ -110,14 +104,11 @@ impl Step {
             Step::Begin(ref folding, room) => unpacker::begin(core, folding, room),
             Step::End => unpacker::end(core),
             Step::Tile(ref tile, operands) => unpacker::tile(core, tile, operands.map(word)),
+            Step::HandOff(ref tile, panels) => unpacker::hand_off(core, tile, word(panels)),
+            Step::AwaitScaling => unpacker::await_packed(core),
             Step::AwaitTile => unpacker::await_tile(core),
-            Step::Idle => core.asm.tensix(SEMPOST.with([PACKED])),
-            Step::AwaitBlocks(count) => signals::await_blocks(core, word(count)),
-            Step::Finished(place) => signals::finished(core, word(place)),
-            Step::AwaitFinished { place, times } => signals::await_finished(core, word(place), word(times)),
-            Step::Multicast { address, bytes } => signals::multicast(core, word(address), word(bytes)),
-            Step::Announce(count) => signals::announce(core, word(count)),
-            Step::EndFeeding => signals::end_feeding(core),
+            Step::Idle(ref folding) => unpacker::idle(core, folding),
+            Step::Signal(feeders, ref signal) => signal.lower(core, feeders, word),
         }
     }
 }

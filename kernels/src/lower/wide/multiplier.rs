@@ -8,15 +8,17 @@ use vttc_isa::{Condition, Reg};
 use vttc_plan::activations::OCTET;
 
 use super::fold::Pass;
-use super::{Product, Tile, turns};
+use super::turns::{self, Half};
+use super::{Product, Tile};
 use crate::lower::core::{Core, T2};
 use crate::lower::relay::scaler::{self, TILES as TURNS};
 use crate::lower::relay::semaphore::CLEARED;
 
 /// Mode 0 stays still, as ZEROACC needs. The last one is set anew for each stride that has none of its own.
 const SPARE_MODE: u32 = 7;
-/// A shorter bank is not worth recording.
-const LEAST_REPLAYED: usize = 8;
+/// A shorter run is not worth recording.
+const LEAST_REPLAYED: usize = 3;
+const REPLAY_ENTRIES: usize = 32;
 
 /// What an address mode's two registers hold: the strides through SrcA and SrcB, and that through the phases.
 type Stride = [u32; 2];
@@ -53,13 +55,11 @@ fn modes(core: &mut Core, products: &[Product]) -> Vec<(u32, Vec<Tensix>)> {
     strides.into_iter().map(mode).collect()
 }
 
-/// The instructions for one filling of the banks, which the last one releases.
-fn words(products: &[Product], modes: &[(u32, Vec<Tensix>)], word: impl Fn([u32; 3]) -> Tensix) -> Vec<Tensix> {
-    let each = products.iter().zip(modes).enumerate().flat_map(|(index, (product, (mode, settings)))| {
-        let release = u32::from(index + 1 == products.len()) * (RELEASE_A | RELEASE_B);
-        settings.iter().copied().chain([word([release, *mode, product.dst])])
-    });
-    each.collect()
+/// Each product's instruction, after what must be set for it.
+fn words(core: &mut Core, products: &[Product], word: impl Fn([u32; 3]) -> Tensix) -> Vec<Vec<Tensix>> {
+    let each = products.iter().zip(modes(core, products));
+    each.map(|(product, (mode, settings))| [settings, vec![word([product.release, mode, product.dst])]].concat())
+        .collect()
 }
 
 pub fn assemble(core: &mut Core, tile: &Tile, passes: &[Pass]) {
@@ -85,63 +85,79 @@ fn clear_next_half(core: &mut Core, products: &[Product]) {
 fn fold(core: &mut Core, tile: &Tile, passes: &[Pass]) {
     let (products, is_float) =
         (passes.iter().flat_map(|pass| pass.products.clone()).collect::<Vec<_>>(), tile.folding.format.is_float());
-    let (modes, broadcast) = (modes(core, &products), if is_float { 0 } else { BROADCAST_ROW });
+    let broadcast = if is_float { 0 } else { BROADCAST_ROW };
+    let words = words(core, &products, |[release, mode, row]| ELWMUL.with([release, broadcast, mode, row]));
     core.set_thread(SRC_A_STATED, (!is_float).into());
     core.asm.constant(T2, tile.fold_turns());
-    // The first two banks bring only the constants.
-    for _ in 0..2 {
-        core.asm.tensix(STALLWAIT.with([BLOCK_ALL, BOTH_BANKS]));
-        core.asm.tensix(CLEARDVALID.with([RELEASE_A | RELEASE_B]));
-    }
-    turns::give(core);
-    let (top, mut done) = (core.asm.here(), 0);
+    // Dst is TRISC0's until the first banks come.
+    core.asm.tensix(STALLWAIT.with([BLOCK_ALL, BOTH_BANKS]));
+    turns::give(core, Half::Own);
+    let top = core.asm.here();
     clear_next_half(core, &products);
-    for pass in passes {
-        let word = |[release, mode, row]: [u32; 3]| ELWMUL.with([release, broadcast, mode, row]);
-        words(&pass.products, &modes[done..], word).into_iter().for_each(|word| core.asm.tensix(word));
-        done += pass.products.len();
-    }
-    turns::give(core);
+    words.concat().into_iter().for_each(|word| core.asm.tensix(word));
+    turns::give(core, Half::Own);
     core.asm.add(T2, T2, -1);
     core.asm.branch(Condition::NotEqual, T2, Reg::ZERO, top);
     core.set_thread(SRC_A_STATED, 1);
+    turns::pad(core, tile.fold_turns(), |core| {
+        turns::change_halves(core);
+        turns::await_half(core, WHILE_FULL);
+        turns::give(core, Half::Own);
+    });
+}
+
+/// Records the runs that come most often, and returns each one's first entry.
+fn record<'w>(core: &mut Core, runs: &'w [Vec<Tensix>]) -> Vec<(&'w [Tensix], u32)> {
+    let mut frequent: Vec<&[Tensix]> =
+        runs.iter().map(|run| &run[..]).filter(|run| run.len() >= LEAST_REPLAYED).collect();
+    let count = |run: &[Tensix]| runs.iter().filter(|other| *other == run).count();
+    frequent.retain(|run| count(run) > 1);
+    frequent.sort_by_cached_key(|run| std::cmp::Reverse(count(run)));
+    let (mut recorded, mut entries) = (Vec::new(), 0);
+    for run in frequent {
+        if entries + run.len() <= REPLAY_ENTRIES && recorded.iter().all(|&(known, _)| known != run) {
+            core.asm.tensix(REPLAY_FROM.with([entries as u32, run.len() as u32, 1]));
+            run.iter().for_each(|&word| core.asm.tensix(word));
+            recorded.push((run, entries as u32));
+            entries += run.len();
+        }
+    }
+    recorded
 }
 
 fn panels(core: &mut Core, tile: &Tile) {
-    let banks: Vec<Vec<Product>> = tile.banks(0).into_iter().map(|bank| bank.products).collect();
-    let (products, mut done) = (banks.concat(), 0);
-    let modes = modes(core, &products);
-    let words = |bank: &[Product], done: usize, first_row: u32| {
-        words(bank, &modes[done..], |[release, mode, row]| {
-            MVMUL.with([release, mode, row.wrapping_sub(first_row) % 1024])
-        })
-    };
-    // The first bank is recorded, and serves all those that differ only in where their rows start.
-    let recorded = Some(words(&banks[0], 0, banks[0][0].dst)).filter(|words| words.len() >= LEAST_REPLAYED);
-    if let Some(recorded) = &recorded {
-        core.asm.tensix(REPLAY.with([recorded.len() as u32, 1]));
-        recorded.iter().for_each(|&word| core.asm.tensix(word));
-    }
+    let by_face = tile.turn(0).products;
+    let products = by_face.concat();
+    let mut words = words(core, &products, |fields| MVMUL.with(fields)).into_iter();
+    // Only a face's last product depends on the banks, so the others can be replayed.
+    let lengths = by_face.iter().flat_map(|face| [face.len() - 1, 1]);
+    let runs: Vec<Vec<Tensix>> = lengths.map(|length| words.by_ref().take(length).flatten().collect()).collect();
+    let recorded = record(core, &runs);
     clear_next_half(core, &products);
-    let (top, last, mut offset) = (core.asm.here(), core.asm.label(), 0);
-    for bank in &banks {
-        if recorded.as_ref() == Some(&words(bank, done, bank[0].dst)) {
-            if std::mem::replace(&mut offset, bank[0].dst) != bank[0].dst {
-                turns::count_from(core, offset);
-            }
-            core.asm.tensix(REPLAY.with([recorded.as_ref().map_or(0, Vec::len) as u32, 0]));
-        } else {
-            words(bank, done, offset).into_iter().for_each(|word| core.asm.tensix(word));
+    let (top, last) = (core.asm.here(), core.asm.label());
+    for run in &runs {
+        match recorded.iter().find(|(known, _)| known == run) {
+            Some(&(_, entry)) => core.asm.tensix(REPLAY_FROM.with([entry, run.len() as u32, 0])),
+            None => run.iter().for_each(|&word| core.asm.tensix(word)),
         }
-        done += bank.len();
     }
-    turns::give(core);
+    // If the other half is free by now, one wait for the matrix unit serves both its clearing and this half's sums.
+    let gives_first = tile.folding.late_quads() > 0;
+    if gives_first {
+        turns::give(core, Half::Own);
+    }
     core.asm.add(TURNS, TURNS, -1);
     core.asm.branch(Condition::Equal, TURNS, Reg::ZERO, last);
     clear_next_half(core, &products);
-    core.asm.tensix(STALLWAIT.with([BLOCK_ALL, MATRIX]));
+    match gives_first {
+        true => core.asm.tensix(STALLWAIT.with([BLOCK_ALL, MATRIX])),
+        false => turns::give(core, Half::Last),
+    }
     core.asm.tensix(SEMPOST.with([CLEARED]));
     core.asm.jump(top);
     core.asm.place(last);
+    if !gives_first {
+        turns::give(core, Half::Own);
+    }
     core.asm.tensix(SEMPOST.with([CLEARED]));
 }

@@ -8,7 +8,8 @@ use vttc_isa::configuration::*;
 use vttc_isa::tensix::*;
 use vttc_isa::{Condition, Reg};
 
-use super::{PACKED, Tile, scaling, turns};
+use super::turns::{self, Half};
+use super::{PACKED, Tile, scaling};
 use crate::lower::core::{Core, PUSH, T2};
 use crate::lower::relay::scaler::TILES as TURNS;
 use crate::lower::relay::semaphore::CLEARED;
@@ -45,7 +46,7 @@ impl LastHalf {
         if self.unpacked > 0 {
             self.pack_one(core);
         } else if !std::mem::replace(&mut self.is_given_back, true) {
-            turns::give_back(core, true);
+            turns::give_back(core, Half::Last);
         }
     }
 
@@ -77,7 +78,7 @@ fn faces(core: &mut Core, tile: &Tile) {
     pack_faces(core, 4 * tile.folding.leading_faces() - 1);
     let top = core.asm.here();
     pack_faces(core, 1);
-    turns::give_back(core, false);
+    turns::give_back(core, Half::Own);
     turns::change_halves(core);
     core.asm.add(T2, T2, -1);
     aim_at(core, FOLD_ROW);
@@ -87,6 +88,11 @@ fn faces(core: &mut Core, tile: &Tile) {
     core.asm.tensix(PACR.with([1]));
     core.asm.tensix(STALLWAIT.with([BLOCK_ALL, PACKER]));
     core.asm.tensix(SEMPOST.with([PACKED]));
+    turns::pad(core, tile.fold_turns(), |core| {
+        turns::give_back(core, Half::Own);
+        turns::change_halves(core);
+        turns::await_half(core, WHILE_ZERO);
+    });
 }
 
 fn panels(core: &mut Core, tile: &Tile) {
@@ -111,13 +117,14 @@ fn panels(core: &mut Core, tile: &Tile) {
     last_half.before_store(core);
     aim_at(core, folding.row(0, 0));
     core.asm.tensix(STALLWAIT.with([BLOCK_ALL, SFPU]));
+    core.asm.add(TURNS, TURNS, -1);
+    core.asm.when(Condition::Equal, TURNS, Reg::ZERO, |asm| asm.tensix(SEMPOST.with([PACKED])));
     add(core, 0..folding.quads() - late);
     [false, true].into_iter().for_each(|ends| core.asm.constant(TRAILING[usize::from(ends)], add_quad(ends).word()));
-    core.asm.add(TURNS, TURNS, -1);
     core.asm.branch(Condition::NotEqual, TURNS, Reg::ZERO, top);
 
     add(core, folding.quads() - late..folding.quads());
-    turns::give_back(core, false);
+    turns::give_back(core, Half::Own);
     core.asm.tensix(SEMPOST.with([PACKED]));
     core.asm.tensix(SETADC.with([THE_PACKER, 1, Y, 0]));
 }

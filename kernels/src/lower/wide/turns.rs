@@ -2,9 +2,10 @@
 
 use vttc_isa::configuration::DST_OFFSET;
 use vttc_isa::tensix::*;
-use vttc_isa::{Alu, Reg};
+use vttc_isa::{Alu, Condition, Reg};
 
-use crate::lower::core::{Core, PUSH, T0, T1};
+use crate::lower::core::{Core, T0, T1};
+use crate::lower::relay::scaler::TILES as TURNS;
 use crate::lower::relay::semaphore;
 use crate::ops::product::folding::HALF_ROWS;
 
@@ -28,36 +29,46 @@ pub fn start(core: &mut Core) {
 pub fn change_halves(core: &mut Core) {
     core.asm.alu_with(Alu::Xor, HALF, HALF, HALF_ROWS, T0);
     [OWN, OTHER].into_iter().for_each(|it| core.asm.alu_with(Alu::Xor, it, it, field(0) | field(1), T0));
-    count_from(core, 0);
-}
-
-fn push(core: &mut Core, instruction: Tensix, added: Reg) {
-    core.asm.alu_with(Alu::Add, T0, added, instruction.word(), T1);
-    core.asm.store(T0, PUSH, 0);
+    in_half(core, SETC16.with([DST_OFFSET, 0]));
 }
 
 /// Issues an instruction whose last field is a row, and adds this turn's half to that.
 pub fn in_half(core: &mut Core, instruction: Tensix) {
-    push(core, instruction, HALF);
-}
-
-/// Has rows of Dst count from this one of the half.
-pub fn count_from(core: &mut Core, row: u32) {
-    in_half(core, SETC16.with([DST_OFFSET, row]));
+    core.push_with(instruction, HALF);
 }
 
 pub fn await_half(core: &mut Core, condition: u32) {
-    push(core, SEMWAIT.with([BLOCK_ALL, 0, condition]), OWN);
+    core.push_with(SEMWAIT.with([BLOCK_ALL, 0, condition]), OWN);
 }
 
-/// Gives TRISC2 this half once the matrix unit is idle.
-pub fn give(core: &mut Core) {
-    core.asm.tensix(STALLWAIT.with([BLOCK_ALL, MATRIX]));
-    push(core, SEMPOST.with([0]), OWN);
+/// That of this turn, or of the one before.
+#[derive(Clone, Copy)]
+pub enum Half {
+    Own,
+    Last,
 }
 
-/// Gives TRISC1 this half back, or the last one, once the SFPU and the packer are idle.
-pub fn give_back(core: &mut Core, is_last_half: bool) {
-    core.asm.tensix(STALLWAIT.with([BLOCK_ALL, SFPU | PACKER]));
-    push(core, SEMGET.with([0]), if is_last_half { OTHER } else { OWN });
+fn pass_on(core: &mut Core, half: Half, units: u32, instruction: Tensix) {
+    core.asm.tensix(STALLWAIT.with([BLOCK_ALL, units]));
+    core.push_with(instruction, if matches!(half, Half::Own) { OWN } else { OTHER });
+}
+
+/// Gives TRISC2 a half once the matrix unit is idle.
+pub fn give(core: &mut Core, half: Half) {
+    pass_on(core, half, MATRIX, SEMPOST.with([0]));
+}
+
+/// Gives TRISC1 a half back once the SFPU and the packer are idle.
+pub fn give_back(core: &mut Core, half: Half) {
+    pass_on(core, half, SFPU | PACKER, SEMGET.with([0]));
+}
+
+/// Runs `turn` if the panels would else not end in the first half. It must take a turn in which nothing is done.
+pub fn pad(core: &mut Core, fold_turns: u32, turn: impl FnOnce(&mut Core)) {
+    let after = core.asm.label();
+    core.asm.add(T0, TURNS, fold_turns as i32);
+    core.asm.alu_with(Alu::And, T0, T0, 1, T1);
+    core.asm.branch(Condition::NotEqual, T0, Reg::ZERO, after);
+    turn(core);
+    core.asm.place(after);
 }

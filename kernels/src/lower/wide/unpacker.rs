@@ -7,12 +7,12 @@ use vttc_plan::abi;
 use vttc_plan::activations::{Activations, OCTET, PANEL, RUN_ROWS, UNITS_SLICE};
 use vttc_plan::tile::Scales;
 
-use super::banks::SECOND_SLICE;
+use super::banks::{Filling, SECOND_SLICE};
 use super::fold::{self, FIRST_ROUNDER, FLOAT_CONSTANTS_IN_A, PLUS_ONE, Pass};
 use super::{PACKED, Room, Tile, multiplier, packer};
 use crate::builder::Source;
 use crate::lower::Word;
-use crate::lower::core::{Core, HANDOFF, LOW_MEMORY_END, PACKER_HANDOFF, PUSH, T0, T1, T2};
+use crate::lower::core::{Core, HANDOFF, LOW_MEMORY_END, PACKER_HANDOFF, T0, T1, T2};
 use crate::lower::units::{Setting, sheet_format};
 use crate::ops::product::folding::Folding;
 
@@ -90,20 +90,28 @@ fn unpack_a(core: &mut Core) {
     core.in_l1 |= UNPACKERS;
 }
 
-pub fn tile(core: &mut Core, tile: &Tile, [address, totals, block, first_panel, panels]: [Word; 5]) {
-    let (folding, passes) = (&tile.folding, fold::passes(tile));
-    core.land_stores();
-    core.count_for_handoff(panels, folding.turns_in_a_panel());
-    core.hand_off_by(HANDOFF, |core| multiplier::assemble(core, tile, &passes));
+pub fn idle(core: &mut Core, folding: &Folding) {
+    (0..2).for_each(|_| core.asm.tensix(SEMPOST.with([PACKED])));
+    core.select_numbers();
+    constants(core, folding);
+}
+
+pub fn hand_off(core: &mut Core, tile: &Tile, panels: Word) {
+    core.count_for_handoff(panels, tile.folding.turns_in_a_panel());
+    core.hand_off_by(HANDOFF, |core| multiplier::assemble(core, tile, &fold::passes(tile)));
     core.hand_off_by(PACKER_HANDOFF, |core| packer::assemble(core, tile));
+}
+
+pub fn tile(core: &mut Core, tile: &Tile, [address, totals, block, first_panel, panels]: [Word; 5]) {
+    let folding = &tile.folding;
+    core.land_stores();
     // The other threads wait for the first banks, and so for this.
     set(core, EVERY_UNIT, &[(PACK_ROW, 0)]);
     core.select_numbers();
     if folding.format.is_float() {
         floats(core, tile, address);
     } else {
-        constants(core);
-        codes(core, tile, &passes, address);
+        codes(core, tile, &fold::passes(tile), address);
     }
 
     core.select_words();
@@ -115,9 +123,13 @@ pub fn tile(core: &mut Core, tile: &Tile, [address, totals, block, first_panel, 
     panels_of(core, tile, [block, first_panel, panels]);
 
     aim_at_constants(core, folding, tile.room);
+    rewind(core);
+    constants(core, folding);
+}
+
+fn rewind(core: &mut Core) {
     core.asm.tensix(SETADCXY.with([UNPACKER_A | UNPACKER_B, 15]));
     core.asm.tensix(SETADCZW.with([UNPACKER_B, 0, 15]));
-    core.select_words();
 }
 
 pub fn await_tile(core: &mut Core) {
@@ -125,46 +137,58 @@ pub fn await_tile(core: &mut Core) {
     restore(core, WORDS, &[FORMATS, PACK_FORMATS, PACK_ONTO]);
 }
 
-fn await_packed(core: &mut Core) {
+pub fn await_packed(core: &mut Core) {
     core.asm.tensix(SEMWAIT.with([BLOCK_ALL, PACKED, WHILE_ZERO]));
     core.asm.tensix(SEMGET.with([PACKED]));
 }
 
-/// They go to both banks, in rows that nothing overwrites until the fold is over.
-fn constants(core: &mut Core) {
-    core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, 2 * FACE - 1]));
-    core.asm.tensix(SETADCXX.with([UNPACKER_B, 0, 15]));
+/// Gives both banks the next fold's constants, in rows that nothing overwrites until it is over. The last panel's sums are scaled
+/// meanwhile.
+fn constants(core: &mut Core, folding: &Folding) {
+    let is_float = folding.format.is_float();
+    let [in_a, in_b] = if is_float { [FLOAT_CONSTANTS_IN_A * FACE / 2, 2 * FACE] } else { [2 * FACE, 16] };
+    count_values(core, [in_a, in_b]);
     for _ in 0..2 {
         unpack_a(core);
         core.asm.tensix(SETADC.with([UNPACKER_B, 1, Z, FIRST_ROUNDER / 8]));
-        for row in 0..3 {
-            core.asm.tensix(SETADC.with([UNPACKER_B, 0, Y, row]));
-            core.asm.tensix(UNPACR.with([1, 1, 0, 1, u32::from(row == 2), 1]));
+        let lines = if is_float { 1 } else { 3 };
+        for line in 0..lines {
+            core.asm.tensix(SETADC.with([UNPACKER_B, 0, Y, line]));
+            core.asm.tensix(UNPACR.with([1, 1, 0, 1, u32::from(line + 1 == lines), 1]));
         }
     }
+    rewind(core);
+    // Only then are the banks that the matrix unit has sure to be these, and not the panel's.
+    core.settle(UNPACKERS);
+    for _ in 0..2 {
+        core.asm.tensix(STALLWAIT.with([BLOCK_ALL, BOTH_BANKS]));
+        core.asm.tensix(CLEARDVALID.with([RELEASE_A | RELEASE_B]));
+    }
+    core.busy |= MATRIX;
+    core.select_words();
+    // TRISC1 must not take them for the next tile's.
+    core.await_tensix();
 }
 
-/// The constants go to both banks first, as for codes. SrcA then has all that it needs, and gets some of it again.
+/// Says how many values each unpacker takes at a time.
+fn count_values(core: &mut Core, [a, b]: [u32; 2]) {
+    core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, a - 1]));
+    core.asm.tensix(SETADCXX.with([UNPACKER_B, 0, b - 1]));
+}
+
+/// SrcA has all that it needs, and gets some of it again.
 fn floats(core: &mut Core, tile: &Tile, address: Word) {
-    core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, FLOAT_CONSTANTS_IN_A * FACE / 2 - 1]));
-    core.asm.tensix(SETADCXX.with([UNPACKER_B, 0, 2 * FACE - 1]));
-    let both = |core: &mut Core| {
+    core.configure(UNPACKERS, &[(B_ADDRESS, Setting::Address(address, 0))]);
+    count_values(core, [FACE / 2, 2 * FACE]);
+    for _ in 0..tile.columns / 16 {
         unpack_a(core);
         core.asm.tensix(UNPACR_LINES.with([1, 1, 1, 1, 1]));
-    };
-    core.asm.tensix(SETADC.with([UNPACKER_B, 1, Z, FIRST_ROUNDER / 8]));
-    for _ in 0..2 {
-        both(core);
-        core.asm.tensix(SETADC.with([UNPACKER_B, 0, Y, 0]));
     }
-    core.configure(UNPACKERS, &[(B_ADDRESS, Setting::Address(address, 0))]);
-    core.asm.tensix(SETADCZW.with([UNPACKER_B, 0, 15]));
-    core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, FACE / 2 - 1]));
-    (0..tile.columns / 16).for_each(|_| both(core));
 }
 
 fn codes(core: &mut Core, tile: &Tile, passes: &[Pass], address: Word) {
     let (folding, mut aim) = (&tile.folding, None);
+    count_values(core, [2 * FACE, 16]);
     for (turn, pass) in (0..tile.fold_turns()).flat_map(|turn| passes.iter().map(move |pass| (turn, pass))) {
         let place = |source: Source| match source {
             Source::Tile { offset, bits } => (Setting::Address(address, offset), bits),
@@ -235,12 +259,23 @@ fn aim_at_next_panel(core: &mut Core, [block, first, count]: [Word; 3]) {
     core.configure(UNPACKERS & !FIRST_UNPACKER, &[(B_ADDRESS, address)]);
 }
 
+fn unpack_lines(core: &mut Core, lines: &[u32]) {
+    for (nth, &line) in lines.iter().enumerate() {
+        let is_last = nth + 1 == lines.len();
+        let rows_on = if is_last { 0 } else { SECOND_SLICE / B_RUN_ROWS };
+        core.asm.tensix(SETADC.with([UNPACKER_B, 0, Y, line]));
+        core.asm.tensix(UNPACR.with([1, rows_on, 0, 1, is_last.into(), 1]));
+    }
+    if lines.len() > 1 {
+        core.asm.tensix(SETADC.with([UNPACKER_B, 1, Z, 0]));
+    }
+}
+
 fn panels_of(core: &mut Core, tile: &Tile, panels @ [_, first, count]: [Word; 3]) {
     let folding = &tile.folding;
     if folding.narrow.is_some() {
         let first = core.in_register(first, T0);
-        core.asm.alu_with(Alu::Add, T0, first, SETADC.with([UNPACKER_B, 0, Z, 0]).word(), T1);
-        core.asm.store(T0, PUSH, 0);
+        core.push_with(SETADC.with([UNPACKER_B, 0, Z, 0]), first);
     }
     let count = core.in_register(count, T2);
     core.asm.add(T2, count, 0);
@@ -249,31 +284,27 @@ fn panels_of(core: &mut Core, tile: &Tile, panels @ [_, first, count]: [Word; 3]
         Some(Activations { tokens: 1, .. }) => 16 * (OCTET + 1),
         Some(layout) => 16 * RUN_ROWS * layout.octets(),
     };
+    let aim = |core: &mut Core| folding.narrow.is_none().then(|| aim_at_next_panel(core, panels));
+    aim(core);
     await_packed(core);
     let (top, turns, mut faces) = (core.asm.here(), folding.turns_in_a_panel(), 0);
-    if folding.narrow.is_none() {
-        aim_at_next_panel(core, panels);
-    }
     for turn in 0..turns {
         let (part, group) = (turn * folding.groups / 2, turn * folding.groups % 2);
         core.asm.tensix(SETADCXX.with([UNPACKER_B, values * part, values * (part + 1) - 1]));
-        for bank in tile.banks(group) {
-            if std::mem::replace(&mut faces, bank.faces.len()) != bank.faces.len() {
-                core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, FACE * faces as u32 - 1]));
-            }
-            core.asm.tensix(SETADC.with([UNPACKER_A, 0, Y, bank.faces.start]));
-            unpack_a(core);
-            for (nth, &line) in bank.lines.iter().enumerate() {
-                let is_last = nth + 1 == bank.lines.len();
-                let rows_on = if is_last { 0 } else { SECOND_SLICE / B_RUN_ROWS };
-                core.asm.tensix(SETADC.with([UNPACKER_B, 0, Y, line]));
-                core.asm.tensix(UNPACR.with([1, rows_on, 0, 1, is_last.into(), 1]));
-            }
-            if bank.lines.len() > 1 {
-                core.asm.tensix(SETADC.with([UNPACKER_B, 1, Z, 0]));
+        for filling in tile.turn(group).fillings {
+            match filling {
+                Filling::Faces(own) => {
+                    if std::mem::replace(&mut faces, own.len()) != own.len() {
+                        core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, FACE * faces as u32 - 1]));
+                    }
+                    core.asm.tensix(SETADC.with([UNPACKER_A, 0, Y, own.start]));
+                    unpack_a(core);
+                }
+                Filling::Lines(lines) => unpack_lines(core, &lines),
             }
         }
     }
     core.asm.add(T2, T2, -1);
+    aim(core);
     core.asm.branch(Condition::NotEqual, T2, Reg::ZERO, top);
 }

@@ -3,9 +3,9 @@
 use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::exchange::Exchange;
 
-use super::courier::Courier;
+use super::courier::{Courier, Hooks};
 use super::{CHIP, chip_operand};
-use crate::builder::{Builder, IntoScalar};
+use crate::builder::{Builder, IntoScalar, Scalar};
 use crate::ops::copy::COPIES;
 use crate::{Cost, Items, Kernel, Name, Operand, PromptStep, Records, STEP, Timing};
 
@@ -91,16 +91,20 @@ impl Kernel for HandOver {
         let (courier, packets) = (Courier::new(b, self.chips), self.packets());
         b.await_inputs();
         for &(name, [offset, bytes, at]) in &packets {
-            b.read(name, 0u32, offset, bytes, courier.message() + at);
+            b.read(name, 0u32, offset, bytes, courier.own + at);
         }
         b.wait();
         let bytes: u32 = packets.iter().map(|(_, [_, bytes, _])| bytes).sum();
-        courier.circulate(bytes.scalar(b), 0u32.scalar(b), |chip| {
+        let take = |chip: Scalar| {
             b.when(chip.equals(0u32), || {
                 for &(name, [offset, bytes, at]) in &packets {
-                    b.write(name, 0u32, offset, bytes, courier.message() + at);
+                    b.write(name, 0u32, offset, bytes, courier.other + at);
                 }
             });
-        });
+        };
+        courier.stage(bytes.scalar(b));
+        courier
+            .circulate([bytes, 0].map(|word| word.scalar(b)), Hooks { refill: &|| {}, restage: &|| {}, take: &take });
+        courier.finish();
     }
 }

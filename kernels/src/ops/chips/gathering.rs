@@ -1,7 +1,8 @@
 //! The exchange that gives every chip the whole of some rows. An item is a core.
 //!
 //! The records of x are cut into messages, which the couriers take in turn. Each gathers its message from the cores, sends it
-//! round, and scatters those of the other chips to the result. Meanwhile the other cores copy the chip's own share.
+//! round, and scatters those of the other chips to the result. TRISC2 does the gathering and the scattering, so that neither holds up
+//! the link. Meanwhile the other cores copy the chip's own share.
 
 use std::mem::offset_of;
 
@@ -11,7 +12,7 @@ use vttc_plan::exchange::{CREW, Exchange, Form, Gathering, MAX_LINKS, MESSAGE_BY
 use vttc_plan::mailbox::Row;
 use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
 
-use super::courier::Courier;
+use super::courier::{Courier, Hooks};
 use super::{CHIP, chip_operand, planes};
 use crate::builder::{Builder, IntoScalar, Scalar};
 use crate::ops::common::quantise;
@@ -23,7 +24,7 @@ const BLOCK: u32 = TILE_COLUMNS as u32;
 /// alone on its link waits for each leg.
 const HOP_CLOCKS: f64 = 3000.0;
 const LONE_CLOCKS_PER_KIB: f64 = 75.0;
-const CREW_CLOCKS_PER_KIB: f64 = 35.0;
+const CREW_CLOCKS_PER_KIB: f64 = 25.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AllGather {
@@ -64,7 +65,7 @@ impl Kernel for AllGather {
     fn define(&self, b: &Builder) {
         let courier = Courier::new(b, self.chips);
         b.await_inputs();
-        self.copy_own(b, courier.message());
+        self.copy_own(b, courier.own);
         self.carry(b, &courier);
     }
 }
@@ -151,7 +152,8 @@ impl AllGather {
     }
 
     fn copy_own(&self, b: &Builder, at: u32) {
-        let (copiers, piece) = (self.cores - (MAX_LINKS * CREW).min(self.cores / 2), b.variable(b.item()));
+        let copiers = self.cores - (MAX_LINKS * CREW).min(self.cores / 2);
+        let piece = b.variable((self.cores - 1).scalar(b) - b.load(words::RANK));
         b.when(piece.less(self.pieces(b).min(copiers)), || {
             b.repeat(|| {
                 self.read(b, piece, at.scalar(b));
@@ -170,23 +172,37 @@ impl AllGather {
         // A few records go sooner if nobody waits for a turn. Either way no message is empty.
         let couriers = b.variable(links.min(pieces));
         b.when((links * most.max(CREW)).less(pieces), || couriers.set(links * b.load(words::CREW)));
-        let message = b.variable(self.cores - 1) - b.item();
+        let message = b.load(words::RANK);
         b.when(message.less(couriers), || {
             let (message, messages) = (b.variable(message), ((pieces - 1u32) / (couriers * most) + 1u32) * couriers);
-            b.repeat(|| {
+            // A message's first piece, and how many it has.
+            let extent = |message: Scalar<'b>| {
                 let (least, longer) = self.pieces(b).split(messages);
-                let (first, count) =
-                    (message * least + message.min(longer), least + (longer - message).min(1u32).max(0u32));
-                let (start, bytes) = (courier.message(), count * self.record_bytes());
-                b.each(count, |index| self.read(b, first + index, index * self.record_bytes() + start));
-                b.wait();
-                let shares_link = (couriers - b.load(words::LINKS)).max(0u32);
-                courier.circulate(bytes, shares_link, |chip| {
-                    self.scatter(b, chip, first, [start.scalar(b), bytes + start])
-                });
+                let count = least + (longer - message).min(1u32).max(0u32);
+                (message * least + message.min(longer), count)
+            };
+            let gather = |(first, count): (Scalar<'b>, Scalar<'b>)| {
+                b.each(count, |index| self.read(b, first + index, index * self.record_bytes() + courier.own));
+            };
+            gather(extent(message));
+            b.wait();
+            let stage = || courier.stage(extent(message).1 * self.record_bytes());
+            stage();
+            b.repeat(|| {
+                let (first, count) = extent(message);
+                let bytes = count * self.record_bytes();
                 message.increase(couriers);
+                let hooks = Hooks {
+                    refill: &|| b.when(message.less(messages), || b.errand(|| gather(extent(message)))),
+                    restage: &|| b.when(message.less(messages), stage),
+                    take: &|chip| {
+                        b.errand(|| self.scatter(b, chip, first, [courier.other.scalar(b), bytes + courier.other]))
+                    },
+                };
+                courier.circulate([bytes, (couriers - b.load(words::LINKS)).max(0u32)], hooks);
                 message.less(messages)
             });
+            courier.finish();
         });
     }
 

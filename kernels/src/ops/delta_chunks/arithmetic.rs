@@ -31,6 +31,8 @@ type Rounders<'b> = [[Vector<'b>; 2]; 2];
 pub struct Chunk<'a, 'b> {
     b: &'b Builder,
     rule: DeltaRule,
+    /// Those that the item has. A vector's rows for the others hold anything.
+    groups: usize,
     at: &'a Scratch,
     head: Scalar<'b>,
     work: Cells<'b>,
@@ -87,8 +89,9 @@ fn cut_columns<'b>(entries: Cells<'b>, digits: Cells<'b>, value: &dyn Fn(usize) 
 }
 
 impl<'a, 'b> Chunk<'a, 'b> {
-    pub fn new(b: &'b Builder, rule: DeltaRule, at: &'a Scratch, head: Scalar<'b>) -> Chunk<'a, 'b> {
-        Chunk { b, rule, at, head, work: b.cells(192), tail: b.cells(2 + 2 * CHUNK) }
+    pub fn new(b: &'b Builder, kernel: super::DeltaChunks, at: &'a Scratch, head: Scalar<'b>) -> Chunk<'a, 'b> {
+        let (rule, groups) = (kernel.rule, kernel.values / 16);
+        Chunk { b, rule, groups, at, head, work: b.cells(192), tail: b.cells(2 + 2 * CHUNK) }
     }
 
     /// The faces along a key.
@@ -126,7 +129,7 @@ impl<'a, 'b> Chunk<'a, 'b> {
 
     /// Runs `body` with each group's index, and its distance into the state and into its digits.
     fn each_group(&self, body: impl FnOnce(Scalar<'b>, Scalar<'b>)) {
-        self.b.each(GROUPS, |group| body(group, group * self.column(0).bytes()));
+        self.b.each(self.groups, |group| body(group, group * self.column(0).bytes()));
     }
 
     pub fn clear_state(&self) {
@@ -158,7 +161,8 @@ impl<'a, 'b> Chunk<'a, 'b> {
 
         // For each group, a face of the keys' products with the state, and one of the queries'.
         let (recalled, values) = (self.work.part(SUMS, 2 * FACE * GROUPS), self.work.part(INPUTS, 2 * CHUNK));
-        recalled.digit_product(shape([2, self.faces(), GROUPS], 2, false), at.key_digits, at.state_digits);
+        let sides = [2, self.faces(), self.groups];
+        recalled.part(0, 2 * FACE * self.groups).digit_product(shape(sides, 2, false), at.key_digits, at.state_digits);
         values.fetch(at.values);
         // Transposed, the groups become the rows of a vector, as in a token's values, and the tokens take their place.
         let cell = |which: usize, token: usize, parity: usize| {
@@ -275,14 +279,14 @@ impl<'a, 'b> Chunk<'a, 'b> {
         let changes = |group: usize| self.work.part(INPUTS + FACE * group, FACE);
         for quad in 0..CHUNK / 4 {
             let turned = [0, 1].map(|parity| b.transpose(from_fn(|token| self.change(4 * quad + token)[parity])));
-            (0..GROUPS).for_each(|group| set(pair(changes(group), quad), both(|parity| turned[parity][group])));
+            (0..self.groups).for_each(|group| set(pair(changes(group), quad), both(|parity| turned[parity][group])));
         }
-        for group in 0..GROUPS {
+        for group in 0..self.groups {
             cut_columns(changes(group), self.work.part(2 * FACE * group, 2 * FACE), &|index| {
                 pair(changes(group), index)
             });
         }
-        self.work.part(0, 2 * FACE * GROUPS).flush_as(changes_at, Packing::Bf16);
+        self.work.part(0, 2 * FACE * self.groups).flush_as(changes_at, Packing::Bf16);
 
         let (added, state) = (self.column(SUMS), self.column(INPUTS));
         self.each_group(|group, offset| {

@@ -1,4 +1,4 @@
-//! The gated delta rule in chunks of 16 positions, on the matrix unit. An item is 64 values of one head, for every row.
+//! The gated delta rule in chunks of 16 positions, on the matrix unit. An item is some values of one head, for every row.
 //!
 //! Within a chunk the state is γS + Σ kδ: S is the state at the chunk's start, γ the decay since, and each token so far has
 //! added its key k times its *change* δ, which decays too. The matrix unit gives the products of the chunk's keys and
@@ -20,10 +20,10 @@ use crate::ops::common::plane::Plane;
 use crate::ops::common::runs::{NO_VERSION, Run, Runs};
 use crate::{Cost, Items, Kernel, Operand, PromptStep, RESULT, Records, Rows, Timing};
 
-/// Of the state, for each row of a prompt.
-const CLOCKS_PER_ENTRY: f64 = 0.165;
+/// What an item takes for each row of a prompt and each key dimension, and what each of its values adds to that.
+const ROW_CLOCKS: [f64; 2] = [5.4, 0.083];
 const CHUNK: usize = DeltaRule::CHUNK;
-/// Of an item. Each is computed by itself, so how they are split changes no bit.
+/// The most of an item. Each is computed by itself, so how they are split changes no bit.
 const VALUES: usize = lane::DeltaChunks::VALUES;
 const VALUE_BYTES: usize = 4 * VALUES;
 /// The values go through the matrix unit in *groups* of 16.
@@ -44,7 +44,11 @@ fn least_square(rule: DeltaRule) -> f32 {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct DeltaChunks(pub DeltaRule);
+pub struct DeltaChunks {
+    rule: DeltaRule,
+    /// Of an item.
+    values: usize,
+}
 
 /// The addresses of an item's scratch memory. What is by token has each one at its place in the chunk.
 struct Scratch {
@@ -68,16 +72,22 @@ struct Scratch {
 }
 
 impl DeltaChunks {
+    /// Items are smaller if each then has a core to itself.
+    pub fn new(rule: DeltaRule, cores: usize) -> DeltaChunks {
+        let has_room = rule.value_heads * rule.head_dim <= cores * VALUES / 2;
+        DeltaChunks { rule, values: if has_room { VALUES / 2 } else { VALUES } }
+    }
+
     fn item_count(&self) -> usize {
-        self.0.value_heads * self.0.head_dim / VALUES
+        self.rule.value_heads * self.rule.head_dim / self.values
     }
 
     fn state_bytes(&self) -> usize {
-        VALUE_BYTES * self.0.head_dim
+        4 * self.values * self.rule.head_dim
     }
 
     fn key_bytes(&self) -> usize {
-        4 * self.0.head_dim
+        4 * self.rule.head_dim
     }
 
     /// Where a record has γ and the changes, where it has the keys, and its end. A tail is never a whole chunk.
@@ -111,7 +121,7 @@ impl Kernel for DeltaChunks {
     }
 
     fn operands(&self) -> Vec<Operand> {
-        delta::operands(self.0, Records::new(self.offsets()[2], Rows::Versions, self.item_count()))
+        delta::operands(self.rule, Records::new(self.offsets()[2], Rows::Versions, self.item_count()))
     }
 
     fn items(&self) -> Items {
@@ -119,7 +129,9 @@ impl Kernel for DeltaChunks {
     }
 
     fn limits(&self) -> Result<(), String> {
-        limits::require(self.0.fits_chunks(), || format!("chunks take heads of 64 or 128, not {}", self.0.head_dim))
+        limits::require(self.rule.fits_chunks(), || {
+            format!("chunks take heads of 64 or 128, not {}", self.rule.head_dim)
+        })
     }
 
     fn cost(&self, timing: Timing) -> Cost {
@@ -127,19 +139,27 @@ impl Kernel for DeltaChunks {
     }
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
-        let entries = self.0.value_heads * self.0.head_dim * self.0.head_dim;
-        step.shared(CLOCKS_PER_ENTRY * entries as f64 * f64::from(step.rows), self.items().count)
+        let each = (ROW_CLOCKS[0] + ROW_CLOCKS[1] * self.values as f64) * self.rule.head_dim as f64;
+        each * f64::from(step.rows * self.items().count.div_ceil(step.cores))
     }
 
     fn define(&self, b: &Builder) {
-        let sizes = [self.0.key_heads, self.0.value_heads, self.0.run(), self.0.head_dim].map(u16::try_from);
+        let sizes =
+            [self.rule.key_heads, self.rule.value_heads, self.rule.run(), self.rule.head_dim].map(u16::try_from);
         if let [Ok(key_heads), Ok(value_heads), Ok(run), Ok(head_dim)] = sizes {
-            let least_square = least_square(self.0).to_bits();
-            b.offer(Shortcut::DeltaChunks(lane::DeltaChunks { key_heads, value_heads, run, head_dim, least_square }));
+            let (least_square, values) = (least_square(self.rule).to_bits(), self.values as u16);
+            b.offer(Shortcut::DeltaChunks(lane::DeltaChunks {
+                key_heads,
+                value_heads,
+                run,
+                head_dim,
+                values,
+                least_square,
+            }));
         }
         let at = self.scratch(b);
-        let head = b.item() / (self.0.head_dim / VALUES);
-        let chunk = Chunk::new(b, self.0, &at, head);
+        let head = b.item() / (self.rule.head_dim / self.values);
+        let chunk = Chunk::new(b, *self, &at, head);
         Item { b, kernel: self, at: &at, chunk, head, home: b.variable(NO_VERSION) }.define();
     }
 }
@@ -168,7 +188,7 @@ fn write<'b>(b: &'b Builder, [record, bytes]: [Scalar<'b>; 2], offset: usize, at
 impl<'b> Item<'_, 'b> {
     fn define(&self) {
         let Item { b, at, head, .. } = *self;
-        let DeltaRule { key_heads, value_heads, head_dim, .. } = self.kernel.0;
+        let DeltaRule { key_heads, value_heads, head_dim, .. } = self.kernel.rule;
         let joined = Plane { operand: JOINED, width: (2 * key_heads + value_heads) * head_dim };
         let gate = |operand| Plane { operand, width: value_heads };
         for (operand, to) in [(A, at.constants), (DT_BIAS, at.constants + 64)] {
@@ -176,7 +196,7 @@ impl<'b> Item<'_, 'b> {
         }
         self.chunk.prepare();
         b.await_inputs();
-        let query = head / self.kernel.0.run() % key_heads * head_dim;
+        let query = head / self.kernel.rule.run() % key_heads * head_dim;
         let runs = Runs {
             period: CHUNK as u32,
             read_row: &|[row, _, place]| {
@@ -186,8 +206,8 @@ impl<'b> Item<'_, 'b> {
                 joined.read(
                     b,
                     row,
-                    b.item() * VALUES + 2 * key_heads * head_dim,
-                    VALUES,
+                    b.item() * self.kernel.values + 2 * key_heads * head_dim,
+                    self.kernel.values,
                     place * VALUE_BYTES + at.values,
                 );
                 for (operand, to) in [(ALPHA, at.gates), (BETA, at.gates + 64)] {
@@ -205,7 +225,8 @@ impl<'b> Item<'_, 'b> {
     }
 
     fn move_state(&self, transfer: Transfer<'b>, version: Scalar<'b>) {
-        let (record, bytes) = (self.record(version), self.b.variable(MAX_BYTES));
+        let bytes = self.b.variable(self.kernel.state_bytes().min(MAX_BYTES as usize));
+        let record = self.record(version);
         for done in (0..self.kernel.state_bytes()).step_by(MAX_BYTES as usize) {
             transfer(self.b, [record, bytes], done, self.at.state + done as u32);
         }
@@ -236,7 +257,7 @@ impl<'b> Item<'_, 'b> {
 
     fn work(&self, Run { first_row, rows, place, kept_in }: Run<'b>, read_next: &dyn Fn()) {
         let (b, end) = (self.b, place + rows);
-        let result = Plane { operand: RESULT, width: self.kernel.item_count() * VALUES };
+        let result = Plane { operand: RESULT, width: self.kernel.item_count() * self.kernel.values };
         b.wait();
         self.chunk.advance(place, end);
         b.errand(|| {
@@ -244,8 +265,8 @@ impl<'b> Item<'_, 'b> {
                 result.write(
                     b,
                     first_row + index,
-                    b.item() * VALUES,
-                    VALUES,
+                    b.item() * self.kernel.values,
+                    self.kernel.values,
                     (place + index) * VALUE_BYTES + self.at.results,
                 );
             })

@@ -14,6 +14,8 @@ use super::digits;
 pub const HALF_ROWS: u32 = 256;
 /// Where in a half the digits are made.
 pub const FOLD_ROW: u32 = 64;
+/// What a bank of SrcA holds.
+pub const BANK_FACES: u32 = 4;
 /// What the packer takes to add four rows to the totals.
 pub const QUAD_PACKING_CLOCKS: u32 = 8;
 /// From the release of a bank of SrcA and one of SrcB until the matrix unit has them again.
@@ -150,7 +152,7 @@ impl Folding {
         let shapes = if folding.is_nested() { [(2, PANEL), (1, PANEL)] } else { [(1, PANEL / 2), (1, OCTET)] };
         for shape in shapes {
             (folding.groups, folding.tokens) = shape;
-            if folding.groups * folding.faces() <= 4 && folding.row(folding.accumulators(), 0) <= HALF_ROWS {
+            if folding.row(folding.accumulators(), 0) <= HALF_ROWS {
                 return folding;
             }
         }
@@ -261,10 +263,10 @@ impl Folding {
     pub fn tile_clocks(&self) -> u32 {
         let terms = (self.terms.len() + self.offsets.len()) as u32;
         if self.format.is_float() {
-            return 1750;
+            return 1450;
         }
         let multiplications = 64 * (terms * (2 * self.digits() - 1) + 4 * (self.digits() - 1));
-        1000 + multiplications * 3 / 2 + digits::pre_pass_clocks(self.format)
+        830 + multiplications * 3 / 2 + digits::pre_pass_clocks(self.format)
     }
 
     /// The runs of four rows that a turn leaves its terms in.
@@ -274,22 +276,26 @@ impl Folding {
 
     /// For how long a turn's half is with the matrix unit, with the SFPU and with the packer.
     fn turn_clocks(&self) -> [u32; 3] {
-        let (banks, faces) = match (self.format.is_float(), self.by_span()) {
-            (true, _) => (32, self.faces()),
-            (_, true) => (8, 2 * self.faces()),
-            _ => (16 + u32::from(self.takes_sums()), self.groups * self.faces()),
+        // How many faces it takes, and how many of them before a source changes banks.
+        let (all, faces) = match (self.format.is_float(), self.by_span()) {
+            (true, _) => (32 * self.faces(), BANK_FACES),
+            (_, true) => (16 * self.faces(), 2 * self.faces()),
+            _ => {
+                let of_slice = self.groups * self.faces();
+                (16 * of_slice + 2 * self.groups * u32::from(self.takes_sums()), of_slice.min(BANK_FACES))
+            }
         };
         // The other bank's products must cover a refill.
         let products = faces * self.tokens / OCTET;
-        let multiplying = banks * products.max((products + REFILL_CLOCKS) / 2);
+        let multiplying = all / faces * products.max((products + REFILL_CLOCKS) / 2);
         let per_quad = if self.by_span() { 7 * self.accumulators() + 2 } else { 4 * self.legs + 6 * self.kinds() - 1 };
-        [multiplying + 50, self.quads() * per_quad + 40, self.quads() * QUAD_PACKING_CLOCKS + 20]
+        [multiplying + 40, self.quads() * per_quad + 40, self.quads() * QUAD_PACKING_CLOCKS + 20]
     }
 
     /// How many of a turn's quads are still to be packed when the other half is ready to be scaled.
     pub fn late_quads(&self) -> u32 {
         let [multiplying, scaling, packing] = self.turn_clocks();
-        let late = (scaling + packing).saturating_sub(multiplying + 20) / (2 * QUAD_PACKING_CLOCKS);
+        let late = (scaling + packing).saturating_sub(multiplying + 30) / (2 * QUAD_PACKING_CLOCKS);
         if self.narrow.is_some() { 0 } else { late.min(self.quads()) }
     }
 

@@ -34,7 +34,6 @@ pub struct Job<'a> {
 
 /// The positions of a job's operands.
 const STEP: usize = 0;
-const QUERY_PLANE: usize = 2;
 const CACHES: [(usize, Side); 2] = [(3, Side::Keys), (4, Side::Values)];
 const PAGES: usize = 5;
 const SINKS: usize = 6;
@@ -205,7 +204,7 @@ impl IntegerAttention {
             let (floats, mut squares) = (&mut self.floats[index * LANES * head_dim..], [0f32; LANES]);
             for ((query, values), squares) in queries.iter().zip(floats.chunks_mut(head_dim)).zip(&mut squares) {
                 job.pieces(query, |record, offset, piece| {
-                    job.memory.read(&job.operands[QUERY_PLANE], record, offset, values[piece].as_mut_bytes())
+                    job.memory.read(&job.operands[IntegerAttend::QUERIES], record, offset, values[piece].as_mut_bytes())
                 })?;
                 *squares = scale_query::<W::Backend>(values, f32::from_bits(job.op.query_factor));
             }

@@ -40,7 +40,7 @@ impl Multiplier {
                 let tokens = rows.saturating_sub(panel * PANEL).min(PANEL);
                 self.take_rows(backend, product, (operands.x, panel), tokens, memory)?;
             }
-            let stored = memory.constants(operands.weights, band * per_band, per_band)?;
+            let stored = memory.constants(operands.weights, (wide.skipped_bands + band) * per_band, per_band)?;
             self.multiply(backend, format, &Band { stored, columns: product.columns as usize, first_tile: 0 });
             self.write::<B>(product, &operands, [panel * PANEL, wide.first_band + band], memory)?;
         }

@@ -62,7 +62,8 @@ impl Kernel for Attend {
         let mut operands = vec![
             Operand::step(),
             if self.has_partials() { PARTIALS.written(self.partials()) } else { RESULT.written(plane()) },
-            QUERIES.read(plane()),
+            // A party reads all its queries before it writes their results.
+            Operand { may_be_overwritten: !self.has_partials(), ..QUERIES.read(plane()) },
             KEYS.read(self.keys.records()).looked_up(),
             VALUES.read(self.values.records()).looked_up(),
             CacheLayout::page_table(),

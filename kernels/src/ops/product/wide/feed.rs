@@ -1,63 +1,104 @@
-//! The leader's part of a wide product: it gathers each block of the activations and multicasts it.
+//! A feeder's part of a wide product: it gathers each block of the activations and multicasts it.
 //!
-//! Blocks take turns in two places of every core's L1. The workers count on the leader how often they have finished with
-//! each place, and the leader tells them how many blocks have landed.
+//! Blocks take turns in two places of every core's L1. The workers count on their feeder how often they have finished with
+//! each place, and it tells them how many blocks have landed.
 
 use vttc_isa::noc::MAX_BYTES;
-use vttc_plan::abi;
+use vttc_plan::{Target, abi};
 
 use super::{Argument, Wide, argument};
 use crate::X;
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
-use crate::lower::wide::Step;
+use crate::lower::wide::{Feeders, Signal, Step};
 
-pub fn feed<'b>(b: &'b Builder, wide: &Wide, panels: Scalar<'b>) {
-    let workers = b.variable(argument(b, Argument::Fed));
-    // An eager run has a barrier after each product, so each must be fed by itself.
-    b.when(b.load(abi::EAGER).differs(0u32), || workers.set(argument(b, Argument::Workers)));
-    b.when(workers.differs(0u32), || {
-        let blocks = argument(b, Argument::Rounds) * wide.tiles();
-        let await_place = |count: Scalar<'b>| {
-            let [place, times] = [count % 2u32, count / 2u32 * workers].map(|scalar| scalar.operand(b));
-            b.add(Statement::Wide(Step::AwaitFinished { place, times }));
-        };
-        b.await_inputs();
-        let place = |count: Scalar<'b>| count % 2u32 * abi::BLOCK_BYTES + abi::BLOCKS;
-        let fetch = |count: Scalar<'b>| {
-            gather(b, count % wide.tiles() * wide.product.stored().activations().panels(), place(count), panels)
-        };
-        fetch(0u32.scalar(b));
-        b.each(blocks, |count| {
-            b.wait();
-            await_place(count);
-            // The next block comes in while the first packet is on its way.
-            multicast(b, place(count), panels, || b.when((count + 1u32).less(blocks), || fetch(count + 1u32)));
-            b.add(Statement::Wide(Step::Announce((count + 1u32).operand(b))));
+/// What the leader takes to send a panel of a block: for its bytes, and for each core that it must hear from.
+const LEADER_CLOCKS: [u32; 2] = [300, 6];
+/// The same for the feeder of a row.
+const ROW_CLOCKS: u32 = 650;
+
+const _: () = assert!(abi::PANEL_BYTES <= MAX_BYTES, "a block has no more packets than panels");
+
+impl Feeders {
+    /// Only a plan for all cores knows in which rows they lie.
+    pub fn possible(cores: u32) -> &'static [Feeders] {
+        if cores == Target::CORES { &[Feeders::Leader, Feeders::Rows] } else { &[Feeders::Leader] }
+    }
+
+    /// How many cores have the same feeder, which is the last of them.
+    pub(super) fn gang(self, cores: u32) -> u32 {
+        if self == Feeders::Rows { Target::COLUMNS } else { cores }
+    }
+
+    /// A feeder multiplies nothing.
+    pub fn workers(self, cores: u32) -> u32 {
+        cores - cores / self.gang(cores)
+    }
+
+    pub fn block_clocks(self, panels: u32, cores: u32) -> u32 {
+        panels * if self == Feeders::Rows { ROW_CLOCKS } else { LEADER_CLOCKS[0] + LEADER_CLOCKS[1] * (cores - 1) }
+    }
+}
+
+impl Wide {
+    pub(super) fn signal(&self, b: &Builder, signal: Signal) {
+        b.add(Statement::Wide(Step::Signal(self.feeders, signal)));
+    }
+
+    /// The tile of a core of this one's gang.
+    fn tile_in_gang<'b>(&self, b: &'b Builder, member: u32) -> Scalar<'b> {
+        let gang = self.feeders.gang(self.cores);
+        b.load(b.load(abi::CORE_INDEX) / gang * (4 * gang) + (abi::CORE_TILES + 4 * member))
+    }
+
+    pub(super) fn feeder_tile<'b>(&self, b: &'b Builder) -> Scalar<'b> {
+        self.tile_in_gang(b, self.feeders.gang(self.cores) - 1)
+    }
+
+    /// `first_worker` is that of this feeder's gang.
+    pub(super) fn feed<'b>(&self, b: &'b Builder, first_worker: Scalar<'b>, panels: Scalar<'b>) {
+        let (start, end) = (b.variable(0u32), b.variable(argument(b, Argument::Fed)));
+        // An eager run has a barrier after each product, so each must be fed by itself.
+        b.when(b.load(abi::EAGER).differs(0u32), || {
+            start.set(argument(b, Argument::FirstWorker));
+            end.set(start + argument(b, Argument::Workers));
         });
-        await_place(blocks);
-        await_place(blocks + 1u32);
-        b.wait();
-        b.add(Statement::Wide(Step::EndFeeding));
-    });
-}
-
-fn gather<'b>(b: &'b Builder, first_record: Scalar<'b>, place: Scalar<'b>, panels: Scalar<'b>) {
-    b.each(panels, |panel| b.read(X, first_record + panel, 0u32, abi::PANEL_BYTES, panel * abi::PANEL_BYTES + place));
-}
-
-fn multicast<'b>(b: &'b Builder, place: Scalar<'b>, panels: Scalar<'b>, after_the_first: impl FnOnce()) {
-    let (at, end) = (b.variable(place), panels * abi::PANEL_BYTES + place);
-    let send = || {
-        let [address, bytes] = [at, (end - at).min(MAX_BYTES)].map(|scalar| scalar.operand(b));
-        b.add(Statement::Wide(Step::Multicast { address, bytes }));
-        at.increase(MAX_BYTES);
-    };
-    send();
-    after_the_first();
-    b.when(at.less(end), || {
-        b.repeat(|| {
-            send();
-            at.less(end)
-        })
-    });
+        b.when(end.differs(0u32), || {
+            let own_end = first_worker + (self.feeders.gang(self.cores) - 1);
+            let workers = (end.min(own_end) - start.max(first_worker)).max(0u32);
+            let blocks = argument(b, Argument::Rounds) * self.tiles();
+            let await_place = |count: Scalar<'b>| {
+                let [place, times] = [count % 2u32, count / 2u32 * workers].map(|scalar| scalar.operand(b));
+                self.signal(b, Signal::AwaitFinished { place, times });
+            };
+            b.await_inputs();
+            let place = |count: Scalar<'b>| count % 2u32 * abi::BLOCK_BYTES + abi::BLOCKS;
+            let fetch = |count: Scalar<'b>, panel: Scalar<'b>| {
+                let record = count % self.tiles() * self.product.stored().activations().panels() + panel;
+                b.read(X, record, 0u32, abi::PANEL_BYTES, panel * abi::PANEL_BYTES + place(count));
+            };
+            b.each(panels, |panel| fetch(0u32.scalar(b), panel));
+            if self.feeders == Feeders::Rows {
+                self.signal(b, Signal::TakeRow((self.feeder_tile(b) << 12u32 | self.tile_in_gang(b, 0)).operand(b)));
+            }
+            b.each(blocks, |count| {
+                b.wait();
+                await_place(count);
+                // The next block comes in a panel at a time, while a packet's path is reserved or its answers are awaited.
+                b.each(panels, |index| {
+                    let done = index * MAX_BYTES;
+                    let bytes = (panels * abi::PANEL_BYTES - done).min(MAX_BYTES);
+                    b.when(bytes.at_least(1u32), || {
+                        let [address, bytes] = [done + place(count), bytes].map(|scalar| scalar.operand(b));
+                        self.signal(b, Signal::Multicast { address, bytes });
+                    });
+                    b.when((count + 1u32).less(blocks), || fetch(count + 1u32, index));
+                });
+                self.signal(b, Signal::Announce((count + 1u32).operand(b)));
+            });
+            await_place(blocks);
+            await_place(blocks + 1u32);
+            b.wait();
+            self.signal(b, Signal::EndFeeding);
+        });
+    }
 }

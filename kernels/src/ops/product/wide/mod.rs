@@ -1,8 +1,8 @@
 //! The product with many rows. A core [folds](super::folding) a tile once, and multiplies it by one panel after another.
 //!
 //! The work is a grid of *patches*, each one band of one panel. They are numbered band by band, and each *worker* takes a
-//! run of them, its *share*. It keeps their totals in its L1, and takes them through one block of columns after another. The
-//! leader multiplies nothing: it multicasts each block to all cores, once for all products of the stage.
+//! run of them, its *share*. It keeps their totals in its L1, and takes them through one block of columns after another. A
+//! *feeder* multiplies nothing: it multicasts each block to the workers, once for all products of the stage.
 
 mod feed;
 pub(super) mod prepare;
@@ -18,7 +18,8 @@ use self::prepare::Preparer;
 use super::folding::Folding;
 use super::{Product, Split, WEIGHTS, addend_operand};
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
-use crate::lower::wide::Step;
+pub use crate::lower::wide::Feeders;
+use crate::lower::wide::Signal;
 use crate::ops::common::quantise;
 use crate::{Items, Kernel, Name, Operand, PromptStep, RESULT, Records, Route, X};
 
@@ -27,8 +28,6 @@ pub const TOTALS: Name = Name("totals");
 pub const PATCH_BYTES: u32 = 4 * PANEL * BAND_ROWS as u32;
 /// Of a patch's results, without an addend and with one.
 const WRITING_CLOCKS: [u32; 2] = [750, 2600];
-/// What the leader takes to send a panel of a block: for its bytes, and for each core that it must hear from.
-const FEEDING_CLOCKS: [u32; 2] = [300, 6];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wide {
@@ -37,6 +36,10 @@ pub struct Wide {
     /// The result's width, and the first of its columns that this fills.
     pub width: usize,
     pub first_output: usize,
+    /// The bands of the weights that come before those that it takes.
+    pub skipped_bands: u32,
+    pub feeders: Feeders,
+    /// They are numbered as the cores are, but without the feeders.
     pub workers: Range<u32>,
     /// In the last product of a stage, the workers of them all. The others have 0, and leave the multicasts to it.
     pub fed: u32,
@@ -50,6 +53,7 @@ pub struct Wide {
 enum Argument {
     Bands,
     FirstBand,
+    SkippedBands,
     RowRecords,
     FirstWorker,
     Workers,
@@ -94,18 +98,24 @@ impl Kernel for Wide {
 
     fn operands(&self) -> Vec<Operand> {
         let product = &self.product;
-        let result = self.result();
+        let (result, count) = (self.result(), product.items().count);
+        let first = self.skipped_bands * count / product.bands() as u32;
+        let weights = Records::list(product.item_bytes(), (first + count) as usize);
+        // The rows' feeders lie in one column, which all their reads would take on NoC 0.
+        let route = if self.feeders == Feeders::Rows { Route::Noc } else { Route::Aside };
         let mut operands = vec![
             Operand::step(),
-            WEIGHTS.read(Records::list(product.item_bytes(), product.items().count as usize)),
-            X.read(quantise::records(product.stored().activations(), product.columns)).by(Route::Aside),
+            WEIGHTS.read(Records { touched: first..first + count, ..weights }),
+            X.read(quantise::records(product.stored().activations(), product.columns)).by(route),
             RESULT.written(result.clone()),
         ];
         // Each patch of the addend is read before that patch of the result is written.
         let may_be_overwritten = product.addend == super::Addend::Plane;
         operands.extend(addend_operand(product.addend, result).map(|it| Operand { may_be_overwritten, ..it }));
         let totals = Records::list((self.room * PATCH_BYTES) as usize, self.cores as usize);
-        operands.push(TOTALS.written(Records { touched: self.workers.clone(), ..totals }));
+        let core = |worker: u32| worker + worker / (self.feeders.gang(self.cores) - 1);
+        let touched = core(self.workers.start)..core(self.workers.end - 1) + 1;
+        operands.push(TOTALS.written(Records { touched, ..totals }));
         operands
     }
 
@@ -115,10 +125,10 @@ impl Kernel for Wide {
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
         let workers = self.workers.len() as u32;
-        let (panels, all) = (step.rows.div_ceil(PANEL), step.cores - 1);
+        let (panels, all) = (step.rows.div_ceil(PANEL), self.feeders.workers(self.cores));
         let share = self.product.share(panels, workers * self.rounds, self.room);
         let writing = share.patches * WRITING_CLOCKS[usize::from(self.product.addend != super::Addend::None)];
-        let feeding = panels * (FEEDING_CLOCKS[0] + FEEDING_CLOCKS[1] * all);
+        let feeding = self.feeders.block_clocks(panels, self.cores);
         let clocks = feeding + self.rounds * (share.clocks.max(feeding) * self.tiles() + writing);
         // The other products of its stage have the other workers.
         f64::from(clocks) * f64::from(workers) / f64::from(all)
@@ -126,15 +136,19 @@ impl Kernel for Wide {
 
     fn define(&self, b: &Builder) {
         let (core, panels) = (b.load(abi::CORE_INDEX), (b.row_count(self.product.row_set) + (PANEL - 1)) / PANEL);
-        b.when(core.equals(self.cores - 1), || feed::feed(b, self, panels));
-        let worker = core - argument(b, Argument::FirstWorker);
-        b.when(worker.at_least(0u32), || {
-            b.when(worker.less(argument(b, Argument::Workers)), || self.work(b, worker, panels));
+        let size = self.feeders.gang(self.cores);
+        let (gang, member) = core.split(size);
+        b.when(member.equals(size - 1), || self.feed(b, gang * (size - 1), panels));
+        b.when(member.less(size - 1), || {
+            let worker = core - gang - argument(b, Argument::FirstWorker);
+            b.when(worker.at_least(0u32), || {
+                b.when(worker.less(argument(b, Argument::Workers)), || self.work(b, worker, panels));
+            });
         });
     }
 
     fn routine_key(&self) -> String {
-        format!("{} {} {}", self.name(), self.product.columns, self.product.safe_codes)
+        format!("{} {} {} {:?}", self.name(), self.product.columns, self.product.safe_codes, self.feeders)
     }
 
     fn arguments(&self) -> Vec<u32> {
@@ -142,6 +156,7 @@ impl Kernel for Wide {
         vec![
             wide.bands,
             wide.first_band,
+            wide.skipped_bands,
             wide.product.row_records,
             start,
             end - start,
@@ -162,10 +177,11 @@ impl Wide {
             product: vttc_plan::Product { row_records: self.result().per_row, ..self.product.stored() },
             first_band: (self.first_output / BAND_ROWS) as u32,
             bands: self.product.bands() as u32,
+            skipped_bands: self.skipped_bands,
         }
     }
 
-    /// The blocks that the leader sends for it.
+    /// The blocks that a feeder sends for it.
     pub fn blocks(&self) -> u32 {
         self.rounds * self.tiles()
     }
@@ -220,18 +236,21 @@ impl Wide {
         let ([start, end, panels, totals], Product { format, columns, split, .. }) = (share, self.product);
         let (width, tile_bytes) = (format.tile_columns(), format.tile_bytes(format.tile_columns()) as u32);
         let buffers = [(); 2].map(|()| b.scratch(tile_bytes as usize));
-        let read = |band: Scalar<'b>, block: Scalar<'b>, to: Scalar<'b>| match split {
-            Split::Tiles => b.read(WEIGHTS, band * self.tiles() + block, 0u32, tile_bytes, to),
-            Split::Bands { .. } => {
-                let offset = block * tile_bytes;
-                b.read(WEIGHTS, band, offset, (format.band_bytes(columns).scalar(b) - offset).min(tile_bytes), to)
+        let read = |band: Scalar<'b>, block: Scalar<'b>, to: Scalar<'b>| {
+            let band = band + argument(b, Argument::SkippedBands);
+            match split {
+                Split::Tiles => b.read(WEIGHTS, band * self.tiles() + block, 0u32, tile_bytes, to),
+                Split::Bands { .. } => {
+                    let offset = block * tile_bytes;
+                    b.read(WEIGHTS, band, offset, (format.band_bytes(columns).scalar(b) - offset).min(tile_bytes), to)
+                }
             }
         };
         let (first_band, tile) = (start / panels, b.variable(buffers[0]));
         b.when(start.less(end), || read(first_band, 0u32.scalar(b), tile));
         b.each(self.tiles(), |block| {
             let count = blocks_before + block;
-            b.add(Statement::Wide(Step::AwaitBlocks((count + 1u32).operand(b))));
+            self.signal(b, Signal::AwaitBlocks((count + 1u32).operand(b)));
             let (band, patch) = (b.variable(first_band), b.variable(start));
             b.when(start.less(end), || {
                 b.repeat(|| {
@@ -260,7 +279,8 @@ impl Wide {
                     patch.less(end)
                 })
             });
-            b.add(Statement::Wide(Step::Finished((count % 2u32).operand(b))));
+            let [feeder, place] = [self.feeder_tile(b), count % 2u32].map(|scalar| scalar.operand(b));
+            self.signal(b, Signal::Finished { feeder, place });
         });
     }
 }

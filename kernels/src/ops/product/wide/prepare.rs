@@ -17,11 +17,13 @@ use crate::ops::product::scales::{self, ScaleReader};
 /// Cancels the exponent of the codes.
 const TO_SRC_B: f32 = 1.0 / FROM_DIGIT;
 
-/// The first cells of what the pre-pass is followed by.
-const TABLE: usize = FOLD_ROW as usize / 2;
-const LEADING_FACES: usize = (HALF_ROWS + FOLD_ROW) as usize / 2;
-const STORED: usize = LEADING_FACES + 40;
+/// The first cells of what is made in the second half of Dst. The pre-pass comes once the table has left, and ends before the
+/// leading faces.
+const TABLE: usize = HALF_ROWS as usize / 2;
+const LEADING_FACES: usize = TABLE + FOLD_ROW as usize / 2;
+const STORED: usize = LEADING_FACES + 52;
 const HALF_WORDS: usize = STORED + 8;
+const _: () = assert!(digits::CELLS <= LEADING_FACES);
 /// Floats have one half-word.
 const UNITS: usize = HALF_WORDS + 2;
 
@@ -78,8 +80,9 @@ impl<'b> Preparer<'b> {
 
     /// `tiles` may call [`Preparer::tile`], and between two calls it must leave the vectors alone.
     pub fn run(&self, tiles: impl FnOnce()) {
-        self.b.add(Statement::Wide(Step::Idle));
+        self.b.add(Statement::Wide(Step::Idle(self.folding.clone())));
         tiles();
+        self.b.add(Statement::Wide(Step::AwaitScaling));
         self.b.add(Statement::Wide(Step::AwaitTile));
     }
 
@@ -91,27 +94,33 @@ impl<'b> Preparer<'b> {
     /// rows it is the address of their record, and `first` says which half of that is meant.
     pub fn tile(&self, columns: usize, [tile, totals, block]: [Scalar<'b>; 3], [first, count]: [Scalar<'b>; 2]) {
         let (b, folding, format) = (self.b, &self.folding, self.folding.format);
-        b.add(Statement::Wide(Step::AwaitTile));
-        let digits = self.pre_pass.define(format, tile, columns);
+        b.add(Statement::Wide(Step::AwaitScaling));
         let half_words = self.dst.part(HALF_WORDS, format.half_words(columns));
         let stored = self.dst.part(STORED, 2 * format.half_words(columns).div_ceil(4));
         stored.fetch_rows(tile + format.scales_offset(columns), format.half_words(columns));
         scales::split_half_words(b, stored, half_words);
         let scales = ScaleReader { format, half_word: &|index| half_words.at(index) };
-
+        let table = self.dst.part(TABLE, folding.table_rows() as usize / 2);
+        assert!(TABLE + table.iter().count() <= if folding.takes_sums() { LEADING_FACES } else { STORED });
         if !format.is_float() {
             self.table(&scales);
-            self.dst.part(TABLE, folding.table_rows() as usize / 2).flush(self.room.table + 64 * Room::TABLE_ROW);
         }
-        self.leading_faces(&scales);
+        self.faces_of_minima(&scales);
+
+        b.add(Statement::Wide(Step::AwaitTile));
+        if !format.is_float() {
+            table.flush(self.room.table + 64 * Room::TABLE_ROW);
+        }
+        let digits = self.pre_pass.define(format, tile, columns);
+        let sources = digits.digits.into_iter().map(|digit| digit.sources).collect();
+        let described = Tile { folding: folding.clone(), columns, room: self.room, sources };
+        // The other threads take as long to start as the rest takes here.
+        b.add(Statement::Wide(Step::HandOff(described.clone(), count.operand(b))));
+        self.leading_face(0).fill(1.0 / 16.0);
         self.factors(&scales, columns);
         folding.narrow.inspect(|&layout| self.units(layout, block));
-        let sources = digits.digits.into_iter().map(|digit| digit.sources).collect();
         let operands = [tile, totals, block, first, count].map(|scalar| scalar.operand(b));
-        b.add(Statement::Wide(Step::Tile(
-            Tile { folding: folding.clone(), columns, room: self.room, sources },
-            operands,
-        )));
+        b.add(Statement::Wide(Step::Tile(described, operands)));
     }
 
     /// Gives both halves of Dst the units of a record that is no panel.
@@ -156,15 +165,17 @@ impl<'b> Preparer<'b> {
         }
     }
 
+    fn leading_face(&self, index: usize) -> Cells<'b> {
+        self.dst.part(LEADING_FACES + 8 * index, 8)
+    }
+
     /// A face of minima has the eight spans, and then each times 64, to meet the two digits of the sums.
-    fn leading_faces(&self, scales: &ScaleReader<'_, 'b>) {
-        let face = |index: usize| self.dst.part(LEADING_FACES + 8 * index, 8);
-        face(0).fill(1.0 / 16.0);
+    fn faces_of_minima(&self, scales: &ScaleReader<'_, 'b>) {
         for first in [0, 4].into_iter().filter(|_| self.folding.takes_sums()) {
             for (group, parity, minima) in quarters(self.four_spans(first, |span| scales.minimum(span))) {
                 let high = minima.greater(31.5) & 32.0;
                 for (digit, values) in [high, minima - high].into_iter().enumerate() {
-                    let face = face(1 + 2 * group as usize + digit);
+                    let face = self.leading_face(1 + 2 * group as usize + digit);
                     face.at(first / 2 + parity).set(values);
                     face.at(4 + first / 2 + parity).set(values * 64.0);
                 }
@@ -177,9 +188,8 @@ impl<'b> Preparer<'b> {
         let folding = &self.folding;
         let put = |index: u32, kind: u32, factor: Vector<'b>| {
             for (group, parity, values) in quarters(factor.spread()) {
-                // The fold takes a turn for each 32 columns, and the first is in half 0.
-                let own_half = (columns as u32 / 32 + group) % 2;
-                for half in (0..2).filter(|&half| folding.groups == 2 || half == own_half) {
+                // The last turn, which has the second group, is in the first half.
+                for half in (0..2).filter(|&half| folding.groups == 2 || half != group) {
                     let row = HALF_ROWS * half + folding.factor_row(index + group * (folding.groups - 1), kind);
                     self.dst.at(row as usize / 2 + parity).set(values);
                 }
