@@ -35,6 +35,11 @@ pub const PANEL_ROWS: u32 = (UNITS_SLICE + 1) * PANEL;
 pub const MOST_IN_64: u32 = 4096;
 /// The same for two digits that meet F16 or BF16 weights.
 pub const MOST_FINE_IN_64: u32 = 1 << 16;
+/// Keeps the reciprocal of an all-zero block's maximum finite.
+pub const LEAST_MAXIMUM: f32 = 1e-30;
+/// Rounding adds up to 4 units to each of 64 values, and a few more cover the arithmetic that finds the unit.
+pub const MOST_BEFORE_ROUNDING: f32 = (MOST_IN_64 - 4 * 64 - 8) as f32;
+pub const MOST_FINE_BEFORE_ROUNDING: f32 = (MOST_FINE_IN_64 - 136) as f32;
 /// Of a lone token.
 pub const DIGIT_BYTES: u32 = 4096;
 /// The rows that a run has for each octet.
@@ -51,6 +56,7 @@ pub struct Activations {
 }
 
 /// The largest whole number that an activation of this many digits can be.
+#[inline]
 pub const fn largest(digits: u32) -> u16 {
     if digits == 1 { 127 * 8 } else { 127 * 128 }
 }
@@ -67,6 +73,7 @@ impl Activations {
     }
 
     /// The records for each [`Activations::record_columns`].
+    #[inline]
     pub fn panels(self) -> u32 {
         self.tokens.div_ceil(PANEL)
     }
@@ -81,19 +88,23 @@ impl Activations {
         width.next_multiple_of(TILE_COLUMNS) / self.record_columns() * self.panels() as usize
     }
 
+    #[inline]
     pub fn octets(self) -> u32 {
         self.tokens / OCTET
     }
 
+    #[inline]
     pub fn has_sums(self) -> bool {
         self.digits == 1
     }
 
+    #[inline]
     pub fn runs(self) -> u32 {
         8 * self.digits + u32::from(self.has_sums())
     }
 
     /// Also where the rows' bytes start.
+    #[inline]
     pub fn rows(self) -> u32 {
         if self.has_panels() { PANEL_ROWS } else { self.runs() * self.octets() * RUN_ROWS }
     }

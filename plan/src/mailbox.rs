@@ -101,6 +101,8 @@ pub mod drafting {
     pub const OFF: u32 = 1;
     /// For benchmarks: each step, from the first, has all its drafts, and keeps them whether or not they are right.
     pub const TIMED: u32 = 2;
+    /// As `ADAPTIVE`, but no later job is expected to take up from this one, so a drafter need not catch up at its end.
+    pub const LAST_TURN: u32 = 3;
 }
 
 impl Lease {

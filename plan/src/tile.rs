@@ -84,6 +84,7 @@ impl Field {
 }
 
 impl Format {
+    #[inline]
     pub fn by_id(id: u32) -> Option<&'static Format> {
         FORMATS.iter().chain(FLOATS).find(|format| format.id == id)
     }

@@ -304,7 +304,10 @@ impl Engine {
             reuse: job.reuse,
             checkpoint: job.checkpoint,
             skip: job.skip,
-            drafting: job.drafting,
+            drafting: match job.drafting {
+                mailbox::drafting::ADAPTIVE if !job.reuse => mailbox::drafting::LAST_TURN,
+                asked => asked,
+            },
             arrival: self.jobs,
             limited_by_context: job.max_tokens > room,
             ..Slot::new()

@@ -75,6 +75,19 @@ fn the_shortcut_for_unquantised_weights_gives_the_lane_programs_bits() {
     }
 }
 
+/// The prompts take a wide step and a narrow one, and the last matrix is shared out by tile.
+#[test]
+fn the_shortcuts_for_norms_gates_and_terms_change_no_bit() {
+    let config = Config { hidden: 256, feed_forward: 4096, ..one_block("llama-q4_k_m") };
+    for (encoding, precision) in [(Encoding::Q4_0, "balanced"), (Encoding::Q4_0, "exact"), (Encoding::F16, "balanced")]
+    {
+        for prompt in [11, 67] {
+            let (config, options) = (config.clone().with_encoding(encoding), format!("--precision {precision}"));
+            assert_agree(&config, [prompt, 2], &options, &["--device host:portable"]);
+        }
+    }
+}
+
 /// The prompt ends inside its second chunk, and decoding then goes on into a third.
 #[test]
 fn the_delta_rule_agrees_across_chunks() {

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use vttc_runtime::{CheckedPlan, Device, Engine, Job, Plan, Sampling};
-use vttc_testkit::{Config, Experts, Tensor};
+use vttc_plan::mailbox::port;
+use vttc_runtime::{CheckedPlan, Device, Engine, Job, Pause, Plan, Sampling};
+use vttc_testkit::{Config, Experts, Gguf, Tensor};
 
 use crate::batching::{Guest, bits, host, hostile, load, prompt, serve, turn};
 use crate::files::assert_refused;
@@ -15,14 +16,18 @@ use crate::support::{Sandbox, chip};
 const FAVOURITE: usize = 5;
 
 pub fn predictable(config: &Config, sandbox: &Sandbox, name: &str) {
+    favouring(config, 8.7).write(&sandbox.path(name)).unwrap();
+}
+
+fn favouring(config: &Config, lead: f32) -> Gguf {
     let (mut gguf, mut bias) = (config.gguf(), vec![0.0; config.vocabulary]);
-    bias[FAVOURITE] = 8.7;
+    bias[FAVOURITE] = lead;
     // These leave the other logits close together.
     for norm in gguf.tensors.iter_mut().filter(|it| it.name == "output_norm.weight" || it.name.contains("head_norm")) {
         *norm = Tensor::f32(&norm.name, &norm.shape, &vec![0.3 / (config.hidden as f32).sqrt(); config.hidden]);
     }
     gguf.tensors.push(Tensor::f32("output.bias", &[config.vocabulary], &bias));
-    gguf.write(&sandbox.path(name)).unwrap();
+    gguf
 }
 
 /// The plan with these options, and one with no drafts.
@@ -180,6 +185,56 @@ fn drafts_that_are_always_wrong_are_soon_given_up() {
     assert!((1..=12).contains(&stats["drafted"].as_u64().unwrap()), "{stats}");
 }
 
+/// The model draws its favourite three times in four. Both small models always guess it, but the second gives it under a half.
+#[test]
+fn a_small_model_stops_after_a_draft_that_it_doubts() {
+    let sandbox = Sandbox::new();
+    predictable(&tiny(), &sandbox, "model.gguf");
+    let [sure, doubtful] = [8.7, 5.5].map(|lead| {
+        favouring(&Config { seed: 99, ..tiny() }, lead).write(&sandbox.path("small.gguf")).unwrap();
+        let options = "--ids 1,2 -n 300 --ignore-eos --cores 3 --seed 1 --temperature 1.2 --draft small.gguf";
+        let stats = sandbox.json(&format!("run model.gguf {options}"))["stats"].take();
+        stats["drafted"].as_f64().unwrap() / stats["rounds"].as_f64().unwrap()
+    });
+    assert!(sure > 2.0 && doubtful < 1.5, "{sure} and {doubtful} drafts a round");
+}
+
+/// Each step, as whether it is the drafter's and its rows.
+fn steps(engine: &mut Engine, job: &Job) -> Vec<(bool, u32)> {
+    let (manifest, mut steps) = (engine.plan().manifest().clone(), Vec::new());
+    engine.set_eager(true);
+    engine.submit(job).unwrap();
+    while !engine.is_idle() {
+        let mut note = |pause: &mut Pause| {
+            if pause.command == 0 {
+                let step = pause.read(manifest.ports[port::STEP], 0)?;
+                let [trace, rows] = [0, 1].map(|word| u32::from_le_bytes(step.as_chunks().0[word]));
+                steps.push((trace as usize > manifest.traces.len() / 2, rows));
+            }
+            Ok(())
+        };
+        engine.poll_inspecting(&mut note).unwrap();
+    }
+    steps
+}
+
+#[test]
+fn a_paused_drafter_falls_behind_and_catches_up_only_for_a_later_turn() {
+    for (config, source, may_stay_behind) in [(tiny_hybrid(), "mtp", false), (tiny(), "small.gguf", true)] {
+        let sandbox = Sandbox::with_model(&config);
+        Config { seed: 99, ..attention_like(&config) }.gguf().write(&sandbox.path("small.gguf")).unwrap();
+        sandbox.ok(&format!("compile model.gguf -o plan --cores 3 --ctx 256 --draft {source}"));
+        let plan = Arc::new(vttc_runtime::check(Plan::open(&sandbox.path("plan")).unwrap()).unwrap());
+        for reuse in [true, false] {
+            let mut job = Job::new(vec![1, 2], 200);
+            job.reuse = reuse;
+            let own = Vec::from_iter(steps(&mut load(&plan, host()), &job).into_iter().filter(|step| step.0));
+            let rows: u32 = own.iter().map(|step| step.1).sum();
+            assert!(own.len() < 30 && (rows < 150) == (may_stay_behind && !reuse), "{source}, {reuse}: {own:?}");
+        }
+    }
+}
+
 /// The favourite is drawn nine times in ten at the first temperature, and half of the time at the second.
 #[test]
 fn with_experts_only_drafts_that_are_mostly_right_go_on() {
@@ -201,9 +256,12 @@ fn the_check_compares_a_drafter_with_its_reference() {
     attention_like(&tiny_hybrid()).gguf().write(&sandbox.path("small.gguf")).unwrap();
     std::fs::write(sandbox.path("prompts"), "the sky\n").unwrap();
     for source in ["mtp", "small.gguf"] {
-        let options = format!("--prompts prompts -n 6 --precision exact --cores 3 --draft {source}");
+        let options = format!("--prompts prompts -n 30 --precision exact --cores 3 --draft {source}");
         let drafts = sandbox.json(&format!("check model.gguf {options}"))["drafts"].take();
-        assert!(drafts["guesses"].as_array().unwrap().iter().any(|guess| guess["depth"] == 2), "{drafts}");
+        let guesses = drafts["guesses"].as_array().unwrap();
+        assert!(guesses.iter().any(|guess| guess["depth"] == 2) || source != "mtp", "{drafts}");
+        // It has then caught up after a pause.
+        assert!(guesses.iter().any(|guess| guess["position"].as_u64() > Some(20)), "{drafts}");
         // Both are f32 throughout.
         assert!(drafts["worst_logprob_difference"].as_f64().unwrap() < 1.0, "{drafts}");
     }

@@ -1,6 +1,8 @@
 //! Norms and elementwise expressions, each with the option of quantising its result. For one row, an item is 256 values.
 //! For many, it is a core's share of the pieces, each of which is 256 values of an octet of rows.
 
+mod shortcut;
+
 use std::mem::offset_of;
 
 use vttc_ir::elementwise::{self, Arithmetic, Binary};
@@ -88,6 +90,7 @@ impl Kernel for Rowwise {
     }
 
     fn define(&self, b: &Builder) {
+        self.offer_shortcut(b, 0);
         if self.goes_by_octets() { self.octets(b, 0) } else { self.lone_row(b) }
     }
 

@@ -38,6 +38,8 @@ impl Kernel for Swath {
     }
 
     fn define(&self, b: &Builder) {
-        self.own.octets(b, (self.first_column / TILE_COLUMNS) as u32);
+        let first_block = (self.first_column / TILE_COLUMNS) as u32;
+        self.own.offer_shortcut(b, first_block);
+        self.own.octets(b, first_block);
     }
 }

@@ -2,6 +2,7 @@
 //! would have, and adds the total to the residual. An item is some outputs of one row.
 
 use vttc_plan::Target;
+use vttc_plan::lane::{self, Shortcut};
 use vttc_plan::tile::TILE_COLUMNS;
 
 use crate::builder::Builder;
@@ -65,6 +66,8 @@ impl Kernel for Terms {
     }
 
     fn define(&self, b: &Builder) {
+        let [first, end] = [self.first, self.width].map(|outputs| (outputs / TILE_COLUMNS) as u16);
+        b.offer(Shortcut::Terms(lane::Terms { first, end, tiles: self.tiles as u16, tokens: self.tokens as u16 }));
         let (shared, outputs) = (self.width - self.first, self.outputs());
         let (residual, terms) =
             (Plane { operand: RESULT, width: self.width }, Plane { operand: TERMS, width: self.tiles * shared });

@@ -182,6 +182,7 @@ fn model(lowering: &mut Lowering, rows: u32, choices: BufferId) {
         Some(RowSet::Sampled),
         head_tokens(rows.min(lowering.options().rows), lowering.options().samples(rows)),
     );
+    lowering.remember_hidden();
     graph.values().skip(body).for_each(|value| lowering.op(value));
     lowering.sampler(graph.logits().expect("the logits are the only output"), choices);
 }

@@ -43,6 +43,7 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
         if let Some(Shortcut::DeltaChunks(_)) = program.shortcut {
             uses.0[crate::lane::DeltaChunks::STATE].writes = true;
         }
+        uses.0[written].reads = matches!(program.shortcut, Some(Shortcut::Terms(_)));
     }
     let mut early = true;
     for (index, inst) in program.code.iter().enumerate() {

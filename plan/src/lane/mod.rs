@@ -14,7 +14,7 @@ mod shortcuts;
 use serde::{Deserialize, Serialize};
 
 pub use self::digits::{DigitShape, FaceProduct};
-pub use self::shortcuts::{Attend, DeltaChunks, Dense, Floats, Shortcut};
+pub use self::shortcuts::{Attend, DeltaChunks, Dense, Digits, Floats, Formula, Primitive, Rowwise, Shortcut, Terms};
 
 /// Scalars below this are registers, and scalar 0 starts as the item's index. The rest are `Program::scalars`.
 pub const REGISTERS: u16 = 18;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::Addend;
-use crate::activations::{MAX_ROWS, MAX_TOKENS};
+use crate::activations::{Activations, MAX_ROWS, MAX_TOKENS};
 use crate::integer_attention::IntegerAttend;
 
 /// What a program computes, for a host that has quicker code with the same bits. The program stays the definition, so
@@ -14,6 +14,8 @@ pub enum Shortcut {
     Dense(Dense),
     IntegerAttend(IntegerAttend),
     DeltaChunks(DeltaChunks),
+    Rowwise(Rowwise),
+    Terms(Terms),
 }
 
 impl Shortcut {
@@ -28,6 +30,8 @@ impl Shortcut {
             Shortcut::Dense(op) => op.is_sound(),
             Shortcut::DeltaChunks(op) => op.is_sound(),
             Shortcut::IntegerAttend(op) => op.is_sound(),
+            Shortcut::Rowwise(op) => op.is_sound(),
+            Shortcut::Terms(op) => op.is_sound(),
         }
     }
 
@@ -36,8 +40,10 @@ impl Shortcut {
         match self {
             Shortcut::IntegerAttend(op) => (op.operands(), IntegerAttend::OUTPUT),
             Shortcut::DeltaChunks(_) => (DeltaChunks::OPERANDS, DeltaChunks::RESULT),
+            Shortcut::Terms(_) => (Terms::OPERANDS, Terms::RESULT),
             Shortcut::Attend(_) => (Attend::OPERANDS, Attend::PARTIALS),
             Shortcut::Dense(op) => (Dense::ADDEND + usize::from(op.addend != Addend::None), Dense::RESULT),
+            Shortcut::Rowwise(op) => (Rowwise::SECOND + usize::from(op.second != Addend::None), Rowwise::RESULT),
         }
     }
 }
@@ -154,6 +160,108 @@ impl DeltaChunks {
             && self.key_heads > 0
             && self.run > 0
             && [Self::VALUES, Self::MAX_HEAD].contains(&self.head_dim.into())
+    }
+}
+
+/// A norm or an expression, whose result may be quantised. Of such a result the shortcut writes only the digits and the units,
+/// since only a core's product reads the rest.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Rowwise {
+    pub width: u32,
+    /// The most rows.
+    pub tokens: u32,
+    /// Whether it takes only the rows that want logits.
+    pub is_sampled: bool,
+    /// The form of the second operand.
+    pub second: Addend,
+    pub formula: Formula,
+    pub digits: Option<Digits>,
+    /// A quantised result starts after so many times 256 columns of its operand.
+    pub first_block: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Formula {
+    /// An RMS norm, with the bits of its epsilon, times the second operand.
+    Norm { epsilon: u32 },
+    /// Values 0 and 1 are the operands, and each primitive gives the next.
+    Expression { primitives: Vec<Primitive>, result: u8 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Primitive {
+    Constant(u32),
+    Add([u8; 2]),
+    Mul([u8; 2]),
+    Min([u8; 2]),
+    Max([u8; 2]),
+    Sigmoid(u8),
+}
+
+/// The narrow types of activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Digits {
+    Balanced,
+    Exact,
+    Fine,
+}
+
+impl Rowwise {
+    /// The positions of its operands.
+    pub const STEP: usize = 0;
+    pub const RESULT: usize = 1;
+    pub const X: usize = 2;
+    pub const SECOND: usize = 3;
+
+    pub fn activations(&self, digits: Digits) -> Activations {
+        Activations { tokens: self.tokens, digits: if digits == Digits::Balanced { 1 } else { 2 } }
+    }
+
+    fn is_sound(&self) -> bool {
+        let is_computable = match &self.formula {
+            Formula::Norm { .. } => true,
+            Formula::Expression { primitives, result } => {
+                let is_ordered = |(count, primitive): (usize, &Primitive)| match *primitive {
+                    Primitive::Constant(_) => true,
+                    Primitive::Sigmoid(x) => usize::from(x) < count,
+                    Primitive::Add([a, b])
+                    | Primitive::Mul([a, b])
+                    | Primitive::Min([a, b])
+                    | Primitive::Max([a, b]) => usize::from(a.max(b)) < count,
+                };
+                (usize::from(*result) + 1..=256).contains(&(2 + primitives.len()))
+                    && (2..).zip(primitives).all(is_ordered)
+            }
+        };
+        is_computable
+            && (1..=MAX_ROWS).contains(&self.tokens)
+            && (1..=1 << 24).contains(&self.width)
+            && self.first_block <= 1 << 16
+            && self.digits.is_none_or(|digits| self.activations(digits).is_known())
+    }
+}
+
+/// Adds up the terms of the command before, which is a product by tile, and adds them to the residual. A host may then let that
+/// product take whole bands, and leave their totals as the first tile's terms. Its operands are the step, the residual and the terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Terms {
+    /// In each row of the residual, the records from `first` up to `end` are added to.
+    pub first: u16,
+    pub end: u16,
+    pub tiles: u16,
+    /// The most rows.
+    pub tokens: u16,
+}
+
+impl Terms {
+    pub const OPERANDS: usize = 3;
+    pub const STEP: usize = 0;
+    /// It reads this one as well as writing it.
+    pub const RESULT: usize = 1;
+    pub const TERMS: usize = 2;
+
+    fn is_sound(&self) -> bool {
+        self.first < self.end && (1..=MAX_ROWS).contains(&self.tokens.into())
     }
 }
 

@@ -18,7 +18,7 @@ pub trait Backend: Copy {
     const FLUSH: bool;
 
     fn band(self, multiplier: &mut Multiplier, format: &Format, band: &Band) {
-        multiplier.band(self, format, band, |tile, blocks, sums, totals| {
+        multiplier.band(self, format, band, 0, |tile, blocks, sums, totals| {
             portable::sums(tile, blocks, sums);
             tile.add_terms::<Self>(blocks, sums, totals);
         });
@@ -37,6 +37,14 @@ pub trait Backend: Copy {
         attention.run(Portable, job, items)
     }
 
+    /// Runs `work` as a function of its own, with this backend's instructions if it is inlined.
+    fn apart<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    /// A hint that this memory will soon be read.
+    fn prefetch(self, _address: usize) {}
+
     /// The whole numbers in a row of SrcB.
     fn slice(self, row: &[u16; 16]) -> Slice {
         let (shift, factor) = Slice::scale(row.iter().fold(0, |largest, half| (half & 0x7FFF).max(largest)));
@@ -54,6 +62,11 @@ pub trait Backend: Copy {
     /// One half-word of the scales of each of a band's rows, in the order of the product's lanes.
     fn by_lane(self, stored: &[u8; 64]) -> [u16; 32] {
         lanes!(32, |lane| u16::from_le_bytes(stored.as_chunks().0[output_of(lane) % 16 * 2 + output_of(lane) / 16]))
+    }
+
+    /// The same half-words, moved down by `shift` bits. What lies above them may be anything.
+    fn shifted_by_lane(self, stored: &[u8; 64], shift: usize) -> Vector {
+        self.by_lane(stored).map(|half| u32::from(half) >> shift)
     }
 
     /// A band's outputs, from the order of the product's lanes to their own.

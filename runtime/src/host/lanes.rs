@@ -216,21 +216,27 @@ fn flush_halves(cells: &[Vector], bytes: &mut [u8]) {
 }
 
 #[inline(always)]
+pub fn exponent(word: u32) -> u32 {
+    word >> 23 & 0xFF
+}
+
+/// A word's byte in a row of BFP8 whose largest exponent is `top`.
+#[inline(always)]
+pub fn bfp8_code(word: u32, top: u32) -> u32 {
+    let code = if exponent(word) == 0 { 0 } else { (word >> 17 & 0x3F | 0x40) >> (top - exponent(word)).min(7) };
+    code | if code == 0 { 0 } else { word >> 31 << 7 }
+}
+
+#[inline(always)]
 fn flush_bytes(cells: &[Vector], (exponents, codes): (&mut [u8], &mut [u8])) {
-    let exponent = |word: u32| word >> 23 & 0xFF;
     let fours = exponents.as_chunks_mut::<4>().0.iter_mut().zip(codes.as_chunks_mut::<64>().0);
     for ([even, odd], (shared, codes)) in cells.as_chunks().0.iter().zip(fours) {
         let larger: Vector = lanes!(32, |i| exponent(even[i]).max(exponent(odd[i])));
         let tops: [u32; 4] = lanes!(4, |row| larger.as_chunks::<8>().0[row].into_iter().fold(0, u32::max));
         let tops_by_lane: Vector = transmute!(lanes!(4, |row| [tops[row]; 8]) as [[u32; 8]; 4]);
-        let code = |word: u32, top: u32| {
-            let code =
-                if exponent(word) == 0 { 0 } else { (word >> 17 & 0x3F | 0x40) >> (top - exponent(word)).min(7) };
-            code | if code == 0 { 0 } else { word >> 31 << 7 }
-        };
         *shared = lanes!(4, |row| tops[row] as u8);
         let pairs: [u16; 32] =
-            lanes!(32, |i| (code(even[i], tops_by_lane[i]) | code(odd[i], tops_by_lane[i]) << 8) as u16);
+            lanes!(32, |i| (bfp8_code(even[i], tops_by_lane[i]) | bfp8_code(odd[i], tops_by_lane[i]) << 8) as u16);
         *codes = transmute!(pairs);
     }
 }

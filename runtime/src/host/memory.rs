@@ -89,6 +89,14 @@ impl Memory {
         &self.manifest().traces[trace].phases[phase].commands[index]
     }
 
+    pub fn command_after(&self, index: usize) -> Option<&Command> {
+        (index + 1 < self.commands.len()).then(|| self.command(index + 1))
+    }
+
+    pub fn commands(&self) -> impl Iterator<Item = &Command> {
+        (0..self.commands.len()).map(|index| self.command(index))
+    }
+
     #[inline(always)]
     fn locate(&self, access: &Access, record: u32, offset: usize, bytes: usize) -> Result<(bool, usize), String> {
         let view = &self.views[self.selected.load(Relaxed) + access.buffer.0 as usize];
@@ -111,6 +119,7 @@ impl Memory {
     }
 
     /// At least one record of a constant, from `first` on.
+    #[inline]
     pub fn constants(&self, access: &Access, first: u32, count: u32) -> Result<&[u8], String> {
         let bytes = self.views[access.buffer.0 as usize].record_bytes;
         let (_, last) = self.locate(access, first + count - 1, 0, bytes)?;

@@ -14,6 +14,7 @@ mod matrix;
 mod memory;
 mod pool;
 mod product;
+mod rowwise;
 mod vectors;
 mod words;
 mod worker;

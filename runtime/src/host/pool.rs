@@ -20,6 +20,21 @@ use super::worker::{Order, Worker};
 const SPINS: u32 = 2000;
 const YIELDS: u32 = 2000;
 
+/// Which of the threads one is.
+#[derive(Clone, Copy)]
+pub struct Place {
+    thread: usize,
+    threads: usize,
+}
+
+impl Place {
+    /// The items that it starts with.
+    pub fn share(self, items: u32) -> Range<u32> {
+        let edge = |thread: usize| (thread as u64 * u64::from(items)).div_ceil(self.threads as u64) as u32;
+        edge(self.thread)..edge(self.thread + 1)
+    }
+}
+
 /// One thread's items, with all else that it needs to know in the same cache line.
 #[derive(Default)]
 struct Share {
@@ -125,11 +140,11 @@ impl Pool {
             0 => std::thread::available_parallelism().map_or(1, usize::from),
             asked => asked,
         };
-        let worker = || Worker::new(memory.clone(), options.portable);
+        let worker = |thread| Worker::new(memory.clone(), options.portable, Place { thread, threads });
         let board = Arc::new(Board { shares: (0..threads).map(|_| Default::default()).collect(), ..Board::default() });
-        let mut pool = Pool { board, own: worker(), others: Vec::new(), order: Order::default(), expected: 0 };
+        let mut pool = Pool { board, own: worker(0), others: Vec::new(), order: Order::default(), expected: 0 };
         for thread in 1..threads {
-            let (board, worker) = (pool.board.clone(), worker());
+            let (board, worker) = (pool.board.clone(), worker(thread));
             pool.others
                 .push(std::thread::Builder::new().name("vttc-host".into()).spawn(move || board.serve(worker, thread))?);
         }
@@ -139,16 +154,15 @@ impl Pool {
     pub fn run(&mut self, command: usize, items: u32) -> Result<(), String> {
         self.order = Order { command, serial: self.order.serial + 1, ..self.order };
         let (items, is_brief) = self.own.weigh(command, items)?;
-        if is_brief {
+        if is_brief || self.others.is_empty() {
             return self.own.run(self.order, 0..items);
         }
         let board = &*self.board;
-        let edge = |thread: usize| (thread as u64 * u64::from(items)).div_ceil(board.shares.len() as u64) as u32;
         for (thread, share) in board.shares.iter().enumerate().rev() {
             share.command.store(command, Relaxed);
             share.serial.store(self.order.serial, Relaxed);
             share.junk.store(self.order.junk, Relaxed);
-            share.items.store(pack(edge(thread)..edge(thread + 1)), SeqCst);
+            share.items.store(pack(Place { thread, threads: board.shares.len() }.share(items)), SeqCst);
         }
         if board.sleepers.load(SeqCst) > 0 {
             self.others.iter().for_each(|other| other.thread().unpark());

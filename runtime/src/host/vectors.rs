@@ -48,6 +48,13 @@ macro_rules! lanes {
 }
 pub(super) use lanes;
 
+/// The sum of a vector's row, as a core forms it.
+#[inline(always)]
+pub fn row_sum<B: Backend>(row: [f32; 8]) -> f32 {
+    let halves: [f32; 4] = lanes!(4, |i| add::<B>(row[i], row[i + 4]));
+    add::<B>(add::<B>(halves[0], halves[2]), add::<B>(halves[1], halves[3]))
+}
+
 /// Runs the body for each index below a constant of up to 16, with no loop left.
 macro_rules! unrolled {
     ($count:expr, |$index:ident| $body:block) => {

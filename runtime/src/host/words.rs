@@ -8,6 +8,7 @@ use vttc_plan::lane::functions::ROUNDER;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute};
 
 use super::backend::{Backend, Portable};
+use super::product::Ahead;
 
 /// Two words that follow one another in a sum, the first in the low half.
 pub type Pair = i32;
@@ -20,6 +21,8 @@ pub struct Line(pub [i32; 16]);
 pub const BLOCK_LINES: usize = BLOCK / 16;
 /// The most rows of a left matrix.
 pub const QUAD: usize = 4;
+/// Of a group's eight pairs of columns in a slice of weights, each so many begin by asking for later weights.
+pub const ASK_EVERY: usize = 3;
 
 #[inline(always)]
 pub fn pair(first: i16, second: i16) -> Pair {
@@ -75,7 +78,7 @@ pub trait Words: Copy {
     }
 
     /// From a tile's floats, fills a matrix with a row of two lines for each pair of its columns.
-    fn weights(self, floats: &[u8], Rounding { is_bf16, factor }: Rounding, weights: &mut [Line]) {
+    fn weights(self, (floats, _): (&[u8], Ahead), Rounding { is_bf16, factor }: Rounding, weights: &mut [Line]) {
         for (index, line) in weights.iter_mut().enumerate() {
             let both = floats.as_chunks::<64>().0[index / 16 * 16 + index % 2 * 8 + index % 16 / 2];
             let halves: [u16; 32] = transmute!(both);
@@ -90,7 +93,7 @@ pub trait Words: Copy {
     }
 
     /// A lone row times the matrix that [`Words::weights`] makes, for which there is `room`.
-    fn weigh(self, left: &[Pair], floats: &[u8], rounding: Rounding, room: &mut [Line]) -> [Line; 2] {
+    fn weigh(self, left: &[Pair], floats: (&[u8], Ahead), rounding: Rounding, room: &mut [Line]) -> [Line; 2] {
         let mut sums = [Line::default(); 2];
         self.weights(floats, rounding, room);
         self.multiply::<1>(left, room, &mut sums);

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use vttc_plan::Work;
 use vttc_plan::lane::{Program, Shortcut};
+use vttc_plan::{Command, Work};
 
 use super::attention::{self, Attention};
 use super::backend::{Backend, Portable};
@@ -13,7 +13,9 @@ use super::dense::DenseProduct;
 use super::integer_attention::{IntegerAttention, Job};
 use super::lanes::Lanes;
 use super::memory::Memory;
-use super::product::{Experts, Multiplier};
+use super::pool::Place;
+use super::product::{self, Experts, Multiplier, ReadAhead, terms};
+use super::rowwise::{self, Rowwise};
 
 /// Handing items to another thread takes about as long as this many instructions.
 const BRIEF: usize = 1000;
@@ -31,6 +33,7 @@ pub struct Worker {
     memory: Arc<Memory>,
     lanes: Lanes,
     multiplier: Multiplier,
+    rowwise: Rowwise,
     experts: Experts,
     attention: Attention,
     integer_attention: IntegerAttention,
@@ -45,10 +48,13 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(memory: Arc<Memory>, portable: bool) -> Worker {
+    pub fn new(memory: Arc<Memory>, portable: bool, place: Place) -> Worker {
+        let mut multiplier = Multiplier::default();
+        multiplier.read_ahead = ReadAhead::new(&memory, place);
         Worker {
             lanes: Lanes::new(memory.manifest()),
-            multiplier: Multiplier::default(),
+            multiplier,
+            rowwise: Rowwise::default(),
             experts: Experts::default(),
             attention: Attention::default(),
             integer_attention: IntegerAttention::default(),
@@ -67,9 +73,21 @@ impl Worker {
         program.shortcut.as_ref().filter(|shortcut| self.shortcuts || shortcut.is_twin())
     }
 
+    /// Whether a product's terms go to the shortcut for their sum.
+    fn is_joined(&self, command: usize) -> bool {
+        let Some(&Command { work: Work::Lanes(index), .. }) = self.memory.command_after(command) else { return false };
+        matches!(self.shortcut(&self.memory.manifest().programs[index as usize]), Some(Shortcut::Terms(_)))
+    }
+
     /// How many of a command's items need to run, and whether one thread is done with them sooner than several.
     pub fn weigh(&self, command: usize, items: u32) -> Result<(u32, bool), String> {
-        let command = self.memory.command(command);
+        let (number, command) = (command, self.memory.command(command));
+        if let Work::Product(product) = &command.work
+            && product.by_tile
+            && self.is_joined(number)
+        {
+            return Ok((items / product::tiles(product), false));
+        }
         if let Work::ExpertProduct(op) = &command.work {
             return Ok((Experts::new(op, &command.operands, &self.memory)?.item_count(op), false));
         }
@@ -84,6 +102,14 @@ impl Worker {
             Some(Shortcut::IntegerAttend(op)) => {
                 let items = Job { op, operands: &command.operands, memory: &self.memory }.items()?;
                 return Ok((items, items < 2));
+            }
+            Some(Shortcut::Rowwise(op)) => {
+                let items = rowwise::item_count(op, &command.operands, &self.memory)?;
+                return Ok((items, items < rowwise::FEW_ITEMS));
+            }
+            Some(&Shortcut::Terms(op)) => {
+                let items = terms::item_count(op, &command.operands, &self.memory)?;
+                return Ok((items, items < rowwise::FEW_ITEMS));
             }
             Some(Shortcut::DeltaChunks(_)) | None => items,
         };
@@ -102,15 +128,15 @@ impl Worker {
     }
 
     #[inline(always)]
-    pub fn run_with(
+    pub fn run_with<B: Backend>(
         &mut self,
-        backend: impl Backend,
+        backend: B,
         command: usize,
         serial: u64,
         items: Range<u32>,
     ) -> Result<(), String> {
         let (memory, is_new) = (&*self.memory, std::mem::replace(&mut self.prepared, serial) != serial);
-        let command = memory.command(command);
+        let (number, command) = (command, memory.command(command));
         match command.work {
             Work::Lanes(index) => {
                 let program = &memory.manifest().programs[index as usize];
@@ -131,6 +157,13 @@ impl Worker {
                     Some(Shortcut::DeltaChunks(op)) => {
                         return self.delta.items(backend, op, &command.operands, memory, items);
                     }
+                    Some(Shortcut::Rowwise(op)) => {
+                        return backend.apart(
+                            #[inline(always)]
+                            || self.rowwise.items(backend, op, &command.operands, memory, items),
+                        );
+                    }
+                    Some(&Shortcut::Terms(op)) => return terms::items::<B>(op, &command.operands, memory, items),
                     None => {}
                 }
                 if is_new {
@@ -155,9 +188,11 @@ impl Worker {
             Work::Exchange(_) => return Err("an exchange has no items of one chip".into()),
             Work::Product(product) => {
                 if is_new {
+                    self.multiplier.read_ahead.enter(number);
                     self.multiplier.prepare(backend, &product, &command.operands, memory)?;
                 }
-                self.multiplier.items(backend, &product, command, memory, items)?;
+                let is_joined = product.by_tile && self.is_joined(number);
+                self.multiplier.items(backend, (&product, is_joined), command, memory, items)?;
             }
         }
         Ok(())

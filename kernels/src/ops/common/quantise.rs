@@ -5,8 +5,8 @@ use std::array::from_fn;
 use vttc_ir::Precision;
 use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::activations::{
-    self, Activations, DIGIT_BYTES, FROM_DIGIT, MOST_FINE_IN_64, MOST_IN_64, OCTET, OCTET_UNITS_BYTES, PANEL,
-    PANEL_ROWS, RUN_ROWS, SUMS_SLICE, UNITS_SLICE,
+    self, Activations, DIGIT_BYTES, FROM_DIGIT, LEAST_MAXIMUM, MOST_BEFORE_ROUNDING, MOST_FINE_BEFORE_ROUNDING, OCTET,
+    OCTET_UNITS_BYTES, PANEL, PANEL_ROWS, RUN_ROWS, SUMS_SLICE, UNITS_SLICE,
 };
 use vttc_plan::lane::Packing;
 use vttc_plan::lane::functions::ROUNDER;
@@ -18,11 +18,6 @@ use crate::{Name, Records};
 
 /// 2^-125, which cancels the exponent of the weights' codes.
 const TO_SRC_B: f32 = 1.0 / FROM_DIGIT;
-/// Keeps the reciprocal of an all-zero block's maximum finite.
-const LEAST_MAXIMUM: f32 = 1e-30;
-/// Rounding adds up to 4 units to each of 64 values, and a few more cover the arithmetic that finds the unit.
-const MOST_BEFORE_ROUNDING: f32 = (MOST_IN_64 - 4 * 64 - 8) as f32;
-const MOST_FINE_BEFORE_ROUNDING: f32 = (MOST_FINE_IN_64 - 136) as f32;
 
 /// Of a panel.
 const RECORD_SLICES: u32 = UNITS_SLICE + 1;

@@ -19,7 +19,12 @@ const LEAST_CHANCE_WITH_EXPERTS: u32 = ONE * 7 / 10;
 /// Each trial leaves the earlier ones all but this part of their weight.
 const MEMORY: u32 = 8;
 /// While drafts do not pay, a single one is tried after each pause. A pause is four times as long as the last.
-const PAUSES: [u32; 2] = [4, 64];
+const FIRST_PAUSE: u32 = 4;
+pub(super) const LONGEST_PAUSE: u32 = 256;
+/// A lookup costs nothing unless it finds a match, so it may try more often.
+const LONGEST_LOOKUP_PAUSE: u32 = 64;
+/// With such a chance, even a draft that its drafter doubts is followed by more.
+const TRUSTED_CHANCE: u32 = ONE * 19 / 20;
 
 impl<'b> Program<'b> {
     /// The address of a slot's nth draft.
@@ -39,7 +44,7 @@ impl<'b> Program<'b> {
         round.set(offset_of!(Round, drafting), self.lease(slot, offset_of!(Lease, drafting)));
         round.set(offset_of!(Round, hits), FIRST_CHANCE);
         round.set(offset_of!(Round, trials), ONE);
-        round.set(offset_of!(Round, next_pause), PAUSES[0]);
+        round.set(offset_of!(Round, next_pause), FIRST_PAUSE);
         // The host has entered the whole prompt in the lookup table.
         let length = own.get(offset_of!(Slot, length));
         let followed = b.variable(if drafter == Drafter::Lookup { length } else { own.get(offset_of!(Slot, fed)) });
@@ -123,6 +128,14 @@ impl<'b> Program<'b> {
         });
     }
 
+    /// Runs `body` unless nearly all of a slot's latest drafts were right.
+    pub(super) fn unless_trusted(&self, slot: Scalar<'b>, body: impl FnOnce()) {
+        let [hits, trials] = [offset_of!(Round, hits), offset_of!(Round, trials)].map(|it| self.round(slot).get(it));
+        self.b.when((hits * ONE).less(trials * TRUSTED_CHANCE), || {
+            self.b.when(self.drafting(slot).differs(drafting::TIMED), body)
+        });
+    }
+
     /// How many drafts are likely to pay, up to `most`. A pause goes by `haste` times as quickly as usual.
     pub(super) fn worthwhile(
         &self,
@@ -138,6 +151,7 @@ impl<'b> Program<'b> {
             offset_of!(Round, next_pause),
         ]
         .map(|field| round.get(field));
+        let longest = if self.scheduler.has_draft_steps() { LONGEST_PAUSE } else { LONGEST_LOOKUP_PAUSE };
         b.when(pause.differs(0u32), || {
             round.set(offset_of!(Round, pause), (pause - haste).max(0u32));
             b.when(haste.at_least(pause), || count.set(1u32));
@@ -155,10 +169,10 @@ impl<'b> Program<'b> {
                 all.set(all * each / ONE);
                 b.when(all.at_least(least), || count.increase(1u32));
             });
-            round.set(offset_of!(Round, next_pause), PAUSES[0]);
+            round.set(offset_of!(Round, next_pause), FIRST_PAUSE);
             b.when(count.equals(0u32), || {
                 round.set(offset_of!(Round, pause), next_pause);
-                round.set(offset_of!(Round, next_pause), (next_pause * 4u32).min(PAUSES[1]));
+                round.set(offset_of!(Round, next_pause), (next_pause * 4u32).min(longest));
                 // One hit is then enough to start again.
                 round.set(offset_of!(Round, hits), hits / 2u32);
                 round.set(offset_of!(Round, trials), trials / 2u32);

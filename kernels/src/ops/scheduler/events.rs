@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use vttc_plan::mailbox::{Candidate, Event, RECORD_BYTES, RING_EVENTS, Request, finish, needs};
 use vttc_plan::steering::Steering;
 
-use super::{Drafter, EVENTS, HISTORY, MASK_IS_DUE, MASK_IS_LATE, Program, Record, Round, Slot};
+use super::{EVENTS, HISTORY, MASK_IS_DUE, MASK_IS_LATE, Program, Record, Slot};
 use crate::builder::{IntoScalar, Scalar};
 
 impl<'b> Program<'b> {
@@ -20,10 +20,8 @@ impl<'b> Program<'b> {
         event.set(offset_of!(Event, slot), slot);
         event.set(offset_of!(Event, finish), reason);
         let fed = b.variable(self.slot(slot).get(offset_of!(Slot, fed)));
-        if self.scheduler.drafter == Some(Drafter::Model) {
-            // Others may share only what the drafter has taken in too. It catches up before a last event is counted.
-            let followed = self.round(slot).get(offset_of!(Round, followed));
-            b.when(reason.equals(finish::NOT_YET), || fed.set(fed.min(followed)));
+        if self.scheduler.has_draft_steps() {
+            self.share_only_followed(slot, fed, reason);
         }
         event.set(offset_of!(Event, fed), fed);
         b.write(EVENTS, self.written % RING_EVENTS + 1u32, 0u32, bytes, event.1);

@@ -104,7 +104,7 @@ struct Round {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Drafter {
     Lookup,
-    /// A graph that takes the model's hidden values, and so must follow each of its steps at once.
+    /// A graph that takes the model's hidden values, and so must follow each step of a prompt at once.
     Block,
     Model,
 }

@@ -4,7 +4,7 @@ use vttc_plan::integer_attention::*;
 use zerocopy::transmute;
 
 use crate::host::backend::Backend;
-use crate::host::vectors::{Arithmetic, Vector, add, lanes, mul};
+use crate::host::vectors::{Arithmetic, Vector, add, lanes, mul, row_sum};
 use crate::host::words::{BLOCK_LINES, Line, Pair, Words, pair, position_at};
 
 const PLACES: [i32; BLOCK] = {
@@ -36,13 +36,6 @@ impl Default for Block {
 pub struct Tally {
     pub lift: f32,
     pub total: [f32; 8],
-}
-
-/// The sum of a vector's row, as a core forms it.
-#[inline(always)]
-pub fn row_sum<B: Backend>(row: [f32; 8]) -> f32 {
-    let halves: [f32; 4] = lanes!(4, |i| add::<B>(row[i], row[i + 4]));
-    add::<B>(add::<B>(halves[0], halves[2]), add::<B>(halves[1], halves[3]))
 }
 
 impl Block {

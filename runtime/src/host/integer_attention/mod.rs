@@ -14,13 +14,15 @@ use vttc_plan::mailbox::{PAGE_POSITIONS, Row, Step};
 use vttc_plan::tile::TILE_COLUMNS;
 use zerocopy::{IntoBytes, transmute};
 
-use self::block::{Block, Tally, round_query, row_sum, scale_query};
+use self::block::{Block, Tally, round_query, scale_query};
 use super::memory::Memory;
-use super::vectors::{Arithmetic, Vector, add, lanes, mul};
+use super::vectors::{Arithmetic, Vector, add, lanes, mul, row_sum};
 use super::words::{BLOCK_LINES, Line, Pair, QUAD, Words};
 
 /// The queries that an item should have.
 const QUERIES: usize = 256;
+/// With fewer KV heads than this, even a few rows are cut in two.
+const FEWEST_ITEMS: usize = 8;
 /// Those whose units, bases and shares are worked out together, one in each lane.
 const LANES: usize = 32;
 
@@ -56,7 +58,8 @@ impl Job<'_> {
     /// How many rows the step has, and how many an item takes. Few rows still make items for several threads.
     fn rows(self, most: u32) -> Result<[usize; 2], String> {
         let rows = self.memory.peek(&self.operands[STEP], offset_of!(Step, rows) as u32)?.clamp(1, most) as usize;
-        let parts = (rows * usize::from(self.op.group)).div_ceil(QUERIES).max(2);
+        let least = FEWEST_ITEMS.div_ceil(self.op.kv_heads.into());
+        let parts = (rows * usize::from(self.op.group)).div_ceil(QUERIES).max(least.min(2));
         Ok([rows, rows.div_ceil(parts)])
     }
 

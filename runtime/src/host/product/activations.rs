@@ -7,9 +7,12 @@ use zerocopy::transmute;
 use crate::host::backend::Backend;
 use crate::host::vectors::lanes;
 
+/// Up to so many tokens are multiplied straight from the codes.
+pub const FEW_TOKENS: usize = 8;
+
 /// One digit of 256 activations of one token.
 #[derive(Clone, Copy)]
-#[repr(align(64))]
+#[repr(C, align(64))]
 pub struct Block {
     pub bytes: [i8; TILE_COLUMNS],
     /// What each 16 bytes are multiplied by.
@@ -17,10 +20,40 @@ pub struct Block {
     /// The sum of each span.
     pub sums: [i32; 16],
     pub unit: f32,
+    /// For a few tokens, since a mere load spreads only 32 bits over a vector: each pair of bytes twice, and the sums as floats.
+    pub doubled: [i32; TILE_COLUMNS / 2],
+    pub float_sums: [f32; 16],
+    /// Also twice: the sum of each [`Block::CENTRED_COLUMNS`] bytes, times [`Block::CENTRE`].
+    pub centred: [i32; TILE_COLUMNS / Block::CENTRED_COLUMNS],
 }
 
 impl Block {
-    pub const ZERO: Block = Block { bytes: [0; TILE_COLUMNS], steps: [0; 16], sums: [0; 16], unit: 0.0 };
+    pub const ZERO: Block = Block {
+        bytes: [0; TILE_COLUMNS],
+        steps: [0; 16],
+        sums: [0; 16],
+        unit: 0.0,
+        doubled: [0; TILE_COLUMNS / 2],
+        float_sums: [0.0; 16],
+        centred: [0; TILE_COLUMNS / Block::CENTRED_COLUMNS],
+    };
+    /// The lowest weight of six bits, and how many products with such weights 16 bits hold.
+    pub const CENTRE: i32 = -32;
+    pub const CENTRED_COLUMNS: usize = 8;
+
+    /// Sets what a few tokens need.
+    #[inline(always)]
+    pub fn spread(&mut self) {
+        for (doubled, pair) in self.doubled.iter_mut().zip(self.bytes.as_chunks::<2>().0) {
+            let pair: u16 = transmute!(*pair);
+            *doubled = i32::from(pair) << 16 | i32::from(pair);
+        }
+        for (centred, bytes) in self.centred.iter_mut().zip(self.bytes.as_chunks::<{ Block::CENTRED_COLUMNS }>().0) {
+            let sum = Block::CENTRE * bytes.iter().map(|&byte| i32::from(byte)).sum::<i32>();
+            *centred = sum << 16 | sum & 0xFFFF;
+        }
+        self.float_sums = self.ones(None);
+    }
 
     /// The whole numbers of 16 columns.
     #[inline(always)]
@@ -83,6 +116,9 @@ pub fn read(backend: impl Backend, record: &[u8], layout: Activations, span: usi
                 }
             }
             block.unit = layout.unit(record, token);
+            if tokens <= FEW_TOKENS {
+                block.spread();
+            }
         }
     }
 }

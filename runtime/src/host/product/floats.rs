@@ -5,7 +5,7 @@ use zerocopy::transmute;
 
 use super::{Band, Multiplier};
 use crate::host::vectors::{add, lanes, mul};
-use crate::host::words::{Line, Pair, QUAD, Rounding, Words};
+use crate::host::words::{ASK_EVERY, Line, Pair, QUAD, Rounding, Words};
 
 /// The pairs of columns in a tile.
 const PAIRS: usize = 64;
@@ -54,6 +54,7 @@ impl Multiplier {
             let Some((stored, scales)) = tile.split_last_chunk::<64>() else { continue };
             let weights = &mut weights[..stored.len() / 64];
             let quads = activations[index * tokens.next_multiple_of(QUAD)..].as_chunks::<QUAD>().0;
+            let stored = (stored, self.read_ahead.during(tile, weights.len() / 8 * 8usize.div_ceil(ASK_EVERY)));
             match tokens {
                 1 => sums[0] = words.weigh(&quads[0][0], stored, rounding, weights),
                 _ => words.weights(stored, rounding, weights),

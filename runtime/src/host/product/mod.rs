@@ -6,7 +6,9 @@ mod activations;
 mod experts;
 mod floats;
 pub mod portable;
+mod read_ahead;
 mod scales;
+pub mod terms;
 mod tile;
 mod wide;
 
@@ -16,9 +18,10 @@ use vttc_plan::tile::{Format, TILE_COLUMNS, sheet_bytes, widen};
 use vttc_plan::{Access, Addend, Command, Product, ProductOperands};
 use zerocopy::IntoBytes;
 
-pub use self::activations::{Block, Slice};
+pub use self::activations::{Block, FEW_TOKENS, Slice};
 pub use self::experts::Experts;
 use self::floats::FloatWords;
+pub use self::read_ahead::{Ahead, ReadAhead};
 use self::scales::TileScales;
 pub use self::tile::{SpanSums, Tile};
 use super::backend::Backend;
@@ -35,11 +38,14 @@ pub const fn output_of(lane: usize) -> usize {
 }
 
 pub struct Multiplier {
+    pub read_ahead: ReadAhead,
     /// For each tile in turn, for each digit, a block for each token.
     blocks: Vec<Block>,
     tokens: usize,
     digits: usize,
     legs: usize,
+    /// See [`Format::fuses`].
+    fuses: bool,
     /// The columns of a block.
     block_columns: usize,
     /// Of a wide product: the panel that the blocks are of.
@@ -55,10 +61,12 @@ pub struct Multiplier {
 impl Default for Multiplier {
     fn default() -> Multiplier {
         Multiplier {
+            read_ahead: ReadAhead::default(),
             blocks: Vec::new(),
             tokens: 0,
             digits: 0,
             legs: 1,
+            fuses: false,
             block_columns: TILE_COLUMNS,
             panel: None,
             record: Vec::new(),
@@ -87,7 +95,7 @@ fn operands_of<'a>(product: &Product, operands: &'a [Access]) -> Result<ProductO
     product.operands(operands).ok_or("it lacks an operand")
 }
 
-fn tiles(product: &Product) -> u32 {
+pub fn tiles(product: &Product) -> u32 {
     product.columns.div_ceil(format_of(product).map_or(TILE_COLUMNS, Format::tile_columns) as u32)
 }
 
@@ -118,6 +126,7 @@ impl Multiplier {
         self.tokens = rows.clamp(1, product.tokens) as usize;
         (self.digits, self.legs) = (product.digits as usize, product.legs as usize);
         let (format, layout) = (format_of(product)?, product.activations());
+        self.fuses = format.fuses(product.digits);
         self.record.resize(layout.record_bytes() as usize, 0);
         let per_tile = self.tokens * self.digits;
         self.block_columns = layout.record_columns();
@@ -133,19 +142,21 @@ impl Multiplier {
         Ok(())
     }
 
+    /// If it is `joined`, an item of a product by tile is a whole band; see [`vttc_plan::lane::Terms`].
     #[inline(always)]
     pub fn items<B: Backend>(
         &mut self,
         backend: B,
-        product: &Product,
+        (product, joined): (&Product, bool),
         command: &Command,
         memory: &Memory,
         items: Range<u32>,
     ) -> Result<(), String> {
         let (format, operands) = (format_of(product)?, operands_of(product, &command.operands)?);
         let per_band = if product.by_tile { tiles(product) } else { 1 };
-        for item in items {
-            let (stored, first_tile) = (memory.constant(operands.weights, item)?, item % per_band);
+        let per_item = if joined { per_band } else { 1 };
+        for item in items.map(|item| item * per_item) {
+            let (stored, first_tile) = (memory.constants(operands.weights, item, per_item)?, item % per_band);
             let band = Band { stored, columns: product.columns as usize, first_tile: first_tile as usize };
             self.multiply(backend, format, &band);
 
@@ -182,16 +193,18 @@ impl Multiplier {
         Ok(())
     }
 
-    /// Sets each token's totals. `add` adds a tile's terms to them, and is lent room for its sums.
+    /// Sets each token's totals. `add` adds a tile's terms to them, and is lent room for its sums. It asks for weights
+    /// so many times in each span.
     #[inline(always)]
     pub fn band<B: Backend>(
         &mut self,
         backend: B,
         format: &Format,
         band: &Band,
+        asks: usize,
         add: impl Fn(&Tile, &[Block], &mut SpanSums, &mut [[f32; 32]]),
     ) {
-        let (tokens, legs, fuses) = (self.tokens, self.legs, format.fuses(self.digits as u32));
+        let (tokens, legs, fuses) = (self.tokens, self.legs, self.fuses);
         self.totals[..tokens].fill([0.0; 32]);
         let blocks = self.blocks.chunks_exact(tokens * self.digits).skip(band.first_tile);
         for (index, (stored, blocks)) in band.stored.chunks(format.tile_bytes(TILE_COLUMNS)).zip(blocks).enumerate() {
@@ -207,10 +220,12 @@ impl Multiplier {
                 widen(format.sheets[last].bits, codes[last], &mut *self.widened);
                 codes[last] = &*self.widened;
             }
-            self.scales.decode(backend, format, rest, columns);
+            let mut ahead = self.read_ahead.during(stored, columns / format.span * (1 + asks));
+            self.scales.decode(backend, format, rest, columns, &mut ahead);
             let tile = Tile {
                 format,
                 stored,
+                ahead,
                 codes,
                 scales: &self.scales,
                 columns,
@@ -228,8 +243,8 @@ impl Multiplier {
 
 #[cfg(all(test, target_arch = "x86_64"))]
 impl Multiplier {
-    pub fn with_blocks(blocks: Vec<Block>, tokens: usize, digits: usize, legs: usize) -> Multiplier {
-        Multiplier { blocks, tokens, digits, legs, ..Multiplier::default() }
+    pub fn with_blocks(format: &Format, blocks: Vec<Block>, tokens: usize, digits: usize, legs: usize) -> Multiplier {
+        Multiplier { blocks, tokens, digits, legs, fuses: format.fuses(digits as u32), ..Multiplier::default() }
     }
 
     pub fn total_bits(&self) -> Vec<u32> {

@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::activations::Block;
 use super::scales::TileScales;
-use super::{MAX_DIGITS, MAX_TOKENS};
+use super::{Ahead, MAX_DIGITS, MAX_TOKENS};
 use crate::host::backend::Backend;
 use crate::host::vectors::{add, lanes, mul};
 
@@ -19,6 +19,8 @@ pub struct Tile<'a> {
     pub format: &'a Format,
     #[allow(dead_code, reason = "only a backend that prefetches reads it")]
     pub stored: &'a [u8],
+    #[allow(dead_code, reason = "only a backend that prefetches reads it")]
+    pub ahead: Ahead,
     /// Its sheets, widened to 2 or 4 bits.
     pub codes: [&'a [u8]; 2],
     pub scales: &'a TileScales,

@@ -23,7 +23,8 @@ use self::unsigned::Unsigned;
 use super::backend::{Backend, Row};
 use super::dense::DenseProduct;
 use super::integer_attention::{IntegerAttention, Job};
-use super::product::{Band, Multiplier, Slice, SpanSums};
+use super::product::{Band, FEW_TOKENS, Multiplier, Slice, SpanSums};
+use super::vectors::Vector;
 use super::worker::Worker;
 
 /// MXCSR's bits that flush subnormal results and operands, as the chip does.
@@ -80,20 +81,24 @@ impl Avx2 {
 
     #[inline(never)]
     #[target_feature(enable = "avx2,f16c,fma")]
+    fn with_features<T>(self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+
+    #[inline(never)]
+    #[target_feature(enable = "avx2,f16c,fma")]
     fn band_of<const F: usize>(self, multiplier: &mut Multiplier, band: &Band) {
-        multiplier.band(self, const { &FORMATS[F] }, band, |tile, blocks, sums, totals| match self.avx512 {
+        let asks = tile::Kernel::<F>::ASKS;
+        multiplier.band(self, const { &FORMATS[F] }, band, asks, |tile, blocks, sums, totals| match self.avx512 {
             Some(avx512) if totals.len() >= Avx512::LEAST_TOKENS => {
                 avx512.add(&{ *tile }, const { &Unsigned::of(&FORMATS[F]) }, blocks, sums, totals)
             }
-            _ if totals.len() == 1 => {
-                for (block, sums) in blocks.iter().zip(&mut sums.0) {
-                    tile::sums::<F>(&{ *tile }, block, sums);
-                }
-                tile.add_terms::<Self>(blocks, sums, totals);
+            _ if blocks.len() == totals.len() && totals.len() <= FEW_TOKENS => {
+                tile::add::<F>(self, &{ *tile }, blocks, totals)
             }
             _ => {
                 let unsigned = const { &Unsigned::of(&FORMATS[F]) };
-                let run = several::run_of(unsigned, blocks.len() / totals.len());
+                let run = several::run_of(unsigned, if blocks.len() > totals.len() { 2 } else { 1 });
                 let room: &mut [[several::Outputs; 128]; size_of::<SpanSums>() >> 14] = transmute_mut!(sums);
                 tile::expand::<F>(&{ *tile }, several::takes_words(run), &mut room[0]);
                 several::add(&{ *tile }, run, (&room[0], unsigned.lowest), blocks, totals);
@@ -111,6 +116,18 @@ fn summed(bytes: __m128i, shift: u32) -> Slice {
 
 impl Backend for Avx2 {
     const FLUSH: bool = false;
+
+    #[inline(always)]
+    fn apart<T>(self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: `self` proves all three features.
+        unsafe { self.with_features(work) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: usize) {
+        // SAFETY: a prefetch reads nothing, so any address will do.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
+    }
 
     fn attend(self, attention: &mut IntegerAttention, job: Job, items: Range<u32>) -> Result<(), String> {
         self.attend_widest(attention, job, items)
@@ -219,6 +236,20 @@ impl Backend for Avx2 {
                 _mm256_permute2x128_si256::<0x31>(c, d),
             ]
         })
+    }
+
+    #[inline(always)]
+    fn shifted_by_lane(self, stored: &[u8; 64], shift: usize) -> Vector {
+        let shift = shift as i32;
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let shifts = _mm256_set_m128i(_mm_set1_epi32(shift + 16), _mm_set1_epi32(shift));
+            let mut parts = [_mm256_setzero_si256(); 4];
+            for (part, shifted) in parts.iter_mut().enumerate() {
+                *shifted = _mm256_srlv_epi32(tile::words_by_lane(stored, part), shifts);
+            }
+            transmute!(parts)
+        }
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! A tile's product with several tokens in AVX2, compiled once for all formats.
+//! A tile's product with many tokens, or with two digits, in AVX2, compiled once for all formats.
 //!
 //! The weights are expanded once, and stay in the first cache while the tokens pass two at a time. A span's sums never
 //! leave the registers: its scale is applied as soon as they are complete.
@@ -210,7 +210,9 @@ pub fn add(tile: &Tile, run: usize, weights: (&[Outputs; 128], i32), blocks: &[B
         _ => kernels!(4, 2),
     };
     let ((blocks, low), even) = (blocks.split_at(totals.len()), totals.len() & !1);
-    twos(tile, weights, [blocks, low], totals);
+    if even > 0 {
+        twos(tile, weights, [blocks, low], totals);
+    }
     if even < totals.len() {
         last(tile, weights, [&blocks[even..], low.get(even..).unwrap_or_default()], &mut totals[even..]);
     }

@@ -33,6 +33,7 @@ impl Random {
         for (column, &byte) in block.bytes.iter().enumerate() {
             block.sums[column / span] += i32::from(byte) * i32::from(block.steps[column / 16]);
         }
+        block.spread();
         block
     }
 
@@ -58,7 +59,8 @@ fn every_path_gives_the_portable_products() {
     let paths: Vec<Avx2> = paths.map(|avx512| Avx2 { avx512 }).collect();
     let random = &mut Random(1);
     for format in FORMATS {
-        for (tokens, digits, legs) in [(1, 1, 4), (1, 2, 1), (2, 2, 1), (3, 1, 1), (9, 2, 1), (13, 1, 2), (48, 1, 4)] {
+        let shapes = [(1, 1, 4), (1, 2, 1), (2, 2, 1), (3, 1, 1), (7, 1, 2), (9, 2, 1), (13, 1, 2), (48, 1, 4)];
+        for (tokens, digits, legs) in shapes {
             let tail = if format.column_multiple() < TILE_COLUMNS { 96 } else { TILE_COLUMNS };
             let tiles = [Some(0x77), Some(0x88), Some(0xFF), Some(0x55), None].map(|fill| (TILE_COLUMNS, fill));
             let tiles = [&tiles[..], &[(tail, None)]].concat();
@@ -66,7 +68,7 @@ fn every_path_gives_the_portable_products() {
                 tiles.iter().flat_map(|&(columns, fill)| random.tile(format, columns, fill)).collect();
             let shifts = |index: usize| if digits == 1 { 0..=3 } else { [7..=7, 0..=0][index / tokens % 2].clone() };
             let blocks = (0..tiles.len() * tokens * digits).map(|index| random.block(format.span, shifts(index)));
-            let mut multiplier = Multiplier::with_blocks(blocks.collect(), tokens, digits, legs);
+            let mut multiplier = Multiplier::with_blocks(format, blocks.collect(), tokens, digits, legs);
             let band = Band { stored: &stored, columns: tiles.iter().map(|tile| tile.0).sum(), first_tile: 0 };
             Portable.band(&mut multiplier, format, &band);
             let expected = multiplier.total_bits();

@@ -1,28 +1,37 @@
-//! A tile's codes in AVX2, compiled once for each format: their sums with a lone token, or their weights for several.
+//! A tile's codes in AVX2, compiled once for each format: their product with a few tokens, or their weights for more.
 //!
 //! Table look-ups turn codes into unsigned bytes: two columns of one output in each 16 bits, and a group of outputs in
 //! each half of a vector. Those meet the activations 32 to an instruction, for as long as 16 bits hold the sums.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
+use std::hint::black_box;
 
 use vttc_plan::tile::{FORMATS, Format, TILE_COLUMNS, widened_bits};
-use zerocopy::{transmute, transmute_ref};
+use zerocopy::transmute;
 
+use super::Avx2;
 use super::several::Outputs;
 use super::unsigned::{ROOM, Unsigned};
-use crate::host::product::{Block, Tile};
+use crate::host::product::{Ahead, Block, Tile, output_of};
 use crate::host::vectors::{lanes, unrolled};
 
 /// For the even and the odd outputs.
 type Pair = [__m256i; 2];
 
-/// How far ahead of their use weights are asked for.
+/// How far ahead of their use weights are asked for, where there are many tokens.
 pub const PREFETCH_BYTES: usize = 2048;
+/// The tokens whose sums fit the registers.
+const AT_ONCE: usize = 4;
+
+/// A token's sums so far, times their scales.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Chain([__m256; 4]);
 
 /// How a format's weights become bytes.
 struct Recipe {
-    /// Bytes count up from this weight.
+    /// Bytes count up from this weight, unless the runs make up for that.
     lowest: i32,
     /// Weights with too wide a range are taken as two digits of 4 bits.
     digits: usize,
@@ -30,6 +39,8 @@ struct Recipe {
     tables: [[u8; 16]; 2],
     /// Pairs of columns that are added up in 16 bits. A span has two such runs or more.
     run: usize,
+    /// Whether a run starts from what the bytes' offset adds to it. It may then overflow on its way, and be twice as long.
+    is_centred: bool,
 }
 
 impl Recipe {
@@ -41,8 +52,15 @@ impl Recipe {
             (tables[0][code], tables[1][code]) = (tables[0][code] & 15, tables[format.sheets.len() - 1][code] >> 4);
             (code, range) = (code + 1, 15);
         }
-        let run = 1 << (ROOM / range).ilog2();
-        Recipe { lowest, digits, tables, run: if run < format.span / 4 { run } else { format.span / 4 } }
+        let is_centred = lowest == Block::CENTRE && range < 2 * lowest.unsigned_abs() as usize;
+        let run = if is_centred { Block::CENTRED_COLUMNS / 2 } else { 1 << (ROOM / range).ilog2() };
+        Recipe {
+            lowest: if is_centred { 0 } else { lowest },
+            digits,
+            tables,
+            is_centred,
+            run: if run < format.span / 4 { run } else { format.span / 4 },
+        }
     }
 }
 
@@ -52,6 +70,24 @@ fn twice(bytes: [u8; 16]) -> __m256i {
     _mm256_broadcastsi128_si256(transmute!(bytes))
 }
 
+/// Hides where a vector came from. Otherwise the compiler turns two loads and a blend into slower shuffles.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut vector: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) vector, options(pure, nomem, nostack, preserves_flags)) };
+    vector
+}
+
+/// The words of a row of scales that hold the eight outputs of a part. Each comes to its lane by where its load starts.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn words_by_lane(stored: &[u8; 64], part: usize) -> __m256i {
+    let first = 4 * output_of(8 * part);
+    let [early, late] = [stored[first..].as_chunks().0[0], stored[first + 28..].as_chunks().0[0]];
+    opaque(_mm256_blend_epi32::<0xAA>(opaque(twice(early)), opaque(twice(late))))
+}
+
 /// What a sheet makes of two columns of a span. The outputs are in the order 0, 4, 1, 5, 2, 6, 3, 7, in which those
 /// of a sheet of 2 bits need only one shift.
 #[inline]
@@ -59,7 +95,7 @@ fn twice(bytes: [u8; 16]) -> __m256i {
 fn look_up(bits: usize, span: &[u8], pair: usize, table: [u8; 16]) -> Pair {
     let (face, nibbles) = (32 * bits, _mm256_set1_epi8(15));
     let (start, chunks) = ((pair / 8 * 2 * face + pair % 8 * 4 * bits) / 16, span.as_chunks::<16>().0);
-    let groups = _mm256_blend_epi32::<0xF0>(twice(chunks[start]), twice(chunks[start + face / 16]));
+    let groups = _mm256_blend_epi32::<0xF0>(twice(chunks[start]), opaque(twice(chunks[start + face / 16])));
     if bits == 4 {
         let both = _mm256_shuffle_epi8(groups, twice([0, 8, 4, 12, 1, 9, 5, 13, 2, 10, 6, 14, 3, 11, 7, 15]));
         let (even, odd) = (_mm256_and_si256(both, nibbles), _mm256_and_si256(_mm256_srli_epi16::<4>(both), nibbles));
@@ -88,13 +124,31 @@ fn side_by_side([a, b]: Pair, [c, d]: Pair) -> Outputs {
     [_mm256_unpacklo_epi16(a, c), _mm256_unpackhi_epi16(a, c), _mm256_unpacklo_epi16(b, d), _mm256_unpackhi_epi16(b, d)]
 }
 
-struct Kernel<const F: usize>;
+/// Adds two runs of a digit, times their steps, to sums of 32 bits.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn widen<const DIGIT: usize>([early, late]: [Pair; 2], steps: [i16; 2], sums: &mut Outputs) {
+    let steps = _mm256_sll_epi16(_mm256_set1_epi32(transmute!(steps)), _mm_cvtsi32_si128(4 * DIGIT as i32));
+    for (sum, both) in sums.iter_mut().zip(side_by_side(early, late)) {
+        *sum = now(_mm256_add_epi32(*sum, _mm256_madd_epi16(both, steps)));
+    }
+}
+
+pub struct Kernel<const F: usize>;
 
 impl<const F: usize> Kernel<F> {
     const FORMAT: &Format = &FORMATS[F];
     const RECIPE: Recipe = Recipe::of(Self::FORMAT);
     const UNSIGNED: Unsigned = Unsigned::of(Self::FORMAT);
     const PAIRS: usize = Self::FORMAT.span / 2;
+    /// How often a span asks for weights. The decoding of its scales asks once more.
+    pub const ASKS: usize = {
+        let (asks, spans) = (Self::RECIPE.digits * Self::PAIRS / 8, TILE_COLUMNS / Self::FORMAT.span);
+        // No format's scales take more than a bit for each weight.
+        let sheets = Self::FORMAT.sheets;
+        let bits = sheets[0].bits + if sheets.len() == 2 { sheets[1].bits } else { 0 } + 1;
+        if Ahead::covers((asks + 1) * spans, 4 * TILE_COLUMNS * bits) { asks } else { 2 * asks }
+    };
 
     #[inline(always)]
     fn codes<'a>(tile: &Tile<'a>, span: usize) -> [&'a [u8]; 2] {
@@ -124,64 +178,114 @@ impl<const F: usize> Kernel<F> {
         [_mm256_add_epi8(low[0], high[0]), _mm256_add_epi8(low[1], high[1])]
     }
 
-    /// A span's sums. `doubled` has each pair of the block's bytes twice, which a mere load spreads over a vector.
+    /// Adds `factors * scales`, rounded as the format wants.
     #[inline]
-    #[target_feature(enable = "avx2")]
-    fn span(block: &Block, doubled: &[i32; 128], span: usize, codes: [&[u8]; 2]) -> [i32; 32] {
-        let Recipe { lowest, run, digits, .. } = Self::RECIPE;
-        let (first_pair, first_slice) = (span * Self::PAIRS, span * Self::PAIRS / 8);
-        let mut totals = [_mm256_set1_epi32(block.sums[span].wrapping_mul(lowest)); 4];
-        let mut runs = [[_mm256_setzero_si256(); 2]; 2];
-        unrolled!(Self::RECIPE.digits, |digit| {
-            unrolled!(Self::PAIRS, |pair| {
-                let weights = match digits {
-                    1 => Self::weights(codes, pair),
-                    _ => Self::part(codes, &Self::RECIPE.tables, digit, pair),
-                };
-                let values = _mm256_set1_epi32(doubled[first_pair + pair]);
-                for (sum, weights) in runs[pair / run % 2].iter_mut().zip(weights) {
-                    let products = _mm256_maddubs_epi16(weights, values);
-                    *sum = now(if pair.is_multiple_of(run) { products } else { _mm256_add_epi16(*sum, products) });
-                }
-                if (pair + 1).is_multiple_of(2 * run) {
-                    let steps = [block.steps[first_slice + (pair - run) / 8], block.steps[first_slice + pair / 8]];
-                    let steps =
-                        _mm256_sll_epi16(_mm256_set1_epi32(transmute!(steps)), _mm_cvtsi32_si128(4 * digit as i32));
-                    let both = side_by_side(runs[0], runs[1]);
-                    for part in 0..4 {
-                        totals[part] = now(_mm256_add_epi32(totals[part], _mm256_madd_epi16(both[part], steps)));
-                    }
-                }
-            });
-        });
-        transmute!(totals)
+    #[target_feature(enable = "avx2,fma")]
+    fn link(Chain(chain): &mut Chain, factors: [__m256; 4], scales: &[f32; 32]) {
+        let scales: [__m256; 4] = transmute!(*scales);
+        for part in 0..4 {
+            chain[part] = match const { Self::FORMAT.fuses(1) } {
+                true => _mm256_fmadd_ps(factors[part], scales[part], chain[part]),
+                false => _mm256_add_ps(_mm256_mul_ps(factors[part], scales[part]), chain[part]),
+            };
+        }
     }
 
-    /// Asks for a span's share of what is to come. That is a whole tile further on, since a tile's end is read first.
+    /// Adds one digit of a span's weights to each token's sums, and after the last digit adds those to its chain.
     #[inline]
-    #[target_feature(enable = "avx2")]
-    fn prefetch(tile: &Tile, span: usize) {
-        let share = Self::FORMAT.tile_bytes(TILE_COLUMNS) / (TILE_COLUMNS / Self::FORMAT.span);
-        let ahead = tile.stored.as_ptr().wrapping_add(Self::FORMAT.tile_bytes(TILE_COLUMNS) + PREFETCH_BYTES);
-        for line in 0..share.div_ceil(64) {
-            _mm_prefetch::<_MM_HINT_T0>(ahead.wrapping_add(span * share + 64 * line).cast());
+    #[target_feature(enable = "avx2,fma")]
+    fn add_digit<const N: usize, const DIGIT: usize>(
+        (tile, span): (&Tile, usize),
+        blocks: &[Block; N],
+        (avx2, ahead): (Avx2, &mut Ahead),
+        (sums, chains): (&mut [Outputs; N], &mut [Chain; N]),
+    ) {
+        let (Recipe { lowest, run, digits, is_centred, .. }, codes) = (Self::RECIPE, Self::codes(tile, span));
+        let (first_pair, first_slice) = (span * Self::PAIRS, span * Self::PAIRS / 8);
+        let mut runs = [[[_mm256_setzero_si256(); 2]; 2]; N];
+        unrolled!(Self::PAIRS, |pair| {
+            if pair.is_multiple_of(digits * Self::PAIRS / Self::ASKS) {
+                ahead.ask(avx2);
+            }
+            let weights = match digits {
+                1 => Self::weights(codes, pair),
+                _ => Self::part(codes, &Self::RECIPE.tables, DIGIT, pair),
+            };
+            for (runs, block) in runs.iter_mut().zip(blocks) {
+                let values = _mm256_set1_epi32(block.doubled[first_pair + pair]);
+                if pair.is_multiple_of(run) {
+                    let start = if is_centred { block.centred[(first_pair + pair) / run] } else { 0 };
+                    runs[pair / run % 2] = [_mm256_set1_epi32(start); 2];
+                }
+                for (sum, weights) in runs[pair / run % 2].iter_mut().zip(weights) {
+                    *sum = now(_mm256_add_epi16(*sum, _mm256_maddubs_epi16(weights, values)));
+                }
+            }
+            if (pair + 1).is_multiple_of(2 * run) {
+                let slices = [first_slice + (pair - run) / 8, first_slice + pair / 8];
+                for token in 0..N {
+                    let block = &blocks[token];
+                    if DIGIT == 0 && pair + 1 == 2 * run {
+                        sums[token] = [_mm256_set1_epi32(block.sums[span].wrapping_mul(lowest)); 4];
+                    }
+                    widen::<DIGIT>(runs[token], [block.steps[slices[0]], block.steps[slices[1]]], &mut sums[token]);
+                }
+            }
+        });
+        for token in 0..if DIGIT + 1 == digits { N } else { 0 } {
+            let [a, b, c, d] = sums[token];
+            let sums = [_mm256_cvtepi32_ps(a), _mm256_cvtepi32_ps(b), _mm256_cvtepi32_ps(c), _mm256_cvtepi32_ps(d)];
+            Self::link(&mut chains[token], sums, &tile.scales.spans[span]);
+        }
+    }
+
+    /// For the first `N` tokens, which share the work of looking up the codes.
+    #[inline(never)]
+    #[target_feature(enable = "avx2,fma")]
+    fn add<const N: usize>(avx2: Avx2, tile: &Tile, blocks: &[Block], totals: &mut [[f32; 32]]) {
+        let (Some(blocks), Some(totals)) = (blocks.first_chunk::<N>(), totals.first_chunk_mut::<N>()) else { return };
+        // Adding to -0 changes nothing, so the chains start as if with their first term.
+        let (tile, start) = (
+            &Tile { format: Self::FORMAT, fuses: const { Self::FORMAT.fuses(1) }, ..*tile },
+            [_mm256_set1_ps(-0.0); 4],
+        );
+        let (mut ahead, mut chains, mut legs) = (tile.ahead, [Chain(start); N], [start; N]);
+        for leg in 0..tile.legs {
+            let spans = tile.leg(leg);
+            for span in spans.start..spans.end.min(TILE_COLUMNS / Self::FORMAT.span) {
+                // Left to the compiler, the chains would push the span's sums out of the registers.
+                black_box(&mut chains);
+                let mut sums = [[_mm256_setzero_si256(); 4]; N];
+                Self::add_digit::<N, 0>((tile, span), blocks, (avx2, &mut ahead), (&mut sums, &mut chains));
+                if const { Self::RECIPE.digits == 2 } {
+                    Self::add_digit::<N, 1>((tile, span), blocks, (avx2, &mut ahead), (&mut sums, &mut chains));
+                }
+            }
+            for (legs, chains) in legs.iter_mut().zip(&mut chains) {
+                for (legs, chain) in legs.iter_mut().zip(std::mem::replace(&mut chains.0, start)) {
+                    *legs = _mm256_add_ps(*legs, chain);
+                }
+            }
+        }
+        for ((legs, block), total) in legs.into_iter().zip(blocks).zip(totals) {
+            tile.add_term::<Avx2>(&transmute!(legs), &block.float_sums, block.unit, total);
         }
     }
 }
 
-/// A lone block's sums with a tile of format `FORMATS[F]`.
-#[inline(never)]
-#[target_feature(enable = "avx2")]
-pub fn sums<const F: usize>(tile: &Tile, block: &Block, sums: &mut [[i32; 32]; 16]) {
-    let order: [[u8; 4]; 8] = lanes!(8, |pair| lanes!(4, |byte| (2 * pair + byte % 2) as u8));
-    let mut doubled = [[0i32; 8]; 16];
-    for (doubled, bytes) in doubled.iter_mut().zip(block.bytes.as_chunks::<16>().0) {
-        *doubled = transmute!(_mm256_shuffle_epi8(twice(transmute!(*bytes)), transmute!(order)));
+/// Adds the terms of a tile of format `FORMATS[F]` to the totals of up to twice [`AT_ONCE`] tokens, which have one digit.
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+pub fn add<const F: usize>(avx2: Avx2, tile: &Tile, mut blocks: &[Block], mut totals: &mut [[f32; 32]]) {
+    if totals.len() > AT_ONCE {
+        Kernel::<F>::add::<AT_ONCE>(avx2, tile, blocks, totals);
+        (blocks, totals) = (&blocks[AT_ONCE..], &mut totals[AT_ONCE..]);
     }
-    let doubled: &[i32; 128] = transmute_ref!(&doubled);
-    for (span, sums) in sums[..tile.columns.min(TILE_COLUMNS) / Kernel::<F>::FORMAT.span].iter_mut().enumerate() {
-        Kernel::<F>::prefetch(tile, span);
-        *sums = Kernel::<F>::span(block, doubled, span, Kernel::<F>::codes(tile, span));
+    match totals.len() {
+        1 => Kernel::<F>::add::<1>(avx2, tile, blocks, totals),
+        2 => Kernel::<F>::add::<2>(avx2, tile, blocks, totals),
+        3 => Kernel::<F>::add::<3>(avx2, tile, blocks, totals),
+        _ => Kernel::<F>::add::<AT_ONCE>(avx2, tile, blocks, totals),
     }
 }
 

@@ -9,11 +9,11 @@ use vttc_plan::tile::Format;
 use zerocopy::transmute;
 
 use super::Avx2;
-use super::tile::{PREFETCH_BYTES, now};
+use super::tile::now;
 use crate::host::integer_attention::{IntegerAttention, Job};
-use crate::host::product::{Band, Multiplier};
+use crate::host::product::{Ahead, Band, Multiplier};
 use crate::host::vectors::{lanes, unrolled};
-use crate::host::words::{BLOCK_LINES, Line, Pair, Rounding, Words};
+use crate::host::words::{ASK_EVERY, BLOCK_LINES, Line, Pair, Rounding, Words};
 
 /// Proof that the processor also has AVX-512 F, BW, VL and VNNI.
 #[derive(Clone, Copy)]
@@ -136,11 +136,10 @@ fn values(digits: &[u8], values: &mut [Line]) {
     }
 }
 
-/// The words of two columns of a group's 16 rows. It also asks for weights that are to come.
+/// The words of two columns of a group's 16 rows.
 #[inline]
 #[target_feature(enable = "avx2,f16c,fma")]
 fn rounded<const IS_BF16: bool>(both: &[u8; 64], factor: f32) -> [__m256i; 2] {
-    _mm_prefetch::<_MM_HINT_T0>(both.as_ptr().wrapping_add(2 * PREFETCH_BYTES).cast());
     // An index with its top bit set gives zero.
     let to_high_halves: [[u8; 4]; 8] = lanes!(8, |row| [128, 128, 2 * row as u8, 2 * row as u8 + 1]);
     let eights: [__m128i; 4] = transmute!(*both);
@@ -168,10 +167,13 @@ fn slices(floats: &[u8]) -> &[[[[u8; 64]; 8]; 2]] {
 }
 
 #[target_feature(enable = "avx2,f16c,fma")]
-fn weights<const IS_BF16: bool>(floats: &[u8], factor: f32, weights: &mut [Line]) {
+fn weights<const IS_BF16: bool>((avx2, mut ahead): (Avx2, Ahead), floats: &[u8], factor: f32, weights: &mut [Line]) {
     for (slice, lines) in slices(floats).iter().zip(weights.as_chunks_mut::<16>().0) {
         for (group, pairs) in slice.iter().enumerate() {
             for (index, both) in pairs.iter().enumerate() {
+                if index.is_multiple_of(ASK_EVERY) {
+                    ahead.ask(avx2);
+                }
                 lines[2 * index + group].0 = transmute!(rounded::<IS_BF16>(both, factor));
             }
         }
@@ -180,15 +182,24 @@ fn weights<const IS_BF16: bool>(floats: &[u8], factor: f32, weights: &mut [Line]
 
 /// Multiplies as it reads, so that memory is never left idle.
 #[target_feature(enable = "avx2,f16c,fma")]
-fn weigh<const IS_BF16: bool>(left: &[Pair], floats: &[u8], factor: f32) -> [Line; 2] {
+fn weigh<const IS_BF16: bool>(
+    (avx2, mut ahead): (Avx2, Ahead),
+    left: &[Pair],
+    floats: &[u8],
+    factor: f32,
+) -> [Line; 2] {
     let mut sums = [[_mm256_setzero_si256(); 2]; 2];
     for (slice, left) in slices(floats).iter().zip(left.as_chunks::<8>().0) {
         unrolled!(2, |group| {
-            for (both, &pair) in slice[group].iter().zip(left) {
-                let ([low, high], pair) = (rounded::<IS_BF16>(both, factor), _mm256_set1_epi32(pair));
-                sums[group][0] = _mm256_add_epi32(sums[group][0], _mm256_madd_epi16(low, pair));
-                sums[group][1] = _mm256_add_epi32(sums[group][1], _mm256_madd_epi16(high, pair));
-            }
+            unrolled!(8, |index| {
+                if index.is_multiple_of(ASK_EVERY) {
+                    ahead.ask(avx2);
+                }
+                let ([low, high], pair) =
+                    (rounded::<IS_BF16>(&slice[group][index], factor), _mm256_set1_epi32(left[index]));
+                sums[group][0] = now(_mm256_add_epi32(sums[group][0], _mm256_madd_epi16(low, pair)));
+                sums[group][1] = now(_mm256_add_epi32(sums[group][1], _mm256_madd_epi16(high, pair)));
+            });
         });
     }
     transmute!(sums)
@@ -267,14 +278,32 @@ impl Words for Avx2 {
         unsafe { values(digits, to) }
     }
 
-    fn weights(self, floats: &[u8], Rounding { is_bf16, factor }: Rounding, to: &mut [Line]) {
+    fn weights(self, (floats, ahead): (&[u8], Ahead), Rounding { is_bf16, factor }: Rounding, to: &mut [Line]) {
         // SAFETY: `self` proves all three features.
-        unsafe { if is_bf16 { weights::<true>(floats, factor, to) } else { weights::<false>(floats, factor, to) } }
+        unsafe {
+            if is_bf16 {
+                weights::<true>((self, ahead), floats, factor, to)
+            } else {
+                weights::<false>((self, ahead), floats, factor, to)
+            }
+        }
     }
 
-    fn weigh(self, left: &[Pair], floats: &[u8], Rounding { is_bf16, factor }: Rounding, _: &mut [Line]) -> [Line; 2] {
+    fn weigh(
+        self,
+        left: &[Pair],
+        (floats, ahead): (&[u8], Ahead),
+        Rounding { is_bf16, factor }: Rounding,
+        _: &mut [Line],
+    ) -> [Line; 2] {
         // SAFETY: `self` proves all three features.
-        unsafe { if is_bf16 { weigh::<true>(left, floats, factor) } else { weigh::<false>(left, floats, factor) } }
+        unsafe {
+            if is_bf16 {
+                weigh::<true>((self, ahead), left, floats, factor)
+            } else {
+                weigh::<false>((self, ahead), left, floats, factor)
+            }
+        }
     }
 
     fn multiply<const ROWS: usize>(self, left: &[Pair], right: &[Line], sums: &mut [Line]) {
@@ -299,11 +328,11 @@ impl Words for Vnni {
         self.0.values(digits, to)
     }
 
-    fn weights(self, floats: &[u8], rounding: Rounding, to: &mut [Line]) {
+    fn weights(self, floats: (&[u8], Ahead), rounding: Rounding, to: &mut [Line]) {
         self.0.weights(floats, rounding, to)
     }
 
-    fn weigh(self, left: &[Pair], floats: &[u8], rounding: Rounding, room: &mut [Line]) -> [Line; 2] {
+    fn weigh(self, left: &[Pair], floats: (&[u8], Ahead), rounding: Rounding, room: &mut [Line]) -> [Line; 2] {
         self.0.weigh(left, floats, rounding, room)
     }
 
@@ -346,13 +375,14 @@ mod tests {
             let finite: Vec<u16> =
                 (0..=u16::MAX).map(|half| if half & exponent == exponent { 0 } else { half }).collect();
             let rounding = Rounding { is_bf16, factor: 0.5f32.powi(shift) };
+            let floats = (finite.as_bytes(), crate::host::product::ReadAhead::default().during(&[], 1));
             let [mut found, mut expected] = [(); 2].map(|()| vec![Line::default(); finite.len() / 32]);
-            avx2.weights(finite.as_bytes(), rounding, &mut found);
-            Portable.weights(finite.as_bytes(), rounding, &mut expected);
+            avx2.weights(floats, rounding, &mut found);
+            Portable.weights(floats, rounding, &mut expected);
             assert!(found.as_bytes() == expected.as_bytes(), "a shift of {shift}");
             let left: Vec<Pair> = (0..found.len() as i32 / 2).map(|index| index.wrapping_mul(0x3779_B1E7)).collect();
-            let expected = Portable.weigh(&left, finite.as_bytes(), rounding, &mut expected);
-            assert!(avx2.weigh(&left, finite.as_bytes(), rounding, &mut []).as_bytes() == expected.as_bytes());
+            let expected = Portable.weigh(&left, floats, rounding, &mut expected);
+            assert!(avx2.weigh(&left, floats, rounding, &mut []).as_bytes() == expected.as_bytes());
         }
     }
 
