@@ -13,6 +13,7 @@ use vttc_plan::lane::{CELLS, Inst, Program, REGISTERS, S, SCALARS, Shortcut, Tes
 use vttc_plan::mailbox::{Row, Step};
 
 use crate::lower::attend::Sweep;
+use crate::lower::look_up::LookUp;
 use crate::lower::relay::Relay;
 use crate::operand::{Name, Operand, RowSet, STEP};
 
@@ -43,6 +44,8 @@ pub enum Statement {
         bytes: u32,
     },
     Multiply(Multiply),
+    /// Prepares for multiplications that look their codes up, or for others again.
+    LookUpAs(Option<LookUp>),
     /// Prepares for the activations of many tokens, or for those of one again.
     ReadAs(Option<Activations>),
     /// Waits for the activations of many tokens, which may still be on their way, up to this address.
@@ -104,7 +107,7 @@ pub struct Multiply {
     pub digits: u32,
     pub passes: Vec<Pass>,
     /// With this it makes its sheets itself, and no temporary may be alive.
-    pub look_up: Option<crate::lower::look_up::LookUp>,
+    pub look_up: Option<LookUp>,
 }
 
 #[derive(Clone, Debug)]

@@ -108,6 +108,23 @@ pub struct LookUp {
 }
 
 impl LookUp {
+    /// Configures the units for a band's whole tiles, which must follow one another.
+    pub fn begin(self, core: &mut Core) {
+        let row = (PACK_ROW, Setting::Value(self.made(0)));
+        core.configure(PACKER, &[row]);
+        core.select_numbers();
+        pack_as(core, INT32, 64);
+        core.configure(UNPACKERS, &[row, (A_ADDRESS, Setting::Address(Word::Known(self.scratch), 0))]);
+        core.select_words();
+    }
+
+    /// Undoes what other code would not expect of that.
+    pub fn end(core: &mut Core) {
+        core.select_numbers();
+        pack_as(core, BF16, 32);
+        core.select_words();
+    }
+
     /// `passes` are for the sheets and the ones, whose sums must have been cleared. It takes all the SFPU's registers, and
     /// [`LookUp::go_on`] must follow.
     pub fn start(self, core: &mut Core, passes: &[Pass], [tile, activations]: [Word; 2]) {
@@ -123,7 +140,7 @@ impl LookUp {
         load_constant(core, 0, 0x1111_1111);
         (0..4).for_each(|vector| core.sfpu(SFPSTORE.with([0, BITS, self.made(0) + 2 * vector])));
         core.busy |= UNPACKERS;
-        core.configure(UNPACKERS, &[(PACK_ROW, Setting::Value(self.made(0)))]);
+        core.settle(UNPACKERS);
         core.fetch_beside(RUN_ROWS, (RUNS - 1) * RUN_ROWS, self.row + RUN_ROWS);
         for run in 0..RUNS {
             self.make(core, run);
@@ -132,13 +149,7 @@ impl LookUp {
                 core.hand_off_by(HANDOFF, |core| multiply(core, passes));
                 core.end_fetches_beside();
                 core.select_numbers();
-                pack_as(core, INT32, 64);
-                let settings = [
-                    (A_ADDRESS, Setting::Address(Word::Known(self.scratch), 0)),
-                    (B_ADDRESS, Setting::Address(activations, 0)),
-                    (PACK_ROW, Setting::Value(self.made(0))),
-                ];
-                core.configure(UNPACKERS, &settings);
+                core.configure(UNPACKERS, &[(B_ADDRESS, Setting::Address(activations, 0))]);
                 core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, 1023]));
             }
             if run < 2 {
@@ -161,10 +172,9 @@ impl LookUp {
         core.busy = PACKER;
         core.settle(PACKER);
         unpack(core, 0);
-        pack_as(core, BF16, 32);
     }
 
-    /// Ends with the sums in Dst, and with the usual configuration.
+    /// Ends with the sums in Dst.
     pub fn finish(core: &mut Core) {
         core.busy = UNPACKERS;
         core.asm.tensix(SETADCZW.with([UNPACKER_A | UNPACKER_B, 0, 15]));

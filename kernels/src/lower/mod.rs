@@ -27,6 +27,7 @@ use vttc_plan::lane::{Inst, Program, REGISTERS, S, ScalarOp, Test};
 use self::core::{COMMAND, Core, OPERANDS, T0, T1};
 use self::errand::Errand;
 use self::expand::Item;
+use self::look_up::LookUp;
 use self::matrix::Background;
 use self::relay::feeder;
 use self::stores::Stores;
@@ -173,6 +174,8 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, traff
         Statement::Argument { to, index } => core.asm.load(register(*to), COMMAND, OPERANDS + 4 * i32::from(*index)),
         Statement::TakeTile { to, bytes } => core.take_tile(register(*to), *bytes),
         Statement::ReleaseTile { bytes } => core.release_tile(*bytes),
+        Statement::LookUpAs(Some(look_up)) => look_up.begin(core),
+        Statement::LookUpAs(None) => LookUp::end(core),
         Statement::ReadAs(activations) => core.read_as(*activations),
         Statement::AwaitBroadcast { end } => core.await_broadcast(register(*end)),
         Statement::Pump => core.pump(),

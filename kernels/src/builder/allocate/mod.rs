@@ -76,6 +76,7 @@ impl Statement {
                 (operands.iter_mut().collect(), None)
             }
             Statement::ReleaseTile { .. }
+            | Statement::LookUpAs(_)
             | Statement::ReadAs(_)
             | Statement::Pump
             | Statement::StartErrand

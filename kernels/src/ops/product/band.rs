@@ -219,7 +219,13 @@ impl<'f, 'b> Band<'f, 'b> {
     fn for_one_token(&self, safe: bool, rows: &Rows<'b>) -> Scalar<'b> {
         let (one_tile, pre_pass) = self.prepare(safe);
         one_tile.totals.fill(0.0);
-        self.each_tile(|tile, columns| one_tile.one_token(&pre_pass, tile, self.activations, columns));
+        let look_up = one_tile.look_up(&pre_pass);
+        look_up.inspect(|_| self.b.add(Statement::LookUpAs(look_up)));
+        self.each_tile(|tile, columns| {
+            let look_up = look_up.filter(|_| columns == TILE_COLUMNS);
+            one_tile.one_token(&pre_pass, look_up, [tile, self.activations], columns)
+        });
+        look_up.inspect(|_| self.b.add(Statement::LookUpAs(None)));
         // This also frees the results of the band before.
         self.b.wait();
         let staged = Rows::scratch(self.b, self.product).scalar(self.b);

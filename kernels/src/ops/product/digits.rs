@@ -6,7 +6,7 @@ use vttc_plan::tile::{self, FORMATS, Format, RUN_BYTES, Sheet};
 
 use super::logic;
 use crate::builder::{Builder, Cells, IntoScalar, Scalar, Source, Vector};
-use crate::lower::look_up;
+use crate::lower::look_up::{self, LookUp};
 
 /// A weight is `offset` plus each digit times its `factor`.
 pub struct Digits {
@@ -23,8 +23,7 @@ pub struct Digit {
 }
 
 impl Digits {
-    /// Those that a [`LookUp`](look_up::LookUp) makes.
-    pub fn looked_up(address: u32) -> Digits {
+    pub fn looked_up(LookUp { scratch: address, .. }: LookUp) -> Digits {
         let digit = |factor| Digit { sources: vec![Source::Scratch { address, bits: 4 }], factor, unit: 0.5 };
         Digits { digits: look_up::HALF_FACTORS.map(digit).into(), offset: look_up::OFFSET }
     }

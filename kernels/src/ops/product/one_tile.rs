@@ -86,18 +86,27 @@ impl<'b> OneTile<'b> {
         stored
     }
 
-    pub fn one_token(&self, pre_pass: &PrePass<'b>, tile: Scalar<'b>, activations: Scalar<'b>, columns: usize) {
-        let (b, format, stored) = (self.b, self.format, self.stored_scales(columns));
-        let looks_up = look_up::suits(format) && columns == TILE_COLUMNS && self.product.digits == 1 && !pre_pass.safe;
-        let (digits, look_up) = if looks_up {
-            let scales = [stored.row().into(), format.half_words(columns) as u32];
-            let (row, scratch) = (b.cells(look_up::ROWS as usize / 2).row().into(), pre_pass.scratch);
-            (Digits::looked_up(scratch), Some(LookUp { row, scratch, scales }))
-        } else {
-            let digits = pre_pass.define(format, tile, columns);
+    /// `None` if a lone token's whole tiles take the pre-pass instead.
+    pub fn look_up(&self, pre_pass: &PrePass<'b>) -> Option<LookUp> {
+        (look_up::suits(self.format) && self.product.digits == 1 && !pre_pass.safe).then(|| LookUp {
+            row: self.b.cells(look_up::ROWS as usize / 2).row().into(),
+            scratch: pre_pass.scratch,
+            scales: [self.stored_scales(TILE_COLUMNS).row().into(), self.format.half_words(TILE_COLUMNS) as u32],
+        })
+    }
+
+    pub fn one_token(
+        &self,
+        pre_pass: &PrePass<'b>,
+        look_up: Option<LookUp>,
+        [tile, activations]: [Scalar<'b>; 2],
+        columns: usize,
+    ) {
+        let (b, stored) = (self.b, self.stored_scales(columns));
+        let digits = look_up.map_or_else(|| pre_pass.define(self.format, tile, columns), Digits::looked_up);
+        if look_up.is_none() {
             self.fetch_scales(tile, columns);
-            (digits, None)
-        };
+        }
         let unit = b.load(activations + self.product.activations().unit_offset(0));
         // What follows a multiplication and needs no sums runs beside it.
         let sums = self.multiply(&digits, [tile, activations, 0u32.scalar(b)], 0..columns / 16, look_up);
