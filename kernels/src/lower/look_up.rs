@@ -28,6 +28,9 @@ pub const OFFSET: i32 = -120;
 /// Of Dst: the codes, and a run of each sheet.
 pub const ROWS: u32 = (RUNS + SHEETS) * RUN_ROWS;
 
+/// With the scaling of its sums (emulated).
+pub const TILE_CLOCKS: f64 = 1280.0;
+
 const RUNS: u32 = 8;
 const SHEETS: u32 = 3;
 /// A run of a sheet fills a bank of SrcA.
@@ -86,15 +89,15 @@ impl Gate {
     }
 }
 
-/// Whether the three sheets add up to this format's weights.
-pub fn suits(format: &Format) -> bool {
+/// Whether the three sheets add up to this format's weights. They have minus zeros, and meet activations of one digit.
+pub fn suits(format: &Format, digits: u32, safe_codes: bool) -> bool {
     let weight = |code: usize| {
         let bits = GATES.iter().fold(from_fn(|bit| code >> bit & 1), |bits, gate| gate.apply(bits));
         let sheets = [code & 7, code & 8, (0..4).map(|bit| bits[bit] << bit).sum()];
         sheets.into_iter().zip(HALF_FACTORS).map(|(code, factor)| code_value(4, code) * factor).sum::<i32>() / 2
             + OFFSET
     };
-    matches!(format.sheets, [sheet] if sheet.values.map(i32::from) == from_fn(weight))
+    digits == 1 && !safe_codes && matches!(format.sheets, [sheet] if sheet.values.map(i32::from) == from_fn(weight))
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -29,7 +29,7 @@ const BATCH_COST_IN_ROWS: usize = 2;
 /// DRAM takes about as long as one row's multiplying to give this many batches their F32 weights, over the whole chip.
 const BATCHES_READ_IN_A_ROW: usize = 5;
 /// A step with few rows uses fewer shares, so that each has about this many.
-const LEAST_SHARE: usize = 8;
+const LEAST_SHARE: usize = 2;
 /// For a lone row, weights up to the first size are one stretch, and more come in stretches of the second.
 const LONE_ROW_BYTES: [usize; 2] = [96 << 10, 32 << 10];
 /// In a wide step, an item's weights up to this size stay in scratch memory from batch to batch.

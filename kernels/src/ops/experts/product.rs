@@ -83,11 +83,11 @@ impl Kernel for BlockExperts {
     }
 
     fn cost(&self, timing: Timing) -> Cost {
-        let (columns, Timing { words, clocks_per_word, dram_wait }) = (self.product.columns, timing);
         let most_pieces = f64::from((self.layer.mixture.chosen * self.bands()).div_ceil(self.cores));
-        let copies = if columns > TILE_COLUMNS && !columns.is_multiple_of(TILE_COLUMNS) { 2.0 } else { 1.0 };
-        let band = (words - FRAME_WORDS) / copies * columns.div_ceil(TILE_COLUMNS) as f64 + FRAME_WORDS;
-        Cost::each_item(most_pieces * band * clocks_per_word + FIRST_CHUNK_WAITS * dram_wait)
+        let tiles = f64::from(self.tiles()) * self.product.lone_tile_clocks(timing, FRAME_WORDS);
+        Cost::each_item(
+            most_pieces * (tiles + FRAME_WORDS * timing.clocks_per_word) + FIRST_CHUNK_WAITS * timing.dram_wait,
+        )
     }
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {

@@ -22,6 +22,7 @@ use vttc_plan::tile::{BAND_ROWS, Format, TILE_COLUMNS};
 
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
 use crate::lower::core::READABLE;
+use crate::lower::look_up;
 use crate::ops::common::quantise;
 use crate::{Cost, Items, Kernel, Name, Operand, PromptStep, RESULT, Records, Route, RowSet, Rows, Timing, X};
 
@@ -77,6 +78,16 @@ impl Product {
             None => [400, 1000 * self.stored().digits],
         };
         f64::from(whole + self.pre_pass_clocks() + per_octet * rows.div_ceil(8))
+    }
+
+    /// For one row, in a routine that has so many words outside its loop over tiles.
+    pub(crate) fn lone_tile_clocks(&self, timing: Timing, frame_words: f64) -> f64 {
+        if look_up::suits(self.format, self.stored().digits, self.safe_codes) {
+            return look_up::TILE_CLOCKS;
+        }
+        // A last tile that is not whole has its own copy of the code.
+        let copies = if self.columns > TILE_COLUMNS && !self.columns.is_multiple_of(TILE_COLUMNS) { 2.0 } else { 1.0 };
+        (timing.words - frame_words) / copies * timing.clocks_per_word
     }
 
     pub(crate) fn pre_pass_clocks(&self) -> u32 {
@@ -186,10 +197,7 @@ impl Kernel for Product {
         if self.format.is_float() {
             return Cost::each_item((tiles + 0.5) * floats::tile_clocks(1));
         }
-        // A last tile that is not whole has its own copy of the code.
-        let copies = if self.columns > TILE_COLUMNS && !self.columns.is_multiple_of(TILE_COLUMNS) { 2.0 } else { 1.0 };
-        let Timing { words, clocks_per_word, .. } = timing;
-        Cost::each_item((words - FRAME_WORDS) / copies * clocks_per_word * tiles + FRAME_WORDS * clocks_per_word)
+        Cost::each_item(tiles * self.lone_tile_clocks(timing, FRAME_WORDS) + FRAME_WORDS * timing.clocks_per_word)
     }
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {

@@ -88,7 +88,7 @@ impl<'b> OneTile<'b> {
 
     /// `None` if a lone token's whole tiles take the pre-pass instead.
     pub fn look_up(&self, pre_pass: &PrePass<'b>) -> Option<LookUp> {
-        (look_up::suits(self.format) && self.product.digits == 1 && !pre_pass.safe).then(|| LookUp {
+        look_up::suits(self.format, self.product.digits, pre_pass.safe).then(|| LookUp {
             row: self.b.cells(look_up::ROWS as usize / 2).row().into(),
             scratch: pre_pass.scratch,
             scales: [self.stored_scales(TILE_COLUMNS).row().into(), self.format.half_words(TILE_COLUMNS) as u32],
