@@ -344,6 +344,6 @@ fn a_shortcut_needs_its_operands_whatever_the_code_uses() {
         let index = m.programs.iter().position(|program| program.shortcut.is_some()).unwrap();
         m.programs[index].code.clear();
         let commands = m.traces.iter_mut().flat_map(|trace| &mut trace.phases).flat_map(|phase| &mut phase.commands);
-        commands.filter(|command| command.work == Work::Lanes(index as u32)).for_each(|it| it.operands.clear());
+        commands.filter(|command| command.work == Work::Lanes(index as u32)).for_each(|it| it.operands.truncate(1));
     });
 }

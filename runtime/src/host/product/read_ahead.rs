@@ -56,6 +56,7 @@ impl Ahead {
     }
 
     /// Whether so many asks cover a tile, with enough to spare for catching up.
+    #[allow(dead_code, reason = "only a backend that prefetches calls it")]
     pub const fn covers(asks: usize, tile_bytes: usize) -> bool {
         asks * TRACKS * LINE_BYTES >= tile_bytes + tile_bytes / 8
     }
