@@ -57,6 +57,23 @@ fn bias(phase: u32) -> i16 {
     -127 - 5 * i16::from(phase & 1 != 0) - 7 * i16::from(phase & 2 != 0)
 }
 
+/// For each column, an exponent and digits.
+type Products = [(i16, f32); 16];
+
+fn products_of_bf16(a: &[u16; 16], b: &[u16; 16], phase: u32) -> Products {
+    let (a, b) = (Operands::of_a(a, phase), Operands::of_b(b, phase));
+    std::array::from_fn(|at| (a.exponents[at] + b.exponents[at] + bias(phase), a.digits[at] * b.digits[at]))
+}
+
+/// A zero still has an exponent here, to which Dst is aligned.
+fn products_of_halves(a: &[u16; 16], b: &[u16; 16], phase: u32) -> Products {
+    std::array::from_fn(|at| {
+        let (a, b) = (of_half(a[at], [false, phase & 1 != 0]), of_half(b[at], [true, phase & 2 != 0]));
+        let product = if a.0.min(b.0) < 0 { (2 * 112, 0.0) } else { (a.0 + b.0, a.1 * b.1) };
+        (product.0 + bias(phase), product.1)
+    })
+}
+
 /// For each column, the exponent of the largest of eight products, and their sum with each rounded to its last place.
 fn sum_of_eight(a: &[Operands], b: &Operands, first: usize, bias: i16) -> ([i16; 16], [f32; 16]) {
     // Adding and taking away this rounds to a whole number. The nudge sends ties away from zero, and is too small to
@@ -257,10 +274,9 @@ impl Tensix {
         }
         if self.arithmetic && takes_integers {
             self.add_integer_products(a_row, b_row, rows.clone(), phase);
-        } else if self.arithmetic && takes_halves {
-            self.add_halves([a_row, b_row], rows.clone(), phase, word & 1 << 20 != 0);
         } else if self.arithmetic && is_elementwise {
-            self.add_elementwise([a_row, b_row], rows.clone(), phase, word & 1 << 20 != 0);
+            let products = if takes_halves { products_of_halves } else { products_of_bf16 };
+            self.add_elementwise([a_row, b_row], rows.clone(), word & 1 << 20 != 0, |a, b| products(a, b, phase));
         } else if self.arithmetic {
             self.add_products(a_row, b_row, rows.clone(), phase);
         }
@@ -308,31 +324,14 @@ impl Tensix {
         &mut self,
         [a_row, b_row]: [usize; 2],
         rows: std::ops::Range<usize>,
-        phase: u32,
         broadcasts: bool,
+        products: impl Fn(&[u16; 16], &[u16; 16]) -> Products,
     ) {
         let [a, b] = [0, 1].map(|which| &self.sources[which].banks[self.sources[which].matrix_bank]);
         for (index, row) in rows.enumerate() {
-            let a = Operands::of_a(&a[a_row + index], phase);
-            let b = Operands::of_b(&b[b_row + if broadcasts { 0 } else { index }], phase);
-            let old = *self.dst.row(row);
-            *self.dst.row_to_write(row) = std::array::from_fn(|at| {
-                let product = (a.exponents[at] + b.exponents[at] + bias(phase), a.digits[at] * b.digits[at]);
-                accumulate(old[at], [product, (0, 0.0)])
-            });
-        }
-    }
-
-    /// A zero still has an exponent here, to which Dst is aligned.
-    fn add_halves(&mut self, [a_row, b_row]: [usize; 2], rows: std::ops::Range<usize>, phase: u32, broadcasts: bool) {
-        let [a, b] = [0, 1].map(|which| &self.sources[which].banks[self.sources[which].matrix_bank]);
-        for (index, row) in rows.enumerate() {
-            let (a, b, old) = (&a[a_row + index], &b[b_row + if broadcasts { 0 } else { index }], *self.dst.row(row));
-            *self.dst.row_to_write(row) = std::array::from_fn(|at| {
-                let (a, b) = (of_half(a[at], [false, phase & 1 != 0]), of_half(b[at], [true, phase & 2 != 0]));
-                let product = if a.0.min(b.0) < 0 { (2 * 112, 0.0) } else { (a.0 + b.0, a.1 * b.1) };
-                accumulate(old[at], [(product.0 + bias(phase), product.1), (0, 0.0)])
-            });
+            let (products, old) =
+                (products(&a[a_row + index], &b[b_row + if broadcasts { 0 } else { index }]), *self.dst.row(row));
+            *self.dst.row_to_write(row) = std::array::from_fn(|at| accumulate(old[at], [products[at], (0, 0.0)]));
         }
     }
 

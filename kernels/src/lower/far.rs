@@ -1,6 +1,6 @@
 //! Requests on the way to another chip, to a tile that the loader has named.
 //!
-//! Messages go on NoC 0, which has no multicasts. A link idles while its queue is set, so those requests take NoC 1, where they wait
+//! Messages go on NoC 0, which has no multicasts. A link idles while its queues are set or asked, so those requests take NoC 1, where they wait
 //! behind no message. A courier has no multicast under way then.
 //!
 //! All keep to one virtual channel. A register therefore gets its writes in order, and a read of it comes after them

@@ -14,8 +14,8 @@ pub const STATE: Name = Name("state");
 const MAX_TAPS: usize = 8;
 /// Of an item: the first if each item then has a core to itself. Each row costs an item a read and a write.
 const CHANNELS: [usize; 2] = [64, 128];
-/// The most rows that are in Dst at a time.
-const RUN_ROWS: usize = 8;
+/// Of the rows that are in Dst at a time.
+const RUN_VALUES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Conv {
@@ -74,11 +74,11 @@ impl Kernel for Conv {
 
 fn define<'b>(b: &'b Builder, kernel @ Conv { channels, taps, biased, .. }: Conv) {
     let own = kernel.item_channels();
-    let (row_cells, row_bytes) = (own / 32, 4 * own);
+    let (row_cells, row_bytes, run_rows) = (own / 32, 4 * own, RUN_VALUES / own);
     let [result, x, tap_plane] = [RESULT, X, TAPS].map(|operand| Plane { operand, width: channels });
     let (start, past) = (b.item() * own, taps - 1);
     let [weights, inputs, kept, out] =
-        [taps + usize::from(biased), past + RUN_ROWS, past, RUN_ROWS].map(|rows| b.cells(row_cells * rows));
+        [taps + usize::from(biased), past + run_rows, past, run_rows].map(|rows| b.cells(row_cells * rows));
     let [weights_at, inputs_at, out_at] = [weights, inputs, out].map(|cells| b.scratch(cells.bytes()));
     let record = |version: Scalar<'b>| b.item() + version * kernel.item_count();
 
@@ -88,7 +88,7 @@ fn define<'b>(b: &'b Builder, kernel @ Conv { channels, taps, biased, .. }: Conv
     }
     b.await_inputs();
     let runs = Runs {
-        period: RUN_ROWS as u32,
+        period: run_rows as u32,
         read_row: &|[row, index, _]| {
             x.read(b, row, start, own, index * row_bytes + (inputs_at + kept.bytes() as u32));
         },
@@ -114,7 +114,7 @@ fn define<'b>(b: &'b Builder, kernel @ Conv { channels, taps, biased, .. }: Conv
                 let bias = biased.then(|| weights.at(row_cells * taps + index % row_cells));
                 (0..taps).map(term).fold(bias, |sum, (input, weight)| input.times_onto(weight, sum)).expect("a tap")
             };
-            for row in 0..RUN_ROWS {
+            for row in 0..run_rows {
                 b.when(run.rows.at_least(row + 1), || {
                     for pair in (0..row_cells).step_by(2).map(|first| [0, 1].map(|at| row_cells * row + first + at)) {
                         let values = Vector::silus(pair.map(convolved));

@@ -17,6 +17,8 @@ use crate::schedule::BufferId;
 pub(super) const MOST_PATCHES: [u32; 2] = [48, 36];
 /// In each core's L1.
 const LARGE_RESULTS: usize = 256 << 10;
+/// Little else is alive beside a gate's two products. So with results up to this size, a worker has room for five bands.
+const ROOMY_GATE: (usize, u32) = (320 << 10, 55);
 
 /// The rows of a matrix that lie in one buffer.
 pub(super) struct Part {
@@ -82,7 +84,12 @@ impl Lowering<'_> {
         let all: Vec<Blocks> =
             [first].into_iter().chain(others.into_iter().filter_map(|other| self.blocks(other))).collect();
         let result_bytes: usize = all.iter().map(|it| 4 * it.product.outputs * it.product.tokens as usize).sum();
-        let most_patches = MOST_PATCHES[usize::from(result_bytes / self.options().cores as usize > LARGE_RESULTS)];
+        let result_bytes = result_bytes / self.options().cores as usize;
+        let is_gate = matches!(&all[..], [a, b] if self.only_user(a.value).is_some_and(|user| self.only_user(b.value) == Some(user)));
+        let most_patches = match is_gate && result_bytes <= ROOMY_GATE.0 {
+            true => ROOMY_GATE.1,
+            false => MOST_PATCHES[usize::from(result_bytes > LARGE_RESULTS)],
+        };
         let mut parts: Vec<Part> = all.into_iter().flat_map(|blocks| self.parts(blocks, most_patches)).collect();
 
         while !parts.is_empty() {

@@ -10,7 +10,7 @@ use vttc_isa::tensix::*;
 use vttc_plan::tile::code_value;
 use zerocopy::IntoBytes;
 
-use super::errand::{self, configure, set_thread, settle};
+use super::chore::{self, configure, set_thread, settle};
 use super::wash::wash;
 use crate::Error;
 use crate::chip::{Chip, Tile, Topology};
@@ -62,7 +62,7 @@ fn run(chip: &mut dyn Chip, tile: Tile) -> Result<[[[u16; 16]; 16]; 2], Error> {
     {
         chip.write(tile, address.into(), bytes)?;
     }
-    errand::run(chip, &[tile], &[&program], NAME)?;
+    chore::run(chip, &[tile], &[&program], NAME)?;
     chip.read(tile, RESULTS.into(), results.as_mut_bytes())?;
     Ok(results)
 }

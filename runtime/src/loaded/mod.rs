@@ -1,6 +1,6 @@
 //! A plan on a chip: starting it, watching it, and holding it after each command of an eager run.
 
-mod errand;
+mod chore;
 mod joined;
 mod load;
 mod map;

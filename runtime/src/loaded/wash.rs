@@ -11,7 +11,7 @@ use vttc_isa::tile::{ALL_HELD, SEMAPHORES, SOFT_RESET, SYNC_PAGE, UNITS_HELD};
 use vttc_isa::{Asm, Reg, noc};
 use zerocopy::IntoBytes;
 
-use super::errand::{self, ADDRESS, VALUE, configure, set_thread};
+use super::chore::{self, ADDRESS, VALUE, configure, set_thread};
 use crate::Error;
 use crate::chip::{Chip, Tile};
 
@@ -56,7 +56,7 @@ fn empty_threads(chip: &mut dyn Chip, cores: &[Tile]) -> Result<(), Error> {
                 feed_zeros(asm);
             }
         };
-        let late = errand::attempt(chip, &stuck, &[&first, &end_recording, &third], ROUND_PATIENCE)?;
+        let late = chore::attempt(chip, &stuck, &[&first, &end_recording, &third], ROUND_PATIENCE)?;
         for tile in std::mem::replace(&mut stuck, late) {
             for bits in [ALL_HELD | UNITS_HELD, ALL_HELD] {
                 chip.write(tile, SOFT_RESET.into(), bits.as_bytes())?;
@@ -66,7 +66,7 @@ fn empty_threads(chip: &mut dyn Chip, cores: &[Tile]) -> Result<(), Error> {
             break;
         }
     }
-    errand::ensure_finished(cores, &stuck, NAME)
+    chore::ensure_finished(cores, &stuck, NAME)
 }
 
 fn clear_thread(asm: &mut Asm) {
@@ -95,5 +95,5 @@ pub fn wash(chip: &mut dyn Chip, cores: &[Tile]) -> Result<(), Error> {
         return Ok(());
     }
     empty_threads(chip, cores)?;
-    errand::run(chip, cores, &[&clear_core, &clear_thread, &clear_thread], NAME)
+    chore::run(chip, cores, &[&clear_core, &clear_thread, &clear_thread], NAME)
 }

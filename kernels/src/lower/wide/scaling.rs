@@ -8,8 +8,8 @@ use vttc_plan::tile::Scales;
 use super::Tile;
 use super::packer::LastHalf;
 use crate::lower::core::Core;
-use crate::lower::registers::{BITS, ONE, ZERO};
-use crate::lower::vectors::NEGATE_ADDEND;
+use crate::lower::registers::{BITS, ONE};
+use crate::lower::vectors::{self, NEGATE_ADDEND, multiplication};
 use crate::ops::product::folding::{Folding, QUAD_PACKING_CLOCKS};
 
 /// The address modes that move on to the next quad or span, and back to the first.
@@ -20,12 +20,8 @@ fn load(to: u32, row: u32) -> Tensix {
     SFPLOAD.with([to, BITS, row % 1024])
 }
 
-fn multiply(to: u32, a: u32, b: u32) -> Tensix {
-    SFPMAD.with([to, a, b, ZERO, NEGATE_ADDEND])
-}
-
 fn add(to: u32, more: u32) -> Tensix {
-    SFPMAD.with([to, to, ONE, more, 0])
+    vectors::sum(to, to, more)
 }
 
 fn emit(core: &mut Core, words: impl IntoIterator<Item = Tensix>) {
@@ -86,12 +82,12 @@ fn terms_of_a_quad(folding: &Folding, group: u32) -> Vec<Tensix> {
         code.extend([0, 1].map(|sum| SFPMULI.with([sum, to_whole.to_bits() >> 16])));
     }
     if folding.format.has_minimum() {
-        code.extend(both(2, folding.legs).into_iter().chain((0..4).map(|sum| multiply(sum, sum, 4 + sum))));
+        code.extend(both(2, folding.legs).into_iter().chain((0..4).map(|sum| multiplication(sum, sum, 4 + sum))));
         code.extend([0, 1].map(|sum| SFPMAD.with([sum, sum, ONE, 2 + sum, NEGATE_ADDEND])));
-        code.extend([load(2, folding.units_row()), multiply(0, 0, 2), multiply(1, 1, 2)]);
+        code.extend([load(2, folding.units_row()), multiplication(0, 0, 2), multiplication(1, 1, 2)]);
     } else {
-        code.extend([load(3, folding.units_row()), multiply(2, 4, 3), multiply(3, 5, 3)]);
-        code.extend([multiply(0, 2, 0), multiply(1, 3, 1)]);
+        code.extend([load(3, folding.units_row()), multiplication(2, 4, 3), multiplication(3, 5, 3)]);
+        code.extend([multiplication(0, 2, 0), multiplication(1, 3, 1)]);
     }
     code
 }
@@ -139,7 +135,7 @@ impl Round<'_> {
                 code.extend(quads.map(|quad| SFPMAD.with([sum(quad), term(quad), factor, sum(quad), 0])));
                 continue;
             }
-            code.extend(quads.clone().map(|quad| multiply(term(quad), term(quad), factor)));
+            code.extend(quads.clone().map(|quad| multiplication(term(quad), term(quad), factor)));
             code.extend(quads.filter(|_| !is_first).map(|quad| add(sum(quad), term(quad))));
         }
         code
@@ -161,7 +157,7 @@ impl Round<'_> {
         let (units, quads) = (self.tile.folding.units_row() + self.first_row, 0..self.quads);
         emit(core, (self.quads..self.sums()).map(|minima| add(minima - self.quads, minima)));
         emit(core, quads.clone().map(|quad| load(self.sums() + quad, units + 4 * quad)));
-        emit(core, quads.map(|quad| multiply(quad, quad, self.sums() + quad)));
+        emit(core, quads.map(|quad| multiplication(quad, quad, self.sums() + quad)));
     }
 }
 

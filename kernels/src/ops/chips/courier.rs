@@ -47,7 +47,7 @@ impl<'b> Courier<'b> {
 
     /// Starts copying its own next message to a box. That must have landed, and be whole lines of 64 bytes.
     pub fn stage(&self, bytes: Scalar<'b>) {
-        self.copy(Kind::Write, OUT, self.flag_of(self.b.load(SERIAL) + 1u32, OUT + BOXES), self.own, bytes);
+        self.fill_box(self.own, bytes);
     }
 
     /// Sends the message that is staged. `shares_link` is 0 unless other couriers take turns on the link in this exchange.
@@ -60,7 +60,7 @@ impl<'b> Courier<'b> {
             b.when(hop.equals(self.chips - 2), hooks.restage);
             self.wait(Message);
             b.when(hop.less(self.chips - 2), || {
-                self.copy(Kind::Write, OUT, self.flag_of(b.load(SERIAL) + 1u32, OUT + BOXES), self.other, bytes);
+                self.fill_box(self.other, bytes);
                 self.send(bytes, shares_link);
             });
             (hooks.take)((b.peek(CHIP, 0u32) - hop - 1u32) % self.chips);
@@ -120,20 +120,31 @@ impl<'b> Courier<'b> {
         });
     }
 
-    /// The message's bytes are on their way to its box.
+    /// An Ethernet tile's box is not yet the next chip's, so it can have its flag at once.
+    fn fill_box(&self, from: u32, bytes: Scalar<'b>) {
+        let (b, serial) = (self.b, self.b.load(SERIAL) + 1u32);
+        let flag = self.flag_of(serial, OUT + BOXES);
+        b.store(self.flag, serial);
+        self.copy(Kind::Write, OUT, flag, from, bytes);
+        b.when(b.load(BY_ETHERNET).differs(0u32), || self.write_flag(flag));
+    }
+
+    fn write_flag(&self, flag: Scalar<'b>) {
+        self.request((Message, Kind::Write), OUT, flag, self.flag, ATOMIC_BYTES);
+    }
+
+    /// The message is on its way to its box.
     fn send(&self, bytes: Scalar<'b>, shares_link: Scalar<'b>) {
         let b = self.b;
-        let serial = b.load(SERIAL) + 1u32;
-        b.store(SERIAL, serial);
-        b.store(self.flag, serial);
-        let flag = self.current_flag(OUT + BOXES);
+        b.store(SERIAL, b.load(SERIAL) + 1u32);
         b.when(b.load(BY_ETHERNET).equals(0u32), || {
+            let flag = self.current_flag(OUT + BOXES);
             // The PCIe tile acknowledges a write before it has landed, but a read comes after it.
             self.wait(Message);
             self.request((Message, Kind::Read), OUT, flag - FLAG_BYTES, self.answers, 4u32);
             self.wait(Message);
+            self.write_flag(flag);
         });
-        self.request((Message, Kind::Write), OUT, flag, self.flag, ATOMIC_BYTES);
         b.when(b.load(BY_ETHERNET).differs(0u32), || self.transmit(bytes, shares_link));
     }
 
@@ -174,7 +185,7 @@ impl<'b> Courier<'b> {
         self.poll(Message, IN, flag, u32::MAX, b.load(SERIAL));
         // Nothing promises that a link's packets reach L1 in their order.
         b.when(b.load(COUNTS_WRITES).differs(0u32), || {
-            self.poll(Message, IN, ethernet::UNFINISHED_WRITES.scalar(b), u32::MAX, 0u32);
+            self.poll(Queue, IN, ethernet::UNFINISHED_WRITES.scalar(b), u32::MAX, 0u32);
         });
         // The last message may still be on its way to the result, and the next one must land before it is sent.
         b.wait();

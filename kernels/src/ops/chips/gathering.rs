@@ -1,8 +1,8 @@
 //! The exchange that gives every chip the whole of some rows. An item is a core.
 //!
 //! The records of x are cut into messages, which the couriers take in turn. Each gathers its message from the cores, sends it
-//! round, and scatters those of the other chips to the result. TRISC2 does the gathering and the scattering, so that neither holds up
-//! the link. Meanwhile the other cores copy the chip's own share.
+//! round, and scatters those of the other chips to the result. TRISC2 does the scattering, so that it does not hold up the link.
+//! Meanwhile the other cores copy the chip's own share.
 
 use std::mem::offset_of;
 
@@ -24,7 +24,7 @@ const BLOCK: u32 = TILE_COLUMNS as u32;
 /// alone on its link waits for each leg.
 const HOP_CLOCKS: f64 = 3000.0;
 const LONE_CLOCKS_PER_KIB: f64 = 75.0;
-const CREW_CLOCKS_PER_KIB: f64 = 25.0;
+const CREW_CLOCKS_PER_KIB: f64 = 23.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AllGather {
@@ -193,7 +193,7 @@ impl AllGather {
                 let bytes = count * self.record_bytes();
                 message.increase(couriers);
                 let hooks = Hooks {
-                    refill: &|| b.when(message.less(messages), || b.errand(|| gather(extent(message)))),
+                    refill: &|| b.when(message.less(messages), || gather(extent(message))),
                     restage: &|| b.when(message.less(messages), stage),
                     take: &|chip| {
                         b.errand(|| self.scatter(b, chip, first, [courier.other.scalar(b), bytes + courier.other]))

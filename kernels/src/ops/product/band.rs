@@ -41,12 +41,37 @@ fn prepare_relay(b: &Builder, relay: Relay) {
     b.add(Statement::PrepareRelay(face));
 }
 
-fn argument(b: &Builder, index: u8) -> Scalar<'_> {
+pub(super) fn argument(b: &Builder, index: u8) -> Scalar<'_> {
     b.yielding(|to| Statement::Argument { to, index })
 }
 
-fn own_argument(b: &Builder, which: Argument) -> Scalar<'_> {
+pub(super) fn own_argument(b: &Builder, which: Argument) -> Scalar<'_> {
     argument(b, b.operand_count() + which as u8)
+}
+
+/// An item's place in a row of the result, its first tile, and how many whole ones it has.
+pub(super) fn extent<'b>(b: &'b Builder, product: &Product, item: Scalar<'b>) -> [Scalar<'b>; 3] {
+    let tiles = own_argument(b, Argument::Tiles);
+    if !product.by_tile {
+        return [item, 0u32.scalar(b), tiles];
+    }
+    let (band, tile) = item.split(tiles);
+    [tile * own_argument(b, Argument::Bands) + band, tile, 1u32.scalar(b)]
+}
+
+/// Gives `body` the address of the ring's next tile once this record of activations is there, and then gives the tile back.
+pub(super) fn with_tile<'b>(
+    b: &'b Builder,
+    product: &Product,
+    record: Scalar<'b>,
+    columns: usize,
+    body: impl FnOnce(Scalar<'b>),
+) {
+    let bytes = format(product).tile_bytes(columns) as u32;
+    assert!(bytes <= RING_SLACK, "a tile that wraps around the ring must fit its slack");
+    super::await_record(b, product, record);
+    body(b.yielding(|to| Statement::TakeTile { to, bytes }));
+    b.add(Statement::ReleaseTile { bytes });
 }
 
 pub fn define<'b>(b: &'b Builder, product: &'b Product, safe: bool) {
@@ -163,32 +188,17 @@ impl<'f, 'b> Band<'f, 'b> {
     }
 
     fn new(b: &'b Builder, product: &'b Product, item: Scalar<'b>) -> Self {
-        let (tiles, activations) = (own_argument(b, Argument::Tiles), argument(b, b.position_of(X)));
-        if !product.by_tile {
-            return Band { b, product, place: item, tiles, activations, next_tile: None };
-        }
-        let (band, tile) = item.split(tiles);
-        let activations = tile * product.activations().record_bytes() + activations;
-        Band {
-            b,
-            product,
-            place: tile * own_argument(b, Argument::Bands) + band,
-            tiles: 1u32.scalar(b),
-            activations,
-            next_tile: None,
-        }
+        let ([place, first, tiles], x) = (extent(b, product, item), argument(b, b.position_of(X)));
+        let activations = if product.by_tile { first * product.activations().record_bytes() + x } else { x };
+        Band { b, product, place, tiles, activations, next_tile: None }
     }
 
     /// Gives `body` the next tile's address, and then gives the tile back.
     pub fn take_tile(&self, columns: usize, body: impl FnOnce(Scalar<'b>)) {
-        let (b, bytes) = (self.b, format(self.product).tile_bytes(columns) as u32);
-        if let Some(next_tile) = self.next_tile {
-            return body(next_tile(bytes));
+        match self.next_tile {
+            Some(next_tile) => body(next_tile(format(self.product).tile_bytes(columns) as u32)),
+            None => with_tile(self.b, self.product, self.activations, columns, body),
         }
-        assert!(bytes <= RING_SLACK, "a tile that wraps around the ring must fit its slack");
-        super::await_record(b, self.product, self.activations);
-        body(b.yielding(|to| Statement::TakeTile { to, bytes }));
-        b.add(Statement::ReleaseTile { bytes });
     }
 
     /// Calls `after` once each tile is given back.

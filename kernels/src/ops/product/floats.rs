@@ -3,9 +3,10 @@
 
 use vttc_plan::activations::OCTET;
 
+use super::band::{self, argument, own_argument};
 use super::rows::Rows;
 use super::wide::prepare::Preparer;
-use super::{Argument, Product, Split};
+use super::{Argument, Product};
 use crate::X;
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
 
@@ -16,8 +17,6 @@ pub fn tile_clocks(rows: u32) -> f64 {
 
 pub fn define(b: &Builder, product: &Product) {
     let (stored, format) = (product.stored(), product.format);
-    let argument = |index: u8| b.yielding(|to| Statement::Argument { to, index });
-    let own = |which: Argument| argument(b.operand_count() + which as u8);
     let preparer = Preparer::new(b, product);
     let quads = product.tokens.max(OCTET) as usize / 4;
     let totals = preparer.dst.part(0, 4 * quads);
@@ -26,27 +25,19 @@ pub fn define(b: &Builder, product: &Product) {
     totals.fill(0.0);
     totals.flush(totals_at);
 
-    let (place, first, count) = match product.split {
-        Split::Bands { .. } => (b.item(), 0u32.scalar(b), own(Argument::Tiles)),
-        Split::Tiles => {
-            let (band, tile) = b.item().split(own(Argument::Tiles));
-            (tile * own(Argument::Bands) + band, tile, 1u32.scalar(b))
-        }
-    };
+    let [place, first, count] = band::extent(b, &stored, b.item());
     b.await_inputs();
-    let rows = Rows::new(b, &stored, own(Argument::RowRecords));
+    let rows = Rows::new(b, &stored, own_argument(b, Argument::RowRecords));
     rows.read_addends(place, rows.all());
     let take = |index: Scalar, columns: usize| {
-        let (bytes, record_bytes) = (format.tile_bytes(columns) as u32, stored.activations().record_bytes());
         // A record of activations serves two tiles.
-        let record = index / 2u32 * record_bytes + argument(b.position_of(X));
+        let record = index / 2u32 * stored.activations().record_bytes() + argument(b, b.position_of(X));
         if product.tokens > 1 {
             b.add(Statement::Pump);
         }
-        super::await_record(b, &stored, record);
-        let tile = b.yielding(|to| Statement::TakeTile { to, bytes });
-        preparer.tile(columns, [tile, totals_at.scalar(b), record], [index % 2u32, 1u32.scalar(b)]);
-        b.add(Statement::ReleaseTile { bytes });
+        band::with_tile(b, &stored, record, columns, |tile| {
+            preparer.tile(columns, [tile, totals_at.scalar(b), record], [index % 2u32, 1u32.scalar(b)])
+        });
     };
     preparer.run(|| {
         b.each(count, |index| take(first + index, format.tile_columns()));

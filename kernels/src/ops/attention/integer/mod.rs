@@ -17,6 +17,7 @@ use std::mem::offset_of;
 
 use vttc_ir::Attention;
 use vttc_plan::Target;
+use vttc_plan::activations::MAX_TOKENS;
 use vttc_plan::integer_attention::{BLOCK, IntegerAttend, Output, SLICE, Side};
 use vttc_plan::lane::{CELLS, Shortcut};
 use vttc_plan::mailbox::Row;
@@ -33,8 +34,9 @@ use crate::{Cost, Items, Kernel, Name, Operand, PromptStep, RESULT, Records, Row
 /// A record for each core, which its items work in. Scratch memory would be taken from every other stage too.
 pub const ROOM: Name = Name("room");
 
-/// The most room that an item takes, unless a single bundle needs more.
-const ROOM_BUDGET: usize = 480 << 10;
+/// The most room that an item takes, unless a single bundle needs more. Each party reads all blocks again, so in a wide step an item takes up to the
+/// second size, less its core's share of the queries.
+const ROOM_BUDGET: [usize; 2] = [480 << 10, 730 << 10];
 /// A larger block is not read while the one before is in use.
 const MOST_READ_AHEAD: usize = 104 << 10;
 /// The values of a head that a half of Dst has sums for.
@@ -92,9 +94,10 @@ impl Kernel for Attend {
     }
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
-        let bundles = (step.rows as usize * self.group()).div_ceil(BUNDLE) * self.op.kv_heads;
-        let blocks = step.visible(self.window()) / BLOCK as f64 + 0.5;
-        step.shared(bundles as f64 * (blocks * self.bundle_clocks() + self.edge_clocks()), self.items().count)
+        let (bundles, ways) = (self.bundles(step.rows as usize), self.ways());
+        let (blocks, own) = (step.visible(self.window()) / BLOCK as f64 + 0.5, bundles.div_ceil(ways));
+        let edges = (own * self.items_of_a_core(ways.min(bundles))) as f64 * self.edge_clocks();
+        blocks * self.block_clocks(bundles, ways.min(bundles)) + edges
     }
 
     fn define(&self, b: &Builder) {
@@ -121,6 +124,9 @@ impl Kernel for Attend {
 
 /// Fitted to the emulator: what an item takes besides its bundles.
 const ITEM_CLOCKS: f64 = 3000.0;
+/// What a party takes for each block besides them, and the bytes that DRAM gives in a clock when all ways read the same records.
+const PARTY_CLOCKS: f64 = 4000.0;
+const SHARED_READ_RATE: f64 = 290.0;
 
 impl Attend {
     /// Whether [`Merge`] must follow.
@@ -166,8 +172,31 @@ impl Attend {
         self.op.options.scale * std::f32::consts::LOG2_E
     }
 
+    /// Of a KV head.
+    fn bundles(&self, rows: usize) -> usize {
+        (rows * self.group()).div_ceil(BUNDLE)
+    }
+
+    /// Every way reads all blocks, so in a wide step fewer ways can be quicker.
     fn ways(&self) -> usize {
-        (Target::CORES as usize / self.op.kv_heads).max(1)
+        let most = (Target::CORES as usize / self.op.kv_heads).max(1);
+        let least = if self.tokens > MAX_TOKENS as usize { most.div_ceil(3) } else { most };
+        let clocks = |ways: &usize| self.block_clocks(self.bundles(self.tokens), *ways) as u64;
+        (least..=most).rev().min_by_key(clocks).expect("there is a way")
+    }
+
+    fn items_of_a_core(&self, ways: usize) -> usize {
+        (ways * self.op.kv_heads).div_ceil(self.cores)
+    }
+
+    /// The clocks of taking so many bundles of each KV head through one block.
+    fn block_clocks(&self, bundles: usize, ways: usize) -> f64 {
+        let (own, room) = (bundles.div_ceil(ways), Room::with_bundles(self, 1));
+        let parties = own.div_ceil(room.most_bundles(self));
+        let each = own as f64 * self.bundle_clocks() + parties as f64 * PARTY_CLOCKS;
+        let computing = each * self.items_of_a_core(ways) as f64;
+        let reading = (parties * ways * self.op.kv_heads * room.buffer_bytes) as f64 / SHARED_READ_RATE;
+        if room.buffers == 2 { computing.max(reading) } else { computing + reading }
     }
 
     /// The fours of a bundle's queries that can be there.
@@ -235,6 +264,23 @@ struct Room {
 
 impl Room {
     fn new(kernel: &Attend) -> Room {
+        let all = kernel.bundles(kernel.tokens);
+        if kernel.has_partials() {
+            return Room::with_bundles(kernel, all);
+        }
+        let (wanted, most) = (all.div_ceil(kernel.ways()), Room::with_bundles(kernel, 1).most_bundles(kernel));
+        Room::with_bundles(kernel, wanted.div_ceil(wanted.div_ceil(most)))
+    }
+
+    /// For a room of one bundle.
+    fn most_bundles(&self, kernel: &Attend) -> usize {
+        let [least, most] = ROOM_BUDGET;
+        let spare = most.saturating_sub(4 * kernel.width() * kernel.tokens / kernel.cores);
+        let budget = if kernel.tokens > MAX_TOKENS as usize { spare.max(least) } else { least };
+        ((budget - self.queries) / (self.bytes - self.queries)).clamp(1, 2 * row::MOST_BUNDLES)
+    }
+
+    fn with_bundles(kernel: &Attend, bundles: usize) -> Room {
         let head_dim = kernel.op.head_dim;
         let values = 2 * Side::Keys.digit_bytes(head_dim);
         let ones = values + 2 * Side::Values.digit_bytes(head_dim);
@@ -242,14 +288,6 @@ impl Room {
         let buffers = if buffer_bytes <= MOST_READ_AHEAD { 2 } else { 1 };
         let (query_bytes, sum_bytes) = (1024 * (head_dim / SLICE + 1), 4 * BUNDLE * kernel.padded_head());
         let (queries, each) = (buffers * buffer_bytes, query_bytes + sum_bytes + WEIGHT_BYTES as usize);
-        let all = (kernel.tokens * kernel.group()).div_ceil(BUNDLE);
-        let bundles = if kernel.has_partials() {
-            all
-        } else {
-            let most = ((ROOM_BUDGET - queries) / each).clamp(1, 2 * row::MOST_BUNDLES);
-            let wanted = all.div_ceil(kernel.ways());
-            wanted.div_ceil(wanted.div_ceil(most))
-        };
         let weights = queries + bundles * query_bytes;
         let (sums, bytes) = (weights + bundles * WEIGHT_BYTES as usize, queries + bundles * each);
         Room {

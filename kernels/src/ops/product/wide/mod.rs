@@ -17,7 +17,7 @@ use vttc_plan::tile::BAND_ROWS;
 use self::prepare::Preparer;
 use super::folding::Folding;
 use super::{Product, Split, WEIGHTS, addend_operand};
-use crate::builder::{Builder, IntoScalar, Scalar, Statement};
+use crate::builder::{Builder, IntoScalar, Scalar};
 pub use crate::lower::wide::Feeders;
 use crate::lower::wide::Signal;
 use crate::ops::common::quantise;
@@ -63,8 +63,7 @@ enum Argument {
 }
 
 fn argument(b: &Builder, which: Argument) -> Scalar<'_> {
-    let index = b.operand_count() + which as u8;
-    b.yielding(|to| Statement::Argument { to, index })
+    super::band::argument(b, b.operand_count() + which as u8)
 }
 
 /// What the busiest worker has to do.
@@ -216,7 +215,7 @@ impl Wide {
     }
 
     fn work<'b>(&self, b: &'b Builder, worker: Scalar<'b>, panels: Scalar<'b>) {
-        let totals = b.yielding(|to| Statement::Argument { to, index: b.position_of(TOTALS) });
+        let totals = super::band::argument(b, b.position_of(TOTALS));
         let preparer = Preparer::new(b, &self.product);
         preparer.begin();
         b.each(argument(b, Argument::Rounds), |round| {

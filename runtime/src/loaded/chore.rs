@@ -1,4 +1,4 @@
-//! An *errand* is a small program that belongs to no plan, and runs once to its end. It overwrites a little of L1.
+//! A *chore* is a small program that belongs to no plan, and runs once to its end. It overwrites a little of L1.
 
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ const DONE: u32 = 0x700;
 const PROGRAMS: u32 = 0x14_0000;
 const PROGRAM_BYTES: u32 = 0x2000;
 
-/// The registers that an errand may use.
+/// The registers that a chore may use.
 pub const ADDRESS: Reg = Reg(2);
 pub const VALUE: Reg = Reg(3);
 
@@ -108,12 +108,12 @@ pub fn attempt(
 }
 
 /// Fails if any core is `late`, and names the first by its place among the `cores`.
-pub fn ensure_finished(cores: &[Tile], late: &[Tile], errand: &str) -> Result<(), Error> {
+pub fn ensure_finished(cores: &[Tile], late: &[Tile], chore: &str) -> Result<(), Error> {
     let Some((core, tile)) = cores.iter().enumerate().find(|(_, tile)| late.contains(tile)) else { return Ok(()) };
-    Err(Error::Stuck { cores: format!("core {core} at ({}, {}) is", tile.x, tile.y), commands: errand.into() })
+    Err(Error::Stuck { cores: format!("core {core} at ({}, {}) is", tile.x, tile.y), commands: chore.into() })
 }
 
-/// As [`attempt`], for an errand that every core must finish.
+/// As [`attempt`], for a chore that every core must finish.
 pub fn run(chip: &mut dyn Chip, cores: &[Tile], bodies: &[Body], name: &str) -> Result<(), Error> {
     ensure_finished(cores, &attempt(chip, cores, bodies, PATIENCE)?, name)
 }
