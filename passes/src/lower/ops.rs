@@ -129,13 +129,26 @@ impl Lowering<'_> {
         let (operands, mut bound) = (&self.graph.operands(value), vec![(RESULT, result)]);
         bound.extend(self.inputs(&[X, rowwise::SECOND], operands));
         if kernel.needs_factors() {
-            let (name, first) = (self.part_of(value, "factors"), rowwise::NormFactor(kernel.clone()));
-            let factors = (rowwise::FACTORS, self.temporary(&name, Wish::Cores, &first, rowwise::FACTORS));
-            let x = self.input(operands[0]);
-            self.push(name, first, &[factors, (X, x)], None);
-            bound.push(factors);
+            bound.push((rowwise::FACTORS, self.norm_factors(value, &kernel)));
         }
         self.push(self.graph[value].name.clone(), kernel, &bound, completes);
+    }
+
+    /// A norm that is wanted both quantised and not has them made once.
+    fn norm_factors(&mut self, value: ValueId, norm: &rowwise::Rowwise) -> BufferId {
+        let (x, kernel) =
+            (self.graph.operands(value)[0], rowwise::NormFactor(rowwise::Rowwise { quantise: None, ..norm.clone() }));
+        if let Some((.., factors)) =
+            self.latest_factors.as_ref().filter(|(of, made_by, _)| (*of, made_by) == (x, &kernel))
+        {
+            return *factors;
+        }
+        let name = self.part_of(value, "factors");
+        let factors = self.temporary(&name, Wish::Cores, &kernel, rowwise::FACTORS);
+        self.latest_factors = Some((x, kernel.clone(), factors));
+        let bound = [(rowwise::FACTORS, factors), (X, self.input(x))];
+        self.push(name, kernel, &bound, None);
+        factors
     }
 
     fn heads(&mut self, value: ValueId, operands: &[ValueId], op: vttc_ir::Heads) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use typed_index_collections::TiVec;
 use vttc_ir::{Graph, ValueId};
 use vttc_kernels::ops::product::WEIGHTS;
+use vttc_kernels::ops::rowwise::NormFactor;
 use vttc_kernels::{Kernel, Name, Operand, RowSet, STEP};
 
 use super::buffers::Buffers;
@@ -34,6 +35,8 @@ pub(super) struct Lowering<'a> {
     pub digits: std::collections::HashMap<ValueId, BufferId>,
     pub drafting: Drafting,
     pub known_swaths: KnownSwaths,
+    /// Those of the last norm, with its operand and what made them.
+    pub latest_factors: Option<(ValueId, NormFactor, BufferId)>,
     program: &'a mut Program,
     trace: Trace,
 }
@@ -59,6 +62,7 @@ impl<'a> Lowering<'a> {
             digits: Default::default(),
             drafting: Drafting::default(),
             known_swaths: Vec::new(),
+            latest_factors: None,
             program,
             trace,
         }

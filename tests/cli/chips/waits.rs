@@ -36,19 +36,26 @@ fn every_wait_of_an_exchange_is_missed_when_it_is_gone() {
     };
     assert!(!is_reported("plan.bin"));
 
-    // All the routines are made by the same code, so the nth wait of a kind is the same one in each.
+    // The routines of one name are made by the same code, so the nth wait of a kind is the same one in each.
     let (listing, mut waits) = (sandbox.ok("dump plan.bin --after code"), BTreeMap::<_, Vec<u32>>::new());
-    for routine in listing.split("\nexchange:\n").skip(1) {
-        let code = instructions(routine.split(":\n").next().unwrap());
-        for (what, pattern) in WAITS {
-            let is_wait = |run: &&[(u32, &str)]| run.iter().zip(pattern).all(|(line, start)| line.1.starts_with(start));
-            for (number, run) in code.windows(pattern.len()).filter(is_wait).enumerate() {
-                let branches = run.iter().filter(|line| line.1.starts_with('b')).map(|line| line.0);
-                waits.entry((what, number)).or_default().extend(branches);
+    for name in ["exchange", "hand over"] {
+        for routine in listing.split(&format!("\n{name}:\n")).skip(1) {
+            let code = instructions(routine.split(":\n").next().unwrap());
+            for (what, pattern) in WAITS {
+                let is_wait =
+                    |run: &&[(u32, &str)]| run.iter().zip(pattern).all(|(line, start)| line.1.starts_with(start));
+                for (number, run) in code.windows(pattern.len()).filter(is_wait).enumerate() {
+                    let branches = run.iter().filter(|line| line.1.starts_with('b')).map(|line| line.0);
+                    waits.entry((name, what, number)).or_default().extend(branches);
+                }
             }
         }
     }
-    assert!(WAITS.iter().all(|&(what, _)| waits.contains_key(&(what, 0))), "{waits:?}");
+    assert!(WAITS.iter().all(|&(what, _)| waits.contains_key(&("exchange", what, 0))), "{waits:?}");
+    // The leader hands over alone, and what it has itself written. So no other core could be late for these.
+    let is_for_others = |what| ["the barrier", "a turn on the link", "a request to the link's queue"].contains(&what);
+    waits.retain(|&(name, what, _), _| name == "exchange" || !is_for_others(what));
+    assert!(waits.keys().any(|&(name, ..)| name == "hand over"), "{waits:?}");
     waits.retain(|_, branches| {
         change_code(&sandbox, branches, &|_| NOTHING);
         !is_reported("changed.bin")

@@ -1,12 +1,12 @@
 //! The exchange that gives every chip the whole of some rows. An item is a core.
 //!
-//! The records of x are cut into messages, which the couriers take in turn. Each gathers its message from the cores, sends it
+//! The records of x, or *pieces* of them, are put into messages, which the couriers take in turn. Each gathers its message from the cores, sends it
 //! round, and scatters those of the other chips to the result. TRISC2 does the scattering, so that it does not hold up the link.
 //! Meanwhile the other cores copy the chip's own share.
 
 use std::mem::offset_of;
 
-use vttc_plan::abi::courier as words;
+use vttc_plan::abi::{self, courier as words};
 use vttc_plan::activations::{Activations, PANEL};
 use vttc_plan::exchange::{CREW, Exchange, Form, Gathering, MAX_LINKS, MESSAGE_BYTES};
 use vttc_plan::mailbox::Row;
@@ -19,6 +19,9 @@ use crate::ops::common::quantise;
 use crate::{Cost, Items, Kernel, Operand, PromptStep, RESULT, Records, RowSet, Timing, X};
 
 const BLOCK: u32 = TILE_COLUMNS as u32;
+/// Each is whole lines of 64 bytes.
+const PANEL_PIECES: u32 = 5;
+const _: () = assert!(abi::PANEL_BYTES.div_ceil(64).is_multiple_of(PANEL_PIECES));
 
 /// Fitted to the emulator, for two links: what one hop takes, and what each KiB of a chip's share adds to it. A courier that is
 /// alone on its link waits for each leg.
@@ -83,13 +86,35 @@ impl AllGather {
         self.records(1).bytes.unwrap_or(PLANE_RECORD_BYTES)
     }
 
+    /// A link idles after each message, and whole panels would leave a tenth of one empty.
+    fn record_pieces(&self) -> u32 {
+        if matches!(self.op.form, Form::Panels(_)) { PANEL_PIECES } else { 1 }
+    }
+
+    fn piece_bytes(&self) -> u32 {
+        self.record_bytes() / self.record_pieces()
+    }
+
+    fn row_pieces(&self) -> u32 {
+        self.op.blocks()[0] * self.record_pieces()
+    }
+
+    /// The block of a row's nth piece, and where in its record that piece starts.
+    fn locate<'b>(&self, b: &'b Builder, index: Scalar<'b>) -> [Scalar<'b>; 2] {
+        if self.record_pieces() == 1 {
+            return [index, 0u32.scalar(b)];
+        }
+        let (block, piece) = index.split(self.record_pieces());
+        [block, piece * self.piece_bytes()]
+    }
+
     fn clocks(&self, rows: u32) -> f64 {
         let kib = f64::from(self.op.record_rows(rows) * self.op.blocks()[0]) * f64::from(self.record_bytes()) / 1024.0;
         let lone = kib.min(2.0 * f64::from(MESSAGE_BYTES >> 10));
         f64::from(self.chips - 1) * (HOP_CLOCKS + LONE_CLOCKS_PER_KIB * lone + CREW_CLOCKS_PER_KIB * (kib - lone))
     }
 
-    /// The records of x that this step has filled. They are counted row by row.
+    /// The pieces of x that this step has filled. They are counted row by row.
     fn pieces<'b>(&self, b: &'b Builder) -> Scalar<'b> {
         let rows = b.row_count(self.row_set);
         let rows = match self.op.form {
@@ -97,7 +122,7 @@ impl AllGather {
             Form::Panels(_) => (rows + (PANEL - 1)) / PANEL,
             Form::LookedUp => rows,
         };
-        rows * self.op.blocks()[0]
+        rows * self.row_pieces()
     }
 
     fn record<'b>(&self, row: Scalar<'b>, block: Scalar<'b>, blocks: u32) -> Scalar<'b> {
@@ -105,14 +130,15 @@ impl AllGather {
     }
 
     fn read<'b>(&self, b: &'b Builder, piece: Scalar<'b>, to: Scalar<'b>) {
-        let record = match self.op.form {
+        let (record, offset) = match self.op.form {
             Form::Panels(_) => {
-                let (row, block) = piece.split(self.op.blocks()[0]);
-                self.record(row, block, 0)
+                let (row, index) = piece.split(self.row_pieces());
+                let [block, offset] = self.locate(b, index);
+                (self.record(row, block, 0), offset)
             }
-            _ => piece,
+            _ => (piece, 0u32.scalar(b)),
         };
-        b.read(X, record, 0u32, self.record_bytes(), to);
+        b.read(X, record, offset, self.piece_bytes(), to);
     }
 
     /// As [`Gathering::column`], in units of so many values.
@@ -125,10 +151,11 @@ impl AllGather {
         (runs * self.chips + chip) * run + within
     }
 
-    /// Starts writing a block of a chip's row to its place in the result.
-    fn place<'b>(&self, b: &'b Builder, chip: Scalar<'b>, [row, block]: [Scalar<'b>; 2], from: Scalar<'b>) {
+    /// Starts writing a piece of a chip's row to its place in the result.
+    fn place<'b>(&self, b: &'b Builder, chip: Scalar<'b>, [row, piece]: [Scalar<'b>; 2], from: Scalar<'b>) {
         let (Gathering { form, share, run, width, .. }, [share_blocks, blocks]) = (self.op, self.op.blocks());
-        let write_whole = |block| b.write(RESULT, self.record(row, block, blocks), 0u32, self.record_bytes(), from);
+        let [block, offset] = self.locate(b, piece);
+        let write_whole = |block| b.write(RESULT, self.record(row, block, blocks), offset, self.piece_bytes(), from);
         if form == Form::LookedUp {
             let holder = b.row_field(row, offset_of!(Row, token)) / run % self.chips;
             return b.when(holder.equals(chip), || write_whole(block));
@@ -157,9 +184,9 @@ impl AllGather {
         b.when(piece.less(self.pieces(b).min(copiers)), || {
             b.repeat(|| {
                 self.read(b, piece, at.scalar(b));
-                let (row, block) = piece.split(self.op.blocks()[0]);
+                let (row, index) = piece.split(self.row_pieces());
                 b.wait();
-                self.place(b, b.peek(CHIP, 0u32), [row, block], at.scalar(b));
+                self.place(b, b.peek(CHIP, 0u32), [row, index], at.scalar(b));
                 b.wait();
                 piece.increase(copiers);
                 piece.less(self.pieces(b))
@@ -168,7 +195,7 @@ impl AllGather {
     }
 
     fn carry<'b>(&self, b: &'b Builder, courier: &Courier<'b>) {
-        let (most, pieces, links) = (MESSAGE_BYTES / self.record_bytes(), self.pieces(b), b.load(words::LINKS));
+        let (most, pieces, links) = (MESSAGE_BYTES / self.piece_bytes(), self.pieces(b), b.load(words::LINKS));
         // A few records go sooner if nobody waits for a turn. Either way no message is empty.
         let couriers = b.variable(links.min(pieces));
         b.when((links * most.max(CREW)).less(pieces), || couriers.set(links * b.load(words::CREW)));
@@ -182,15 +209,15 @@ impl AllGather {
                 (message * least + message.min(longer), count)
             };
             let gather = |(first, count): (Scalar<'b>, Scalar<'b>)| {
-                b.each(count, |index| self.read(b, first + index, index * self.record_bytes() + courier.own));
+                b.each(count, |index| self.read(b, first + index, index * self.piece_bytes() + courier.own));
             };
             gather(extent(message));
             b.wait();
-            let stage = || courier.stage(extent(message).1 * self.record_bytes());
+            let stage = || courier.stage(extent(message).1 * self.piece_bytes());
             stage();
             b.repeat(|| {
                 let (first, count) = extent(message);
-                let bytes = count * self.record_bytes();
+                let bytes = count * self.piece_bytes();
                 message.increase(couriers);
                 let hooks = Hooks {
                     refill: &|| b.when(message.less(messages), || gather(extent(message))),
@@ -208,17 +235,16 @@ impl AllGather {
 
     /// For a chip's message that starts with this piece, and lies between these addresses.
     fn scatter<'b>(&self, b: &'b Builder, chip: Scalar<'b>, first: Scalar<'b>, [start, end]: [Scalar<'b>; 2]) {
-        let blocks = self.op.blocks()[0];
-        let (row, block) = first.split(blocks);
-        let [row, block, from] = [row, block, start].map(|initial| b.variable(initial));
+        let (row, index) = first.split(self.row_pieces());
+        let [row, index, from] = [row, index, start].map(|initial| b.variable(initial));
         b.repeat(|| {
-            self.place(b, chip, [row, block], from);
-            block.increase(1u32);
-            b.when(block.equals(blocks), || {
-                block.set(0u32);
+            self.place(b, chip, [row, index], from);
+            index.increase(1u32);
+            b.when(index.equals(self.row_pieces()), || {
+                index.set(0u32);
                 row.increase(1u32);
             });
-            from.increase(self.record_bytes());
+            from.increase(self.piece_bytes());
             from.less(end)
         });
     }
