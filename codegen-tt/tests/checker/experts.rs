@@ -15,7 +15,7 @@ fn each_size_that_a_choice_is_cut_down_to_must_fit_its_buffer() {
     let options = Options { cores: 4, context: Context::Positions(64), ..Options::default() };
     let good = crate::compile(&config.gguf(), &options).1.unwrap().sections;
     type Corrupt = fn(&mut ExpertProduct, &mut Command);
-    let faults: [(&str, Corrupt); 9] = [
+    let faults: [(&str, Corrupt); 11] = [
         ("room for every choice", |op, _| op.mixture.experts += 1),
         ("room for every choice", |op, _| op.mixture.chosen += 1),
         ("room for every choice", |_, command| command.operands[ExpertProduct::WEIGHTS].extent.count -= 1),
@@ -24,6 +24,8 @@ fn each_size_that_a_choice_is_cut_down_to_must_fit_its_buffer() {
         ("room for every choice", |op, _| op.product.addend = vttc_plan::Addend::Vector),
         ("unknown kind", |op, _| op.mixture.experts = 0),
         ("unknown kind", |op, _| op.bands = u32::MAX),
+        ("unknown kind", |op, _| op.product.legs = u32::MAX),
+        ("unknown kind", |op, _| (op.product.tokens, op.mixture.group_size) = (96, 96)),
         ("unknown kind", |op, _| op.mixture.rows = u32::MAX),
     ];
     let early: (&str, Corrupt) = ("before they are ready", |op, _| op.starts_early = true);

@@ -3,8 +3,7 @@
 //! The chips run the same commands. So they meet at each exchange, with messages of the same sizes, if all have the same step and
 //! nothing else decides what runs. What an exchange reads and writes is then proved like any other command's.
 
-use super::flow::covers;
-use super::require;
+use super::{require, touches};
 use crate::activations::{Activations, MAX_PANELS, PANEL};
 use crate::exchange::{Exchange, Form, Gathering, MESSAGE_BYTES};
 use crate::experts::MAX_CHOSEN;
@@ -26,8 +25,8 @@ pub(super) fn lockstep(manifest: &Manifest, found: &mut Vec<String>) {
         && manifest.traces[0].phases.iter().all(|phase| phase.needs.is_none());
     require!(found, is_handed_over, "chip 0 does not hand each step to the other chips");
     let step = manifest.ports[port::STEP];
-    for set in manifest.row_sets.iter().filter(|set| set.count.buffer != step) {
-        require!(found, false, "the chips may differ on the set of rows {}", set.name);
+    for set in &manifest.row_sets {
+        require!(found, set.count.buffer == step, "the chips may differ on the set of rows {}", set.name);
     }
     for command in manifest.commands().skip(scheduling.len()) {
         let changes_it = command.operands.iter().any(|access| access.writes() && access.buffer == step);
@@ -89,14 +88,13 @@ fn has_room(manifest: &Manifest, trace: &Trace, command: &Command, op: Gathering
         Form::Panels(panels) => (Activations { tokens: panels * PANEL, digits: 1 }.record_bytes(), panels),
         _ => (PLANE_RECORD_BYTES, rows),
     };
-    let touches = |operand: usize, mode: Mode, blocks: u32| {
+    let has = |operand: usize, mode: Mode, blocks: u32| {
         command.operands.get(operand).is_some_and(|access| {
             let records = room.saturating_mul(blocks);
             let is_as_wide = access.extent.stride == blocks || access.extent.span() == records.into();
-            let has_records = manifest.buffer(access.buffer).record_bytes == record_bytes;
-            access.mode == mode && has_records && is_as_wide && covers(&mut [access.extent], Extent::leading(records))
+            is_as_wide && touches(manifest, access, mode, record_bytes as usize, Extent::leading(records))
         })
     };
     let [share, whole] = op.blocks();
-    rows <= room && touches(Gathering::X, Mode::Read, share) && touches(Gathering::RESULT, Mode::Write, whole)
+    rows <= room && has(Gathering::X, Mode::Read, share) && has(Gathering::RESULT, Mode::Write, whole)
 }

@@ -4,13 +4,11 @@
 //! [`Mixture::groups`]. So if the operands have room for those sizes, no choice leads outside them.
 
 use super::commands::MAX_ITEMS;
-use super::flow::covers;
-use super::require;
+use super::product::{RECORD_BANDS, known_format};
+use super::{require, touches};
 use crate::experts::{ExpertProduct, MAX_CHOSEN, MAX_EXPERTS, Mixture};
-use crate::tile::{BAND_ROWS, Format, PLANE_RECORD_BYTES, TILE_COLUMNS};
+use crate::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
 use crate::{Addend, Command, Extent, Home, Manifest, Mode, Phase, Trace, Work};
-
-const BANDS_IN_RECORD: u32 = (TILE_COLUMNS / BAND_ROWS) as u32;
 
 pub(super) fn check(manifest: &Manifest, trace: &Trace, command: &Command, op: ExpertProduct, found: &mut Vec<String>) {
     let (name, ExpertProduct { mixture, product, bands, .. }) = (&command.name, op);
@@ -18,40 +16,31 @@ pub(super) fn check(manifest: &Manifest, trace: &Trace, command: &Command, op: E
     let is_known = experts <= MAX_EXPERTS
         && (1..=experts.min(MAX_CHOSEN)).contains(&chosen)
         && (1..=trace.rows).contains(&rows)
-        && product.activations().is_known()
+        && !product.activations().has_panels()
+        && product.columns <= MAX_ITEMS
         && group_size == product.tokens
         && (rows == 1 || mixture.has_table())
-        && (1..=MAX_ITEMS / MAX_EXPERTS * BANDS_IN_RECORD).contains(&bands)
-        && product.row_records == bands.div_ceil(BANDS_IN_RECORD)
+        && (1..=MAX_ITEMS / MAX_EXPERTS * RECORD_BANDS).contains(&bands)
+        && product.row_records == bands.div_ceil(RECORD_BANDS)
         && !product.by_tile
         && product.addend != Addend::Plane
         && command.per_row.is_none();
     let columns = product.columns as usize;
-    let fits = |format: &&Format| {
-        (1..=MAX_ITEMS as usize).contains(&columns) && columns.is_multiple_of(format.column_multiple())
-    };
-    let Some(format) = Format::by_id(product.format).filter(fits).filter(|it| is_known && !it.is_float()) else {
+    let Some(format) = known_format(product).filter(|format| is_known && !format.is_float()) else {
         return found.push(format!("command {name} is a product of experts of an unknown kind"));
     };
 
-    let touches = |operand: usize, mode: Mode, record_bytes: u32, records: u32| {
-        command.operands.get(operand).is_some_and(|access| {
-            let has_records = manifest.buffer(access.buffer).record_bytes == record_bytes;
-            access.mode == mode && has_records && covers(&mut [access.extent], Extent::leading(records))
-        })
+    let has = |operand: usize, mode: Mode, record_bytes: u32, records: u32| {
+        let access = command.operands.get(operand);
+        access.is_some_and(|access| touches(manifest, access, mode, record_bytes as usize, Extent::leading(records)))
     };
     let activations = mixture.most_groups() * columns.div_ceil(TILE_COLUMNS) as u32;
-    let has_room = touches(ExpertProduct::WEIGHTS, Mode::Read, format.band_bytes(columns) as u32, experts * bands)
-        && touches(ExpertProduct::X, Mode::Read, product.activations().record_bytes(), activations)
-        && touches(ExpertProduct::RESULT, Mode::Write, PLANE_RECORD_BYTES, mixture.choices() * product.row_records)
-        && touches(ExpertProduct::GROUPS, Mode::Read, mixture.steering_bytes(), 1)
+    let has_room = has(ExpertProduct::WEIGHTS, Mode::Read, format.band_bytes(columns) as u32, experts * bands)
+        && has(ExpertProduct::X, Mode::Read, product.activations().record_bytes(), activations)
+        && has(ExpertProduct::RESULT, Mode::Write, PLANE_RECORD_BYTES, mixture.choices() * product.row_records)
+        && has(ExpertProduct::GROUPS, Mode::Read, mixture.steering_bytes(), 1)
         && (product.addend == Addend::None
-            || touches(
-                ExpertProduct::BIASES,
-                Mode::Read,
-                PLANE_RECORD_BYTES,
-                (experts * bands).div_ceil(BANDS_IN_RECORD),
-            ));
+            || has(ExpertProduct::BIASES, Mode::Read, PLANE_RECORD_BYTES, (experts * bands).div_ceil(RECORD_BANDS)));
     if !has_room {
         return found.push(format!("the operands of {name} do not have room for every choice of experts"));
     }

@@ -1,5 +1,7 @@
 //! Follows each trace, remembering which records of which activations are intact.
 
+use std::ptr;
+
 use super::memory::{Space, Span, spans};
 use super::require;
 use crate::integer_attention::{IntegerAttend, Output};
@@ -107,26 +109,31 @@ impl Flow<'_> {
         }
     }
 
-    /// Attention may put each head's result where it read that head's query.
-    fn attends_in_place(&self, command: &Command, access: &Access) -> bool {
-        let Work::Lanes(program) = command.work else { return false };
-        let shortcut = self.manifest.programs.get(program as usize).and_then(|program| program.shortcut.as_ref());
-        let is_whole =
-            matches!(shortcut, Some(Shortcut::IntegerAttend(IntegerAttend { output: Output::Whole { .. }, .. })));
-        let places = [IntegerAttend::OUTPUT, IntegerAttend::QUERIES].map(|place| command.operands.get(place));
-        is_whole
-            && matches!(places, [Some(result), Some(queries)] if std::ptr::eq(queries, access) && result.buffer == access.buffer)
+    /// A command's result and an operand, if the command reads each part of the operand before it writes that of the result.
+    fn in_place<'c>(&self, command: &'c Command) -> Option<[&'c Access; 2]> {
+        let Work::Lanes(program) = command.work else {
+            let product = command.work.product().filter(|product| product.addend == Addend::Plane)?;
+            let operands = product.operands(&command.operands)?;
+            return Some([operands.result, operands.addend?]);
+        };
+        match self.manifest.programs[program as usize].shortcut {
+            Some(Shortcut::IntegerAttend(IntegerAttend { output: Output::Whole { .. }, .. })) => {
+                Some([IntegerAttend::OUTPUT, IntegerAttend::QUERIES].map(|place| &command.operands[place]))
+            }
+            _ => None,
+        }
     }
 
     /// Reports what else in the stage touches the memory that one of its commands writes.
     fn races(&self, stage: &[Command], writer: usize, found: &mut Vec<String>) {
         let command = &stage[writer];
+        let in_place = self.in_place(command).filter(|[result, operand]| result.buffer == operand.buffer);
         for written in command.operands.iter().filter(|access| access.writes()) {
             for other in stage {
                 for access in &other.operands {
-                    let is_own = std::ptr::eq(access, written)
-                        || is_added_in_place(command, access)
-                        || self.attends_in_place(command, access);
+                    let is_own = ptr::eq(access, written)
+                        || in_place
+                            .is_some_and(|[result, operand]| ptr::eq(result, written) && ptr::eq(operand, access));
                     let [name, other_name] = [written, access].map(|access| &self.manifest.buffer(access.buffer).name);
                     let is_safe = is_own || !self.collide(written, access);
                     require!(
@@ -140,13 +147,4 @@ impl Flow<'_> {
             }
         }
     }
-}
-
-/// A product may put each band of its result where it read that band of its addend.
-fn is_added_in_place(command: &Command, access: &Access) -> bool {
-    let Some(product) = command.work.product() else { return false };
-    let operands = product.operands(&command.operands).filter(|_| product.addend == Addend::Plane);
-    operands.is_some_and(|it| {
-        it.addend.is_some_and(|addend| std::ptr::eq(addend, access)) && it.result.buffer == access.buffer
-    })
 }

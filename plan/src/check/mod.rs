@@ -28,7 +28,7 @@ mod program;
 mod shapes;
 mod streams;
 
-use crate::{Error, Manifest, Plan, Sections, Word};
+use crate::{Access, Error, Extent, Manifest, Mode, Plan, Sections, Word};
 
 /// A hostile plan could otherwise fill memory with them.
 const MAX_VIOLATIONS: usize = 10_000;
@@ -98,6 +98,12 @@ fn is_shared(manifest: &Manifest, word: Word) -> bool {
     manifest.buffers.get(word.buffer.0 as usize).is_some_and(|buffer| {
         buffer.home == crate::Home::Everywhere && word.offset.is_multiple_of(4) && word.offset < buffer.record_bytes
     })
+}
+
+/// Whether an access has this mode, records of this size, and all those that are `wanted`.
+fn touches(manifest: &Manifest, access: &Access, mode: Mode, record_bytes: usize, wanted: Extent) -> bool {
+    let has_records = manifest.buffer(access.buffer).record_bytes as usize == record_bytes;
+    access.mode == mode && has_records && flow::covers(&mut [access.extent], wanted)
 }
 
 /// Records a violation unless the condition holds.

@@ -1,23 +1,26 @@
 //! Rules about products. Their code is not a lane program, so what it touches is worked out here.
 
 use super::commands::MAX_ITEMS;
-use super::flow::covers;
-use super::require;
+use super::{require, touches};
 use crate::activations::MAX_TOKENS;
 use crate::tile::{BAND_ROWS, Format, PLANE_RECORD_BYTES, TILE_COLUMNS};
 use crate::{Access, Addend, Command, Extent, Home, Manifest, Mode, Product, ProductOperands, Trace, WideProduct};
 
-const RECORD_BANDS: u32 = (TILE_COLUMNS / BAND_ROWS) as u32;
+pub(super) const RECORD_BANDS: u32 = (TILE_COLUMNS / BAND_ROWS) as u32;
+
+/// `None` unless every device has this product's arithmetic. It holds for products of experts too.
+pub(super) fn known_format(product: Product) -> Option<&'static Format> {
+    let format = Format::by_id(product.format)?;
+    let takes_digits =
+        if format.is_float() { product.digits == 2 } else { product.digits == 1 || product.tokens <= MAX_TOKENS };
+    let has_columns = product.columns > 0 && (product.columns as usize).is_multiple_of(format.column_multiple());
+    let has_legs = [1, 2, 4].contains(&product.legs);
+    (product.activations().is_known() && takes_digits && has_columns && has_legs).then_some(format)
+}
 
 fn format_of(manifest: &Manifest, trace: &Trace, command: &Command, product: Product) -> Option<&'static Format> {
-    let (columns, rows) = (product.columns as usize, manifest.row_set(product.rows).most.min(trace.rows));
-    let is_known = product.activations().is_known() && rows <= product.tokens && command.per_row.is_none();
-    Format::by_id(product.format).filter(|format| {
-        let takes_digits =
-            if format.is_float() { product.digits == 2 } else { product.digits == 1 || product.tokens <= MAX_TOKENS };
-        let has_columns = columns > 0 && columns.is_multiple_of(format.column_multiple());
-        is_known && takes_digits && has_columns && [1, 2, 4].contains(&product.legs)
-    })
+    let rows = manifest.row_set(product.rows).most.min(trace.rows);
+    known_format(product).filter(|_| rows <= product.tokens && command.per_row.is_none())
 }
 
 /// What a product reads and writes.
@@ -35,20 +38,16 @@ fn operands<'c>(
     (product, format): (Product, &Format),
     Touched { weights, records, rows }: Touched,
 ) -> Option<ProductOperands<'c>> {
-    let touches = |access: &Access, mode: Mode, record_bytes: usize, extent: Extent| {
-        let has_records = manifest.buffer(access.buffer).record_bytes as usize == record_bytes;
-        access.mode == mode && has_records && covers(&mut [access.extent], extent)
-    };
     let plane = |access: &Access, mode: Mode, rows: u32| {
         let extent = Extent { rows, stride: product.row_records, first: records.start, count: records.len() as u32 };
-        touches(access, mode, PLANE_RECORD_BYTES as usize, extent)
+        touches(manifest, access, mode, PLANE_RECORD_BYTES as usize, extent)
     };
     let (columns, layout) = (product.columns as usize, product.activations());
     let band_bytes = format.band_bytes(if product.by_tile { format.tile_columns() } else { columns });
     let x = Extent::leading(layout.records(columns) as u32);
     product.operands(&command.operands).filter(|operands| {
-        touches(operands.weights, Mode::Read, band_bytes, weights)
-            && touches(operands.x, Mode::Read, layout.record_bytes() as usize, x)
+        touches(manifest, operands.weights, Mode::Read, band_bytes, weights)
+            && touches(manifest, operands.x, Mode::Read, layout.record_bytes() as usize, x)
             && plane(operands.result, Mode::Write, rows)
             && operands
                 .addend
@@ -77,13 +76,11 @@ pub(super) fn check_wide(
     let [first, count] = [skipped_bands, bands].map(|bands| bands.saturating_mul(per_band).min(u32::MAX / 2));
     let weights = Extent { rows: 1, stride: first + count, first, count };
     let rows = manifest.row_set(product.rows).most.min(trace.rows);
-    // The bands that are declared must all be filled.
-    let fills_all = command.operands.iter().any(|access| access.extent == weights);
     let has_totals = command.operands.iter().filter(|access| access.writes()).count() == 2
         && command.operands.last().is_some_and(|it| it.writes() && manifest.buffer(it.buffer).home == Home::Cores);
-    let is_sound = has_totals
-        && fills_all
-        && operands(manifest, command, (product, format), Touched { weights, records, rows }).is_some();
+    let operands = operands(manifest, command, (product, format), Touched { weights, records, rows });
+    // The bands that are declared must all be filled.
+    let is_sound = has_totals && operands.is_some_and(|operands| operands.weights.extent == weights);
     require!(found, is_sound, "the operands of {name} do not have the extents that its product touches");
 }
 
