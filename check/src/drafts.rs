@@ -6,13 +6,13 @@ use vttc_codegen_tt::Drafts;
 use vttc_engine::{Dispatcher, Event, Update};
 use vttc_ir::reference::{Planes, run_given};
 use vttc_ir::{Graph, Op, ValueId};
-use vttc_plan::mailbox::{Row, Step, port};
+use vttc_plan::mailbox::{Row, port};
 use vttc_plan::tile::TILE_COLUMNS;
 use vttc_runtime::{Error, Job, Pause};
-use zerocopy::FromBytes;
 
 use crate::BAD_NOTES;
-use crate::reference::Reference;
+use crate::gate::likeliest;
+use crate::reference::{self, Reference};
 
 /// The model's reference runs again for these, so they are few.
 const PROMPTS: usize = 4;
@@ -41,17 +41,12 @@ pub struct Findings {
 
 /// The drafter's graph, if it has one.
 pub fn graph(drafts: &Drafts) -> Result<Option<Graph>> {
-    let parse = |text: &String| -> Result<Graph> {
-        let graph: Graph = text.parse()?;
-        vttc_ir::verify(&graph)?;
-        Ok(graph)
-    };
-    drafts.graph.as_ref().map(parse).transpose().context(BAD_NOTES)
+    drafts.graph.as_deref().map(reference::parse).transpose()
 }
 
 /// The likeliest token, and the log of the sum of all weights.
 fn summary(logits: &[f32]) -> (usize, f64) {
-    let best = (0..logits.len()).rev().max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap_or(0);
+    let best = likeliest(logits);
     let total: f64 = logits.iter().map(|&logit| f64::from(logit - logits[best]).exp()).sum();
     (best, f64::from(logits[best]) + total.ln())
 }
@@ -76,9 +71,7 @@ fn record(
             return Ok(());
         };
         let (step, mut logits) = (pause.read(step, 0)?, Vec::new());
-        let row = |index: u32| {
-            Some(Row::read_from_prefix(step.get(size_of::<Step>() + index as usize * size_of::<Row>()..)?).ok()?.0)
-        };
+        let row = |index: u32| Row::of_step(&step, index);
         let position = row(0).and_then(|first| row(first.sampled_row)).map_or(0, |row| row.position as usize + 1);
         for record in 0..vocabulary.div_ceil(TILE_COLUMNS) {
             logits.extend(

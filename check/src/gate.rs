@@ -133,7 +133,7 @@ impl Scored {
         let mut own_logits = std::mem::take(&mut run.logits).into_iter();
         for (&id, logits) in run.ids.iter().zip(logits) {
             let expected = log_softmax(logits);
-            let best = (0..logits.len()).rev().max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap_or(0);
+            let best = likeliest(logits);
             // If the reference has overflowed, the token cannot be checked, and so fails.
             let gap = 1000.0 * (expected[best] - expected[id as usize]);
             gaps.push(if gap.is_nan() { f64::INFINITY } else { gap });
@@ -184,6 +184,11 @@ fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
 pub fn deviation(values: impl Iterator<Item = f64> + Clone) -> f64 {
     let centre = mean(values.clone()).unwrap_or(0.0);
     mean(values.map(|value| (value - centre).powi(2))).unwrap_or(0.0).sqrt()
+}
+
+/// A tie goes to the lower id.
+pub fn likeliest(logits: &[f32]) -> usize {
+    (0..logits.len()).rev().max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap_or(0)
 }
 
 fn log_softmax(logits: &[f32]) -> Vec<f64> {

@@ -2,18 +2,18 @@
 
 mod experts;
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use vttc_codegen_tt::Notes;
-use vttc_ir::{Cut, Graph, Type, ValueId};
+use vttc_ir::{Cut, Graph, Precision, Type, ValueId};
 use vttc_kernels::CacheLayout;
 use vttc_plan::activations::{Activations, MAX_TOKENS, PANEL};
-use vttc_plan::mailbox::{Row, Step, port};
+use vttc_plan::mailbox::{Row, port};
 use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
 use vttc_plan::{BufferId, Kind, Manifest, RowSet, RowSetId};
 use vttc_runtime::{Error, Pause};
-use zerocopy::FromBytes;
 
 pub use self::experts::ExpertsForm;
 use crate::BAD_NOTES;
@@ -56,7 +56,9 @@ pub struct Probe {
     outputs: Vec<Option<Output>>,
     pub logits: ValueId,
     /// The names of the values that are routes.
-    pub routes: std::collections::HashMap<ValueId, String>,
+    pub routes: HashMap<ValueId, String>,
+    /// The values that some trace never holds whole. A wide step makes them a swath at a time, or sends them on quantised.
+    pub fleeting: HashSet<ValueId>,
 }
 
 impl Probe {
@@ -87,15 +89,11 @@ impl Probe {
                 let (form, record_bytes) = match graph[value].ty {
                     Type::Plane { .. } => (Form::Plane, PLANE_RECORD_BYTES as usize),
                     Type::Quantised { precision, .. } => {
-                        // The size of a record tells how many tokens it has room for.
-                        let (digits, bytes) = (vttc_kernels::digits(precision), buffer.record_bytes);
-                        let layouts = (1..=MAX_TOKENS).chain([trace.rows]).map(|tokens| Activations { tokens, digits });
-                        let layout = layouts.filter(|it| it.is_known()).find(|it| it.record_bytes() == bytes)?;
-                        (Form::Quantised(layout), bytes as usize)
+                        let layout = layout_of(buffer.record_bytes, precision, trace.rows)?;
+                        (Form::Quantised(layout), buffer.record_bytes as usize)
                     }
                     Type::Cache { .. } => {
-                        let most_rows = manifest.traces.iter().map(|trace| trace.rows).max()?;
-                        let mut layout = CacheLayout::of(graph, value, manifest.context, most_rows)?;
+                        let mut layout = CacheLayout::of(graph, value, manifest.context, manifest.most_rows())?;
                         layout.heads =
                             Some(width / layout.head_dim).filter(|heads| heads * layout.head_dim == width)?;
                         // Format 1 has longer pages, and no rings.
@@ -120,7 +118,8 @@ impl Probe {
         let logits = graph.logits().filter(|&logits| graph[logits].ty.width() == manifest.vocabulary_size as usize)?;
         let routes = values.into_iter().filter(|&value| matches!(graph[value].ty, Type::Route { .. }));
         let routes = routes.map(|value| (value, graph[value].name.clone())).collect();
-        Some(Probe { step: manifest.ports[port::STEP], row_sets: manifest.row_sets.clone(), outputs, logits, routes })
+        let (step, row_sets) = (manifest.ports[port::STEP], manifest.row_sets.clone());
+        Some(Probe { step, row_sets, outputs, logits, routes, fleeting: fleeting(notes, graph) })
     }
 
     /// What the command that has just finished completes.
@@ -134,13 +133,27 @@ impl Probe {
             set.rows(&pause.read(set.count.buffer, 0)?).ok_or_else(|| nonsense("its step has too many rows"))?;
         let step = pause.read(self.step, 0)?;
         let place = |(row, member): (usize, u32)| {
-            let entry = step.get(size_of::<Step>() + member as usize * size_of::<Row>()..);
-            let (Row { position, slot, state_to, .. }, _) = (entry.and_then(|bytes| Row::read_from_prefix(bytes).ok()))
-                .ok_or_else(|| nonsense("its step names a row that does not exist"))?;
+            let Row { position, slot, state_to, .. } =
+                Row::of_step(&step, member).ok_or_else(|| nonsense("its step names a row that does not exist"))?;
             Ok(Place { row, slot: slot as usize, position: position as usize, version: state_to as usize })
         };
         members.into_iter().enumerate().map(place).collect()
     }
+}
+
+fn fleeting(notes: &Notes, graph: &Graph) -> HashSet<ValueId> {
+    let tapped = notes.taps.iter().map(|taps| taps.iter().flatten().map(|tap| tap.value).collect::<HashSet<_>>());
+    // The scheduler's trace and a drafter's have no taps.
+    let tapped: Vec<_> = tapped.filter(|values| !values.is_empty()).collect();
+    let traces_with = |value: &ValueId| tapped.iter().filter(|values| values.contains(&value.index())).count();
+    graph.values().filter(|value| (1..tapped.len()).contains(&traces_with(value))).collect()
+}
+
+/// The size of a record tells how many tokens it has room for. If they come in panels, they are all of the trace's `rows`.
+fn layout_of(record_bytes: u32, precision: Precision, rows: u32) -> Option<Activations> {
+    let digits = vttc_kernels::digits(precision);
+    let mut layouts = (1..=MAX_TOKENS).chain([rows]).map(|tokens| Activations { tokens, digits });
+    layouts.find(|layout| layout.is_known() && layout.record_bytes() == record_bytes)
 }
 
 fn nonsense(what: &str) -> Error {

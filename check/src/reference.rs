@@ -18,12 +18,15 @@ pub struct Reference<'a> {
 
 /// The graph as the model gave it, and as it was scheduled.
 pub fn graphs(notes: &Notes) -> Result<[Graph; 2]> {
-    let parse = |entry: Option<&(String, String)>| -> Result<Graph> {
-        let graph: Graph = entry.context("there is no graph")?.1.parse()?;
-        vttc_ir::verify(&graph)?;
-        Ok(graph)
-    };
-    Ok([parse(notes.graphs.first()).context(BAD_NOTES)?, parse(notes.graphs.last()).context(BAD_NOTES)?])
+    let graph = |entry: Option<&(String, String)>| parse(&entry.context(BAD_NOTES)?.1);
+    Ok([graph(notes.graphs.first())?, graph(notes.graphs.last())?])
+}
+
+/// A graph of a plan's notes, which nothing has checked yet.
+pub(crate) fn parse(text: &str) -> Result<Graph> {
+    let graph: Graph = text.parse().context(BAD_NOTES)?;
+    vttc_ir::verify(&graph).context(BAD_NOTES)?;
+    Ok(graph)
 }
 
 impl Reference<'_> {

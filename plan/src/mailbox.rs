@@ -4,6 +4,8 @@
 //! device feeds the prompt, generates until it meets a stop token or the limit, and appends an [`Event`] per token.
 //! A [`Lease`] beside the request says which parts of the pool the slot may use.
 
+use std::ops::RangeInclusive;
+
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// The size of a [`Header`], a [`Request`] and an [`Event`].
@@ -142,6 +144,13 @@ pub mod needs {
 }
 
 impl Sampling {
+    /// What a device takes.
+    pub const TEMPERATURES: RangeInclusive<f32> = 0.0..=100.0;
+    pub const PROBABILITIES: RangeInclusive<f32> = 0.0..=1.0;
+    pub const REPETITION_PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
+    /// For presence and for frequency.
+    pub const PENALTIES: RangeInclusive<f32> = -100.0..=100.0;
+
     /// A set of [`needs`].
     pub fn needs(&self) -> u32 {
         let penalties = [self.repetition_penalty, self.presence_penalty, self.frequency_penalty] != [1.0, 0.0, 0.0];
@@ -231,4 +240,17 @@ pub struct Row {
     /// In entry n: the [`Request::needs`] of that row's slot.
     pub needs: u32,
     pub unused: u32,
+}
+
+impl Row {
+    /// Where the nth is in the step.
+    #[inline]
+    pub const fn offset(index: usize) -> usize {
+        size_of::<Step>() + index * size_of::<Row>()
+    }
+
+    /// `None` if the step is too short to have it.
+    pub fn of_step(step: &[u8], index: u32) -> Option<Row> {
+        Some(Row::read_from_prefix(step.get(Row::offset(index as usize)..)?).ok()?.0)
+    }
 }

@@ -1,104 +1,29 @@
 //! The host's side of generation: hand prompts over, start the device, and read tokens from its ring.
 
+mod pause;
 mod slots;
 
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use vttc_plan::mailbox::{
-    self, Candidate, Event, HISTORY_TOKENS, Header, RING_EVENTS, Request, Sampling, finish, port,
-};
+use vttc_plan::mailbox::{self, Event, HISTORY_TOKENS, Header, RING_EVENTS, Request, finish, port};
 use vttc_plan::{BufferId, CheckedPlan, Kind, Manifest, lookup};
 use zerocopy::{FromZeros, IntoBytes};
 
+pub use self::pause::{Inspector, Pause};
 use self::slots::{Slot, Standing};
 use crate::cache::{Cache, Fixed, PoolUsage};
 use crate::chip::Chip;
 use crate::host::{Host, HostOptions};
 use crate::loaded::{Joined, Loaded, Ring};
 use crate::machine::{Machine, Spot, Status};
-use crate::steering::{self, Steerer};
-use crate::{Bias, Error, Grammar, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS};
+use crate::steering::Steerer;
+use crate::{Error, Finish, Job, MAX_TOP_LOGPROBS, Token, Update};
 
 pub enum Device {
     Host(HostOptions),
     /// A card, the simulator or the emulator.
     Chip(Box<dyn Chip>),
-}
-
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Job {
-    pub prompt: Vec<u32>,
-    pub max_tokens: usize,
-    pub stop_tokens: Vec<u32>,
-    pub sampling: Sampling,
-    /// At most one for each token.
-    pub biases: Vec<Bias>,
-    pub grammar: Option<Arc<dyn Grammar>>,
-    /// Tokens that the answer must start with, so as to get their logprobs. They count in `max_tokens`, but for stop tokens
-    /// and penalties they are part of the prompt.
-    pub given: Vec<u32>,
-    /// Whether to take up from an earlier job's cache where the prompts agree. The tokens are the same either way.
-    pub reuse: bool,
-    /// How much of this prompt the next one is likely to start with, or 0 if that is not known. A model with recurrent
-    /// layers or windows keeps a copy of its state from there.
-    pub checkpoint: usize,
-    /// For benchmarks: treat this many tokens as fed, whatever the cache holds.
-    #[doc(hidden)]
-    pub skip: usize,
-    /// For benchmarks and checks: one of [`mailbox::drafting`].
-    #[doc(hidden)]
-    pub drafting: u32,
-}
-
-impl Job {
-    /// Greedy, with no stop tokens.
-    pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Job {
-        Job {
-            prompt,
-            max_tokens,
-            stop_tokens: Vec::new(),
-            sampling: Sampling::default(),
-            biases: Vec::new(),
-            grammar: None,
-            given: Vec::new(),
-            reuse: false,
-            checkpoint: 0,
-            skip: 0,
-            drafting: mailbox::drafting::ADAPTIVE,
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Token {
-    pub id: u32,
-    pub logprob: f32,
-    /// As many of the likeliest tokens as were asked for, likeliest first.
-    pub top: Vec<Candidate>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Finish {
-    StopToken,
-    MaxTokens,
-    ContextFull,
-    Cancelled,
-    /// The job's [`Grammar`] could not say which tokens may come next.
-    GrammarFailed,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Update {
-    pub slot: usize,
-    /// Absent only when the job was cancelled, or its grammar failed.
-    pub token: Option<Token>,
-    /// Set on a job's last update, after which its slot is free.
-    pub finish: Option<Finish>,
 }
 
 /// What speculative decoding has done since the plan was loaded.
@@ -109,46 +34,6 @@ pub struct DraftCounts {
     pub rounds: u64,
     pub drafted: u64,
     pub accepted: u64,
-}
-
-/// The device between two commands.
-pub struct Pause<'a> {
-    /// The command that has just finished, as an index of [`Manifest::commands`].
-    pub command: usize,
-    machine: &'a mut dyn Machine,
-    manifest: &'a Manifest,
-}
-
-/// Called after each command of an eager run.
-pub type Inspector<'a> = dyn FnMut(&mut Pause) -> Result<(), Error> + 'a;
-
-impl Pause<'_> {
-    fn spot(&self, buffer: BufferId, record: u32) -> Result<(Spot, usize), Error> {
-        let known = self.manifest.buffers.get(buffer.0 as usize).filter(|buffer| record < buffer.records);
-        let known = known.ok_or_else(|| Error::BadJob(format!("buffer {} has no record {record}", buffer.0)))?;
-        Ok((Spot { buffer, record, offset: 0 }, known.record_bytes as usize))
-    }
-
-    pub fn read(&mut self, buffer: BufferId, record: u32) -> Result<Vec<u8>, Error> {
-        self.read_chip(0, buffer, record)
-    }
-
-    /// The same from any of the plan's chips.
-    pub fn read_chip(&mut self, chip: usize, buffer: BufferId, record: u32) -> Result<Vec<u8>, Error> {
-        if chip >= self.manifest.chips as usize {
-            return Err(Error::BadJob(format!("the plan has no chip {chip}")));
-        }
-        let (spot, bytes) = self.spot(buffer, record)?;
-        let mut contents = vec![0; bytes];
-        self.machine.read_chip(chip, spot, &mut contents)?;
-        Ok(contents)
-    }
-
-    /// Overwrites the start of a record, to plant a fault.
-    pub fn write(&mut self, buffer: BufferId, record: u32, contents: &[u8]) -> Result<(), Error> {
-        let (spot, bytes) = self.spot(buffer, record)?;
-        self.machine.write(spot, &contents[..contents.len().min(bytes)])
-    }
 }
 
 pub struct Engine {
@@ -254,46 +139,21 @@ impl Engine {
 
     /// Says what is wrong with a job, without needing a device.
     pub fn validate(manifest: &Manifest, job: &Job) -> Result<(), Error> {
-        let (context, size) = (manifest.context, manifest.vocabulary_size);
-        if let Some(&token) = job.prompt.iter().find(|&&token| token >= size) {
-            return Err(Error::UnknownToken { token, size });
-        }
-        steering::validate(manifest, job)?;
-        let Sampling { temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, .. } =
-            job.sampling;
-        let rules = [
-            (job.max_tokens > 0, "at least one token must be asked for"),
-            (job.skip < job.prompt.len(), "the whole prompt cannot be skipped"),
-            (job.stop_tokens.len() <= MAX_STOP_TOKENS, "there may be at most 16 stop tokens"),
-            (job.sampling.top_logprobs as usize <= MAX_TOP_LOGPROBS, "there may be at most 20 top logprobs"),
-            ((0.0..=100.0).contains(&temperature), "the temperature must be from 0 to 100"),
-            ((0.0..=1.0).contains(&top_p), "top-p must be from 0 to 1"),
-            ((0.0..=1.0).contains(&min_p), "min-p must be from 0 to 1"),
-            ((0.01..=100.0).contains(&repetition_penalty), "the repetition penalty must be from 0.01 to 100"),
-            ((-100.0..=100.0).contains(&presence_penalty), "the presence penalty must be from -100 to 100"),
-            ((-100.0..=100.0).contains(&frequency_penalty), "the frequency penalty must be from -100 to 100"),
-        ];
-        match job.prompt.len() {
-            0 => Err(Error::EmptyPrompt),
-            tokens if tokens > context as usize => Err(Error::PromptTooLong { tokens, context }),
-            _ => {
-                rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(Error::BadJob(rule.into())))
-            }
-        }
+        job.validate(manifest)
     }
 
     /// Gives a job a free slot, and returns that. It joins the others at the next step, or once the pool has room.
     pub fn submit(&mut self, job: &Job) -> Result<usize, Error> {
         let plan = self.plan.clone();
         let manifest = plan.manifest();
-        Engine::validate(manifest, job)?;
+        job.validate(manifest)?;
         let room = manifest.context as usize + 1 - job.prompt.len();
         let mut request = Request {
             prompt_end: job.prompt.len() as u32,
             end: (job.prompt.len() + job.max_tokens.min(room)) as u32,
             stop_count: job.stop_tokens.len() as u32,
             sampling: job.sampling,
-            needs: job.sampling.needs() | steering::needs(job),
+            needs: job.needs(),
             ..Request::new_zeroed()
         };
         request.stop_tokens[..job.stop_tokens.len()].copy_from_slice(&job.stop_tokens);

@@ -9,14 +9,16 @@ pub mod chip;
 mod engine;
 mod error;
 mod host;
+mod job;
 mod loaded;
 mod machine;
 mod steering;
 
 pub use cache::PoolUsage;
-pub use engine::{Device, DraftCounts, Engine, Finish, Inspector, Job, Pause, Token, Update};
+pub use engine::{Device, DraftCounts, Engine, Inspector, Pause};
 pub use error::Error;
 pub use host::HostOptions;
+pub use job::{Finish, Job, Token, Update};
 pub use loaded::{Ring, Route, try_minus_zero};
 pub use steering::{Grammar, Masker};
 pub use vttc_plan::mailbox::{Candidate, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Sampling};

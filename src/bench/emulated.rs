@@ -42,7 +42,7 @@ pub fn emulate(
         experts: routers(manifest).next().map(|_| "drawn at random"),
         ..Figures::default()
     };
-    let widest = manifest.traces.iter().map(|trace| trace.rows).fold(1, u32::max);
+    let widest = manifest.most_rows().max(1);
     // Unless a prompt is asked for, one step is timed. A wide one holds the usual prompt whole.
     let is_prompt = |phase| phase == Phase::Prefill && (settings.prompt.is_some() || widest > MAX_TOKENS);
     let mut timelines = Vec::new();

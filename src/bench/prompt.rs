@@ -79,7 +79,7 @@ pub struct PromptTime {
 
 /// The rows that a long prompt gets in each step. A window's ring lets it go on only by whole pages.
 fn step_rows(manifest: &Manifest) -> usize {
-    let rows = manifest.traces.iter().map(|trace| trace.rows).fold(1, u32::max);
+    let rows = manifest.most_rows().max(1);
     let is_read_state =
         |access: &vttc_plan::Access| !access.writes() && manifest.buffer(access.buffer).kind == Kind::State;
     let has_rings = manifest.commands().flat_map(|command| &command.operands).any(is_read_state);

@@ -166,7 +166,10 @@ fn a_message_goes_where_the_template_looks_for_it() {
 
 #[test]
 fn the_tool_syntax_is_read_from_the_template() {
-    let syntax = |template| ChatTemplate::new(&tiny(template)).unwrap().tool_syntax();
+    let syntax = |template| {
+        let tokenizer = tiny(template);
+        ChatTemplate::new(&tokenizer).unwrap().dialect(&tokenizer).calls
+    };
     assert_eq!(syntax("Reply inside <tool_call> tags."), Some(ToolSyntax::Qwen));
     assert_eq!(syntax("<|start_header_id|>ipython"), Some(ToolSyntax::Llama3));
     assert_eq!(syntax("<tool_call>NAME<arg_key>"), Some(ToolSyntax::Glm));

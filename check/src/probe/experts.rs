@@ -7,7 +7,7 @@ use vttc_plan::tile::{PLANE_RECORD_BYTES, TILE_COLUMNS};
 use vttc_plan::{BufferId, Command, Manifest, Trace};
 use vttc_runtime::{Error, Pause};
 
-use super::nonsense;
+use super::{layout_of, nonsense};
 
 #[derive(Clone, Copy)]
 pub struct ExpertsForm {
@@ -37,9 +37,8 @@ impl ExpertsForm {
         let mut form = ExpertsForm { mixture, width: None, quantised: None, table: None };
         let Type::Chosen { precision, .. } = graph[value].ty else { return Some(form) };
         form.width = Some(width);
-        if let Some(digits) = precision.map(vttc_kernels::digits) {
-            let layouts = (1..=MAX_TOKENS).map(|tokens| Activations { tokens, digits });
-            let layout = layouts.filter(|it| it.is_known()).find(|it| it.record_bytes() == record_bytes)?;
+        if let Some(precision) = precision {
+            let layout = layout_of(record_bytes, precision, MAX_TOKENS)?;
             (form.quantised, form.mixture.group_size) = (Some(layout), layout.tokens);
         }
         if form.mixture.has_table() {

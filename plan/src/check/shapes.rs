@@ -3,7 +3,7 @@
 use super::{is_shared, require};
 use crate::activations::MAX_ROWS;
 use crate::exchange::CHIP_COUNTS;
-use crate::mailbox::{self, RECORD_BYTES, Row, Step, port};
+use crate::mailbox::{self, RECORD_BYTES, Row, port};
 use crate::{Buffer, Home, Kind, Manifest, Members, Target, lookup, steering};
 
 const MAX_SLOTS: u32 = 64;
@@ -66,8 +66,7 @@ fn shape(manifest: &Manifest, buffer: &Buffer, data_bytes: Option<u64>, found: &
 }
 
 fn ports(manifest: &Manifest, found: &mut Vec<String>) {
-    let rows = manifest.traces.iter().map(|trace| trace.rows).max().unwrap_or(0);
-    let step_bytes = (size_of::<Step>() + size_of::<Row>() * rows as usize).next_multiple_of(64) as u32;
+    let step_bytes = Row::offset(manifest.most_rows() as usize).next_multiple_of(64) as u32;
     let history = manifest.slots * mailbox::history_records(manifest.context);
     let table_bytes = (4 * manifest.slots * manifest.pages_per_slot()).next_multiple_of(64);
     let mut wanted = vec![

@@ -75,6 +75,11 @@ impl Manifest {
         self.traces.first().map_or(0, |trace| trace.commands().count())
     }
 
+    /// Of any step.
+    pub fn most_rows(&self) -> u32 {
+        self.traces.iter().map(|trace| trace.rows).max().unwrap_or(0)
+    }
+
     /// Whether slots carry recurrent state or windows, which cannot be rewound to an earlier position.
     pub fn is_recurrent(&self) -> bool {
         self.state_versions > 0

@@ -73,7 +73,7 @@ impl RowSet {
     /// The sets that the scheduler puts in the `step` buffer: all rows, and those that want logits.
     pub fn of_the_step(step: BufferId, most_rows: u32, most_samples: u32) -> Vec<RowSet> {
         let word = |offset: usize| Word { buffer: step, offset: offset as u32 };
-        let offset = (size_of::<Step>() + offset_of!(Row, sampled_row)) as u32;
+        let offset = (Row::offset(0) + offset_of!(Row, sampled_row)) as u32;
         vec![
             RowSet { name: "row".into(), most: most_rows, count: word(offset_of!(Step, rows)), members: None },
             RowSet {

@@ -9,10 +9,10 @@ use std::mem::offset_of;
 use vttc_plan::mailbox::{Lease, PAGE_POSITIONS, Request, port};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::{Engine, Finish, Update};
-use crate::Error;
+use super::Engine;
 use crate::cache::{Cache, Refusal, Wanted};
 use crate::machine::Spot;
+use crate::{Error, Finish, Update};
 
 /// A job has pages for this many positions more than the host has heard of, so that the device does not wait for it.
 const POSITIONS_AHEAD: usize = 64;
@@ -34,7 +34,7 @@ pub struct Slot {
     pub request: Request,
     /// The prompt and what has been generated.
     pub tokens: Vec<u32>,
-    /// These four are as in [`super::Job`].
+    /// These four are as in [`crate::Job`].
     pub reuse: bool,
     pub checkpoint: usize,
     pub skip: usize,

@@ -52,17 +52,13 @@ struct Item {
     end: u32,
 }
 
-fn row_field(memory: &Memory, step: &Access, row: u32, field: usize) -> Result<u32, String> {
-    memory.peek(step, (size_of::<Step>() + row as usize * size_of::<Row>() + field) as u32)
-}
-
 fn row_count(memory: &Memory, step: &Access) -> Result<u32, String> {
     Ok(memory.peek(step, offset_of!(Step, rows) as u32)?.clamp(1, MAX_ROWS))
 }
 
 /// The position after the last that a row sees.
 fn row_end(memory: &Memory, step: &Access, row: u32) -> Result<u32, String> {
-    Ok(row_field(memory, step, row, offset_of!(Row, position))?.saturating_add(1))
+    Ok(memory.row_field(step, row, offset_of!(Row, position))?.saturating_add(1))
 }
 
 /// The shortcut has items of its own: one for each way that has a block, each row and each KV head.
@@ -118,7 +114,7 @@ impl Attention {
             }
         }
 
-        let first_page = row_field(memory, step, row, offset_of!(Row, slot))?.wrapping_mul(op.pages);
+        let first_page = memory.row_field(step, row, offset_of!(Row, slot))?.wrapping_mul(op.pages);
         for first in (way as usize * block..end as usize).step_by(ways * block) {
             let number = memory.peek(pages, first_page.wrapping_add((first / page) as u32).wrapping_mul(4))? as usize;
             let record = ((number * page + first % page) / block * kv_heads + kv_head) as u32;

@@ -6,9 +6,9 @@ use vttc_plan::tile::Format;
 use zerocopy::transmute;
 
 use super::dense::DenseProduct;
-use super::integer_attention::{IntegerAttention, Job};
+use super::integer_attention::{IntegerAttention, Task};
 use super::product::{Band, Multiplier, Slice, output_of, portable};
-use super::vectors::{Arithmetic, Vector, add, lanes, mul};
+use super::vectors::{Arithmetic, Vector, add, lanes, mul, row_sum};
 
 pub type Row = [u32; 8];
 
@@ -33,8 +33,8 @@ pub trait Backend: Copy {
         product.sum_in_eights(self, floats, stored);
     }
 
-    fn attend(self, attention: &mut IntegerAttention, job: Job, items: std::ops::Range<u32>) -> Result<(), String> {
-        attention.run(Portable, job, items)
+    fn attend(self, attention: &mut IntegerAttention, task: Task, items: std::ops::Range<u32>) -> Result<(), String> {
+        attention.run(Portable, task, items)
     }
 
     /// Runs `work` as a function of its own, with this backend's instructions if it is inlined.
@@ -101,8 +101,7 @@ pub trait Backend: Copy {
 
     /// The sum of each row, in the order of [`vttc_plan::lane::functions::reduce_rows`].
     fn row_sums(self, rows: [[f32; 8]; 4]) -> [f32; 4] {
-        let add = add::<Self>;
-        rows.map(|x| add(add(add(x[0], x[4]), add(x[2], x[6])), add(add(x[1], x[5]), add(x[3], x[7]))))
+        rows.map(row_sum::<Self>)
     }
 
     #[inline(always)]

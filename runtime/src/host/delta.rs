@@ -72,8 +72,7 @@ impl Item<'_> {
     }
 
     fn field(&self, row: u32, field: usize) -> Result<u32, String> {
-        let offset = size_of::<Step>() + row as usize * size_of::<Row>() + field;
-        self.memory.peek(&self.operands[0], offset as u32)
+        self.memory.row_field(&self.operands[0], row, field)
     }
 
     /// The record and the offset of a column of a plane.

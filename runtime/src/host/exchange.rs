@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use vttc_plan::Access;
 use vttc_plan::exchange::{Exchange, Form, Gathering};
-use vttc_plan::mailbox::{Row, Step};
+use vttc_plan::mailbox::Row;
 use vttc_plan::tile::TILE_COLUMNS;
 
 use super::memory::Memory;
@@ -26,10 +26,7 @@ pub fn run(
     let (chips, [share_blocks, blocks]) = (memory.manifest().chips, op.blocks());
     let (x, result) = (&operands[Gathering::X], &operands[Gathering::RESULT]);
     for row in 0..op.record_rows(count(op.rows)?) {
-        let token = || {
-            memory
-                .peek(&operands[0], (size_of::<Step>() + offset_of!(Row, token)) as u32 + row * size_of::<Row>() as u32)
-        };
+        let token = || memory.row_field(&operands[0], row, offset_of!(Row, token));
         let holder = if op.form == Form::LookedUp { Some(token()? / op.run % chips) } else { None };
         for chip in (0..chips).filter(|&chip| holder.is_none_or(|holder| holder == chip)) {
             for block in 0..share_blocks {

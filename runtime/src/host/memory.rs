@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use vttc_plan::mailbox::Row;
 use vttc_plan::{Access, CheckedPlan, Command, Extent, Home, Manifest, Mode, Target, Word, abi};
 
 use super::arena::Arena;
@@ -155,6 +156,12 @@ impl Memory {
             if offset < record_bytes { (0, offset) } else { (offset / record_bytes, offset % record_bytes) };
         self.read(access, record, offset as usize, &mut word)?;
         Ok(u32::from_le_bytes(word))
+    }
+
+    /// A word of one of the step's rows, by its offset in a [`Row`].
+    #[inline(always)]
+    pub fn row_field(&self, step: &Access, row: u32, field: usize) -> Result<u32, String> {
+        self.peek(step, (Row::offset(row as usize) + field) as u32)
     }
 
     fn whole(&self, spot: Spot) -> Access {

@@ -12,9 +12,9 @@ mod integer_attention;
 mod lanes;
 mod matrix;
 mod memory;
-mod pool;
 mod product;
 mod rowwise;
+mod threads;
 mod vectors;
 mod words;
 mod worker;
@@ -29,7 +29,7 @@ use vttc_plan::{CheckedPlan, RowSetId, Work};
 use zerocopy::{FromZeros, IntoBytes};
 
 use self::memory::Memory;
-use self::pool::Pool;
+use self::threads::Threads;
 use crate::Error;
 use crate::machine::{Machine, Spot, Status, chips_that_need};
 
@@ -44,7 +44,7 @@ pub struct HostOptions {
 
 pub struct Host {
     memory: Arc<Memory>,
-    pool: Pool,
+    threads: Threads,
     eager: bool,
     /// The running trace, and those of its phases that have yet to start.
     trace: usize,
@@ -58,8 +58,8 @@ pub struct Host {
 impl Host {
     pub fn load(plan: Arc<CheckedPlan>, options: HostOptions) -> Result<Host, Error> {
         let memory = Arc::new(Memory::new(plan)?);
-        let pool = Pool::new(memory.clone(), options).map_err(|error| Error::Host(error.to_string()))?;
-        Ok(Host { memory, pool, eager: false, trace: 0, phases: 0..0, remaining: 0..0, silence: (0, 0) })
+        let threads = Threads::new(memory.clone(), options).map_err(|error| Error::Host(error.to_string()))?;
+        Ok(Host { memory, threads, eager: false, trace: 0, phases: 0..0, remaining: 0..0, silence: (0, 0) })
     }
 
     /// How many rows a set has now.
@@ -79,7 +79,7 @@ impl Host {
             Work::Exchange(op) => exchange::run(op, &command.operands, &self.memory, &|set| self.count(set)),
             _ => (0..self.memory.manifest().chips as usize).try_for_each(|chip| {
                 self.memory.select(chip);
-                self.pool.run(index, command.items * rows)
+                self.threads.run(index, command.items * rows)
             }),
         };
         self.memory.select(0);
@@ -150,7 +150,7 @@ impl Machine for Host {
     }
 
     fn fill_scratch(&mut self, word: u32) -> Result<(), Error> {
-        self.pool.fill_scratch(word);
+        self.threads.fill_scratch(word);
         Ok(())
     }
 

@@ -10,12 +10,12 @@ use super::attention::{self, Attention};
 use super::backend::{Backend, Portable};
 use super::delta::Delta;
 use super::dense::DenseProduct;
-use super::integer_attention::{IntegerAttention, Job};
+use super::integer_attention::{IntegerAttention, Task};
 use super::lanes::Lanes;
 use super::memory::Memory;
-use super::pool::Place;
 use super::product::{self, Experts, Multiplier, ReadAhead, terms};
 use super::rowwise::{self, Rowwise};
+use super::threads::Place;
 
 /// Handing items to another thread takes about as long as this many instructions.
 const BRIEF: usize = 1000;
@@ -100,7 +100,7 @@ impl Worker {
             Some(Shortcut::Attend(op)) => attention::live_items(op, &command.operands[0], &self.memory)?,
             Some(Shortcut::Dense(op)) => op.groups(),
             Some(Shortcut::IntegerAttend(op)) => {
-                let items = Job { op, operands: &command.operands, memory: &self.memory }.items()?;
+                let items = Task { op, operands: &command.operands, memory: &self.memory }.items()?;
                 return Ok((items, items < 2));
             }
             Some(Shortcut::Rowwise(op)) => {
@@ -145,8 +145,8 @@ impl Worker {
                         return self.attention.items(backend, op, &command.operands, memory, items);
                     }
                     Some(Shortcut::IntegerAttend(op)) => {
-                        let job = Job { op, operands: &command.operands, memory };
-                        return backend.attend(&mut self.integer_attention, job, items);
+                        let task = Task { op, operands: &command.operands, memory };
+                        return backend.attend(&mut self.integer_attention, task, items);
                     }
                     Some(Shortcut::Dense(op)) => {
                         if is_new {

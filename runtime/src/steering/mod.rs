@@ -7,8 +7,8 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
 use vttc_plan::Manifest;
-use vttc_plan::mailbox::{needs, port};
-use vttc_plan::steering::{self, MAX_BIASES, Steering};
+use vttc_plan::mailbox::port;
+use vttc_plan::steering::{self, Steering};
 use zerocopy::IntoBytes;
 
 use self::grammar::Mask;
@@ -36,33 +36,6 @@ pub struct Steerer {
     jobs: u64,
     sender: Sender<Mask>,
     masks: Receiver<Mask>,
-}
-
-pub fn validate(manifest: &Manifest, job: &Job) -> Result<(), Error> {
-    let size = manifest.vocabulary_size;
-    let mut tokens = job.given.iter().copied().chain(job.biases.iter().map(|bias| bias.token));
-    if let Some(token) = tokens.find(|&token| token >= size) {
-        return Err(Error::UnknownToken { token, size });
-    }
-    let (tokens, context) = (job.prompt.len() + job.given.len(), manifest.context);
-    let rules = [
-        (job.biases.len() <= MAX_BIASES, "there may be at most 1024 logit biases"),
-        (job.biases.iter().all(|bias| bias.amount.abs() <= 100.0), "a logit bias must be from -100 to 100"),
-        (job.given.is_empty() || job.grammar.is_none(), "a prompt's logprobs cannot go with a grammar"),
-    ];
-    match rules.into_iter().find(|(holds, _)| !holds) {
-        Some((_, rule)) => Err(Error::BadJob(rule.into())),
-        None if tokens > context as usize => Err(Error::PromptTooLong { tokens, context }),
-        None if needs(job) != 0 && !manifest.ports.contains_key(port::STEERING) => Err(Error::Unsteerable),
-        None => Ok(()),
-    }
-}
-
-/// Those that the job's [`crate::Sampling`] does not say.
-pub fn needs(job: &Job) -> u32 {
-    (u32::from(job.grammar.is_some()) * needs::MASK)
-        | (u32::from(!job.biases.is_empty()) * needs::BIASES)
-        | (u32::from(!job.given.is_empty()) * needs::GIVEN)
 }
 
 /// A field of a slot's [`Steering`].

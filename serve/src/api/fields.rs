@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -134,8 +135,8 @@ impl<'a> Fields<'a> {
         self.take(name, "true or false")
     }
 
-    fn number(&mut self, name: &str, low: f32, high: f32) -> Option<f32> {
-        self.take_if(name, &format!("a number from {low} to {high}"), |number| (low..=high).contains(number))
+    fn number(&mut self, name: &str, range: RangeInclusive<f32>) -> Option<f32> {
+        self.take_if(name, &format!("a number from {} to {}", range.start(), range.end()), |it| range.contains(it))
     }
 
     pub fn token_limit(&mut self, name: &str) -> Option<usize> {
@@ -158,15 +159,16 @@ impl<'a> Fields<'a> {
     fn sampling(&mut self) -> Sampling {
         let usual = self.defaults.sampling;
         let top_k = self.take_if("top_k", "a positive integer, or 0 or -1 for no limit", |&count: &i32| count >= -1);
-        let penalties = ["repetition_penalty", "repeat_penalty"].map(|name| self.number(name, 0.01, 100.0));
+        let penalties =
+            ["repetition_penalty", "repeat_penalty"].map(|name| self.number(name, Sampling::REPETITION_PENALTIES));
         Sampling {
-            temperature: self.number("temperature", 0.0, 2.0).unwrap_or(usual.temperature),
+            temperature: self.number("temperature", 0.0..=2.0).unwrap_or(usual.temperature),
             top_k: top_k.map_or(usual.top_k, |count| count.max(0).cast_unsigned()),
-            top_p: self.number("top_p", 0.0, 1.0).unwrap_or(usual.top_p),
-            min_p: self.number("min_p", 0.0, 1.0).unwrap_or(usual.min_p),
+            top_p: self.number("top_p", Sampling::PROBABILITIES).unwrap_or(usual.top_p),
+            min_p: self.number("min_p", Sampling::PROBABILITIES).unwrap_or(usual.min_p),
             repetition_penalty: penalties[0].or(penalties[1]).unwrap_or(usual.repetition_penalty),
-            presence_penalty: self.number("presence_penalty", -2.0, 2.0).unwrap_or(usual.presence_penalty),
-            frequency_penalty: self.number("frequency_penalty", -2.0, 2.0).unwrap_or(usual.frequency_penalty),
+            presence_penalty: self.number("presence_penalty", -2.0..=2.0).unwrap_or(usual.presence_penalty),
+            frequency_penalty: self.number("frequency_penalty", -2.0..=2.0).unwrap_or(usual.frequency_penalty),
             ..usual
         }
     }

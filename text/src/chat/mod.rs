@@ -15,7 +15,7 @@ use order::Order;
 pub use order::{Renderer, render_order};
 
 use crate::special::Specials;
-use crate::{Dialect, Error, Tokenizer, ToolSyntax};
+use crate::{Dialect, Error, Tokenizer};
 
 /// Put after a message that is to be continued, to find where the template has written its end.
 const END_MARK: &str = "VTTC-CONTINUES-HERE";
@@ -50,11 +50,6 @@ impl ChatTemplate {
     /// Whether a template compiles, which needs no tokenizer.
     pub fn check(source: &str, renderer: Renderer) -> Result<(), Error> {
         Self { source: source.into(), tool_source: None, globals: Vec::new(), renderer }.run(source, None).map(drop)
-    }
-
-    /// How this template tells the model to call tools, if it is a way that [`crate::ToolCallParser`] reads.
-    pub fn tool_syntax(&self) -> Option<ToolSyntax> {
-        ToolSyntax::of_template(self.source(true))
     }
 
     pub fn dialect(&self, tokenizer: &Tokenizer) -> Dialect {

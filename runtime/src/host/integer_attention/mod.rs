@@ -28,22 +28,21 @@ const LANES: usize = 32;
 
 /// A command, and the memory that it runs on.
 #[derive(Clone, Copy)]
-pub struct Job<'a> {
+pub struct Task<'a> {
     pub op: &'a IntegerAttend,
     pub operands: &'a [Access],
     pub memory: &'a Memory,
 }
 
-/// The positions of a job's operands.
+/// The positions of a task's operands.
 const STEP: usize = 0;
 const CACHES: [(usize, Side); 2] = [(3, Side::Keys), (4, Side::Values)];
 const PAGES: usize = 5;
 const SINKS: usize = 6;
 
-impl Job<'_> {
+impl Task<'_> {
     fn field(self, row: usize, field: usize) -> Result<usize, String> {
-        let offset = size_of::<Step>() + row * size_of::<Row>() + field;
-        Ok(self.memory.peek(&self.operands[STEP], offset as u32)? as usize)
+        Ok(self.memory.row_field(&self.operands[STEP], row as u32, field)? as usize)
     }
 
     /// The positions that a row sees.
@@ -129,23 +128,23 @@ pub struct IntegerAttention {
 
 impl IntegerAttention {
     #[inline(always)]
-    pub fn run(&mut self, words: impl Words, job: Job, items: Range<u32>) -> Result<(), String> {
-        let kv_heads = usize::from(job.op.kv_heads);
+    pub fn run(&mut self, words: impl Words, task: Task, items: Range<u32>) -> Result<(), String> {
+        let kv_heads = usize::from(task.op.kv_heads);
         for item in items.map(|item| item as usize) {
             let (part, kv_head) = (item / kv_heads, item % kv_heads);
-            let rows = match job.op.output {
+            let rows = match task.op.output {
                 Output::Whole { rows, .. } => {
-                    job.rows(rows).map(|[rows, each]| part * each..rows.min((part + 1) * each))?
+                    task.rows(rows).map(|[rows, each]| part * each..rows.min((part + 1) * each))?
                 }
                 Output::Partials { .. } => 0..1,
             };
             let mut first = rows.start;
             while first < rows.end {
-                let (slot, mut end) = (job.field(first, offset_of!(Row, slot))?, first + 1);
-                while end < rows.end && job.field(end, offset_of!(Row, slot))? == slot {
+                let (slot, mut end) = (task.field(first, offset_of!(Row, slot))?, first + 1);
+                while end < rows.end && task.field(end, offset_of!(Row, slot))? == slot {
                     end += 1;
                 }
-                self.sequence(words, job, kv_head, first..end, part)?;
+                self.sequence(words, task, kv_head, first..end, part)?;
                 first = end;
             }
         }
@@ -157,43 +156,43 @@ impl IntegerAttention {
     fn sequence(
         &mut self,
         words: impl Words,
-        job: Job,
+        task: Task,
         kv_head: usize,
         rows: Range<usize>,
         part: usize,
     ) -> Result<(), String> {
-        let (first_block, end) = (job.seen(rows.start)?.start / BLOCK, job.seen(rows.end - 1)?.end);
-        self.start(words, job, kv_head, rows.clone())?;
-        let blocks = match job.op.output {
+        let (first_block, end) = (task.seen(rows.start)?.start / BLOCK, task.seen(rows.end - 1)?.end);
+        self.start(words, task, kv_head, rows.clone())?;
+        let blocks = match task.op.output {
             Output::Whole { .. } => first_block..end.div_ceil(BLOCK),
             Output::Partials { .. } => first_block + part..first_block + part + 1,
         };
         for start in blocks.map(|block| block * BLOCK) {
             for half in (0..BLOCK / RECORD).filter(|half| start + half * RECORD < end) {
-                let record = job.record(rows.start, kv_head, start + half * RECORD)?;
+                let record = task.record(rows.start, kv_head, start + half * RECORD)?;
                 for (operand, side) in CACHES {
-                    let bytes = side.record_bytes(job.op.head_dim.into());
+                    let bytes = side.record_bytes(task.op.head_dim.into());
                     self.record.resize(self.record.len().max(bytes), 0);
-                    job.memory.read(&job.operands[operand], record, 0, &mut self.record[..bytes])?;
+                    task.memory.read(&task.operands[operand], record, 0, &mut self.record[..bytes])?;
                     self.block.take(words, side, half, &self.record[..bytes]);
                 }
             }
             for index in 0..self.bases.len() {
-                self.attend(words, job, index, start, part)?;
+                self.attend(words, task, index, start, part)?;
             }
         }
-        match job.op.output {
-            Output::Whole { sinks, .. } => self.finish(words, job, sinks),
+        match task.op.output {
+            Output::Whole { sinks, .. } => self.finish(words, task, sinks),
             Output::Partials { .. } => Ok(()),
         }
     }
 
     #[inline(always)]
-    fn start<W: Words>(&mut self, words: W, job: Job, kv_head: usize, rows: Range<usize>) -> Result<(), String> {
-        let (group, head_dim) = (usize::from(job.op.group), usize::from(job.op.head_dim));
+    fn start<W: Words>(&mut self, words: W, task: Task, kv_head: usize, rows: Range<usize>) -> Result<(), String> {
+        let (group, head_dim) = (usize::from(task.op.group), usize::from(task.op.head_dim));
         self.queries.clear();
         for row in rows {
-            let seen = job.seen(row)?;
+            let seen = task.seen(row)?;
             let heads = kv_head * group..(kv_head + 1) * group;
             self.queries.extend(heads.map(|head| Query { row, head, seen: seen.clone(), total: [0.0; 8] }));
         }
@@ -206,10 +205,15 @@ impl IntegerAttention {
         for (index, queries) in self.queries.chunks(LANES).enumerate() {
             let (floats, mut squares) = (&mut self.floats[index * LANES * head_dim..], [0f32; LANES]);
             for ((query, values), squares) in queries.iter().zip(floats.chunks_mut(head_dim)).zip(&mut squares) {
-                job.pieces(query, |record, offset, piece| {
-                    job.memory.read(&job.operands[IntegerAttend::QUERIES], record, offset, values[piece].as_mut_bytes())
+                task.pieces(query, |record, offset, piece| {
+                    task.memory.read(
+                        &task.operands[IntegerAttend::QUERIES],
+                        record,
+                        offset,
+                        values[piece].as_mut_bytes(),
+                    )
                 })?;
-                *squares = scale_query::<W::Backend>(values, f32::from_bits(job.op.query_factor));
+                *squares = scale_query::<W::Backend>(values, f32::from_bits(task.op.query_factor));
             }
             self.units.push(transmute!(query_unit(&mut Arithmetic(words.backend()), transmute!(squares), head_dim)));
         }
@@ -225,8 +229,15 @@ impl IntegerAttention {
 
     /// Takes the `index`th 32 queries through the block, which starts at this position.
     #[inline(always)]
-    fn attend<W: Words>(&mut self, words: W, job: Job, index: usize, start: usize, part: usize) -> Result<(), String> {
-        let (head_dim, first) = (usize::from(job.op.head_dim), index * LANES);
+    fn attend<W: Words>(
+        &mut self,
+        words: W,
+        task: Task,
+        index: usize,
+        start: usize,
+        part: usize,
+    ) -> Result<(), String> {
+        let (head_dim, first) = (usize::from(task.op.head_dim), index * LANES);
         let count = (self.queries.len() - first).min(LANES);
         let queries = &mut self.queries[first..first + count];
         if queries[count - 1].seen.end <= start || queries[0].seen.start >= start + BLOCK {
@@ -247,7 +258,7 @@ impl IntegerAttention {
         }
 
         let (mut olds, mut news) = ([1f32; LANES], [1f32; LANES]);
-        if let Output::Whole { .. } = job.op.output {
+        if let Output::Whole { .. } = task.op.output {
             let (unit, base, lifts) = (&mut Arithmetic(words.backend()), self.bases[index], transmute!(lifts));
             let moved = rebase(unit, base, lifts);
             (olds, news) = (transmute!(shrink(unit, base, moved)), transmute!(share(unit, lifts, moved[1])));
@@ -270,32 +281,32 @@ impl IntegerAttention {
             for (sums, more) in sums.as_chunks_mut::<16>().0.iter_mut().zip(&self.sums[lane % QUAD * head_dim / 16..]) {
                 *sums = lanes!(16, |i| join(sums[i], more.0[i] as f32));
             }
-            if let Output::Partials { records } = job.op.output {
-                let (partials, place) = (&job.operands[IntegerAttend::OUTPUT], part % Output::RECORD_BLOCKS);
+            if let Output::Partials { records } = task.op.output {
+                let (partials, place) = (&task.operands[IntegerAttend::OUTPUT], part % Output::RECORD_BLOCKS);
                 let record = query.head * records as usize + part / Output::RECORD_BLOCKS;
                 let tally: [[f32; 2]; 8] = lanes!(8, |i| [lifts[lane], totals[lane][i]]);
-                job.memory.write(
+                task.memory.write(
                     partials,
                     record as u32,
                     Output::SUMS + 4 * place * head_dim.next_multiple_of(64),
                     sums.as_bytes(),
                 )?;
-                job.memory.write(partials, record as u32, 64 * place, tally.as_bytes())?;
+                task.memory.write(partials, record as u32, 64 * place, tally.as_bytes())?;
             }
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn finish<W: Words>(&mut self, words: W, job: Job, has_sinks: bool) -> Result<(), String> {
-        let (head_dim, unit) = (usize::from(job.op.head_dim), &mut Arithmetic(words.backend()));
+    fn finish<W: Words>(&mut self, words: W, task: Task, has_sinks: bool) -> Result<(), String> {
+        let (head_dim, unit) = (usize::from(task.op.head_dim), &mut Arithmetic(words.backend()));
         let parts = self.queries.chunks(LANES).zip(self.floats.chunks_mut(LANES * head_dim)).zip(&self.bases);
         for ((queries, floats), &bases) in parts {
             let (mut totals, mut sinks): (Vector, Vector) = ([1f32.to_bits(); LANES], [0; LANES]);
             for (lane, query) in queries.iter().enumerate() {
                 totals[lane] = row_sum::<W::Backend>(query.total).to_bits();
                 if has_sinks {
-                    sinks[lane] = job.memory.peek(&job.operands[SINKS], 4 * query.head as u32)?;
+                    sinks[lane] = task.memory.peek(&task.operands[SINKS], 4 * query.head as u32)?;
                 }
             }
             if has_sinks {
@@ -307,8 +318,8 @@ impl IntegerAttention {
                 for sum in sums.iter_mut() {
                     *sum = add::<W::Backend>(mul::<W::Backend>(*sum, inverse), 0.0);
                 }
-                job.pieces(query, |record, offset, piece| {
-                    job.memory.write(&job.operands[IntegerAttend::OUTPUT], record, offset, sums[piece].as_bytes())
+                task.pieces(query, |record, offset, piece| {
+                    task.memory.write(&task.operands[IntegerAttend::OUTPUT], record, offset, sums[piece].as_bytes())
                 })?;
             }
         }

@@ -9,15 +9,13 @@ use vttc_plan::Work;
 
 use crate::host::backend::Backend;
 use crate::host::memory::Memory;
-use crate::host::pool::Place;
+use crate::host::threads::Place;
 
 pub const TRACKS: usize = 4;
 const LINE_BYTES: usize = 64;
 const WINDOW_BYTES: usize = 64 << 10;
 /// A window's first track is used up in a quarter of the time that it takes to ask for it. With this lead it is still in time.
 const LEAD_BYTES: usize = WINDOW_BYTES / 8 * 7;
-/// The lead outside the stream, beyond the next tile.
-const NEARBY_BYTES: usize = 2048;
 
 struct Share {
     command: usize,
@@ -46,6 +44,10 @@ pub struct Ahead {
 }
 
 impl Ahead {
+    /// The lead beyond a tile's end, where just what follows it is asked for: outside the stream, and for many tokens,
+    /// whose arithmetic takes longer than memory does.
+    pub const NEARBY_BYTES: usize = 2048;
+
     /// Asks for a line of each track.
     #[inline(always)]
     pub fn ask(&mut self, backend: impl Backend) {
@@ -86,7 +88,7 @@ impl ReadAhead {
     pub fn during(&mut self, tile: &[u8], asks: usize) -> Ahead {
         let address = tile.as_ptr().addr();
         let nearby = || Ahead {
-            address: address + tile.len() + NEARBY_BYTES,
+            address: address + tile.len() + Ahead::NEARBY_BYTES,
             stride: LINE_BYTES,
             step: tile.len().div_ceil(asks),
         };

@@ -98,8 +98,8 @@ impl Rowwise {
         let (x, result, mut factor) = (&operands[lane::Rowwise::X], &operands[lane::Rowwise::RESULT], 0.0);
         for item in items.clone() {
             let (row, block) = (item / records(op), item % records(op));
-            let sampled = size_of::<Step>() + row as usize * size_of::<Row>() + offset_of!(Row, sampled_row);
-            let source = if op.is_sampled { memory.peek(&operands[lane::Rowwise::STEP], sampled as u32)? } else { row };
+            let step = &operands[lane::Rowwise::STEP];
+            let source = if op.is_sampled { memory.row_field(step, row, offset_of!(Row, sampled_row))? } else { row };
             let first = source.wrapping_mul(records(op));
             if let Formula::Norm { epsilon } = op.formula
                 && (block == 0 || item == items.start)

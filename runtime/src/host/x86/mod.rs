@@ -22,7 +22,7 @@ use self::avx512::Avx512;
 use self::unsigned::Unsigned;
 use super::backend::{Backend, Row};
 use super::dense::DenseProduct;
-use super::integer_attention::{IntegerAttention, Job};
+use super::integer_attention::{IntegerAttention, Task};
 use super::product::{Band, FEW_TOKENS, Multiplier, Slice, SpanSums};
 use super::vectors::Vector;
 use super::worker::Worker;
@@ -129,8 +129,8 @@ impl Backend for Avx2 {
         unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
     }
 
-    fn attend(self, attention: &mut IntegerAttention, job: Job, items: Range<u32>) -> Result<(), String> {
-        self.attend_widest(attention, job, items)
+    fn attend(self, attention: &mut IntegerAttention, task: Task, items: Range<u32>) -> Result<(), String> {
+        self.attend_widest(attention, task, items)
     }
 
     fn float_band(self, multiplier: &mut Multiplier, format: &Format, band: &Band) {

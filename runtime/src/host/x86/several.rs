@@ -10,9 +10,9 @@ use std::arch::x86_64::*;
 use zerocopy::transmute;
 
 use super::Avx2;
-use super::tile::{PREFETCH_BYTES, now};
+use super::tile::now;
 use super::unsigned::{ROOM, Unsigned};
-use crate::host::product::{Block, Tile};
+use crate::host::product::{Ahead, Block, Tile};
 use crate::host::vectors::{lanes, unrolled};
 
 /// 32 bits for each of a band's outputs. Of weights, those are four columns as unsigned bytes, or two as words.
@@ -173,7 +173,7 @@ fn add_by<const RUN: usize, const SLICES: usize, const N: usize>(
             tokens[token].set::<RUN>(&blocks[token], low.get(N * index + token), lowest);
         }
         let ahead =
-            (tile.stored.as_ptr_range().end.wrapping_add(PREFETCH_BYTES + 64 * lines * tile.spans * index), lines);
+            (tile.stored.as_ptr_range().end.wrapping_add(Ahead::NEARBY_BYTES + 64 * lines * tile.spans * index), lines);
         let (pass, mut sums) =
             (Pass::<RUN, SLICES, N> { weights, blocks, tokens: &tokens, ahead }, [[_mm256_set1_ps(-0.0); 4]; N]);
         for leg in 0..tile.legs {

@@ -19,8 +19,6 @@ use crate::host::vectors::{lanes, unrolled};
 /// For the even and the odd outputs.
 type Pair = [__m256i; 2];
 
-/// How far ahead of their use weights are asked for, where there are many tokens.
-pub const PREFETCH_BYTES: usize = 2048;
 /// The tokens whose sums fit the registers.
 const AT_ONCE: usize = 4;
 

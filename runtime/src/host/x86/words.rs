@@ -10,7 +10,7 @@ use zerocopy::transmute;
 
 use super::Avx2;
 use super::tile::now;
-use crate::host::integer_attention::{IntegerAttention, Job};
+use crate::host::integer_attention::{IntegerAttention, Task};
 use crate::host::product::{Ahead, Band, Multiplier};
 use crate::host::vectors::{lanes, unrolled};
 use crate::host::words::{ASK_EVERY, BLOCK_LINES, Line, Pair, Rounding, Words};
@@ -27,25 +27,25 @@ impl Vnni {
 
     #[inline(never)]
     #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512vl,avx512vnni")]
-    fn run(self, attention: &mut IntegerAttention, job: Job, items: Range<u32>) -> Result<(), String> {
-        attention.run(self, job, items)
+    fn run(self, attention: &mut IntegerAttention, task: Task, items: Range<u32>) -> Result<(), String> {
+        attention.run(self, task, items)
     }
 }
 
 impl Avx2 {
     #[inline(never)]
     #[target_feature(enable = "avx2,fma")]
-    fn run_attention(self, attention: &mut IntegerAttention, job: Job, items: Range<u32>) -> Result<(), String> {
-        attention.run(self, job, items)
+    fn run_attention(self, attention: &mut IntegerAttention, task: Task, items: Range<u32>) -> Result<(), String> {
+        attention.run(self, task, items)
     }
 
-    pub(super) fn attend_widest(self, it: &mut IntegerAttention, job: Job, items: Range<u32>) -> Result<(), String> {
+    pub(super) fn attend_widest(self, it: &mut IntegerAttention, task: Task, items: Range<u32>) -> Result<(), String> {
         // SAFETY: each of the two types proves its function's features.
         unsafe {
             if let Some(vnni) = Vnni::detect(self) {
-                vnni.run(it, job, items)
+                vnni.run(it, task, items)
             } else {
-                self.run_attention(it, job, items)
+                self.run_attention(it, task, items)
             }
         }
     }

@@ -83,7 +83,7 @@ struct Board {
     failure: Mutex<Option<String>>,
 }
 
-pub struct Pool {
+pub struct Threads {
     board: Arc<Board>,
     own: Worker,
     others: Vec<JoinHandle<()>>,
@@ -134,21 +134,21 @@ fn pause(waited: u32) {
     if waited > SPINS { std::thread::yield_now() } else { std::hint::spin_loop() }
 }
 
-impl Pool {
-    pub fn new(memory: Arc<Memory>, options: HostOptions) -> std::io::Result<Pool> {
+impl Threads {
+    pub fn new(memory: Arc<Memory>, options: HostOptions) -> std::io::Result<Threads> {
         let threads = match options.threads {
             0 => std::thread::available_parallelism().map_or(1, usize::from),
             asked => asked,
         };
         let worker = |thread| Worker::new(memory.clone(), options.portable, Place { thread, threads });
         let board = Arc::new(Board { shares: (0..threads).map(|_| Default::default()).collect(), ..Board::default() });
-        let mut pool = Pool { board, own: worker(0), others: Vec::new(), order: Order::default(), expected: 0 };
+        let mut all = Threads { board, own: worker(0), others: Vec::new(), order: Order::default(), expected: 0 };
         for thread in 1..threads {
-            let (board, worker) = (pool.board.clone(), worker(thread));
-            pool.others
+            let (board, worker) = (all.board.clone(), worker(thread));
+            all.others
                 .push(std::thread::Builder::new().name("vttc-host".into()).spawn(move || board.serve(worker, thread))?);
         }
-        Ok(pool)
+        Ok(all)
     }
 
     pub fn run(&mut self, command: usize, items: u32) -> Result<(), String> {
@@ -187,7 +187,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for Threads {
     fn drop(&mut self) {
         self.board.closing.store(true, SeqCst);
         for other in self.others.drain(..) {
