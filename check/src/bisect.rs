@@ -77,6 +77,9 @@ pub struct Bisection {
     /// How far the device's logits are from the reference's, as a standard deviation in millinats.
     pub logit_shift: f64,
     pub ops: Vec<Judged>,
+    /// The ops that were judged only after the last wide step, if at all, since that hid their operands or their results.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hidden_ops: Vec<String>,
 }
 
 /// `reference` has the graph that was scheduled.
@@ -88,11 +91,15 @@ pub fn bisect(
 ) -> Result<Bisection> {
     let graph = reference.graph;
     let advance = reference.monitor.progress("bisecting", Amount::Work(reference.total_work()));
-    let mut ops = Vec::new();
+    let (mut ops, mut hidden_ops) = (Vec::new(), Vec::new());
     for value in graph.values().filter(|&value| graph[value].ty.has_rows()) {
         reference.monitor.check()?;
         let decision = decisions.iter().find(|decision| decision.name == graph[value].name);
-        ops.push(judge(reference, value, decision.map_or("f32", |decision| &decision.dtype), recording)?);
+        let in_view_from = recording.in_view_from(graph, value);
+        hidden_ops.extend((in_view_from > recording.start).then(|| graph[value].name.clone()));
+        if in_view_from < recording.tokens.len() {
+            ops.push(judge(reference, value, decision.map_or("f32", |decision| &decision.dtype), recording)?);
+        }
         advance(reference.work(value));
     }
     drop(advance);
@@ -113,12 +120,13 @@ pub fn bisect(
         None if repeated => Verdict::DiffuseDrift { contributors: kinds },
         None => Verdict::Unrepeatable,
     };
-    Ok(Bisection { verdict, positions: [recording.start, last], logit_shift: shift(logits), ops })
+    Ok(Bisection { verdict, positions: [recording.start, last], logit_shift: shift(logits), ops, hidden_ops })
 }
 
 fn judge(reference: Reference, value: ValueId, dtype: &str, recording: &Recording) -> Result<Judged> {
     let (graph, node) = (reference.graph, &reference.graph[value]);
-    let (start, width) = (recording.start.max(recording.rows[value.index()].first), node.ty.width());
+    let (start, width) =
+        (recording.in_view_from(graph, value).max(recording.rows[value.index()].first), node.ty.width());
     let found = recording.since(graph, value, start)?;
     ensure!(!found.is_empty(), "the device gave nothing for {}", node.name);
     let planes = (graph.operands(value).into_iter().enumerate())

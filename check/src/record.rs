@@ -1,5 +1,7 @@
 //! Runs a prompt again, eagerly, and keeps what each op gave on the way to one token.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, ensure};
 use vttc_engine::{Dispatcher, Monitor};
 use vttc_ir::reference::reads_history;
@@ -29,9 +31,16 @@ pub struct Recording {
     pub start: usize,
     /// For each value of the graph.
     pub rows: Vec<Rows>,
+    fleeting: HashSet<ValueId>,
 }
 
 impl Recording {
+    /// The position from which on every step held an op's operands and its result whole.
+    pub fn in_view_from(&self, graph: &Graph, value: ValueId) -> usize {
+        let fleeting = graph.operands(value).into_iter().chain([value]).filter(|it| self.fleeting.contains(it));
+        fleeting.map(|value| self.rows[value.index()].first).fold(self.start, usize::max)
+    }
+
     /// A value's rows from a position to the last.
     pub fn since(&self, graph: &Graph, value: ValueId, position: usize) -> Result<&[f32]> {
         let (rows, width) = (&self.rows[value.index()], graph[value].ty.width());
@@ -49,6 +58,8 @@ pub struct Recorder<'a> {
     /// For each value, whether an op reads all of its positions.
     whole: Vec<bool>,
     rows: Vec<Rows>,
+    /// The position after each value's last row.
+    ends: Vec<usize>,
 }
 
 impl<'a> Recorder<'a> {
@@ -63,7 +74,8 @@ impl<'a> Recorder<'a> {
             }
         }
         let positions = length.saturating_sub((MAX_VALUES / width.max(1)).max(1))..length;
-        Recorder { probe, job, positions, whole, rows: vec![Rows::default(); graph.value_count()] }
+        let (rows, ends) = (vec![Rows::default(); graph.value_count()], vec![0; graph.value_count()]);
+        Recorder { probe, job, positions, whole, rows, ends }
     }
 
     pub fn watch(&mut self, pause: &mut Pause, in_slot: &[Option<usize>]) -> Result<(), Error> {
@@ -73,8 +85,9 @@ impl<'a> Recorder<'a> {
         for place in self.probe.places(pause, &output)? {
             if in_slot.get(place.slot) == Some(&Some(self.job)) && wanted.contains(&place.position) {
                 let rows = &mut self.rows[index];
-                if rows.values.is_empty() {
-                    rows.first = place.position;
+                let follows_gap = std::mem::replace(&mut self.ends[index], place.position + 1) < place.position;
+                if rows.values.is_empty() || follows_gap && self.probe.fleeting.contains(&output.value) {
+                    *rows = Rows { first: place.position, values: Vec::new() };
                 }
                 rows.values.extend(output.read(pause, place)?);
             }
@@ -82,12 +95,16 @@ impl<'a> Recorder<'a> {
         Ok(())
     }
 
-    pub fn finish(self, run: &Run) -> Result<Recording> {
+    pub fn finish(mut self, run: &Run) -> Result<Recording> {
         let mut tokens = [&run.prompt_ids[..], &run.ids].concat();
         ensure!(tokens.len() > self.positions.end, "the device stopped early when the prompt was run again");
         tokens.truncate(self.positions.end + 1);
         let chosen = tokens.pop().expect("its length was checked");
-        Ok(Recording { tokens, chosen, start: self.positions.start, rows: self.rows })
+        let fleeting = self.probe.fleeting.clone();
+        for value in fleeting.iter().filter(|value| self.ends[value.index()] < tokens.len()) {
+            self.rows[value.index()] = Rows { first: tokens.len(), values: Vec::new() };
+        }
+        Ok(Recording { tokens, chosen, start: self.positions.start, rows: self.rows, fleeting })
     }
 }
 

@@ -1,5 +1,7 @@
 //! The findings in words.
 
+use vttc_kernels::ops::scheduler::Scheduler;
+
 use crate::bisect::{Bisection, Judged, Verdict};
 use crate::gate::{Gate, Scored};
 use crate::routing::Tally;
@@ -88,6 +90,14 @@ fn bisection(Bisected { prompt, token, bisection }: &Bisected) -> Vec<String> {
         format!("{:<34}{:<15}{:<11}{:>8}{:>10}{:>13}", "value", "op", "type", "local", "of bound", "accumulated"),
     ];
     lines.extend(bisection.ops.iter().map(op_row));
+    if let [first, ..] = &bisection.hidden_ops[..] {
+        lines.push(format!(
+            "\n{} ops, such as {first}, were not judged up to the last wide step, which does not keep their values; \
+             a prompt of up to {} tokens shows them",
+            bisection.hidden_ops.len(),
+            Scheduler::MOST_FOR_NARROW_STEPS
+        ));
+    }
     if let Verdict::DiffuseDrift { contributors } = &bisection.verdict {
         lines.push(format!("\nthe logits are off by {:.2} millinats; alone, these planes give", bisection.logit_shift));
         lines.extend(contributors.iter().map(|own| {
