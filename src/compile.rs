@@ -78,10 +78,10 @@ impl Compilation {
     /// The same with the drafts that are `asked` for.
     pub fn drafting(self, asked: &CompileOptions, monitor: &dyn Monitor) -> Result<Compilation> {
         let drafts = asked.drafts.unwrap_or(if asked.draft == Draft::Lookup { MAX_DRAFTS } else { USUAL_DRAFTS });
-        if drafts == 0 {
-            return Err(
-                vttc_codegen_tt::Error::Options(format!("the drafts must be from 1 to {MAX_DRAFTS}, not 0")).into()
-            );
+        // The compiler's own refusal would come too late: `Auto` takes any refusal to mean that there are no drafts.
+        if !(1..=MAX_DRAFTS).contains(&drafts) {
+            let problem = format!("the drafts must be from 1 to {MAX_DRAFTS}, not {drafts}");
+            return Err(vttc_codegen_tt::Error::Options(problem).into());
         }
         let options = Options { drafts, ..self.options };
         let drafter = match &asked.draft {

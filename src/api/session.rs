@@ -12,8 +12,6 @@ use crate::device;
 pub struct Session {
     pub(crate) dispatcher: Dispatcher,
     tokenizer: Tokenizer,
-    /// For jobs under a grammar in this dialect: a completion's text is then only its answer, without the reasoning.
-    pub(crate) dialect: Option<Dialect>,
 }
 
 /// What has been generated for a request.
@@ -72,7 +70,7 @@ impl Session {
         monitor: &dyn Monitor,
     ) -> anyhow::Result<Session> {
         let engine = device::load(plan, device, monitor)?;
-        Ok(Session { dispatcher: Dispatcher::new(engine), tokenizer, dialect: None })
+        Ok(Session { dispatcher: Dispatcher::new(engine), tokenizer })
     }
 
     /// Runs one request to its end.
@@ -113,21 +111,23 @@ impl Session {
     ) -> Result<Vec<Completion>, Error> {
         let jobs = Request::jobs(requests, self.dispatcher.engine().plan().manifest(), &self.tokenizer);
         let jobs = jobs.map_err(|cause| Error::new(ErrorKind::InvalidInput, cause))?;
-        let completions = self.run(&jobs, &Silent, |index, all| Ok(watch(index, &all[index])));
+        let completions = self.run(&jobs, None, &Silent, |index, all| Ok(watch(index, &all[index])));
         completions.map_err(|cause| Error::new(ErrorKind::Device, cause))
     }
 
-    /// `watch` gets the index of the completion that has changed, and all of them.
+    /// `watch` gets the index of the completion that has changed, and all of them. If the jobs are under a grammar in some
+    /// `dialect`, a completion's text is only its answer, without the reasoning.
     pub(crate) fn run(
         &mut self,
         jobs: &[Job],
+        dialect: Option<Dialect>,
         monitor: &dyn Monitor,
         mut watch: impl FnMut(usize, &[Completion]) -> anyhow::Result<ControlFlow<()>>,
     ) -> anyhow::Result<Vec<Completion>> {
         let mut completions: Vec<Completion> = jobs.iter().map(Completion::of).collect();
         let mut decoders = vec![Decoder::new(false); jobs.len()];
         let reply = |job: &Job| {
-            let mut reply = Reply::new(Vec::new(), false).after(self.dialect?, &self.tokenizer, &job.prompt);
+            let mut reply = Reply::new(Vec::new(), false).after(dialect?, &self.tokenizer, &job.prompt);
             reply.hold(&Demands::default());
             reply.separate_reasoning();
             Some(reply)

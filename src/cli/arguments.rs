@@ -2,32 +2,16 @@
 
 use std::path::PathBuf;
 
-use anyhow::ensure;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use serde_json::{Map, Value};
-use vttc_codegen_tt::{self as codegen, MAX_CONTEXT, MAX_DRAFTS, MAX_POOL, MAX_SLOTS, Options, Pool};
+use vttc_codegen_tt::{MAX_CONTEXT, MAX_DRAFTS, MAX_POOL, MAX_SLOTS};
 use vttc_engine::Monitor;
 use vttc_runtime::Route;
 use vttc_text::Conversation;
 
-use crate::compile::Compilation;
 use crate::device::{DeviceName, MAX_THREADS};
-use crate::open::Input;
 use crate::{CompileOptions, Context, Device, Draft, KvType, Precision, Target};
-
-/// What `chat` and `serve` take where it fits, unless they are told a context or a batch.
-const TALKING_CONTEXT: u32 = 32 << 10;
-
-/// A plan, or a model with the options to compile it by.
-#[derive(Args)]
-pub struct PlanArguments {
-    /// A plan, a GGUF file, a safetensors folder or hf:OWNER/REPO[/FILE|:QUANT]
-    #[arg(value_name = "PLAN|MODEL", help_heading = None)]
-    pub path: PathBuf,
-    #[command(flatten)]
-    pub options: CompileArguments,
-}
 
 #[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "Compile options")]
@@ -37,13 +21,13 @@ pub struct CompileArguments {
     target: Option<Target>,
     /// The chips that share the model [default: 1, or as many as --device names]
     #[arg(long, value_name = "N", value_parser = chips())]
-    chips: Option<u32>,
+    pub chips: Option<u32>,
     /// Positions for each sequence: a number, such as 8192 or 8k, or `max` [default: 4096, or the model's limit]
     #[arg(long, value_name = "N", value_parser = context)]
-    ctx: Option<Context>,
+    pub ctx: Option<Context>,
     /// Sequences that can run at once [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_SLOTS)))]
-    batch: Option<u32>,
+    pub batch: Option<u32>,
     /// Positions in the KV pool that all sequences share [default: --batch times --ctx]
     #[arg(long, value_name = "N", value_parser = pool)]
     pool: Option<u32>,
@@ -162,72 +146,6 @@ impl CompileArguments {
             kv: self.kv,
             precision: self.precision.unwrap_or(defaults.precision),
             minus_zero: !self.no_minus_zero,
-        }
-    }
-}
-
-impl PlanArguments {
-    /// Has a model compiled for as many chips as the device names, unless `--chips` says otherwise.
-    pub fn suit(&mut self, device: &DeviceArguments) {
-        if !vttc_plan::is_plan(&self.path) {
-            self.options.chips = self.options.chips.or(device.device.chips());
-        }
-    }
-
-    /// Of an `hf:` model it fetches only the headers. The weights come when the plan is made.
-    pub fn open(&self, monitor: &dyn Monitor) -> anyhow::Result<Input> {
-        if !vttc_plan::is_plan(&self.path) {
-            return Input::of_model(&self.path, &self.options.options(), monitor);
-        }
-        let untouched = self.options == CompileArguments::default();
-        ensure!(untouched, "{} is compiled already; compile options apply only to a model", self.path.display());
-        Input::of_plan(&self.path)
-    }
-
-    /// The same, with other defaults for a model's `--ctx` and `--batch`. The context is lowered to the model's limit.
-    pub fn open_with_defaults(&self, context: u32, slots: u32, monitor: &dyn Monitor) -> anyhow::Result<Input> {
-        if vttc_plan::is_plan(&self.path) {
-            return self.open(monitor);
-        }
-        let asked = self.options.options();
-        let (given, slots) = (asked.for_compiler(), self.options.batch.unwrap_or(slots));
-        let context = self.options.ctx.map_or(codegen::Context::AtMost(context), |_| given.context);
-        let compilation = Compilation::new(&self.path, Options { context, slots, ..given }, monitor)?;
-        Ok(Input::Model(Box::new(compilation.drafting(&asked, monitor)?)))
-    }
-
-    /// The same for conversations. A model with neither `--ctx` nor `--batch` gets a long context, and these slots.
-    pub fn open_for_talking(&self, slots: u32, monitor: &dyn Monitor) -> anyhow::Result<Input> {
-        if vttc_plan::is_plan(&self.path) || self.options.ctx.is_some() || self.options.batch.is_some() {
-            return self.open(monitor);
-        }
-        let given = self.options.options().for_compiler();
-        let pool = if given.pool == Pool::Whole { Pool::OneContext } else { given.pool };
-        let options = Options { context: codegen::Context::AtMost(TALKING_CONTEXT), slots, pool, ..given };
-        let mut compilation = Compilation::new(&self.path, options, monitor)?;
-        if slots > 1 && !compilation.compiled.notes.memory.fits() {
-            monitor.note(format_args!("{slots} slots do not fit; trying one"));
-            compilation = compilation.with_options(Options { slots: 1, ..options })?;
-        }
-        Ok(Input::Model(Box::new(compilation.drafting(&self.options.options(), monitor)?)))
-    }
-
-    /// The same for timing. A model without `--ctx` gets the usual context, or `positions` if that is more.
-    pub fn open_for_positions(&self, positions: u32, monitor: &dyn Monitor) -> anyhow::Result<Input> {
-        if vttc_plan::is_plan(&self.path) || self.options.ctx.is_some() || positions <= codegen::DEFAULT_CONTEXT {
-            return self.open(monitor);
-        }
-        let context = codegen::Context::AtMost(positions.min(MAX_CONTEXT));
-        let asked = self.options.options();
-        let compilation = Compilation::new(&self.path, Options { context, ..asked.for_compiler() }, monitor)?;
-        Ok(Input::Model(Box::new(compilation.drafting(&asked, monitor)?)))
-    }
-
-    /// What no output may replace, given the result of [`PlanArguments::open`].
-    pub fn files(&self, input: &Input) -> Vec<PathBuf> {
-        match input {
-            Input::Plan(_) => vec![self.path.clone()],
-            Input::Model(compilation) => compilation.files(),
         }
     }
 }

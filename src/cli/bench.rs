@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use vttc_engine::Monitor;
 
-use super::arguments::{DeviceArguments, PlanArguments};
+use super::arguments::DeviceArguments;
+use super::plan::{PlanArguments, Purpose};
 use crate::bench::{self, Phase, Settings};
 use crate::device::DeviceName;
 use crate::output;
@@ -43,15 +44,12 @@ pub struct Arguments {
     plan: PlanArguments,
 }
 
-pub fn run(mut arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
-    arguments.plan.suit(&arguments.device);
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let device = arguments.device.device;
     let (depth, prompt) = (arguments.depth as usize, arguments.prompt.map(|tokens| tokens as usize));
     let needed = depth + prompt.unwrap_or(0).max(bench::PREFILL_TOKENS);
-    let input = arguments
-        .plan
-        .open_for_positions(needed.try_into().unwrap_or(u32::MAX), monitor)?
-        .for_device(device, monitor)?;
+    let purpose = Purpose::Timing { positions: needed.try_into().unwrap_or(u32::MAX) };
+    let input = arguments.plan.open_for(purpose, device, monitor)?;
     let manifest = &input.sections().manifest;
     let (context, with) =
         (manifest.context, prompt.map_or(String::new(), |tokens| format!(" and a prompt of {tokens}")));

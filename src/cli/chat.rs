@@ -8,8 +8,9 @@ use vttc_engine::{Dispatcher, Ending, Event, Model, Monitor, Reply};
 use vttc_runtime::Job;
 use vttc_text::{Conversation, ReplyPart};
 
-use super::arguments::{DeviceArguments, PlanArguments, SwitchArguments};
+use super::arguments::{DeviceArguments, SwitchArguments};
 use super::keyboard::Keyboard;
+use super::plan::{PlanArguments, Purpose};
 use super::sampling::SamplingArguments;
 use super::template;
 use super::terminal::Terminal;
@@ -41,9 +42,8 @@ pub struct Arguments {
     plan: PlanArguments,
 }
 
-pub fn run(mut arguments: Arguments, terminal: &Terminal) -> Result<()> {
-    arguments.plan.suit(&arguments.device);
-    let input = arguments.plan.open_for_talking(1, terminal)?.for_device(arguments.device.device, terminal)?;
+pub fn run(arguments: Arguments, terminal: &Terminal) -> Result<()> {
+    let input = arguments.plan.open_for(Purpose::Talking { slots: 1 }, arguments.device.device, terminal)?;
     let model = template::model(input, terminal)?;
     if let Err(error) = &model.template {
         bail!("{error}");

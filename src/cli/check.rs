@@ -15,7 +15,8 @@ use vttc_ir::{Graph, Weights};
 use vttc_plan::Plan;
 use vttc_runtime::Job;
 
-use super::arguments::{DeviceArguments, PlanArguments};
+use super::arguments::DeviceArguments;
+use super::plan::{PlanArguments, Purpose};
 use super::text_files;
 use crate::open::Input;
 use crate::output;
@@ -65,13 +66,12 @@ fn band(text: &str) -> Result<f64, &'static str> {
         .ok_or("give a number of 0 or more, such as 500")
 }
 
-pub fn run(mut arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
-    arguments.plan.suit(&arguments.device);
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     if let Some(threads) = arguments.device.threads.filter(|_| arguments.against.is_some()) {
         // No device runs, so they are the reference's.
         rayon::ThreadPoolBuilder::new().num_threads(threads.into()).build_global()?;
     }
-    let input = arguments.plan.open(monitor)?.for_device(arguments.device.device, monitor)?;
+    let input = arguments.plan.open_for(Purpose::Any, arguments.device.device, monitor)?;
     let input = match (&arguments.against, &arguments.reference) {
         (None, _) => input.runnable(monitor)?,
         (Some(_), None) => input.with_weights(monitor)?,

@@ -10,6 +10,7 @@ use super::template;
 use crate::Report;
 use crate::compile::Compilation;
 use crate::open::Input;
+use crate::report::cards;
 use crate::units::gigabytes;
 
 #[derive(clap::Args)]
@@ -36,10 +37,10 @@ pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let input = Input::Model(Box::new(compilation));
     let report = Report::new(&input)?;
     monitor.note(format_args!(
-        "wrote {}: {} of a {}'s DRAM, with a context of {}",
+        "wrote {}: {} of DRAM on {}, with a context of {}",
         arguments.output.display(),
         gigabytes(report.dram_bytes()),
-        report.target_name(),
+        cards(&input.sections().manifest),
         report.context()
     ));
     Ok(())

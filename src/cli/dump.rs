@@ -9,7 +9,7 @@ use vttc_engine::Monitor;
 use vttc_plan::mailbox::port;
 use vttc_plan::{Command, Home, Manifest, Sections, Work};
 
-use super::arguments::PlanArguments;
+use super::plan::PlanArguments;
 use crate::open::Input;
 use crate::units::printable;
 

@@ -10,6 +10,7 @@ mod devices;
 mod dump;
 mod keyboard;
 mod perplexity;
+mod plan;
 mod plan_watch;
 mod quantisations;
 mod report;

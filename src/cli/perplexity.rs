@@ -10,7 +10,8 @@ use vttc_engine::{Amount, Dispatcher, Event, Monitor, Update};
 use vttc_runtime::Job;
 use vttc_text::Tokenizer;
 
-use super::arguments::{DeviceArguments, PlanArguments};
+use super::arguments::DeviceArguments;
+use super::plan::{PlanArguments, Purpose};
 use super::text_files;
 
 /// For a model. The first is `llama-perplexity`'s default.
@@ -48,11 +49,13 @@ struct Output {
     chunks: usize,
 }
 
-pub fn run(mut arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
-    arguments.plan.suit(&arguments.device);
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let text = text_files::read(&arguments.file, "text")?;
-    let input =
-        arguments.plan.open_with_defaults(CONTEXT, BATCH, monitor)?.for_device(arguments.device.device, monitor)?;
+    let input = arguments.plan.open_for(
+        Purpose::Scoring { context: CONTEXT, slots: BATCH },
+        arguments.device.device,
+        monitor,
+    )?;
     let (plan, tokenizer) = input.into_plan_and_tokenizer(monitor)?;
     let mut jobs = jobs(text.strip_suffix('\n').unwrap_or(&text), &tokenizer, plan.manifest().context as usize)?;
     jobs.truncate(arguments.chunks.map_or(usize::MAX, |count| count as usize));

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use vttc_engine::Monitor;
 
-use super::arguments::PlanArguments;
+use super::plan::PlanArguments;
 use super::quantisations::Table;
 use crate::download::NoChoiceMade;
 use crate::output;

@@ -13,7 +13,8 @@ use vttc_plan::Manifest;
 use vttc_runtime::{DraftCounts, Job, MAX_TOP_LOGPROBS};
 use vttc_text::{ChatTemplate, Conversation, Demands, Dialect, Tokenizer};
 
-use super::arguments::{DeviceArguments, PlanArguments};
+use super::arguments::DeviceArguments;
+use super::plan::{PlanArguments, Purpose};
 use super::sampling::SamplingArguments;
 use super::{template, text_files};
 use crate::{Completion, Finish, Prompt, Request, Sampling, Session, Token};
@@ -96,8 +97,7 @@ struct Stats {
     accepted: u64,
 }
 
-pub fn run(mut arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
-    arguments.plan.suit(&arguments.device);
+pub fn run(arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let texts = match (&arguments.prompt, &arguments.prompts) {
         (Some(text), _) => vec![text.as_encoded_bytes().to_vec()],
         (_, Some(path)) => text_files::read_prompts(path)?,
@@ -105,7 +105,7 @@ pub fn run(mut arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     };
     let schema = arguments.json_schema.as_deref().map(read_schema).transpose()?;
     let (plan, tokenizer) =
-        arguments.plan.open(monitor)?.for_device(arguments.device.device, monitor)?.into_plan_and_tokenizer(monitor)?;
+        arguments.plan.open_for(Purpose::Any, arguments.device.device, monitor)?.into_plan_and_tokenizer(monitor)?;
     let template = arguments.chat.then(|| template::open(&tokenizer)).transpose()?;
     let prompts = match &template {
         Some(template) => as_messages(template, &tokenizer, &texts)?,
@@ -124,9 +124,9 @@ pub fn run(mut arguments: Arguments, monitor: &dyn Monitor) -> Result<()> {
     let mut printer = Printer { shows_text: !arguments.json, context: plan.manifest().context, index: 0, bytes: 0 };
     let mut session = Session::new(plan, tokenizer, &arguments.device.chosen(), monitor)?;
     session.dispatcher.set_eager(arguments.eager);
-    session.dialect = dialect;
-    let completions = session
-        .run(&jobs, monitor, |_, completions| printer.catch_up(completions, monitor).map(ControlFlow::Continue))?;
+    let completions = session.run(&jobs, dialect, monitor, |_, completions| {
+        printer.catch_up(completions, monitor).map(ControlFlow::Continue)
+    })?;
     if arguments.json {
         let DraftCounts { rounds, drafted, accepted, .. } = session.dispatcher.engine().draft_counts();
         let stats = Stats {

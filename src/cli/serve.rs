@@ -9,7 +9,8 @@ use clap::builder::NonEmptyStringValueParser;
 use vttc_engine::{Dispatcher, Model, Monitor};
 use vttc_serve::{Defaults, Options, Reasoning, serve};
 
-use super::arguments::{DeviceArguments, PlanArguments, SwitchArguments, one_of};
+use super::arguments::{DeviceArguments, SwitchArguments, one_of};
+use super::plan::{PlanArguments, Purpose};
 use super::plan_watch::PlanWatch;
 use super::sampling::SamplingArguments;
 use super::template;
@@ -84,8 +85,7 @@ fn origin(text: &str) -> Result<String, &'static str> {
     is_known.then(|| origin.into()).ok_or("give a scheme and a host with no path, such as http://localhost:3000, or *")
 }
 
-pub fn run(mut arguments: Arguments, monitor: Arc<dyn Monitor>) -> Result<()> {
-    arguments.plan.suit(&arguments.device);
+pub fn run(arguments: Arguments, monitor: Arc<dyn Monitor>) -> Result<()> {
     let Arguments { host, device, plan, .. } = &arguments;
     ensure!(
         host.to_canonical().is_loopback() || arguments.api_key.is_some(),
@@ -95,7 +95,7 @@ pub fn run(mut arguments: Arguments, monitor: Arc<dyn Monitor>) -> Result<()> {
     let is_mapped =
         matches!(device.device, DeviceName::Host | DeviceName::PortableHost) && vttc_plan::is_plan(&plan.path);
     let watch = is_mapped.then(|| PlanWatch::new(&plan.path)).transpose()?;
-    let input = plan.open_for_talking(USUAL_SLOTS, &*monitor)?.for_device(device.device, &*monitor)?;
+    let input = plan.open_for(Purpose::Talking { slots: USUAL_SLOTS }, device.device, &*monitor)?;
     // Before the slow work, so that a port in use is reported at once.
     let address = SocketAddr::new(*host, arguments.port);
     let listener =

@@ -185,7 +185,7 @@ impl<'a> Report<'a> {
             largest_context: notes.memory.largest_context,
             context_limit: notes.context_limit,
             slots: manifest.slots,
-            rows: manifest.traces.iter().map(|trace| trace.rows).max().unwrap_or(1),
+            rows: manifest.most_rows(),
             per_slot: Slot::of(&dram, manifest.slots, on_all(speed.bytes_per_position)),
             pool: Pool::of(manifest),
             dram,
@@ -242,11 +242,6 @@ impl<'a> Report<'a> {
     pub fn to_json(&self) -> String {
         let buffers = on_each_chip(self.summary.chips, self.buffers.iter());
         serde_json::to_string(&Json { summary: &self.summary, buffers }).expect("a report is plain data")
-    }
-
-    #[cfg(feature = "cli")]
-    pub(crate) fn target_name(&self) -> &'static str {
-        self.summary.target
     }
 }
 

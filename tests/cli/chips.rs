@@ -200,7 +200,9 @@ fn a_model_that_is_too_large_is_told_how_many_chips_it_needs() {
 #[test]
 fn a_device_with_another_number_of_chips_is_refused() {
     let sandbox = Sandbox::with_model(&dense());
-    sandbox.ok("compile model.gguf -o plan --ctx 64 --cores 2 --chips 2");
+    let said =
+        String::from_utf8(sandbox.output("compile model.gguf -o plan --ctx 64 --cores 2 --chips 2").stderr).unwrap();
+    assert!(said.contains("of DRAM on 2 p150 chips"), "{said}");
     assert_refused(&sandbox.output("run plan -p a --device tt:9999"), &["compiled with --chips 2", "tt:0,1"]);
     for (options, words) in [("--chips 3", "1, 2, 4"), ("--device tt:9999,9999", "two or four different cards")] {
         let output = sandbox.output(&format!("run model.gguf -p a {options}"));

@@ -88,13 +88,15 @@ fn wrong_calls_are_errors() {
     let plan = Plan::compile(&model, &options).unwrap();
     plan.save(sandbox.path("plan.bin")).unwrap();
     options.cores = 0;
-    let mut huge = CompileOptions::default();
+    let (mut huge, mut many) = (CompileOptions::default(), CompileOptions::default());
+    many.drafts = Some(8);
     (huge.context, huge.batch) = (Context::Positions(1 << 20), 64);
     let (huge, mut session) = (Plan::compile(&model, &huge).unwrap(), session(&sandbox));
     let (stored, absent) = (sandbox.path("plan.bin"), sandbox.path("absent/file"));
     let open = || Plan::open(&stored).unwrap();
     for (error, kind, words) in [
         (Plan::compile(&model, &options).err(), ErrorKind::InvalidInput, "the cores must be from 1 to 120"),
+        (Plan::compile(&model, &many).err(), ErrorKind::InvalidInput, "the drafts must be from 1 to 7, not 8"),
         (Plan::compile(&stored, &options).err(), ErrorKind::BadModel, "is a plan already"),
         (Plan::compile(&absent, &options).err(), ErrorKind::Io, "No such file"),
         (Plan::compile("hf:no-repository", &options).err(), ErrorKind::Download, "is not of the form"),

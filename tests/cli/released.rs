@@ -57,6 +57,14 @@ fn program(model: &Path, saved: &Path) -> Result<Vec<(u32, f32)>, Error> {
     Ok(both[1].tokens.iter().map(|token: &Token| (token.id, token.logprob)).collect())
 }
 
+/// Its types could go to other threads. No signature says so, and one new field could end it.
+const _: () = {
+    const fn is_sent<T: Send>() {}
+    const fn is_shared<T: Send + Sync>() {}
+    is_sent::<(Session, vttc_runtime::Engine)>();
+    is_shared::<(Plan, Report<'_>, CompileOptions, Device, Request, Completion, Error, vttc_runtime::Job)>();
+};
+
 /// That commit's `runtime/examples/replay.rs`. Never change it.
 fn replay(path: &Path, device: &str) -> Result<Vec<(u32, f32)>, Box<dyn std::error::Error>> {
     use vttc_runtime::{Device, Engine, HostOptions, Job, Plan, check, chip};
