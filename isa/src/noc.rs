@@ -27,6 +27,9 @@ pub const SEND: i32 = 0x40;
 
 /// Registers of the whole interface.
 pub const CLEAR_OUTSTANDING: i32 = 0x60;
+/// `NIU_CFG_0`. With [`QUEUES_REQUESTS`] set, neither [`SEND`] nor the counts show a request that still waits.
+pub const SETTINGS: i32 = 0x100;
+pub const QUEUES_REQUESTS: u32 = 1 << 16;
 pub const OWN_TILE: i32 = 0x148;
 /// The count of acknowledged writes.
 pub const ACKNOWLEDGED: i32 = 0x204;

@@ -1,4 +1,4 @@
-//! The graphs of the self-test. Between them they use every kernel.
+//! The graphs of the self-test. Experts, state-space layers and drafts have none.
 
 use vttc_ir::Encoding::{self, F32, Q4_0, Q4_K};
 use vttc_ir::elementwise::{Function, X, Y};

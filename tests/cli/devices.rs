@@ -193,6 +193,8 @@ fn what_a_killed_program_left_in_a_core_is_cleared_or_else_named() {
     let unpacker_b = [(112, 0x400_0015), (113, 0x1_0001), (120, 0x25), (121, 1), (124, 0x100)];
     let mut fill_src_b: Vec<u32> = unpacker_b.into_iter().flat_map(configure).collect();
     fill_src_b.extend([set_thread(5, 4), 0x5E4F_FC00, 0x4280_00C1]);
+    let packer = [(18, 1), (24, 0xFFFF), (28, 0x100), (69, 0x1000)];
+    let start_packing = packer.into_iter().flat_map(configure).chain([0x5E80_3C00, 0x4100_0000]).collect();
 
     let plan = plan("--cores 2");
     let expected = host_tokens(&plan);
@@ -203,6 +205,7 @@ fn what_a_killed_program_left_in_a_core_is_cleared_or_else_named() {
         ("a full bank of SrcB", fill_src_b),
         ("products behind a wait", vec![SEMINIT, SEMWAIT | 1, MVMUL | 3 << 22, MVMUL | 3 << 22, MVMUL | 3 << 22]),
         ("a recording", vec![0x0400_0201]),
+        ("a run of the packer", start_packing),
     ] {
         for trisc in 0..2 {
             let found = tokens(&plan, used_card(trisc, &instructions)).map_err(|error| error.to_string());

@@ -8,7 +8,7 @@ use crate::support::{Sandbox, ids};
 pub const NOTHING: u32 = 0x13;
 
 /// Runs of instructions, by how each starts. Those marked with `-` are taken out.
-const WAITS: [(&str, &[&str]); 23] = [
+const WAITS: [(&str, &[&str]); 25] = [
     ("the barrier's release", &["-lw x2, 0(x0)", "-bne"]),
     ("the arrivals at the barrier", &["-lw x2, 32(x0)", "-bne"]),
     ("weights in the ring", &["-lw x2, 128(x0)", "-bltu"]),
@@ -30,6 +30,8 @@ const WAITS: [(&str, &[&str]); 23] = [
     ("a free half of Dst", &["-semwait block=511 semaphores=2 condition=2"]),
     ("the other half's clearing", &["-semwait block=511 semaphores=4", "-semget"]),
     ("old code to leave the cache", &["-sw x2, 740(x3)"]),
+    ("the fence after clearing that cache", &["sw x2, 740(x3)", "-fence"]),
+    ("the answer that it is cleared", &["sw x2, 740(x3)", "fence", "-lw"]),
     ("new configuration", &["wrcfg", "-nop"]),
     ("a slow SFPU result", &["sfpmad", "-sfpnop"]),
 ];

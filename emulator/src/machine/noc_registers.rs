@@ -8,6 +8,10 @@ use crate::request::{Counter, Request};
 pub(crate) const SEND: u32 = 0x40;
 const INITIATOR_BYTES: u32 = 0x800;
 const CLEAR_OUTSTANDING: u32 = 0x60;
+/// `NIU_CFG_0`, and what the firmware puts there. It reads as if an earlier program had turned the request FIFOs on.
+const SETTINGS: u32 = 0x100;
+const FIRMWARE_SETTINGS: u32 = 0x6001;
+const REQUEST_FIFOS: u32 = 1 << 16;
 const OWN_COORDINATE: u32 = 0x148;
 /// The counts of atomic replies, write acknowledgements and read replies.
 const REPLIES: u32 = 0x200;
@@ -23,6 +27,7 @@ impl Machine {
         let interface = &self.tiles[core.tile()].interfaces[noc];
         let initiator = (offset / INITIATOR_BYTES) as usize;
         let (counter, value) = match offset {
+            SETTINGS => return Ok(FIRMWARE_SETTINGS | REQUEST_FIFOS),
             OWN_COORDINATE => return Ok(coordinate(core.tile()).bits()),
             REPLIES..=0x208 => {
                 let index = (offset - REPLIES) as usize / 4;
@@ -67,6 +72,10 @@ impl Machine {
         let initiator = (offset / INITIATOR_BYTES) as usize;
         if offset == CLEAR_OUTSTANDING {
             return interface.clear_outstanding(value);
+        }
+        if offset == SETTINGS {
+            require!(value == FIRMWARE_SETTINGS, "NoC {noc} is modelled only with the firmware's settings");
+            return Ok(());
         }
         // The length's upper half and a multicast's exclusions are only modelled as zero.
         if initiator < 4 && matches!(offset % INITIATOR_BYTES, 0x24 | 0x2C) && value == 0 {

@@ -58,6 +58,8 @@ enum Proof {
     StoresLanded(u32),
     /// With all that the thread has waited for.
     TensixIdle(Finished),
+    /// With a bit for each RISC-V of the tile.
+    CodeInvalidated(u32),
 }
 
 #[derive(Default)]
@@ -73,6 +75,9 @@ struct CoreState {
     /// The lines loaded since the last fence. Nothing is evicted, so that luck hides nothing.
     data_cache: HashMap<usize, Vec<u8>>,
     code_cache: Vec<u32>,
+    /// The instruction caches that it has asked to clear, since its last fence and before that.
+    queued_invalidations: u32,
+    sent_invalidations: u32,
     /// Each access of its thread that is not yet settled, and what it knew when it issued that.
     tensix: Vec<(Arc<Access>, Knowledge)>,
     /// The NoC, counters and mark of each request that is not yet settled.
@@ -193,8 +198,17 @@ impl Races {
         Ok(())
     }
 
-    pub fn invalidate_code(&mut self, core: CoreId) {
-        self.cores[core.index()].code_cache.clear();
+    /// The caches count as cleared only after a fence, and then the use of a load from the configuration.
+    pub fn invalidate_code(&mut self, core: CoreId, mask: u32) {
+        let state = &mut self.cores[core.index()];
+        state.queued_invalidations |= mask;
+        // An earlier one has nothing to do with the new code.
+        state.sent_invalidations &= !mask;
+    }
+
+    pub fn configuration_loaded(&mut self, core: CoreId, register: u32) {
+        let mask = std::mem::take(&mut self.cores[core.index()].sent_invalidations);
+        self.prove_by(core, register, Proof::CodeInvalidated(mask));
     }
 
     /// Called before each instruction.
@@ -212,12 +226,16 @@ impl Races {
                 0x13 | 0x03 | 0x67 => [field(word, 15, 5); 2],
                 _ => return Ok(()),
             };
-            let mut waited_for = None;
+            let (mut waited_for, mut invalidated) = (None, 0);
             for (_, proof) in state.proofs.extract_if(.., |(register, _)| sources.contains(register)) {
                 match proof {
                     Proof::StoresLanded(epoch) => state.landed = state.landed.max(epoch),
                     Proof::TensixIdle(finished) => waited_for = Some(finished),
+                    Proof::CodeInvalidated(mask) => invalidated |= mask,
                 }
+            }
+            for riscv in RiscV::ALL.into_iter().filter(|&riscv| invalidated >> riscv as u32 & 1 != 0) {
+                self.cores[CoreId::new(core.tile(), riscv).index()].code_cache.clear();
             }
             waited_for.inspect(|finished| self.settle_tensix(core, finished));
         }
@@ -251,6 +269,7 @@ impl Races {
         let state = &mut self.cores[core.index()];
         state.data_cache.clear();
         state.fenced = Some(known);
+        state.sent_invalidations |= std::mem::take(&mut state.queued_invalidations);
     }
 
     pub fn load(

@@ -127,6 +127,9 @@ impl Core {
             0
         } else if address == CONFIGURATION {
             self.thread()?;
+            if let Some(races) = &mut machine.races {
+                races.configuration_loaded(self.id, field(word, 7, 5));
+            }
             machine.tiles[self.tile].tensix.first_configuration_word()
         } else if address & !0xFF == TENSIX_REGISTERS {
             machine.tiles[self.tile].tensix.read_register(self.thread()?, field(address, 2, 6) as usize)
@@ -191,11 +194,10 @@ impl Core {
     fn invalidate_code(&mut self, machine: &mut Machine, mask: u32) -> Result<(), Refusal> {
         require!(self.riscv != RiscV::Ncrisc, "NCRISC cannot reach the configuration registers");
         for riscv in RiscV::ALL.into_iter().filter(|&riscv| mask >> riscv as u32 & 1 != 0) {
-            let core = CoreId::new(self.tile, riscv);
-            machine.control(core).has_stale_code = true;
-            if let Some(races) = &mut machine.races {
-                races.invalidate_code(core);
-            }
+            machine.control(CoreId::new(self.tile, riscv)).has_stale_code = true;
+        }
+        if let Some(races) = &mut machine.races {
+            races.invalidate_code(self.id, mask);
         }
         self.forget_stale_code(machine);
         Ok(())

@@ -17,6 +17,9 @@ use super::registers::{BITS, ZERO};
 use super::units::*;
 use crate::builder::{Multiply, Pass, Source};
 
+/// Two units must not write at once within so many aligned rows of Dst, or a cleared row can stay undefined (ISA `Dst.md`).
+const MARKED_TOGETHER: u32 = 128;
+
 /// Code for the unpackers and the matrix unit that has yet to be issued. Those mostly wait for each other, so it is dealt
 /// out among the vector ops that can do without the sums.
 #[derive(Default)]
@@ -47,9 +50,12 @@ impl Background {
         }
         core.in_l1 |= UNPACKERS;
         let is_sum = |vector: &V| quads.contains(&((2 * u32::from(vector.0)) & !3));
+        let is_near_sums =
+            |vector: &V| quads.iter().any(|row| row / MARKED_TOGETHER == 2 * u32::from(vector.0) / MARKED_TOGETHER);
         let is_independent = |item: &&Item| {
             matches!(item, Item::Vector { .. } | Item::Transpose { .. })
-                && !item.reads().iter().chain(item.writes()).any(is_sum)
+                && !item.reads().iter().any(is_sum)
+                && !item.writes().iter().any(is_near_sums)
         };
         let (last, items) = (last.asm.finish(), following.iter().take_while(is_independent).count());
         Background { held: last.len(), words: [aside.asm.finish(), last].concat().into_iter(), items }

@@ -58,7 +58,8 @@ fn program(trisc: u32, body: Body) -> Vec<u32> {
         body(asm);
 
         // A thread counts as idle even while it holds a wait, unless an instruction is stuck behind that.
-        settle(asm);
+        // The wait leaves the packer out: it is undefined after a PACR that a stopped plan left there (ISA `PACR.md`).
+        asm.tensix(STALLWAIT.with([BLOCK_ALL, SCALAR_UNIT | UNPACKERS | MATRIX | SFPU]));
         asm.tensix(NOP.with([]));
         asm.constant(ADDRESS, SYNC_PAGE);
         asm.store(Reg::ZERO, ADDRESS, THREAD_IDLE);

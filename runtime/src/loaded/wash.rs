@@ -8,7 +8,7 @@ use std::time::Duration;
 use vttc_isa::configuration::{CONFIGURATION_SET, RESET_SET, SHARED_VALUES, thread_settings};
 use vttc_isa::tensix::{HAND_OVER_ZEROS, NOP, UNPACR_NOP};
 use vttc_isa::tile::{ALL_HELD, SEMAPHORES, SOFT_RESET, SYNC_PAGE, UNITS_HELD};
-use vttc_isa::{Asm, Reg, noc};
+use vttc_isa::{Alu, Asm, Reg, noc};
 use zerocopy::IntoBytes;
 
 use super::chore::{self, ADDRESS, VALUE, configure, set_thread};
@@ -22,6 +22,9 @@ const ROUNDS: u32 = 24;
 const ROUND_PATIENCE: (u64, Duration) = (1_000_000, Duration::ZERO);
 
 /// Lowers each semaphore to zero, which ends the waits for room, and then raises it, which ends those for a post.
+///
+/// A Blackhole leaves a zero as it is, though `SyncUnit.md` does not promise that of later chips. Reading first would not
+/// avoid it, since the instructions that this lets go lower semaphores too.
 fn release_semaphores(asm: &mut Asm) {
     asm.constant(ADDRESS, SYNC_PAGE);
     asm.constant(VALUE, 1);
@@ -73,8 +76,20 @@ fn clear_thread(asm: &mut Asm) {
     set_thread(asm, thread_settings().map(|register| (register, 0)));
 }
 
+/// The other settings are the firmware's.
+fn stop_queueing_requests(asm: &mut Asm) {
+    for interface in [0, 1].map(|noc| noc::initiator(noc, 0)) {
+        asm.constant(ADDRESS, interface);
+        asm.load(VALUE, ADDRESS, noc::SETTINGS);
+        asm.alu_with(Alu::And, VALUE, VALUE, !noc::QUEUES_REQUESTS, ADDRESS);
+        asm.constant(ADDRESS, interface);
+        asm.store(VALUE, ADDRESS, noc::SETTINGS);
+    }
+}
+
 /// Also clears what the threads share.
 fn clear_core(asm: &mut Asm) {
+    stop_queueing_requests(asm);
     for (noc, number) in (0..2).flat_map(|noc| (0..4).map(move |number| (noc, number))) {
         asm.constant(ADDRESS, noc::initiator(noc, number));
         asm.store(Reg::ZERO, ADDRESS, noc::LENGTH_UPPER);

@@ -8,8 +8,12 @@ use vttc_testkit::Config;
 use crate::safeguards::{NOTHING, change_code, instructions};
 use crate::support::{Sandbox, ids};
 
+/// These end early, so even one look at their counts would prove that they are done. Their loads are taken out too.
+const OWN_TRANSFERS: &str = "transfers without errands";
+
 /// Runs of instructions, by how each starts. Their branches are taken out.
-const WAITS: [(&str, &[&str]); 7] = [
+const WAITS: [(&str, &[&str]); 8] = [
+    (OWN_TRANSFERS, &["lw x2, -1464(x6)", "bne", "lw x2, -1532(x6)", "bne"]),
     ("the barrier", &["lw x2, 0(x0)", "bne"]),
     (
         "transfers within the chip",
@@ -45,8 +49,8 @@ fn every_wait_of_an_exchange_is_missed_when_it_is_gone() {
                 let is_wait =
                     |run: &&[(u32, &str)]| run.iter().zip(pattern).all(|(line, start)| line.1.starts_with(start));
                 for (number, run) in code.windows(pattern.len()).filter(is_wait).enumerate() {
-                    let branches = run.iter().filter(|line| line.1.starts_with('b')).map(|line| line.0);
-                    waits.entry((name, what, number)).or_default().extend(branches);
+                    let gone = run.iter().filter(|line| line.1.starts_with('b') || what == OWN_TRANSFERS);
+                    waits.entry((name, what, number)).or_default().extend(gone.map(|line| line.0));
                 }
             }
         }
@@ -55,6 +59,8 @@ fn every_wait_of_an_exchange_is_missed_when_it_is_gone() {
     // The leader hands over alone, and what it has itself written. So no other core could be late for these.
     let is_for_others = |what| ["the barrier", "a turn on the link", "a request to the link's queue"].contains(&what);
     waits.retain(|&(name, what, _), _| name == "exchange" || !is_for_others(what));
+    // An exchange has those within its longer waits. The hand-over's third is its last, which the walker repeats.
+    waits.retain(|&(name, what, number), _| what != OWN_TRANSFERS || name == "hand over" && number < 2);
     assert!(waits.keys().any(|&(name, ..)| name == "hand over"), "{waits:?}");
     waits.retain(|_, branches| {
         change_code(&sandbox, branches, &|_| NOTHING);

@@ -94,7 +94,7 @@ fn finished(core: &mut Core, feeder: Word, place: Word) {
     initiator.set_to(asm, SOURCE, abi::ARRIVED);
 }
 
-/// A feeder's multicast must not meet the barrier's release. So the leader awaits that, and then writes the barrier's number, which
+/// A feeder's multicast must not meet the barrier's release. So the leader awaits that, and then writes its own index, which
 /// is not zero, where the others later keep their counts of blocks.
 fn take_row(core: &mut Core, corners: Word) {
     let (leader, ready) = (core.asm.label(), core.asm.label());
@@ -108,7 +108,7 @@ fn take_row(core: &mut Core, corners: Word) {
         WRITES.await_free(asm);
         asm.load(T0, Reg::ZERO, (abi::CORE_TILES + 4 * feeder) as i32);
         WRITES.set(asm, DESTINATION + TILE, T0);
-        for (register, value) in [(SOURCE, abi::RELEASED), (DESTINATION, BLOCKS_LANDED as u32), (LENGTH, 4)] {
+        for (register, value) in [(SOURCE, abi::CORE_INDEX), (DESTINATION, BLOCKS_LANDED as u32), (LENGTH, 4)] {
             WRITES.set_to(asm, register, value);
         }
         WRITES.send(asm);
