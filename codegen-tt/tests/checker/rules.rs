@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use vttc_codegen_tt::Compiled;
-use vttc_plan::lane::{CELLS, Inst, MatrixShape, Packing, Program, REGISTERS, S, SCALARS, Shortcut, Test, Transfer, V};
+use vttc_plan::lane::{CELLS, DigitShape, Inst, Packing, Program, REGISTERS, S, SCALARS, Shortcut, Test, Transfer, V};
 use vttc_plan::mailbox::port;
 use vttc_plan::{
     Access, Buffer, BufferId, Command, Extent, Home, Kind, Manifest, Mode, Product, RowSetId, Sections, Stream, Target,
@@ -251,19 +251,20 @@ fn lane_programs() {
     ] {
         refused("is out of range", |m| program(m).code.push(inst));
     }
-    let multiply = |cell, rows, depth, right| Inst::MatrixMulAdd {
+    let multiply = |cell, [rows, depth, digits]: [u8; 3], right| Inst::DigitProduct {
         cell: V(cell),
-        shape: MatrixShape { rows, depth },
+        shape: DigitShape { rows, depth, columns: 1, digits: [1, digits], transposes: false },
         left: S(0),
         right: S(right),
     };
-    assert_eq!(GOOD.violations(|m| program(m).code.push(multiply(CELLS - 4, 8, 256, 0))), [""; 0]);
-    let misplaced = [(2, 8, 16), (CELLS - 4, 16, 16), (u16::MAX - 3, 8, 16)];
-    for (cell, rows, depth) in misplaced.into_iter().chain([(0, 0, 16), (0, 4, 16), (0, 8, 0), (0, 8, 24), (0, 8, 272)])
-    {
-        refused("is out of range", |m| program(m).code.push(multiply(cell, rows, depth, 0)));
+    let last = (CELLS - 8) / 8 * 8;
+    assert_eq!(GOOD.violations(|m| program(m).code.push(multiply(last, [1, 16, 2], 0))), [""; 0]);
+    let misplaced = [(4, [1, 1, 1]), (last, [2, 1, 1]), (u16::MAX - 7, [1, 1, 1])];
+    let misshapen = [[0, 1, 1], [1, 0, 1], [1, 17, 1], [1, 1, 0], [1, 1, 3]].map(|sizes| (0, sizes));
+    for (cell, sizes) in misplaced.into_iter().chain(misshapen) {
+        refused("is out of range", |m| program(m).code.push(multiply(cell, sizes, 0)));
     }
-    refused("is out of range", |m| program(m).code.push(multiply(0, 8, 16, u16::MAX)));
+    refused("is out of range", |m| program(m).code.push(multiply(0, [1, 1, 1], u16::MAX)));
     refused("lacks an operand", |m| program(m).code.push(Inst::Read(transfer(15))));
     refused("a shortcut for an impossible shape", |m| {
         let op = m.programs.iter_mut().find_map(|program| match &mut program.shortcut {

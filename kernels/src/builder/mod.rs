@@ -232,13 +232,6 @@ impl Builder {
         Cells::new(self, first, count)
     }
 
-    /// Reserves cells for so many rows of 16 sums, where [`Cells::matrix_mul_add`] can reach them.
-    pub fn matrix_cells(&self, rows: usize) -> Cells<'_> {
-        let padding = self.0.borrow().cells % 4;
-        self.cells(padding.into());
-        self.cells(rows.div_ceil(2))
-    }
-
     fn temporary(&self) -> V {
         let State { temporaries, program, .. } = &mut *self.0.borrow_mut();
         V(next_virtual(temporaries, program))

@@ -1,7 +1,7 @@
 //! Vectors of 32 lanes, and the cells that keep them.
 
 use vttc_plan::lane::functions::Lanes;
-use vttc_plan::lane::{CELLS, DigitShape, FIRST_CONSTANT, Inst, MatrixShape, Packing, V, VECTORS, VectorOp, functions};
+use vttc_plan::lane::{CELLS, DigitShape, FIRST_CONSTANT, Inst, Packing, V, VECTORS, VectorOp, functions};
 
 use super::{Builder, IntoScalar, intern};
 
@@ -112,11 +112,6 @@ impl<'b> Vector<'b> {
     /// Only for a product that f32 holds exactly, unless the program has a twin of its own that rounds once.
     pub fn exact_mul_add(self, factor: impl IntoVector<'b>, addend: impl IntoVector<'b>) -> Vector<'b> {
         self.ternary(VectorOp::ExactMulAdd, factor, addend)
-    }
-
-    /// Rounds once. Only for a product that is at most half the addend; see [`VectorOp::FusedMulAdd`].
-    pub fn fused_mul_add(self, factor: impl IntoVector<'b>, addend: impl IntoVector<'b>) -> Vector<'b> {
-        self.ternary(VectorOp::FusedMulAdd, factor, addend)
     }
 
     /// The next partial sum of products.
@@ -339,19 +334,5 @@ impl<'b> Cells<'b> {
         assert!(is_whole && shape.fits_at(cell), "{shape:?} does not fit {} cells from {}", self.count, cell.0);
         let (left, right) = (left.operand(self.builder), right.operand(self.builder));
         self.builder.emit(Inst::DigitProduct { cell, shape, left, right });
-    }
-
-    /// Adds the product of two matrices in scratch memory to these rows. See [`Inst::MatrixMulAdd`].
-    pub fn matrix_mul_add(self, left: impl IntoScalar<'b>, right: impl IntoScalar<'b>, depth: usize) {
-        let (cell, rows, most) = (V(self.first), self.rows() as u16, MatrixShape::MAX_DEPTH);
-        let shape = MatrixShape { rows, depth: depth.try_into().unwrap_or(u16::MAX) };
-        assert!(
-            shape.fits_at(cell),
-            "the matrix unit takes a multiple of 8 rows from `matrix_cells`, and a depth that is a multiple of 16 up to \
-             {most}; these are {rows} rows from cell {}, and a depth of {depth}",
-            cell.0
-        );
-        let (left, right) = (left.operand(self.builder), right.operand(self.builder));
-        self.builder.emit(Inst::MatrixMulAdd { cell, shape, left, right });
     }
 }

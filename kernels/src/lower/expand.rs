@@ -64,9 +64,7 @@ impl Item<'_> {
                     | Statement::StartRelay { .. }
                     | Statement::StartSweep { .. }
                     | Statement::Wide(_)
-                    | Statement::Lane(
-                        Inst::Fetch { .. } | Inst::Flush { .. } | Inst::MatrixMulAdd { .. } | Inst::DigitProduct { .. }
-                    )
+                    | Statement::Lane(Inst::Fetch { .. } | Inst::Flush { .. } | Inst::DigitProduct { .. })
             )
         )
     }

@@ -10,7 +10,6 @@ pub mod far;
 mod feed;
 pub mod look_up;
 mod matrix;
-mod mul_add;
 pub mod noc;
 mod registers;
 pub mod relay;
@@ -219,9 +218,6 @@ fn other(core: &mut Core, statement: &Statement, word: &dyn Fn(S) -> Word, traff
             Inst::Fetch { cell, rows, address } => core.fetch(2 * u32::from(cell.0), rows.into(), word(address)),
             Inst::Flush { cell, rows, address, packing } => {
                 core.flush(2 * u32::from(cell.0), rows.into(), word(address), packing)
-            }
-            Inst::MatrixMulAdd { cell, shape, left, right } => {
-                mul_add::mul_add(core, 2 * u32::from(cell.0), shape, [left, right].map(word))
             }
             Inst::DigitProduct { cell, shape, left, right } => {
                 digits::multiply(core, 2 * u32::from(cell.0), shape, [left, right].map(word))

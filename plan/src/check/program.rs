@@ -73,7 +73,6 @@ pub(super) fn check(manifest: &Manifest, program: &Program, found: &mut Vec<Stri
                 in_cells(cell, rows) && rows.is_multiple_of(multiple) && scalars_exist(&[address])
             }
             Inst::DigitProduct { cell, shape, left, right } => shape.fits_at(cell) && scalars_exist(&[left, right]),
-            Inst::MatrixMulAdd { cell, shape, left, right } => shape.fits_at(cell) && scalars_exist(&[left, right]),
         };
         require!(found, valid, "instruction {index} of program {name} is out of range");
         early &= *inst != Inst::AwaitInputs;

@@ -4,8 +4,7 @@
 //! its command's operands. A vector is four *rows* of eight lanes. In memory, 64 words are an even vector and the odd
 //! one after it: word `16r + 2c + p` is lane `8r + c` of vector p.
 //!
-//! Float arithmetic is IEEE's, one rounding per multiply and per add, with subnormals flushed going in and out. Only
-//! [`Inst::MatrixMulAdd`] has rules of its own.
+//! Float arithmetic is IEEE's, one rounding per multiply and per add, with subnormals flushed going in and out.
 
 mod digits;
 pub mod functions;
@@ -110,20 +109,6 @@ pub enum Inst {
         address: S,
         packing: Packing,
     },
-    /// On the matrix unit, adds `left` times `right` to the rows of 16 f32 in the cells from `cell` on, which is a
-    /// multiple of four.
-    ///
-    /// Both are bf16 in scratch memory, at multiples of 16 bytes. `right` is `depth` rows of 16 values. `left` has the
-    /// first 16 columns of all its rows, then the next 16, and so on.
-    ///
-    /// The unit takes only the leading 7 bits of a left value and 5 of a right one, and does not round as IEEE does. It
-    /// is exact for whole numbers up to 127 on the left and 31 on the right, while the sums stay below 2^24.
-    MatrixMulAdd {
-        cell: V,
-        shape: MatrixShape,
-        left: S,
-        right: S,
-    },
     /// On the matrix unit, multiplies two matrices of digits in scratch memory, and leaves the exact product in the cells
     /// from `cell` on, which is a multiple of eight. See [`DigitShape`].
     DigitProduct {
@@ -132,32 +117,6 @@ pub enum Inst {
         left: S,
         right: S,
     },
-}
-
-/// `rows` by `depth` values, times `depth` by 16.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct MatrixShape {
-    pub rows: u16,
-    pub depth: u16,
-}
-
-impl MatrixShape {
-    pub const MAX_DEPTH: u16 = 256;
-
-    /// Whether the unit takes it, with its sums from this cell on.
-    pub fn fits_at(self, cell: V) -> bool {
-        let is_aligned = cell.0.is_multiple_of(4) && self.rows.is_multiple_of(8) && self.depth.is_multiple_of(16);
-        let most_rows = 2 * CELLS.saturating_sub(cell.0);
-        is_aligned && (1..=most_rows).contains(&self.rows) && (1..=Self::MAX_DEPTH).contains(&self.depth)
-    }
-
-    pub fn left_bytes(self) -> usize {
-        2 * usize::from(self.rows) * usize::from(self.depth)
-    }
-
-    pub fn right_bytes(self) -> usize {
-        2 * usize::from(self.depth) * 16
-    }
 }
 
 /// How values are stored. The narrow forms are only for values that they hold exactly.

@@ -55,7 +55,7 @@ pub fn decode(program: &Program) -> Vec<Decoded> {
             Inst::Transpose { .. } | Inst::Splat { .. } => (group::SHUFFLE, 0),
             Inst::Fetch { .. } | Inst::Flush { .. } => (group::CELLS, 0),
             Inst::Load { .. } | Inst::Store { .. } | Inst::Peek { .. } => (group::WORD, 0),
-            Inst::MatrixMulAdd { .. } | Inst::DigitProduct { .. } => (group::MATRIX, 0),
+            Inst::DigitProduct { .. } => (group::MATRIX, 0),
             Inst::Wait | Inst::AwaitInputs => (0, 0),
         };
         Decoded { inst, group, index }

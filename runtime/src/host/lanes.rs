@@ -10,7 +10,6 @@ use super::backend::Backend;
 use super::digits::DigitProduct;
 use super::dispatch::group::*;
 use super::dispatch::{self, Decoded, SCALAR_OPS, VECTOR_OPS, with_constant};
-use super::matrix;
 use super::memory::Memory;
 use super::vectors::{self, Vector, lanes};
 
@@ -163,16 +162,11 @@ impl Lanes {
                     _ => {}
                 }
             } else if group & MATRIX != 0 {
-                if let Inst::DigitProduct { cell, shape, left, right } = *inst {
-                    let [left_bytes, right_bytes] = shape.faces().map(|faces| faces * DigitShape::FACE_BYTES);
-                    let left = matrix_at(scratch, scalars[s(left)], left_bytes)?;
-                    let right = matrix_at(scratch, scalars[s(right)], right_bytes)?;
-                    self.digits.multiply(backend, &mut file[v(cell)..], shape, left, right);
-                }
-                let Inst::MatrixMulAdd { cell, shape, left, right } = *inst else { continue };
-                let left = matrix_at(scratch, scalars[s(left)], shape.left_bytes())?;
-                let right = matrix_at(scratch, scalars[s(right)], shape.right_bytes())?;
-                matrix::mul_add(&mut file[v(cell)..], shape, left, right);
+                let Inst::DigitProduct { cell, shape, left, right } = *inst else { continue };
+                let [left_bytes, right_bytes] = shape.faces().map(|faces| faces * DigitShape::FACE_BYTES);
+                let left = matrix_at(scratch, scalars[s(left)], left_bytes)?;
+                let right = matrix_at(scratch, scalars[s(right)], right_bytes)?;
+                self.digits.multiply(backend, &mut file[v(cell)..], shape, left, right);
             }
         }
         Ok(())

@@ -10,7 +10,6 @@ mod dispatch;
 mod exchange;
 mod integer_attention;
 mod lanes;
-mod matrix;
 mod memory;
 mod product;
 mod rowwise;

@@ -87,9 +87,7 @@ impl Statement {
             Statement::Lane(inst) => match inst {
                 Inst::Scalar { to, a, b, .. } => (vec![a, b], Some(to)),
                 Inst::Branch { a, b, .. } | Inst::Store { value: a, address: b } => (vec![a, b], None),
-                Inst::MatrixMulAdd { left, right, .. } | Inst::DigitProduct { left, right, .. } => {
-                    (vec![left, right], None)
-                }
+                Inst::DigitProduct { left, right, .. } => (vec![left, right], None),
                 Inst::Load { to, address: a } | Inst::Peek { to, offset: a, .. } => (vec![a], Some(to)),
                 Inst::Read(t) | Inst::Write(t) => {
                     (vec![&mut t.record, &mut t.offset, &mut t.bytes, &mut t.scratch], None)
