@@ -40,7 +40,7 @@ pub struct CompileArguments {
     /// Cores to use [default: 120]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(vttc_plan::Target::CORES)))]
     cores: Option<u32>,
-    /// How the KV cache is stored [default: integers, or f16 for F32 weights, or f32 with --precision exact]
+    /// How the KV cache is stored [default: integers, or f16 for F32 weights and latent attention, or f32 with --precision exact]
     #[arg(long, value_name = "TYPE", ignore_case = true, value_parser = one_of([
         ("f32", KvType::F32), ("f16", KvType::F16), ("bf16", KvType::Bf16), ("q8_0", KvType::Q8_0),
     ]))]
@@ -55,7 +55,7 @@ pub struct CompileArguments {
 
 #[derive(Args)]
 pub struct DeviceArguments {
-    /// host, sim, emu, tt:N, or several cards as tt:0,1
+    /// host, host:portable, sim, emu, emu:SEED, tt:N, or several cards as tt:0,1
     #[arg(long, default_value = "host")]
     pub device: DeviceName,
     /// Threads of the host device [default: one for each CPU core]

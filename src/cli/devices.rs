@@ -15,7 +15,7 @@ use crate::selftest::{self, Check, Measurement, Outcome, Report};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Test what only silicon can confirm, every kernel against the host, and the speed of DRAM and barriers
+    /// Test what only silicon can confirm, the kernels against the host, and the speed of DRAM and barriers
     #[arg(long)]
     selftest: bool,
     /// What to test: sim, emu or tt:N, or the routes between cards as tt:0,1 [default: the first card]

@@ -77,8 +77,8 @@ class MemoryMap {
       pen.fillRect(left, Math.min(top, height - 1), right - left, Math.max(1, rowOf(range.offset) - top));
     };
     const visible = this.live.filter(range => range.offset < high && range.offset + range.size > low);
-    // Weights go first, so that a small buffer of another kind keeps its pixel, and the norms between experts hide none.
-    const order = range => ({ weight: 0, expert: 1 })[range.kind] ?? 2;
+    // Weights go first, so that a small buffer of another kind keeps its pixel. Experts go last, or each layer's cache would hide them.
+    const order = range => ({ weight: 0, expert: 2 })[range.kind] ?? 1;
     for (const range of visible.sort((a, b) => order(a) - order(b))) {
       pen.fillStyle = range.kind === "activation" ? ACTIVATION_SHADES[range.id % 3] : KINDS[range.kind][1];
       fill(range, range.first, range.last);

@@ -55,7 +55,7 @@ function showSummary() {
     [times(weights.stored, weights.in_file), "the weights' size in the file"],
     [decimal(Math.max(0, weights.as_bf16 - weights.stored)), "saved against bf16"],
     [decimal(weights.read_per_token), `read for a token, of ${decimal(weights.stored)} of weights`],
-    [summary.largest_context, "largest context that fits"],
+    [summary.largest_context, `largest context that fits${summary.largest_context === pool.positions ? " the pool" : ""}`],
     [`${estimate.pessimistic_decode_tokens_per_s?.toFixed(1)} to ${estimate.decode_tokens_per_s?.toFixed(1)} tokens/s`, "estimated decoding"],
     [`${estimate.roofline_tokens_per_s?.toFixed(1)} tokens/s`, "roofline"],
     ...(estimate.first_token_s ? [[`${estimate.first_token_s.toFixed(2)} s`, `estimated, to the first token after ${estimate.prompt_tokens}`]] : []),

@@ -174,6 +174,9 @@ fn sequences(out: &mut Formatter, summary: &Summary) -> Result {
         largest if largest == summary.context_limit => {
             writeln!(out, "The largest context that fits is {largest}, the model's own limit.")
         }
+        largest if u64::from(largest) == pool.positions && largest > summary.context => {
+            writeln!(out, "The largest context that fits is {largest}, which is the whole of --pool.")
+        }
         largest => {
             writeln!(out, "The largest context that fits is {largest}, of the model's {}.", summary.context_limit)
         }
