@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use typed_index_collections::TiVec;
-use vttc_ir::{Graph, Module, Precision, Type};
+use vttc_ir::{ExpertOp, Graph, Module, Op, Precision, Type};
 use vttc_kernels::{CacheLayout, Code};
 use vttc_passes::schedule::{self, CommandId, L1Addr};
 use vttc_passes::{Placement, Schedule, ScheduleOptions, Sharding};
 use vttc_plan::Target;
-use vttc_plan::activations::{MAX_PANELS, OCTET};
+use vttc_plan::activations::{LAP_PANELS, MAX_PANELS, OCTET};
 
 use crate::link::{self, Routines};
 use crate::{Error, Memory};
@@ -62,7 +62,9 @@ fn leaner(schedule: &Schedule, placement: &Placement) -> Option<ScheduleOptions>
     };
     let height = highest(true);
     if height > room {
-        let panels = (u64::from(options.panels) * room / height) as u32;
+        // With one lap, more may go to DRAM.
+        let least = if options.panels > LAP_PANELS { LAP_PANELS } else { 0 };
+        let panels = ((u64::from(options.panels) * room / height) as u32).max(least);
         Some(ScheduleOptions { panels: if panels < LEAST_PANELS { 0 } else { panels }, ..options })
     } else if highest(false) <= room {
         None
@@ -88,10 +90,14 @@ fn key(options: &ScheduleOptions) -> Key {
 }
 
 /// The most panels that are of any use. A wide product needs bounded activations, and a core to multicast it.
-pub fn useful_panels(graph: &Graph, cores: u32) -> u32 {
+pub fn useful_panels(graph: &Graph, cores: u32, chips: u32) -> u32 {
     let is_folded =
         |value| matches!(graph[value].ty, Type::Quantised { precision: Precision::Balanced | Precision::Fine, .. });
-    if cores > 1 && graph.values().any(is_folded) { MAX_PANELS } else { 0 }
+    let is_route = |value| matches!(graph[value].op, Op::Experts(ExpertOp::Route(_)));
+    // A second lap folds every tile again, so only experts gain by it. Its rows would not fit the message that hands a step to
+    // other chips.
+    let most = if chips == 1 && graph.values().any(is_route) { MAX_PANELS } else { LAP_PANELS };
+    if cores > 1 && graph.values().any(is_folded) { most } else { 0 }
 }
 
 /// Gives a step as many rows as L1 has room for, up to those asked. The largest context is sought up to `limit`.

@@ -206,7 +206,7 @@ pub fn compile(source: Source, options: &Options) -> Result<Compiled, Error> {
     let (scheduled, origins) = for_each_chip(&typed, chips)?;
 
     let fit = |context: u32| {
-        let (rows, panels, packs_wide_rows) = (MAX_TOKENS, fit::useful_panels(typed.main(), cores), false);
+        let (rows, panels, packs_wide_rows) = (MAX_TOKENS, fit::useful_panels(typed.main(), cores, chips), false);
         let asked = ScheduleOptions {
             target,
             chips,

@@ -86,11 +86,14 @@ pub fn select_plane_types(graph: &Graph, options: &PlaneOptions) -> (Graph, Vec<
 
 const IN_CHUNKS: &str = "made in chunks on the matrix unit, which reads q, k and the f32 state as integers";
 
+fn has_narrow_weights(graph: &Graph) -> bool {
+    graph.values().any(|value| matches!(graph[value].ty, Type::Matrix { encoding, .. } if encoding != Encoding::F32))
+}
+
 /// Chunks round about as much as narrow weights do, so a model that is all F32 keeps the plain rule.
 fn in_chunks(graph: &Graph, value: ValueId) -> Option<Op> {
     let Op::DeltaRule(rule) = graph[value].op else { return None };
-    let is_narrow = |value| matches!(graph[value].ty, Type::Matrix { encoding, .. } if encoding != Encoding::F32);
-    (rule.fits_chunks() && graph.values().any(is_narrow)).then_some(Op::DeltaChunks(rule))
+    (rule.fits_chunks() && has_narrow_weights(graph)).then_some(Op::DeltaChunks(rule))
 }
 
 fn integer_name(precision: Precision) -> &'static str {
@@ -102,8 +105,7 @@ fn integer_name(precision: Precision) -> &'static str {
 
 /// Whoever keeps all weights in F32 wants accuracy more than speed.
 fn wants_integers(graph: &Graph, options: &PlaneOptions) -> bool {
-    let is_narrow = |value| matches!(graph[value].ty, Type::Matrix { encoding, .. } if encoding != Encoding::F32);
-    options.cache.is_none() && options.precision == Precision::Balanced && graph.values().any(is_narrow)
+    options.cache.is_none() && options.precision == Precision::Balanced && has_narrow_weights(graph)
 }
 
 /// A cache's type as integers, if the matrix unit can run every op that reads it or its partner.

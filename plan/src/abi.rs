@@ -85,9 +85,9 @@ pub mod courier {
 /// Where a lane program's scratch memory starts.
 pub const SCRATCH: u32 = 0x1000;
 
-/// While a wide product runs, the top of L1 holds two *blocks* of its activations: 256 columns of all panels. A
+/// While a wide product runs, the top of L1 holds two *blocks* of its activations: 256 columns of a lap's panels. A
 /// product of experts that goes by [bunches](crate::experts) keeps its activations there.
-pub const BLOCK_BYTES: u32 = PANEL_BYTES * crate::activations::MAX_PANELS;
+pub const BLOCK_BYTES: u32 = PANEL_BYTES * crate::activations::LAP_PANELS;
 pub const PANEL_BYTES: u32 = 17 * crate::activations::PANEL_ROWS;
 pub const BLOCKS: u32 = crate::Target::L1_BYTES - 2 * BLOCK_BYTES;
 

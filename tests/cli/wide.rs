@@ -47,6 +47,18 @@ fn a_full_step_may_take_several_rounds() {
     assert_as_narrow(&one_block("llama-q4_k_m"), 600, &["", "--device emu:3 --cores 3"]);
 }
 
+/// Experts give a step two laps. 700 rows are laps of 8 and 7 panels, and 1900 go round the window's ring.
+#[test]
+fn a_second_lap_changes_no_bit() {
+    let small = Config { blocks: 2, heads: 2, kv_heads: 1, head_dim: 32, feed_forward: 64, ..one_block("gpt-oss-f32") };
+    let config = Config { hidden: 288, ..small.with_encoding(Encoding::Q4_0) };
+    let rows =
+        |options: &str| Sandbox::with_model(&config).json(&format!("report model.gguf {options}"))["rows"].take();
+    assert_eq!(["--cores 9", "", "--chips 2"].map(rows), [960, 1056, 528]);
+    assert_as_narrow(&config, 700, &["--device emu:7 --cores 9", "--device sim --cores 9"]);
+    assert_as_narrow(&config, 1900, &[""]);
+}
+
 /// The gate and the up product of 17 cores do not fit one stage, and those of 120 are fed row by row.
 #[test]
 fn swaths_and_feeders_of_rows_change_no_bit() {
@@ -55,6 +67,20 @@ fn swaths_and_feeders_of_rows_change_no_bit() {
     assert_as_narrow(&config, 67, &variants);
     let listing = Sandbox::with_model(&config).ok("dump model.gguf --cores 17 --after schedule");
     assert!(listing.contains("blk.0.ffn_gate.1"), "{listing}");
+}
+
+#[test]
+fn products_run_beside_the_recurrent_ops_that_do_not_need_them() {
+    let config = Config { feed_forward: 256, ..one_block("qwen35-q4_k_m") };
+    let listing = Sandbox::with_model(&config).ok("dump model.gguf --cores 24 --after schedule");
+    let wide: Vec<&str> = listing.lines().skip_while(|line| !line.starts_with("trace wide")).collect();
+    for (op, product) in [("= conv(", "ssm_alpha"), ("= delta chunks(", "attn_gate")] {
+        let [own, next] = wide.array_windows().find(|[line, _]| line.contains(op)).unwrap();
+        assert!(!own.ends_with("barrier") && next.contains(product), "{own}\n{next}");
+    }
+    let variants =
+        ["--cores 24", "--device emu:8 --cores 24", "--device emu:9 --cores 24 --eager", "--device sim --cores 24"];
+    assert_as_narrow(&config, 67, &variants);
 }
 
 fn prefill(sandbox: &Sandbox, options: &str) -> Value {

@@ -4,7 +4,7 @@ use crate::builder::{Builder, Scalar, Vector};
 use crate::ops::common::limits;
 use crate::ops::common::plane::Plane;
 use crate::ops::common::runs::{NO_VERSION, Runs};
-use crate::{Cost, Items, Kernel, Name, Operand, RESULT, Records, RowSet, Rows, Timing, X};
+use crate::{Cost, Items, Kernel, Name, Operand, PromptStep, RESULT, Records, RowSet, Rows, Timing, X};
 
 pub const TAPS: Name = Name("taps");
 pub const BIASES: Name = Name("biases");
@@ -16,6 +16,8 @@ const MAX_TAPS: usize = 8;
 const CHANNELS: [usize; 2] = [64, 128];
 /// Of the rows that are in Dst at a time.
 const RUN_VALUES: usize = 1024;
+/// In a prompt (emulated).
+const CLOCKS_PER_VALUE: f64 = 2.6;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Conv {
@@ -65,6 +67,10 @@ impl Kernel for Conv {
 
     fn cost(&self, timing: Timing) -> Cost {
         Cost::each_item(timing.one_pass() / 4.0 + timing.dram_wait)
+    }
+
+    fn prompt_clocks(&self, step: PromptStep) -> f64 {
+        CLOCKS_PER_VALUE * self.item_channels() as f64 * f64::from(step.rows * self.items().count.div_ceil(step.cores))
     }
 
     fn define(&self, b: &Builder) {

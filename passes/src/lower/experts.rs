@@ -9,6 +9,7 @@ use vttc_kernels::ops::experts::{
 use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
 use vttc_kernels::registry::{Method, method};
 use vttc_kernels::{Kernel, Name, RESULT, X};
+use vttc_plan::activations::{LAP_PANELS, PANEL};
 use vttc_plan::experts::Mixture;
 
 use super::buffers::{Wish, weight_part};
@@ -17,6 +18,7 @@ use crate::schedule::BufferId;
 
 /// Even for a plan of few cores, the host's threads should all have work.
 const LEAST_SHARES: u32 = 8;
+const SHORT_BAND_COLUMNS: u32 = 1024;
 
 impl Lowering<'_> {
     pub(super) fn experts(&mut self, value: ValueId, operands: &[ValueId], op: &ExpertOp) {
@@ -45,7 +47,7 @@ impl Lowering<'_> {
                 let kernel = Combine { layer, width: self.width(value), has_shared, has_addend };
                 let names: &[Name] =
                     if has_shared { &[X, ROUTES, SHARED, SHARED_GATE, ADDEND] } else { &[X, ROUTES, ADDEND] };
-                let mut bound = self.named(names, operands);
+                let mut bound = self.inputs(names, operands);
                 bound.push((RESULT, self.result(value, &kernel)));
                 self.complete(value, kernel, &bound);
             }
@@ -65,7 +67,7 @@ impl Lowering<'_> {
         let (layer, digits) = (self.layer(route), self.digits.get(&value).copied());
         let kernel = Dispatch { layer, expression, width, quantise, from_plane, slice, has_digits: digits.is_some() };
         let mut bound = digits
-            .map_or_else(|| self.named(&[X, SECOND], &operands[..operands.len() - 1]), |digits| vec![(X, digits)]);
+            .map_or_else(|| self.inputs(&[X, SECOND], &operands[..operands.len() - 1]), |digits| vec![(X, digits)]);
         bound.extend(kernel.goes_by_octets().then(|| (GROUPS, self.tables[&route])));
         self.complete_for_experts(value, kernel, bound);
     }
@@ -85,10 +87,6 @@ impl Lowering<'_> {
         self.graph[value].ty.of_one_expert().width()
     }
 
-    fn named(&mut self, names: &[Name], values: &[ValueId]) -> Vec<(Name, BufferId)> {
-        names.iter().zip(values).map(|(&name, &value)| (name, self.input(value))).collect()
-    }
-
     /// The experts' values come and go in small pieces, which DRAM would be slow to take.
     fn complete_for_experts(
         &mut self,
@@ -96,7 +94,10 @@ impl Lowering<'_> {
         kernel: impl Kernel + 'static,
         mut bound: Vec<(Name, BufferId)>,
     ) {
-        let result = self.temporary(&self.graph[value].name, Wish::CoresIfAtAll, &kernel, RESULT);
+        // A second lap gains less than DRAM would cost a product whose bands are short, and so end often.
+        let is_short = kernel.as_expert_product().is_some_and(|it| it.product.columns <= SHORT_BAND_COLUMNS);
+        let wish = if is_short && self.rows() > LAP_PANELS * PANEL { Wish::Cores } else { Wish::CoresIfAtAll };
+        let result = self.temporary(&self.graph[value].name, wish, &kernel, RESULT);
         self.holds[value.index()] = Some(result);
         bound.push((RESULT, result));
         self.complete(value, kernel, &bound);
@@ -104,7 +105,7 @@ impl Lowering<'_> {
 
     fn route(&mut self, value: ValueId, operands: &[ValueId], layer: Layer, routing: Routing) {
         let names = [Some(X), routing.biased.then_some(BIASES), routing.scaled.then_some(SCALES)];
-        let bound = self.named(&Vec::from_iter(names.into_iter().flatten()), operands);
+        let bound = self.inputs(&Vec::from_iter(names.into_iter().flatten()), operands);
         self.complete_for_experts(value, Router { layer, routing }, bound);
         self.group(value, layer);
     }
@@ -154,7 +155,7 @@ impl Lowering<'_> {
         let weights = self.buffers.weight(weight_part(graph, matrix, Role::Matrix, None), 1);
         let groups = self.tables.get(&route).copied().unwrap_or_else(|| self.input(route));
         let mut bound = vec![(WEIGHTS, weights), (X, self.input(x)), (GROUPS, groups)];
-        bound.extend(self.named(&[BIASES], biases));
+        bound.extend(self.inputs(&[BIASES], biases));
 
         let (Some(Method::Tiles(format)), Type::Chosen { precision: Some(precision), .. }) =
             (method(encoding), graph[x].ty)

@@ -1,6 +1,6 @@
 //! The commands of each op.
 
-use vttc_ir::{Graph, Op, Precision, Type, ValueId};
+use vttc_ir::{DeltaRule, Graph, Op, Precision, Type, ValueId};
 use vttc_kernels::layout::Role;
 use vttc_kernels::ops::attention::integer;
 use vttc_kernels::ops::delta_chunks::DeltaChunks;
@@ -36,7 +36,7 @@ impl Lowering<'_> {
             _ if self.goes_with_exchange(value) => {}
             Op::Chips(ref op) => self.across_chips(value, operands, op),
             Op::Product if self.goes_in_swaths(value) => {}
-            Op::Product => self.product(value, operands),
+            Op::Product => self.product(value),
             Op::Experts(ref op) => self.experts(value, operands, op),
             Op::PackedGather => self.gather(value, operands[1]),
             Op::Rowwise { kind: vttc_ir::Rowwise::Elementwise(ref expression), .. }
@@ -52,24 +52,13 @@ impl Lowering<'_> {
             Op::Attention(op) => self.attention(value, operands, op),
             Op::Input { .. } => self.recall(value),
             Op::Concat => self.concat(value, operands),
-            Op::ConvSilu => {
-                let kernel = conv::Conv {
-                    channels: self.width(value),
-                    taps: self.width(operands[1]),
-                    biased: operands.len() > 2,
-                    cores: self.options().cores as usize,
-                };
-                self.recurrent(value, kernel, &[X, conv::TAPS, conv::BIASES], conv::STATE);
-            }
+            Op::ConvSilu => self.recurrent(value, self.conv(value), &[X, conv::TAPS, conv::BIASES], conv::STATE),
             Op::StateSpace(op) => {
                 use state_space::{A, D, DT_BIAS, INTERVALS, JOINED, STATE, StateSpace};
                 self.recurrent(value, StateSpace(op), &[JOINED, INTERVALS, A, DT_BIAS, D], STATE);
             }
             Op::DeltaRule(op) => self.recurrent(value, delta::Delta(op), &delta::INPUTS, delta::STATE),
-            Op::DeltaChunks(op) => {
-                let kernel = DeltaChunks::new(op, self.options().cores as usize);
-                self.recurrent(value, kernel, &delta::INPUTS, delta::STATE);
-            }
+            Op::DeltaChunks(op) => self.recurrent(value, self.delta_chunks(op), &delta::INPUTS, delta::STATE),
             _ => unreachable!("fusion leaves only lowered ops"),
         }
     }
@@ -222,13 +211,24 @@ impl Lowering<'_> {
         self.complete(value, merge, &bound);
     }
 
+    pub(super) fn conv(&self, value: ValueId) -> conv::Conv {
+        let (operands, cores) = (self.graph.operands(value), self.options().cores as usize);
+        conv::Conv { channels: self.width(value), taps: self.width(operands[1]), biased: operands.len() > 2, cores }
+    }
+
+    pub(super) fn delta_chunks(&self, rule: DeltaRule) -> DeltaChunks {
+        DeltaChunks::new(rule, self.options().cores as usize)
+    }
+
     /// `inputs` names the op's operands.
     fn recurrent(&mut self, value: ValueId, kernel: impl Kernel + 'static, inputs: &[Name], state: Name) {
         let mut bound = vec![(RESULT, self.result(value, &kernel))];
         bound.extend(self.inputs(inputs, &self.graph.operands(value)));
         let name = self.part_of(value, "state");
         bound.push((state, self.buffers.kept((value, self.is_drafters()), &name, Contents::State, &kernel, state)));
+        let busy = kernel.items().count;
         self.complete(value, kernel, &bound);
+        self.run_beside(value, busy);
     }
 }
 

@@ -7,7 +7,7 @@ use vttc_kernels::layout::Role;
 use vttc_kernels::ops::dense::Dense;
 use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
 use vttc_kernels::ops::terms::{self, TERMS, Terms};
-use vttc_kernels::{Name, RESULT, RowSet, X};
+use vttc_kernels::{Kernel, Name, PromptStep, RESULT, RowSet, X};
 use vttc_plan::tile::{BAND_ROWS, Format, TILE_COLUMNS};
 
 use super::buffers::{Wish, weight_part};
@@ -30,13 +30,13 @@ pub(super) struct Blocks {
 }
 
 impl Lowering<'_> {
-    pub(super) fn product(&mut self, value: ValueId, operands: &[ValueId]) {
-        if self.holds[value.index()].is_some() {
-            // It has gone with an earlier wide product of the same x.
+    pub(super) fn product(&mut self, value: ValueId) {
+        // It may have gone with an earlier wide product of the same x.
+        if self.holds[value.index()].is_some() || self.waits(value) {
             return;
         }
         match self.blocks(value) {
-            None => self.dense(value, operands),
+            None => self.dense(value, self.options().cores),
             Some(blocks) if self.is_wide() => self.wide_products(blocks),
             Some(blocks) => self.narrow_product(blocks),
         }
@@ -60,17 +60,27 @@ impl Lowering<'_> {
         (encoding, rows, columns)
     }
 
-    fn dense(&mut self, value: ValueId, operands: &[ValueId]) {
-        let (matrix, mut bound) = (operands[1], self.inputs_of_product(operands));
-        let ((encoding, outputs, columns), addend) = (self.matrix(matrix), self.addend(operands));
-        let (graph, x) = (self.graph, operands[0]);
+    /// It shares these cores with the other products of its x.
+    fn dense_kernel(&self, value: ValueId, cores: u32) -> Dense {
+        let (graph, operands) = (self.graph, self.graph.operands(value));
+        let ((encoding, outputs, columns), addend, x) = (self.matrix(operands[1]), self.addend(&operands), operands[0]);
         let sharing = graph.users(x).filter(|&user| graph[user].op == Op::Product && graph.operands(user)[0] == x);
         // A router need not be in the stage of a shared expert's gate, whose one output would then have only one core.
         let sharing = sharing.filter(|&user| gives_route(graph, user) == gives_route(graph, value));
         let all_outputs: usize = sharing.map(|user| self.matrix(graph.operands(user)[1]).1).sum();
-        let cores = (self.options().cores as usize * outputs / all_outputs).max(1);
-        let kernel =
-            Dense { encoding, outputs, columns, tokens: self.tokens as usize, row_set: self.row_set, addend, cores };
+        let cores = (cores as usize * outputs / all_outputs).max(1);
+        Dense { encoding, outputs, columns, tokens: self.tokens as usize, row_set: self.row_set, addend, cores }
+    }
+
+    /// With the other products of its x.
+    pub(super) fn dense_clocks(&self, value: ValueId, step: PromptStep) -> f64 {
+        let kernel = self.dense_kernel(value, step.cores);
+        kernel.prompt_clocks(step) * f64::from(step.cores) / kernel.cores as f64
+    }
+
+    pub(super) fn dense(&mut self, value: ValueId, cores: u32) {
+        let (operands, kernel) = (self.graph.operands(value), self.dense_kernel(value, cores));
+        let (matrix, mut bound) = (operands[1], self.inputs_of_product(&operands));
         bound.push((RESULT, self.result(value, &kernel)));
         bound.push((WEIGHTS, self.buffers.weight(weight_part(self.graph, matrix, Role::Matrix, None), 1)));
         self.complete(value, kernel, &bound);

@@ -74,11 +74,11 @@ impl Lowering<'_> {
     }
 
     pub(super) fn swaths(&mut self, value: ValueId, gate: Rowwise, products: [Product; 2]) {
-        if self.known_swaths.iter().all(|known| known.0 != products) {
+        let known = self.known_swaths.iter().position(|known| known.0 == products).unwrap_or_else(|| {
             self.known_swaths.push((products, widths(products, self.workers())));
-        }
-        let widths =
-            self.known_swaths.iter().find(|known| known.0 == products).expect("they were just added").1.clone();
+            self.known_swaths.len() - 1
+        });
+        let widths = self.known_swaths[known].1.clone();
         let (graph, result, mut first_column) = (self.graph, self.result(value, &gate), 0);
         for (index, width) in widths.into_iter().enumerate() {
             let (mut parts, mut bound) = (Vec::new(), vec![(RESULT, result)]);

@@ -8,6 +8,7 @@ use vttc_kernels::ops::product::WEIGHTS;
 use vttc_kernels::ops::rowwise::NormFactor;
 use vttc_kernels::{Kernel, Name, Operand, RowSet, STEP};
 
+use super::beside::Waiting;
 use super::buffers::Buffers;
 use super::drafter::Drafting;
 use super::swaths::KnownSwaths;
@@ -35,6 +36,7 @@ pub(super) struct Lowering<'a> {
     pub digits: std::collections::HashMap<ValueId, BufferId>,
     pub drafting: Drafting,
     pub known_swaths: KnownSwaths,
+    pub waiting: Vec<Waiting>,
     /// Those of the last norm, with its operand and what made them.
     pub latest_factors: Option<(ValueId, NormFactor, BufferId)>,
     program: &'a mut Program,
@@ -62,6 +64,7 @@ impl<'a> Lowering<'a> {
             digits: Default::default(),
             drafting: Drafting::default(),
             known_swaths: Vec::new(),
+            waiting: Vec::new(),
             latest_factors: None,
             program,
             trace,

@@ -1,11 +1,12 @@
 //! The commands of wide products. Those that take the same x share a stage where they can, so that x is multicast once, and
 //! each has some of the cores to itself.
 
+use std::ops::Range;
+
 use vttc_ir::{Op, ValueId};
 use vttc_kernels::Name;
 use vttc_kernels::ops::product::wide::{Feeders, Share, TOTALS, Wide};
 use vttc_kernels::ops::product::{Addend, Product, Split, WEIGHTS};
-use vttc_plan::activations::PANEL;
 
 use super::buffers::Wish;
 use super::product::Blocks;
@@ -40,7 +41,7 @@ pub(super) struct Load {
 
 impl Load {
     fn share(&self, shares: u32) -> Share {
-        self.product.share(self.product.tokens / PANEL, shares, self.most_patches)
+        self.product.share(self.product.lap_panels(), shares, self.most_patches)
     }
 }
 
@@ -81,6 +82,7 @@ impl Lowering<'_> {
             .filter(|&user| self.holds[user.index()].is_none() && !self.goes_in_swaths(user))
             .collect();
         others.sort();
+        others.retain(|&other| !self.waits(other));
         let all: Vec<Blocks> =
             [first].into_iter().chain(others.into_iter().filter_map(|other| self.blocks(other))).collect();
         let result_bytes: usize = all.iter().map(|it| 4 * it.product.outputs * it.product.tokens as usize).sum();
@@ -97,6 +99,12 @@ impl Lowering<'_> {
             let count = (2..=parts.len()).rev().find(fits).unwrap_or(1);
             self.stage_of(parts.drain(..count).collect());
         }
+    }
+
+    /// Adds it to the last stage, whose other commands have the cores before this one.
+    pub(super) fn wide_product_from(&mut self, first_core: u32, blocks: Blocks) {
+        let parts = self.parts(blocks, MOST_PATCHES[1]);
+        self.push_parts(parts, Feeders::Leader, first_core..self.workers());
     }
 
     /// The most that a stage can have.
@@ -125,26 +133,29 @@ impl Lowering<'_> {
     }
 
     pub(super) fn stage_of(&mut self, parts: Vec<Part>) {
-        let (cores, panels) = (self.options().cores, self.tokens / PANEL);
+        let (cores, panels) = (self.options().cores, parts[0].load.product.lap_panels());
         let clocks = |feeders: &Feeders| {
             let multiplying = in_one_stage(&loads(&parts), feeders.workers(cores));
             multiplying.map_or(u32::MAX, |clocks| clocks.max(feeders.block_clocks(panels, cores)))
         };
         let feeders = Feeders::possible(cores).iter().copied().min_by_key(clocks).expect("the leader can always feed");
-        let workers = feeders.workers(cores);
-        let own = deal(&loads(&parts), workers);
+        self.start_stage();
+        self.push_parts(parts, feeders, 0..feeders.workers(cores));
+    }
+
+    fn push_parts(&mut self, parts: Vec<Part>, feeders: Feeders, workers: Range<u32>) {
+        let (cores, own) = (self.options().cores, deal(&loads(&parts), workers.len() as u32));
         let room = |rounds: u32| {
             parts.iter().zip(&own).map(|(part, own)| part.load.share(own * rounds).patches).fold(0, u32::max)
         };
         let rounds = (1..).find(|&rounds| room(rounds) <= parts[0].load.most_patches).expect("one patch fits");
-        let (room, mut next, mut totals) = (room(rounds), 0, None);
-        self.start_stage();
+        let (room, mut next, mut totals) = (room(rounds), workers.start, None);
         for (Part { name, load, first_output, skipped_bands, width, mut bound, completes }, own) in
             parts.into_iter().zip(own)
         {
             let first = next;
             next += own;
-            let fed = if next == workers { workers } else { 0 };
+            let fed = if next == workers.end { workers.clone() } else { 0..0 };
             let (product, workers) = (load.product, first..next);
             let wide = Wide { product, width, first_output, skipped_bands, feeders, workers, fed, rounds, room, cores };
             let buffer =

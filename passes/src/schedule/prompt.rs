@@ -5,7 +5,7 @@ use vttc_kernels::ops::scheduler::Pace;
 use vttc_plan::Target;
 use vttc_plan::activations::PANEL;
 
-use super::{Contents, Schedule};
+use super::{CommandId, Contents, Schedule};
 
 const STAGE_CLOCKS: f64 = 6000.0;
 /// A prompt may hold a decoding sequence up for 250 ms. The rest of that is for the head, and for this model's error.
@@ -19,9 +19,19 @@ impl Schedule {
         let (step, trace) = (PromptStep { rows, depth, cores: self.options.cores }, &self.traces[self.widest()]);
         let stages = trace.phases.iter().map(|&phase| &self.phases[phase]).filter(|phase| phase.needs.is_none());
         let stages = stages.flat_map(|phase| &phase.stages);
-        stages
-            .map(|stage| stage.iter().fold(STAGE_CLOCKS, |sum, &id| sum + self.commands[id].kernel.prompt_clocks(step)))
-            .sum()
+        stages.map(|stage| STAGE_CLOCKS + self.stage_clocks(stage, step)).sum()
+    }
+
+    /// What follows a recurrent op in its stage has the cores that it leaves idle.
+    fn stage_clocks(&self, stage: &[CommandId], step: PromptStep) -> f64 {
+        let (first, clocks) =
+            (&self.commands[stage[0]], |id: &CommandId| self.commands[*id].kernel.prompt_clocks(step));
+        let (own, others) = (clocks(&stage[0]), stage[1..].iter().map(clocks).sum::<f64>());
+        let is_recurrent = first.accesses.iter().any(|access| self.buffers[access.buffer].contents == Contents::State);
+        match step.cores.checked_sub(first.items().count).filter(|&idle| is_recurrent && idle > 0) {
+            Some(idle) => own.max(others * f64::from(step.cores) / f64::from(idle)),
+            None => own + others,
+        }
     }
 
     /// Takes a step's time to be a straight line in its rows, and a row's in its depth.

@@ -37,19 +37,23 @@ pub struct Runs<'f, 'b> {
 impl<'b> Runs<'_, 'b> {
     pub fn define(&self, b: &'b Builder) {
         let rows = b.row_count(RowSet::All);
-        let [position, from, to] = [offset_of!(Row, position), offset_of!(Row, state_from), offset_of!(Row, state_to)]
-            .map(|field| move |row: Scalar<'b>| b.row_field(row, field));
+        let [slot, position, from, to] =
+            [offset_of!(Row, slot), offset_of!(Row, position), offset_of!(Row, state_from), offset_of!(Row, state_to)]
+                .map(|field| move |row: Scalar<'b>| b.row_field(row, field));
         // The rows from `first` to `end` are those that have been read ahead.
         let (first, end, held) = (b.variable(0u32), b.variable(0u32), b.variable(NO_VERSION));
         let read_next = || {
             b.when(end.less(rows), || {
                 let (place, version) = (position(end) % self.period, to(end));
                 let limit = b.variable((end + self.period - place).min(rows));
+                // Two sequences' rows may both store nothing.
+                let change = |row: Scalar<'b>| (to(row) ^ version) | (from(row) ^ version);
+                // A sequence never returns to a version, so the last row mostly answers for all.
+                let last = limit - 1u32;
+                b.when((change(last) | (slot(last) ^ slot(end))).equals(0u32), || end.set(last));
                 b.repeat(|| {
                     end.increase(1u32);
-                    // Two sequences' rows may both store nothing.
-                    let change = || (to(end) ^ version) | (from(end) ^ version);
-                    b.when(end.less(limit), || b.when(change().differs(0u32), || limit.set(end)));
+                    b.when(end.less(limit), || b.when(change(end).differs(0u32), || limit.set(end)));
                     end.less(limit)
                 });
                 b.errand(|| b.each(end - first, |index| (self.read_row)([first + index, index, index + place])));

@@ -35,7 +35,7 @@ impl<'b> Rows<'b> {
             row_records,
             addends: Self::scratch(b, product).scalar(b),
             has_addends: false,
-            addend_rows: product.tokens.max(2) as usize,
+            addend_rows: if product.addend == Addend::Plane { product.tokens.max(2) as usize } else { 2 },
         }
     }
 
@@ -62,12 +62,18 @@ impl<'b> Rows<'b> {
     }
 
     /// `rows` are the first and the end, as below. There is at least one.
-    pub fn read_addends(&self, band: Scalar<'b>, rows: [Scalar<'b>; 2]) {
-        if self.product.addend != Addend::None {
-            let stride = self.row_records * u32::from(self.product.addend == Addend::Plane);
-            self.each_row(band, rows, stride, self.addends, |[record, offset, at]| {
+    pub fn read_addends(&self, band: Scalar<'b>, [first, end]: [Scalar<'b>; 2]) {
+        let read = |end: Scalar<'b>, stride: Scalar<'b>| {
+            self.each_row(band, [first, end], stride, self.addends, |[record, offset, at]| {
                 self.b.read(ADDEND, record, offset, BYTES, at)
-            });
+            })
+        };
+        match self.product.addend {
+            Addend::None => {}
+            Addend::Plane => read(end, self.row_records),
+            Addend::Vector => {
+                self.b.when(first.less(self.addend_rows), || read(end.min(self.addend_rows), 0u32.scalar(self.b)))
+            }
         }
     }
 

@@ -6,7 +6,7 @@
 use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::{Target, abi};
 
-use super::{Argument, Wide, argument};
+use super::{Argument, Laps, Wide, argument};
 use crate::X;
 use crate::builder::{Builder, IntoScalar, Scalar, Statement};
 use crate::lower::wide::{Feeders, Signal, Step};
@@ -55,8 +55,8 @@ impl Wide {
     }
 
     /// `first_worker` is that of this feeder's gang.
-    pub(super) fn feed<'b>(&self, b: &'b Builder, first_worker: Scalar<'b>, panels: Scalar<'b>) {
-        let (start, end) = (b.variable(0u32), b.variable(argument(b, Argument::Fed)));
+    pub(super) fn feed<'b>(&self, b: &'b Builder, first_worker: Scalar<'b>, laps: Laps<'b>) {
+        let [start, end] = [Argument::FirstFed, Argument::EndOfFed].map(|which| b.variable(argument(b, which)));
         // An eager run has a barrier after each product, so each must be fed by itself.
         b.when(b.load(abi::EAGER).differs(0u32), || {
             start.set(argument(b, Argument::FirstWorker));
@@ -65,7 +65,7 @@ impl Wide {
         b.when(end.differs(0u32), || {
             let own_end = first_worker + (self.feeders.gang(self.cores) - 1);
             let workers = (end.min(own_end) - start.max(first_worker)).max(0u32);
-            let blocks = argument(b, Argument::Rounds) * self.tiles();
+            let (blocks, panels) = (argument(b, Argument::Rounds) * laps.count * self.tiles(), laps.each);
             let await_place = |count: Scalar<'b>| {
                 let [place, times] = [count % 2u32, count / 2u32 * workers].map(|scalar| scalar.operand(b));
                 self.signal(b, Signal::AwaitFinished { place, times });
@@ -73,7 +73,10 @@ impl Wide {
             b.await_inputs();
             let place = |count: Scalar<'b>| count % 2u32 * abi::BLOCK_BYTES + abi::BLOCKS;
             let fetch = |count: Scalar<'b>, panel: Scalar<'b>| {
-                let record = count % self.tiles() * self.product.stored().activations().panels() + panel;
+                let (nth, block) = count.split(self.tiles());
+                // A shorter last lap sends its last panel twice.
+                let own = (nth % laps.count * panels + panel).min(laps.panels - 1u32);
+                let record = block * self.product.stored().activations().panels() + own;
                 b.read(X, record, 0u32, abi::PANEL_BYTES, panel * abi::PANEL_BYTES + place(count));
             };
             b.each(panels, |panel| fetch(0u32.scalar(b), panel));

@@ -2,7 +2,8 @@
 //!
 //! The work is a grid of *patches*, each one band of one panel. They are numbered band by band, and each *worker* takes a
 //! run of them, its *share*. It keeps their totals in its L1, and takes them through one block of columns after another. A
-//! *feeder* multiplies nothing: it multicasts each block to the workers, once for all products of the stage.
+//! *feeder* multiplies nothing: it multicasts each block to the workers, once for all products of the stage. A block has
+//! room for only so many panels, and more go in a second *lap*.
 
 mod feed;
 pub(super) mod prepare;
@@ -11,7 +12,7 @@ mod results;
 use std::ops::Range;
 
 use vttc_plan::abi;
-use vttc_plan::activations::PANEL;
+use vttc_plan::activations::{LAP_PANELS, PANEL};
 use vttc_plan::tile::BAND_ROWS;
 
 use self::prepare::Preparer;
@@ -26,7 +27,7 @@ use crate::{Items, Kernel, Name, Operand, PromptStep, RESULT, Records, Route, X}
 /// A record for each core, with room for the totals of its share.
 pub const TOTALS: Name = Name("totals");
 pub const PATCH_BYTES: u32 = 4 * PANEL * BAND_ROWS as u32;
-/// Of a patch's results, without an addend and with one.
+/// Of a patch's results, without a plane to add and with one.
 const WRITING_CLOCKS: [u32; 2] = [750, 2600];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -41,8 +42,8 @@ pub struct Wide {
     pub feeders: Feeders,
     /// They are numbered as the cores are, but without the feeders.
     pub workers: Range<u32>,
-    /// In the last product of a stage, the workers of them all. The others have 0, and leave the multicasts to it.
-    pub fed: u32,
+    /// In the last product of a stage, the workers of them all. The others have none, and leave the multicasts to it.
+    pub fed: Range<u32>,
     /// How many shares each worker takes, one after the other.
     pub rounds: u32,
     /// The patches that a record of the totals holds.
@@ -57,13 +58,33 @@ enum Argument {
     RowRecords,
     FirstWorker,
     Workers,
-    Fed,
+    FirstFed,
+    EndOfFed,
     Rounds,
     Room,
 }
 
 fn argument(b: &Builder, which: Argument) -> Scalar<'_> {
     super::band::argument(b, b.operand_count() + which as u8)
+}
+
+/// How a step's panels are cut. Only the last lap may have fewer than `each`.
+#[derive(Clone, Copy)]
+struct Laps<'b> {
+    panels: Scalar<'b>,
+    count: Scalar<'b>,
+    each: Scalar<'b>,
+}
+
+impl<'b> Laps<'b> {
+    fn new(b: &'b Builder, product: &Product) -> Laps<'b> {
+        let panels = (b.row_count(product.row_set) + (PANEL - 1)) / PANEL;
+        if product.tokens <= LAP_PANELS * PANEL {
+            return Laps { panels, count: 1u32.scalar(b), each: panels };
+        }
+        let count = (panels + (LAP_PANELS - 1)) / LAP_PANELS;
+        Laps { panels, count, each: (panels + count - 1u32) / count }
+    }
 }
 
 /// What the busiest worker has to do.
@@ -75,6 +96,18 @@ pub struct Share {
 }
 
 impl Product {
+    /// The most that a lap has.
+    pub fn lap_panels(&self) -> u32 {
+        (self.tokens / PANEL).min(LAP_PANELS)
+    }
+
+    /// Roughly what all its rows take so many workers.
+    pub fn wide_clocks(&self, workers: u32) -> f64 {
+        let (laps, tiles) =
+            (self.tokens.div_ceil(LAP_PANELS * PANEL), self.columns.div_ceil(self.format.tile_columns()));
+        f64::from(laps * self.share(self.lap_panels(), workers, u32::MAX).clocks) * tiles as f64
+    }
+
     /// If its patches are cut into so many shares. Each band that a share touches must be folded. So if it is quicker, the shares
     /// form *teams*, in which each has the same number of bands' worth and a part of one more. A team of one has whole bands.
     pub fn share(&self, panels: u32, shares: u32, most_patches: u32) -> Share {
@@ -124,24 +157,25 @@ impl Kernel for Wide {
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
         let workers = self.workers.len() as u32;
-        let (panels, all) = (step.rows.div_ceil(PANEL), self.feeders.workers(self.cores));
+        let laps = step.rows.div_ceil(LAP_PANELS * PANEL);
+        let (panels, all) = (step.rows.div_ceil(laps * PANEL), self.feeders.workers(self.cores));
         let share = self.product.share(panels, workers * self.rounds, self.room);
-        let writing = share.patches * WRITING_CLOCKS[usize::from(self.product.addend != super::Addend::None)];
+        let writing = share.patches * WRITING_CLOCKS[usize::from(self.product.addend == super::Addend::Plane)];
         let feeding = self.feeders.block_clocks(panels, self.cores);
-        let clocks = feeding + self.rounds * (share.clocks.max(feeding) * self.tiles() + writing);
+        let clocks = feeding + laps * self.rounds * (share.clocks.max(feeding) * self.tiles() + writing);
         // The other products of its stage have the other workers.
         f64::from(clocks) * f64::from(workers) / f64::from(all)
     }
 
     fn define(&self, b: &Builder) {
-        let (core, panels) = (b.load(abi::CORE_INDEX), (b.row_count(self.product.row_set) + (PANEL - 1)) / PANEL);
+        let (core, laps) = (b.load(abi::CORE_INDEX), Laps::new(b, &self.product));
         let size = self.feeders.gang(self.cores);
         let (gang, member) = core.split(size);
-        b.when(member.equals(size - 1), || self.feed(b, gang * (size - 1), panels));
+        b.when(member.equals(size - 1), || self.feed(b, gang * (size - 1), laps));
         b.when(member.less(size - 1), || {
             let worker = core - gang - argument(b, Argument::FirstWorker);
             b.when(worker.at_least(0u32), || {
-                b.when(worker.less(argument(b, Argument::Workers)), || self.work(b, worker, panels));
+                b.when(worker.less(argument(b, Argument::Workers)), || self.work(b, worker, laps));
             });
         });
     }
@@ -159,7 +193,8 @@ impl Kernel for Wide {
             wide.product.row_records,
             start,
             end - start,
-            self.fed,
+            self.fed.start,
+            self.fed.end,
             self.rounds,
             self.room,
         ]
@@ -180,7 +215,7 @@ impl Wide {
         }
     }
 
-    /// The blocks that a feeder sends for it.
+    /// The blocks that a feeder sends for it, in each lap.
     pub fn blocks(&self) -> u32 {
         self.rounds * self.tiles()
     }
@@ -214,17 +249,20 @@ impl Wide {
         [share, share + 1u32].map(|share| (share * patches / among).min(all))
     }
 
-    fn work<'b>(&self, b: &'b Builder, worker: Scalar<'b>, panels: Scalar<'b>) {
+    fn work<'b>(&self, b: &'b Builder, worker: Scalar<'b>, laps: Laps<'b>) {
         let totals = super::band::argument(b, b.position_of(TOTALS));
         let preparer = Preparer::new(b, &self.product);
         preparer.begin();
-        b.each(argument(b, Argument::Rounds), |round| {
+        b.each(argument(b, Argument::Rounds) * laps.count, |nth| {
+            let (round, lap) = nth.split(laps.count);
+            let first_panel = lap * laps.each;
+            let panels = (laps.panels - first_panel).min(laps.each);
             let [start, end] = self.patches(b, round * argument(b, Argument::Workers) + worker, panels);
             // The totals' memory may be another buffer's until the stage before has ended.
             b.await_inputs();
             results::clear(b, preparer.dst, totals, end - start);
-            preparer.run(|| self.multiply(b, &preparer, [start, end, panels, totals], round * self.tiles()));
-            results::write(b, self, preparer.dst, [start, end, panels, totals]);
+            preparer.run(|| self.multiply(b, &preparer, [start, end, panels, totals], nth * self.tiles()));
+            results::write(b, self, preparer.dst, [start, end, panels, totals], first_panel);
             b.wait();
         });
         preparer.end();

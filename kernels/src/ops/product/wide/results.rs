@@ -19,7 +19,7 @@ pub fn clear<'b>(b: &'b Builder, dst: Cells<'b>, totals: Scalar<'b>, patches: Sc
     b.each(patches, |patch| zeros.flush(patch * PATCH_BYTES + totals));
 }
 
-/// Without an addend to read, TRISC0 has time to write so many of a panel's rows itself.
+/// Without a plane to add, TRISC0 has time to write so many of a panel's rows itself.
 const OWN_ROWS: u32 = 16;
 
 struct Writer<'w, 'b> {
@@ -29,12 +29,21 @@ struct Writer<'w, 'b> {
     /// The results leave from these in turn, and `staged` is the next.
     buffers: [u32; 2],
     staged: Scalar<'b>,
+    /// Room for 64 biases.
+    biases_at: u32,
 }
 
 /// Requests cost more than the arithmetic here, so two neighbouring bands go together where they can.
-pub fn write<'b>(b: &'b Builder, wide: &Wide, dst: Cells<'b>, [start, end, panels, totals]: [Scalar<'b>; 4]) {
+pub fn write<'b>(
+    b: &'b Builder,
+    wide: &Wide,
+    dst: Cells<'b>,
+    [start, end, panels, totals]: [Scalar<'b>; 4],
+    first_panel: Scalar<'b>,
+) {
     let buffers = [(); 2].map(|()| b.scratch(2 * PATCH_BYTES as usize));
-    let writer = Writer { b, wide, dst, buffers, staged: b.variable(buffers[0]) };
+    let writer =
+        Writer { b, wide, dst, buffers, staged: b.variable(buffers[0]), biases_at: b.scratch(2 * BAND_BYTES as usize) };
     b.each(panels, |panel| {
         let patch = b.variable((start + panels - 1u32 - panel) / panels * panels + panel);
         b.when(patch.less(end), || {
@@ -42,8 +51,10 @@ pub fn write<'b>(b: &'b Builder, wide: &Wide, dst: Cells<'b>, [start, end, panel
                 let (band, at) = (patch / panels, (patch - start) * PATCH_BYTES + totals);
                 let width = b.variable(1u32);
                 b.when((patch + panels).less(end), || width.set(((band % 2u32) ^ 1u32) + 1u32));
-                b.when(width.equals(1u32), || writer.bands(&[at], band, panel));
-                b.when(width.equals(2u32), || writer.bands(&[at, panels * PATCH_BYTES + at], band, panel));
+                b.when(width.equals(1u32), || writer.bands(&[at], band, first_panel + panel));
+                b.when(width.equals(2u32), || {
+                    writer.bands(&[at, panels * PATCH_BYTES + at], band, first_panel + panel)
+                });
                 patch.increase(width * panels);
                 patch.less(end)
             })
@@ -59,42 +70,48 @@ impl<'b> Writer<'_, 'b> {
             (self.dst.part(0, count), self.dst.part(count, count), BAND_BYTES * patches.len() as u32);
         let (band, first_row) = (band + argument(b, Argument::FirstBand), panel * PANEL);
         let rows = (b.row_count(product.row_set) - first_row).min(PANEL);
-        let each_row = |[from, to]: [Scalar<'b>; 2], rows_differ: bool, copy: &dyn Fn([Scalar<'b>; 3])| {
-            let stride = argument(b, Argument::RowRecords) * u32::from(rows_differ);
-            let (record, offset) = (b.variable((first_row + from) * stride + band / 8u32), band % 8u32 * BAND_BYTES);
+        let (stride, offset) = (argument(b, Argument::RowRecords), band % 8u32 * BAND_BYTES);
+        let each_row = |[from, to]: [Scalar<'b>; 2], copy: &dyn Fn([Scalar<'b>; 2])| {
+            let record = b.variable((first_row + from) * stride + band / 8u32);
             let [at, end] = [from, to].map(|row| b.variable(row * bytes + self.staged));
             b.when(at.less(end), || {
                 b.repeat(|| {
-                    copy([record, offset, at]);
+                    copy([record, at]);
                     record.increase(stride);
                     at.increase(bytes);
                     at.less(end)
                 })
             });
         };
-        let (none, has_addend) = (0u32.scalar(b), product.addend != Addend::None);
-        if has_addend {
-            let read = |[record, offset, at]: [Scalar<'b>; 3]| b.read(ADDEND, record, offset, bytes, at);
-            each_row([none, rows], product.addend == Addend::Plane, &read);
+        let none = 0u32.scalar(b);
+        match product.addend {
+            Addend::None => {}
+            Addend::Plane => each_row([none, rows], &|[record, at]| b.read(ADDEND, record, offset, bytes, at)),
+            // A pair of vectors has one token's outputs of two bands, or two tokens' of one.
+            Addend::Vector => (0..2 * BAND_BYTES)
+                .step_by(bytes as usize)
+                .for_each(|done| b.read(ADDEND, band / 8u32, offset, bytes, self.biases_at + done)),
         }
         for (index, &patch) in patches.iter().enumerate() {
             fetched.part(PATCH_CELLS * index, PATCH_CELLS).fetch(patch);
         }
         self.lay_out(fetched, out);
-        if has_addend {
+        if product.addend != Addend::None {
             b.wait();
-            fetched.fetch(self.staged);
-            out.iter().zip(fetched.iter()).for_each(|(out, addend)| out.set(out + addend));
+            let (addends, at) = match product.addend {
+                Addend::Plane => (fetched, self.staged),
+                _ => (fetched.part(0, 2), self.biases_at.scalar(b)),
+            };
+            addends.fetch(at);
+            out.iter().zip(addends.iter().cycle()).for_each(|(out, addend)| out.set(out + addend));
         }
         out.flush(self.staged);
         // This frees the other buffer.
         b.wait();
-        let write = |[record, offset, at]: [Scalar<'b>; 3]| b.write(RESULT, record, offset, bytes, at);
-        let own = if has_addend { none } else { rows.min(OWN_ROWS) };
-        b.errand(|| each_row([own, rows], true, &write));
-        if !has_addend {
-            each_row([none, own], true, &write);
-        }
+        let write = |[record, at]: [Scalar<'b>; 2]| b.write(RESULT, record, offset, bytes, at);
+        let own = (product.addend != Addend::Plane).then(|| rows.min(OWN_ROWS));
+        b.errand(|| each_row([own.unwrap_or(none), rows], &write));
+        own.inspect(|&own| each_row([none, own], &write));
         self.staged.set(self.staged ^ (self.buffers[0] ^ self.buffers[1]));
     }
 
