@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use vttc_hub::{Found, Observer};
 
+/// JSON is padded, so that it can change and still have the length that an earlier answer gave.
+const INDEX_BYTES: usize = 200;
+
 static ANSWERS: Mutex<VecDeque<Value>> = Mutex::new(VecDeque::new());
 static HOME: LazyLock<TempDir> = LazyLock::new(|| TempDir::new().unwrap());
 
@@ -58,7 +61,8 @@ fn http(answer: &Value, address: &str) -> String {
             head += &format!("{name}: {start}{value}\r\n");
         }
     }
-    format!("{head}\r\n{}", answer.get("body").map(text).unwrap_or_default())
+    let padding = " ".repeat(if answer["body"].is_object() { INDEX_BYTES } else { 0 });
+    format!("{head}\r\n{}{padding}", answer.get("body").map(text).unwrap_or_default())
 }
 
 fn seeds() -> impl Iterator<Item = Vec<u8>> {
@@ -77,7 +81,7 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
     );
     let (index, empty) = (json!({"body": {"weight_map": {"a": "s.safetensors"}}}), json!({"body": {}}));
     let hashed = file("9e26dfeeb6e641a33dae4961196235bdb965b21b", 2);
-    let (small, listed) = (file("t", 2), file("i", index["body"].to_string().len()));
+    let (small, listed) = (file("t", 2), file("i", INDEX_BYTES));
     let checkpoint =
         json!([hashed, hashed, small, none, none, none, none, none, listed, index, large, empty, empty, body]);
     let inputs = [
@@ -98,8 +102,7 @@ struct Terminal;
 
 impl Observer for Terminal {
     fn note(&self, message: std::fmt::Arguments) {
-        let message = message.to_string();
-        assert!(!message.contains('\x1b'), "the hub steers the terminal: {message:?}");
+        vttc_fuzz::assert_printable(&message.to_string());
     }
 
     fn progress(&self, what: &str, _: u64) -> Box<dyn Fn(u64)> {

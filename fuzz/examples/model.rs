@@ -162,7 +162,7 @@ libfuzzer_sys::fuzz_target!(init: vttc_fuzz::seed("model", seeds()), |input: &[u
     let [part, index, bytes @ ..] = input else { return };
     match open(*part, usize::from(*index), bytes) {
         Some(Ok(model)) => use_model(&model),
-        Some(Err(error)) => assert!(!error.to_string().contains('\x1b'), "a file steers the terminal: {error:?}"),
+        Some(Err(error)) => vttc_fuzz::assert_printable(&error.to_string()),
         None => {}
     }
 });

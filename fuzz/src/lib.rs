@@ -36,6 +36,11 @@ pub fn now_and_then(work: impl FnOnce()) {
     }
 }
 
+#[track_caller]
+pub fn assert_printable(message: &str) {
+    assert!(!message.contains(|it: char| it.is_control() && it != '\n'), "this could steer a terminal: {message:?}");
+}
+
 /// A preset with few weights.
 pub fn tiny(preset: &str) -> Config {
     let config = Config::preset(preset).with_encoding(Encoding::Q4_0);

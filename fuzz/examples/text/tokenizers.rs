@@ -40,7 +40,7 @@ const VOCABULARIES: [(u8, &str); 5] = [
     (
         STORED,
         r#"{"model":"gemma4","pre":"","tokens":["<unk>","<s>","<0x61>","▁","b","▁b","\n"],"merges":["▁ b"],
-        "token_types":[2,3,6,1,1,1,1],"scores":[],"end_of_turn":[],"strips_after_specials":true}"#,
+        "token_types":[2,3,6,1,1,1,1],"scores":[],"end_of_turn":[],"bos":1,"strips_after_specials":true}"#,
     ),
     (
         STORED,
