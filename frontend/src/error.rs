@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use vttc_text::printable;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot read {}", path.display())]
@@ -48,11 +50,12 @@ impl Error {
     }
 }
 
+/// Other people's parsers quote a file as it is.
 fn list(items: &[String]) -> String {
-    match items {
+    printable(&match items {
         [only] => format!(" {only}"),
         _ => items.iter().flat_map(|item| ["\n  - ", item]).collect(),
-    }
+    })
 }
 
 /// Text from a file, made fit for a terminal.

@@ -152,7 +152,7 @@ impl Snapshot {
     }
 }
 
-fn shards(index: &[u8]) -> Result<BTreeSet<String>> {
+pub fn shards(index: &[u8]) -> Result<BTreeSet<String>> {
     #[derive(serde::Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
@@ -160,6 +160,7 @@ fn shards(index: &[u8]) -> Result<BTreeSet<String>> {
     let index: Index = serde_json::from_slice(index.strip_prefix("\u{feff}".as_bytes()).unwrap_or(index))?;
     let shards: BTreeSet<String> = index.weight_map.into_values().collect();
     ensure!(shards.iter().all(|shard| stays_inside(shard)), "it names a file outside the repository");
+    ensure!(!shards.iter().any(|shard| shard.contains(char::is_control)), "it names a file with a control character");
     ensure!(shards.len() <= MOST_PARTS, "it names more than {MOST_PARTS} files");
     Ok(shards)
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use crate::gguf_names::{models, selector, with_tag};
 use crate::name::{Choice, Name};
 use crate::settings::Settings;
+use crate::snapshot::shards;
 
 #[test]
 fn names_have_a_revision_and_a_choice() {
@@ -76,4 +77,10 @@ fn paths_may_hold_a_tilde_and_variables() {
     let set = [("HOME", "/home/me"), ("HF_HOME", "~/${DISK}/$UNSET"), ("DISK", "big")];
     let variable = |name: &str| set.iter().find(|(own, _)| *own == name).map(|(_, value)| (*value).into());
     assert_eq!(Settings::read(&variable).unwrap().cache, PathBuf::from("/home/me/big/$UNSET/hub"));
+}
+
+#[test]
+fn an_index_cannot_steer_the_terminal() {
+    let error = shards(br#"{"weight_map": {"a": "\u001b[2J"}}"#).unwrap_err();
+    assert_eq!(error.to_string(), "it names a file with a control character");
 }

@@ -65,6 +65,7 @@ fn a_template_that_fails_is_reported() {
         ("", "has no chat template"),
         ("{% if %}", "syntax error"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ raise_exception('\x1b[2J') }}", r"\u{1b}[2J"),
         ("{{ strftime_now('%') }}", "not a time format"),
         ("{% for a in range(9999) %}{% for b in range(9999) %}{{ '' }}{% endfor %}{% endfor %}", "fuel"),
     ] {

@@ -150,6 +150,9 @@ fn wrong_files() {
     assert_refused(checkpoint.write(&first, &clean[..20]).open(), &[&first, "cut off"]);
     assert_refused(checkpoint.write(&first, "version https://git-lfs.github.com/spec/v1").open(), &["Git LFS"]);
     assert_refused(checkpoint.write(&first, [0xff; 64]).open(), &["the limit is"]);
+    let steering = br#"{"a": {"dtype": "\u001b[2J"}}"#;
+    let steering = [&steering.len().to_le_bytes(), &steering[..]].concat();
+    assert_refused(checkpoint.write(&first, steering).open(), &[r"\u{1b}[2J"]);
     assert_refused(checkpoint.write(&first, checkpoint.read(&second)).open(), &["duplicate tensor"]);
     assert_refused(checkpoint.write(&first, &clean).remove("tokenizer.json").open(), &["without tokenizer.json"]);
     assert_refused(checkpoint.remove(&second).remove(&third).open(), &["missing", &second, &third]);
