@@ -47,6 +47,20 @@ pub struct Worker {
     avx2: Option<super::x86::Avx2>,
 }
 
+/// An unoptimised build gives all that is inlined its own room on the stack. Together that is more than a thread has.
+macro_rules! own_frame {
+    ($backend:ident, $work:expr) => {
+        if cfg!(debug_assertions) {
+            $backend.apart(
+                #[inline(always)]
+                || $work,
+            )
+        } else {
+            $work
+        }
+    };
+}
+
 impl Worker {
     pub fn new(memory: Arc<Memory>, portable: bool, place: Place) -> Worker {
         let mut multiplier = Multiplier::default();
@@ -142,7 +156,10 @@ impl Worker {
                 let program = &memory.manifest().programs[index as usize];
                 match self.shortcut(program) {
                     Some(Shortcut::Attend(op)) => {
-                        return self.attention.items(backend, op, &command.operands, memory, items);
+                        return own_frame!(
+                            backend,
+                            self.attention.items(backend, op, &command.operands, memory, items)
+                        );
                     }
                     Some(Shortcut::IntegerAttend(op)) => {
                         let task = Task { op, operands: &command.operands, memory };
@@ -152,10 +169,10 @@ impl Worker {
                         if is_new {
                             self.dense.prepare(backend, op, &command.operands, memory)?;
                         }
-                        return self.dense.items(backend, op, &command.operands, memory, items);
+                        return own_frame!(backend, self.dense.items(backend, op, &command.operands, memory, items));
                     }
                     Some(Shortcut::DeltaChunks(op)) => {
-                        return self.delta.items(backend, op, &command.operands, memory, items);
+                        return own_frame!(backend, self.delta.items(backend, op, &command.operands, memory, items));
                     }
                     Some(Shortcut::Rowwise(op)) => {
                         return backend.apart(
@@ -170,29 +187,32 @@ impl Worker {
                     self.lanes.prepare(program);
                 }
                 for item in items {
-                    self.lanes.run(backend, index as usize, &command.operands, memory, item)?;
+                    own_frame!(backend, self.lanes.run(backend, index as usize, &command.operands, memory, item))?;
                 }
             }
             Work::ExpertProduct(ref op) => {
                 if is_new {
                     self.experts = Experts::new(op, &command.operands, memory)?;
                 }
-                self.experts.items((backend, &mut self.multiplier), op, &command.operands, memory, items)?;
+                own_frame!(
+                    backend,
+                    self.experts.items((backend, &mut self.multiplier), op, &command.operands, memory, items)
+                )?;
             }
             Work::WideProduct(ref wide) => {
                 if is_new {
                     self.multiplier.forget_panel();
                 }
-                self.multiplier.wide_items(backend, wide, &command.operands, memory, items)?;
+                own_frame!(backend, self.multiplier.wide_items(backend, wide, &command.operands, memory, items))?;
             }
             Work::Exchange(_) => return Err("an exchange has no items of one chip".into()),
             Work::Product(product) => {
                 if is_new {
                     self.multiplier.read_ahead.enter(number);
-                    self.multiplier.prepare(backend, &product, &command.operands, memory)?;
+                    own_frame!(backend, self.multiplier.prepare(backend, &product, &command.operands, memory))?;
                 }
                 let is_joined = product.by_tile && self.is_joined(number);
-                self.multiplier.items(backend, (&product, is_joined), command, memory, items)?;
+                own_frame!(backend, self.multiplier.items(backend, (&product, is_joined), command, memory, items))?;
             }
         }
         Ok(())
