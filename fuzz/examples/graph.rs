@@ -1,4 +1,5 @@
-//! An input is a module as text. One that parses must print as text that parses to the same, and be verified or refused.
+//! An input is a module as text. One that parses must print as text that parses to the same, and be verified or
+//! refused.
 #![no_main]
 
 use vttc_ir::Module;

@@ -1,5 +1,5 @@
-//! After two bytes that are not read, an input is a model's name and what a hub on loopback answers, in order. The client
-//! may fail, but must not panic, hang, write outside its cache or pass on what steers a terminal.
+//! After two bytes that are not read, an input is a model's name and what a hub on loopback answers, in order. The
+//! client may fail, but must not panic, hang, write outside its cache or pass on what steers a terminal.
 #![no_main]
 
 use std::collections::VecDeque;

@@ -1,5 +1,5 @@
-//! An input replaces one part of a good plan, and the checksums are redone. Its first byte names the plan and the kind of
-//! part, and its second says which of that kind. A plan that is accepted is reported on, replayed on the host and
+//! An input replaces one part of a good plan, and the checksums are redone. Its first byte names the plan and the kind
+//! of part, and its second says which of that kind. A plan that is accepted is reported on, replayed on the host and
 //! upgraded, which may fail but must not panic or hang.
 #![no_main]
 

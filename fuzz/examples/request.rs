@@ -1,5 +1,5 @@
-//! An input is the body of a request to a server on loopback. Its first byte names the route, and its second the model's
-//! dialect. Every request must be answered, and none with a failure of the server's own.
+//! An input is the body of a request to a server on loopback. Its first byte names the route, and its second the
+//! model's dialect. Every request must be answered, and none with a failure of the server's own.
 #![no_main]
 
 use std::io::{Read, Write};
@@ -69,7 +69,8 @@ const SEEDS: [&str; 14] = [
     r#"{"input":"a","max_output_tokens":4,"stream":true,"text":{"format":{"type":"json_schema","schema":
         {"anyOf":[{"type":"string","pattern":"^a+$"},{"type":"integer","minimum":3,"multipleOf":2}]}}}}"#,
     r#"{"messages":[{"role":"user","content":"a"}],"max_tokens":4,"stream":true,"stop_sequences":["b"],
-        "tools":[{"name":"f","input_schema":{"properties":{"n":{"type":"number"}}}}],"tool_choice":{"type":"tool","name":"f"}}"#,
+        "tools":[{"name":"f","input_schema":{"properties":{"n":{"type":"number"}}}}],
+        "tool_choice":{"type":"tool","name":"f"}}"#,
     r#"{"prompt":"a","max_tokens":5,"temperature":0.5,"top_k":3,"top_p":1,"min_p":0.1,"seed":-1,"stop":["é"],"n":1}"#,
     r#"{"prompt":[[1,2]],"logprobs":1,"stream":true,"stream_options":{"include_usage":true},"echo":false,"stop":"a"}"#,
     r#"{"model":"m","messages":[{"role":"user","content":[{"text":"a"}]}],"logprobs":true,"top_logprobs":2}"#,
@@ -117,7 +118,7 @@ vttc_fuzz::mutate_json!("serve/src/api", "text/src/tool_calls/schema.rs", "text/
 libfuzzer_sys::fuzz_target!(init: vttc_fuzz::seed("request", seeds()), |input: &[u8]| {
     let [route, dialect, body @ ..] = input else { return };
     let accepted @ [chat, completions, responses, messages] = vttc_serve::accepts_request(body);
-    assert!(u8::from(chat || messages) + u8::from(completions) + u8::from(responses) <= 1, "each takes only its own prompt");
+    assert!(u8::from(chat || messages) + u8::from(completions) + u8::from(responses) <= 1, "each has its prompt");
     if accepted.get(usize::from(*route) % ROUTES.len()) != Some(&false) {
         post(*route, *dialect, body);
     }

@@ -40,7 +40,8 @@ pub fn seeds() -> impl Iterator<Item = Vec<u8>> {
     (0..).zip(REPLIES).flat_map(move |(which, (_, reply))| {
         [false, true].map(|flag| {
             // The schema is text, so that it takes no more of the mutations than the reply does.
-            let input = json!({"reply": reply, "parameters": parameters.to_string(), "stop": "END", "held": flag, "separate": !flag});
+            let input = json!({"reply": reply, "parameters": parameters.to_string(), "stop": "END", "held": flag,
+                "separate": !flag});
             [&[REPLY, which], input.to_string().as_bytes()].concat()
         })
     })

@@ -18,7 +18,9 @@ use vttc_plan::tile::{Format, TILE_COLUMNS, sheet_bytes, widen};
 use vttc_plan::{Access, Addend, Command, Product, ProductOperands};
 use zerocopy::IntoBytes;
 
-pub use self::activations::{Block, FEW_TOKENS, Slice};
+#[cfg(target_arch = "x86_64")]
+pub use self::activations::FEW_TOKENS;
+pub use self::activations::{Block, Slice};
 pub use self::experts::Experts;
 use self::floats::FloatWords;
 pub use self::read_ahead::{Ahead, ReadAhead};
