@@ -14,7 +14,7 @@ use vttc_testkit::{Architecture, Config, DeltaNet, Experts};
 use crate::support::{Sandbox, name_of_chips};
 
 /// The latest format that has been released, and so has stored plans.
-const RELEASED: u32 = 1;
+const RELEASED: u32 = 2;
 
 /// How a stored plan was made, and the runs whose answers are stored beside it.
 struct Pin {
