@@ -10,10 +10,10 @@ use vttc_engine::{Amount, Monitor};
 use vttc_frontend::Model;
 use vttc_ir::{CacheType, Precision};
 use vttc_plan::{Plan, Target};
+use vttc_text::printable;
 
 use crate::download::{self, Download};
 use crate::drafter::Drafter;
-use crate::units::printable;
 use crate::{CompileOptions, Draft, output, report};
 
 /// The most drafts of a round, unless more or fewer are asked for. Those by lookup cost nothing to make.

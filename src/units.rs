@@ -13,8 +13,3 @@ pub fn gigabytes(bytes: u64) -> String {
 pub fn kibibytes(bytes: u64) -> String {
     format!("{:.1} KiB", bytes as f64 / 1024.0)
 }
-
-/// A name from a file, with the characters that would steer a terminal escaped.
-pub fn printable(name: &str) -> String {
-    name.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
-}

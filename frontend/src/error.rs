@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use vttc_text::printable;
+use vttc_text::printable_lines;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -52,7 +52,7 @@ impl Error {
 
 /// Other people's parsers quote a file as it is.
 fn list(items: &[String]) -> String {
-    printable(&match items {
+    printable_lines(&match items {
         [only] => format!(" {only}"),
         _ => items.iter().flat_map(|item| ["\n  - ", item]).collect(),
     })

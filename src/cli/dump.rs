@@ -8,10 +8,10 @@ use vttc_codegen_tt::Notes;
 use vttc_engine::Monitor;
 use vttc_plan::mailbox::port;
 use vttc_plan::{Command, Home, Manifest, Sections, Work};
+use vttc_text::printable;
 
 use super::plan::PlanArguments;
 use crate::open::Input;
-use crate::units::printable;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -6,10 +6,11 @@ use anyhow::Result;
 use serde::Serialize;
 use vttc_codegen_tt::Options;
 use vttc_engine::Monitor;
+use vttc_text::printable;
 
 use crate::compile::Compilation;
 use crate::download::{Download, DownloadFailed};
-use crate::units::{gigabytes, printable};
+use crate::units::gigabytes;
 
 /// The shape of the JSON.
 #[derive(Serialize)]

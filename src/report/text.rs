@@ -2,8 +2,10 @@
 
 use std::fmt::{Display, Formatter, Result};
 
+use vttc_text::printable;
+
 use super::{Report, Summary, groups, total};
-use crate::units::{gigabytes, kibibytes, printable};
+use crate::units::{gigabytes, kibibytes};
 
 impl Display for Report<'_> {
     fn fmt(&self, out: &mut Formatter) -> Result {

@@ -31,7 +31,7 @@ pub use channels::ChannelParser;
 pub use chat::{ChatTemplate, Conversation, Renderer, render_order};
 pub use decoder::Decoder;
 pub use dialect::Dialect;
-pub use error::{Error, printable};
+pub use error::{Error, printable, printable_lines};
 pub use grammar::{Calls, Demands, Tool};
 pub use reasoning::{ReasoningSplitter, ReasoningTags};
 pub use stop::StopFilter;
