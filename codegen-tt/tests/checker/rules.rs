@@ -123,7 +123,7 @@ fn shapes() {
     refused("65 slots", |m| m.slots = 65);
     refused("context is 0", |m| m.context = 0);
     refused("no trace to run", |m| m.traces.truncate(1));
-    refused("has 529 rows", |m| m.traces[1].rows = 529);
+    refused("has 1057 rows", |m| m.traces[1].rows = 1057);
     refused("streams from bank 8", |m| streams(m)[1].bank = 8);
     refused("is empty", |m| first(m, Kind::KvCache).records = 0);
     refused("not aligned", |m| first(m, Kind::KvCache).offset += 4);
