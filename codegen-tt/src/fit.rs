@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
+use rayon::prelude::*;
 use typed_index_collections::TiVec;
-use vttc_ir::{ExpertOp, Graph, Module, Op, Precision, Type};
+use vttc_ir::{Graph, Module, Precision, Type};
 use vttc_kernels::{CacheLayout, Code};
 use vttc_passes::schedule::{self, CommandId, L1Addr};
 use vttc_passes::{Placement, Schedule, ScheduleOptions, Sharding};
 use vttc_plan::Target;
-use vttc_plan::activations::{LAP_PANELS, MAX_PANELS, OCTET};
+use vttc_plan::abi::TOP_PANELS;
+use vttc_plan::activations::{MAX_PANELS, OCTET};
 
 use crate::link::{self, Routines};
 use crate::{Error, Memory};
@@ -18,6 +20,13 @@ const LEAST_USEFUL_RING: u64 = 64 << 10;
 
 /// With fewer, folding the weights costs more than it saves.
 const LEAST_PANELS: u32 = 2;
+
+/// The width of a step is chosen for a prompt of this length.
+const TYPICAL_PROMPT: u32 = 4096;
+/// The fewest that take such a prompt in eight, six, five and four steps.
+const WIDE_PANELS: [u32; 4] = [TOP_PANELS, 15, 18, MAX_PANELS];
+/// In a core's L1. More activations leave no room for a wide product's scratch memory and the head's ring.
+const MOST_ALIVE: u64 = 870 << 10;
 
 /// Memory grows almost in a straight line with the context, so the search follows that line this often before it only halves.
 const MOST_GUESSES: usize = 5;
@@ -52,6 +61,18 @@ pub fn build(schedule: Schedule) -> Result<(Placed, Routines), Error> {
     Ok((Placed { schedule, sharding, placement }, routines))
 }
 
+/// More panels share each fold, but leave less of L1 to the totals. Of up to those asked, these are the quickest that may fit.
+fn quickest_panels(module: &Module, asked: ScheduleOptions) -> Result<u32, Error> {
+    let tried = WIDE_PANELS.into_par_iter().filter(|&panels| panels <= asked.panels && asked.panels > TOP_PANELS);
+    let times = tried.map(|panels| {
+        let schedule = vttc_passes::lower(module, &ScheduleOptions { panels, ..asked })?;
+        let may_fit = panels == TOP_PANELS || vttc_passes::most_alive_in_cores(&schedule) <= MOST_ALIVE;
+        Ok(may_fit.then(|| (schedule.prompt_seconds(TYPICAL_PROMPT), panels)))
+    });
+    let times: Vec<Option<(f64, u32)>> = times.collect::<Result<_, Error>>()?;
+    Ok(times.into_iter().flatten().min_by(|a, b| a.0.total_cmp(&b.0)).map_or(asked.panels, |(_, panels)| panels))
+}
+
 /// The next thing to try if L1 is too small for these options: fewer panels, half the rows, and at last smaller activations.
 fn leaner(schedule: &Schedule, placement: &Placement) -> Option<ScheduleOptions> {
     let options = schedule.options;
@@ -62,9 +83,8 @@ fn leaner(schedule: &Schedule, placement: &Placement) -> Option<ScheduleOptions>
     };
     let height = highest(true);
     if height > room {
-        // With one lap, more may go to DRAM.
-        let least = if options.panels > LAP_PANELS { LAP_PANELS } else { 0 };
-        let panels = ((u64::from(options.panels) * room / height) as u32).max(least);
+        let in_proportion = (u64::from(options.panels) * room / height) as u32;
+        let panels = WIDE_PANELS.into_iter().rfind(|&panels| panels < options.panels).unwrap_or(in_proportion);
         Some(ScheduleOptions { panels: if panels < LEAST_PANELS { 0 } else { panels }, ..options })
     } else if highest(false) <= room {
         None
@@ -93,16 +113,15 @@ fn key(options: &ScheduleOptions) -> Key {
 pub fn useful_panels(graph: &Graph, cores: u32, chips: u32) -> u32 {
     let is_folded =
         |value| matches!(graph[value].ty, Type::Quantised { precision: Precision::Balanced | Precision::Fine, .. });
-    let is_route = |value| matches!(graph[value].op, Op::Experts(ExpertOp::Route(_)));
-    // A second lap folds every tile again, so only experts gain by it. Its rows would not fit the message that hands a step to
-    // other chips.
-    let most = if chips == 1 && graph.values().any(is_route) { MAX_PANELS } else { LAP_PANELS };
+    // More rows would not fit the message that hands a step to other chips.
+    let most = if chips == 1 { MAX_PANELS } else { TOP_PANELS };
     if cores > 1 && graph.values().any(is_folded) { most } else { 0 }
 }
 
 /// Gives a step as many rows as L1 has room for, up to those asked. The largest context is sought up to `limit`.
 pub fn fit(module: &Module, asked: ScheduleOptions, limit: u32) -> Result<Fitted, Error> {
-    let (mut options, mut overheads) = (asked, Overheads::default());
+    let mut options = ScheduleOptions { panels: quickest_panels(module, asked)?, ..asked };
+    let mut overheads = Overheads::default();
     loop {
         let (placed, routines) = build(vttc_passes::lower(module, &options)?)?;
         overheads.scratch_ends.insert(key(&options), routines.scratch_ends());
@@ -112,7 +131,8 @@ pub fn fit(module: &Module, asked: ScheduleOptions, limit: u32) -> Result<Fitted
         }
         let code = link::link(&placed, &routines);
         overheads.code_bytes.insert(key(&options), code.bytes());
-        let largest_context = largest_context(module, asked, &mut overheads, limit)?;
+        let largest_context =
+            largest_context(module, ScheduleOptions { panels: options.panels, ..asked }, &mut overheads, limit)?;
         return Ok(Fitted { placed, routines, code, largest_context });
     }
 }

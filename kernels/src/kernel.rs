@@ -216,7 +216,10 @@ impl Built {
 
     /// Whether it has work for TRISC2, and perhaps for TRISC1.
     pub(crate) fn needs_all_threads(&self) -> bool {
-        self.routine.statements.iter().any(|step| matches!(step, Statement::Wide(_) | Statement::StartErrand))
+        self.routine.statements.iter().any(|step| match step {
+            Statement::StartSweep { sweep, .. } => sweep.faces_beside_packing().is_some(),
+            _ => matches!(step, Statement::Wide(_) | Statement::StartErrand),
+        })
     }
 
     /// Whether it has work for TRISC1 alone.

@@ -13,7 +13,7 @@ mod split;
 pub use fuse::{FuseError, FuseOptions, fuse};
 pub use lower::{ShapeError, lower};
 pub use pack::{Interval, Packing, pack};
-pub use place::{Address, Lifetime, Placement, Stream, Workspace, place};
+pub use place::{Address, Lifetime, Placement, Stream, Workspace, most_alive_in_cores, place};
 pub use plane_types::{PlaneDecision, PlaneOptions, select_plane_types};
 pub use schedule::{Schedule, ScheduleOptions};
 pub use shard::{Deal, Sharding, shard};

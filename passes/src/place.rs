@@ -130,6 +130,17 @@ pub fn place(schedule: &Schedule, sharding: &Sharding, scratch_ends: &TiVec<Comm
     }
 }
 
+/// The most bytes that the activations which are spread over the cores take of one at a time. No placement is lower.
+pub fn most_alive_in_cores(schedule: &Schedule) -> u64 {
+    let mut alive: TiVec<CommandId, u64> = ti_vec![0; schedule.commands.len()];
+    for (buffer, life) in schedule.buffers.iter().zip(lifetimes(schedule)) {
+        if let (Memory::Cores, Some(life)) = (buffer.memory, life) {
+            alive[life.first..=life.last].iter_mut().for_each(|bytes| *bytes += buffer.share(schedule.options.cores));
+        }
+    }
+    alive.into_iter().max().unwrap_or(0)
+}
+
 /// The commands of a stage run side by side, so an activation lives through the whole of each stage that uses it.
 fn lifetimes(schedule: &Schedule) -> TiVec<BufferId, Option<Lifetime>> {
     let mut lifetimes = ti_vec![None; schedule.buffers.len()];
@@ -208,7 +219,7 @@ fn fill(
         ti_vec![Default::default(); schedule.traces.len()];
     for (id, buffer) in schedule.buffers.iter_enumerated() {
         let Some(spread) = spread(id, buffer) else { continue };
-        let size = u64::from(buffer.records.div_ceil(spread)) * u64::from(buffer.record_bytes);
+        let size = buffer.share(spread);
         sizes[id] = size;
         match lifetimes[id] {
             Some(Lifetime { trace, first, last }) => {

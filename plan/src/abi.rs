@@ -85,9 +85,10 @@ pub mod courier {
 /// Where a lane program's scratch memory starts.
 pub const SCRATCH: u32 = 0x1000;
 
-/// While a wide product runs, the top of L1 holds two *blocks* of its activations: 256 columns of a lap's panels. A
-/// product of experts that goes by [bunches](crate::experts) keeps its activations there.
-pub const BLOCK_BYTES: u32 = PANEL_BYTES * crate::activations::LAP_PANELS;
+/// While a wide product runs, the top of L1 holds so many panels of each of two *blocks*, which are 256 columns of its activations.
+/// A product of experts that goes by [bunches](crate::experts) keeps its activations there, and wide attention its keys and values.
+pub const TOP_PANELS: u32 = 11;
+pub const BLOCK_BYTES: u32 = PANEL_BYTES * TOP_PANELS;
 pub const PANEL_BYTES: u32 = 17 * crate::activations::PANEL_ROWS;
 pub const BLOCKS: u32 = crate::Target::L1_BYTES - 2 * BLOCK_BYTES;
 

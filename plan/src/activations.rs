@@ -24,9 +24,7 @@ pub const OCTET: u32 = 8;
 /// The most tokens that a product takes from one record, unless they come in panels.
 pub const MAX_TOKENS: u32 = 32;
 pub const PANEL: u32 = 48;
-/// The most panels that a wide product takes through its columns together, as one *lap*.
-pub const LAP_PANELS: u32 = 11;
-pub const MAX_PANELS: u32 = 2 * LAP_PANELS;
+pub const MAX_PANELS: u32 = 22;
 /// The most rows of a step.
 pub const MAX_ROWS: u32 = MAX_PANELS * PANEL;
 /// The slices that follow a panel's 16.

@@ -14,6 +14,7 @@ pub mod lane;
 pub mod lookup;
 pub mod mailbox;
 mod model;
+pub mod patches;
 pub mod steering;
 mod target;
 pub mod tile;

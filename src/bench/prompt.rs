@@ -77,16 +77,6 @@ pub struct PromptTime {
     pub first_step: Timeline,
 }
 
-/// The rows that a long prompt gets in each step. A window's ring lets it go on only by whole pages.
-fn step_rows(manifest: &Manifest) -> usize {
-    let rows = manifest.most_rows().max(1);
-    let is_read_state =
-        |access: &vttc_plan::Access| !access.writes() && manifest.buffer(access.buffer).kind == Kind::State;
-    let has_rings = manifest.commands().flat_map(|command| &command.operands).any(is_read_state);
-    let pages = vttc_kernels::CacheLayout::step_pages(rows) as u32 * manifest.page_positions();
-    (if has_rings { rows.min(pages) } else { rows }) as usize
-}
-
 /// At a step between those that were timed, by a straight line.
 fn interpolate(known: &[(usize, f64)], step: usize) -> f64 {
     let after = known.partition_point(|&(at, _)| at < step);
@@ -101,7 +91,7 @@ pub fn time(
     [is_whole, can_idle]: [bool; 2],
     run: &mut RunStep,
 ) -> Result<PromptTime> {
-    let (stages, widest) = (Stages::of(manifest), step_rows(manifest));
+    let (stages, widest) = (Stages::of(manifest), manifest.most_rows().max(1) as usize);
     let narrow =
         manifest.traces.iter().map(|trace| trace.rows).filter(|&rows| rows <= MAX_TOKENS).fold(1, u32::max) as usize;
     let (mut steps, mut done) = (Vec::new(), 0);

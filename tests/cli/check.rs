@@ -145,7 +145,7 @@ fn a_scrambled_tensor_fails_the_gate_and_is_found() {
     assert!(findings["summary"]["divergences"].as_u64().unwrap() > 0 && findings["bisection"].is_null());
 }
 
-/// On 17 cores a wide step makes the gate in swaths, and on two chips it sends attention's result on quantised.
+/// On 33 cores a wide step makes the gate in swaths, and on two chips it sends attention's result on quantised.
 #[test]
 fn a_long_prompt_is_bisected_around_what_a_wide_step_does_not_keep() {
     let config = Config { blocks: 1, heads: 8, head_dim: 64, feed_forward: 1280, ..Config::preset("llama-q4_k_m") };
@@ -154,7 +154,7 @@ fn a_long_prompt_is_bisected_around_what_a_wide_step_does_not_keep() {
     gguf.write(&sandbox.path("scrambled.gguf")).unwrap();
     std::fs::write(sandbox.path("prompts.txt"), "qzx ".repeat(25)).unwrap();
     let long = "--ctx 128 --prompts prompts.txt --bisect";
-    for (options, hidden) in [("--cores 17", "blk.0.ffn_gate"), ("--cores 4 --chips 2", "blk.0.attention")] {
+    for (options, hidden) in [("--cores 33", "blk.0.ffn_gate"), ("--cores 4 --chips 2", "blk.0.attention")] {
         // A second token comes from a narrow step.
         for tokens in [1, 2] {
             let bisection = sandbox.json(&format!("check model.gguf {long} {options} -n {tokens}"))["bisection"].take();

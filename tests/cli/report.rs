@@ -161,7 +161,7 @@ fn ctx_max_gives_the_plan_that_its_number_does() {
     let sandbox = Sandbox::with_model(&Config { feed_forward: 8192, ..narrow });
     let report = |context: &str| sandbox.json(&format!("report model.gguf --batch 64 --ctx {context}"));
     let largest = report("max");
-    assert_eq!([&largest["fits"], &largest["rows"], &report("4096")["rows"]], [&json!(true), &json!(8), &json!(528)]);
+    assert_eq!([&largest["fits"], &largest["rows"], &report("4096")["rows"]], [&json!(true), &json!(96), &json!(1056)]);
     assert!(report(&largest["context"].to_string()) == largest);
     assert_eq!(report(&(number(&largest["context"]) + 256).to_string())["fits"], false);
 }

@@ -31,18 +31,26 @@ fn every_type_passes_the_self_test_on_the_simulator() {
 
 /// A plan whose logits are one product with `matrix`. With a second slot, a prompt's head takes many tokens.
 fn one_product(encoding: Encoding, rows: usize, columns: usize, matrix: &[u8]) -> Arc<CheckedPlan> {
+    products(encoding, [rows, columns], matrix, &["logits"])
+}
+
+/// The same with a norm and a product for each name. With more than one the matrix must be square.
+fn products(encoding: Encoding, [rows, columns]: [usize; 2], matrix: &[u8], names: &[&str]) -> Arc<CheckedPlan> {
     let mut graph = Graph::default();
     let mut add = |op: Op, name: &str, operands: &[_]| graph.add(op, name, operands).unwrap();
     let token = add(Op::Token, "token", &[]);
-    let weight = add(Op::Weight { encoding, rows, columns }, "matrix", &[]);
     let vector = add(Op::Weight { encoding: Encoding::F32, rows: 1, columns }, "vector", &[]);
-    let weight = add(Op::Dequant, "values", &[weight]);
-    let x = add(Op::Gather, "row", &[token, weight]);
-    let x = add(Op::RmsNorm { epsilon: 1e-6 }, "norm", &[x, vector]);
-    add(Op::MatMul, "logits", &[x, weight]);
+    let mut x = None;
+    for name in names {
+        let weight = add(Op::Weight { encoding, rows, columns }, &format!("{name}.matrix"), &[]);
+        let weight = add(Op::Dequant, &format!("{name}.values"), &[weight]);
+        let input = x.unwrap_or_else(|| add(Op::Gather, "row", &[token, weight]));
+        let input = add(Op::RmsNorm { epsilon: 1e-6 }, &format!("{name}.norm"), &[input, vector]);
+        x = Some(add(Op::MatMul, name, &[input, weight]));
+    }
 
     let (name, module) = ("one product", &Module::new(graph));
-    let source = Source { name, architecture: name, module, context_limit: 16, vocabulary: vec![], skipped: vec![] };
+    let source = Source { name, architecture: name, module, context_limit: 128, vocabulary: vec![], skipped: vec![] };
     let compiled = vttc_codegen_tt::compile(source, &Options { cores: 2, slots: 2, ..Options::default() }).unwrap();
     let (vector, row_bytes) = (1f32.to_le_bytes().repeat(columns), encoding.row_bytes(columns));
     let rows = |name: &str, rows: std::ops::Range<usize>| {
@@ -137,7 +145,7 @@ fn record(block: &Block, layout: Activations, shift: i32) -> Vec<u8> {
     bytes
 }
 
-/// Steps through a prompt, puts `x` in place of the start of the product's input, and returns the bits of its result.
+/// Steps through a prompt, puts `x` in place of the start of the first product's input, and returns the bits of its first result.
 fn planted_product(plan: &Arc<CheckedPlan>, device: Device, prompt: usize, x: &[Block], shift: i32) -> Vec<u32> {
     let commands: Vec<_> = plan.manifest().commands().collect();
     let (rows, mut result) = (plan.manifest().vocabulary_size, Vec::new());
@@ -147,7 +155,7 @@ fn planted_product(plan: &Arc<CheckedPlan>, device: Device, prompt: usize, x: &[
                 pause.write(next.operands[2].buffer, index, &record(block, product.activations(), shift))?;
             }
         }
-        if let Work::Product(_) = commands[pause.command].work {
+        if commands[pause.command].work.product().is_some() {
             for index in 0..rows.div_ceil(256) {
                 let bytes = pause.read(commands[pause.command].operands[3].buffer, index)?;
                 result.extend(bytes.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)));
@@ -207,6 +215,31 @@ fn the_largest_sums_and_the_least_scales_agree() {
                 .for_each(|(to, half)| *to = half.to_le_bytes());
         }
         assert_devices_agree(encoding, [rows, columns], &matrix);
+    }
+}
+
+/// Each leg's sum comes near 2^24 here, since the activations and the weights are all large and of one sign. So adding the legs one
+/// after the other would round up to three times, where a wide step rounds once.
+#[test]
+fn the_legs_of_a_tile_are_rounded_once() {
+    for (encoding, scales, high_bits) in [(Encoding::Q6_K, 192..208, 128..192), (Encoding::IQ4_XS, 4..8, 2..4)] {
+        let mut matrix = random_blocks(encoding, 5, 256 * 256, 0.05);
+        for block in matrix.chunks_mut(encoding.block_bytes()) {
+            block[high_bits.clone()].fill(0);
+            if encoding == Encoding::Q6_K {
+                block[scales.clone()].iter_mut().for_each(|scale| *scale = 0x80 | *scale & 7);
+            } else {
+                block[scales.start..].iter_mut().for_each(|two| *two &= 0x11);
+            }
+        }
+        let plan = products(encoding, [256, 256], &matrix, &["body", "logits"]);
+        let host = || Device::Host(HostOptions::default());
+        let wide = planted_product(&plan, Device::Chip(chip()), 70, &[], 0);
+        for prompt in [1, 2, 70] {
+            for (index, device) in [host(), Device::Chip(chip())].into_iter().enumerate() {
+                assert_eq!(planted_product(&plan, device, prompt, &[], 0), wide, "{encoding}, {prompt}, {index}");
+            }
+        }
     }
 }
 

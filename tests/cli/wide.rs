@@ -47,26 +47,33 @@ fn a_full_step_may_take_several_rounds() {
     assert_as_narrow(&one_block("llama-q4_k_m"), 600, &["", "--device emu:3 --cores 3"]);
 }
 
-/// Experts give a step two laps. 700 rows are laps of 8 and 7 panels, and 1900 go round the window's ring.
+/// 700 rows are 15 panels, of which the top of L1 has room for 11. 1900 go round the window's ring.
 #[test]
-fn a_second_lap_changes_no_bit() {
+fn blocks_may_be_larger_than_the_top_of_l1() {
     let small = Config { blocks: 2, heads: 2, kv_heads: 1, head_dim: 32, feed_forward: 64, ..one_block("gpt-oss-f32") };
     let config = Config { hidden: 288, ..small.with_encoding(Encoding::Q4_0) };
     let rows =
         |options: &str| Sandbox::with_model(&config).json(&format!("report model.gguf {options}"))["rows"].take();
-    assert_eq!(["--cores 9", "", "--chips 2"].map(rows), [960, 1056, 528]);
+    assert_eq!(["--cores 9", "", "--chips 2"].map(rows), [864, 1056, 528]);
     assert_as_narrow(&config, 700, &["--device emu:7 --cores 9", "--device sim --cores 9"]);
     assert_as_narrow(&config, 1900, &[""]);
 }
 
-/// The gate and the up product of 17 cores do not fit one stage, and those of 120 are fed row by row.
+/// The gate of 33 cores takes two swaths. The thin products of 120 are fed row by row, with both laps at once.
 #[test]
 fn swaths_and_feeders_of_rows_change_no_bit() {
-    let variants = ["--cores 17", "--device emu:4 --cores 17", "--device emu:5", "--device emu:6 --eager"];
-    let config = Config { hidden: 256, feed_forward: 1280, ..one_block("llama-q4_k_m") };
-    assert_as_narrow(&config, 67, &variants);
-    let listing = Sandbox::with_model(&config).ok("dump model.gguf --cores 17 --after schedule");
-    assert!(listing.contains("blk.0.ffn_gate.1"), "{listing}");
+    let variants = [
+        "--cores 33",
+        "--device host:portable --cores 33",
+        "--device emu:4 --cores 33",
+        "--device emu:5",
+        "--device emu:6 --eager",
+    ];
+    let config = Config { hidden: 256, feed_forward: 2560, ..one_block("llama-q4_k_m") };
+    assert_as_narrow(&config, 115, &variants);
+    let listing = |options: &str| Sandbox::with_model(&config).ok(&format!("dump model.gguf {options} --after place"));
+    assert!(listing("--cores 33").contains("blk.0.ffn_gate.1"));
+    assert!(listing("").contains("RowsByLap"));
 }
 
 #[test]

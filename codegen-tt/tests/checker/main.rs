@@ -37,8 +37,12 @@ fn hybrid() -> (Model, Compiled) {
 }
 
 fn hybrid_on(chips: u32) -> (Model, Compiled) {
+    hybrid_with(chips, 4)
+}
+
+fn hybrid_with(chips: u32, cores: u32) -> (Model, Compiled) {
     let config = Config { blocks: 2, feed_forward: 256, vocabulary: 300, ..Config::preset("qwen35-q4_k_m") };
-    let options = Options { chips, cores: 4, slots: 2, context: Context::Positions(64), ..Options::default() };
+    let options = Options { chips, cores, slots: 2, context: Context::Positions(64), ..Options::default() };
     let (model, compiled) = compile(&config.gguf(), &options);
     (model, compiled.unwrap())
 }

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use vttc_codegen_tt::Compiled;
 use vttc_plan::lane::{CELLS, DigitShape, Inst, Packing, Program, REGISTERS, S, SCALARS, Shortcut, Test, Transfer, V};
 use vttc_plan::mailbox::port;
+use vttc_plan::patches::Patches;
 use vttc_plan::{
     Access, Buffer, BufferId, Command, Extent, Home, Kind, Manifest, Mode, Product, RowSetId, Sections, Stream, Target,
     Violations, WideProduct, Work,
@@ -219,19 +220,35 @@ fn products_and_streams() {
 
 #[test]
 fn wide_products() {
-    fn wide(manifest: &mut Manifest) -> &mut Command {
-        manifest.traces[4].phases[0].commands.iter_mut().find(|command| command.name == "blk.0.ffn_up").unwrap()
+    fn named<'m>(manifest: &'m mut Manifest, name: &str) -> &'m mut Command {
+        manifest.traces[4].phases[0].commands.iter_mut().find(|command| command.name == name).unwrap()
     }
-    fn work(manifest: &mut Manifest) -> &mut WideProduct {
-        let Work::WideProduct(product) = &mut wide(manifest).work else { panic!("it is not a wide product") };
+    fn work<'m>(manifest: &'m mut Manifest, name: &str) -> &'m mut WideProduct {
+        let Work::WideProduct(product) = &mut named(manifest, name).work else { panic!("it is not a wide product") };
         product
     }
-    refused("unknown kind", |m| work(m).product.tokens = 32);
-    refused("unknown kind", |m| work(m).product.legs = 3);
-    refused("do not match the shape of its product", |m| work(m).first_band += 1);
-    refused("extents that its product touches", |m| work(m).bands -= 1);
-    refused("extents that its product touches", |m| work(m).skipped_bands += 1);
-    refused("extents that its product touches", |m| wide(m).operands.pop());
+    const PLANE: &str = "blk.0.attn_q";
+    refused("unknown kind", |m| work(m, PLANE).product.tokens = 32);
+    refused("unknown kind", |m| work(m, PLANE).product.legs = 3);
+    refused("do not match the shape of its product", |m| work(m, PLANE).first_band += 1);
+    refused("extents that its product touches", |m| work(m, PLANE).bands -= 1);
+    refused("extents that its product touches", |m| work(m, PLANE).skipped_bands += 1);
+    refused("extents that its product touches", |m| named(m, PLANE).operands.pop());
+
+    // Four cores have no room for the totals of a swath.
+    let in_swaths = Good::of(crate::hybrid_with(1, 33).1);
+    const TOTALS: &str = "blk.0.ffn_up.0";
+    let changes: [fn(&mut Patches); 5] = [
+        |patches| patches.first_record -= 1,
+        |patches| patches.team.bands *= 2,
+        |patches| patches.team.workers *= 2,
+        |patches| patches.team.workers = 0,
+        |patches| patches.run = 0,
+    ];
+    for change in changes {
+        in_swaths.refused("extents that its product touches", |m| change(work(m, TOTALS).patches.as_mut().unwrap()));
+    }
+    in_swaths.refused("extents that its product touches", |m| work(m, TOTALS).patches = None);
 }
 
 #[test]

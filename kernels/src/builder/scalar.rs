@@ -123,6 +123,11 @@ impl<'b> Scalar<'b> {
         self.apply(ScalarOp::Max, other)
     }
 
+    pub fn div_ceil(self, divisor: impl IntoScalar<'b>) -> Scalar<'b> {
+        let divisor = divisor.scalar(self.builder);
+        (self + (divisor - 1u32)) / divisor
+    }
+
     /// The quotient and the remainder.
     pub fn split(self, divisor: impl IntoScalar<'b>) -> (Scalar<'b>, Scalar<'b>) {
         let divisor = divisor.scalar(self.builder);

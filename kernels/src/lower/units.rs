@@ -10,7 +10,7 @@ use vttc_plan::activations::{Activations, RUN_ROWS};
 use vttc_plan::lane::Packing;
 
 use super::Word;
-use super::core::{Core, EIGHTS, ONES, PUSH, T0, T1, T2};
+use super::core::{Core, EIGHTS, LOW_MEMORY_END, ONES, PUSH, T0, T1, T2};
 use super::relay::semaphore;
 use super::wide::PACKED;
 
@@ -32,6 +32,18 @@ pub enum Setting {
     Address(Word, u32),
     /// The same, counted from the end of low memory.
     HighAddress(Word, u32),
+}
+
+impl Setting {
+    fn simplest(self) -> Setting {
+        match self {
+            Setting::Address(Word::Known(base), offset) => Setting::Value((base + offset) / 16 - 1),
+            Setting::HighAddress(Word::Known(base), offset) => {
+                Setting::Value((LOW_MEMORY_END + base + offset) / 16 - 1)
+            }
+            _ => self,
+        }
+    }
 }
 
 /// What makes unpacker A read this format.
@@ -83,6 +95,7 @@ impl Core<'_> {
     /// Writes configuration registers once `units` are idle.
     pub fn configure(&mut self, units: u32, settings: &[(u32, Setting)]) {
         assert!(settings.len() <= CARRIERS as usize, "too many settings at once");
+        let settings = &Vec::from_iter(settings.iter().map(|&(register, setting)| (register, setting.simplest())));
         for (gpr, (_, setting)) in (0..CARRIERS).zip(settings) {
             let carry = |value: u32| SETDMAREG.with([2 * gpr, value]);
             if let Setting::HighAddress(..) = setting {
@@ -95,10 +108,8 @@ impl Core<'_> {
                         self.asm.tensix(SETDMAREG.with([2 * gpr + 1, value >> 16]));
                     }
                 }
-                Setting::Address(Word::Known(base), offset) | Setting::HighAddress(Word::Known(base), offset) => {
-                    self.asm.tensix(carry((base + offset) / 16 - 1))
-                }
-                Setting::Address(Word::In(base), offset) | Setting::HighAddress(Word::In(base), offset) => {
+                Setting::Address(base, offset) | Setting::HighAddress(base, offset) => {
+                    let base = self.in_register(base, T0);
                     self.asm.alu_with(Alu::Sll, T0, base, 4, T1);
                     self.asm.alu_with(Alu::Add, T0, T0, carry(offset / 16).word() - (1 << 8), T1);
                     self.asm.store(T0, PUSH, 0);
@@ -235,7 +246,7 @@ impl Core<'_> {
                 self.configure(0, &[(register, Setting::Value(values[set as usize]))]);
             }
         }
-        for (most, which) in [(1, semaphore::of(0)), (1, semaphore::of(1)), (2, semaphore::CLEARED), (2, PACKED)] {
+        for (most, which) in [(1, semaphore::of(0)), (1, semaphore::of(1)), (2, semaphore::CLEARED), (4, PACKED)] {
             self.asm.tensix(SEMINIT.with([most, which]));
         }
         let everyone = UNPACKER_A | UNPACKER_B | THE_PACKER;

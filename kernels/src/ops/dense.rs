@@ -111,7 +111,7 @@ impl Kernel for Dense {
             return b.wait();
         }
         let (rows, packed) = (b.row_count(self.row_set), Packed::new(b, 4));
-        let shares = ((rows + (LEAST_SHARE - 1)) / LEAST_SHARE).min(self.shares());
+        let shares = rows.div_ceil(LEAST_SHARE).min(self.shares());
         let (first, end) = (b.variable(rows * share / shares), (rows * (share + 1u32) / shares).min(rows));
         let reads = if self.keeps_weights() { b.variable(1u32) } else { 1u32.scalar(b) };
         let next_batch = || [first, (end - first).min(BATCH_ROWS)];

@@ -27,6 +27,8 @@ pub struct Heads {
     /// The heads of an item.
     run: usize,
     cache: Option<CacheLayout>,
+    /// It has no x, but finds the heads in its result.
+    pub is_in_place: bool,
 }
 
 /// A position's record of the table of angles: each pair's cosine and sine, where its two values are in a head.
@@ -51,7 +53,8 @@ impl Heads {
         // Several heads are read as one piece of x, which is worth it only if they are at least half of that piece.
         let are_close =
             op.slice.is_none_or(|slice| [0, 1].map(|which| Slice::of_pairs(which, op.head_dim)).contains(&slice));
-        Heads { op, heads, run: run_of(heads, tokens, if are_close { 1024 / op.head_dim } else { 1 }), cache }
+        let run = run_of(heads, tokens, if are_close { 1024 / op.head_dim } else { 1 });
+        Heads { op, heads, run, cache, is_in_place: false }
     }
 
     /// Where the heads are in x.
@@ -61,7 +64,10 @@ impl Heads {
 
     fn x(&self) -> Plane {
         let Slice { length, stride, .. } = self.slice();
-        Plane { operand: X, width: self.heads * self.op.head_dim / length * stride }
+        Plane {
+            operand: if self.is_in_place { RESULT } else { X },
+            width: self.heads * self.op.head_dim / length * stride,
+        }
     }
 
     /// Starts reading an item's heads. Returns how many of the values read come before the first head.
@@ -99,7 +105,11 @@ impl Kernel for Heads {
             Some(cache) => RESULT.written(cache.records()).looked_up(),
             None => RESULT.written(Records::plane(RowSet::All, self.heads * head_dim)),
         };
-        let mut operands = vec![Operand::step(), result, X.read(Records::plane(RowSet::All, self.x().width))];
+        let x = Records::plane(RowSet::All, self.x().width);
+        let mut operands = match self.is_in_place {
+            true => vec![Operand::step(), RESULT.updated(x)],
+            false => vec![Operand::step(), result, X.read(x)],
+        };
         operands.extend(norm.map(|_| NORM.read(Records::vector(head_dim))));
         operands.extend(rope.map(|rope| ANGLES.read(Records::new(4 * rope.rotary, Rows::Positions, 1)).looked_up()));
         operands.extend(self.cache.map(|_| CacheLayout::page_table()));

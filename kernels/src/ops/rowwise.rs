@@ -4,10 +4,12 @@
 mod shortcut;
 
 use std::mem::offset_of;
+use std::ops::Range;
 
 use vttc_ir::elementwise::{self, Arithmetic, Binary};
 use vttc_ir::{Precision, Rowwise as Kind};
 use vttc_plan::activations::{Activations, OCTET};
+use vttc_plan::lane::Shortcut;
 use vttc_plan::mailbox::Row;
 use vttc_plan::tile::TILE_COLUMNS;
 
@@ -90,8 +92,8 @@ impl Kernel for Rowwise {
     }
 
     fn define(&self, b: &Builder) {
-        self.offer_shortcut(b, 0);
-        if self.goes_by_octets() { self.octets(b, 0) } else { self.lone_row(b) }
+        b.offer(Shortcut::Rowwise(self.shortcut(b)));
+        if self.goes_by_octets() { self.octets(b) } else { self.lone_row(b) }
     }
 
     fn is_pumped(&self) -> bool {
@@ -120,7 +122,12 @@ impl Kernel for NormFactor {
             pieces: b.row_count(norm.row_set),
             bytes: row_bytes + factor.bytes(),
             read_constants: &|_, _| {},
-            read: &|row, at| norm.read_row(b, norm.source(b, row), at),
+            read: &|row, at| {
+                // The NoC sets the pace, and an errand takes the other one.
+                let (source, half) = (norm.source(b, row), norm.blocks() / 2);
+                (half > 0).then(|| b.errand(|| norm.read_blocks(b, source, 0..half, at)));
+                norm.read_blocks(b, source, half..norm.blocks(), at);
+            },
             work: &|row, at| {
                 factor.fill(norm.factor(b, at));
                 factor.flush(at + row_bytes);
@@ -129,7 +136,7 @@ impl Kernel for NormFactor {
                 b.write(FACTORS, octet, index * FACTOR_BYTES, FACTOR_BYTES, at + row_bytes);
             },
         };
-        ahead.define(b);
+        ahead.define_without_errands(b);
     }
 }
 
@@ -161,7 +168,7 @@ impl Rowwise {
         }
     }
 
-    fn blocks(&self) -> u32 {
+    pub(super) fn blocks(&self) -> u32 {
         self.width.div_ceil(TILE_COLUMNS) as u32
     }
 
@@ -182,10 +189,10 @@ impl Rowwise {
         1024 * self.blocks() as usize
     }
 
-    /// Starts reading a whole row of x.
-    fn read_row<'b>(&self, b: &'b Builder, source: Scalar<'b>, to: Scalar<'b>) {
-        let first = source * self.blocks();
-        b.each(self.blocks(), |block| b.read(X, first + block, 0u32, 1024u32, (block << 10) + to));
+    /// Starts reading some of a row of x, whose first block would go to `to`.
+    fn read_blocks<'b>(&self, b: &'b Builder, source: Scalar<'b>, blocks: Range<u32>, to: Scalar<'b>) {
+        let (first, to) = (source * self.blocks() + blocks.start, to + 1024 * blocks.start);
+        b.each(blocks.len(), |block| b.read(X, first + block, 0u32, 1024u32, (block << 10) + to));
     }
 
     fn lone_row(&self, b: &Builder) {
@@ -199,7 +206,7 @@ impl Rowwise {
         b.await_inputs();
         let first_at = b.scratch(if self.is_norm() { self.row_bytes() } else { 1024 }).scalar(b);
         if self.is_norm() {
-            self.read_row(b, source, first_at);
+            self.read_blocks(b, source, 0..self.blocks(), first_at);
         } else {
             first.read(b, source, start, TILE_COLUMNS, first_at);
         }
@@ -236,15 +243,14 @@ impl Rowwise {
         });
     }
 
-    /// A quantised result starts at `first_block` of its operand.
-    pub(super) fn octets(&self, b: &Builder, first_block: u32) {
+    fn octets(&self, b: &Builder) {
         let ([half, others], factors) = (
             [32, if self.vector { 8 } else { 32 }].map(|count| b.cells(count)),
             b.cells(if self.is_norm() { 4 } else { 0 }),
         );
         let ahead = Ahead {
             items: self.items(),
-            pieces: (b.row_count(self.row_set) + (OCTET - 1)) / OCTET * self.blocks(),
+            pieces: b.row_count(self.row_set).div_ceil(OCTET) * self.blocks(),
             bytes: part::END as usize,
             read_constants: &|piece, at| {
                 if self.vector {
@@ -263,18 +269,12 @@ impl Rowwise {
                     b.read(FACTORS, piece / self.blocks(), 0u32, OCTET * FACTOR_BYTES, at + part::FACTORS);
                 }
             },
-            work: &|piece, at| self.piece(b, [piece, at], first_block, [half, others, factors]),
+            work: &|piece, at| self.piece(b, [piece, at], [half, others, factors]),
         };
         ahead.define(b);
     }
 
-    fn piece<'b>(
-        &self,
-        b: &'b Builder,
-        [piece, at]: [Scalar<'b>; 2],
-        first_block: u32,
-        [half, others, factors]: [Cells<'b>; 3],
-    ) {
+    fn piece<'b>(&self, b: &'b Builder, [piece, at]: [Scalar<'b>; 2], [half, others, factors]: [Cells<'b>; 3]) {
         let (octet, block) = piece.split(self.blocks());
         if self.vector {
             others.fetch(at + part::SECOND);
@@ -305,10 +305,9 @@ impl Rowwise {
         }
         let Some(precision) = self.quantise else {
             b.wait();
-            return b.errand(|| {
-                self.each_row(b, piece, |[row, block, place]| {
-                    b.write(RESULT, row * self.blocks() + block, 0u32, 1024u32, at + place + part::RESULT);
-                })
+            // The NoC sets the pace here, and errands take only one of the two.
+            return self.each_row(b, piece, |[row, block, place]| {
+                b.write(RESULT, row * self.blocks() + block, 0u32, 1024u32, at + place + part::RESULT);
             });
         };
 
@@ -333,10 +332,17 @@ impl Rowwise {
             });
         }
         b.wait();
-        result.write(RESULT, block + first_block, octet);
+        result.write(RESULT, block, octet);
     }
 
-    fn apply_to_all<'b>(&self, b: &'b Builder, values: Cells<'b>, others: Cells<'b>, factor: Option<Vector<'b>>) {
+    /// Replaces eight `values` by their results.
+    pub(super) fn apply_to_all<'b>(
+        &self,
+        b: &'b Builder,
+        values: Cells<'b>,
+        others: Cells<'b>,
+        factor: Option<Vector<'b>>,
+    ) {
         for first in (0..8).step_by(2).filter(|_| !self.is_copy()) {
             let [values, others] = [values, others].map(|cells| [cells.at(first), cells.at(first + 1)]);
             let results = match &self.kind {

@@ -19,11 +19,15 @@ pub(super) struct Waiting {
 impl Lowering<'_> {
     /// Whether a product is left to [`Lowering::run_beside`].
     pub(super) fn waits(&mut self, product: ValueId) -> bool {
-        if self.waiting.iter().all(|known| known.product != product) {
+        if !self.is_waiting(product) {
             let Some(op) = self.worth_waiting_for(product) else { return false };
             self.waiting.push(Waiting { product, op });
         }
         true
+    }
+
+    pub(super) fn is_waiting(&self, product: ValueId) -> bool {
+        self.waiting.iter().any(|known| known.product == product)
     }
 
     fn worth_waiting_for(&self, product: ValueId) -> Option<ValueId> {
@@ -43,7 +47,9 @@ impl Lowering<'_> {
             Some(_) if self.waiting.iter().any(|it| it.op == op && self.of_blocks(it.product).is_some()) => {
                 return None;
             }
-            Some(blocks) => (blocks.addend == Addend::None).then(|| blocks.wide_clocks(self.workers()))?,
+            Some(blocks) => (blocks.addend == Addend::None).then(|| {
+                f64::from(blocks.share(blocks.panels(), self.workers(), u32::MAX).clocks) * f64::from(blocks.blocks())
+            })?,
             None => self.dense_clocks(product, step),
         };
         (alone * f64::from(cores) / f64::from(idle) < alone + kernel.prompt_clocks(step)).then_some(op)

@@ -9,7 +9,7 @@ use vttc_kernels::ops::experts::{
 use vttc_kernels::ops::product::{ADDEND, Addend, Product, Split, WEIGHTS};
 use vttc_kernels::registry::{Method, method};
 use vttc_kernels::{Kernel, Name, RESULT, X};
-use vttc_plan::activations::{LAP_PANELS, PANEL};
+use vttc_plan::abi::TOP_PANELS;
 use vttc_plan::experts::Mixture;
 
 use super::buffers::{Wish, weight_part};
@@ -94,9 +94,9 @@ impl Lowering<'_> {
         kernel: impl Kernel + 'static,
         mut bound: Vec<(Name, BufferId)>,
     ) {
-        // A second lap gains less than DRAM would cost a product whose bands are short, and so end often.
+        // Further panels gain less than DRAM would cost a product whose bands are short, and so end often.
         let is_short = kernel.as_expert_product().is_some_and(|it| it.product.columns <= SHORT_BAND_COLUMNS);
-        let wish = if is_short && self.rows() > LAP_PANELS * PANEL { Wish::Cores } else { Wish::CoresIfAtAll };
+        let wish = if is_short && self.options().panels > TOP_PANELS { Wish::Cores } else { Wish::CoresIfAtAll };
         let result = self.temporary(&self.graph[value].name, wish, &kernel, RESULT);
         self.holds[value.index()] = Some(result);
         bound.push((RESULT, result));
@@ -171,6 +171,7 @@ impl Lowering<'_> {
             precision,
             addend: if biased { Addend::Vector } else { Addend::None },
             split: Split::Bands { width: outputs },
+            may_be_folded: false,
             safe_codes: self.options().safe_codes,
         };
         let x_buffer = self.input(x);

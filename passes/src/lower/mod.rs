@@ -9,6 +9,7 @@ mod experts;
 mod ops;
 mod product;
 mod sampler;
+mod stages;
 mod swaths;
 mod trace;
 mod wide;

@@ -16,6 +16,9 @@ use crate::schedule::{BufferId, Contents, ScheduleOptions};
 /// Half of the L1 that data may take.
 const WIDE_ROW_BYTES: usize = 512 << 10;
 
+/// What attention may take beyond a product's totals, since it has little scratch memory and no plane that outlives it.
+const SPARE_BYTES: u32 = 52 << 10;
+
 /// A drafter has no versions of its own, and so no rings.
 pub(super) fn cache_layout(
     graph: &Graph,
@@ -142,9 +145,16 @@ impl Lowering<'_> {
 
     fn heads(&mut self, value: ValueId, operands: &[ValueId], op: vttc_ir::Heads) {
         let cache = self.cache_layout(value);
-        let kernel = heads::Heads::new(op, self.width(value), self.tokens, cache);
-        let mut bound = vec![(RESULT, self.result(value, &kernel))];
-        bound.extend(self.inputs(&[X, heads::NORM], &operands[..1 + usize::from(op.norm.is_some())]));
+        let mut kernel = heads::Heads::new(op, self.width(value), self.tokens, cache);
+        // Two such planes would cost a wide step some rows.
+        kernel.is_in_place =
+            self.is_wide() && cache.is_none() && op.slice.is_none() && self.only_user(operands[0]).is_some();
+        let x = self.input(operands[0]);
+        let mut bound = match kernel.is_in_place {
+            true => vec![(RESULT, *self.holds[value.index()].insert(x))],
+            false => vec![(RESULT, self.result(value, &kernel)), (X, x)],
+        };
+        bound.extend(op.norm.map(|_| (heads::NORM, self.input(operands[1]))));
         if let Some(rope) = op.rope {
             let divisors = operands.last().filter(|_| rope.divided).map(|&divisors| {
                 // No command reads them. They are stored so that the reference can be run from the plan alone.
@@ -166,7 +176,8 @@ impl Lowering<'_> {
     fn integer_attention(&mut self, value: ValueId, operands: &[ValueId], op: vttc_ir::Attention) {
         let [keys, values] = [1, 2].map(|index| self.cache_layout(operands[index]).expect("the verifier saw a cache"));
         let (tokens, cores) = (self.tokens as usize, self.options().cores as usize);
-        let attend = integer::Attend { op, keys, values, tokens, cores };
+        let attend =
+            integer::Attend::new(op, [keys, values], tokens, cores, (self.free_bytes(value) + SPARE_BYTES) as usize);
         let room = self.temporary(&self.part_of(value, "room"), Wish::EachCore, &attend, integer::ROOM);
         let mut bound = self.inputs(&[attention::QUERIES, attention::KEYS, attention::VALUES], operands);
         bound.extend([(integer::ROOM, room), (CacheLayout::PAGES, self.buffers.page_table())]);

@@ -98,7 +98,8 @@ impl Lowering<'_> {
         let drafted = self.drafting.vocabulary.filter(|_| row_set == RowSet::Sampled);
         let outputs = drafted.map_or(outputs, |tokens| tokens / self.options().chips as usize);
         let (split, safe_codes) = (Split::Bands { width: outputs }, self.options().safe_codes);
-        Some(Product { format, outputs, columns, tokens, row_set, precision, addend, split, safe_codes })
+        let may_be_folded = row_set == RowSet::All;
+        Some(Product { format, outputs, columns, tokens, row_set, precision, addend, split, may_be_folded, safe_codes })
     }
 
     /// Gives such a product its result's buffer.

@@ -37,6 +37,8 @@ pub(super) struct Lowering<'a> {
     pub drafting: Drafting,
     pub known_swaths: KnownSwaths,
     pub waiting: Vec<Waiting>,
+    /// So many of the first values are known to take no more of L1.
+    pub dead: usize,
     /// Those of the last norm, with its operand and what made them.
     pub latest_factors: Option<(ValueId, NormFactor, BufferId)>,
     program: &'a mut Program,
@@ -63,8 +65,9 @@ impl<'a> Lowering<'a> {
             tables: Default::default(),
             digits: Default::default(),
             drafting: Drafting::default(),
-            known_swaths: Vec::new(),
+            known_swaths: KnownSwaths::new(),
             waiting: Vec::new(),
+            dead: 0,
             latest_factors: None,
             program,
             trace,

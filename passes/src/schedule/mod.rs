@@ -278,6 +278,11 @@ impl Buffer {
         u64::from(self.record_bytes) * u64::from(self.records)
     }
 
+    /// What it takes of each of so many cores or banks.
+    pub fn share(&self, spread: u32) -> u64 {
+        u64::from(self.records.div_ceil(spread)) * u64::from(self.record_bytes)
+    }
+
     /// Whether the plan's file holds its contents.
     pub fn is_constant(&self) -> bool {
         matches!(self.contents, Contents::Weight(_) | Contents::Angles { .. } | Contents::Chip)

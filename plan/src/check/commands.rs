@@ -1,6 +1,6 @@
 //! Rules about single phases and commands.
 
-use super::{MAX_VIOLATIONS, exchange, experts, is_shared, product, program, require};
+use super::{MAX_VIOLATIONS, exchange, experts, is_shared, memory, product, program, require};
 use crate::{Command, Extent, Home, Kind, Manifest, Phase, Trace, Word, Work};
 
 const MAX_OPERANDS: usize = 16;
@@ -33,7 +33,7 @@ fn phase(manifest: &Manifest, trace: &Trace, phase: &Phase, found: &mut Vec<Stri
     require!(found, phase.commands.last().is_some_and(|last| last.barrier), "{name} does not end at a barrier");
     experts::early_starts(phase, found);
     exchange::one_at_a_time(phase, found);
-    experts::apart_from_wide_products(phase, found);
+    memory::apart_from_wide_products(manifest, phase, found);
     // No command reads the count for it, so that must be in a buffer that always holds something.
     let is_decided = phase.needs.is_none_or(|id| {
         let set = manifest.row_sets.get(id.0 as usize);

@@ -64,16 +64,3 @@ pub(super) fn early_starts(phase: &Phase, found: &mut Vec<String>) {
         before = Some(stage);
     }
 }
-
-pub(super) fn goes_by_bunches(command: &Command) -> bool {
-    matches!(command.work, Work::ExpertProduct(op) if op.mixture.has_bunches())
-}
-
-/// Both kinds of product keep their activations at [`crate::abi::BLOCKS`].
-pub(super) fn apart_from_wide_products(phase: &Phase, found: &mut Vec<String>) {
-    for stage in phase.stages().filter(|stage| stage.iter().any(|it| matches!(it.work, Work::WideProduct(_)))) {
-        if let Some(command) = stage.iter().find(|command| goes_by_bunches(command)) {
-            found.push(format!("command {} shares its stage with a wide product", command.name));
-        }
-    }
-}

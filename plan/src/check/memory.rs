@@ -1,8 +1,10 @@
 //! Rules about where buffers lie.
 
-use super::experts::goes_by_bunches;
 use super::require;
-use crate::{Buffer, Home, Kind, Manifest, Overlays, Place, Target, Work, abi};
+use crate::activations::MAX_TOKENS;
+use crate::integer_attention::{IntegerAttend, Output};
+use crate::lane::Shortcut;
+use crate::{Buffer, Command, Home, Kind, Manifest, Overlays, Phase, Place, Target, Work, abi};
 
 /// A memory in which buffers can collide. L1 counts as one, since a buffer takes the same range on each core.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,6 +40,29 @@ pub(super) fn spans(manifest: &Manifest, buffer: &Buffer) -> Vec<Span> {
     ranges.take(if buffer.home == Home::Cores { 1 } else { usize::MAX }).collect()
 }
 
+/// Whether it keeps something at [`abi::BLOCKS`].
+fn takes_top_of_l1(manifest: &Manifest, command: &Command) -> bool {
+    match command.work {
+        Work::WideProduct(_) => true,
+        Work::ExpertProduct(op) => op.mixture.has_bunches(),
+        Work::Lanes(program) => matches!(
+            manifest.programs.get(program as usize).and_then(|it| it.shortcut.as_ref()),
+            Some(Shortcut::IntegerAttend(IntegerAttend { output: Output::Whole { rows, .. }, .. })) if *rows > MAX_TOKENS
+        ),
+        Work::Product(_) | Work::Exchange(_) => false,
+    }
+}
+
+/// A wide product's multicasts reach the top of every core's L1, whatever that core runs.
+pub(super) fn apart_from_wide_products(manifest: &Manifest, phase: &Phase, found: &mut Vec<String>) {
+    let is_wide = |command: &Command| matches!(command.work, Work::WideProduct(_));
+    for stage in phase.stages().filter(|stage| stage.iter().any(is_wide)) {
+        if let Some(command) = stage.iter().find(|command| !is_wide(command) && takes_top_of_l1(manifest, command)) {
+            found.push(format!("command {} shares its stage with a wide product", command.name));
+        }
+    }
+}
+
 pub(super) fn placement(manifest: &Manifest, code_bytes: usize, found: &mut Vec<String>) {
     let image = &manifest.image;
     let mut all = Vec::new();
@@ -46,7 +71,7 @@ pub(super) fn placement(manifest: &Manifest, code_bytes: usize, found: &mut Vec<
     let scratch_bytes = image.scratch_end.saturating_sub(abi::SCRATCH);
     all.push((l1(abi::SCRATCH, scratch_bytes.into()), "scratch memory", true));
     all.push((l1(image.base, image.l1_bytes(code_bytes)), "the code", false));
-    if manifest.commands().any(|command| matches!(command.work, Work::WideProduct(_)) || goes_by_bunches(command)) {
+    if manifest.commands().any(|command| takes_top_of_l1(manifest, command)) {
         all.push((l1(abi::BLOCKS, (2 * abi::BLOCK_BYTES).into()), "the blocks of a wide product", false));
     }
     if let Some(Overlays { bank, offset, .. }) = image.overlays {

@@ -1,8 +1,11 @@
 //! Rules about products. Their code is not a lane program, so what it touches is worked out here.
 
+use std::ops::Range;
+
 use super::commands::MAX_ITEMS;
 use super::{require, touches};
 use crate::activations::MAX_TOKENS;
+use crate::patches::{PATCH_BYTES, Patches};
 use crate::tile::{BAND_ROWS, Format, PLANE_RECORD_BYTES, TILE_COLUMNS};
 use crate::{Access, Addend, Command, Extent, Home, Manifest, Mode, Product, ProductOperands, Trace, WideProduct};
 
@@ -23,36 +26,49 @@ fn format_of(manifest: &Manifest, trace: &Trace, command: &Command, product: Pro
     known_format(product).filter(|_| rows <= product.tokens && command.per_row.is_none())
 }
 
-/// What a product reads and writes.
-struct Touched {
-    weights: Extent,
-    /// The records in each row of the result.
-    records: std::ops::Range<u32>,
-    rows: u32,
-}
-
-/// Its operands, if they have these extents.
+/// Its operands, if they have the extents of these weights, and of its activations.
 fn operands<'c>(
     manifest: &Manifest,
     command: &'c Command,
     (product, format): (Product, &Format),
-    Touched { weights, records, rows }: Touched,
+    weights: Extent,
 ) -> Option<ProductOperands<'c>> {
-    let plane = |access: &Access, mode: Mode, rows: u32| {
-        let extent = Extent { rows, stride: product.row_records, first: records.start, count: records.len() as u32 };
-        touches(manifest, access, mode, PLANE_RECORD_BYTES as usize, extent)
-    };
     let (columns, layout) = (product.columns as usize, product.activations());
     let band_bytes = format.band_bytes(if product.by_tile { format.tile_columns() } else { columns });
     let x = Extent::leading(layout.records(columns) as u32);
     product.operands(&command.operands).filter(|operands| {
         touches(manifest, operands.weights, Mode::Read, band_bytes, weights)
             && touches(manifest, operands.x, Mode::Read, layout.record_bytes() as usize, x)
-            && plane(operands.result, Mode::Write, rows)
-            && operands
-                .addend
-                .is_none_or(|it| plane(it, Mode::Read, if product.addend == Addend::Plane { rows } else { 1 }))
     })
+}
+
+/// Whether its result and its addend are these records in each of so many rows of a plane.
+fn fills_plane(
+    manifest: &Manifest,
+    product: Product,
+    operands: &ProductOperands,
+    records: Range<u32>,
+    rows: u32,
+) -> bool {
+    let plane = |access: &Access, mode: Mode, rows: u32| {
+        let extent = Extent { rows, stride: product.row_records, first: records.start, count: records.len() as u32 };
+        touches(manifest, access, mode, PLANE_RECORD_BYTES as usize, extent)
+    };
+    plane(operands.result, Mode::Write, rows)
+        && operands
+            .addend
+            .is_none_or(|it| plane(it, Mode::Read, if product.addend == Addend::Plane { rows } else { 1 }))
+}
+
+/// Whether the totals have a record for each worker that a step of so many panels gives a patch, with room for its patches.
+fn holds_patches(manifest: &Manifest, totals: &Access, patches: Patches, [bands, panels]: [u32; 2]) -> bool {
+    let fits = |panels: u32| {
+        let [last, _] = patches.locate(bands - 1, panels - 1, panels);
+        let most = (patches.team.bands * panels).div_ceil(patches.team.workers).min(bands * panels);
+        [patches.first_record, last].into_iter().all(|record| totals.extent.contains(record))
+            && most <= manifest.buffer(totals.buffer).record_bytes / PATCH_BYTES
+    };
+    patches.is_sound() && (1..1 << 16).contains(&bands) && totals.extent.rows == 1 && (1..=panels).all(fits)
 }
 
 pub(super) fn check_wide(
@@ -62,7 +78,7 @@ pub(super) fn check_wide(
     wide: WideProduct,
     found: &mut Vec<String>,
 ) {
-    let (name, WideProduct { product, first_band, bands, skipped_bands }) = (&command.name, wide);
+    let (name, WideProduct { product, first_band, bands, skipped_bands, patches }) = (&command.name, wide);
     let Some(format) = format_of(manifest, trace, command, product).filter(|_| product.activations().has_panels())
     else {
         return found.push(format!("command {name} is a product of an unknown kind"));
@@ -76,11 +92,21 @@ pub(super) fn check_wide(
     let [first, count] = [skipped_bands, bands].map(|bands| bands.saturating_mul(per_band).min(u32::MAX / 2));
     let weights = Extent { rows: 1, stride: first + count, first, count };
     let rows = manifest.row_set(product.rows).most.min(trace.rows);
-    let has_totals = command.operands.iter().filter(|access| access.writes()).count() == 2
-        && command.operands.last().is_some_and(|it| it.writes() && manifest.buffer(it.buffer).home == Home::Cores);
-    let operands = operands(manifest, command, (product, format), Touched { weights, records, rows });
-    // The bands that are declared must all be filled.
-    let is_sound = has_totals && operands.is_some_and(|operands| operands.weights.extent == weights);
+    let written = command.operands.iter().filter(|access| access.writes()).count();
+    let totals = command.operands.last().filter(|it| it.writes() && manifest.buffer(it.buffer).home == Home::Cores);
+    let is_sound =
+        operands(manifest, command, (product, format), weights).zip(totals).is_some_and(|(operands, totals)| {
+            let has_result = match patches {
+                None => written == 2 && fills_plane(manifest, product, &operands, records, rows),
+                Some(patches) => {
+                    std::ptr::eq(operands.result, totals)
+                        && written == 1
+                        && holds_patches(manifest, totals, patches, [bands, product.activations().panels()])
+                }
+            };
+            // The bands that are declared must all be filled.
+            has_result && operands.weights.extent == weights
+        });
     require!(found, is_sound, "the operands of {name} do not have the extents that its product touches");
 }
 
@@ -97,10 +123,10 @@ pub(super) fn check(manifest: &Manifest, trace: &Trace, command: &Command, produ
         return found.push(format!("the items of {name} do not match the shape of its product"));
     }
 
-    let weights = Extent::leading(command.items);
     let rows = manifest.row_set(product.rows).most.min(trace.rows);
-    let operands = operands(manifest, command, (product, format), Touched { weights, records: 0..filled, rows });
-    let Some(operands) = operands.filter(|_| command.operands.iter().filter(|access| access.writes()).count() == 1)
+    let written = command.operands.iter().filter(|access| access.writes()).count();
+    let Some(operands) = operands(manifest, command, (product, format), Extent::leading(command.items))
+        .filter(|operands| written == 1 && fills_plane(manifest, product, operands, 0..filled, rows))
     else {
         return found.push(format!("the operands of {name} do not have the extents that its product touches"));
     };

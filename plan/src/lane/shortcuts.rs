@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::Addend;
 use crate::activations::{Activations, MAX_ROWS, MAX_TOKENS};
 use crate::integer_attention::IntegerAttend;
+use crate::patches::Patches;
 
 /// What a program computes, for a host that has quicker code with the same bits. The program stays the definition, so
 /// a runtime may ignore this. Other arithmetic needs another variant.
@@ -178,6 +179,8 @@ pub struct Rowwise {
     pub digits: Option<Digits>,
     /// A quantised result starts after so many times 256 columns of its operand.
     pub first_block: u32,
+    /// If there are these, its two operands are not planes, but what wide products have left.
+    pub patches: Option<[Patches; 2]>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -237,6 +240,7 @@ impl Rowwise {
             && (1..=MAX_ROWS).contains(&self.tokens)
             && (1..=1 << 24).contains(&self.width)
             && self.first_block <= 1 << 16
+            && self.patches.is_none_or(|both| both.into_iter().all(Patches::is_sound) && self.width < 1 << 21)
             && self.digits.is_none_or(|digits| self.activations(digits).is_known())
     }
 }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BufferId, RowSetId};
 use crate::activations::Activations;
+use crate::patches::Patches;
 
 /// One op, as independent items that are dealt out to the cores in turn. Those of a product go where its weights are.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -100,7 +101,7 @@ pub struct Product {
     pub tokens: u32,
     /// 1 for 8-bit activations, 2 for 15-bit ones.
     pub digits: u32,
-    /// A tile's scaled sums are added up in 1, 2 or 4 equal *legs*, and then the legs in order.
+    /// A tile's scaled sums are added up in 1, 2 or 4 equal *legs*. Two or four are each exact, and their sum is rounded once.
     pub legs: u32,
     /// The rows that it serves.
     pub rows: RowSetId,
@@ -123,6 +124,8 @@ pub struct WideProduct {
     pub bands: u32,
     /// The bands of the weights that come before those that it takes.
     pub skipped_bands: u32,
+    /// If there are these, it writes no plane: the totals are its result, and its last operand.
+    pub patches: Option<Patches>,
 }
 
 impl Work {

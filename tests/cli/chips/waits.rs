@@ -32,9 +32,11 @@ fn every_wait_of_an_exchange_is_missed_when_it_is_gone() {
     let config = Config { blocks: 1, hidden: 64, feed_forward: 4096, head_dim: 32, ..Config::preset("llama-f32") };
     let sandbox = Sandbox::with_model(&Config { kv_heads: 4, ..config }.with_encoding(Encoding::Q4_0));
     sandbox.ok("compile model.gguf -o plan.bin --ctx 64 --cores 8 --chips 4");
+    // Whether a missing wait does harm depends on the delays that a seed draws.
     let is_reported = |plan: &str| {
-        ["ethernet", "host"].iter().any(|route| {
-            let output = sandbox.output(&format!("run {plan} --ids {} -n 1 --device emu:1 --route {route}", ids(20)));
+        [(1, "ethernet"), (1, "host"), (2, "ethernet"), (3, "ethernet")].iter().any(|(seed, route)| {
+            let output =
+                sandbox.output(&format!("run {plan} --ids {} -n 1 --device emu:{seed} --route {route}", ids(20)));
             String::from_utf8_lossy(&output.stderr).contains("the device failed")
         })
     };

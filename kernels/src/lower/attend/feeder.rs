@@ -4,7 +4,7 @@ use vttc_isa::Alu;
 use vttc_isa::configuration::*;
 use vttc_isa::tensix::*;
 
-use super::{FACES, SEMAPHORE, Scoring, Sweep, TALLY_BYTES, Task, WEIGHT_BYTES, Weighing, finisher, row};
+use super::{FACES, Scoring, Sweep, TALLY_BYTES, Task, WEIGHT_BYTES, Weighing, finisher, packer, row, semaphore};
 use crate::lower::Word;
 use crate::lower::core::{Core, T0, T1, T2};
 use crate::lower::units::Setting;
@@ -116,22 +116,28 @@ fn recorded(sweep: Sweep, bank: u32) -> Vec<Tensix> {
     }
 }
 
-/// From here to the [`end`], TRISC1 has the SFPU and the packer.
+/// From here to the [`end`], the other threads have the SFPU and the packer.
 pub fn start(core: &mut Core, sweep: Sweep, [room, buffer]: [Word; 2]) {
     core.land_stores();
     core.settle(ALL_UNITS);
-    core.asm.tensix(SEMINIT.with([2, SEMAPHORE]));
+    let has_packer = sweep.faces_beside_packing().is_some();
+    let for_packer = [semaphore::FED, semaphore::FINISHED, semaphore::PACKED].into_iter().filter(|_| has_packer);
+    for_packer.chain([semaphore::TAKEN]).for_each(|which| core.asm.tensix(SEMINIT.with([2, which])));
     core.select_numbers();
     configure(core, sweep, false);
     let (left, packed) = match sweep.task {
         Task::Score(it) => (it.queries, sweep.weights),
         Task::Weigh(it) => (sweep.weights, it.sums),
     };
-    let addresses = [(A_ADDRESS, buffer, right_lines(sweep).0), (B_ADDRESS, room, left), (PACK_ADDRESS, room, packed)];
-    core.configure(0, &addresses.map(|(register, base, offset)| (register, Setting::Address(base, offset))));
+    let right = if sweep.is_wide { Setting::HighAddress } else { Setting::Address }(buffer, right_lines(sweep).0);
+    let [left, packed] = [left, packed].map(|offset| Setting::Address(room, offset));
+    core.configure(0, &[(A_ADDRESS, right), (B_ADDRESS, left), (PACK_ADDRESS, packed)]);
     // Both halves start as TRISC1's, for it to clear.
-    (0..2).for_each(|_| core.asm.tensix(SEMPOST.with([SEMAPHORE])));
+    (0..2).for_each(|_| core.asm.tensix(SEMPOST.with([semaphore::TAKEN])));
     core.hand_off(Word::Known(0), |core| finisher::assemble(core, sweep));
+    if has_packer {
+        packer::start(core, sweep);
+    }
 
     MODES.into_iter().for_each(|(mode, sources, dst)| core.set_mode(mode, sources, dst));
     core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, BANK_BYTES - 1]));
@@ -216,7 +222,7 @@ pub fn feed(core: &mut Core, sweep: Sweep, bundle: Word) {
         }
     };
     (0..2).for_each(|_| refill(core, true));
-    core.asm.tensix(SEMWAIT.with([BLOCK_ALL, SEMAPHORE, WHILE_FULL]));
+    core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::TAKEN, WHILE_FULL]));
     for turn in &turns {
         let count = recorded(sweep, turn.bank).len() as u32;
         let replay = |core: &mut Core, count: u32| core.asm.tensix(REPLAY_FROM.with([16 * turn.bank, count, 0]));
@@ -232,19 +238,20 @@ pub fn feed(core: &mut Core, sweep: Sweep, bundle: Word) {
     }
     core.busy |= MATRIX;
     core.settle(UNPACKERS | MATRIX);
-    core.asm.tensix(SEMPOST.with([SEMAPHORE]));
+    core.asm.tensix(SEMPOST.with([semaphore::TAKEN]));
+    sweep.faces_beside_packing().inspect(|_| core.asm.tensix(SEMPOST.with([semaphore::FED])));
 }
 
 pub fn end(core: &mut Core, sweep: Sweep) {
     // A wait can only be for one free half, so take that, and wait for the other.
-    core.asm.tensix(SEMWAIT.with([BLOCK_ALL, SEMAPHORE, WHILE_FULL]));
-    core.asm.tensix(SEMPOST.with([SEMAPHORE]));
+    core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::TAKEN, WHILE_FULL]));
+    core.asm.tensix(SEMPOST.with([semaphore::TAKEN]));
     core.set_thread(DST_OFFSET, 0);
     core.asm.tensix(SETADCXY.with([UNPACKER_A | UNPACKER_B, 15]));
     core.asm.tensix(SETADCZW.with([UNPACKER_B, 0, 15]));
     core.asm.tensix(SETADCXX.with([UNPACKER_B, 0, 1023]));
-    core.asm.tensix(SEMWAIT.with([BLOCK_ALL, SEMAPHORE, WHILE_FULL]));
-    core.asm.tensix(SEMGET.with([SEMAPHORE]));
+    core.asm.tensix(SEMWAIT.with([BLOCK_ALL, semaphore::TAKEN, WHILE_FULL]));
+    core.asm.tensix(SEMGET.with([semaphore::TAKEN]));
     configure(core, sweep, true);
     core.select_words();
     core.in_l1 |= UNPACKERS | PACKER;

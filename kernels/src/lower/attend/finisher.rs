@@ -1,22 +1,21 @@
-//! TRISC1's part of a sweep: the softmax of a block's scores, or the shares of its weighted values, and the packing.
+//! TRISC1's part of a sweep: the softmax of a block's scores, or the shares of its weighted values.
 
 use vttc_isa::configuration::*;
 use vttc_isa::tensix::*;
-use vttc_isa::tile::TENSIX_PUSH;
 use vttc_isa::{Alu, Condition, Reg};
 use vttc_plan::integer_attention::{BLOCK, CURVE, LEAST_LIFTED, MARGIN, NO_SCORE, TOP_LIFTED, WEIGHT_BIAS};
 
-use super::{BUNDLE, FACES, SEMAPHORE, Scoring, Sweep, TALLY_BYTES, Task, Weighing, control, row};
-use crate::lower::core::{Core, PUSH, T0, T1, T2};
+use super::{BUNDLE, FACES, Scoring, Sweep, Task, control, packer, row, semaphore};
+use crate::lower::core::{Core, T0, T1, T2};
 use crate::lower::registers::{BITS, ONE, ZERO, load_constant};
 use crate::lower::vectors::NEGATE_ADDEND;
 
-const CURRENT: Reg = Reg(15);
+pub(super) const CURRENT: Reg = Reg(15);
 const FIRST: Reg = Reg(16);
 const END: Reg = Reg(17);
 const FIRST_DISTANCE: Reg = Reg(18);
 /// The current bundle's first row of Dst, and its distance.
-const HALF: Reg = Reg(19);
+pub(super) const HALF: Reg = Reg(19);
 const DISTANCE: Reg = Reg(20);
 
 /// The address modes, through the vectors of the faces.
@@ -25,8 +24,6 @@ const TO_NEXT_EVEN: u32 = 5;
 const NEXT_FACE: u32 = 6;
 const REWIND: u32 = 7;
 const MODES: [(u32, u32); 5] = [(0, 0), (TO_ODD, 2), (TO_NEXT_EVEN, 14), (NEXT_FACE, 16), (REWIND, 1 << 11)];
-/// The packer's: on by four rows, on to the next face, and back to the first face for the next query.
-const PACK_STEPS: [u32; 3] = [4, 1, 1 << 4 | 1 << 12];
 
 /// The settable registers.
 const FLOOR: u32 = 11;
@@ -38,18 +35,73 @@ const NEGATE_PRODUCT: u32 = 1;
 const KEEP_LARGER: u32 = 9;
 const ADD_IMMEDIATE: u32 = 5;
 
-pub fn assemble(core: &mut Core, sweep: Sweep) {
+pub(super) fn issue(core: &mut Core, instructions: impl IntoIterator<Item = Tensix>) {
+    instructions.into_iter().for_each(|instruction| core.asm.tensix(instruction));
+}
+
+pub(super) fn await_units(core: &mut Core, units: u32) {
+    issue(core, [STALLWAIT.with([BLOCK_ALL, units])]);
+}
+
+/// Waits until a semaphore has been raised, and lowers it.
+pub(super) fn take(core: &mut Core, semaphore: u32) {
+    issue(core, [SEMWAIT.with([BLOCK_ALL, semaphore, WHILE_ZERO]), SEMGET.with([semaphore])]);
+}
+
+/// Runs `body` so many times. `after` gets the number of those that are done.
+pub(super) fn repeat(core: &mut Core, body: &[Tensix], times: u32, after: impl Fn(&mut Core, u32)) {
+    for done in 1..=times {
+        issue(core, [REPLAY.with([body.len() as u32, if done == 1 { 3 } else { 0 }])]);
+        issue(core, body.iter().copied().filter(|_| done == 1));
+        after(core, done);
+    }
+}
+
+fn read_control(core: &mut Core, sweep: Sweep) {
     core.busy = 0;
     core.asm.fence();
-    core.asm.constant(PUSH, TENSIX_PUSH);
     core.asm.constant(T0, sweep.control);
     let words = [(FIRST, control::FIRST_BUNDLE), (END, control::END_BUNDLE), (FIRST_DISTANCE, control::DISTANCE)];
     words.into_iter().for_each(|(register, offset)| core.asm.load(register, T0, offset as i32));
-    MODES.into_iter().for_each(|(mode, dst)| core.set_mode(mode, 0, dst));
-    (PACK_MODES..).zip(PACK_STEPS).for_each(|(register, steps)| core.set_thread(register, steps));
     core.set_thread(CONFIGURATION_SET, NUMBERS);
-    let mut finisher = Finisher { core, quads: sweep.quads };
-    finisher.issue([SETADCZW.with([THE_PACKER, 0, 15]), SETADCXX.with([THE_PACKER, 0, 15])]);
+}
+
+/// Goes to the half of the bundle that lies so many before the current one.
+pub(super) fn enter_half(core: &mut Core, before: i32) {
+    core.asm.add(HALF, CURRENT, -before);
+    core.asm.alu_with(Alu::And, HALF, HALF, 1, T1);
+    core.asm.alu_with(Alu::Sll, HALF, HALF, 8, T1);
+    core.push_with(SETC16.with([DST_OFFSET, 0]), HALF);
+}
+
+/// Clears this half, whose bundle lies so many before the current one, and gives it back. No half is left cleared at the end, since
+/// the SFPU may not touch such rows.
+fn give_back(core: &mut Core, sweep: Sweep, before: i32) {
+    core.asm.add(T0, CURRENT, 2 - before);
+    core.asm.when(Condition::Less, T0, END, |asm| {
+        (0..sweep.faces()).for_each(|face| asm.tensix(ZEROACC.with([1, 1, row::SUMS / 16 + face])));
+        asm.tensix(STALLWAIT.with([BLOCK_ALL, MATRIX]));
+    });
+    issue(core, [SEMGET.with([semaphore::TAKEN])]);
+}
+
+/// The same for the bundle before the current one, if there is one, once TRISC2 has packed it.
+fn give_last_back(core: &mut Core, sweep: Sweep) {
+    let after = core.asm.label();
+    core.asm.branch(Condition::Equal, CURRENT, FIRST, after);
+    take(core, semaphore::PACKED);
+    await_units(core, SFPU);
+    enter_half(core, 1);
+    give_back(core, sweep, 1);
+    enter_half(core, 0);
+    core.asm.place(after);
+}
+
+pub fn assemble(core: &mut Core, sweep: Sweep) {
+    read_control(core, sweep);
+    MODES.into_iter().for_each(|(mode, dst)| core.set_mode(mode, 0, dst));
+    packer::prepare(core);
+    let mut finisher = Finisher { core, sweep, quads: sweep.quads };
     if let Task::Score(_) = sweep.task {
         for (register, value) in [(FLOOR, LEAST_LIFTED), (SLOPE, CURVE[0]), (INTERCEPT, CURVE[1]), (BIAS, WEIGHT_BIAS)]
         {
@@ -57,7 +109,7 @@ pub fn assemble(core: &mut Core, sweep: Sweep) {
             finisher.issue([SFPCONFIG.with([register, 0])]);
         }
     }
-    finisher.bundles(sweep.task);
+    finisher.bundles();
     core.set_thread(DST_OFFSET, 0);
     core.set_thread(CONFIGURATION_SET, WORDS);
     core.asm.jump_to(Reg::ZERO, Reg::RETURN);
@@ -65,6 +117,7 @@ pub fn assemble(core: &mut Core, sweep: Sweep) {
 
 struct Finisher<'c, 'a> {
     core: &'c mut Core<'a>,
+    sweep: Sweep,
     quads: u32,
 }
 
@@ -89,85 +142,71 @@ fn sums(quad: u32) -> u32 {
     row::SUMS + 4 * quad
 }
 
-fn lift(quad: u32) -> u32 {
+pub(super) fn lift(quad: u32) -> u32 {
     row::TALLIES + 16 * quad
 }
 
 impl Finisher<'_, '_> {
     fn issue(&mut self, instructions: impl IntoIterator<Item = Tensix>) {
-        instructions.into_iter().for_each(|instruction| self.core.asm.tensix(instruction));
+        issue(self.core, instructions);
     }
 
-    fn await_units(&mut self, units: u32) {
-        self.issue([STALLWAIT.with([BLOCK_ALL, units])]);
-    }
-
-    /// Runs `body` once for each of the `endings`, and that ending after it.
-    fn repeat(&mut self, body: &[Tensix], endings: impl Iterator<Item = Option<Tensix>>) {
-        for (index, ending) in endings.enumerate() {
-            self.issue([REPLAY.with([body.len() as u32, if index == 0 { 3 } else { 0 }])]);
-            self.issue(body.iter().copied().filter(|_| index == 0).chain(ending));
-        }
-    }
-
-    /// Runs instructions that move on by a face, so many times, and goes back to the first.
-    fn each_face(&mut self, faces: u32, body: &[Tensix]) {
-        self.repeat(body, (0..faces).map(|_| None));
+    /// Runs instructions that move on by a face, so many times, and goes back to the first. With `gives_back` it does that with the
+    /// other half on the way.
+    fn each_face(&mut self, faces: u32, body: &[Tensix], gives_back: bool) {
+        let (sweep, pause) = (self.sweep, self.sweep.faces_beside_packing().filter(|_| gives_back));
+        repeat(self.core, body, faces, |core, done| {
+            if pause == Some(done) {
+                give_last_back(core, sweep);
+            }
+        });
         self.issue([SETRWC.with([4])]);
     }
 
-    /// The first two rounds only clear a half. No half is left cleared at the end, since the SFPU may not touch such rows.
-    fn bundles(&mut self, task: Task) {
-        let [top, finished, cleared] = [(); 3].map(|()| self.core.asm.label());
-        self.core.asm.add(CURRENT, FIRST, -2);
-        self.core.asm.place(top);
-        self.core.asm.alu_with(Alu::And, HALF, CURRENT, 1, T1);
-        self.core.asm.alu_with(Alu::Sll, HALF, HALF, 8, T1);
-        self.core.push_with(SETC16.with([DST_OFFSET, 0]), HALF);
-        self.issue([SEMWAIT.with([BLOCK_ALL, SEMAPHORE, WHILE_ZERO])]);
-        self.core.asm.branch(Condition::Less, CURRENT, FIRST, finished);
-        self.core.push_with(SETADC.with([THE_PACKER, 1, Y, 0]), CURRENT);
-        let faces = match task {
+    /// Both halves start as this thread's, for it to clear.
+    fn bundles(&mut self) {
+        let (sweep, packs) = (self.sweep, self.sweep.faces_beside_packing().is_none());
+        self.core.asm.add(CURRENT, FIRST, 0);
+        self.issue([SEMWAIT.with([BLOCK_ALL, semaphore::TAKEN, WHILE_ZERO])]);
+        for before in [2, 1] {
+            if before == 1 && !packs {
+                take(self.core, semaphore::PACKED);
+            }
+            enter_half(self.core, before);
+            give_back(self.core, sweep, before);
+        }
+        let (top, done) = (self.core.asm.here(), self.core.asm.label());
+        self.core.asm.branch(Condition::AtLeast, CURRENT, END, done);
+        enter_half(self.core, 0);
+        match packs {
+            true => self.issue([SEMWAIT.with([BLOCK_ALL, semaphore::TAKEN, WHILE_ZERO])]),
+            false => take(self.core, semaphore::FED),
+        }
+        match sweep.task {
             Task::Score(scoring) => self.score(scoring),
-            Task::Weigh(weighing) => self.weigh(weighing),
-        };
-        self.core.asm.place(finished);
-        self.await_units(SFPU | PACKER);
-        self.core.set_thread(CONFIGURATION_SET, NUMBERS);
-        self.core.asm.add(T0, CURRENT, 2);
-        self.core.asm.branch(Condition::AtLeast, T0, END, cleared);
-        self.issue((0..faces).map(|face| ZEROACC.with([1, 1, row::SUMS / 16 + face])));
-        self.await_units(MATRIX);
-        self.core.asm.place(cleared);
-        self.issue([SEMGET.with([SEMAPHORE])]);
+            Task::Weigh(_) => self.weigh(),
+        }
+        if !packs {
+            self.core.asm.add(T0, CURRENT, 1);
+            self.core.asm.when(Condition::Less, T0, END, |asm| {
+                asm.tensix(STALLWAIT.with([BLOCK_ALL, SFPU]));
+                asm.tensix(SEMPOST.with([semaphore::FINISHED]));
+                asm.add(CURRENT, T0, 0);
+                asm.jump(top);
+            });
+        }
+        packer::pack(self.core, sweep);
+        give_back(self.core, sweep, 0);
         self.core.asm.add(CURRENT, CURRENT, 1);
-        self.core.asm.branch(Condition::Less, CURRENT, END, top);
+        self.core.asm.jump(top);
+        self.core.asm.place(done);
     }
 
-    /// Returns the faces that it has used.
-    fn score(&mut self, scoring: Scoring) -> u32 {
+    fn score(&mut self, scoring: Scoring) {
         self.masks(scoring);
         self.largest_scores();
         self.lifts();
         (0..self.quads / 2).for_each(|octet| self.weights(octet));
-
-        self.core.push_with(SETADC.with([THE_PACKER, 0, Y, row::SUMS]), HALF);
-        self.await_units(SFPU);
-        let packs = (FACES * BUNDLE / 4) as u32;
-        self.issue((1..=packs).map(|done| PACR.with([u32::from(done == packs)])));
-        let asm = &mut self.core.asm;
-        asm.alu_with(Alu::And, T0, CURRENT, 1, T1);
-        asm.alu_with(Alu::Mul, T0, T0, (scoring.tallies[1] - scoring.tallies[0]) / TALLY_BYTES, T1);
-        asm.alu_with(Alu::Srl, T2, CURRENT, 1, T1);
-        asm.alu(Alu::Add, T2, T2, T0);
-        self.await_units(PACKER);
-        self.core.set_thread(CONFIGURATION_SET, WORDS);
-        self.core.push_with(SETADC.with([THE_PACKER, 1, Y, 0]), T2);
-        for quad in 0..self.quads {
-            self.core.push_with(SETADC.with([THE_PACKER, 0, Y, lift(quad)]), HALF);
-            self.issue([PACR.with([u32::from(quad + 1 == self.quads)])]);
-        }
-        FACES as u32
     }
 
     /// A query sees a position if it is not before that position's first query, and less than a window after it.
@@ -216,7 +255,7 @@ impl Finisher<'_, '_> {
                     store(score, at, parity * NEXT_FACE),
                 ]
             });
-            self.each_face(FACES as u32, &body.collect::<Vec<_>>());
+            self.each_face(FACES as u32, &body.collect::<Vec<_>>(), false);
         }
     }
 
@@ -236,7 +275,7 @@ impl Finisher<'_, '_> {
                 body.extend([0, 1].map(|n| SFPSWAP.with([quad + n, terms + n, KEEP_LARGER])));
             }
         }
-        self.each_face(FACES as u32, &body);
+        self.each_face(FACES as u32, &body, true);
     }
 
     /// From those, stores the lifts, which also stay in the registers.
@@ -281,13 +320,14 @@ impl Finisher<'_, '_> {
             both(&|n| mul_add(weights + n, [weights + n, curves, BIAS])),
             vec![store(weights, sums(quad(0)), 0)],
         ];
-        let modes = (1..=FACES).flat_map(|done| [TO_ODD, if done == FACES { REWIND } else { TO_NEXT_EVEN }]);
-        self.repeat(&body.concat(), modes.map(|mode| Some(store(weights + 1, sums(quad(1)), mode))));
+        repeat(self.core, &body.concat(), 2 * FACES as u32, |core, done| {
+            let mode = [if done == 2 * FACES as u32 { REWIND } else { TO_NEXT_EVEN }, TO_ODD][done as usize % 2];
+            issue(core, [store(weights + 1, sums(quad(1)), mode)]);
+        });
         self.issue([0, 1].map(|n| store(totals + n, lift(quad(n)) + 2, 0)));
     }
 
-    /// Returns the faces that it has used.
-    fn weigh(&mut self, Weighing { faces, .. }: Weighing) -> u32 {
+    fn weigh(&mut self) {
         let quads = 0..self.quads;
         let asm = &mut self.core.asm;
         asm.alu_with(Alu::Srl, T2, CURRENT, 1, T1);
@@ -304,16 +344,6 @@ impl Finisher<'_, '_> {
             body.extend(quads.clone().map(|quad| SFPMAD.with([4 + quad, 4 + quad, quad, ZERO, NEGATE_ADDEND])));
             body.extend(quads.clone().map(|quad| store(4 + quad, sums(quad) + parity, mode(quad))));
         }
-        self.each_face(faces, &body);
-
-        self.core.asm.alu_with(Alu::Srl, T2, HALF, 4, T1);
-        self.core.push_with(SETADC.with([THE_PACKER, 0, Y, row::SUMS / 16]), T2);
-        self.issue([SETADC.with([THE_PACKER, 0, Z, 0])]);
-        self.await_units(SFPU);
-        let queries = 4 * self.quads;
-        let one_row = |mode: u32, is_last: bool| PACR_ROWS.with([mode, 1, is_last.into()]);
-        let body = vec![one_row(1, false); faces.next_multiple_of(4) as usize - 1];
-        self.repeat(&body, (1..=queries).map(|done| Some(one_row(2, done == queries))));
-        faces
+        self.each_face(self.sweep.faces(), &body, true);
     }
 }

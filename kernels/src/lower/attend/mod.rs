@@ -1,17 +1,26 @@
-//! The inner loops of attention over the integer cache, on two threads.
+//! The inner loops of attention over the integer cache, on two or three threads.
 //!
 //! A *sweep* takes some *bundles* of 16 queries through one block of the cache. TRISC0 *feeds* a bundle's sums into one
 //! half of Dst, while TRISC1 *finishes* those of the bundle before in the other half, packs them and clears their rows.
-//! Even bundles have the first half. A semaphore counts the halves that are TRISC1's.
+//! Even bundles have the first half. In a wide step TRISC2 may do the packing, while TRISC1 goes on with the next bundle.
 
 pub mod feeder;
 mod finisher;
+mod packer;
 
 pub const BUNDLE: usize = 16;
 /// The faces of sums in a half: 16 positions or 16 values each, with a row for each query.
 pub const FACES: usize = 8;
 pub const HALF_ROWS: u32 = 256;
-const SEMAPHORE: u32 = 1 << 7;
+
+mod semaphore {
+    /// Counts the halves that are not TRISC0's.
+    pub const TAKEN: u32 = 1 << 7;
+    /// Where TRISC2 packs, each of these is raised once for each bundle. TRISC2 also raises the last when it has started.
+    pub const FED: u32 = 1 << 6;
+    pub const FINISHED: u32 = 1 << 5;
+    pub const PACKED: u32 = 1 << 4;
+}
 
 /// Rows of a half. Before the sums are 16 rows for each face, in which a vector has each position in all its rows.
 pub mod row {
@@ -46,6 +55,28 @@ pub struct Sweep {
     pub control: u32,
     /// Where in the item's room each bundle's weights are, as f16, in the order of their rows of Dst.
     pub weights: u32,
+    /// The buffer's address is then counted from the end of low memory.
+    pub is_wide: bool,
+}
+
+impl Sweep {
+    /// Of sums.
+    fn faces(self) -> u32 {
+        match self.task {
+            Task::Score(_) => FACES as u32,
+            Task::Weigh(weighing) => weighing.faces,
+        }
+    }
+
+    /// If TRISC2 packs: after how many faces of the next bundle TRISC1 waits for that, and gives the half back. With longer heads the
+    /// matrix unit sets the pace, and must have the half at once.
+    pub fn faces_beside_packing(self) -> Option<u32> {
+        let faces = match self.task {
+            Task::Score(_) => 5,
+            Task::Weigh(weighing) => weighing.faces / 2,
+        };
+        (self.is_wide && self.slices <= FACES as u32 && faces > 0).then_some(faces)
+    }
 }
 
 /// The ones and the values are in the block's buffer, which has both records' key digits first. The queries and the sums

@@ -29,6 +29,8 @@ mod row {
     pub const PARTIAL: u32 = 192;
     /// The scaler leaves a face of minima here, and the feeder replaces it by their sums.
     pub const MINIMA: u32 = 224;
+    /// Without minima, what the last addition to the partial sums rounded off.
+    pub const ERROR: u32 = MINIMA;
     /// The rows between the units take four half-words of the scales each.
     pub const fn words(index: usize) -> u32 {
         UNITS + 4 + 8 * index as u32

@@ -236,7 +236,7 @@ impl Scaler<'_, '_> {
         let quad = |quad: u32| match self.relay.has_float_scales() {
             true if self.relay.sums_in_span() == 2 => self.quad(quad).of_two_sums(leg, is_last),
             true => self.quad(quad).of_floats(leg, is_last),
-            false => self.quad(quad).of_whole_numbers(leg == 0, is_last),
+            false => self.quad(quad).of_whole_numbers(leg, is_last),
         };
         let octet = [quad(0), vec![store(0, 0)], quad(1)].concat();
         let recorded = octet.len().min(REPLAY_ENTRIES);
@@ -318,16 +318,34 @@ impl Quad {
         code
     }
 
+    /// Adds the leg to the partial sums, and keeps what that rounds off for the next leg. The outer scales' registers are still free.
+    fn with_error(&self) -> Vec<Tensix> {
+        let [error, leg] = [OUTER_SCALE, OUTER_MINIMUM];
+        vec![
+            self.load(error, row::PARTIAL),
+            SFPMOV.with([leg, SUM]),
+            sum(SUM, error, SUM),
+            self.load(TERM, row::SUMS + 4),
+            SFPMAD.with([error, error, ONE, SUM, NEGATE_ADDEND]),
+            sum(error, error, leg),
+            SFPSTORE.with([error, BITS, self.address(row::ERROR)]),
+        ]
+    }
+
     /// Four tokens, up to their store. A load stands between each result and its use, so the next four's first sums are loaded here.
-    fn of_whole_numbers(&self, is_first: bool, is_last: bool) -> Vec<Tensix> {
+    fn of_whole_numbers(&self, leg: usize, is_last: bool) -> Vec<Tensix> {
         let add_term = |span: u32| SFPMAD.with([SUM, TERM, span, SUM, 0]);
-        let starts = is_first || self.relay.restarts;
-        let mut code =
-            if starts { vec![multiplication(SUM, TERM, 0)] } else { vec![self.load(SUM, row::PARTIAL), add_term(0)] };
+        let mut code = match (leg, self.relay.restarts) {
+            (0, _) | (1, true) => vec![multiplication(SUM, TERM, 0)],
+            (_, true) => vec![self.load(SUM, row::ERROR), add_term(0)],
+            (_, false) => vec![self.load(SUM, row::PARTIAL), add_term(0)],
+        };
         code.extend(
             (1..LEG_SUMS as u32).flat_map(|span| [self.load(TERM, row::SUMS + PART_ROWS * span), add_term(span)]),
         );
-        if starts && !is_first {
+        if self.relay.restarts && leg > 0 && !is_last {
+            return [code, self.with_error()].concat();
+        } else if self.relay.restarts && leg > 0 {
             code.extend([self.load(TERM, row::PARTIAL), sum(SUM, TERM, SUM)]);
         }
         if is_last && self.relay.format.has_minimum() {

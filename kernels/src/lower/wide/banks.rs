@@ -74,7 +74,7 @@ impl Tile {
         let of_slice = |slice: u32| {
             let faces = (0..folding.groups).flat_map(|own| (0..folding.faces()).map(move |nth| (own, nth)));
             faces.map(move |(own, nth)| {
-                let dst = folding.row(folding.accumulator(slice, u32::from(nth == folding.digits())), own);
+                let dst = folding.row(folding.accumulator(slice, nth), own);
                 let (lines, b) = match folding.by_span() {
                     true => (vec![slice & !1, slice | 1], slice % 2 * SECOND_SLICE),
                     false => (vec![slice], 0),
@@ -91,7 +91,7 @@ impl Tile {
         let minima = (0..2 * folding.groups).filter(|_| folding.takes_sums());
         uses.extend(
             minima.map(|nth| {
-                self.meeting(1 + 2 * group + nth, vec![SUMS_SLICE], [0, folding.row(folding.legs, nth / 2)])
+                self.meeting(1 + 2 * group + nth, vec![SUMS_SLICE], [0, folding.row(folding.sums(), nth / 2)])
             }),
         );
 

@@ -24,8 +24,8 @@ use super::core::Core;
 use crate::builder::Source;
 use crate::ops::product::folding::Folding;
 
-/// Raised by TRISC2 when the faces are in L1, when the last turn is scaled, and when the totals are in L1. The other semaphores
-/// are those of a relay.
+/// Raised by TRISC2 when all but the last faces are in L1, and when those are too. Then at the start of the last turn, when that is
+/// scaled, and when the totals are in L1. The other semaphores are those of a relay.
 pub const PACKED: u32 = 1 << 3;
 
 /// What a wide product's program asks for that the lane language lacks.
@@ -36,9 +36,11 @@ pub enum Step {
     End,
     /// Tells the other threads of a tile with so many panels. They touch nothing until its [`Step::Tile`].
     HandOff(Tile, S),
-    /// The operands are the tile's address, that of its totals, its block's offset, its first panel and how many it has.
-    Tile(Tile, [S; 5]),
-    /// Waits until the last tile has no more need of the SFPU and of the second half of Dst.
+    /// The operands are the addresses of the tile, of its totals and of its block's two pieces, then its first panel and how many it has.
+    Tile(Tile, [S; 6]),
+    /// Waits until the last tile has no more need of the matrix unit and of the second half of Dst.
+    AwaitSecondHalf,
+    /// Then waits until it has none of the SFPU.
     AwaitScaling,
     /// Then waits until the other threads are done with it.
     AwaitTile,
@@ -92,7 +94,12 @@ impl Tile {
 impl Step {
     pub fn scalars(&mut self) -> Vec<&mut S> {
         match self {
-            Step::Begin(..) | Step::End | Step::AwaitScaling | Step::AwaitTile | Step::Idle(_) => vec![],
+            Step::Begin(..)
+            | Step::End
+            | Step::AwaitSecondHalf
+            | Step::AwaitScaling
+            | Step::AwaitTile
+            | Step::Idle(_) => vec![],
             Step::Tile(_, operands) => operands.iter_mut().collect(),
             Step::HandOff(_, panels) => vec![panels],
             Step::Signal(_, signal) => signal.scalars(),
@@ -105,7 +112,7 @@ impl Step {
             Step::End => unpacker::end(core),
             Step::Tile(ref tile, operands) => unpacker::tile(core, tile, operands.map(word)),
             Step::HandOff(ref tile, panels) => unpacker::hand_off(core, tile, word(panels)),
-            Step::AwaitScaling => unpacker::await_packed(core),
+            Step::AwaitSecondHalf | Step::AwaitScaling => unpacker::await_packed(core),
             Step::AwaitTile => unpacker::await_tile(core),
             Step::Idle(ref folding) => unpacker::idle(core, folding),
             Step::Signal(feeders, ref signal) => signal.lower(core, feeders, word),

@@ -142,7 +142,7 @@ fn panels(core: &mut Core, tile: &Tile) {
         }
     }
     // If the other half is free by now, one wait for the matrix unit serves both its clearing and this half's sums.
-    let gives_first = tile.folding.late_quads() > 0;
+    let gives_first = !tile.folding.is_bound_by_matrix_unit();
     if gives_first {
         turns::give(core, Half::Own);
     }

@@ -55,8 +55,14 @@ impl LastHalf {
         if self.is_given_back && !std::mem::replace(&mut self.is_cleared, true) {
             core.asm.tensix(SEMWAIT.with([BLOCK_ALL, CLEARED, WHILE_ZERO]));
             core.asm.tensix(SEMGET.with([CLEARED]));
+            in_last_turn(core);
         }
     }
+}
+
+/// Tells TRISC0 how far the last turn has got.
+fn in_last_turn(core: &mut Core) {
+    core.asm.when(Condition::Equal, TURNS, Reg::ZERO, |asm| asm.tensix(SEMPOST.with([PACKED])));
 }
 
 /// Each PACR takes four rows.
@@ -81,6 +87,7 @@ fn faces(core: &mut Core, tile: &Tile) {
     turns::give_back(core, Half::Own);
     turns::change_halves(core);
     core.asm.add(T2, T2, -1);
+    core.asm.when(Condition::Equal, T2, Reg::ZERO, |asm| asm.tensix(SEMPOST.with([PACKED])));
     aim_at(core, FOLD_ROW);
     turns::await_half(core, WHILE_ZERO);
     pack_faces(core, 16 * tile.folding.faces() - 1);
@@ -105,20 +112,20 @@ fn panels(core: &mut Core, tile: &Tile) {
     let top = core.asm.here();
     let mut last_half = LastHalf { unpacked: late, is_given_back: false, is_cleared: false };
     turns::change_halves(core);
+    core.asm.add(TURNS, TURNS, -1);
     if late == 0 {
         last_half.go_on(core);
     }
     turns::await_half(core, WHILE_ZERO);
     match folding.by_span() {
         true => scaling::spans(core, tile, &mut last_half),
-        false => scaling::legs(core, folding, &mut last_half),
+        false => scaling::whole_tile(core, folding, &mut last_half),
     }
     (0..=last_half.unpacked).for_each(|_| last_half.go_on(core));
     last_half.before_store(core);
     aim_at(core, folding.row(0, 0));
     core.asm.tensix(STALLWAIT.with([BLOCK_ALL, SFPU]));
-    core.asm.add(TURNS, TURNS, -1);
-    core.asm.when(Condition::Equal, TURNS, Reg::ZERO, |asm| asm.tensix(SEMPOST.with([PACKED])));
+    in_last_turn(core);
     add(core, 0..folding.quads() - late);
     [false, true].into_iter().for_each(|ends| core.asm.constant(TRAILING[usize::from(ends)], add_quad(ends).word()));
     core.asm.branch(Condition::NotEqual, TURNS, Reg::ZERO, top);

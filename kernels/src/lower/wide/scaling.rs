@@ -43,7 +43,7 @@ pub fn set_modes(core: &mut Core, folding: &Folding) {
 }
 
 /// Registers 4 and 5 hold d for the even and the odd outputs, and 6 and 7 dmin.
-pub fn legs(core: &mut Core, folding: &Folding, last_half: &mut LastHalf) {
+pub fn whole_tile(core: &mut Core, folding: &Folding, last_half: &mut LastHalf) {
     let quads = folding.tokens / 4;
     for group in 0..folding.groups {
         let factor = |index: u32| load(4 + index, folding.factor_row(group, index / 2) + 2 * (index % 2));
@@ -74,15 +74,15 @@ fn terms_of_a_quad(folding: &Folding, group: u32) -> Vec<Tensix> {
         [0, 1].map(|parity| load(to + parity, folding.row(accumulator, group) + 2 * parity))
     };
     let mut code = both(0, 0).to_vec();
-    for leg in 1..folding.legs {
-        code.extend(both(2, leg).into_iter().chain([add(0, 2), add(1, 3)]));
+    if folding.sums() == 2 {
+        code.extend(both(2, 1).into_iter().chain([add(0, 2), add(1, 3)]));
     }
     if folding.format.is_float() {
         let to_whole = if folding.narrow.is_some() { FROM_DIGIT } else { 1.0 } / folding.lift;
         code.extend([0, 1].map(|sum| SFPMULI.with([sum, to_whole.to_bits() >> 16])));
     }
     if folding.format.has_minimum() {
-        code.extend(both(2, folding.legs).into_iter().chain((0..4).map(|sum| multiplication(sum, sum, 4 + sum))));
+        code.extend(both(2, folding.sums()).into_iter().chain((0..4).map(|sum| multiplication(sum, sum, 4 + sum))));
         code.extend([0, 1].map(|sum| SFPMAD.with([sum, sum, ONE, 2 + sum, NEGATE_ADDEND])));
         code.extend([load(2, folding.units_row()), multiplication(0, 0, 2), multiplication(1, 1, 2)]);
     } else {

@@ -15,6 +15,8 @@ pub enum Feeders {
     Leader,
     /// The last core of each row of the chip, to that row. A shorter path is sooner reserved and acknowledged.
     Rows,
+    /// The same, but the upper rows take the first lap while the lower ones take the second. Each then gets half the bytes.
+    RowsByLap,
 }
 
 #[derive(Clone, Debug)]
@@ -140,7 +142,7 @@ fn multicast(core: &mut Core, feeders: Feeders, address: Word, bytes: Word) {
     initiator.send(&mut core.asm);
     match feeders {
         Feeders::Leader => core.asm.load(T0, Reg::ZERO, abi::BROADCAST_ACKS as i32),
-        Feeders::Rows => core.asm.constant(T0, Target::COLUMNS - 1),
+        Feeders::Rows | Feeders::RowsByLap => core.asm.constant(T0, Target::COLUMNS - 1),
     }
     core.asm.alu(Alu::Add, ACKS, ACKS, T0);
 }
@@ -156,7 +158,7 @@ fn announce(core: &mut Core, feeders: Feeders, count: Word) {
 fn end_feeding(core: &mut Core, feeders: Feeders) {
     (0..2).for_each(|place| core.asm.store(Reg::ZERO, Reg::ZERO, PLACES_FINISHED + 16 * place));
     announce(core, feeders, Word::Known(0));
-    if feeders == Feeders::Rows {
+    if feeders != Feeders::Leader {
         noc::prepare_for_barriers(&mut core.asm, Target::CORES);
     }
 }

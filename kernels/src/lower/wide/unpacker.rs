@@ -59,6 +59,8 @@ pub fn begin(core: &mut Core, folding: &Folding, room: Room) {
 }
 
 pub fn end(core: &mut Core) {
+    // Another core may read what TRISC2 has packed.
+    core.in_l1 |= PACKER;
     restore(core, WORDS, &[PACK_OUTPUT_STRIDE]);
     core.select_numbers();
     let packer = [FORMATS, PACK_ROW_BYTES, PACK_FORMATS, PACK_EXPONENT_LINES];
@@ -91,7 +93,7 @@ fn unpack_a(core: &mut Core) {
 }
 
 pub fn idle(core: &mut Core, folding: &Folding) {
-    (0..2).for_each(|_| core.asm.tensix(SEMPOST.with([PACKED])));
+    (0..3).for_each(|_| core.asm.tensix(SEMPOST.with([PACKED])));
     core.select_numbers();
     constants(core, folding);
 }
@@ -102,7 +104,7 @@ pub fn hand_off(core: &mut Core, tile: &Tile, panels: Word) {
     core.hand_off_by(PACKER_HANDOFF, |core| packer::assemble(core, tile));
 }
 
-pub fn tile(core: &mut Core, tile: &Tile, [address, totals, block, first_panel, panels]: [Word; 5]) {
+pub fn tile(core: &mut Core, tile: &Tile, [address, totals, block, low, first_panel, panels]: [Word; 6]) {
     let folding = &tile.folding;
     core.land_stores();
     // The other threads wait for the first banks, and so for this.
@@ -120,7 +122,7 @@ pub fn tile(core: &mut Core, tile: &Tile, [address, totals, block, first_panel, 
     core.configure(PACKER, &[&adding[..], &[(PACK_ADDRESS, Setting::Address(totals, 0))]].concat());
     core.select_numbers();
     aim_at_panels(core, tile, block);
-    panels_of(core, tile, [block, first_panel, panels]);
+    panels_of(core, tile, [block, low, first_panel, panels]);
 
     aim_at_constants(core, folding, tile.room);
     rewind(core);
@@ -244,19 +246,28 @@ fn aim_at_panels(core: &mut Core, tile: &Tile, block: Word) {
 
 /// Points unpacker B at the next panel, of which T2 counts those that are left. A counter could not go from one to the next, since
 /// an unpacker finds the exponents of only the first 65,536 values after its address.
-fn aim_at_next_panel(core: &mut Core, [block, first, count]: [Word; 3]) {
-    core.asm.alu(Alu::Sub, T0, Reg::ZERO, T2);
-    let add = |core: &mut Core, word: Word| {
-        let word = core.in_register(word, T1);
-        core.asm.alu(Alu::Add, T0, T0, word);
+fn aim_at_next_panel(core: &mut Core, [top, low, first, count]: [Word; 4]) {
+    let [in_top, done] = [(); 2].map(|()| core.asm.label());
+    let aim = |core: &mut Core, start: Word, address: Setting| {
+        core.asm.alu_with(Alu::Mul, T0, T0, abi::PANEL_BYTES, T1);
+        core.alu(Alu::Add, T0, T0, start);
+        core.busy |= UNPACKERS;
+        core.configure(UNPACKERS & !FIRST_UNPACKER, &[(B_ADDRESS, address)]);
     };
-    add(core, first);
-    add(core, count);
-    core.asm.alu_with(Alu::Mul, T0, T0, abi::PANEL_BYTES, T1);
-    add(core, block);
-    core.busy |= UNPACKERS;
-    let address = Setting::HighAddress(Word::In(T0), abi::BLOCKS - LOW_MEMORY_END);
-    core.configure(UNPACKERS & !FIRST_UNPACKER, &[(B_ADDRESS, address)]);
+    core.asm.alu(Alu::Sub, T0, Reg::ZERO, T2);
+    core.alu(Alu::Add, T0, T0, first);
+    core.alu(Alu::Add, T0, T0, count);
+    // Without further panels their address is a known 0.
+    if let Word::In(_) = low {
+        core.asm.constant(T1, abi::TOP_PANELS);
+        core.asm.branch(Condition::Less, T0, T1, in_top);
+        core.asm.alu(Alu::Sub, T0, T0, T1);
+        aim(core, low, Setting::Address(Word::In(T0), 0));
+        core.asm.jump(done);
+    }
+    core.asm.place(in_top);
+    aim(core, top, Setting::HighAddress(Word::In(T0), abi::BLOCKS - LOW_MEMORY_END));
+    core.asm.place(done);
 }
 
 fn unpack_lines(core: &mut Core, lines: &[u32]) {
@@ -271,7 +282,7 @@ fn unpack_lines(core: &mut Core, lines: &[u32]) {
     }
 }
 
-fn panels_of(core: &mut Core, tile: &Tile, panels @ [_, first, count]: [Word; 3]) {
+fn panels_of(core: &mut Core, tile: &Tile, panels @ [.., first, count]: [Word; 4]) {
     let folding = &tile.folding;
     if folding.narrow.is_some() {
         let first = core.in_register(first, T0);
@@ -287,6 +298,8 @@ fn panels_of(core: &mut Core, tile: &Tile, panels @ [_, first, count]: [Word; 3]
     let aim = |core: &mut Core| folding.narrow.is_none().then(|| aim_at_next_panel(core, panels));
     aim(core);
     await_packed(core);
+    // The first panel starts while the faces of the fold's last turns are still being packed.
+    let mut late_faces = Some(folding.face(2 * tile.fold_turns().saturating_sub(2), 0));
     let (top, turns, mut faces) = (core.asm.here(), folding.turns_in_a_panel(), 0);
     for turn in 0..turns {
         let (part, group) = (turn * folding.groups / 2, turn * folding.groups % 2);
@@ -294,6 +307,9 @@ fn panels_of(core: &mut Core, tile: &Tile, panels @ [_, first, count]: [Word; 3]
         for filling in tile.turn(group).fillings {
             match filling {
                 Filling::Faces(own) => {
+                    if late_faces.take_if(|&mut first| own.end > first).is_some() {
+                        core.asm.tensix(SEMWAIT.with([BLOCK_ALL, PACKED, WHILE_ZERO]));
+                    }
                     if std::mem::replace(&mut faces, own.len()) != own.len() {
                         core.asm.tensix(SETADCXX.with([UNPACKER_A, 0, FACE * faces as u32 - 1]));
                     }
@@ -307,4 +323,5 @@ fn panels_of(core: &mut Core, tile: &Tile, panels @ [_, first, count]: [Word; 3]
     core.asm.add(T2, T2, -1);
     aim(core);
     core.asm.branch(Condition::NotEqual, T2, Reg::ZERO, top);
+    core.asm.tensix(SEMGET.with([PACKED]));
 }

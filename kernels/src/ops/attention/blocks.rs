@@ -38,9 +38,9 @@ impl Attend {
         }
         // Cut this step's queries into equal runs. A step with few rows has fewer runs, and leaves its last items idle.
         let queries = b.row_count(RowSet::All) * group;
-        let length = ((queries + (self.most_runs() - 1)) / self.most_runs()).max(group);
+        let length = queries.div_ceil(self.most_runs()).max(group);
         // A short context has blocks only in the first ways. Their items come first, so that they get different cores.
-        let (way, run) = rest.split((queries + length - 1u32) / length);
+        let (way, run) = rest.split(queries.div_ceil(length));
         let first = b.variable(run * length);
         let end = (first + length).min(queries);
         b.await_inputs();

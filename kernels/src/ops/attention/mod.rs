@@ -124,7 +124,7 @@ impl Attend {
         let end = b.row_field(row, offset_of!(Row, position)) + 1u32;
         let start = self.op.options.window.map_or(0u32.scalar(b), |window| (end - window.min(1 << 30)).max(0u32));
         let block = self.cache.block();
-        Visible { start, end, first_block: start / block, end_block: (end + (block - 1)) / block }
+        Visible { start, end, first_block: start / block, end_block: end.div_ceil(block) }
     }
 
     /// The query heads of each KV head.

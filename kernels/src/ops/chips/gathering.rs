@@ -119,7 +119,7 @@ impl AllGather {
         let rows = b.row_count(self.row_set);
         let rows = match self.op.form {
             Form::Planes { choices } => rows * choices,
-            Form::Panels(_) => (rows + (PANEL - 1)) / PANEL,
+            Form::Panels(_) => rows.div_ceil(PANEL),
             Form::LookedUp => rows,
         };
         rows * self.row_pieces()

@@ -30,7 +30,7 @@ impl<'b> Ahead<'_, 'b> {
         self.define_reading(b, &|read| b.errand(read));
     }
 
-    /// For work whose writes are so many that TRISC2 has no time to read.
+    /// For work that has errands of its own.
     pub fn define_without_errands(&self, b: &'b Builder) {
         self.define_reading(b, &|read| read());
     }

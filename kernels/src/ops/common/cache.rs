@@ -19,7 +19,6 @@
 use std::mem::offset_of;
 
 use vttc_ir::{CacheType, Graph, Op, Type, ValueId};
-use vttc_plan::activations::{LAP_PANELS, PANEL};
 use vttc_plan::integer_attention::{RECORD, Side};
 use vttc_plan::lane::Attend;
 use vttc_plan::lane::functions::ROUNDER;
@@ -81,9 +80,9 @@ impl CacheLayout {
         (window - 1).div_ceil(Self::PAGE) + Self::step_pages(rows)
     }
 
-    /// How many pages of a ring one step may write to. A lap's last few rows are not worth one.
+    /// How many pages of a ring one step may write to. Full steps start at multiples of 16, and none of them need be cut short.
     pub fn step_pages(rows: u32) -> usize {
-        (rows as usize).div_ceil(Self::PAGE).clamp(2, 4 * rows.div_ceil(LAP_PANELS * PANEL).max(1) as usize)
+        (rows as usize + Self::PAGE - 16).div_ceil(Self::PAGE).max(2)
     }
 
     /// `None` unless it is the integer cache.

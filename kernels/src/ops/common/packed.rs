@@ -11,7 +11,9 @@ pub struct Packed<'b> {
     masks: Cells<'b>,
 }
 
-fn rotate(vector: Vector<'_>, distance: usize) -> Vector<'_> {
+type Join<'b> = fn(Vector<'b>, Vector<'b>) -> Vector<'b>;
+
+pub fn rotate(vector: Vector<'_>, distance: usize) -> Vector<'_> {
     (0..distance).fold(vector, |vector, _| vector.rotate())
 }
 
@@ -39,28 +41,42 @@ impl<'b> Packed<'b> {
 
     /// Each vector's [`Vector::row_sum`], to the bit, in its own lane.
     pub fn row_sums(self, vector: &dyn Fn(usize) -> Vector<'b>) -> Vector<'b> {
-        self.reduce(vector, |a, b| a + b, 1, 0)
+        self.add_up(vector, 1, 0)
     }
 
-    pub fn row_maxima(self, vector: &dyn Fn(usize) -> Vector<'b>) -> Vector<'b> {
-        self.reduce(vector, Vector::max, 1, 0)
+    /// The same for an op whose order makes no difference. Neighbours are joined first then, which takes fewer rotations.
+    pub fn rows_by(self, op: Join<'b>, vector: &dyn Fn(usize) -> Vector<'b>) -> Vector<'b> {
+        let count = self.masks.iter().count() + 1;
+        let joined = self.join_neighbours(op, vector, 0, count);
+        if count == 4 { op(joined, rotate(joined, 4)) } else { joined }
+    }
+
+    /// Of `count` vectors from `first` on, each over so many lanes.
+    fn join_neighbours(
+        self,
+        op: Join<'b>,
+        vector: &dyn Fn(usize) -> Vector<'b>,
+        first: usize,
+        count: usize,
+    ) -> Vector<'b> {
+        if count == 1 {
+            return vector(first);
+        }
+        let distance = count / 2;
+        let halves = [first, first + distance].map(|first| self.join_neighbours(op, vector, first, distance));
+        let [own, others] = self.exchange(halves, distance, distance - 1);
+        op(own, rotate(others, distance))
     }
 
     /// Of the vectors that are `last` modulo `distance`, each in the `distance` lanes that end at its own.
-    fn reduce(
-        self,
-        vector: &dyn Fn(usize) -> Vector<'b>,
-        op: fn(Vector<'b>, Vector<'b>) -> Vector<'b>,
-        distance: usize,
-        last: usize,
-    ) -> Vector<'b> {
+    fn add_up(self, vector: &dyn Fn(usize) -> Vector<'b>, distance: usize, last: usize) -> Vector<'b> {
         if distance > self.masks.iter().count() {
             let whole = vector(last);
-            return if distance == 4 { op(whole, rotate(whole, 4)) } else { whole };
+            return if distance == 4 { whole + rotate(whole, 4) } else { whole };
         }
-        let halves = [last, last + distance].map(|last| self.reduce(vector, op, 2 * distance, last));
+        let halves = [last, last + distance].map(|last| self.add_up(vector, 2 * distance, last));
         let [own, others] = self.exchange(halves, distance, last);
-        op(own, rotate(others, distance))
+        own + rotate(others, distance)
     }
 
     /// Gives each value all the lanes of its rows again.

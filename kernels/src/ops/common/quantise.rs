@@ -11,13 +11,16 @@ use vttc_plan::activations::{
 use vttc_plan::lane::Packing;
 use vttc_plan::lane::functions::ROUNDER;
 
-use super::packed::Packed;
+use super::packed::{Packed, rotate};
 use crate::builder::{Builder, Cells, Scalar, Vector};
 use crate::resident::ANNOUNCED_BYTES;
 use crate::{Name, Records};
 
 /// 2^-125, which cancels the exponent of the weights' codes.
 const TO_SRC_B: f32 = 1.0 / FROM_DIGIT;
+
+/// For each of these that a slice's maximum exceeds, in units, its spacing doubles.
+const SPACED: [f32; 3] = [127.0, 254.0, 508.0];
 
 /// Of a panel.
 const RECORD_SLICES: u32 = UNITS_SLICE + 1;
@@ -65,9 +68,9 @@ fn unit<'b>(maximum: Vector<'b>, sum: impl FnOnce() -> Vector<'b>, precision: Pr
 
 /// Adding 1.5 * 2^(23 + s) and taking it off again rounds to a multiple of 2^s. This is that number for a slice.
 fn rounder<'b>(b: &'b Builder, own_maximum: Vector<'b>, unit: Vector<'b>) -> Vector<'b> {
-    [127.0, 254.0, 508.0].into_iter().fold(b.constant(ROUNDER), |rounder, units: f32| {
-        (own_maximum.greater(unit * units) & 1u32 << 23).int_add(rounder)
-    })
+    SPACED
+        .into_iter()
+        .fold(b.constant(ROUNDER), |rounder, units| (own_maximum.greater(unit * units) & 1u32 << 23).int_add(rounder))
 }
 
 /// The digits of values in units: one if there is a [`rounder`], and else two.
@@ -121,8 +124,10 @@ pub struct Octet<'b> {
     image: Cells<'b>,
     units: Cells<'b>,
     packed: Packed<'b>,
-    /// For eight slices.
-    rounders: Cells<'b>,
+    /// For eight slices, the larger of each lane's two magnitudes.
+    larger: Cells<'b>,
+    /// Four to the power of each lane's place in its row.
+    fields: Cells<'b>,
     /// For each 64 columns, what its magnitudes add up to in each lane.
     magnitudes: Cells<'b>,
     /// The image, with a slice to spare on each side if it is a panel's.
@@ -134,8 +139,13 @@ impl<'b> Octet<'b> {
         let layout = Activations { tokens, digits: digits(precision) };
         let slices = if layout.has_panels() { RECORD_SLICES * layout.digits } else { 2 * layout.runs() };
         let (cells, spare) = (4 * slices as usize, 4 * usize::from(layout.has_panels()));
-        let (padded, units, rounders, magnitudes) =
+        let (padded, units, larger, magnitudes) =
             (b.cells(cells + 2 * spare), b.cells(if layout.has_panels() { 0 } else { 2 }), b.cells(8), b.cells(4));
+        let fields = b.cells(usize::from(layout.digits == 1));
+        for fields in fields.iter() {
+            let as_float = ((b.word_index() & 14u32) << 23).int_add(1f32.to_bits());
+            fields.set((as_float + ROUNDER) & 0xFFFFu32);
+        }
         Octet {
             b,
             layout,
@@ -143,7 +153,8 @@ impl<'b> Octet<'b> {
             image: padded.part(spare, cells),
             units,
             packed: Packed::new(b, 8),
-            rounders,
+            larger,
+            fields,
             magnitudes,
             padded,
         }
@@ -159,29 +170,39 @@ impl<'b> Octet<'b> {
         slice / each * RECORD_SLICES as usize + digit * each + slice % each
     }
 
+    /// The cells that take the values of eight slices before [`Octet::quantise_slices`]: the first eight, or the last.
+    pub fn eight_slices(&self, which: usize) -> Cells<'b> {
+        self.image.part(4 * self.place(0, 8 * which), 32)
+    }
+
     /// Quantises half of the tokens. `value` gives one of the eight vectors of one of the four.
     pub fn quantise(&self, half: usize, value: &dyn Fn(usize, usize) -> Vector<'b>) {
+        self.quantise_slices(half, &|run| {
+            let tokens = [0, 1].map(|parity| from_fn(|token| value(token, 2 * run + parity)));
+            let turned = tokens.map(|tokens| self.b.transpose(tokens));
+            for (slice, parity) in (0..4).flat_map(|slice| [(slice, 0), (slice, 1)]) {
+                self.cell(half, self.place(0, 4 * run + slice), parity).set(turned[parity][slice]);
+            }
+        });
+    }
+
+    /// The same for values that are in the image. `before` is called before each run of four slices is read.
+    pub fn quantise_slices(&self, half: usize, before: &dyn Fn(usize)) {
         let (b, cell) = (self.b, |slice: usize, parity: usize| self.cell(half, self.place(0, slice), parity));
         let mut maxima = Vec::new();
         for run in 0..4 {
-            let tokens = [0, 1].map(|parity| from_fn(|token| value(token, 2 * run + parity)));
-            let [even, odd] = tokens.map(|tokens| b.transpose(tokens));
-            for slice in 0..4 {
-                cell(4 * run + slice, 0).set(even[slice]);
-                cell(4 * run + slice, 1).set(odd[slice]);
-            }
-            // The largest of each two magnitudes waits in the cell that its slice's rounder will take.
+            before(run);
             let [first, second, third, fourth] = from_fn(|slice| {
                 let [even, odd] = [0, 1].map(|parity| cell(4 * run + slice, parity).abs());
                 let sum = even + odd;
-                self.rounders.at(4 * (run % 2) + slice).set(even.max(odd));
+                self.larger.at(4 * (run % 2) + slice).set(even.max(odd));
                 sum
             });
             if self.precision != Precision::Exact {
                 self.magnitudes.at(run).set((first + second) + (third + fourth));
             }
             if run % 2 == 1 {
-                maxima.push(self.packed.row_maxima(&|slice| self.rounders.at(slice)));
+                maxima.push(self.packed.rows_by(Vector::max, &|slice| self.larger.at(slice)));
             }
         }
         let maximum = maxima[0].max(maxima[1]).row_max().max(LEAST_MAXIMUM);
@@ -194,26 +215,42 @@ impl<'b> Octet<'b> {
             }
             false => self.units.at(half).set(unit),
         }
-        for slice in 0..16 {
-            let has_rounder = self.layout.digits == 1;
-            if has_rounder && slice % 8 == 0 {
-                self.packed.unpack(rounder(b, maxima[slice / 8], unit), self.rounders);
-            }
+        let shifts = (self.layout.digits == 1).then(|| self.shifts([maxima[0], maxima[1]], unit));
+        let round_slice = |slice: usize| {
+            let rounder = shifts.map(|shifts| {
+                let field = if 2 * slice <= 23 { shifts << (23 - 2 * slice) } else { shifts >> (2 * slice - 23) };
+                (field & 3u32 << 23).int_add(ROUNDER.to_bits())
+            });
             for parity in 0..2 {
-                let digits = round(
-                    b,
-                    cell(slice, parity) * inverse,
-                    has_rounder.then(|| self.rounders.at(slice % 8)),
-                    self.layout,
-                );
-                for (digit, value) in digits.into_iter().enumerate() {
+                for (digit, value) in
+                    round(b, cell(slice, parity) * inverse, rounder, self.layout).into_iter().enumerate()
+                {
                     self.cell(half, self.place(digit, slice), parity).set(value);
                 }
             }
+        };
+        if !self.layout.has_sums() {
+            return (0..16).for_each(round_slice);
         }
-        if self.layout.has_sums() {
-            (0..2).for_each(|parity| self.sums(half, parity));
+        for parity in 0..2 {
+            self.sums(half, parity, &|span| {
+                let [first, second] = [2 * span, 2 * span + 1].map(|slice| {
+                    round_slice(slice);
+                    cell(slice, 0) + cell(slice, 1)
+                });
+                first + second
+            });
         }
+    }
+
+    /// For each slice, two bits that say how often its spacing doubles. Each lane of `maxima` has the maximum of one slice.
+    fn shifts(&self, maxima: [Vector<'b>; 2], unit: Vector<'b>) -> Vector<'b> {
+        let limits = SPACED.map(|units| unit * units);
+        let [first, last] = maxima.map(|maxima| {
+            let [once, twice, thrice] = limits.map(|limit| maxima.greater(limit) & self.fields.at(0));
+            once.int_add(twice).int_add(thrice)
+        });
+        [1, 2, 4].into_iter().fold(first | last << 16, |fields, distance| fields | rotate(fields, distance))
     }
 
     /// What a token takes outside an octet: a row for each slice, the sums included, and then two with its unit.
@@ -247,11 +284,10 @@ impl<'b> Octet<'b> {
         }
     }
 
-    /// Fills the even or the odd columns of the run of sums.
-    fn sums(&self, half: usize, parity: usize) {
+    /// Fills the even or the odd columns of the run of sums. `of_span` gives what a span's digits add up to in each lane.
+    fn sums(&self, half: usize, parity: usize, of_span: &dyn Fn(usize) -> Vector<'b>) {
         let (b, cell) = (self.b, |slice: usize, parity: usize| self.cell(half, slice, parity));
-        let of_run = |run: usize| (cell(2 * run, 0) + cell(2 * run, 1)) + (cell(2 * run + 1, 0) + cell(2 * run + 1, 1));
-        let sums = self.packed.of_four().row_sums(&|index| of_run(2 * index + parity));
+        let sums = self.packed.of_four().rows_by(|a, b| a + b, &|index| of_span(2 * index + parity));
         let nearest = |value: Vector<'b>, unit: f32| (value + unit * ROUNDER) - unit * ROUNDER;
         let first_eight = b.constant(8u32).greater(b.word_index() & 14u32);
         let two_digits = |sums: Vector<'b>| {

@@ -1,5 +1,7 @@
 //! Adds up what a row's experts gave, each times its weight. A piece is 256 values of a row.
 
+use std::ops::Range;
+
 use vttc_plan::experts::ROUTES_IN_RECORD;
 use vttc_plan::tile::TILE_COLUMNS;
 
@@ -61,7 +63,7 @@ impl Kernel for Combine {
             read: &|piece, at| self.read(b, piece, at),
             work: &|piece, at| self.add_up(b, piece, at),
         };
-        ahead.define(b);
+        if self.layer.mixture.has_bunches() { ahead.define_without_errands(b) } else { ahead.define(b) }
     }
 }
 
@@ -84,9 +86,16 @@ impl Combine {
         let (record, place) = row.split(ROUTES_IN_RECORD);
         b.read(ROUTES, record, place * mixture.route_bytes(), mixture.route_bytes(), at + part::ROUTE);
         let first = row * (mixture.chosen * self.blocks()) + block;
-        b.each(mixture.chosen, |choice| {
-            b.read(X, choice * self.blocks() + first, 0u32, 1024u32, choice * 1024u32 + at + part::TERMS)
-        });
+        let choices = |choices: Range<u32>| {
+            let (first, to) = (first + choices.start * self.blocks(), at + (part::TERMS + 1024 * choices.start));
+            b.each(choices.len(), |choice| {
+                b.read(X, choice * self.blocks() + first, 0u32, 1024u32, choice * 1024u32 + to)
+            });
+        };
+        // In a wide step one NoC would set the pace, and an errand takes the other.
+        let in_errand = if mixture.has_bunches() { mixture.chosen * 7 / 8 } else { 0 };
+        (in_errand > 0).then(|| b.errand(|| choices(0..in_errand)));
+        choices(in_errand..mixture.chosen);
         for (term, operand) in (mixture.chosen..).zip(self.planes()) {
             b.read(operand, piece, 0u32, 1024u32, at + (part::TERMS + 1024 * term));
         }

@@ -70,7 +70,7 @@ impl Kernel for RowDigits {
         let cells = b.cells(4 * Octet::EXPORTED_CELLS);
         let ahead = Ahead {
             items: self.items(),
-            pieces: (b.row_count(self.layer.row_set) + (OCTET - 1)) / OCTET * self.blocks(),
+            pieces: b.row_count(self.layer.row_set).div_ceil(OCTET) * self.blocks(),
             bytes: (VALUES_BYTES + OCTET * BYTES) as usize,
             read_constants: &|_, _| {},
             read: &|piece, at| {

@@ -82,7 +82,7 @@ struct Lots<'b> {
 
 impl<'b> Lots<'b> {
     fn read(b: &'b Builder, mixture: Mixture, rows: Scalar<'b>) -> Lots<'b> {
-        let (bytes, count) = (sort::lot_bytes(mixture), (rows + (LOT_ROWS - 1)) / LOT_ROWS);
+        let (bytes, count) = (sort::lot_bytes(mixture), rows.div_ceil(LOT_ROWS));
         let at = b.scratch((bytes * mixture.rows.div_ceil(LOT_ROWS)) as usize);
         b.each(count, |lot| b.read(SORTED, lot, 0u32, bytes, lot * bytes + at));
         b.wait();
@@ -168,8 +168,8 @@ impl Grouping {
                     let (size, entry) = (b.variable(left), entry());
                     // A group of one octet takes almost as long as one of three, so an expert's are made alike.
                     b.when(left.at_least(most + 1), || {
-                        let parts = (left + (most - 1)) / most;
-                        size.set(((left + (OCTET - 1)) / OCTET + parts - 1u32) / parts * OCTET);
+                        let parts = left.div_ceil(most);
+                        size.set(left.div_ceil(OCTET).div_ceil(parts) * OCTET);
                     });
                     if mixture.has_bunches() {
                         b.when(((groups - first_group) % BUNCH_GROUPS).equals(0u32), || {
@@ -185,7 +185,7 @@ impl Grouping {
                     b.store(list, groups);
                     (1..most / OCTET)
                         .for_each(|nth| b.when(size.at_least(nth * OCTET + 1), || b.store(list + 4 * nth, groups)));
-                    octets.increase((size + (OCTET - 1)) / OCTET);
+                    octets.increase(size.div_ceil(OCTET));
                     groups.increase(1u32);
                     members.increase(size);
                     left.set(left - size);

@@ -212,7 +212,7 @@ impl BlockExperts {
         if !self.layer.mixture.has_table() {
             let all = team.pieces_before(groups * bands);
             return match self.has_cores_to_spare() {
-                true => (rank * ((all + team.size - 1u32) / team.size)).min(all),
+                true => (rank * all.div_ceil(team.size)).min(all),
                 false => part_of(all, is_staggered * (team.size / 2u32)),
             };
         }

@@ -81,7 +81,7 @@ impl<'b> Sorter<'b> {
         let record_bytes = mixture.routes_record_bytes();
         let routes_at = b.scratch((record_bytes * LOT_ROWS / ROUTES_IN_RECORD) as usize);
         let tallies_at = b.scratch(4 * mixture.experts as usize);
-        b.each((rows + (ROUTES_IN_RECORD - 1)) / ROUTES_IN_RECORD, |nth| {
+        b.each(rows.div_ceil(ROUTES_IN_RECORD), |nth| {
             b.read(ROUTES, first_row / ROUTES_IN_RECORD + nth, 0u32, record_bytes, nth * record_bytes + routes_at)
         });
         b.each(mixture.experts, |expert| b.store(expert * 4u32 + tallies_at, 0u32));

@@ -49,7 +49,7 @@ impl<'b> Team<'b> {
             set([0, MIDDLE_BANKS, left_banks].map(|number| number.scalar(b)));
             b.when(place.at_least(left_banks), || set([left_banks, 0, MIDDLE_BANKS].map(|number| number.scalar(b))));
         }
-        let [first, end] = [first_place, first_place + own_banks].map(|place| (place * cores + (banks - 1)) / banks);
+        let [first, end] = [first_place, first_place + own_banks].map(|place| (place * cores).div_ceil(banks));
         let own_banks = if one_bank_each { 1u32.scalar(b) } else { own_banks };
         Team { banks, first_bank, own_banks, size: end - first, rank: from_left - first }
     }

@@ -247,7 +247,7 @@ impl<'f, 'b> Band<'f, 'b> {
     fn by_octet(&self, safe: bool, rows: &Rows<'b>, to: Scalar<'b>) {
         let (b, (one_tile, pre_pass)) = (self.b, self.prepare(safe));
         let (all, bytes) = (self.product.activations().octets() as usize, one_tile.totals.bytes());
-        let (kept, octets) = (b.scratch(all * bytes), (rows.count + (OCTET - 1)) / OCTET);
+        let (kept, octets) = (b.scratch(all * bytes), rows.count.div_ceil(OCTET));
         one_tile.totals.fill(0.0);
         b.each(octets, |octet| one_tile.totals.flush(octet * bytes + kept));
         let multiply = |tile: Scalar<'b>, columns: usize| {

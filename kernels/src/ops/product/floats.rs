@@ -36,7 +36,7 @@ pub fn define(b: &Builder, product: &Product) {
             b.add(Statement::Pump);
         }
         band::with_tile(b, &stored, record, columns, |tile| {
-            preparer.tile(columns, [tile, totals_at.scalar(b), record], [index % 2u32, 1u32.scalar(b)])
+            preparer.tile(columns, [tile, totals_at.scalar(b), record, record], [index % 2u32, 1u32.scalar(b)])
         });
     };
     preparer.run(|| {

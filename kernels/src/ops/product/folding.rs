@@ -30,8 +30,7 @@ pub struct Folding {
     pub format: &'static Format,
     /// Each digit but the last is a multiple of one of these.
     pub grids: &'static [u32],
-    /// With whole-number scales: the equal parts of a tile within which a sum is exact, in any order. Floats have two
-    /// accumulators instead, for the large and the small products of digits.
+    /// With whole-number scales: the equal parts of a tile within which a sum is exact, in any order. Floats count as having two.
     pub legs: u32,
     /// A weight is the sum of these, with the `offsets`.
     pub terms: Vec<Term>,
@@ -208,16 +207,21 @@ impl Folding {
         (TILE_COLUMNS / self.format.span) as u32
     }
 
-    fn accumulators(&self) -> u32 {
-        if self.by_span() { self.spans() * self.kinds() } else { self.legs + self.kinds() - 1 }
+    /// Where one sum over a tile would not be exact there are two, for the large and for the small products of digits.
+    pub fn sums(&self) -> u32 {
+        self.legs.min(2)
     }
 
-    /// The one that takes a slice's digits, or with `kind` 1 its minima.
-    pub fn accumulator(&self, slice: u32, kind: u32) -> u32 {
-        match (self.is_nested(), kind) {
-            (true, 0) => slice * self.legs / 16,
-            (true, _) => self.legs,
-            (false, _) => slice / 2 * self.kinds() + kind,
+    fn accumulators(&self) -> u32 {
+        if self.by_span() { self.spans() * self.kinds() } else { self.sums() + self.kinds() - 1 }
+    }
+
+    /// The one that takes this one of a slice's faces.
+    pub fn accumulator(&self, slice: u32, face: u32) -> u32 {
+        match (self.is_nested(), face == self.digits()) {
+            (true, false) => face.min(self.sums() - 1),
+            (true, true) => self.sums(),
+            (false, is_floor) => slice / 2 * self.kinds() + u32::from(is_floor),
         }
     }
 
@@ -288,8 +292,15 @@ impl Folding {
         // The other bank's products must cover a refill.
         let products = faces * self.tokens / OCTET;
         let multiplying = all / faces * products.max((products + REFILL_CLOCKS) / 2);
-        let per_quad = if self.by_span() { 7 * self.accumulators() + 2 } else { 4 * self.legs + 6 * self.kinds() - 1 };
+        let per_quad =
+            if self.by_span() { 7 * self.accumulators() + 2 } else { 4 * self.sums() + 6 * self.kinds() - 1 };
         [multiplying + 40, self.quads() * per_quad + 40, self.quads() * QUAD_PACKING_CLOCKS + 20]
+    }
+
+    /// Whether the other half is free by the time that the matrix unit is done with a turn.
+    pub fn is_bound_by_matrix_unit(&self) -> bool {
+        let [multiplying, scaling, packing] = self.turn_clocks();
+        self.narrow.is_some() || scaling + packing <= multiplying
     }
 
     /// How many of a turn's quads are still to be packed when the other half is ready to be scaled.

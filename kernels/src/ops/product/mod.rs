@@ -44,6 +44,8 @@ pub struct Product {
     pub precision: Precision,
     pub addend: Addend,
     pub split: Split,
+    /// Whether a wide step would fold its weights. It must then add up a tile as that would.
+    pub may_be_folded: bool,
     /// Do without the minus-zero codes.
     pub safe_codes: bool,
 }
@@ -101,7 +103,11 @@ impl Product {
             columns: self.columns as u32,
             tokens: self.tokens,
             digits: quantise::digits(self.precision),
-            legs: if self.precision == Precision::Balanced { folding::Folding::of(self.format).legs } else { 1 },
+            legs: if self.precision == Precision::Balanced && self.may_be_folded {
+                folding::Folding::of(self.format).legs
+            } else {
+                1
+            },
             rows: self.row_set.id(),
             addend: self.addend,
             row_records: self.result().per_row,

@@ -27,7 +27,7 @@ pub struct OneTile<'b> {
     half_words: Cells<'b>,
     /// One vector, or one for each quarter of each four tokens.
     pub totals: Cells<'b>,
-    /// Like the totals: the sums of terms, and of minima, after the first half.
+    /// Like the totals: the sums of terms after the first half, and then those of minima or else the next leg's start.
     first_half: Cells<'b>,
     units: Cells<'b>,
 }
@@ -70,7 +70,7 @@ impl<'b> OneTile<'b> {
             factors: work.part(sums_end, 4 * spans * kinds),
             half_words: b.cells(format.half_words(TILE_COLUMNS)),
             totals: b.cells(vectors),
-            first_half: b.cells(vectors * kinds),
+            first_half: b.cells(vectors * if product.legs > 2 { 2 } else { kinds }),
             units: b.cells(2),
         }
     }
@@ -216,7 +216,8 @@ impl<'b> OneTile<'b> {
         Some(partial.map_or(terms, |partial| add(terms, partial)))
     }
 
-    /// Adds a span's `sums * scale` to the open `leg`, and the leg to the `terms` if the span ends it.
+    /// Adds a span's `sums * scale` to the open `leg`, and the leg to the `terms` if the span ends it. What that rounds off starts
+    /// the next leg, so that the whole is rounded once.
     fn add_span<const N: usize>(
         &self,
         [terms, leg]: [&mut Option<[Vector<'b>; N]>; 2],
@@ -228,10 +229,13 @@ impl<'b> OneTile<'b> {
             return *terms = self.accumulate(*terms, sums, scale);
         }
         *leg = self.accumulate(*leg, sums, scale);
-        let ends = ((span + 1) * self.format.span).is_multiple_of(TILE_COLUMNS / self.product.legs as usize);
-        if let Some(leg) = leg.take_if(|_| ends) {
-            *terms = Some(terms.map_or(leg, |terms| add(terms, leg)));
-        }
+        let end = (span + 1) * self.format.span;
+        let Some(ended) = leg.take_if(|_| end.is_multiple_of(TILE_COLUMNS / self.product.legs as usize)) else {
+            return;
+        };
+        let Some(before) = terms.replace(ended) else { return };
+        let sum = *terms.insert(add(before, ended));
+        *leg = (end < TILE_COLUMNS).then(|| add(from_fn(|index| before[index] - sum[index]), ended));
     }
 
     /// Adds a tile's sums to the totals. `outer` has a nested format's d and dmin.
@@ -277,14 +281,13 @@ impl<'b> OneTile<'b> {
         let all: Vec<usize> = (0..columns / self.format.span).collect();
         self.decode(&scales, &all);
         let outer = self.outer(&scales);
-        let (mut partial, per_32) = (Partial::default(), 32 / self.format.span);
+        let (mut partial, mut leg, per_32) = (Partial::default(), None, 32 / self.format.span);
         for half in 0..columns.div_ceil(128) {
             let first_slices = 8 * half..8 * half + per_32;
             let joined = |slice: usize| from_fn(|quarter| self.join(digits, sums, slice, quarter, 0));
             let by_span: Vec<_> = first_slices.clone().map(|slice| self.b.transpose(joined(slice))).collect();
             let spans = self.spans_in_half(half, columns);
             let row = |vectors: &[[Vector<'b>; 4]], span: usize| [vectors[span % per_32][span / per_32 % 4]];
-            let mut leg = None;
             for &span in &spans {
                 self.add_span([&mut partial.0, &mut leg], span, row(&by_span, span), self.factors.at(span));
             }
@@ -311,7 +314,8 @@ impl<'b> OneTile<'b> {
             let minima = self.format.has_minimum().then(|| of_quarter(self.first_half, 8));
             let kept = Partial(Some(of_quarter(self.first_half, 0)), minima);
             let mut partial = if half == 0 { Partial::default() } else { kept };
-            let mut leg = None;
+            let kept_leg = (self.product.legs > 2).then(|| of_quarter(self.first_half, 8));
+            let mut leg = kept_leg.filter(|_| half > 0);
             for (index, &span) in spans.iter().enumerate() {
                 let slice = span * self.format.span / 16;
                 let factor = |index: usize| self.factors.at(4 * index + quarter);
@@ -327,8 +331,8 @@ impl<'b> OneTile<'b> {
                 let outer: Vec<Vector> = outer.iter().map(|quarters| quarters[quarter]).collect();
                 self.finish(of_quarter(self.totals, 0), partial, [self.units.at(0), self.units.at(1)], &outer);
             } else {
-                let flat = |partial: Partial<'b, 2>| partial.0.into_iter().chain(partial.1).flatten();
-                flat(kept).zip(flat(partial)).for_each(|(cell, sum)| cell.set(sum));
+                let flat = |Partial(terms, minima), leg| [terms, minima, leg].into_iter().flatten().flatten();
+                flat(kept, kept_leg).zip(flat(partial, leg)).for_each(|(cell, sum)| cell.set(sum));
             }
         }
     }

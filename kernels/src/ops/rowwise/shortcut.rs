@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use vttc_ir::elementwise::{Arithmetic, Binary};
 use vttc_ir::{Precision, Rowwise as Kind};
 use vttc_plan::Addend;
-use vttc_plan::lane::{self, Digits, Formula, Primitive, Shortcut};
+use vttc_plan::lane::{self, Digits, Formula, Primitive};
 
 use super::Rowwise;
 use crate::builder::Builder;
@@ -44,8 +44,7 @@ impl Arithmetic for Listing {
 }
 
 impl Rowwise {
-    /// A quantised result starts at `first_block` of its operand.
-    pub(in crate::ops) fn offer_shortcut(&self, b: &Builder, first_block: u32) {
+    pub(in crate::ops) fn shortcut(&self, b: &Builder) -> lane::Rowwise {
         let positions = [RESULT, X].map(|name| usize::from(b.position_of(name)));
         assert_eq!(positions, [lane::Rowwise::RESULT, lane::Rowwise::X]);
         let formula = match &self.kind {
@@ -56,7 +55,7 @@ impl Rowwise {
                 Formula::Expression { primitives: listing.0.into_inner(), result }
             }
         };
-        b.offer(Shortcut::Rowwise(lane::Rowwise {
+        lane::Rowwise {
             width: self.width as u32,
             tokens: self.tokens,
             is_sampled: self.row_set == RowSet::Sampled,
@@ -71,7 +70,8 @@ impl Rowwise {
                 Precision::Exact => Digits::Exact,
                 Precision::Fine => Digits::Fine,
             }),
-            first_block,
-        }));
+            first_block: 0,
+            patches: None,
+        }
     }
 }

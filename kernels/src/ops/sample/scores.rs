@@ -116,7 +116,7 @@ impl<'b> Chunk<'b> {
         b.repeat(|| {
             let count = (length - done).min(batch);
             let first = wishes.row(offset_of!(Row, slot)) * mailbox::history_records(self.sampler.context);
-            b.each((count + (HISTORY_TOKENS - 1)) / HISTORY_TOKENS, |record| {
+            b.each(count.div_ceil(HISTORY_TOKENS), |record| {
                 let to = record * (4 * HISTORY_TOKENS) + room.list;
                 b.read(HISTORY, first + done / HISTORY_TOKENS + record, 0u32, 4 * HISTORY_TOKENS, to);
             });

@@ -62,7 +62,7 @@ impl Sampler {
         let (values, at) = (b.cells(CHUNK / 32), b.scratch(4 * CHUNK));
         let remaining = b.variable(self.vocabulary) - index * CHUNK;
         b.await_inputs();
-        let blocks = ((remaining + (BLOCK - 1)) / BLOCK).min(CHUNK / BLOCK);
+        let blocks = remaining.div_ceil(BLOCK).min(CHUNK / BLOCK);
         b.each(blocks, |block| {
             self.plane(LOGITS).read(b, row, index * CHUNK + block * BLOCK, BLOCK, block * (4 * BLOCK) + at)
         });

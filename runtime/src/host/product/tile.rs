@@ -57,6 +57,24 @@ impl Tile<'_> {
         leg * each..(leg + 1) * each
     }
 
+    /// Adds a leg to the sum of those before it. With more than two, what an addition rounds off goes into the next leg, so that the
+    /// whole is rounded once. Both start as -0.
+    #[inline(always)]
+    pub fn add_leg<T: Copy>(
+        &self,
+        [sum, error]: &mut [T; 2],
+        leg: T,
+        add: impl Fn(T, T) -> T,
+        sub: impl Fn(T, T) -> T,
+    ) {
+        if self.legs <= 2 {
+            return *sum = add(*sum, leg);
+        }
+        let (before, leg) = (*sum, add(leg, *error));
+        *sum = add(before, leg);
+        *error = add(sub(before, *sum), leg);
+    }
+
     /// Adds the tile's term to each token's totals.
     #[inline(always)]
     pub fn add_terms<B: Backend>(&self, blocks: &[Block], sums: &mut SpanSums, totals: &mut [[f32; 32]]) {
@@ -67,12 +85,18 @@ impl Tile<'_> {
                     *sum = sum.wrapping_add(*low);
                 }
             }
-            let mut chain = chain!(self, self.scales.spans, self.leg(0), |span, i| sums[span][i] as f32);
-            for leg in 1..self.legs {
-                let more = chain!(self, self.scales.spans, self.leg(leg), |span, i| sums[span][i] as f32);
-                chain = lanes!(32, |i| add::<B>(chain[i], more[i]));
+            let mut legs = [[-0.0; 32]; 2];
+            for leg in 0..self.legs {
+                self.add_leg(
+                    &mut legs,
+                    chain!(self, self.scales.spans, self.leg(leg), |span, i| sums[span][i] as f32),
+                    #[inline(always)]
+                    |a, b| lanes!(32, |i| add::<B>(a[i], b[i])),
+                    #[inline(always)]
+                    |a, b| lanes!(32, |i| add::<B>(a[i], -b[i])),
+                );
             }
-            self.add_term::<B>(&chain, &block.ones(low.get(token)), block.unit, total);
+            self.add_term::<B>(&legs[0], &block.ones(low.get(token)), block.unit, total);
         }
     }
 

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use vttc_plan::activations::PANEL;
+use vttc_plan::patches::{Patches, ROW_BYTES};
 use vttc_plan::{Access, WideProduct};
+use zerocopy::IntoBytes;
 
 use super::{Band, Multiplier, format_of, operands_of, tiles};
 use crate::host::backend::Backend;
@@ -42,7 +44,28 @@ impl Multiplier {
             }
             let stored = memory.constants(operands.weights, (wide.skipped_bands + band) * per_band, per_band)?;
             self.multiply(backend, format, &Band { stored, columns: product.columns as usize, first_tile: 0 });
-            self.write::<B>(product, &operands, [panel * PANEL, wide.first_band + band], memory)?;
+            match wide.patches {
+                Some(patches) => {
+                    self.write_patch(patches, operands.result, [band, panel, rows.div_ceil(PANEL)], memory)?
+                }
+                None => self.write::<B>(product, &operands, [panel * PANEL, wide.first_band + band], memory)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn write_patch(
+        &self,
+        patches: Patches,
+        totals: &Access,
+        [band, panel, panels]: [u32; 3],
+        memory: &Memory,
+    ) -> Result<(), String> {
+        let [record, start] = patches.locate(band, panel, panels);
+        for (token, total) in (0..).zip(&self.totals[..self.tokens]) {
+            for (group, row) in (0..).zip(total.as_bytes().chunks(ROW_BYTES as usize)) {
+                memory.write(totals, record, (start + patches.row_offset(token, group)) as usize, row)?;
+            }
         }
         Ok(())
     }

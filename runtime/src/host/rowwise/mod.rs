@@ -5,9 +5,11 @@ mod quantise;
 use std::mem::offset_of;
 use std::ops::Range;
 
+use vttc_plan::activations::PANEL;
 use vttc_plan::lane::functions::{Lanes, reciprocal_root, sigmoid};
 use vttc_plan::lane::{self, Formula, Primitive, VectorOp};
 use vttc_plan::mailbox::{Row, Step};
+use vttc_plan::patches::{Patches, ROW_BYTES};
 use vttc_plan::tile::TILE_COLUMNS;
 use vttc_plan::{Access, Addend};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
@@ -31,8 +33,12 @@ pub struct Rowwise {
 }
 
 pub fn item_count(op: &lane::Rowwise, operands: &[Access], memory: &Memory) -> Result<u32, String> {
+    Ok(rows(op, operands, memory)? * records(op))
+}
+
+fn rows(op: &lane::Rowwise, operands: &[Access], memory: &Memory) -> Result<u32, String> {
     let count = if op.is_sampled { offset_of!(Step, samples) } else { offset_of!(Step, rows) };
-    Ok(memory.peek(&operands[lane::Rowwise::STEP], count as u32)?.min(op.tokens) * records(op))
+    Ok(memory.peek(&operands[lane::Rowwise::STEP], count as u32)?.min(op.tokens))
 }
 
 fn records(op: &lane::Rowwise) -> u32 {
@@ -46,6 +52,22 @@ impl Values {
         if let Some(padding) = self.0.as_flattened_mut().get_mut(op.width as usize - block as usize * TILE_COLUMNS..) {
             padding.fill(0);
         }
+    }
+
+    /// Takes a row's values of a block from the totals of a wide product, in a step of so many rows.
+    fn gather(
+        &mut self,
+        (patches, totals): (Patches, &Access),
+        [row, block, rows]: [u32; 3],
+        memory: &Memory,
+    ) -> Result<(), String> {
+        for (band, values) in (8 * block..).zip(&mut self.0) {
+            let [record, start] = patches.locate(band, row / PANEL, rows.div_ceil(PANEL).max(1));
+            for (group, values) in (0..).zip(values.as_mut_bytes().chunks_mut(ROW_BYTES as usize)) {
+                memory.read(totals, record, start as usize + patches.row_offset(row, group) as usize, values)?;
+            }
+        }
+        Ok(())
     }
 
     /// What a norm multiplies the row by whose records start at `first`. These values are lost.
@@ -96,6 +118,7 @@ impl Rowwise {
             self.values.resize(count, Values([[0; 32]; 8]));
         }
         let (x, result, mut factor) = (&operands[lane::Rowwise::X], &operands[lane::Rowwise::RESULT], 0.0);
+        let (rows, inputs) = (rows(op, operands, memory)?, 1 + usize::from(op.second != Addend::None));
         for item in items.clone() {
             let (row, block) = (item / records(op), item % records(op));
             let step = &operands[lane::Rowwise::STEP];
@@ -106,10 +129,13 @@ impl Rowwise {
             {
                 factor = self.values[0].norm_factor((backend, op, epsilon), (x, first), memory)?;
             }
-            memory.read(x, first.wrapping_add(block), 0, self.values[0].as_mut_bytes())?;
-            if op.second != Addend::None {
-                let record = if op.second == Addend::Plane { first + block } else { block };
-                memory.read(&operands[lane::Rowwise::SECOND], record, 0, self.values[1].as_mut_bytes())?;
+            let second_record = if op.second == Addend::Plane { first + block } else { block };
+            for (index, record) in [first.wrapping_add(block), second_record].into_iter().enumerate().take(inputs) {
+                let (values, operand) = (&mut self.values[index], &operands[lane::Rowwise::X + index]);
+                match op.patches {
+                    Some(both) => values.gather((both[index], operand), [row, block, rows], memory)?,
+                    None => memory.read(operand, record, 0, values.as_mut_bytes())?,
+                }
             }
             let values = self.evaluate(backend, &op.formula, factor);
             values.trim(op, block);

@@ -175,18 +175,24 @@ fn add_by<const RUN: usize, const SLICES: usize, const N: usize>(
         let ahead =
             (tile.stored.as_ptr_range().end.wrapping_add(Ahead::NEARBY_BYTES + 64 * lines * tile.spans * index), lines);
         let (pass, mut sums) =
-            (Pass::<RUN, SLICES, N> { weights, blocks, tokens: &tokens, ahead }, [[_mm256_set1_ps(-0.0); 4]; N]);
+            (Pass::<RUN, SLICES, N> { weights, blocks, tokens: &tokens, ahead }, [[[_mm256_set1_ps(-0.0); 2]; 4]; N]);
         for leg in 0..tile.legs {
             let more = pass.chains(tile, leg);
             for token in 0..N {
                 for part in 0..4 {
-                    sums[token][part] = _mm256_add_ps(sums[token][part], more[token][part]);
+                    tile.add_leg(
+                        &mut sums[token][part],
+                        more[token][part],
+                        |a, b| _mm256_add_ps(a, b),
+                        |a, b| _mm256_sub_ps(a, b),
+                    );
                 }
             }
         }
         for token in 0..N {
             let (ones, unit) = (blocks[token].ones(low.get(N * index + token)), blocks[token].unit);
-            tile.add_term::<Avx2>(&transmute!(sums[token]), &ones, unit, &mut totals[token]);
+            let [[a, _], [b, _], [c, _], [d, _]] = sums[token];
+            tile.add_term::<Avx2>(&transmute!([a, b, c, d]), &ones, unit, &mut totals[token]);
         }
     }
 }

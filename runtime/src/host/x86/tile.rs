@@ -247,7 +247,7 @@ impl<const F: usize> Kernel<F> {
             &Tile { format: Self::FORMAT, fuses: const { Self::FORMAT.fuses(1) }, ..*tile },
             [_mm256_set1_ps(-0.0); 4],
         );
-        let (mut ahead, mut chains, mut legs) = (tile.ahead, [Chain(start); N], [start; N]);
+        let (mut ahead, mut chains, mut legs) = (tile.ahead, [Chain(start); N], [[[start[0]; 2]; 4]; N]);
         for leg in 0..tile.legs {
             let spans = tile.leg(leg);
             for span in spans.start..spans.end.min(TILE_COLUMNS / Self::FORMAT.span) {
@@ -261,12 +261,12 @@ impl<const F: usize> Kernel<F> {
             }
             for (legs, chains) in legs.iter_mut().zip(&mut chains) {
                 for (legs, chain) in legs.iter_mut().zip(std::mem::replace(&mut chains.0, start)) {
-                    *legs = _mm256_add_ps(*legs, chain);
+                    tile.add_leg(legs, chain, |a, b| _mm256_add_ps(a, b), |a, b| _mm256_sub_ps(a, b));
                 }
             }
         }
-        for ((legs, block), total) in legs.into_iter().zip(blocks).zip(totals) {
-            tile.add_term::<Avx2>(&transmute!(legs), &block.float_sums, block.unit, total);
+        for (([[a, _], [b, _], [c, _], [d, _]], block), total) in legs.into_iter().zip(blocks).zip(totals) {
+            tile.add_term::<Avx2>(&transmute!([a, b, c, d]), &block.float_sums, block.unit, total);
         }
     }
 }

@@ -4,16 +4,17 @@ use vttc_isa::noc::MAX_BYTES;
 use vttc_plan::integer_attention::{BLOCK, RECORD, SLICE, Side, key_unit, value_scale};
 use vttc_plan::lane::functions::ROUNDER;
 
-use super::{Item, KEYS, Party, VALUES, position_of};
+use super::{FACTORS_BYTES, Item, KEYS, Party, VALUES, position_of};
 use crate::builder::{Cells, IntoScalar, Scalar, Statement, Vector};
 use crate::lower::attend::{BUNDLE, HALF_ROWS, Scoring, Sweep, Task, Weighing, control, row};
+use crate::lower::core::LOW_MEMORY_END;
 
-/// A block in its buffer, and the range of the bundles that see any of it.
+/// A block in the first buffer or the second, and the range of the bundles that see any of it.
 #[derive(Clone, Copy)]
-pub(super) struct Sweeps<'b> {
+struct Sweeps<'b> {
     item: Item<'b>,
     buffer: Scalar<'b>,
-    pub bundles: [Scalar<'b>; 2],
+    bundles: [Scalar<'b>; 2],
 }
 
 impl<'b> Sweeps<'b> {
@@ -21,7 +22,10 @@ impl<'b> Sweeps<'b> {
     fn run(self, task: Task, meanwhile: Option<&dyn Fn()>) {
         let Sweeps { item: Item { b, kernel, room, .. }, buffer, bundles: [first, end] } = self;
         let (slices, quads) = ((kernel.op.head_dim / SLICE) as u32, kernel.quads() as u32);
-        let sweep = Sweep { task, slices, quads, control: self.item.notes.control, weights: room.weights as u32 };
+        let (is_wide, buffer) = (kernel.is_wide(), self.item.buffer_at(buffer));
+        let buffer = buffer - if is_wide { LOW_MEMORY_END } else { 0 };
+        let sweep =
+            Sweep { task, slices, quads, control: self.item.notes.control, weights: room.weights as u32, is_wide };
         b.add(Statement::StartSweep { sweep, addresses: [self.item.at(0), buffer].map(|address| address.operand(b)) });
         let bundle = b.variable(first);
         b.repeat(|| {
@@ -34,7 +38,7 @@ impl<'b> Sweeps<'b> {
     }
 
     /// Needs the bundles' shares in Dst.
-    pub fn weigh(self) {
+    fn weigh(self, meanwhile: Option<&dyn Fn()>) {
         let Item { kernel, room, .. } = self.item;
         for (start, length) in kernel.strips() {
             self.run(
@@ -45,7 +49,7 @@ impl<'b> Sweeps<'b> {
                     stride: room.sum_bytes as u32,
                     adds: !kernel.has_partials(),
                 }),
-                None,
+                meanwhile.filter(|_| start == 0),
             );
         }
     }
@@ -65,22 +69,32 @@ impl<'b> Item<'b> {
     fn fill_ones(self) {
         let (room, ones) = (self.room, self.dst.part(0, 8));
         ones.fill(0x0101_0101u32);
-        (0..room.buffers).for_each(|n| ones.flush(self.at(n * room.buffer_bytes + room.ones)));
+        (0..room.buffers).for_each(|n| ones.flush(self.buffer_at(n.scalar(self.b)) + room.ones));
     }
 
-    /// `block` is a variable that starts at the first block, and goes on by `step`. `scored` does the rest of a block.
-    pub(super) fn blocks(self, party: Party<'b>, block: Scalar<'b>, step: usize, scored: impl FnOnce(Sweeps<'b>)) {
+    /// `block` is a variable that starts at the first block, and goes on by `step`. `scored` must leave the shares of the range of
+    /// bundles that it gets in Dst, and `weighed` ends a block.
+    pub(super) fn blocks(
+        self,
+        party: Party<'b>,
+        (block, step): (Scalar<'b>, usize),
+        scored: impl FnOnce([Scalar<'b>; 2]),
+        weighed: impl FnOnce(),
+    ) {
         let Item { b, kernel, room, .. } = self;
         let last_query = (party.first + (party.bundles - 1u32) * party.stride + BUNDLE).min(party.queries) - 1u32;
         let end = position_of(b, party.row) + last_query / kernel.group() + 1u32;
-        let buffer = b.variable(self.at(0));
-        let other = || self.at(0) + self.at(room.buffer_bytes) - buffer;
+        let buffer = if room.buffers == 2 { b.variable(0u32) } else { 0u32.scalar(b) };
+        let other = || buffer ^ 1u32;
         // The last party's results may still be leaving from where the queries go.
         b.wait();
         self.read_queries(party);
         self.fill_ones();
         b.wait();
-        self.read_block(party, block, end, buffer);
+        // With one buffer, each side of the cache is read while the other is in use.
+        let read = |sides: &[Side], block, buffer| self.read_block(party, sides, [block, end], buffer);
+        let (both, is_lone) = ([Side::Keys, Side::Values], room.buffers == 1);
+        read(if is_lone { &both[..1] } else { &both }, block, buffer);
         b.each(party.bundles, |bundle| self.round_queries(bundle));
         if !kernel.has_partials() {
             self.clear_sums(party);
@@ -88,7 +102,8 @@ impl<'b> Item<'b> {
         self.set_patterns();
         b.repeat(|| {
             b.wait();
-            let read_ahead = || self.read_block(party, block + step, end, other());
+            let read_ahead =
+                || if is_lone { read(&both[1..], block, buffer) } else { read(&both, block + step, other()) };
             let sweeps = Sweeps { item: self, buffer, bundles: self.tell_finisher(party, block) };
             self.spread_factors(buffer);
             sweeps.run(
@@ -100,32 +115,41 @@ impl<'b> Item<'b> {
                     stride: party.stride as u32,
                     window: kernel.window().map(|window| (window * kernel.group()) as u32),
                 }),
-                (room.buffers == 2).then_some(&read_ahead),
+                Some(&read_ahead),
             );
-            scored(sweeps);
+            scored(sweeps.bundles);
+            if is_lone {
+                b.wait();
+            }
+            sweeps.weigh(is_lone.then_some(&|| read(&both[..1], block + step, buffer)));
+            weighed();
             block.increase(step);
-            match room.buffers {
-                2 => buffer.set(other()),
-                _ => self.read_block(party, block, end, buffer),
+            if !is_lone {
+                buffer.set(other());
             }
             (block * BLOCK).less(end)
         });
     }
 
-    /// Starts reading those of a block's records that have a position before `end`. Masks cover what the others leave.
-    fn read_block(self, party: Party<'b>, block: Scalar<'b>, end: Scalar<'b>, buffer: Scalar<'b>) {
+    /// Starts reading those of a block's records that have a position before `end`. Masks cover what the others leave. Scoring needs
+    /// the values' scales too, so they come with the keys.
+    fn read_block(self, party: Party<'b>, sides: &[Side], [block, end]: [Scalar<'b>; 2], buffer: Scalar<'b>) {
         let Item { b, kernel, room, kv_head, .. } = self;
         let start = block * BLOCK;
-        b.each(((end - start).max(0u32).min(BLOCK) + (RECORD - 1)) / RECORD, |index| {
+        b.each((end - start).max(0u32).min(BLOCK).div_ceil(RECORD), |index| {
             let record = kernel.keys.locate(b, party.row, [kv_head, index * RECORD + start]);
-            let sides = [(KEYS, Side::Keys, 0), (VALUES, Side::Values, room.values)];
-            for (n, (operand, side, at)) in sides.into_iter().enumerate() {
+            let all = [(KEYS, Side::Keys, 0), (VALUES, Side::Values, room.values)];
+            for (n, (operand, side, at)) in all.into_iter().enumerate() {
                 let bytes = side.digit_bytes(kernel.op.head_dim);
-                let factors = buffer + index * Side::FACTOR_BYTES + (room.factors + 2 * n * Side::FACTOR_BYTES);
-                b.read(operand, record, bytes, Side::FACTOR_BYTES, factors);
-                let digits = buffer + index * bytes + at;
-                for done in (0..bytes).step_by(MAX_BYTES as usize) {
-                    b.read(operand, record, done, (bytes - done).min(MAX_BYTES as usize), digits + done);
+                if sides.contains(&Side::Keys) {
+                    let factors = self.factors_at(buffer) + (index + 2 * n) * Side::FACTOR_BYTES;
+                    b.read(operand, record, bytes, Side::FACTOR_BYTES, factors);
+                }
+                if sides.contains(&side) {
+                    let digits = self.buffer_at(buffer) + index * bytes + at;
+                    for done in (0..bytes).step_by(MAX_BYTES as usize) {
+                        b.read(operand, record, done, (bytes - done).min(MAX_BYTES as usize), digits + done);
+                    }
                 }
             }
         });
@@ -136,7 +160,7 @@ impl<'b> Item<'b> {
         let Item { b, kernel, .. } = self;
         let distance = (position_of(b, party.row) - block * BLOCK) * kernel.group() + party.first;
         // How many bundles start before this distance.
-        let before = |limit: i32| ((limit.scalar(b) - distance).max(0u32) + (party.stride - 1)) / party.stride;
+        let before = |limit: i32| (limit.scalar(b) - distance).max(0u32).div_ceil(party.stride);
         let [first, end] = if kernel.has_partials() {
             [0u32.scalar(b), party.bundles]
         } else {
@@ -159,9 +183,13 @@ impl<'b> Item<'b> {
         self.set_in_halves(row::PATTERN + 2, !pattern);
     }
 
+    fn factors_at(self, buffer: Scalar<'b>) -> Scalar<'b> {
+        buffer * FACTORS_BYTES + self.notes.factors
+    }
+
     fn spread_factors(self, buffer: Scalar<'b>) {
         let (mut b, stored) = (self.b, self.cells_at(0, row::SUMS, 8));
-        stored.fetch(buffer + self.room.factors);
+        stored.fetch(self.factors_at(buffer));
         for index in 0..4 {
             let first_row = 64 * (index as u32 / 2) + 2 * (index as u32 % 2);
             let spread = |row: u32, by_face: Vector<'b>| {

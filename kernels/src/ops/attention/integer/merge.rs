@@ -46,7 +46,7 @@ impl Kernel for Merge {
 
         b.await_inputs();
         b.repeat(|| {
-            let records = ((left + (FOUR - 1)) / FOUR).min(most);
+            let records = left.div_ceil(FOUR).min(most);
             b.each(records, |index| b.read(PARTIALS, record + index, 0u32, bytes, index * bytes + at));
             b.wait();
             b.each(records, |index| {

@@ -2,8 +2,9 @@
 //!
 //! The queries of a KV head are numbered row by row, and those of one sequence are cut into *bundles* of 16. Each KV head
 //! has some *ways*, and an item is one of them:
-//! - With many rows, the bundles are dealt out to the ways, so that each has early and late ones. An item takes its
-//!   bundles through all their blocks together, and writes their results.
+//! - With many rows, the bundles are dealt out to the ways, so that each has early and late ones. With a short window they
+//!   all take equally long, and each way gets neighbours. An item takes its bundles through all their blocks together, and writes
+//!   their results.
 //! - With one row, the blocks are dealt out. An item writes a *partial* for each, and [`Merge`] adds those up.
 //!
 //! Either way the blocks are added in order, so the bits are the same.
@@ -16,11 +17,11 @@ mod sums;
 use std::mem::offset_of;
 
 use vttc_ir::Attention;
-use vttc_plan::Target;
 use vttc_plan::activations::MAX_TOKENS;
 use vttc_plan::integer_attention::{BLOCK, IntegerAttend, Output, SLICE, Side};
 use vttc_plan::lane::{CELLS, Shortcut};
 use vttc_plan::mailbox::Row;
+use vttc_plan::{Target, abi};
 
 pub use self::merge::Merge;
 use super::{KEYS, PARTIALS, QUERIES, SINKS, VALUES};
@@ -34,11 +35,13 @@ use crate::{Cost, Items, Kernel, Name, Operand, PromptStep, RESULT, Records, Row
 /// A record for each core, which its items work in. Scratch memory would be taken from every other stage too.
 pub const ROOM: Name = Name("room");
 
-/// The most room that an item takes, unless a single bundle needs more. Each party reads all blocks again, so in a wide step an item takes up to the
-/// second size, less its core's share of the queries.
-const ROOM_BUDGET: [usize; 2] = [480 << 10, 730 << 10];
-/// A larger block is not read while the one before is in use.
+/// The most room that an item of a narrow step takes, unless a single bundle needs more.
+const NARROW_ROOM: usize = 480 << 10;
+/// A wide step would rather have fewer rows than less room.
+const LEAST_WIDE_ROOM: usize = 200 << 10;
+/// A larger block has only one buffer.
 const MOST_READ_AHEAD: usize = 104 << 10;
+const _: () = assert!(MOST_READ_AHEAD <= abi::BLOCK_BYTES as usize);
 /// The values of a head that a half of Dst has sums for.
 const STRIP: usize = FACES * SLICE;
 /// No context is longer, and the queries of this many positions can still be counted.
@@ -52,6 +55,8 @@ pub struct Attend {
     /// The most rows of a step.
     pub tokens: usize,
     pub cores: usize,
+    /// Of a party. Each party reads all blocks again.
+    most_bundles: usize,
 }
 
 impl Kernel for Attend {
@@ -129,6 +134,20 @@ const PARTY_CLOCKS: f64 = 4000.0;
 const SHARED_READ_RATE: f64 = 290.0;
 
 impl Attend {
+    /// `free` is what each core's L1 has left in a wide step.
+    pub fn new(op: Attention, [keys, values]: [CacheLayout; 2], tokens: usize, cores: usize, free: usize) -> Attend {
+        let attend = Attend { op, keys, values, tokens, cores, most_bundles: 1 };
+        let budget = if attend.is_wide() { free.max(LEAST_WIDE_ROOM) } else { NARROW_ROOM };
+        let Room { queries, bytes, .. } = Room::with_bundles(&attend, 1);
+        let most_bundles = (budget.saturating_sub(queries) / (bytes - queries)).clamp(1, 2 * row::MOST_BUNDLES);
+        Attend { most_bundles, ..attend }
+    }
+
+    /// Its buffers are then at the top of L1, where wide products have their blocks.
+    fn is_wide(&self) -> bool {
+        self.tokens > MAX_TOKENS as usize
+    }
+
     /// Whether [`Merge`] must follow.
     pub fn has_partials(&self) -> bool {
         self.tokens == 1
@@ -168,6 +187,11 @@ impl Attend {
         self.op.options.window.filter(|&window| window < LONGEST_WINDOW)
     }
 
+    /// Neighbouring bundles see the same blocks, so that a party of them reads fewer.
+    fn deals_runs(&self) -> bool {
+        self.is_wide() && self.window().is_some_and(|window| window <= 2 * self.tokens)
+    }
+
     fn query_factor(&self) -> f32 {
         self.op.options.scale * std::f32::consts::LOG2_E
     }
@@ -180,7 +204,7 @@ impl Attend {
     /// Every way reads all blocks, so in a wide step fewer ways can be quicker.
     fn ways(&self) -> usize {
         let most = (Target::CORES as usize / self.op.kv_heads).max(1);
-        let least = if self.tokens > MAX_TOKENS as usize { most.div_ceil(3) } else { most };
+        let least = if self.is_wide() { most.div_ceil(3) } else { most };
         let clocks = |ways: &usize| self.block_clocks(self.bundles(self.tokens), *ways) as u64;
         (least..=most).rev().min_by_key(clocks).expect("there is a way")
     }
@@ -192,11 +216,11 @@ impl Attend {
     /// The clocks of taking so many bundles of each KV head through one block.
     fn block_clocks(&self, bundles: usize, ways: usize) -> f64 {
         let (own, room) = (bundles.div_ceil(ways), Room::with_bundles(self, 1));
-        let parties = own.div_ceil(room.most_bundles(self));
+        let parties = own.div_ceil(self.most_bundles);
         let each = own as f64 * self.bundle_clocks() + parties as f64 * PARTY_CLOCKS;
         let computing = each * self.items_of_a_core(ways) as f64;
         let reading = (parties * ways * self.op.kv_heads * room.buffer_bytes) as f64 / SHARED_READ_RATE;
-        if room.buffers == 2 { computing.max(reading) } else { computing + reading }
+        computing.max(reading)
     }
 
     /// The fours of a bundle's queries that can be there.
@@ -246,12 +270,11 @@ fn position_of<'b>(b: &'b Builder, row: Scalar<'b>) -> Scalar<'b> {
 struct Room {
     /// The most bundles that an item takes at once.
     bundles: usize,
-    /// The buffers come first. Each has a block's key digits, its values, four faces of ones, its units and its scales.
+    /// In a narrow step the buffers come first. Each has a block's key digits, its values and four faces of ones.
     buffers: usize,
     buffer_bytes: usize,
     values: usize,
     ones: usize,
-    factors: usize,
     /// Each bundle has its part of these; see [`crate::lower::attend`].
     queries: usize,
     query_bytes: usize,
@@ -268,44 +291,26 @@ impl Room {
         if kernel.has_partials() {
             return Room::with_bundles(kernel, all);
         }
-        let (wanted, most) = (all.div_ceil(kernel.ways()), Room::with_bundles(kernel, 1).most_bundles(kernel));
-        Room::with_bundles(kernel, wanted.div_ceil(wanted.div_ceil(most)))
-    }
-
-    /// For a room of one bundle.
-    fn most_bundles(&self, kernel: &Attend) -> usize {
-        let [least, most] = ROOM_BUDGET;
-        let spare = most.saturating_sub(4 * kernel.width() * kernel.tokens / kernel.cores);
-        let budget = if kernel.tokens > MAX_TOKENS as usize { spare.max(least) } else { least };
-        ((budget - self.queries) / (self.bytes - self.queries)).clamp(1, 2 * row::MOST_BUNDLES)
+        let wanted = all.div_ceil(kernel.ways());
+        Room::with_bundles(kernel, wanted.div_ceil(wanted.div_ceil(kernel.most_bundles)))
     }
 
     fn with_bundles(kernel: &Attend, bundles: usize) -> Room {
         let head_dim = kernel.op.head_dim;
         let values = 2 * Side::Keys.digit_bytes(head_dim);
         let ones = values + 2 * Side::Values.digit_bytes(head_dim);
-        let (factors, buffer_bytes) = (ones + 1024, ones + 1024 + 4 * Side::FACTOR_BYTES);
+        let buffer_bytes = ones + 1024;
         let buffers = if buffer_bytes <= MOST_READ_AHEAD { 2 } else { 1 };
         let (query_bytes, sum_bytes) = (1024 * (head_dim / SLICE + 1), 4 * BUNDLE * kernel.padded_head());
-        let (queries, each) = (buffers * buffer_bytes, query_bytes + sum_bytes + WEIGHT_BYTES as usize);
+        let queries = if kernel.is_wide() { 0 } else { buffers * buffer_bytes };
+        let each = query_bytes + sum_bytes + WEIGHT_BYTES as usize;
         let weights = queries + bundles * query_bytes;
         let (sums, bytes) = (weights + bundles * WEIGHT_BYTES as usize, queries + bundles * each);
-        Room {
-            bundles,
-            buffers,
-            buffer_bytes,
-            values,
-            ones,
-            factors,
-            queries,
-            query_bytes,
-            weights,
-            sums,
-            sum_bytes,
-            bytes,
-        }
+        Room { bundles, buffers, buffer_bytes, values, ones, queries, query_bytes, weights, sums, sum_bytes, bytes }
     }
 }
+
+const FACTORS_BYTES: usize = 4 * Side::FACTOR_BYTES;
 
 /// An item's scratch memory.
 #[derive(Clone, Copy)]
@@ -314,12 +319,19 @@ struct Notes {
     tallies: [u32; 2],
     states: [u32; 2],
     control: u32,
+    /// For each buffer, its block's units and then its scales.
+    factors: u32,
 }
 
 impl Notes {
     fn new(b: &Builder, bundles: usize) -> Notes {
         let by_parity = || [(); 2].map(|()| b.scratch(bundles.div_ceil(2) * TALLY_BYTES as usize));
-        Notes { tallies: by_parity(), states: by_parity(), control: b.scratch(control::BYTES) }
+        Notes {
+            tallies: by_parity(),
+            states: by_parity(),
+            control: b.scratch(control::BYTES),
+            factors: b.scratch(2 * FACTORS_BYTES),
+        }
     }
 }
 
@@ -358,6 +370,11 @@ impl<'b> Item<'b> {
         self.b.yielding(|to| Statement::Argument { to, index }) + offset
     }
 
+    /// The address of the first or the second buffer.
+    fn buffer_at(self, buffer: Scalar<'b>) -> Scalar<'b> {
+        buffer * self.room.buffer_bytes + if self.kernel.is_wide() { abi::BLOCKS.scalar(self.b) } else { self.at(0) }
+    }
+
     /// The address of a bundle's sums for the strip that starts at this value of a head.
     fn sums_at(self, bundle: Scalar<'b>, start: usize) -> Scalar<'b> {
         bundle * self.room.sum_bytes + self.at(self.room.sums + 4 * BUNDLE * start)
@@ -372,11 +389,8 @@ impl<'b> Item<'b> {
         b.when((block * BLOCK).less(position + 1u32), || {
             b.await_inputs();
             let party = Party { row, queries, first: row, stride: BUNDLE, bundles };
-            self.blocks(party, block, kernel.ways(), |sweeps| {
-                (0..room.bundles).for_each(|bundle| self.shares(bundle).fill(1.0));
-                sweeps.weigh();
-                self.write_partials(block - first_block);
-            });
+            let share_alike = |_| (0..room.bundles).for_each(|bundle| self.shares(bundle).fill(1.0));
+            self.blocks(party, (block, kernel.ways()), share_alike, || self.write_partials(block - first_block));
             b.wait();
         });
     }
@@ -385,27 +399,29 @@ impl<'b> Item<'b> {
         let Item { b, kernel, room, .. } = self;
         let (ways, sinks) = (kernel.ways(), kernel.read_sinks(b));
         b.await_inputs();
-        // The deal goes on from one sequence to the next. This is the next bundle of it that falls to this way.
-        let (row, bundle) = (b.variable(0u32), b.variable(way));
+        // The deal goes on from one sequence to the next. This is the next bundle of it, or run of bundles, that falls to this way.
+        let (row, turn, in_runs) = (b.variable(0u32), b.variable(way), kernel.deals_runs());
         b.repeat(|| {
             let rows = self.rows_of_sequence(row);
             let queries = rows * kernel.group();
-            let all = (queries + (BUNDLE - 1)) / BUNDLE;
-            b.when(bundle.less(all), || {
+            let all = queries.div_ceil(BUNDLE);
+            let run = if in_runs { all.div_ceil(all.div_ceil(ways * room.bundles) * ways) } else { 1u32.scalar(b) };
+            let turns = all.div_ceil(run);
+            b.when(turn.less(turns), || {
                 b.repeat(|| {
-                    let bundles = ((all - bundle + (ways - 1)) / ways).min(room.bundles);
-                    let party = Party { row, queries, first: bundle * BUNDLE, stride: BUNDLE * ways, bundles };
+                    let (bundles, stride) = match in_runs {
+                        true => ((all - turn * run).min(run), BUNDLE),
+                        false => ((all - turn).div_ceil(ways).min(room.bundles), BUNDLE * ways),
+                    };
+                    let party = Party { row, queries, first: turn * run * BUNDLE, stride, bundles };
                     let block = b.variable(kernel.first_block(b, position_of(b, row) + party.first / kernel.group()));
-                    self.blocks(party, block, 1, |sweeps| {
-                        self.tally(sweeps.bundles);
-                        sweeps.weigh();
-                    });
+                    self.blocks(party, (block, 1), |bundles| self.tally(bundles), || {});
                     self.write_results(party, sinks);
-                    bundle.increase(bundles * ways);
-                    bundle.less(all)
+                    turn.increase(if in_runs { ways.scalar(b) } else { bundles * ways });
+                    turn.less(turns)
                 })
             });
-            bundle.set(bundle - all);
+            turn.set(turn - turns);
             row.increase(rows);
             row.less(b.row_count(RowSet::All))
         });

@@ -21,21 +21,25 @@ const _: () = assert!(abi::PANEL_BYTES <= MAX_BYTES, "a block has no more packet
 impl Feeders {
     /// Only a plan for all cores knows in which rows they lie.
     pub fn possible(cores: u32) -> &'static [Feeders] {
-        if cores == Target::CORES { &[Feeders::Leader, Feeders::Rows] } else { &[Feeders::Leader] }
+        if cores == Target::CORES { &[Feeders::Leader, Feeders::Rows, Feeders::RowsByLap] } else { &[Feeders::Leader] }
     }
 
     /// How many cores have the same feeder, which is the last of them.
     pub(super) fn gang(self, cores: u32) -> u32 {
-        if self == Feeders::Rows { Target::COLUMNS } else { cores }
+        if self == Feeders::Leader { cores } else { Target::COLUMNS }
     }
 
-    /// A feeder multiplies nothing.
+    pub fn laps_at_once(self) -> u32 {
+        1 + u32::from(self == Feeders::RowsByLap)
+    }
+
+    /// Of a lap. A feeder multiplies nothing.
     pub fn workers(self, cores: u32) -> u32 {
-        cores - cores / self.gang(cores)
+        (cores - cores / self.gang(cores)) / self.laps_at_once()
     }
 
     pub fn block_clocks(self, panels: u32, cores: u32) -> u32 {
-        panels * if self == Feeders::Rows { ROW_CLOCKS } else { LEADER_CLOCKS[0] + LEADER_CLOCKS[1] * (cores - 1) }
+        panels * if self == Feeders::Leader { LEADER_CLOCKS[0] + LEADER_CLOCKS[1] * (cores - 1) } else { ROW_CLOCKS }
     }
 }
 
@@ -65,36 +69,41 @@ impl Wide {
         b.when(end.differs(0u32), || {
             let own_end = first_worker + (self.feeders.gang(self.cores) - 1);
             let workers = (end.min(own_end) - start.max(first_worker)).max(0u32);
-            let (blocks, panels) = (argument(b, Argument::Rounds) * laps.count * self.tiles(), laps.each);
+            let (blocks, panels) = (argument(b, Argument::Rounds) * laps.count * self.product.blocks(), laps.each);
             let await_place = |count: Scalar<'b>| {
                 let [place, times] = [count % 2u32, count / 2u32 * workers].map(|scalar| scalar.operand(b));
                 self.signal(b, Signal::AwaitFinished { place, times });
             };
             b.await_inputs();
-            let place = |count: Scalar<'b>| count % 2u32 * abi::BLOCK_BYTES + abi::BLOCKS;
+            // The start of the piece of a block that has this panel, the panel's index in it, and how many it has.
+            let piece = |count: Scalar<'b>, panel: Scalar<'b>| {
+                let ([top, low], (is_low, index)) = (self.places(b, count), panel.split(abi::TOP_PANELS));
+                let top = top + abi::BLOCKS;
+                [is_low * (low - top) + top, index, (panels - panel + index).min(abi::TOP_PANELS)]
+            };
             let fetch = |count: Scalar<'b>, panel: Scalar<'b>| {
-                let (nth, block) = count.split(self.tiles());
+                let ((nth, block), [start, index, _]) = (count.split(self.product.blocks()), piece(count, panel));
                 // A shorter last lap sends its last panel twice.
-                let own = (nth % laps.count * panels + panel).min(laps.panels - 1u32);
-                let record = block * self.product.stored().activations().panels() + own;
-                b.read(X, record, 0u32, abi::PANEL_BYTES, panel * abi::PANEL_BYTES + place(count));
+                let record = block * self.product.panels() + (laps.first_panel(nth) + panel).min(laps.panels - 1u32);
+                b.read(X, record, 0u32, abi::PANEL_BYTES, index * abi::PANEL_BYTES + start);
             };
             b.each(panels, |panel| fetch(0u32.scalar(b), panel));
-            if self.feeders == Feeders::Rows {
+            if self.feeders != Feeders::Leader {
                 self.signal(b, Signal::TakeRow((self.feeder_tile(b) << 12u32 | self.tile_in_gang(b, 0)).operand(b)));
             }
             b.each(blocks, |count| {
                 b.wait();
                 await_place(count);
                 // The next block comes in a panel at a time, while a packet's path is reserved or its answers are awaited.
-                b.each(panels, |index| {
+                b.each(panels, |panel| {
+                    let [start, index, in_piece] = piece(count, panel);
                     let done = index * MAX_BYTES;
-                    let bytes = (panels * abi::PANEL_BYTES - done).min(MAX_BYTES);
+                    let bytes = (in_piece * abi::PANEL_BYTES - done).min(MAX_BYTES);
                     b.when(bytes.at_least(1u32), || {
-                        let [address, bytes] = [done + place(count), bytes].map(|scalar| scalar.operand(b));
+                        let [address, bytes] = [done + start, bytes].map(|scalar| scalar.operand(b));
                         self.signal(b, Signal::Multicast { address, bytes });
                     });
-                    b.when((count + 1u32).less(blocks), || fetch(count + 1u32, index));
+                    b.when((count + 1u32).less(blocks), || fetch(count + 1u32, panel));
                 });
                 self.signal(b, Signal::Announce((count + 1u32).operand(b)));
             });

@@ -1,9 +1,8 @@
 //! The product with many rows. A core [folds](super::folding) a tile once, and multiplies it by one panel after another.
 //!
-//! The work is a grid of *patches*, each one band of one panel. They are numbered band by band, and each *worker* takes a
-//! run of them, its *share*. It keeps their totals in its L1, and takes them through one block of columns after another. A
-//! *feeder* multiplies nothing: it multicasts each block to the workers, once for all products of the stage. A block has
-//! room for only so many panels, and more go in a second *lap*.
+//! The work is a grid of [patches](vttc_plan::patches), and each *worker* takes a run of them, its *share*. It keeps their totals in
+//! its L1, and takes them through one block of columns after another. A *feeder* multiplies nothing: it multicasts each block to the
+//! workers, once for all products of the stage. Where L1 has no room for blocks of all panels, they go in two *laps*.
 
 mod feed;
 pub(super) mod prepare;
@@ -12,7 +11,8 @@ mod results;
 use std::ops::Range;
 
 use vttc_plan::abi;
-use vttc_plan::activations::{LAP_PANELS, PANEL};
+use vttc_plan::activations::PANEL;
+use vttc_plan::patches::{PATCH_BYTES, Patches, Team};
 use vttc_plan::tile::BAND_ROWS;
 
 use self::prepare::Preparer;
@@ -24,9 +24,8 @@ use crate::lower::wide::Signal;
 use crate::ops::common::quantise;
 use crate::{Items, Kernel, Name, Operand, PromptStep, RESULT, Records, Route, X};
 
-/// A record for each core, with room for the totals of its share.
+/// A record for each core, with room for the totals of its share, and then for the panels that the top of L1 has no room for.
 pub const TOTALS: Name = Name("totals");
-pub const PATCH_BYTES: u32 = 4 * PANEL * BAND_ROWS as u32;
 /// Of a patch's results, without a plane to add and with one.
 const WRITING_CLOCKS: [u32; 2] = [750, 2600];
 
@@ -34,9 +33,7 @@ const WRITING_CLOCKS: [u32; 2] = [750, 2600];
 pub struct Wide {
     /// With [`Split::Tiles`] the weights have a record for each tile, but the result has whole sums all the same.
     pub product: Product,
-    /// The result's width, and the first of its columns that this fills.
-    pub width: usize,
-    pub first_output: usize,
+    pub outcome: Outcome,
     /// The bands of the weights that come before those that it takes.
     pub skipped_bands: u32,
     pub feeders: Feeders,
@@ -44,11 +41,21 @@ pub struct Wide {
     pub workers: Range<u32>,
     /// In the last product of a stage, the workers of them all. The others have none, and leave the multicasts to it.
     pub fed: Range<u32>,
+    /// The most of a lap.
+    pub lap_panels: u32,
     /// How many shares each worker takes, one after the other.
     pub rounds: u32,
     /// The patches that a record of the totals holds.
     pub room: u32,
     pub cores: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    /// It fills a plane of this width, from this column on.
+    Plane { width: usize, first_output: usize },
+    /// The totals are its result. That takes one round and one lap, and the leader as the feeder.
+    Totals,
 }
 
 enum Argument {
@@ -62,92 +69,107 @@ enum Argument {
     EndOfFed,
     Rounds,
     Room,
+    TeamBands,
+    TeamWorkers,
 }
 
 fn argument(b: &Builder, which: Argument) -> Scalar<'_> {
     super::band::argument(b, b.operand_count() + which as u8)
 }
 
+/// What the two blocks of such a lap take beside the totals.
+pub fn low_block_bytes(lap_panels: u32) -> u32 {
+    2 * lap_panels.saturating_sub(abi::TOP_PANELS) * abi::PANEL_BYTES
+}
+
 /// How a step's panels are cut. Only the last lap may have fewer than `each`.
 #[derive(Clone, Copy)]
 struct Laps<'b> {
     panels: Scalar<'b>,
-    count: Scalar<'b>,
     each: Scalar<'b>,
+    /// Those that this core takes.
+    first: Scalar<'b>,
+    count: Scalar<'b>,
 }
 
 impl<'b> Laps<'b> {
-    fn new(b: &'b Builder, product: &Product) -> Laps<'b> {
-        let panels = (b.row_count(product.row_set) + (PANEL - 1)) / PANEL;
-        if product.tokens <= LAP_PANELS * PANEL {
-            return Laps { panels, count: 1u32.scalar(b), each: panels };
+    fn new(b: &'b Builder, wide: &Wide, first: Scalar<'b>) -> Laps<'b> {
+        let (panels, one) = (b.row_count(wide.product.row_set).div_ceil(PANEL), 1u32.scalar(b));
+        if wide.feeders == Feeders::RowsByLap || wide.lap_panels == wide.product.panels() {
+            return Laps { panels, each: panels.div_ceil(wide.feeders.laps_at_once()), first, count: one };
         }
-        let count = (panels + (LAP_PANELS - 1)) / LAP_PANELS;
-        Laps { panels, count, each: (panels + count - 1u32) / count }
+        let count = panels.div_ceil(wide.lap_panels);
+        Laps { panels, each: panels.div_ceil(count), first, count }
+    }
+
+    /// Of the nth share that this core takes.
+    fn first_panel(self, nth: Scalar<'b>) -> Scalar<'b> {
+        (nth % self.count + self.first) * self.each
     }
 }
 
 /// What the busiest worker has to do.
 #[derive(Clone, Copy, Debug)]
 pub struct Share {
+    pub team: Team,
     pub patches: u32,
     /// For each block.
     pub clocks: u32,
 }
 
 impl Product {
-    /// The most that a lap has.
-    pub fn lap_panels(&self) -> u32 {
-        (self.tokens / PANEL).min(LAP_PANELS)
+    pub fn panels(&self) -> u32 {
+        self.tokens / PANEL
     }
 
-    /// Roughly what all its rows take so many workers.
-    pub fn wide_clocks(&self, workers: u32) -> f64 {
-        let (laps, tiles) =
-            (self.tokens.div_ceil(LAP_PANELS * PANEL), self.columns.div_ceil(self.format.tile_columns()));
-        f64::from(laps * self.share(self.lap_panels(), workers, u32::MAX).clocks) * tiles as f64
+    /// Of a wide product.
+    pub fn blocks(&self) -> u32 {
+        self.columns.div_ceil(self.format.tile_columns()) as u32
     }
 
-    /// If its patches are cut into so many shares. Each band that a share touches must be folded. So if it is quicker, the shares
-    /// form *teams*, in which each has the same number of bands' worth and a part of one more. A team of one has whole bands.
+    /// If the patches of so many panels are cut into so many shares. Each band that a share touches must be folded. So it may be quicker if
+    /// each share has the same number of bands' worth and a part of only one more.
     pub fn share(&self, panels: u32, shares: u32, most_patches: u32) -> Share {
-        let (folding, bands) = (Folding::of(self.format), self.bands() as u32);
-        let share = |folds: u32, patches: u32| Share {
-            patches,
-            clocks: folds * folding.tile_clocks() + patches * folding.panel_clocks(),
-        };
+        let bands = self.bands() as u32;
         let own = (bands - 1) / shares;
-        let teamed = share(own + 1, own * panels + panels.div_ceil(shares / (bands - own * shares)));
-        let cut = share(bands / shares + 2 - u32::from(panels == 1), (bands * panels).div_ceil(shares));
-        if teamed.clocks <= cut.clocks && teamed.patches <= most_patches { teamed } else { cut }
+        let workers = shares / (bands - own * shares);
+        let [few, all] = [Team { bands: own * workers + 1, workers }, Team { bands, workers: shares }]
+            .map(|team| self.share_in(team, panels));
+        if few.clocks <= all.clocks && few.patches <= most_patches { few } else { all }
+    }
+
+    fn share_in(&self, team: Team, panels: u32) -> Share {
+        let (folding, patches) = (Folding::of(self.format), (team.bands * panels).div_ceil(team.workers));
+        let folds = team.bands / team.workers + (team.bands % team.workers).min(2);
+        Share { team, patches, clocks: folds * folding.tile_clocks() + patches * folding.panel_clocks() }
     }
 }
 
 impl Kernel for Wide {
     fn name(&self) -> String {
-        format!("wide {}", self.product.name())
+        let laps = self.product.panels().div_ceil(self.lap_panels);
+        format!("wide {} feeders={:?} laps={laps}", self.product.name(), self.feeders)
     }
 
     fn operands(&self) -> Vec<Operand> {
         let product = &self.product;
-        let (result, count) = (self.result(), product.items().count);
+        let count = product.items().count;
         let first = self.skipped_bands * count / product.bands() as u32;
         let weights = Records::list(product.item_bytes(), (first + count) as usize);
         // The rows' feeders lie in one column, which all their reads would take on NoC 0.
-        let route = if self.feeders == Feeders::Rows { Route::Noc } else { Route::Aside };
+        let route = if self.feeders == Feeders::Leader { Route::Aside } else { Route::Noc };
         let mut operands = vec![
             Operand::step(),
             WEIGHTS.read(Records { touched: first..first + count, ..weights }),
             X.read(quantise::records(product.stored().activations(), product.columns)).by(route),
-            RESULT.written(result.clone()),
         ];
-        // Each patch of the addend is read before that patch of the result is written.
-        let may_be_overwritten = product.addend == super::Addend::Plane;
-        operands.extend(addend_operand(product.addend, result).map(|it| Operand { may_be_overwritten, ..it }));
-        let totals = Records::list((self.room * PATCH_BYTES) as usize, self.cores as usize);
-        let core = |worker: u32| worker + worker / (self.feeders.gang(self.cores) - 1);
-        let touched = core(self.workers.start)..core(self.workers.end - 1) + 1;
-        operands.push(TOTALS.written(Records { touched, ..totals }));
+        if let Some(plane) = self.plane() {
+            operands.push(RESULT.written(plane.clone()));
+            // Each patch of the addend is read before that patch of the result is written.
+            let may_be_overwritten = product.addend == super::Addend::Plane;
+            operands.extend(addend_operand(product.addend, plane).map(|it| Operand { may_be_overwritten, ..it }));
+        }
+        operands.push(TOTALS.written(self.totals()));
         operands
     }
 
@@ -156,19 +178,23 @@ impl Kernel for Wide {
     }
 
     fn prompt_clocks(&self, step: PromptStep) -> f64 {
-        let workers = self.workers.len() as u32;
-        let laps = step.rows.div_ceil(LAP_PANELS * PANEL);
-        let (panels, all) = (step.rows.div_ceil(laps * PANEL), self.feeders.workers(self.cores));
-        let share = self.product.share(panels, workers * self.rounds, self.room);
-        let writing = share.patches * WRITING_CLOCKS[usize::from(self.product.addend == super::Addend::Plane)];
-        let feeding = self.feeders.block_clocks(panels, self.cores);
-        let clocks = feeding + laps * self.rounds * (share.clocks.max(feeding) * self.tiles() + writing);
+        let (workers, all) = (self.workers.len() as u32, self.feeders.workers(self.cores));
+        let at_once = self.feeders.laps_at_once();
+        let laps = step.rows.div_ceil(self.lap_panels * PANEL).max(at_once);
+        let (panels, adds) = (step.rows.div_ceil(laps * PANEL), self.product.addend == super::Addend::Plane);
+        let (share, feeding) =
+            (self.product.share_in(self.team(), panels), self.feeders.block_clocks(panels, self.cores));
+        let writing = self.plane().map_or(0, |_| share.patches * WRITING_CLOCKS[usize::from(adds)]);
+        let clocks =
+            feeding + laps / at_once * self.rounds * (share.clocks.max(feeding) * self.product.blocks() + writing);
         // The other products of its stage have the other workers.
         f64::from(clocks) * f64::from(workers) / f64::from(all)
     }
 
     fn define(&self, b: &Builder) {
-        let (core, laps) = (b.load(abi::CORE_INDEX), Laps::new(b, &self.product));
+        let (core, at_once) = (b.load(abi::CORE_INDEX), self.feeders.laps_at_once());
+        let (lap, core) = if at_once > 1 { core.split(self.cores / at_once) } else { (0u32.scalar(b), core) };
+        let laps = Laps::new(b, self, lap);
         let size = self.feeders.gang(self.cores);
         let (gang, member) = core.split(size);
         b.when(member.equals(size - 1), || self.feed(b, gang * (size - 1), laps));
@@ -181,7 +207,9 @@ impl Kernel for Wide {
     }
 
     fn routine_key(&self) -> String {
-        format!("{} {} {} {:?}", self.name(), self.product.columns, self.product.safe_codes, self.feeders)
+        let Product { columns, safe_codes, .. } = self.product;
+        let shape = (self.lap_panels, self.outcome == Outcome::Totals);
+        format!("{} {columns} {safe_codes} {shape:?}", self.name())
     }
 
     fn arguments(&self) -> Vec<u32> {
@@ -197,6 +225,8 @@ impl Kernel for Wide {
             self.fed.end,
             self.rounds,
             self.room,
+            self.team().bands,
+            self.team().workers,
         ]
     }
 
@@ -207,46 +237,49 @@ impl Kernel for Wide {
 
 impl Wide {
     pub fn stored(&self) -> vttc_plan::WideProduct {
+        let (stored, plane) = (self.product.stored(), self.plane());
         vttc_plan::WideProduct {
-            product: vttc_plan::Product { row_records: self.result().per_row, ..self.product.stored() },
-            first_band: (self.first_output / BAND_ROWS) as u32,
+            product: vttc_plan::Product { row_records: plane.map_or(stored.row_records, |it| it.per_row), ..stored },
+            first_band: match self.outcome {
+                Outcome::Plane { first_output, .. } => (first_output / BAND_ROWS) as u32,
+                Outcome::Totals => 0,
+            },
             bands: self.product.bands() as u32,
             skipped_bands: self.skipped_bands,
+            patches: (self.outcome == Outcome::Totals).then(|| self.patches()),
         }
     }
 
-    /// The blocks that a feeder sends for it, in each lap.
-    pub fn blocks(&self) -> u32 {
-        self.rounds * self.tiles()
+    fn team(&self) -> Team {
+        self.product.share(self.lap_panels, self.workers.len() as u32 * self.rounds, self.room).team
     }
 
-    fn tiles(&self) -> u32 {
-        self.product.columns.div_ceil(self.product.format.tile_columns()) as u32
+    /// For [`Outcome::Totals`].
+    pub fn patches(&self) -> Patches {
+        Patches { first_record: self.workers.start, team: self.team(), run: Folding::of(self.product.format).tokens }
     }
 
-    fn result(&self) -> Records {
-        let columns = self.first_output..self.first_output + self.product.outputs;
-        Records::plane(self.product.row_set, self.width).columns(columns)
+    /// Where two laps go at once, the second's records mirror these.
+    pub fn totals(&self) -> Records {
+        let bytes = self.room * PATCH_BYTES + low_block_bytes(self.lap_panels);
+        let core = |worker: u32| worker + worker / (self.feeders.gang(self.cores) - 1);
+        let touched = core(self.workers.start)..core(self.workers.end - 1) + 1;
+        Records { touched, ..Records::list(bytes as usize, self.cores as usize) }
     }
 
-    /// The first patch and the end of one of the shares, by the rule of [`Product::share`].
-    fn patches<'b>(&self, b: &'b Builder, share: Scalar<'b>, panels: Scalar<'b>) -> [Scalar<'b>; 2] {
-        let (folding, bands) = (Folding::of(self.product.format), argument(b, Argument::Bands));
-        let shares = argument(b, Argument::Workers) * argument(b, Argument::Rounds);
-        let clocks =
-            |folds: Scalar<'b>, patches: Scalar<'b>| folds * folding.tile_clocks() + patches * folding.panel_clocks();
-        let own = (bands - 1u32) / shares;
-        let team = shares / (bands - own * shares);
-        let (teamed, all) = (own * panels + (panels + team - 1u32) / team, bands * panels);
-        let cut = clocks(bands / shares + panels.min(2u32), (all + shares - 1u32) / shares);
-        let (patches, among) = (b.variable(all), b.variable(shares));
-        b.when(cut.at_least(clocks(own + 1u32, teamed)), || {
-            b.when(argument(b, Argument::Room).at_least(teamed), || {
-                patches.set((own * team + 1u32) * panels);
-                among.set(team);
-            });
-        });
-        [share, share + 1u32].map(|share| (share * patches / among).min(all))
+    fn plane(&self) -> Option<Records> {
+        let Outcome::Plane { width, first_output } = self.outcome else { return None };
+        Some(Records::plane(self.product.row_set, width).columns(first_output..first_output + self.product.outputs))
+    }
+
+    /// Where the block with this number starts, as an offset from [`abi::BLOCKS`], and the address of its further panels.
+    fn places<'b>(&self, b: &'b Builder, count: Scalar<'b>) -> [Scalar<'b>; 2] {
+        let top = count % 2u32 * abi::BLOCK_BYTES;
+        if self.lap_panels <= abi::TOP_PANELS {
+            return [top, 0u32.scalar(b)];
+        }
+        let low = argument(b, Argument::Room) * PATCH_BYTES + super::band::argument(b, b.position_of(TOTALS));
+        [top, count % 2u32 * (low_block_bytes(self.lap_panels) / 2) + low]
     }
 
     fn work<'b>(&self, b: &'b Builder, worker: Scalar<'b>, laps: Laps<'b>) {
@@ -254,15 +287,19 @@ impl Wide {
         let preparer = Preparer::new(b, &self.product);
         preparer.begin();
         b.each(argument(b, Argument::Rounds) * laps.count, |nth| {
-            let (round, lap) = nth.split(laps.count);
-            let first_panel = lap * laps.each;
+            let (round, first_panel) = (nth / laps.count, laps.first_panel(nth));
             let panels = (laps.panels - first_panel).min(laps.each);
-            let [start, end] = self.patches(b, round * argument(b, Argument::Workers) + worker, panels);
+            let share = round * argument(b, Argument::Workers) + worker;
+            let (of_team, all) = (argument(b, Argument::TeamBands) * panels, argument(b, Argument::Bands) * panels);
+            let [start, end] =
+                [share, share + 1u32].map(|share| (share * of_team / argument(b, Argument::TeamWorkers)).min(all));
             // The totals' memory may be another buffer's until the stage before has ended.
             b.await_inputs();
             results::clear(b, preparer.dst, totals, end - start);
-            preparer.run(|| self.multiply(b, &preparer, [start, end, panels, totals], nth * self.tiles()));
-            results::write(b, self, preparer.dst, [start, end, panels, totals], first_panel);
+            preparer.run(|| self.multiply(b, &preparer, [start, end, panels, totals], nth * self.product.blocks()));
+            if self.outcome != Outcome::Totals {
+                results::write(b, self, preparer.dst, [start, end, panels, totals], first_panel);
+            }
             b.wait();
         });
         preparer.end();
@@ -276,7 +313,7 @@ impl Wide {
         let read = |band: Scalar<'b>, block: Scalar<'b>, to: Scalar<'b>| {
             let band = band + argument(b, Argument::SkippedBands);
             match split {
-                Split::Tiles => b.read(WEIGHTS, band * self.tiles() + block, 0u32, tile_bytes, to),
+                Split::Tiles => b.read(WEIGHTS, band * self.product.blocks() + block, 0u32, tile_bytes, to),
                 Split::Bands { .. } => {
                     let offset = block * tile_bytes;
                     b.read(WEIGHTS, band, offset, (format.band_bytes(columns).scalar(b) - offset).min(tile_bytes), to)
@@ -285,7 +322,7 @@ impl Wide {
         };
         let (first_band, tile) = (start / panels, b.variable(buffers[0]));
         b.when(start.less(end), || read(first_band, 0u32.scalar(b), tile));
-        b.each(self.tiles(), |block| {
+        b.each(self.product.blocks(), |block| {
             let count = blocks_before + block;
             self.signal(b, Signal::AwaitBlocks((count + 1u32).operand(b)));
             let (band, patch) = (b.variable(first_band), b.variable(start));
@@ -298,8 +335,9 @@ impl Wide {
                         next_block.increase(1u32);
                     });
                     b.wait();
-                    b.when(next_block.less(self.tiles()), || read(next_band, next_block, other));
-                    let places = [tile, (patch - start) * PATCH_BYTES + totals, count % 2u32 * abi::BLOCK_BYTES];
+                    b.when(next_block.less(self.product.blocks()), || read(next_band, next_block, other));
+                    let [top, low] = self.places(b, count);
+                    let places = [tile, (patch - start) * PATCH_BYTES + totals, top, low];
                     let own = [patch - band * panels, stop - patch];
                     let (whole, tail) = (columns / width, columns % width);
                     match (whole, tail) {

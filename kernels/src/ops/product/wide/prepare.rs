@@ -82,22 +82,24 @@ impl<'b> Preparer<'b> {
     pub fn run(&self, tiles: impl FnOnce()) {
         self.b.add(Statement::Wide(Step::Idle(self.folding.clone())));
         tiles();
-        self.b.add(Statement::Wide(Step::AwaitScaling));
-        self.b.add(Statement::Wide(Step::AwaitTile));
+        for step in [Step::AwaitSecondHalf, Step::AwaitScaling, Step::AwaitTile] {
+            self.b.add(Statement::Wide(step));
+        }
     }
 
     pub fn end(&self) {
         self.b.add(Statement::Wide(Step::End));
     }
 
-    /// Adds a tile's terms to the totals of `count` panels from `first` on. `block` is an offset among the blocks. For few
-    /// rows it is the address of their record, and `first` says which half of that is meant.
-    pub fn tile(&self, columns: usize, [tile, totals, block]: [Scalar<'b>; 3], [first, count]: [Scalar<'b>; 2]) {
+    /// Adds a tile's terms to the totals of `count` panels from `first` on. `block` is an offset among the blocks, and `low` the
+    /// address of the block's further panels. For few rows `block` is the address of their record, and `first` says which half of that is meant.
+    pub fn tile(&self, columns: usize, [tile, totals, block, low]: [Scalar<'b>; 4], [first, count]: [Scalar<'b>; 2]) {
         let (b, folding, format) = (self.b, &self.folding, self.folding.format);
-        b.add(Statement::Wide(Step::AwaitScaling));
+        b.add(Statement::Wide(Step::AwaitSecondHalf));
         let half_words = self.dst.part(HALF_WORDS, format.half_words(columns));
         let stored = self.dst.part(STORED, 2 * format.half_words(columns).div_ceil(4));
         stored.fetch_rows(tile + format.scales_offset(columns), format.half_words(columns));
+        b.add(Statement::Wide(Step::AwaitScaling));
         scales::split_half_words(b, stored, half_words);
         let scales = ScaleReader { format, half_word: &|index| half_words.at(index) };
         let table = self.dst.part(TABLE, folding.table_rows() as usize / 2);
@@ -119,7 +121,7 @@ impl<'b> Preparer<'b> {
         self.leading_face(0).fill(1.0 / 16.0);
         self.factors(&scales, columns);
         folding.narrow.inspect(|&layout| self.units(layout, block));
-        let operands = [tile, totals, block, first, count].map(|scalar| scalar.operand(b));
+        let operands = [tile, totals, block, low, first, count].map(|scalar| scalar.operand(b));
         b.add(Statement::Wide(Step::Tile(described, operands)));
     }
 

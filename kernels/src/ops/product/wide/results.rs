@@ -2,8 +2,9 @@
 
 use vttc_plan::Addend;
 use vttc_plan::activations::PANEL;
+use vttc_plan::patches::PATCH_BYTES;
 
-use super::{Argument, PATCH_BYTES, Wide, argument};
+use super::{Argument, Wide, argument};
 use crate::RESULT;
 use crate::builder::{Builder, Cells, IntoScalar, Scalar};
 use crate::ops::product::ADDEND;

@@ -240,10 +240,10 @@ fn add<const RUN: usize>(
         for (place, (token, block)) in quad.iter_mut().zip(blocks).enumerate() {
             token.set::<RUN>(block, low.get(QUAD * index + place), unsigned.lowest);
         }
-        let mut sums = Chains::new();
+        let mut sums = [Chains::new(); 2];
         for leg in 0..tile.legs {
-            sums.add(scaled_sums::<RUN>(tile, leg, weights, &quad));
+            tile.add_leg(&mut sums, scaled_sums::<RUN>(tile, leg, weights, &quad), |a, b| a.plus(b), |a, b| a.minus(b));
         }
-        finish(tile, sums, &quad, blocks, totals);
+        finish(tile, sums[0], &quad, blocks, totals);
     }
 }

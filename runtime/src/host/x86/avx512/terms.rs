@@ -9,6 +9,7 @@ use super::{QUAD, Token};
 use crate::host::product::{Block, Tile};
 
 /// For each token, the sum over the spans of a value times its scale.
+#[derive(Clone, Copy)]
 pub struct Chains([[__m512; 2]; QUAD]);
 
 impl Chains {
@@ -21,10 +22,20 @@ impl Chains {
 
     #[inline]
     #[target_feature(enable = "avx512f")]
-    pub fn add(&mut self, more: Chains) {
+    pub fn plus(mut self, more: Chains) -> Chains {
         for (chain, more) in self.0.as_flattened_mut().iter_mut().zip(more.0.as_flattened()) {
             *chain = _mm512_add_ps(*chain, *more);
         }
+        self
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    pub fn minus(mut self, less: Chains) -> Chains {
+        for (chain, less) in self.0.as_flattened_mut().iter_mut().zip(less.0.as_flattened()) {
+            *chain = _mm512_sub_ps(*chain, *less);
+        }
+        self
     }
 
     #[inline]
