@@ -37,6 +37,21 @@ fn every_type_folds_exactly() {
 }
 
 #[test]
+fn a_norm_may_be_left_to_the_sum_after_it() {
+    let config = Config::preset("gemma4-q4_k_m");
+    assert_as_narrow(&config, 67, &["", "--device emu:8 --cores 9", "--device sim --cores 7"]);
+    let listing = Sandbox::with_model(&config).ok("dump model.gguf --after code");
+    assert!(listing.contains("norm and expression"));
+}
+
+/// The prompt ends in an item's second filling of Dst.
+#[test]
+fn many_long_heads_are_stored_16_rows_at_a_time() {
+    let config = Config { heads: 8, kv_heads: 8, head_dim: 256, ..one_block("llama-q4_k_m") };
+    assert_as_narrow(&config, 75, &["", "--device emu:9 --cores 9", "--device sim --cores 7"]);
+}
+
+#[test]
 fn a_last_tile_may_be_short() {
     assert_as_narrow(&Config::preset("columns-576"), 67, &["", "--device emu:2 --cores 5", "--device sim --cores 7"]);
 }

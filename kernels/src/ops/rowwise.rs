@@ -1,6 +1,7 @@
 //! Norms and elementwise expressions, each with the option of quantising its result. For one row, an item is 256 values.
 //! For many, it is a core's share of the pieces, each of which is 256 values of an octet of rows.
 
+mod after_norm;
 mod shortcut;
 
 use std::mem::offset_of;
@@ -13,6 +14,7 @@ use vttc_plan::lane::Shortcut;
 use vttc_plan::mailbox::Row;
 use vttc_plan::tile::TILE_COLUMNS;
 
+pub use self::after_norm::{AfterNorm, PLANE};
 use crate::builder::{Builder, Cells, IntoScalar, Scalar, Vector};
 use crate::ops::common::ahead::{self, Ahead};
 use crate::ops::common::limits;
@@ -55,6 +57,13 @@ mod part {
     pub const END: u32 = FACTORS + 128;
     /// The even rows of a part, or the odd ones.
     pub const HALF_BYTES: u32 = 4096;
+}
+
+/// Those of a piece's even rows, or of its odd ones.
+fn fetch_factors<'b>(b: &'b Builder, factors: Cells<'b>, [parity, at]: [Scalar<'b>; 2]) {
+    for (token, factor) in (0u32..).zip(factors.iter()) {
+        factor.set(b.splat(b.load(parity * FACTOR_BYTES + at + (part::FACTORS + 2 * token * FACTOR_BYTES))));
+    }
 }
 
 /// The factor of each row, for a norm that goes by octets. A piece is a row.
@@ -243,6 +252,37 @@ impl Rowwise {
         });
     }
 
+    fn pieces<'b>(&self, b: &'b Builder) -> Scalar<'b> {
+        b.row_count(self.row_set).div_ceil(OCTET) * self.blocks()
+    }
+
+    fn read_vector<'b>(&self, b: &'b Builder, [piece, at]: [Scalar<'b>; 2]) {
+        if self.vector {
+            b.read(SECOND, piece.split(self.blocks()).1, 0u32, 1024u32, at + part::SECOND);
+        }
+    }
+
+    fn read_piece<'b>(&self, b: &'b Builder, [piece, at]: [Scalar<'b>; 2]) {
+        self.each_row(b, piece, |[row, block, place]| {
+            let (record, to) = (self.source(b, row) * self.blocks() + block, at + place);
+            b.read(X, record, 0u32, 1024u32, to + part::X);
+            if !self.vector && self.has_second() {
+                b.read(SECOND, record, 0u32, 1024u32, to + part::SECOND);
+            }
+        });
+        if self.is_norm() {
+            b.read(FACTORS, piece / self.blocks(), 0u32, OCTET * FACTOR_BYTES, at + part::FACTORS);
+        }
+    }
+
+    /// Of a plane. The NoC sets the pace here, and errands take only one of the two.
+    fn write_piece<'b>(&self, b: &'b Builder, [piece, at]: [Scalar<'b>; 2]) {
+        b.wait();
+        self.each_row(b, piece, |[row, block, place]| {
+            b.write(RESULT, row * self.blocks() + block, 0u32, 1024u32, at + place + part::RESULT);
+        });
+    }
+
     fn octets(&self, b: &Builder) {
         let ([half, others], factors) = (
             [32, if self.vector { 8 } else { 32 }].map(|count| b.cells(count)),
@@ -250,25 +290,10 @@ impl Rowwise {
         );
         let ahead = Ahead {
             items: self.items(),
-            pieces: b.row_count(self.row_set).div_ceil(OCTET) * self.blocks(),
+            pieces: self.pieces(b),
             bytes: part::END as usize,
-            read_constants: &|piece, at| {
-                if self.vector {
-                    b.read(SECOND, piece.split(self.blocks()).1, 0u32, 1024u32, at + part::SECOND);
-                }
-            },
-            read: &|piece, at| {
-                self.each_row(b, piece, |[row, block, place]| {
-                    let (record, to) = (self.source(b, row) * self.blocks() + block, at + place);
-                    b.read(X, record, 0u32, 1024u32, to + part::X);
-                    if !self.vector && self.has_second() {
-                        b.read(SECOND, record, 0u32, 1024u32, to + part::SECOND);
-                    }
-                });
-                if self.is_norm() {
-                    b.read(FACTORS, piece / self.blocks(), 0u32, OCTET * FACTOR_BYTES, at + part::FACTORS);
-                }
-            },
+            read_constants: &|piece, at| self.read_vector(b, [piece, at]),
+            read: &|piece, at| self.read_piece(b, [piece, at]),
             work: &|piece, at| self.piece(b, [piece, at], [half, others, factors]),
         };
         ahead.define(b);
@@ -280,9 +305,7 @@ impl Rowwise {
             others.fetch(at + part::SECOND);
         }
         let fetch = |parity: Scalar<'b>| {
-            for (token, factor) in (0u32..).zip(factors.iter()) {
-                factor.set(b.splat(b.load(parity * FACTOR_BYTES + at + (part::FACTORS + 2 * token * FACTOR_BYTES))));
-            }
+            fetch_factors(b, factors, [parity, at]);
             let from = parity * part::HALF_BYTES + at;
             half.fetch(from + part::X);
             if !self.vector && self.has_second() {
@@ -304,11 +327,7 @@ impl Rowwise {
             });
         }
         let Some(precision) = self.quantise else {
-            b.wait();
-            // The NoC sets the pace here, and errands take only one of the two.
-            return self.each_row(b, piece, |[row, block, place]| {
-                b.write(RESULT, row * self.blocks() + block, 0u32, 1024u32, at + place + part::RESULT);
-            });
+            return self.write_piece(b, [piece, at]);
         };
 
         let result = Octet::new(b, self.tokens, precision);

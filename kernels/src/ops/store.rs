@@ -37,10 +37,25 @@ impl Store {
         Some(Store { op, plain, cache, side: cache.side()?, tokens: tokens as usize })
     }
 
-    /// The fours of rows in an item. All their digits must fit Dst, and the keys and the values each want half the cores.
+    /// The keys and the values each want half the cores.
+    fn quads_of_a_core(&self) -> usize {
+        self.tokens / 4 * self.cache.heads / (Target::CORES as usize / 2)
+    }
+
+    /// The fours of rows that are in Dst at once, with all their digits.
     fn quads(&self) -> usize {
-        let most = (512 / self.op.head_dim).min(self.tokens / 4 * self.cache.heads / (Target::CORES as usize / 2));
+        let most = (512 / self.op.head_dim).min(self.quads_of_a_core());
         [4, 2].into_iter().find(|&quads| quads <= most).unwrap_or(1)
+    }
+
+    /// How often an item fills Dst. DRAM would not keep up with the short writes of very many rows.
+    fn fillings(&self) -> usize {
+        if self.quads() < 4 && self.quads_of_a_core() >= 8 * self.quads() { 2 } else { 1 }
+    }
+
+    /// Of an item.
+    fn rows(&self) -> usize {
+        4 * self.quads() * self.fillings()
     }
 
     /// Rounds four heads. Calls `put` with each digit and the index of its cell, counted on from the low digits to the high
@@ -69,7 +84,7 @@ impl Store {
 
     /// Writes the digits and the factors of `count` rows from `first` on, in runs that end at multiples of 16 positions.
     fn write<'b>(&self, b: &'b Builder, [head, first, count]: [Scalar<'b>; 3], [digits, factors]: [u32; 2]) {
-        let (head_dim, rows) = (self.op.head_dim, 4 * self.quads());
+        let (head_dim, rows) = (self.op.head_dim, self.rows());
         let [slice_stride, run_stride] = self.side.strides(head_dim);
         let (gathered, done) = (b.scratch(128 * rows), b.variable(0u32));
         b.repeat(|| {
@@ -102,7 +117,7 @@ impl Store {
     }
 
     /// Fetches `length` values of four rows, and leaves each 16 in two cells, with a row for each row.
-    fn fetch_quad<'b>(b: &'b Builder, at: u32, length: usize, staging: Cells<'b>, to: Cells<'b>) {
+    fn fetch_quad<'b>(b: &'b Builder, at: Scalar<'b>, length: usize, staging: Cells<'b>, to: Cells<'b>) {
         let each = plane::cells_for(length);
         staging.part(0, 4 * each).fetch(at);
         for index in 0..each {
@@ -135,7 +150,7 @@ impl Kernel for Store {
     }
 
     fn items(&self) -> Items {
-        Items::per_step(self.cache.heads * self.tokens.div_ceil(4 * self.quads()))
+        Items::per_step(self.cache.heads * self.tokens.div_ceil(self.rows()))
     }
 
     fn limits(&self) -> Result<(), String> {
@@ -146,8 +161,8 @@ impl Kernel for Store {
         let vttc_ir::Heads { head_dim, norm, rope, .. } = self.op;
         let (quads, cells, rotary) = (self.quads(), head_dim / 8, rope.map_or(0, |rope| rope.rotary));
         let (first, head) = b.item().split(self.cache.heads);
-        let first = first * (4 * quads);
-        let count = if self.tokens == 1 { 1u32.scalar(b) } else { (b.row_count(RowSet::All) - first).min(4 * quads) };
+        let first = first * self.rows();
+        let count = if self.tokens == 1 { 1u32.scalar(b) } else { (b.row_count(RowSet::All) - first).min(self.rows()) };
 
         // For each digit and each slice, a row for each row.
         let digits = b.cells(self.side.digits() * cells * quads);
@@ -160,8 +175,9 @@ impl Kernel for Store {
         let (angles, factors) = (b.cells(rotary / 8), b.cells(2 * quads));
         let weights = b.cells(norm.map_or(0, |_| plane::cells_for(head_dim)));
         let [head_bytes, angle_bytes] = [head_dim, rotary].map(|length| 128 * plane::cells_for(length));
-        let [heads_at, angles_at] = [head_bytes, angle_bytes].map(|bytes| b.scratch(4 * quads * bytes));
-        let [weights_at, digits_at, factors_at] = [weights, digits, factors].map(|cells| b.scratch(cells.bytes()));
+        let [heads_at, angles_at] = [head_bytes, angle_bytes].map(|bytes| b.scratch(self.rows() * bytes));
+        let [digits_at, factors_at] = [digits, factors].map(|cells| b.scratch(self.fillings() * cells.bytes()));
+        let weights_at = b.scratch(weights.bytes());
 
         let read_angles = || {
             b.each(count, |index| {
@@ -181,20 +197,30 @@ impl Kernel for Store {
             b.each(count, |index| _ = self.plain.read_heads(b, [first + index, head], index * head_bytes + heads_at));
             b.wait();
             norm.inspect(|_| plane::fetch_values(weights, weights_at, head_dim));
-            for quad in 0..quads {
-                b.when((4 * quad).scalar(b).less(count), || {
-                    Store::fetch_quad(b, heads_at + (4 * quad * head_bytes) as u32, head_dim, staging, heads);
-                    norm.inspect(|&epsilon| self.normalise(heads, weights, epsilon));
-                    if let Some(rope) = &rope {
-                        Store::fetch_quad(b, angles_at + (4 * quad * angle_bytes) as u32, rotary, staging, angles);
-                        turn(b, rope, heads, angles);
-                    }
-                    let put = |index: usize, digit| digits.at((index / 2 * quads + quad) * 2 + index % 2).set(digit);
-                    factors.at(2 * quad).set(self.round(heads, put));
-                });
-            }
-            digits.flush_as(digits_at, Packing::Bytes);
-            factors.flush(factors_at);
+            b.each(self.fillings(), |filling| {
+                let done = filling * (4 * quads);
+                for quad in 0..quads {
+                    let row = done + 4 * quad;
+                    b.when(row.less(count), || {
+                        Store::fetch_quad(b, row * head_bytes + heads_at, head_dim, staging, heads);
+                        norm.inspect(|&epsilon| self.normalise(heads, weights, epsilon));
+                        if let Some(rope) = &rope {
+                            Store::fetch_quad(b, row * angle_bytes + angles_at, rotary, staging, angles);
+                            turn(b, rope, heads, angles);
+                        }
+                        let put =
+                            |index: usize, digit| digits.at((index / 2 * quads + quad) * 2 + index % 2).set(digit);
+                        factors.at(2 * quad).set(self.round(heads, put));
+                    });
+                }
+                // The rows of a slice must lie together.
+                let run = if self.fillings() > 1 { 2 * quads } else { digits.iter().count() };
+                for slice in 0..digits.iter().count() / run {
+                    let to = (done + slice * self.rows()) * SLICE + digits_at;
+                    digits.part(slice * run, run).flush_as(to, Packing::Bytes);
+                }
+                factors.flush(filling * factors.bytes() + factors_at);
+            });
             self.write(b, [head, first, count], [digits_at, factors_at]);
             b.wait();
         });

@@ -1,6 +1,7 @@
 //! Turns a fused graph into a schedule: a trace for the scheduler, one for decoding, one for rounds and small batches,
 //! one for short prompts and larger batches, and one for long prompts. A drafter's graph gets the same traces as the model's.
 
+mod after_norm;
 mod beside;
 mod buffers;
 mod chips;

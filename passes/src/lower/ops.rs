@@ -50,7 +50,11 @@ impl Lowering<'_> {
                 bound.extend(self.inputs(&[X, rowwise::SECOND], operands));
                 self.complete(value, kernel, &bound);
             }
-            Op::Rowwise { ref kind, quantise } => self.rowwise(value, operands, kind.clone(), quantise),
+            Op::Rowwise { .. } if self.goes_with_expression(value) => {}
+            Op::Rowwise { ref kind, quantise } => match self.norm_within(value) {
+                Some(nth) => self.after_norm(value, nth),
+                None => self.rowwise(value, kind.clone(), quantise),
+            },
             Op::Heads(op) => self.heads(value, operands, op),
             Op::Attention(op) => self.attention(value, operands, op),
             Op::Input { .. } => self.recall(value),
@@ -99,10 +103,20 @@ impl Lowering<'_> {
         self.complete(value, kernel, &bound);
     }
 
-    fn rowwise(&mut self, value: ValueId, operands: &[ValueId], kind: vttc_ir::Rowwise, quantise: Option<Precision>) {
+    pub(super) fn rowwise_kernel(
+        &self,
+        value: ValueId,
+        kind: vttc_ir::Rowwise,
+        quantise: Option<Precision>,
+    ) -> rowwise::Rowwise {
+        let operands = self.graph.operands(value);
         let (width, vector) = (self.width(value), operands.get(1).is_some_and(|&second| self.is_weight(second)));
         let (tokens, row_set, cores) = (self.tokens_of(value), self.row_set, self.options().cores);
-        let kernel = rowwise::Rowwise { kind, width, quantise, tokens, vector, row_set, cores };
+        rowwise::Rowwise { kind, width, quantise, tokens, vector, row_set, cores }
+    }
+
+    fn rowwise(&mut self, value: ValueId, kind: vttc_ir::Rowwise, quantise: Option<Precision>) {
+        let kernel = self.rowwise_kernel(value, kind, quantise);
         if let Some(products) = self.products_in_swaths(value) {
             return self.swaths(value, kernel, products);
         }
@@ -118,12 +132,15 @@ impl Lowering<'_> {
         result: BufferId,
         completes: Option<ValueId>,
     ) {
-        let (operands, mut bound) = (&self.graph.operands(value), vec![(RESULT, result)]);
-        bound.extend(self.inputs(&[X, rowwise::SECOND], operands));
-        if kernel.needs_factors() {
-            bound.push((rowwise::FACTORS, self.norm_factors(value, &kernel)));
-        }
+        let mut bound = self.rowwise_inputs(value, &kernel);
+        bound.push((RESULT, result));
         self.push(self.graph[value].name.clone(), kernel, &bound, completes);
+    }
+
+    pub(super) fn rowwise_inputs(&mut self, value: ValueId, kernel: &rowwise::Rowwise) -> Vec<(Name, BufferId)> {
+        let mut bound = self.inputs(&[X, rowwise::SECOND], &self.graph.operands(value));
+        bound.extend(kernel.needs_factors().then(|| (rowwise::FACTORS, self.norm_factors(value, kernel))));
+        bound
     }
 
     /// A norm that is wanted both quantised and not has them made once.
