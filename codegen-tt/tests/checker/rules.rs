@@ -227,7 +227,7 @@ fn wide_products() {
         let Work::WideProduct(product) = &mut named(manifest, name).work else { panic!("it is not a wide product") };
         product
     }
-    const PLANE: &str = "blk.0.attn_q";
+    const PLANE: &str = "blk.0.ffn_up";
     refused("unknown kind", |m| work(m, PLANE).product.tokens = 32);
     refused("unknown kind", |m| work(m, PLANE).product.legs = 3);
     refused("do not match the shape of its product", |m| work(m, PLANE).first_band += 1);
@@ -239,9 +239,9 @@ fn wide_products() {
     let in_swaths = Good::of(crate::hybrid_with(1, 33).1);
     const TOTALS: &str = "blk.0.ffn_up.0";
     let changes: [fn(&mut Patches); 5] = [
-        |patches| patches.first_record -= 1,
-        |patches| patches.team.bands *= 2,
-        |patches| patches.team.workers *= 2,
+        |patches| patches.first_record += 33,
+        |patches| patches.team.bands *= 8,
+        |patches| patches.team.workers *= 8,
         |patches| patches.team.workers = 0,
         |patches| patches.run = 0,
     ];
